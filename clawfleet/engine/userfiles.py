@@ -1,0 +1,37 @@
+"""Reading the JSON files that users write. Needs only the standard library."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from clawfleet.errors import InputError
+
+MAX_BYTES = 16 << 20
+
+
+def read_object(path: Path, what: str) -> dict[str, Any]:
+    """The JSON object in `path`; `what` names the kind of file in errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_BYTES >> 20} MiB")
+        value = json.loads(data, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"{what} {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{what} {path}: not valid JSON at {where}: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{what} {path}: expected a JSON object, found {type(value).__name__}")
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"key {key!r} is given {count} times")
+    return dict(pairs)

@@ -1,0 +1,28 @@
+"""Failures of the infrastructure. None of them ever reaches an agent as an answer."""
+
+from typing import Literal
+
+Kind = Literal[
+    "transient",  # network, timeout, 5xx, a cut or foreign body: retry
+    "throttled",  # rate limit: wait, then retry
+    "auth",  # the key is refused: stop the model
+    "quota",  # out of money or daily quota: stop the model
+    "config",  # wrong URL, model name or parameter: stop the model
+    "request",  # this request alone cannot be served: leave its episode unfinished
+    "stopped",  # raised by the gate once the model has been stopped
+]
+RETRIED: frozenset[Kind] = frozenset({"transient", "throttled"})
+FATAL: frozenset[Kind] = frozenset({"auth", "quota", "config"})
+
+
+class Fault(Exception):
+    """`message` is one line, free of keys. `wait_s` is the provider's hint of when to come back."""
+
+    def __init__(self, kind: Kind, message: str, wait_s: float | None = None) -> None:
+        super().__init__(kind, message, wait_s)
+        self.kind = kind
+        self.message = message
+        self.wait_s = wait_s
+
+    def __str__(self) -> str:
+        return self.message

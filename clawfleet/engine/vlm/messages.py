@@ -1,0 +1,28 @@
+"""What goes to a model and what comes back, whatever the transport."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Image:
+    png: bytes
+
+
+Request = tuple[str | Image, ...]  # the parts of one user message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """An answer, usable or not. Every field is JSON, since the journal keeps it."""
+
+    text: str
+    usage: dict[str, Any] | None = None  # as the provider gave it
+    finish_reason: str | None = None
+    refused: bool = False
+    truncated: bool = False
+    model: str | None = None
+    fingerprint: str | None = None
+    simulated: bool = False  # it came from the simulated provider
+    latency_s: float = 0.0  # of the request that was answered
+    faults: list[str] = field(default_factory=list)  # the kind of each fault that came before it
