@@ -1,0 +1,131 @@
+"""The eight actions, and the mapping from a reply to one of them. The mapping never fails."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from clawfleet.engine.agent.decision import Action
+
+WALK_METRES = {"slow": 0.2, "normal": 0.4, "fast": 0.6}
+
+_UNSIGNED = re.compile(r"\d+(?:\.\d+)?")
+_SIGNED = re.compile(r"-?\d+(?:\.\d+)?")
+_TOKEN = re.compile(r"<([^>]+)>")
+
+
+def walk(speed: str = "slow") -> Action:
+    """An unknown speed is slow."""
+    speed = speed if speed in WALK_METRES else "slow"
+    return Action(skill="walk_forward", cond=[0.0, WALK_METRES[speed], 0.0], action_name=f"Walk<forward><{speed}>")
+
+
+def stop() -> Action:
+    return Action(skill="stand", cond=None, action_name="Stop/Stand")
+
+
+def turn(degrees: float) -> Action:
+    """Left is positive."""
+    side, sign = _side(degrees)
+    angle = _clamp(abs(degrees), 10.0, 120.0)
+    return Action(skill="turn", cond=sign * angle, action_name=f"Turn<{side}><{round(angle)}>")
+
+
+def climb_up() -> Action:
+    return Action(skill="step_climb_up", cond=[0.28, 0.30], action_name="Climb upstairs<normal>")
+
+
+def climb_down() -> Action:
+    return Action(skill="step_climb_down", cond=[0.20, 0.40], action_name="Walk downstairs<normal>", action_id=7)
+
+
+def sit(height: float) -> Action:
+    height = _clamp(height, 0.15, 0.85)
+    return Action(skill="sit", cond=height, action_name=f"Sit down<{height:.2f}>", action_id=4)
+
+
+def step_back(metres: float) -> Action:
+    metres = _clamp(metres, 0.10, 0.60)
+    return Action(skill="step_back", cond=[0.0, -metres], action_name=f"Step back<{metres:.2f}>", action_id=5)
+
+
+def side_step(metres: float) -> Action:
+    """Left is positive."""
+    side, sign = _side(metres)
+    width = _clamp(abs(metres), 0.10, 0.50)
+    return Action(skill="side_walk", cond=sign * width, action_name=f"Side step<{side}><{width:.2f}>", action_id=6)
+
+
+def text_of(value: Any) -> str:
+    """How the protocol reads a field of any type as text."""
+    return str(value or "").strip()
+
+
+def parse_action(reply: Mapping[str, Any]) -> Action:
+    """The id outranks the name; nonsense becomes a default value or a Stop."""
+    name = text_of(reply.get("action_name"))
+    try:
+        family = int(reply["action_id"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        family = _family(name.lower())
+    return _FAMILIES[family](name) if family in _FAMILIES else stop()
+
+
+def name_tokens(name: str) -> list[str]:
+    """The parameters in `Name<a><b>`."""
+    closed = name[: name.rfind(">") + 1]  # a tail of unclosed brackets would take quadratic time
+    return [token.strip().lower().replace(" ", "_") for token in _TOKEN.findall(closed)]
+
+
+def _family(name: str) -> int:
+    matches = (
+        (7, "downstairs" in name or "climb down" in name),
+        (0, name.startswith("walk")),
+        (1, "stop" in name or "stand" in name),
+        (2, name.startswith("turn")),
+        (3, "climb" in name),
+        (4, "sit" in name),
+        (5, "step back" in name or name.startswith("back")),
+        (6, "side step" in name or "sidestep" in name or "side walk" in name),
+    )
+    return next((family for family, matched in matches if matched), 1)
+
+
+def _read_walk(name: str) -> Action:
+    tokens = name_tokens(name)
+    return walk(tokens[1]) if len(tokens) > 1 else walk()
+
+
+def _read_turn(name: str) -> Action:
+    tokens = name_tokens(name)
+    angle = max(_number(tokens[1] if len(tokens) > 1 else name, 10.0, _SIGNED), 10.0)
+    return turn(-angle if tokens[:1] == ["right"] else angle)
+
+
+def _read_side_step(name: str) -> Action:
+    tokens = name_tokens(name)
+    width = max(_number(" ".join(tokens[1:]) if len(tokens) > 1 else name, 0.25), 0.10)
+    return side_step(-width if "right" in name.lower() else width)
+
+
+_FAMILIES: dict[int, Callable[[str], Action]] = {
+    0: _read_walk,
+    2: _read_turn,
+    3: lambda name: climb_up(),
+    4: lambda name: sit(_number(name, 0.50)),
+    5: lambda name: step_back(_number(name, 0.25)),
+    6: _read_side_step,
+    7: lambda name: climb_down(),
+}
+
+
+def _number(text: str, default: float, pattern: re.Pattern[str] = _UNSIGNED) -> float:
+    match = pattern.search(text)
+    return float(match[0]) if match else default
+
+
+def _side(value: float) -> tuple[str, float]:
+    return ("right", -1.0) if value < 0 else ("left", 1.0)
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return float(min(max(value, low), high))
