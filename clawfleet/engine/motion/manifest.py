@@ -1,0 +1,202 @@
+"""The weight manifest: which files, networks and solver steps make a model. Needs only the standard library."""
+
+import hashlib
+import json
+import os
+import re
+import reprlib
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from stat import S_ISREG
+from typing import Any, NoReturn
+
+from clawfleet.engine.motion.conditions import NETWORKS
+from clawfleet.engine.userfiles import read_object
+from clawfleet.errors import InputError
+
+BUNDLED = Path(__file__).parent / "bundled" / "manifest.json"
+SCHEMA = "humanclaw_weight_manifest_v2"
+COLUMNS, HISTORY, FUTURE = 219, 5, 15  # numbers in a frame; frames before and in a chunk
+FIXED_ARCHITECTURE = {"x_dim": COLUMNS, "n_history": HISTORY, "n_future": FUTURE, "use_qk_norm": False}
+MAX_STEPS = 1000  # the time table has no more rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The defaults are the paper's."""
+
+    hidden_dim: int = 512
+    num_layers: int = 10
+    num_heads: int = 8
+    mlp_ratio: float = 2.0
+    nfe_steps: int = 30  # for skills that give none of their own
+    prediction: str = "velocity"  # or "sample": the network gives the clean frames
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skill:
+    path: Path
+    sha256: str
+    network: str  # a key of conditions.NETWORKS
+    rounded_base: bool  # runs on the base rounded to bfloat16 and back
+    nfe_steps: int
+    n_freqs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    path: Path
+    name: str
+    digest: str  # of all that decides the output, and of no path
+    architecture: Architecture
+    base_path: Path
+    seed_path: Path
+    skills: dict[str, Skill] = field(hash=False)
+
+    def skill(self, name: str) -> Skill:
+        if name not in self.skills:
+            raise InputError(f"weight manifest {self.path}: skills: no {name!r} among {', '.join(self.skills)}")
+        return self.skills[name]
+
+
+def load_manifest(path: Path, root: Path | None = None) -> Manifest:
+    """Parses a manifest, finds its files (under `root`, if given) and checks their sizes and hashes."""
+    path = path.absolute()
+    top = _Fields(path, "", read_object(path, "weight manifest"))
+    top.choice("schema", [SCHEMA])
+    name = top.text("profile")
+    base, variants, table = top.section("base"), top.section("base_variants"), top.section("skills")
+    architecture = _architecture(base.section("architecture"))
+    if not table.values:
+        top.fail("skills", "expected at least one skill")
+    root = _find_root(path, name, base.text("path")) if root is None else root.absolute()
+
+    files, skills = [_WeightFile.parse(base, root)], {}
+    for skill in table.values:
+        entry = table.section(skill)
+        variant = variants.section(entry.choice("base_variant", variants.values))
+        files.append(_WeightFile.parse(entry, root))
+        skills[skill] = Skill(
+            path=files[-1].path,
+            sha256=files[-1].sha256,
+            network=entry.choice("network", NETWORKS),
+            rounded_base=variant.choice("transform", ["identity", "bf16_roundtrip"]) == "bf16_roundtrip",
+            nfe_steps=entry.count("nfe_steps", MAX_STEPS, default=architecture.nfe_steps),
+            n_freqs=entry.count("n_freqs", 64, default=6),
+        )
+    if "seed" in top.values:
+        files.append(_WeightFile.parse(top.section("seed"), root))
+        seed_path = files[-1].path
+    else:
+        beside = path.with_name("seed.pt")
+        seed_path = beside if beside.exists() else BUNDLED.with_name("seed.pt")
+    for file in files:
+        file.verify()
+
+    described = {skill: asdict(entry) | {"path": None} for skill, entry in skills.items()}
+    identity = [files[0].sha256, measure(seed_path)[1], asdict(architecture), described]
+    return Manifest(
+        path=path,
+        name=name,
+        digest=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest(),
+        architecture=architecture,
+        base_path=files[0].path,
+        seed_path=seed_path,
+        skills=skills,
+    )
+
+
+def measure(path: Path) -> tuple[int, str]:
+    """A weight file's size and SHA-256."""
+    digest = hashlib.sha256()
+    try:
+        status = path.stat()
+        if not S_ISREG(status.st_mode):
+            raise InputError(f"weight file {path}: not a regular file")
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise InputError(f"weight file {path}: {error.strerror}") from None
+    return status.st_size, digest.hexdigest()
+
+
+def _find_root(manifest: Path, profile: str, base: str) -> Path:
+    folder = manifest.parent
+    roots = [folder, folder / "weights"]
+    if folder.parts[-2:] == ("resources", "weights"):
+        roots.append(folder.parents[1] / "weights" / profile)
+    for root in roots:
+        if os.path.exists(root / base):  # noqa: PTH110 (Path.exists raises for an overlong name)
+            return root
+    raise InputError(f"weight manifest {manifest}: base.path: no {base} in {' or '.join(map(str, roots))}")
+
+
+def _architecture(fields: "_Fields") -> Architecture:
+    for key, value in FIXED_ARCHITECTURE.items():
+        fields.choice(key, [value])
+    width, heads = fields.count("hidden_dim", 1 << 14), fields.count("num_heads", 1 << 14)
+    if width % heads or width % 2:
+        fields.fail("hidden_dim", f"expected an even multiple of num_heads ({heads}), found {width}")
+    ratio = fields.get("mlp_ratio", "a number from 0.5 to 64", lambda v: type(v) in (int, float) and 0.5 <= v <= 64)
+    return Architecture(
+        hidden_dim=width,
+        num_layers=fields.count("num_layers", 256),
+        num_heads=heads,
+        mlp_ratio=float(ratio),
+        nfe_steps=fields.count("nfe_steps", MAX_STEPS),
+        prediction=fields.choice("prediction", ["velocity", "sample"], default="velocity"),
+    )
+
+
+@dataclass(frozen=True)
+class _WeightFile:
+    path: Path
+    size: int
+    sha256: str
+
+    @classmethod
+    def parse(cls, fields: "_Fields", root: Path) -> "_WeightFile":
+        sha256 = fields.get("sha256", "64 hex digits", lambda v: type(v) is str and re.fullmatch("[0-9a-fA-F]{64}", v))
+        return cls(root / fields.text("path"), fields.count("size_bytes", 1 << 50), sha256.lower())
+
+    def verify(self) -> None:
+        size, sha256 = measure(self.path)
+        if size != self.size:
+            raise InputError(f"weight file {self.path}: has {size} bytes, but the manifest's size_bytes is {self.size}")
+        if sha256 != self.sha256:
+            raise InputError(f"weight file {self.path}: has SHA-256 {sha256}, but the manifest's is {self.sha256}")
+
+
+@dataclass(frozen=True)
+class _Fields:
+    """One JSON object of the manifest, which knows its own place for error messages."""
+
+    file: Path
+    prefix: str
+    values: dict[str, Any]
+
+    def fail(self, key: str, cause: str) -> NoReturn:
+        raise InputError(f"weight manifest {self.file}: {self.prefix}{key}: {cause}")
+
+    def get(self, key: str, expected: str, valid: Callable[[Any], object], default: object = None) -> Any:
+        if key not in self.values and default is None:
+            self.fail(key, f"missing; expected {expected}")
+        value = self.values.get(key, default)
+        if not valid(value):
+            self.fail(key, f"expected {expected}, found {reprlib.repr(value)}")
+        return value
+
+    def section(self, key: str) -> "_Fields":
+        values = self.get(key, "an object with printable keys", lambda v: type(v) is dict and "".join(v).isprintable())
+        return _Fields(self.file, f"{self.prefix}{key}.", values)
+
+    def text(self, key: str) -> str:
+        return self.get(key, "a line of text", lambda v: type(v) is str and v and v.isprintable())
+
+    def count(self, key: str, limit: int, default: int | None = None) -> int:
+        return self.get(key, f"a whole number from 1 to {limit}", lambda v: type(v) is int and 1 <= v <= limit, default)
+
+    def choice(self, key: str, options: Collection[Any], default: str | None = None) -> Any:
+        return self.get(key, " or ".join(map(json.dumps, options)), lambda v: v in list(options), default)

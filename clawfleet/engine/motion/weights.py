@@ -1,0 +1,166 @@
+"""Reading and writing weight files in the release's format."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clawfleet.engine.motion.manifest import COLUMNS, FIXED_ARCHITECTURE, HISTORY, SCHEMA, Manifest, measure
+from clawfleet.engine.motion.network import Control, MotionDiT
+from clawfleet.errors import InputError
+
+BASE_SCHEMA, CONTROL_SCHEMA = "humanclaw_motion_dit_state_v1", "humanclaw_control_state_v1"
+_STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Checked weight files. Networks are read on request, so that a solver can pack one and drop it before the next."""
+
+    manifest: Manifest
+    seed: np.ndarray  # (5, 219) float32, the history that an episode starts from
+
+    def base(self, *, rounded: bool) -> MotionDiT:
+        """The base in float32; if `rounded`, with every tensor taken to bfloat16 and back."""
+        network, state = _read_base(self.manifest)
+        _fill(network, {key: tensor.bfloat16() for key, tensor in state.items()} if rounded else state)
+        return network
+
+    def control(self, skill: str) -> Control:
+        network, state = _read_control(self.manifest, skill)
+        _fill(network, state)
+        return network
+
+
+def load_weights(manifest: Manifest) -> Weights:
+    check_weights(manifest)
+    return Weights(manifest, _read_seed(manifest.seed_path))
+
+
+def check_weights(manifest: Manifest) -> None:
+    """Raises InputError unless every file loads and has the right keys and shapes. Maps files; copies nothing."""
+    _read_base(manifest)
+    for skill in manifest.skills:
+        _read_control(manifest, skill)
+    _read_seed(manifest.seed_path)
+
+
+def save_weights(
+    folder: Path,
+    name: str,
+    base: MotionDiT,
+    controls: Mapping[str, Control],
+    seed: np.ndarray,
+    *,
+    dtype: torch.dtype = torch.float32,
+    rounded_base: Collection[str] = (),
+) -> Path:
+    """Writes the files and returns their manifest's path. `rounded_base` names the skills of that base variant."""
+
+    def write(relative: str, content: object) -> dict[str, Any]:
+        path = folder / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            torch.save(content, file)
+        size, sha256 = measure(path)
+        return {"path": relative, "size_bytes": size, "sha256": sha256}
+
+    def stored(schema: str, network: nn.Module) -> dict[str, Any]:
+        # Frequencies stay float32: rounding 32π to 16 bits would shift the encoder's phases.
+        state = {
+            key: tensor.to("cpu", torch.float32 if key.endswith(".freqs") else dtype, copy=True)
+            for key, tensor in network.state_dict().items()
+        }
+        return {"schema": schema, "state_dict": state}
+
+    manifest = {
+        "schema": SCHEMA,
+        "profile": name,
+        "base": write("base/motion_dit.pt", stored(BASE_SCHEMA, base))
+        | {"storage": "motion_dit_state_v1", "architecture": FIXED_ARCHITECTURE | asdict(base.architecture)},
+        "base_variants": {"fp32": {"transform": "identity"}, "bf16_roundtrip": {"transform": "bf16_roundtrip"}},
+        "skills": {
+            skill: write(f"skills/{skill}.pt", stored(CONTROL_SCHEMA, control))
+            | {
+                "storage": "control_state_v1",
+                "network": control.network,
+                "base_variant": "bf16_roundtrip" if skill in rounded_base else "fp32",
+                "n_freqs": control.n_freqs,
+                "nfe_steps": base.architecture.nfe_steps,
+            }
+            for skill, control in controls.items()
+        },
+        "seed": write("seed.pt", torch.tensor(seed, dtype=torch.float32)),
+    }
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+    return path
+
+
+def _fill(network: nn.Module, state: dict[str, Tensor]) -> None:
+    # Copies, so that no tensor keeps its whole file mapped.
+    network.load_state_dict({key: tensor.to(torch.float32, copy=True) for key, tensor in state.items()}, assign=True)
+    network.requires_grad_(False).eval()
+
+
+def _read_base(manifest: Manifest) -> tuple[MotionDiT, dict[str, Tensor]]:
+    with torch.device("meta"):
+        network = MotionDiT(manifest.architecture)
+    return network, _read_state(manifest.base_path, BASE_SCHEMA, network)
+
+
+def _read_control(manifest: Manifest, name: str) -> tuple[Control, dict[str, Tensor]]:
+    skill = manifest.skill(name)
+    with torch.device("meta"):
+        network = Control(manifest.architecture, skill.network, skill.n_freqs)
+    return network, _read_state(skill.path, CONTROL_SCHEMA, network)
+
+
+def _read_state(path: Path, schema: str, network: nn.Module) -> dict[str, Tensor]:
+    content = _read(path)
+    if not isinstance(content, dict) or not isinstance(content.get("state_dict"), dict):
+        raise InputError(f"weight file {path}: state_dict: missing; expected a mapping of tensors")
+    if content.get("schema") != schema:
+        raise InputError(f"weight file {path}: schema: expected {schema!r}")
+    state, expected = content["state_dict"], network.state_dict()
+    for key, tensor in expected.items():
+        _check_tensor(path, key, state.get(key), tuple(tensor.shape))
+    for key in state:
+        if key not in expected:
+            raise InputError(f"weight file {path}: {key!r}: not a tensor of the network that the manifest describes")
+    return state
+
+
+def _read_seed(path: Path) -> np.ndarray:
+    content = _read(path)
+    seed = content.get("state") if isinstance(content, dict) else content
+    return _check_tensor(path, "state", seed, (HISTORY, COLUMNS)).detach().float().numpy().copy()
+
+
+def _check_tensor(path: Path, key: str, tensor: object, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        cause = "missing" if tensor is None else f"expected a tensor, found {type(tensor).__name__}"
+    elif tuple(tensor.shape) != shape:
+        cause = f"expected shape {shape}, found {tuple(tensor.shape)}"
+    elif tensor.dtype not in _STORED_TYPES or tensor.layout != torch.strided or tensor.is_meta:
+        cause = f"expected dense float32, bfloat16 or float16 values, found {tensor.type()}"
+    elif not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        cause = "holds NaN or infinity"
+    else:
+        return tensor
+    raise InputError(f"weight file {path}: {key}: {cause}")
+
+
+def _read(path: Path) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"weight file {path}: {error.strerror}") from None
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        cause = f"not a torch.save archive of plain tensors ({type(error).__name__})"
+        raise InputError(f"weight file {path}: {cause}") from error

@@ -1,0 +1,37 @@
+"""The recorded chains: every folder under the golden `motion/` that holds a chain.json."""
+
+import json
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.motion.calls import MotionCall
+from clawfleet.engine.motion.manifest import load_manifest
+from clawfleet.engine.motion.weights import load_weights
+from tests.data import GOLDEN
+
+FOLDERS = sorted(path.parent for path in (GOLDEN / "motion").rglob("chain.json"))
+each_chain = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+@cache
+def recorded(folder):
+    chain = SimpleNamespace(**json.loads((folder / "chain.json").read_bytes()), **np.load(folder / "chain.npz"))
+    chain.calls = [
+        MotionCall(call["skill"], call["condition"], history, noise)
+        for call, history, noise in zip(chain.calls, chain.history, chain.noise, strict=True)
+    ]
+    chain.weights = load_weights(load_manifest(folder / "manifest.json"))
+    return chain
+
+
+def assert_same_frames(found, expected, tolerance=1e-4):
+    """Compares the root's orientation as a rotation, and every other column as a number."""
+    found, expected = np.atleast_2d(found), np.atleast_2d(expected)
+    apart = Rotation.from_rotvec(found[:, 3:6]) * Rotation.from_rotvec(expected[:, 3:6]).inv()
+    assert apart.magnitude().max() < tolerance
+    found, expected = (np.delete(frames, [3, 4, 5], axis=1) for frames in (found, expected))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)

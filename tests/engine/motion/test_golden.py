@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from clawfleet.engine.motion import frames
+from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.plain import PlainSolver
+from tests.engine.motion.cases import assert_same_frames, each_chain, recorded
+
+pytestmark = pytest.mark.golden
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+@each_chain
+def test_the_plain_solver_gives_the_recorded_velocities_and_futures(folder):
+    chain = recorded(folder)
+    solver = PlainSolver(chain.weights)
+    assert_close([solver.velocity(call, chain.velocity_tau) for call in chain.calls], chain.velocity)
+    assert_close([solver.solve(call) for call in chain.calls], chain.future)
+
+
+@each_chain
+@pytest.mark.parametrize("batched", [False, True], ids=["plain", "batched"])
+def test_a_whole_chain_follows_the_recorded_one(folder, batched):
+    chain = recorded(folder)
+    solver = BatchedSolver(chain.weights) if batched else PlainSolver(chain.weights)
+    state, pose = frames.start(chain.weights.seed, chain.init_offset, chain.init_yaw)
+    assert_same_frames(pose, chain.initial_xb_world_75)
+    for call, expected in zip(chain.calls, chain.xb_world_75, strict=True):
+        assert_same_frames(state.history, call.history)
+        own = replace(call, history=state.history)
+        state, chunk = frames.advance(state, solver.solve([own])[0] if batched else solver.solve(own))
+        assert_same_frames(chunk, expected)
