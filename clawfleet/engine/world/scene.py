@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 Vec3 = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class Part:
-    """One convex piece. A cylinder stands along its own y; `size` is the full extent on each of the part's axes."""
+    """One convex piece. `size` is the full extent on each of the part's axes.
 
-    shape: Literal["box", "cylinder", "ellipsoid"]
+    A cylinder or a capsule stands along its own y. A capsule is round, so its size is (diameter, length, diameter).
+    """
+
+    shape: Literal["box", "cylinder", "ellipsoid", "capsule"]
     center: Vec3
     size: Vec3
     color: tuple[int, int, int]
@@ -30,6 +35,12 @@ class SceneObject:
     position: Vec3
     yaw: float = 0.0  # radians
     mass: float | None = None  # kg; None is static
+
+    @property
+    def rotation(self) -> np.ndarray:
+        """The yaw as a matrix."""
+        cos, sin = np.cos(self.yaw), np.sin(self.yaw)
+        return np.array([[cos, 0.0, sin], [0.0, 1.0, 0.0], [-sin, 0.0, cos]])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,62 @@
+"""Parts as arrays, grouped by the rigid frame that carries them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.world.scene import Part
+
+BOX, CYLINDER, ELLIPSOID, CAPSULE = range(4)
+PLAIN, PLANKS, TILES = range(3)
+_KINDS = {"box": BOX, "cylinder": CYLINDER, "ellipsoid": ELLIPSOID, "capsule": CAPSULE}
+_PATTERNS = {"plain": PLAIN, "planks": PLANKS, "tiles": TILES}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    group: np.ndarray  # (N,) the frame that carries each part
+    kind: np.ndarray  # (N,)
+    pattern: np.ndarray  # (N,)
+    color: np.ndarray  # (N, 3)
+    half: np.ndarray  # (N, 3) half extents
+    center: np.ndarray  # (N, 3)
+    axes: np.ndarray  # (N, 3, 3) each part's axes as columns
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[Part]]) -> "Shapes":
+        parts = [part for group in groups for part in group]
+        return cls(
+            group=np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
+            kind=np.array([_KINDS[part.shape] for part in parts], int),
+            pattern=np.array([_PATTERNS[part.pattern] for part in parts], int),
+            color=np.reshape([part.color for part in parts], (-1, 3)),
+            half=np.reshape([part.size for part in parts], (-1, 3)) / 2,
+            center=np.reshape([part.center for part in parts], (-1, 3)),
+            axes=Rotation.from_rotvec(np.reshape([part.rotation for part in parts], (-1, 3))).as_matrix(),
+        )
+
+    def placed(self, positions: np.ndarray, rotations: np.ndarray) -> "Shapes":
+        """With group i moved to `positions[i]` and turned by the matrix `rotations[i]`."""
+        turn = rotations[self.group]
+        center = positions[self.group] + np.einsum("nij,nj->ni", turn, self.center)
+        return replace(self, center=center, axes=turn @ self.axes)
+
+    def reach(self) -> np.ndarray:
+        """(N, 3): how far each part extends from its centre along x, y and z."""
+        x, y, z = np.abs(self.axes * self.half[:, None]).transpose(2, 0, 1)
+        radius = self.half[:, :1]
+        by_kind = {
+            BOX: x + y + z,
+            CYLINDER: np.hypot(x, z) + y,
+            ELLIPSOID: np.sqrt(x * x + y * y + z * z),
+            CAPSULE: radius + np.abs(self.axes[:, :, 1]) * (self.half[:, 1:2] - radius),
+        }
+        return np.select([self.kind[:, None] == kind for kind in by_kind], list(by_kind.values()))
+
+    def bounds(self, group: int) -> np.ndarray:
+        """(2, 3): the low and high corners of one group."""
+        mine = self.group == group
+        center, reach = self.center[mine], self.reach()[mine]
+        return np.array([(center - reach).min(axis=0), (center + reach).max(axis=0)])
