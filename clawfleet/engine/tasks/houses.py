@@ -1,0 +1,39 @@
+"""The generated houses. Each is a pure function of its id."""
+
+from dataclasses import replace
+from functools import lru_cache
+from random import Random
+
+from clawfleet.engine.tasks.floorplan import SIZES, FloorPlan, floor_plan
+from clawfleet.engine.tasks.rooms import add_clutter, furnish
+from clawfleet.engine.tasks.stage import build_stage
+from clawfleet.engine.world.scene import Scene
+from clawfleet.errors import InputError
+
+SCENE_IDS = tuple(f"house{index:02}" for index in range(41))
+_MIN_OBJECTS = 40
+
+
+def house_plan(scene_id: str) -> FloorPlan:
+    if scene_id not in SCENE_IDS:
+        raise InputError(f"scene {scene_id!r}: not a generated house ({SCENE_IDS[0]} to {SCENE_IDS[-1]})")
+    index = SCENE_IDS.index(scene_id)
+    # Sizes take turns, and each size has stairs in every third round.
+    rounds, size = divmod(index, len(SIZES))
+    return floor_plan(Random(f"{scene_id} plan"), SIZES[size], raised=(rounds + size) % 3 == 1)
+
+
+@lru_cache(maxsize=8)
+def house(scene_id: str) -> Scene:
+    plan, rng = house_plan(scene_id), Random(f"{scene_id} contents")
+    rooms = [furnish(rng, plan, room) for room in plan.rooms if room.kind != "stairwell"]
+    loose = rng.randint(15, 22)
+    for _ in range(60):
+        things = [thing for room in rooms for thing in room.objects]
+        count = sum(thing.mass is not None for thing in things)
+        if count >= 25 or (count >= loose and len(things) >= _MIN_OBJECTS):
+            break
+        add_clutter(rng.choice(rooms), rng)
+    things = [thing for room in rooms for thing in room.objects]
+    objects = tuple(replace(thing, name=f"{thing.name}_{index:02}") for index, thing in enumerate(things))
+    return Scene(scene_id=scene_id, stage=build_stage(rng, plan, objects), objects=objects)
