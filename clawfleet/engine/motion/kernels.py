@@ -1,0 +1,101 @@
+"""The batched solver's arithmetic. On a CPU, each operation gives a call the same bits whatever is batched with it."""
+
+import math
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Linear = Callable[[Tensor], Tensor]  # (calls, tokens, inputs) -> (calls, tokens, outputs)
+
+# A oneDNN call costs some 50 µs before it starts; smaller matrices than this are done sooner without it.
+_PACK_FROM = 1 << 15
+
+
+def can_pack() -> bool:
+    return (
+        platform.machine().lower() in ("x86_64", "amd64")
+        and torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    )
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU has x86 instructions that multiply in bfloat16."""
+    return (
+        can_pack()
+        and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where, and in which precision, a layer runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Linear:
+        """A linear layer, perhaps followed by tanh-GELU. It holds the weight once, in the form that it multiplies."""
+        weight, bias = self.put(weight), self.put(bias)
+        if self.device.type == "cuda":
+            if gelu:
+                return lambda x: functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
+            return lambda x: functional.linear(x, weight, bias)
+        if self.dtype == torch.bfloat16:
+            if has_bfloat16():
+                return _packed(weight, bias, gelu)
+            # The same roundings as the instructions make, several times sooner than oneDNN's emulation of them.
+            wide = Backend(self.device, torch.float32).linear(weight, bias, gelu=gelu)
+            return lambda x: wide(x.float()).bfloat16()
+        if can_pack() and weight.numel() >= _PACK_FROM:
+            return _packed(weight, bias, gelu)
+        return _call_by_call(weight, bias, gelu)
+
+
+def _packed(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
+    return lambda x: multiply(x, packed, bias, activation, [], algorithm)
+
+
+def _call_by_call(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
+    """One product a call. BLAS picks its kernel by the number of rows, so a single tall product would change bits."""
+    columns = weight.T.contiguous()
+
+    def linear(x: Tensor) -> Tensor:
+        y = torch.baddbmm(bias, x, columns.expand(x.shape[0], -1, -1))
+        return _gelu(y) if gelu else y
+
+    return linear
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """torch's own kernel finishes a tensor, or a thread's share of it, with a scalar tanh that rounds differently."""
+    half = x * 0.5
+    inner = (x * x).mul_(0.044715 * math.sqrt(2 / math.pi)).add_(math.sqrt(2 / math.pi)).mul_(x)
+    return inner.tanh_().mul_(half).add_(half)
+
+
+def attend(qkv: Tensor, heads: int, first: int) -> Tensor:
+    """Attention for the tokens from `first` on. `qkv` is (calls, tokens, 3 × width), with its queries already scaled.
+
+    Always float32. At 20 tokens, plain products on contiguous copies take half the time of the fused CPU kernel.
+    """
+    calls, tokens, _ = qkv.shape
+    query, key, value = qkv.view(calls, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
+    query, key, value = (_dense(part, torch.float32).flatten(0, 1) for part in (query, key.mT, value))
+    mixed = torch.bmm(torch.bmm(query, key).softmax(-1), value).view(calls, heads, tokens, -1).transpose(1, 2)
+    return _dense(mixed[:, first:] if first else mixed, qkv.dtype).flatten(2)
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
