@@ -68,7 +68,7 @@ class Arranger:
 
     def in_open(self, group: Group, *, square: bool) -> bool:
         """Stand the group anywhere, square to the walls or at any angle."""
-        area = self.room.inside
+        area = self.room.inside.grown(-1.6 if square else 0.0)  # large pieces keep to the middle
         for _ in range(_TRIES):
             yaw = self.rng.randrange(4) * math.pi / 2 if square else self.rng.uniform(0, math.tau)
             if self._place(group, self.rng.uniform(area.x0, area.x1), self.rng.uniform(area.z0, area.z1), yaw):

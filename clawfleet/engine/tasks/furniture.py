@@ -1,12 +1,12 @@
-"""Furniture and clutter that is never a target. Each piece stands on the origin and faces +z."""
+"""Fixed furniture that is never a target. Each piece stands on the origin and faces +z."""
 
+import math
 from random import Random
 
 from clawfleet.engine.tasks.geometry import Color, blob, box, cylinder, hull, legs, piece, shade
-from clawfleet.engine.tasks.palette import BLACK, CABINETS, FABRICS, STEEL, WHITE, WOODS
+from clawfleet.engine.tasks.palette import BLACK, CABINETS, FABRICS, LAMPSHADE, STEEL, WHITE, WOODS
 from clawfleet.engine.world.scene import Part, SceneObject, Vec3
 
-_SHADE = (252, 236, 188)
 _WATER = (168, 204, 220)
 
 
@@ -28,7 +28,7 @@ def _cabinet(size: Vec3, color: Color, columns: int, rows: int) -> list[Part]:
 
 
 def nightstand(wood: Color) -> SceneObject:
-    lamp = [cylinder((0.07, 0.18, 0.07), (0, 0.5, 0), STEEL), cylinder((0.22, 0.17, 0.22), (0, 0.68, 0), _SHADE)]
+    lamp = [cylinder((0.07, 0.18, 0.07), (0, 0.5, 0), STEEL), cylinder((0.22, 0.17, 0.22), (0, 0.68, 0), LAMPSHADE)]
     return piece("nightstand", _cabinet((0.42, 0.5, 0.38), wood, 1, 1) + lamp)
 
 
@@ -143,30 +143,17 @@ def bathtub(rng: Random) -> SceneObject:
     return piece("bathtub", parts)
 
 
-def floor_lamp(rng: Random) -> SceneObject:
-    height = rng.uniform(1.15, 1.35)
+def washing_machine() -> SceneObject:
+    facing = (math.pi / 2, 0, 0)
     parts = [
-        hull((0.26, 0.04, 0.26), (0, 0, 0)),
-        hull((0.05, height + 0.2, 0.05), (0, 0.04, 0)),
-        cylinder((0.3, 0.04, 0.3), (0, 0, 0), BLACK),
-        cylinder((0.03, height, 0.03), (0, 0.04, 0), BLACK),
-        cylinder((0.34, 0.28, 0.34), (0, height, 0), _SHADE),
+        box((0.6, 0.85, 0.56), (0, 0, 0), shade(WHITE, 0.95), solid=True),
+        Part("cylinder", (0, 0.42, 0.28), (0.44, 0.03, 0.44), STEEL, facing, solid=False),
+        Part("cylinder", (0, 0.42, 0.29), (0.33, 0.03, 0.33), (44, 56, 74), facing, solid=False),
+        box((0.54, 0.08, 0.006), (0, 0.73, 0.28), STEEL),
     ]
-    return piece("lamp", parts, mass=3.0)
+    return piece("washing_machine", parts)
 
 
-def carton(rng: Random) -> SceneObject:
-    width, height, depth = rng.uniform(0.3, 0.46), rng.uniform(0.22, 0.4), rng.uniform(0.26, 0.36)
-    card = shade((192, 150, 100), rng.uniform(0.88, 1.08))
-    tape = box((width + 0.004, 0.08, 0.06), (0, height - 0.078, 0), shade(card, 1.22))
-    return piece("box", [box((width, height, depth), (0, 0, 0), card, solid=True), tape], mass=1.5)
-
-
-def waste_bin(rng: Random) -> SceneObject:
-    width, height = rng.uniform(0.22, 0.28), rng.uniform(0.3, 0.42)
-    parts = [
-        hull((width * 0.85, height, width * 0.85), (0, 0, 0)),
-        cylinder((width, height, width), (0, 0, 0), rng.choice([STEEL, (70, 76, 88), (70, 110, 160)])),
-        cylinder((width - 0.03, 0.003, width - 0.03), (0, height, 0), BLACK),
-    ]
-    return piece("bin", parts, mass=1.0)
+def side_table(rng: Random) -> SceneObject:
+    lamp = [cylinder((0.1, 0.22, 0.1), (0, 0.55, 0), WHITE), cylinder((0.26, 0.2, 0.26), (0, 0.77, 0), LAMPSHADE)]
+    return piece("side_table", _table((0.45, 0.55, 0.45), rng.choice(WOODS)) + lamp)

@@ -11,7 +11,6 @@ from clawfleet.engine.world.scene import Scene
 from clawfleet.errors import InputError
 
 SCENE_IDS = tuple(f"house{index:02}" for index in range(41))
-_MIN_OBJECTS = 40
 
 
 def house_plan(scene_id: str) -> FloorPlan:
@@ -27,11 +26,9 @@ def house_plan(scene_id: str) -> FloorPlan:
 def house(scene_id: str) -> Scene:
     plan, rng = house_plan(scene_id), Random(f"{scene_id} contents")
     rooms = [furnish(rng, plan, room) for room in plan.rooms if room.kind != "stairwell"]
-    loose = rng.randint(15, 22)
-    for _ in range(60):
-        things = [thing for room in rooms for thing in room.objects]
-        count = sum(thing.mass is not None for thing in things)
-        if count >= 25 or (count >= loose and len(things) >= _MIN_OBJECTS):
+    loose = min(25, 11 + len(rooms) + rng.randint(0, 3))
+    for _ in range(200):
+        if sum(thing.mass is not None for room in rooms for thing in room.objects) >= loose:
             break
         add_clutter(rng.choice(rooms), rng)
     things = [thing for room in rooms for thing in room.objects]

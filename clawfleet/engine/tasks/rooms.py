@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
-from clawfleet.engine.tasks import furniture, targets
+from clawfleet.engine.tasks import clutter, furniture, targets
 from clawfleet.engine.tasks.arranger import Arranger, Group, Spot
 from clawfleet.engine.tasks.floorplan import FloorPlan, Kind, Room
 from clawfleet.engine.tasks.geometry import footprint, moved
@@ -13,6 +13,14 @@ from clawfleet.engine.tasks.palette import WOODS
 from clawfleet.engine.world.scene import SceneObject
 
 _ATTEMPTS = 50
+_EVERYDAY = (clutter.carton, clutter.floor_lamp, clutter.waste_bin)
+_CLUTTER = {
+    "bathroom": (clutter.waste_bin, clutter.laundry_basket),
+    "kitchen": (clutter.waste_bin, clutter.carton, clutter.laundry_basket),
+    "bedroom": (*_EVERYDAY, clutter.laundry_basket, clutter.suitcase),
+    "hall": (clutter.carton, clutter.suitcase, clutter.floor_lamp),
+    "lobby": (*_EVERYDAY, clutter.suitcase),
+}
 
 
 def furnish(rng: Random, plan: FloorPlan, room: Room) -> Arranger:
@@ -25,9 +33,12 @@ def furnish(rng: Random, plan: FloorPlan, room: Room) -> Arranger:
 
 
 def add_clutter(room: Arranger, rng: Random) -> None:
-    """One more loose thing, if it fits: by a wall, or left in the way."""
-    thing = rng.choice([furniture.carton, furniture.carton, furniture.waste_bin, furniture.floor_lamp])(rng)
-    if thing.name == "box":
+    """One more loose thing, if the room has few of its kind and it fits: by a wall, or left in the way."""
+    thing = rng.choice(_CLUTTER.get(room.room.kind, _EVERYDAY))(rng)
+    left_out = thing.name in ("box", "suitcase")
+    if sum(other.name == thing.name for other in room.objects) >= (2 if left_out else 1):
+        return
+    if left_out:
         room.in_open(Group([thing]), square=False)
     else:
         room.by_wall(Group([thing]))
@@ -89,18 +100,25 @@ def _living(room: Arranger, rng: Random) -> bool:
     if rng.random() < 0.6:
         _add(room, targets.armchair(rng))
     _add(room, furniture.bookcase(rng))
+    room.by_wall(Group([furniture.side_table(rng)]))
+    room.by_wall(Group([furniture.dresser(rng)]))
     return True
 
 
 def _kitchen(room: Arranger, rng: Random) -> bool:
     fitted = _add(room, furniture.counter(rng)) and _add(room, furniture.fridge(rng))
-    return fitted and room.in_open(_dining(rng, 1), square=True)
+    if not fitted or not room.in_open(_dining(rng, 1), square=True):
+        return False
+    _add(room, furniture.washing_machine())
+    _add(room, furniture.dresser(rng))
+    return True
 
 
 def _dining_room(room: Arranger, rng: Random) -> bool:
     if not room.in_open(_dining(rng, 2), square=True):
         return False
     _add(room, furniture.dresser(rng))
+    room.by_wall(Group([furniture.side_table(rng)]))
     if rng.random() < 0.5:
         _plant(room, rng)
     return True
@@ -112,6 +130,8 @@ def _study(room: Arranger, rng: Random) -> bool:
     if rng.random() < 0.25:
         _add(room, targets.couch(rng, 2))
     _add(room, furniture.bookcase(rng))
+    _add(room, furniture.dresser(rng))
+    room.by_wall(Group([furniture.side_table(rng)]))
     if rng.random() < 0.4:
         _plant(room, rng)
     return True
@@ -120,6 +140,8 @@ def _study(room: Arranger, rng: Random) -> bool:
 def _lobby(room: Arranger, rng: Random) -> bool:
     _add(room, furniture.wardrobe(rng))
     _add(room, furniture.dresser(rng))
+    _add(room, targets.armchair(rng))
+    room.by_wall(Group([furniture.side_table(rng)]))
     return _plant(room, rng)
 
 
@@ -131,8 +153,7 @@ def _bedroom(room: Arranger, rng: Random) -> bool:
         screen = replace(targets.tv(rng, rng.uniform(0.9, 1.1), on_foot=False), position=(0.0, 0.95, 0.0))
         room.by_wall(_with_access(screen), facing + math.pi)
     _add(room, furniture.wardrobe(rng))
-    if rng.random() < 0.5:
-        _add(room, furniture.dresser(rng))
+    _add(room, furniture.dresser(rng))
     if rng.random() < 0.25:
         _add(room, targets.chair(rng))
     if rng.random() < 0.2:
@@ -149,8 +170,7 @@ def _bathroom(room: Arranger, rng: Random) -> bool:
 
 
 def _hall(room: Arranger, rng: Random) -> bool:
-    if rng.random() < 0.5:
-        room.by_wall(Group([furniture.dresser(rng)]))
+    room.by_wall(Group([rng.choice([furniture.dresser, furniture.side_table])(rng)]))
     return True
 
 

@@ -68,7 +68,7 @@ def draw_episodes(scene_id: str) -> list[Draft]:
     starts = (grid.clearance >= START_CLEARANCE) & np.isfinite(sum(fields.values()))
     if grid.plan.stairs:
         starts &= grid.plan.stairs.rect.distance(grid.x[:, None], grid.z) >= START_CLEARANCE
-    distances, categories = (list(dealt) for dealt in _deal()[scene_id])
+    distances, categories = _deal()[scene_id][0], list(_deal()[scene_id][1])
     drafts = []
     for wanted in distances:
         band = np.searchsorted(BANDS, wanted)

@@ -129,9 +129,11 @@ def potted_plant(rng: Random, *, loose: bool) -> SceneObject:
 
 
 def tv(rng: Random, width: float, *, on_foot: bool) -> SceneObject:
-    """A flat screen that shows a landscape, dimly."""
+    """A flat screen that shows a landscape."""
     height, lift = width * 0.58, 0.08 if on_foot else 0.0
-    sky, land = rng.choice([((36, 74, 140), (26, 66, 58)), ((30, 36, 56), (18, 22, 34)), ((120, 66, 70), (34, 28, 54))])
+    sky, land = rng.choice(
+        [((36, 74, 140), (26, 66, 58)), ((58, 112, 168), (150, 124, 70)), ((120, 66, 70), (34, 28, 54))]
+    )
     parts = [
         box((width, height, 0.05), (0, lift, 0), BLACK, solid=True),
         box((width - 0.07, height - 0.08, 0.004), (0, lift + 0.045, 0.026), sky),
