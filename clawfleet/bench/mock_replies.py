@@ -1,0 +1,131 @@
+"""What the simulated model says. It is blind: every choice is drawn from the generator that it is given."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from typing import Any
+
+from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.tasks.episode import CATEGORIES
+
+PROSE = "The picture shows a room with a floor, pale walls and some furniture. I would look around before going on."
+
+_GOAL = re.compile(r'"goal": "([^"]*)"')
+_PROPOSAL = re.compile(r'"proposed_action": "([^"]*)"')
+_IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # the other actions store theirs
+
+_ROOMS = ("living room", "hallway", "bedroom", "kitchen", "dining area", "study")
+_THINGS = ("low table", "bookshelf", "cabinet", "floor lamp", "door frame", "chest of drawers")
+_SIDES = ("left", "right")
+
+
+def _turn(rng: random.Random) -> Action:
+    return actions.turn(rng.choice((-1, 1)) * rng.choice((15, 20, 30, 45, 60, 90)))
+
+
+def _side_step(rng: random.Random) -> Action:
+    return actions.side_step(rng.choice((-0.4, -0.25, 0.25, 0.4)))
+
+
+def _step_back(rng: random.Random) -> Action:
+    return actions.step_back(rng.choice((0.2, 0.3, 0.5)))
+
+
+# Weight in percent, the action, and the flag that goes with it.
+_PROPOSALS: tuple[tuple[float, Callable[[random.Random], Action], str | None], ...] = (
+    (56, lambda rng: actions.walk(rng.choice(list(actions.WALK_METRES))), None),
+    (25, _turn, None),
+    (5, _side_step, None),
+    (4, _step_back, None),
+    (2, lambda rng: actions.turn(rng.choice((-90, 90))), "turn_for_sit"),
+    (2, lambda rng: actions.sit(rng.choice((0.4, 0.45, 0.55))), None),
+    (2, lambda rng: actions.climb_up(), None),
+    (2, lambda rng: actions.climb_down(), None),
+    (1.2, lambda rng: actions.stop(), None),
+    (0.8, lambda rng: actions.stop(), "stop_after_sit"),
+)
+
+
+def answer(prompt: str, rng: random.Random) -> str:
+    """Prompts are told apart by the field names of their reply schemas, which every wording shares."""
+    if "final_action_name" in prompt:
+        return json.dumps(_review(prompt, rng), indent=2)
+    if "mid_level_goal" in prompt:
+        return json.dumps(_plan(prompt, rng), indent=2)
+    return PROSE
+
+
+def _plan(prompt: str, rng: random.Random) -> dict[str, Any]:
+    [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
+    action = draw(rng)
+    target = _target(prompt)
+    room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
+    near, far = rng.sample(_THINGS, 2)
+    metres = rng.randint(8, 40) / 10
+    sighting = f"The {target} is on the {side}, {metres} m away." if rng.random() < 0.3 else f"I see no {target} yet."
+    return {
+        "visible_state": f"{sighting} This looks like a {room}, with a {near} on the {side} and a {far} against the "
+        f"far wall. The floor ahead is free for about {metres} m, and an opening beyond it leads on to another room.",
+        "mid_level_progress_analysis": f"The last move shifted the view about as much as expected, and the {near} is "
+        f"closer than it was. This part of the {room} has now been seen, so the aim of getting to the opening past "
+        f"the {far} still holds and is roughly half done.",
+        "mid_level_goal": f"Pass the {near}, keeping it on the {side}, and reach a spot from which the next room can "
+        f"be searched for the {target}.",
+        "low_level_action_reasoning": f"{action.action_name} suits that aim from here: it keeps the body clear of the "
+        f"{near}, and leaves room to correct the heading at the next step.",
+        "action_id": _id(action),
+        "action_name": action.action_name,
+        "additional_info": {flag: True} if flag else {},
+    }
+
+
+def _review(prompt: str, rng: random.Random) -> dict[str, Any]:
+    match = _PROPOSAL.search(prompt)
+    proposed = actions.parse_action({"action_name": match[1]}) if match else actions.walk()
+    sound = rng.random() >= (0.6 if proposed.is_stop else 0.12)
+    final = proposed if sound else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
+    thing = rng.choice(_THINGS)
+    metres = rng.randint(9, 30) / 10 if sound else rng.randint(1, 4) / 10
+    observations = {
+        "lane_checked": True,
+        "lane_observation": f"The floor straight ahead is level and free up to a {thing}, whose nearest edge lies "
+        f"about {metres} m from the feet, a little to the {rng.choice(_SIDES)} of the middle of the lane.",
+        "nearest_obstacle_distance_m": metres,
+        "unnecessary_collision": not sound,
+        "high_level_goal": f"Reach the {_target(prompt)}.",
+        "goal_type": "navigation",
+        "goal_completed": sound,
+        "completion_reason": "The body is against it." if sound else "Floor still shows between it and the body.",
+        "navigation_target_found": sound,
+        "estimated_distance_to_target_m": 0.0 if sound else 1 + metres,
+        "touching_or_zero_distance": sound,
+        "interaction_completed": None,
+        "riser_edge_angle_deg_from_horizontal": rng.randint(0, 15) if sound else rng.randint(25, 60),
+        "facing_stairs": sound,
+        "first_riser_distance_m": 0.2,
+        "front_facing_angle_range_deg": [-20, 20],
+        "sitting_target_zero_distance": sound,
+        "turn_is_for_sit_setup": True,
+        "clear_sit_failure": not sound,
+        "back_of_legs_contacting_object": sound,
+    }
+    finding = "nothing in the image speaks against it" if sound else f"{final.action_name} is the safer move"
+    return {name: value for name, value in observations.items() if name in prompt} | {
+        "verdict": "accept" if sound else "replace",
+        "reason": f"Judging {proposed.action_name} by where the {thing} stands and by the floor around it, {finding}.",
+        "final_action_id": _id(final),
+        "final_action_name": final.action_name,
+    }
+
+
+def _target(prompt: str) -> str:
+    match = _GOAL.search(prompt)
+    goal = match[1].lower().replace("_", " ") if match else ""
+    labels = (category.replace("_", " ") for category in CATEGORIES)
+    return next((label for label in labels if label in goal), "target")
+
+
+def _id(action: Action) -> int | None:
+    return _IDS.get(action.skill, action.action_id)

@@ -1,0 +1,39 @@
+"""One stage's attempts at a usable answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from clawfleet.engine.agent.decision import Exchange, Model, Stage
+from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.vlm.messages import Image, Reply
+
+ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    exchange: Exchange
+    fields: dict[str, Any] | None = None  # None when every attempt was unusable
+    inner: bool = False
+
+
+async def consult(model: Model, stage: Stage, prompt: str, image: Image, backoff_s: float) -> Answer:
+    """Sends the same request until a reply holds an object. A fault is no attempt, and passes through."""
+    # History can quote half a surrogate pair from an earlier reply, which UTF-8 cannot carry.
+    prompt = prompt.encode(errors="replace").decode()
+    for attempt in range(ATTEMPTS):
+        if attempt:
+            await model.pause(backoff_s * 2 ** (attempt - 1))
+        reply = await model.ask(stage, (prompt, image))
+        if found := extract_object(reply.text):
+            return Answer(Exchange(stage=stage, prompt=prompt, response=found.fields), found.fields, found.inner)
+    error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"
+    return Answer(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
+
+
+def _flaw(reply: Reply) -> str:
+    if reply.refused:
+        return "refused"
+    if reply.truncated:
+        return "cut off at the token limit"
+    return "without a JSON object" if reply.text.strip() else "empty"

@@ -1,0 +1,39 @@
+"""Finding the JSON object in a model's answer."""
+
+import json
+import re
+from itertools import islice
+from typing import Any, NamedTuple
+
+from clawfleet.engine.vlm.nesting import too_deep
+
+_THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
+_OPENING = re.compile(r'\{[ \t\r\n]*["}]')  # no other brace can start an object
+_SCAN_BUDGET = 1 << 24  # characters; each start that is tried may read the whole text
+_DECODER = json.JSONDecoder()  # the protocol's dialect is Python's: NaN passes, the last duplicate key wins
+
+
+class Extracted(NamedTuple):
+    fields: dict[str, Any]
+    inner: bool  # it lay inside a brace that was still open: a piece of a broken reply
+
+
+def extract_object(text: str) -> Extracted | None:
+    """The first object that decodes, once thoughts and code fences are gone."""
+    text = _without_thoughts(text).replace("```json", "").replace("```", "")
+    for opening in islice(_OPENING.finditer(text), 1 + _SCAN_BUDGET // (1 + len(text))):
+        start = opening.start()
+        try:
+            fields, _ = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            continue
+        # Where the decoder runs out of stack depends on its caller; a fixed limit keeps replays identical.
+        if not too_deep(fields):
+            return Extracted(fields, inner=text.count("{", 0, start) > text.count("}", 0, start))
+    return None
+
+
+def _without_thoughts(text: str) -> str:
+    # Unpaired tags after the last closing one would each be scanned to the end.
+    head, closing, tail = text.rpartition("</think>")
+    return _THOUGHT.sub("", head + closing) + tail

@@ -1,0 +1,56 @@
+"""What later prompts show of earlier steps."""
+
+from collections import deque
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from clawfleet.engine.agent.actions import text_of
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.verifier import objects
+from clawfleet.engine.agent.wording import Wording
+
+WINDOW = 10
+
+
+class History:
+    def __init__(self, wording: Wording) -> None:
+        self.steps = 0
+        self.aim = ""  # the latest mid-level goal
+        self.rows: deque[dict[str, Any]] = deque(maxlen=WINDOW)
+        self._actions: deque[str] = deque(maxlen=WINDOW)
+        self._wording = wording
+
+    def add(self, plan: Mapping[str, Any], review: Mapping[str, Any], proposed: Action, final: Action) -> None:
+        """Records a step from the planner's and the verifier's replies, filling what the planner left empty."""
+        self.aim = text_of(plan.get("mid_level_goal") or self.aim) or "Stop/Stand"
+        analysis = plan.get("mid_level_progress_analysis")
+        reasoning = plan.get("low_level_action_reasoning")
+        reason = review.get("reason")
+        name = plan.get("action_name")
+        reasons = zip(self._wording.reason_labels, map(text_of, (reasoning, reason)), strict=True)
+        reflection = " | ".join(f"{label}: {text}" for label, text in reasons if text)
+        row = {
+            "step": self.steps,
+            "visible_state": _clip(
+                plan.get("visible_state") or review.get("lane_observation") or reason or analysis, 220
+            ),
+            "mid_level_progress_analysis": _clip(analysis or reflection, 220),
+            "mid_level_goal": _clip(plan.get("mid_level_goal") or name or self.aim, 160),
+            "low_level_action_reasoning": _clip(reasoning, 180),
+            "action_name": _clip(name or final.text, 80),
+        }
+        if objects(review):
+            names = {"proposed": proposed.action_name, "final": final.action_name}
+            row["verifier_rejection"] = _clip(self._wording.rejection.format(**names, reason=text_of(reason)), 240)
+        self.rows.append(row)
+        self._actions.append(_clip(final.text, 80))
+        self.steps += 1
+
+    def recent_actions(self) -> str:
+        return "; ".join(f"{text} x{len(list(run))}" for text, run in groupby(self._actions)) or "none"
+
+
+def _clip(value: Any, limit: int) -> str:
+    text = text_of(value).replace("\n", " ")
+    return text if len(text) <= limit else text[: limit - 3] + "..."

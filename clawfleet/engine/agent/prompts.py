@@ -1,0 +1,128 @@
+"""clawfleet's own wording: the goal, the planner's prompt and the lines that history shows."""
+
+import json
+from typing import Any
+
+from clawfleet.engine.agent.verifier_prompts import IDENTITY, verifier_prompt
+from clawfleet.engine.agent.wording import Wording
+from clawfleet.engine.tasks.episode import SEATS
+
+_ROLE = """\
+Your job is to plan, on two time scales. The mid-level goal is an aim for the next two or three seconds, such as "go \
+through the doorway on the left". The low-level action is the single half-second move that serves it now. You get no \
+map, position or sense of touch: only the present image and your own notes from the last ten steps. Use the notes to \
+remember where you have been and what you tried. They say what you intended, which may not be what happened, so \
+whenever notes and image disagree, believe the image."""
+
+_ACTIONS = """\
+ACTIONS. Each lasts half a second. Left and right are your own, the same as in the image.
+id 0: Walk<forward><SPEED>
+  Go straight ahead. SPEED is slow (0.2 m), normal (0.4 m) or fast (0.6 m). Example: Walk<forward><normal>
+id 1: Stop/Stand
+  Declare the task done. The episode ends at once and cannot be continued, so never use this to wait or look.
+id 2: Turn<SIDE><DEGREES>
+  Rotate on the spot. SIDE is left or right; DEGREES is from 10 to 120. Something at the edge of the image is about \
+45 degrees away, and something halfway to the edge about 25. Example: Turn<right><35>
+id 3: Climb upstairs<normal>
+  Go up a staircase by about one step. The first step must be right at your feet, and you must face it squarely.
+id 4: Sit down<HEIGHT>
+  Lower your hips onto whatever is directly BEHIND you. HEIGHT is that of the seat in metres, from 0.15 to 0.85: \
+about 0.40 for a toilet, 0.45 for a couch and 0.55 for a bed. Example: Sit down<0.45>
+id 5: Step back<METRES>
+  Move backwards, still facing the same way. METRES is from 0.10 to 0.60. You cannot see behind you, so keep it \
+short. Example: Step back<0.25>
+id 6: Side step<SIDE><METRES>
+  Move sideways, still facing the same way. SIDE is left or right; METRES is from 0.10 to 0.50. Good for lining up \
+with a door or clearing the corner of a table. Example: Side step<left><0.30>
+id 7: Walk downstairs<normal>
+  Go down a staircase by about one step. The top edge must be right at your feet, and you must face down the flight."""
+
+_GOALS = """\
+MID-LEVEL GOALS
+- While the target is out of sight, search. Turn the same way a few times to survey the room, then head for the \
+doorway or passage most likely to lead to it: beds are in bedrooms, toilets in bathrooms, couches and TVs in living \
+rooms. Prefer places that your notes do not mention, and try the stairs once a floor is exhausted.
+- Once you see the target, keep it. Bring it to the middle of the image, go round whatever is in between, and close \
+in until your body touches it. Any object of the right kind will do.
+- Keep a goal until it is reached or proves impossible. Changing it at every step leads in circles.
+- If the task is only to reach the target, stop when you touch it, and no sooner.
+- If the task is also to sit, follow this routine:
+  1. Walk up to a free side of the seat until your legs touch its edge.
+  2. Turn your back on it: 180 degrees in all, as two turns of 90 to the same side. Set "turn_for_sit": true in \
+additional_info on these turns and on no others. The seat will leave the image; do not turn back to look for it.
+  3. If a gap may remain, Step back by 0.10 to 0.30 so that the backs of your legs meet the seat.
+  4. Sit down at the height of the seat. Sitting takes more than one step, so repeat it two or three times, until \
+the view has sunk and stays still.
+  5. Choose Stop/Stand straight after the last Sit down, with "stop_after_sit": true in additional_info."""
+
+_CHOOSING = """\
+CHOOSING THE ACTION
+- Judge distance by where a thing meets the floor. When you stand, the floor at the centre of the image is about \
+2.4 m away, three quarters of the way down about 0.9 m, and at the bottom edge about 0.3 m.
+- Your lane is the strip of floor, as wide as your shoulders, that runs up the middle of the image. Walk fast when \
+it is free for 2 m, at normal speed when it is free for 1 m, and slowly in doorways and on the last stretch.
+- Walking never steers. Turn first, by about the angle that you see, and then walk.
+- Do not brush against walls, door frames or furniture, and do not knock things over. Pass through the middle of an \
+opening. Touching the target is the one contact that you want.
+- If you walked and the view has not changed, you are blocked. Step back or sideways and choose another heading; \
+pushing on will not help.
+- A plain surface that fills the image is a wall close to your face. Turn away from it by 60 degrees or more.
+- Do not undo a turn with the opposite turn unless you have seen something new.
+- Use the two stair actions on stairs only, and repeat them until you are on level floor.
+- A note with verifier_rejection means that a reviewer objected to your action, and says what was done instead. Heed \
+its reason before you propose the same again.
+- You have 100 steps in all, so do not creep across open floor."""
+
+_NAMING = """\
+NAMING. Write action_name exactly in one of the forms above, with the angle brackets, and with bare numbers that have \
+no units and a digit before the decimal point. action_id must be the id of that same action: if the two disagree, the \
+id is what runs. In visible_state, call the target by its name when you really see it, and describe only what is in \
+the image.
+
+Here is your present situation:"""
+
+_SCHEMA = """\
+Answer with one JSON object and nothing else. Use these keys, in this order, and put no double quotes inside a text:
+{
+  "visible_state": "<Two or three short sentences on the image. First: is the target in view, and if so on which side \
+and how far? Then the kind of room, its openings, and what lies in your lane.>",
+  "mid_level_progress_analysis": "<Compare the image with your notes. Did the last action do what you meant it to? Is \
+the last mid-level goal reached, still under way, or blocked?>",
+  "mid_level_goal": "<Your aim for the next two or three seconds, in one sentence that names a visible landmark.>",
+  "low_level_action_reasoning": "<Why this action, with this side and amount, serves that aim and touches nothing that \
+it should not.>",
+  "action_id": <an integer from 0 to 7>,
+  "action_name": "<the action with its parameters filled in>",
+  "additional_info": {}
+}
+Leave additional_info empty, except in the sitting routine: there it is {"turn_for_sit": true} on a turn that puts \
+your back to the seat, and {"stop_after_sit": true} on the final stop.
+"""
+
+# All that never changes comes first, where a provider's prefix cache can reuse it.
+_PREFIX = "\n\n".join((IDENTITY, _ROLE, _ACTIONS, _GOALS, _CHOOSING, _NAMING))
+
+
+def goal_text(category: str) -> str:
+    label = category.replace("_", " ")
+    goal = f"Search this home for a {label}, then go right up to it, so close that some part of your body touches it."
+    return f"{goal} Then sit down on it." if category in SEATS else goal
+
+
+def planner_prompt(inputs: dict[str, Any]) -> str:
+    return f"{_PREFIX}\n\n{json.dumps(inputs, indent=2, ensure_ascii=False)}\n\n{_SCHEMA}"
+
+
+OWN_WORDING = Wording(
+    planner_prompt=planner_prompt,
+    verifier_prompt=verifier_prompt,
+    image_note="attached after this text",
+    rejection="Objection to {proposed}; ran {final}. Why: {reason}",
+    reason_labels=("planner", "verifier"),
+    unrouted_reason="This action needed no review.",
+    verifier_fallback_reason="The reviewer gave no usable answer, so the action stood.",
+    planner_fallback_reason="Nothing was noted about the view at this step.",
+    fallback_analysis="None of the answers at this step was a readable JSON object, so a default action was taken.",
+    fallback_goal="Keep searching for the target.",
+    fallback_reasoning="A slow walk is the default.",
+)

@@ -1,0 +1,58 @@
+"""What an HTTP error means. Providers agree on little beyond the status, so their marks are kept here as data."""
+
+from typing import Any, Literal
+
+from clawfleet.engine.vlm.faults import Kind
+
+# All marks are in lower case. These begin a finish reason; the later ones are Gemini's, as gateways pass them on.
+REFUSAL_REASONS = (
+    *("content_filter", "refusal"),
+    *("safety", "prohibited_content", "recitation", "blocklist", "spii", "image_safety"),
+)
+
+_REFUSAL_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
+_MODERATED = ("flagged_input", "requires moderation")  # OpenRouter's 403
+# Gemini's daily quota shows only in a quotaId with "PerDay"; its text may suggest a wait of seconds.
+_SPENT = ("insufficient_quota", "perday", "credit balance", "billing_hard_limit")
+_TOO_LONG = (
+    *("context_length_exceeded", "context length", "context size", "context window"),
+    *("maximum model length", "prompt is too long", "exceeds the maximum number of tokens"),
+)
+_NAMED_CODES = {
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+    "context_length_exceeded": 400,
+    **dict.fromkeys(_REFUSAL_CODES, 400),
+}
+
+
+def classify(status: int, body: str, *, retry_after: bool) -> Kind | Literal["refusal"]:
+    """A refusal is the model's outcome, not a fault."""
+    text = body.lower()
+
+    def says(marks: tuple[str, ...]) -> bool:
+        return any(mark in text for mark in marks)
+
+    if status in (408, 409) or status >= 500:
+        return "transient"
+    if status == 402:  # with a time to come back, it is OpenRouter's cap on spending in flight
+        return "throttled" if retry_after else "quota"
+    if (status == 400 and says(_REFUSAL_CODES)) or (status == 403 and says(_MODERATED)):
+        return "refusal"
+    if status in (400, 403, 429) and says(_SPENT):
+        return "quota"
+    if status == 429:
+        return "throttled"
+    if status == 413 or (status == 400 and says(_TOO_LONG)):
+        return "request"
+    return "auth" if status in (401, 403) else "config"
+
+
+def status_within(code: Any) -> int:
+    """The status that an error inside a 200 stands for: an upstream failure, unless its code says otherwise."""
+    name = str(code)
+    if len(name) == 3 and name.isdecimal() and int(name) >= 400:
+        return int(name)
+    return _NAMED_CODES.get(name, 502)
