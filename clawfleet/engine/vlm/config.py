@@ -72,7 +72,8 @@ class ModelConfig(BaseModel):
         value = value.strip()
         try:
             url = URL(value)
-            usable = url.scheme in ("http", "https") and bool(url.host) and url.port != 0 and " " not in value
+            host = (url.raw_host or "").encode("idna")  # as the resolver will, which refuses an empty label
+            usable = url.scheme in ("http", "https") and bool(host) and url.port != 0 and " " not in value
         except ValueError:  # its text may quote a password
             usable = False
         if not usable:

@@ -85,8 +85,8 @@ class Transport:
             return decode_response(response.status, headers, bytes(received), time.time())
 
     def _network_fault(self, error: Exception) -> Fault:
-        if isinstance(error, aiohttp.InvalidURL):  # the endpoint was checked on loading
-            return Fault("config", "the proxy variable for this URL does not hold a valid URL")
+        if isinstance(error, aiohttp.InvalidURL):
+            return Fault("config", f"{'the proxy variable' if self._proxy else 'base_url'} does not hold a valid URL")
         if isinstance(error, aiohttp.ClientSSLError):
             return Fault("config", f"TLS failed: {error}")
         if isinstance(error, aiohttp.ClientHttpProxyError):

@@ -1,0 +1,32 @@
+from dataclasses import asdict
+
+import pytest
+
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.queue_response import read_queue_response
+from clawfleet.engine.vlm.usage import normalize_usage
+from tests.data import protocol_cases
+
+
+@protocol_cases("queue_responses")
+def test_responses_are_read_as_recorded(case):
+    outcome = read_queue_response(case["response"])
+    if isinstance(outcome, Fault):
+        assert case["expected"] == {"ok": False}
+    else:
+        usage = normalize_usage(outcome.usage)
+        assert case["expected"] == {"ok": True, "text": outcome.text, "normalized": usage and asdict(usage)}
+
+
+def test_counts_at_the_top_level_are_not_renamed():
+    reply = read_queue_response({"prompt_tokens": 9, "completion_tokens": 7, "num_reasoning_tokens": 5, "usage": "?"})
+    assert normalize_usage(reply.usage).visible_output_tokens == 2
+
+
+@pytest.mark.parametrize("choices", [None, [], [None], "text", {"0": 1}, [{"message": []}]])
+def test_malformed_choices_give_an_empty_reply(choices):
+    assert read_queue_response({"choices": choices}).text == ""
+
+
+def test_a_response_that_is_no_object_is_a_fault():
+    assert read_queue_response(["{}"]).kind == "transient"

@@ -1,0 +1,161 @@
+import base64
+import os
+
+import pytest
+from aiohttp import web
+from yarl import URL
+
+from clawfleet.engine.vlm import transport
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Image
+from tests.engine.vlm.loopback import QUESTION, RecordingGate, completion, connected, serving
+
+KEY = "sk-test-0123456789abcdef"
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_variables(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+async def first_fault(url, **fields):
+    gate = RecordingGate(limit=1)
+    async with connected(url, gate, retry_deadline_s=0.01, **fields) as client:
+        with pytest.raises(Fault):
+            await client.ask(QUESTION)
+    return gate.outcomes[0]
+
+
+async def echo(request):
+    return web.json_response(completion(f"{request.raw_path} {request.headers['Authorization']}"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "fields", "seen"),
+    [
+        ("", {"api_key": KEY}, f"/v1/chat/completions Bearer {KEY}"),
+        ("/", {}, "/v1/chat/completions Bearer EMPTY"),
+        ("/?api-version=1", {}, "/v1/chat/completions?api-version=1 Bearer EMPTY"),
+    ],
+)
+async def test_requests_go_to_the_endpoint_with_the_key(suffix, fields, seen):
+    async with serving(echo) as url, connected(url + suffix, **fields) as client:
+        assert (await client.ask(QUESTION)).text == seen
+
+
+async def test_credentials_in_the_url_are_sent_and_never_shown():
+    basic = base64.b64encode(b"ann:pass@word").decode()
+
+    async def tell_all(request):
+        assert request.headers["Authorization"] == f"Basic {basic}"
+        return web.Response(status=401, text=f"{basic} pass@word {request.query['token']}")
+
+    async with serving(tell_all) as url:
+        fault = await first_fault(url.replace("//", "//ann:pass%40word@") + "?token=tokentoken", api_key=KEY)
+    assert fault.message == f"{url}/chat/completions: HTTP 401 Unauthorized: *** *** ***"
+
+
+@pytest.mark.parametrize("padding", [0, 360, 5000])
+async def test_an_echoed_key_is_scrubbed_even_where_the_message_is_cut(padding):
+    async def leak(request):
+        message = f"Bad\nkey\x1b[2J {'.' * padding}{request.headers['Authorization'][7:]}, sorry"
+        return web.json_response({"error": {"message": message}}, status=401)
+
+    async with serving(leak) as url:
+        fault = await first_fault(url, api_key=KEY)
+    assert fault.message.startswith(f"{url}/chat/completions: HTTP 401 Unauthorized: Bad key")
+    assert "sk-" not in repr(fault)
+    assert fault.message.isprintable()
+    assert len(fault.message) < 500
+
+
+async def test_a_one_letter_key_does_not_garble_the_message():
+    async def deny(request):
+        return web.Response(status=401, text="key e has been revoked")
+
+    async with serving(deny) as url:
+        assert (await first_fault(url, api_key="e")).message.endswith("key *** has been revoked")
+
+
+async def test_a_redirect_is_not_followed():
+    paths = []
+
+    async def redirect(request):
+        paths.append(request.path)
+        return web.Response(status=307, headers={"Location": "/elsewhere"})
+
+    async with serving(redirect) as url:
+        fault = await first_fault(url)
+    assert (fault.kind, paths) == ("config", ["/v1/chat/completions"])
+    assert "/elsewhere" in fault.message
+
+
+async def test_an_endless_response_is_cut_off():
+    async def endless(request):
+        response = web.StreamResponse()
+        response.enable_compression()
+        await response.prepare(request)
+        for _ in range(3 * transport.MAX_RESPONSE_BYTES >> 16):
+            await response.write(b" " * (1 << 16))
+        return response
+
+    async with serving(endless) as url:
+        fault = await first_fault(url)
+    assert fault.kind == "request"
+    assert "4 MiB" in fault.message
+
+
+async def test_https_to_a_plain_server_is_a_wrong_configuration():
+    async with serving(echo) as url:
+        assert (await first_fault(url.replace("http", "https"))).kind == "config"
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_large_request_is_sent_whole_with_its_length():
+    async def measure(request):
+        return web.json_response(completion(str(len(await request.content.read()) == request.content_length > 2e6)))
+
+    async with serving(measure) as url, connected(url) as client:
+        assert (await client.ask((Image(bytes(2_000_000)),))).text == "True"
+
+
+async def test_a_proxy_carries_the_request(monkeypatch):
+    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+
+    async def proxy(request):
+        return web.json_response(completion(f"{request.url} {request.headers['Proxy-Authorization']}"))
+
+    async with serving(echo) as url, serving(proxy) as proxy_url:
+        monkeypatch.setenv("HTTP_PROXY", proxy_url.removesuffix("/v1").replace("//", "//a:b@"))
+        async with connected(url) as client:
+            assert (await client.ask(QUESTION)).text == f"{url}/chat/completions Basic YTpi"
+
+
+@pytest.mark.parametrize("form", ["socks5://a:hunter2@{}", "http://a:hunter2@{}x"])
+async def test_an_unusable_proxy_variable_is_a_wrong_configuration(monkeypatch, form):
+    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    async with serving(echo) as url:
+        monkeypatch.setenv("HTTP_PROXY", form.format(URL(url).authority))
+        fault = await first_fault(url)
+    assert fault.kind == "config"
+    assert "proxy" in fault.message
+    assert "hunter2" not in fault.message
+
+
+@pytest.mark.parametrize(
+    ("url", "proxy"),
+    [
+        ("https://model.example/v1", "https://secure.example"),
+        ("http://model.example/v1", "http://plain.example:3128"),
+        ("http://gpu.lab.example:8000/v1", None),
+        ("http://localhost:8000/v1", None),
+        ("http://127.0.0.1:8100/v1", None),
+        ("http://[::1]:8100/v1", None),
+    ],
+)
+def test_the_proxy_is_chosen_from_the_variables(monkeypatch, url, proxy):
+    monkeypatch.setenv("HTTPS_PROXY", "https://secure.example")
+    monkeypatch.setenv("all_proxy", "plain.example:3128")
+    monkeypatch.setenv("NO_PROXY", ".lab.example")
+    assert transport.proxy_for(URL(url)) == proxy
