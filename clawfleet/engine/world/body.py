@@ -1,0 +1,118 @@
+"""Our humanoid: capsules on the skeleton's rest joints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, POSE_JOINTS, REST_JOINTS, SOLE_DEPTH
+from clawfleet.engine.world.frames import MOTION_TO_TRAJ, SWAP, swap
+from clawfleet.engine.world.readings import Poses
+from clawfleet.engine.world.scene import Part, Vec3
+from clawfleet.engine.world.urdf import Link, to_urdf
+
+LINK_MASS = 5.0  # kg, as in the paper's body: it sets how hard a limb pushes, since the controller supplies gravity
+MARKER_MASS = 0.001
+
+SKIN, SHIRT, TROUSERS, SHOES, DARK = (224, 172, 138), (38, 178, 184), (52, 72, 110), (240, 240, 236), (58, 44, 38)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Body:
+    urdf: str  # the text. The root is `pelvis`, every centre of mass is its link's origin, and the eyes are links
+    shift: np.ndarray  # from a motion's translation to the root, in the trajectory frame
+    parts: Mapping[str, tuple[Part, ...]]  # what to draw, in each link's frame
+
+
+def _capsule(start: Vec3, end: Vec3, radius: float, color: tuple[int, int, int], solid: bool = True) -> Part:
+    """Between the centres of its two end balls."""
+    along = np.subtract(end, start)
+    rotation = Rotation.align_vectors(along, (0, 1, 0))[0].as_rotvec()
+    size = 2 * radius, float(np.linalg.norm(along)) + 2 * radius, 2 * radius
+    return Part("capsule", tuple(np.add(start, end) / 2), size, color, tuple(rotation), solid)
+
+
+def _across(y: float, z: float, half_width: float, radius: float, color: tuple[int, int, int]) -> Part:
+    return _capsule((-half_width, y, z), (half_width, y, z), radius, color)
+
+
+def _side(x: int) -> dict[str, tuple[Part, ...]]:
+    """The limbs of the left side (x = 1) or the right (x = -1)."""
+    sole = REST_JOINTS[JOINTS.index("left_foot"), 1] - REST_JOINTS[JOINTS.index("left_ankle"), 1] - SOLE_DEPTH
+    return {
+        # Set forward, which is up when seated, so that the pelvis reaches a seat before the thighs do.
+        "hip": (_capsule((0, -0.03, 0.02), (0, -0.39, 0.01), 0.062, TROUSERS),),
+        "knee": (_capsule((0, -0.01, 0.005), (0, -0.36, 0), 0.05, TROUSERS),),
+        # Round soles slide over the seam between two floor boxes, where a box's edge would catch.
+        "ankle": (_capsule((0, sole + 0.04, -0.025), (0, sole + 0.04, 0.1), 0.04, SHOES),),
+        "foot": tuple(
+            _capsule((side, 0.026 - SOLE_DEPTH, -0.01), (side * 0.7, 0.026 - SOLE_DEPTH, 0.035), 0.026, SHOES)
+            for side in (-0.016, 0.016)
+        ),
+        "collar": (_capsule((0, 0, -0.01), (0.1 * x, 0.01, 0), 0.052, SHIRT),),
+        "shoulder": (_capsule((0, 0, 0), (0.25 * x, 0, 0), 0.043, SHIRT),),
+        "elbow": (_capsule((0, 0, 0), (0.23 * x, 0, 0), 0.033, SKIN),),
+        "wrist": (
+            replace(_capsule((0.03 * x, 0, 0), (0.13 * x, 0, 0), 0.03, SKIN), visible=False),
+            Part("ellipsoid", (0.05 * x, 0, 0), (0.13, 0.036, 0.085), SKIN, solid=False),
+            _capsule((0.03 * x, -0.005, 0.025), (0.08 * x, -0.015, 0.06), 0.011, SKIN, solid=False),
+            *(
+                _capsule((0.07 * x, 0, z), ((0.155 - abs(z) * 0.7) * x, -0.012, z * 1.15), 0.0095, SKIN, solid=False)
+                for z in (-0.027, -0.009, 0.009, 0.027)
+            ),
+        ),
+    }
+
+
+_PARTS: dict[str, tuple[Part, ...]] = {
+    "pelvis": (_across(-0.05, -0.015, 0.055, 0.11, TROUSERS),),
+    "spine1": (_across(0.02, -0.005, 0.045, 0.098, SHIRT),),
+    "spine2": (_across(0.0, -0.005, 0.05, 0.098, SHIRT),),
+    "spine3": (_across(0.025, -0.005, 0.06, 0.1, SHIRT),),
+    "neck": (_capsule((0, -0.02, 0), (0, 0.07, 0.01), 0.045, SKIN),),
+    "head": (
+        _capsule((0, 0.02, 0), (0, 0.06, 0), 0.082, SKIN),
+        Part("ellipsoid", (0, 0.085, -0.014), (0.178, 0.15, 0.185), DARK, solid=False),
+        *(Part("ellipsoid", (x, 0.045, 0.072), (0.018, 0.018, 0.018), DARK, solid=False) for x in (-0.03, 0.03)),
+    ),
+    **{f"{side}_{name}": parts for side, x in (("left", 1), ("right", -1)) for name, parts in _side(x).items()},
+}
+
+# Shapeless links, welded on: the eyes carry the camera, and the fingertips count in the distance to a target.
+_MARKERS = {
+    "left_eye_smplhf": ("head", (0.03, 0.045, 0.07)),
+    "right_eye_smplhf": ("head", (-0.03, 0.045, 0.07)),
+    "left_middle3": ("left_wrist", (0.15, 0.0, 0.0)),
+    "right_middle3": ("right_wrist", (-0.15, 0.0, 0.0)),
+}
+
+_LINKS = [
+    Link("pelvis", _PARTS["pelvis"], LINK_MASS),
+    *(
+        Link(name, _PARTS[name], LINK_MASS, JOINTS[PARENTS[i]], REST_JOINTS[i] - REST_JOINTS[PARENTS[i]], "spherical")
+        for i, name in enumerate(JOINTS[1:22], 1)
+    ),
+    *(Link(name, (), MARKER_MASS, parent, offset) for name, (parent, offset) in _MARKERS.items()),
+]
+
+HUMANOID = Body(urdf=to_urdf(_LINKS), shift=MOTION_TO_TRAJ.apply(PELVIS_OFFSET), parts=_PARTS)
+
+
+def posed_parts(poses: Poses, frame: int = -1) -> list[Part]:
+    """The humanoid in one recorded frame, as world parts for `draw_scene`."""
+    root = SWAP * Rotation.from_rotvec(poses.global_orient[frame])
+    placed = {"pelvis": (swap(poses.transl[frame] + HUMANOID.shift), root)}
+    for link in _LINKS[1:]:
+        origin, turn = placed[link.parent]
+        joint = Rotation.from_rotvec(poses.body_pose[frame, POSE_JOINTS.index(link.name)])
+        placed[link.name] = origin + turn.apply(link.offset), turn * joint
+    return [
+        replace(
+            part,
+            center=tuple(origin + turn.apply(part.center)),
+            rotation=tuple((turn * Rotation.from_rotvec(part.rotation)).as_rotvec()),
+        )
+        for name, (origin, turn) in placed.items()
+        for part in _PARTS.get(name, ())
+    ]

@@ -1,0 +1,115 @@
+"""The physics port on pybullet."""
+
+import numpy as np
+
+from clawfleet.engine.world.bullet.client import Client, pybullet
+from clawfleet.engine.world.bullet.loading import load
+from clawfleet.engine.world.bullet.loose import LooseObjects
+from clawfleet.engine.world.physics import GRAVITY
+from clawfleet.engine.world.readings import Contact
+from clawfleet.engine.world.scene import Scene
+
+SOLVER_ITERATIONS = 10  # Habitat's
+RAY_REACH = 50.0  # metres above and below the root
+
+_NONE = (0.0, 0.0, 0.0)
+_UNLIMITED = (1e12, 1e12, 1e12)
+
+
+class BulletPhysics:
+    """Implements `Physics`, and answers the embedded world's questions about the body's links."""
+
+    def __init__(self, scene: Scene, body_urdf: str) -> None:
+        client = self._client = Client()
+        client.setPhysicsEngineParameter(numSolverIterations=SOLVER_ITERATIONS, deterministicOverlappingPairs=1)
+        client.setGravity(0, -GRAVITY, 0)
+        self._loaded = load(client, scene, body_urdf)
+        self._body = self._loaded.body
+        self._objects = LooseObjects(client, self._loaded.loose)
+        infos = [client.getJointInfo(self._body, link) for link in range(client.getNumJoints(self._body))]
+        self._spherical = [info[0] for info in infos if info[2] == pybullet.JOINT_SPHERICAL]
+        self.links = ("pelvis", *(info[12].decode() for info in infos))  # Bullet's index of a link is one less
+        self.joints = tuple(self.links[link + 1] for link in self._spherical)
+        self.loose = tuple(self._loaded.names[handle] for handle in self._loaded.loose)
+        self.loose_ids = tuple(self._loaded.loose)
+
+    def place(self, position: np.ndarray, rotation: np.ndarray, joints: np.ndarray) -> None:
+        self._client.resetBasePositionAndOrientation(self._body, position.tolist(), rotation.tolist())
+        self._client.resetJointStatesMultiDof(self._body, self._spherical, joints.tolist(), [_NONE] * len(joints))
+
+    def pose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        position, rotation = self._client.getBasePositionAndOrientation(self._body)
+        return np.array(position), np.array(rotation), np.array(self._joint_rotations())
+
+    def velocity(self) -> np.ndarray:
+        return np.array(self._client.getBaseVelocity(self._body)[0])
+
+    def set_velocity(self, velocity: np.ndarray) -> None:
+        self._client.resetBaseVelocity(self._body, velocity.tolist())
+
+    def set_spin(self, root: np.ndarray, joints: np.ndarray) -> None:
+        self._client.resetBaseVelocity(self._body, angularVelocity=root.tolist())
+        self._client.resetJointStatesMultiDof(self._body, self._spherical, self._joint_rotations(), joints.tolist())
+
+    def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
+        # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.
+        motor = self._client.setJointMotorControlMultiDof
+        for link, target, gain in zip(self._spherical, targets.tolist(), gains.tolist(), strict=True):
+            motor(
+                self._body,
+                link,
+                pybullet.POSITION_CONTROL,
+                target,
+                force=_UNLIMITED,
+                positionGain=(gain, gain, gain),
+                velocityGain=_NONE,
+                damping=_NONE,
+            )
+
+    def step(self, seconds: float) -> None:
+        # Gravity cannot be turned off for one body. It pulls every link alike, so a lift of the root cancels it.
+        x, y, z = self._client.getBaseVelocity(self._body)[0]
+        self._client.resetBaseVelocity(self._body, (x, y + GRAVITY * seconds, z))
+        self._client.setTimeStep(seconds)
+        self._client.stepSimulation()
+        self._objects.stepped()
+
+    def object_poses(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._objects.poses[:, :3], self._objects.poses[:, 3:]
+
+    def contacts(self, frame: int) -> tuple[list[Contact], list[tuple[int, str, str]]]:
+        self._client.performCollisionDetection()
+        names = self._loaded.names
+        rows = [
+            Contact(frame, self.links[point[3] + 1], names[point[2]], point[2] in self.loose_ids, point[6][1], point[8])
+            for point in self._client.getContactPoints(self._body)
+        ]
+        return rows, [(frame, names[a], names[b]) for a, b in self._objects.pairs()]
+
+    def link_poses(self) -> tuple[np.ndarray, np.ndarray]:
+        """Origins and rotations, in the order of `links`."""
+        states = self._client.getLinkStates(self._body, range(len(self.links) - 1), computeForwardKinematics=True)
+        poses = [self._client.getBasePositionAndOrientation(self._body), *states]
+        return np.array([pose[0] for pose in poses]), np.array([pose[1] for pose in poses])
+
+    def lowest_point(self) -> float:
+        """Of the boxes around the body's links."""
+        return min(self._client.getAABB(self._body, link - 1)[0][1] for link in range(len(self.links)))
+
+    def floor_hits(self) -> tuple[float, ...]:
+        """The height of each upward face on the vertical line through the root, from the top down."""
+        x, y, z = self._client.getBasePositionAndOrientation(self._body)[0]
+        top, hits = y + RAY_REACH, []
+        while True:
+            other, _, _, point, _ = self._client.rayTest((x, top, z), (x, y - RAY_REACH, z))[0]
+            if other < 0:
+                return tuple(hits)
+            if other != self._body:
+                hits.append(point[1])
+            top = min(top, point[1]) - 0.002  # a ray that starts inside a part does not hit it
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _joint_rotations(self) -> list[tuple[float, ...]]:
+        return [state[0] for state in self._client.getJointStatesMultiDof(self._body, self._spherical)]

@@ -1,0 +1,101 @@
+"""The embedded world: one episode's body and scene, on pybullet."""
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.world.body import HUMANOID, Body
+from clawfleet.engine.world.bullet.loading import center_of
+from clawfleet.engine.world.bullet.port import BulletPhysics
+from clawfleet.engine.world.camera import Camera, ego_camera
+from clawfleet.engine.world.controller import Controller
+from clawfleet.engine.world.frames import Motion, swap
+from clawfleet.engine.world.readings import Played, Spawn, View
+from clawfleet.engine.world.render.draw import draw, encode_png
+from clawfleet.engine.world.render.shapes import Shapes
+from clawfleet.engine.world.scene import Scene
+
+
+class EmbeddedWorld:
+    """Reset it once, play chunks, and close it. Its readings depend on its inputs alone.
+
+    With `contacts` off it lists none. Looking for them can move a trajectory by millimetres; rendering cannot.
+    """
+
+    def __init__(self, scene: Scene, category: str, *, contacts: bool = True, body: Body = HUMANOID) -> None:
+        things = scene.objects
+        # Groups of parts: the stage, then the objects, then the body's links.
+        self._targets = {thing.name: group for group, thing in enumerate(things, 1) if thing.category == category}
+        if not self._targets:
+            raise ValueError(f"scene {scene.scene_id} has no {category}")
+        self._contacts = contacts
+        self._shift = swap(body.shift)
+        self._physics = BulletPhysics(scene, body.urdf)
+        self._controller = Controller(self._physics, body.shift)
+        self._placed = False
+
+        links = self._physics.links
+        groups = [scene.stage, *(thing.parts for thing in things), *(body.parts.get(link, ()) for link in links)]
+        self._shapes = Shapes.of([[part for part in group if part.visible] for group in groups])
+        self._target_shapes = Shapes.of([groups[group] for group in self._targets.values()])
+        self._positions = np.array([np.zeros(3), *(thing.position for thing in things), *np.zeros((len(links), 3))])
+        self._rotations = np.array([np.eye(3), *(thing.rotation for thing in things), *[np.eye(3)] * len(links)])
+        group_of = {thing.name: group for group, thing in enumerate(things, 1)}
+        self._loose = [group_of[name] for name in self._physics.loose]
+        self._centers = np.reshape([center_of(things[group - 1]) for group in self._loose], (-1, 3))
+
+    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
+        if self._placed:
+            raise RuntimeError("a world is reset once; make a new one for each episode")
+        physics = self._physics
+        poses = self._controller.reset(Motion.of(np.asarray(initial_xb_world_75)[None]))
+        self._placed = True
+        return Spawn(
+            poses=poses,
+            object_names=physics.loose,
+            object_ids=physics.loose_ids,
+            targets=tuple(self._targets),
+            joint_count=len(physics.joints),
+            body_min_y=physics.lowest_point(),
+            floor_hits=physics.floor_hits(),
+            contacts=physics.contacts(0)[0] if self._contacts else [],
+            view=self._view(render=True),
+        )
+
+    def play(self, chunk: np.ndarray, *, render: bool = True) -> Played:
+        """Follow (15, 75) generated frames. A chunk that is not finite raises ValueError and changes nothing."""
+        if not self._placed:
+            raise RuntimeError("the world has not been reset")
+        poses, contacts, pairs = self._controller.play(Motion.of(chunk), contacts=self._contacts)
+        return Played(poses=poses, contacts=contacts, pairs=pairs, view=self._view(render=render))
+
+    def camera(self) -> Camera:
+        """The ego camera as it is now."""
+        positions, rotations = self._physics.link_poses()
+        left, right, head = map(self._physics.links.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
+        return ego_camera(positions[left], positions[right], Rotation.from_quat(rotations[head]).as_matrix())
+
+    def close(self) -> None:
+        self._physics.close()
+
+    def _view(self, *, render: bool) -> View:
+        origins, turns = self._physics.link_poses()
+        centers, spins = self._physics.object_poses()
+        moving = [*self._loose, *range(-len(origins), 0)]
+        self._rotations[moving] = Rotation.from_quat(np.vstack([spins, turns])).as_matrix()
+        placements = centers - np.einsum("kij,kj->ki", self._rotations[self._loose], self._centers)
+        self._positions[moving] = np.vstack([placements, origins])
+
+        png, pixels, targets = None, 0, list(self._targets.values())
+        if render:
+            image, groups = draw(self._shapes.placed(self._positions, self._rotations), self.camera())
+            png, pixels = encode_png(image), sum(np.count_nonzero(groups == target) for target in targets)
+        target_shapes = self._target_shapes.placed(self._positions[targets], self._rotations[targets])
+        forward = self._rotations[-len(origins)][:, 2]
+        return View(
+            png=png,
+            target_pixels=int(pixels),
+            root=tuple(origins[0].tolist()),
+            heading=float(np.arctan2(forward[0], forward[2])),
+            body_points=np.vstack([origins[0] - self._shift, origins]),
+            target_boxes=np.array([target_shapes.bounds(target) for target in range(len(targets))]),
+        )

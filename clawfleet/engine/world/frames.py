@@ -1,0 +1,48 @@
+"""The three frames of reference.
+
+Motion is generated with y up. Trajectories are saved with z up. The world has y up, half a turn from the motion's frame.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.skeleton import POSE_JOINTS
+
+MOTION_TO_TRAJ = Rotation.from_euler("x", 90, degrees=True)
+SWAP = Rotation.from_quat([0.0, 1.0, 1.0, 0.0])  # trajectory to world, and back: a half turn
+
+_STILL = [POSE_JOINTS.index("neck"), POSE_JOINTS.index("head")]  # held straight, which steadies the ego camera
+_LIMIT = 1e9  # far above any real value, and far enough below float32's limit for differences and squares
+
+
+def swap(points: np.ndarray) -> np.ndarray:
+    """Trajectory points as world points, or the reverse: (a, b, c) becomes (-a, c, b)."""
+    return np.stack([-points[..., 0], points[..., 2], points[..., 1]], axis=-1)
+
+
+@dataclass(frozen=True)
+class Motion:
+    """T wanted frames; float32, in the trajectory frame."""
+
+    transl: np.ndarray  # (T, 3)
+    global_orient: np.ndarray  # (T, 3)
+    body_pose: np.ndarray  # (T, 54, 3)
+
+    @classmethod
+    def of(cls, xb_world_75: np.ndarray) -> "Motion":
+        """From generated rows. Raises ValueError unless they are (T, 75) and finite."""
+        rows = np.asarray(xb_world_75)
+        if rows.ndim != 2 or rows.shape[1] != 75 or not len(rows):
+            raise ValueError(f"motion must be rows of 75 values, not of shape {rows.shape}")
+        if not (np.abs(rows) < _LIMIT).all():
+            raise ValueError(f"motion holds a value that is not finite, or is beyond {_LIMIT:g}")
+        rows = rows.astype(np.float32)
+        body_pose = np.zeros((len(rows), len(POSE_JOINTS), 3), np.float32)
+        body_pose[:, :21] = rows[:, 6:69].reshape(-1, 21, 3)
+        body_pose[:, _STILL] = 0
+        orient = MOTION_TO_TRAJ * Rotation.from_rotvec(rows[:, 3:6].astype(float))
+        return cls(
+            np.stack([rows[:, 0], -rows[:, 2], rows[:, 1]], axis=1), orient.as_rotvec().astype(np.float32), body_pose
+        )
