@@ -1,3 +1,28 @@
-"""An asynchronous batched inference engine for the HumanCLAW benchmark."""
+"""An asynchronous batched inference engine for the HumanCLAW benchmark. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from clawfleet.errors import InputError
+
+if TYPE_CHECKING:
+    from clawfleet.analysis.results import RunResult, load_run
+    from clawfleet.runs.config import RunConfig
+    from clawfleet.runs.launch import run
 
 __version__ = "0.1.0"
+__all__ = ["InputError", "RunConfig", "RunResult", "load_run", "run"]
+
+# Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
+_HOMES = {
+    "RunConfig": "runs.config",
+    "run": "runs.launch",
+    "RunResult": "analysis.results",
+    "load_run": "analysis.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'clawfleet' has no attribute {name!r}")
+    return getattr(import_module(f"clawfleet.{_HOMES[name]}"), name)

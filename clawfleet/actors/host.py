@@ -1,0 +1,67 @@
+"""An episode host: one coroutine for each episode, all of them only awaiting."""
+
+import asyncio
+import itertools
+from collections import Counter
+from typing import Any
+
+from clawfleet.actors.messages import Acquire, Ended, Play, Settle, Store, ToDriver, ToHost
+from clawfleet.actors.motion_server import RemoteMotion
+from clawfleet.actors.plumbing import Outbox
+from clawfleet.actors.simulator import RemoteWorlds
+from clawfleet.engine.player import Player
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+
+_HEARTBEAT_S = 1.0  # keeps the progress display fresh while nothing else is said
+
+
+class Host:
+    """The driver is no actor and cannot be called, so it keeps one `pull` waiting here."""
+
+    def __init__(self, motion_server: Any, simulators: list[Any]) -> None:
+        self._desk = _RemoteDesk()
+        self._player = Player(self._desk, RemoteMotion(motion_server))
+        self._simulators = [RemoteWorlds(actor) for actor in simulators]
+        self._episodes: set[asyncio.Task[None]] = set()
+
+    async def push(self, messages: list[ToHost]) -> None:
+        for message in messages:
+            if isinstance(message, Play):
+                task = asyncio.create_task(self._play(message))
+                self._episodes.add(task)
+                task.add_done_callback(self._episodes.discard)
+            else:
+                self._desk.answers.pop(message.ticket).set_result(message.error)
+
+    async def pull(self) -> tuple[list[ToDriver], Counter[str]]:
+        heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._desk.outbox.wake)
+        messages = await self._desk.outbox.drain()
+        heartbeat.cancel()
+        return messages, +self._player.waiting
+
+    async def _play(self, order: Play) -> None:
+        failure = await self._player.play(order.job, self._simulators[order.simulator])
+        self._desk.outbox.put(Ended(order.job.job_id, failure))
+
+
+class _RemoteDesk:
+    def __init__(self) -> None:
+        self.outbox: Outbox[ToDriver] = Outbox()
+        self.answers: dict[int, asyncio.Future[Exception | None]] = {}
+        self._tickets = itertools.count()
+
+    async def acquire(self, run_id: int) -> None:
+        await self._ask(Acquire(next(self._tickets), run_id))
+
+    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None:
+        self.outbox.put(Settle(run_id, outcome))
+
+    async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
+        await self._ask(Store(next(self._tickets), job_id, record, ends_step))
+
+    async def _ask(self, message: Acquire | Store) -> None:
+        answer = self.answers[message.ticket] = asyncio.get_running_loop().create_future()
+        self.outbox.put(message)
+        if error := await answer:
+            raise error

@@ -1,0 +1,85 @@
+"""The driver's end of one host: sends it jobs, and serves its episodes at the desk."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Coroutine
+from typing import Any
+
+from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, ToDriver, ToHost
+from clawfleet.actors.plumbing import Outbox, result
+from clawfleet.engine.job import Failure
+from clawfleet.engine.ports import Desk
+
+
+class HostLink:
+    def __init__(self, host: Any, desk: Desk) -> None:
+        self.jobs: dict[int, asyncio.Future[Failure | None]] = {}
+        self.waiting: Counter[str] = Counter()
+        self._host = host
+        self._desk = desk
+        self._outbox: Outbox[ToHost] = Outbox()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lost: Failure | None = None
+        self._spawn(self._watch(self._send()))
+        self._spawn(self._watch(self._receive()))
+
+    async def play(self, order: Play) -> Failure | None:
+        if self._lost:
+            return self._lost
+        ended = self.jobs[order.job.job_id] = asyncio.get_running_loop().create_future()
+        self._outbox.put(order)
+        try:
+            return await ended
+        finally:
+            del self.jobs[order.job.job_id]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _send(self) -> None:
+        while True:
+            await result(self._host.push.remote(await self._outbox.drain()), "episode host")
+
+    async def _receive(self) -> None:
+        while True:
+            messages, self.waiting = await result(self._host.pull.remote(), "episode host")
+            for message in messages:
+                self._handle(message)
+
+    def _handle(self, message: ToDriver) -> None:
+        if isinstance(message, Settle):
+            self._desk.settle(message.run_id, message.outcome)
+        elif isinstance(message, Ended):
+            self._end(message.job_id, message.failure)
+        elif isinstance(message, Acquire):
+            self._spawn(self._answer(message.ticket, self._desk.acquire(message.run_id)))
+        else:
+            stored = self._desk.store(message.job_id, message.record, message.ends_step)
+            self._spawn(self._answer(message.ticket, stored))
+
+    async def _answer(self, ticket: int, service: Awaitable[None]) -> None:
+        try:
+            await service
+        except Exception as error:  # raised again in the episode that asked
+            self._outbox.put(Answer(ticket, error))
+        else:
+            self._outbox.put(Answer(ticket, None))
+
+    async def _watch(self, traffic: Awaitable[None]) -> None:
+        try:
+            await traffic
+        except Exception as error:
+            self._lost = Failure(str(error), fleet_lost=True)
+            for job_id in self.jobs:
+                self._end(job_id, self._lost)
+
+    def _end(self, job_id: int, failure: Failure | None) -> None:
+        if (ended := self.jobs.get(job_id)) and not ended.done():
+            ended.set_result(failure)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,51 @@
+"""What a host and the driver say to each other. Each side sends all that it has in one call."""
+
+from dataclasses import dataclass
+
+from clawfleet.engine.job import Failure, Job
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+
+
+@dataclass(frozen=True)
+class Acquire:
+    ticket: int
+    run_id: int
+
+
+@dataclass(frozen=True)
+class Settle:
+    run_id: int
+    outcome: Reply | Fault | None
+
+
+@dataclass(frozen=True)
+class Store:
+    ticket: int
+    job_id: int
+    record: bytes
+    ends_step: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    job_id: int
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Play:
+    job: Job
+    simulator: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A permit or an acknowledgement, or the reason for its refusal."""
+
+    ticket: int
+    error: Exception | None
+
+
+ToDriver = Acquire | Settle | Store | Ended
+ToHost = Play | Answer

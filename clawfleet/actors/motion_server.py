@@ -1,0 +1,69 @@
+"""The motion server: one batch of denoising at a time, for every episode of the fleet."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from clawfleet.actors.plumbing import result
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.schedulers.batching import Batcher
+
+
+class MotionServer:
+    def __init__(self, max_batch: int) -> None:
+        self._batcher: Batcher[tuple[ChunkRequest, asyncio.Future[Chunk]]] = Batcher(max_batch)
+        self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
+        self._serving: asyncio.Task[None] | None = None
+
+    async def load(self, setup: MotionSetup) -> None:
+        from clawfleet.engine.generator import Generator  # torch is imported in this process alone
+
+        self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
+
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        return self._generator.begin(episode)
+
+    async def generate(self, request: ChunkRequest) -> Chunk:
+        answer: asyncio.Future[Chunk] = asyncio.get_running_loop().create_future()
+        self._batcher.add(request.action.skill, (request, answer))
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        return await answer
+
+    async def _serve(self) -> None:
+        while batch := self._batcher.take():
+            chunks = await asyncio.wrap_future(self._device.submit(self._solve, [request for request, _ in batch]))
+            for (_, answer), chunk in zip(batch, chunks, strict=True):
+                if answer.cancelled():
+                    continue
+                if isinstance(chunk, Chunk):
+                    answer.set_result(chunk)
+                else:
+                    answer.set_exception(chunk)
+
+    def _solve(self, requests: list[ChunkRequest]) -> list[Chunk | EpisodeError]:
+        """A batch that raises is halved, which frees memory and leaves a bad call on its own."""
+        try:
+            return self._generator.generate(requests)
+        except Exception as error:
+            if len(requests) == 1:
+                return [EpisodeError(f"the motion server raised {type(error).__name__}: {error}")]
+        half = len(requests) // 2
+        return self._solve(requests[:half]) + self._solve(requests[half:])
+
+
+class RemoteMotion:
+    """The `Motion` port over a handle to the server."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        return await result(self._server.begin.remote(episode), "motion server")
+
+    async def generate(self, request: ChunkRequest) -> Chunk:
+        return await result(self._server.generate.remote(request), "motion server")

@@ -1,0 +1,34 @@
+"""The first run: the oracle, and the full planner and verifier against the simulated provider."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.runs.config import RunConfig
+
+PLANNER_STEPS = 20
+LATENCY_S = 0.3
+
+
+@contextmanager
+def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
+    """The provider serves for as long as the context lasts."""
+    with MockServer(MockSettings(latency_s=LATENCY_S)) as server, TemporaryDirectory() as folder:
+        model = {
+            "backend": "openai_compatible",
+            "model": "planner+verifier",
+            "base_url": server.base_url,
+            "api_key": "EMPTY",  # or the user's own would be sent
+            "max_tokens": 1200,
+            "temperature": 0.0,
+            "response_format": {"type": "json_object"},
+        }
+        path = Path(folder, "model.json")
+        path.write_text(json.dumps(model))
+        yield [
+            RunConfig(output=output / "oracle", episodes=episodes, agent="oracle"),
+            RunConfig(output=output / "simulated", episodes=episodes, model_config=path, max_steps=PLANNER_STEPS),
+        ]

@@ -1,0 +1,14 @@
+"""`clawfleet bench`."""
+
+import typer
+
+app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+
+
+# The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def motion(context: typer.Context) -> None:
+    """Chunks a second of the batched solver against the plain one."""
+    from clawfleet.bench.motion import main
+
+    raise typer.Exit(main(context.args))

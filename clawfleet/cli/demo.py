@@ -1,0 +1,22 @@
+"""`clawfleet demo`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from clawfleet.cli.output import AsJson, print_results, run_with_progress
+
+
+def demo(
+    output: Annotated[Path | None, Option(metavar="DIR", help="[default: outputs/demo-DATE-TIME]")] = None,
+    episodes: Annotated[str, Option(metavar="SET", help="builtin:N, or an episode list.")] = "builtin:12",
+    as_json: AsJson = False,
+) -> None:
+    """Play the oracle and a simulated model on one fleet, with no key or download."""
+    from clawfleet.bench.demo import demo_runs
+
+    with demo_runs(output or Path(time.strftime("outputs/demo-%Y%m%d-%H%M%S")), episodes) as configs:
+        results = run_with_progress(configs, advice="run the demo again to start afresh")
+    print_results(results, as_json)

@@ -1,0 +1,47 @@
+"""The command line. Each command imports what it needs only when it runs, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from clawfleet import __version__
+from clawfleet.cli import bench, demo, metrics, run, serve_mock
+from clawfleet.errors import InputError
+
+# Typer's own tracebacks can show local variables, and a key may be among them.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run.run)
+app.command()(demo.demo)
+app.command()(metrics.metrics)
+app.command()(serve_mock.serve_mock)
+app.add_typer(bench.app, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"clawfleet {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Evaluate vision-language models on the HumanCLAW protocol, many episodes at once.
+
+    Exit status: 0 complete, 1 incomplete and resumable, 2 wrong usage or input, 130 interrupted.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as clean as Ctrl-C
+    try:
+        app(prog_name="clawfleet")
+    except InputError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

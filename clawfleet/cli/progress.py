@@ -1,0 +1,70 @@
+"""The progress display: redrawn in place on a terminal, and a line now and then in a log."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from clawfleet.runs.progress import Progress, RunProgress
+
+_LOG_EVERY_S = 10.0
+_SCORES = {"find_sr": "Find", "nav_sr_20cm": "Nav", "interact_sr": "Interact"}
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[Progress], None]]:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    logged_at = -math.inf
+
+    def log(progress: Progress) -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at >= _LOG_EVERY_S:
+            logged_at = time.monotonic()
+            console.print(" | ".join(describe(progress)))
+
+    with ExitStack() as stack:
+        logger, handler = logging.getLogger("clawfleet"), _Warnings(console)
+        logger.addHandler(handler)
+        stack.callback(logger.removeHandler, handler)
+        if console.is_interactive:
+            live = stack.enter_context(Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False))
+            yield lambda progress: live.update(Text("\n".join(describe(progress))), refresh=True)
+        else:
+            yield log
+
+
+def describe(progress: Progress) -> list[str]:
+    runs = [_describe_run(run) for run in progress.runs]
+    if progress.starting:
+        return [*runs, "starting the motion server and simulators"]
+    parts = [f"{progress.steps_per_s:.1f} steps/s"]
+    if progress.waiting:
+        parts.append("waiting on " + ", ".join(f"{what} {count}" for what, count in progress.waiting.items()))
+    if progress.seconds_left is not None:
+        parts.append(f"about {timedelta(seconds=round(progress.seconds_left))} left")
+    return [*runs, "; ".join(parts)]
+
+
+def _describe_run(run: RunProgress) -> str:
+    scores = [
+        f"{name} {value:.0f}%" for key, name in _SCORES.items() if (value := run.success_percent[key]) is not None
+    ]
+    line = f"{run.name}{' (simulated)' if run.simulated else ''}: {run.done}/{run.planned} episodes"
+    return f"{line}, so far {' '.join(scores)}" if scores else line
+
+
+class _Warnings(logging.Handler):
+    """Prints through the console, which keeps a message clear of the live lines."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.WARNING)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(f"warning: {record.getMessage()}")

@@ -1,0 +1,61 @@
+"""`clawfleet serve-mock`."""
+
+import json
+import sys
+from contextlib import suppress
+from threading import Event
+from typing import Annotated
+
+from typer import Option
+
+from clawfleet.bench.mock_settings import FAULTS, ODDITIES, MockSettings
+from clawfleet.errors import InputError
+
+
+def serve_mock(
+    port: Annotated[int, Option(help="On 127.0.0.1; 0 takes a free one.")] = 8100,
+    seed: Annotated[int, Option(help="Of replies, latency and faults.")] = 0,
+    latency: Annotated[float, Option(help="Median seconds to a reply.")] = 0.5,
+    latency_sigma: Annotated[
+        float, Option(help="Spread of the logarithm of the latency.")
+    ] = MockSettings.latency_sigma,
+    rate_limit: Annotated[float | None, Option(help="Requests a second; the rest get 429.")] = None,
+    require_key: Annotated[str | None, Option(help="A made-up key; any other gets 401.")] = None,
+    revoke_after: Annotated[int | None, Option(help="Answer 401 after this many requests.")] = None,
+    fault: Annotated[
+        list[str] | None, Option(metavar="KIND=SHARE", help=f"Fail this share of tries: {', '.join(FAULTS)}.")
+    ] = None,
+    oddity: Annotated[
+        list[str] | None, Option(metavar="KIND=SHARE", help=f"Spoil this share of answers: {', '.join(ODDITIES)}.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the base URL as JSON.")] = False,
+) -> None:
+    """Serve a simulated model in the OpenAI wire format, until Ctrl-C. Prints its base URL."""
+    from clawfleet.bench.mock import MockServer
+
+    settings = MockSettings(
+        seed=seed,
+        latency_s=latency,
+        latency_sigma=latency_sigma,
+        requests_per_s=rate_limit,
+        api_key=require_key,
+        revoke_after=revoke_after,
+        faults=_shares("--fault", fault),
+        oddities=_shares("--oddity", oddity),
+    )
+    with MockServer(settings, port) as server, suppress(KeyboardInterrupt):
+        print(json.dumps({"base_url": server.base_url}) if as_json else server.base_url, flush=True)
+        print("The simulated provider is serving. Ctrl-C stops it.", file=sys.stderr)
+        Event().wait()
+    print("Served:", json.dumps(server.counts), file=sys.stderr)
+
+
+def _shares(flag: str, pairs: list[str] | None) -> dict[str, float]:
+    shares = {}
+    for pair in pairs or ():
+        kind, _, share = pair.partition("=")
+        try:
+            shares[kind.strip()] = float(share)
+        except ValueError:
+            raise InputError(f"{flag}: expected KIND=SHARE, with a share from 0 to 1, found {pair!r}") from None
+    return shares

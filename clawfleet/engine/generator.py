@@ -1,0 +1,47 @@
+"""From skill calls to chunks in the world frame, a batch at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from clawfleet.engine.motion import frames
+from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.calls import MotionCall, draw_noise
+from clawfleet.engine.motion.weights import load_weights
+from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.tasks.episode import Episode
+
+
+class Generator:
+    """Keeps no episode's state, so a call can be repeated, here or elsewhere. Use it from one thread."""
+
+    def __init__(self, setup: MotionSetup) -> None:
+        torch.set_num_threads(setup.threads)
+        weights = load_weights(setup.manifest)
+        self._seed = weights.seed
+        self._solver = BatchedSolver(weights, precision=setup.precision, device=setup.device)
+
+    def begin(self, episode: Episode) -> tuple[frames.MotionState, np.ndarray]:
+        return frames.start(self._seed, episode.init_offset, episode.init_yaw)
+
+    def generate(self, requests: Sequence[ChunkRequest]) -> list[Chunk | EpisodeError]:
+        calls = [
+            MotionCall(
+                skill=request.action.skill,
+                condition=request.action.cond,
+                history=request.state.history,
+                noise=draw_noise(request.seed, request.episode_key, request.step),
+            )
+            for request in requests
+        ]
+        futures = self._solver.solve(calls)
+        return [_place(request, future, len(calls)) for request, future in zip(requests, futures, strict=True)]
+
+
+def _place(request: ChunkRequest, future: np.ndarray, batch_size: int) -> Chunk | EpisodeError:
+    if np.isfinite(future).all():
+        state, xb_world_75 = frames.advance(request.state, future)
+        if np.isfinite(xb_world_75).all():
+            return Chunk(xb_world_75=xb_world_75, state=state, batch_size=batch_size)
+    return EpisodeError(f"step {request.step}: the motion for {request.action.action_name} is not finite")

@@ -1,0 +1,23 @@
+"""InteractSR: the agent sat, and its pelvis rests on a target when it stops."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from clawfleet.engine.tasks.episode import SEATS
+from clawfleet.engine.world.readings import Contact
+
+
+def ends_seated(contacts: Iterable[Contact], targets: Collection[str], frames: int) -> bool:
+    return any(c.frame == frames - 1 and c.part.lower() in ("pelvis", "base") and c.other in targets for c in contacts)
+
+
+def interact_scores(category: str, motions: Sequence[tuple[str, bool]], active_stop: bool) -> dict[str, Any]:
+    """`motions` holds (skill, ends seated) for each motion step."""
+    sits = [seated for skill, seated in motions if skill == "sit"]
+    asked = category in SEATS
+    return {
+        "is_interact_episode": asked,
+        "interact_sr": asked and active_stop and bool(sits) and motions[-1][1],
+        "geo_interact_sr": asked and any(sits),
+        "n_sit": len(sits),
+    }

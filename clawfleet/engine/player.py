@@ -1,0 +1,102 @@
+"""Plays jobs side by side on one event loop: gives each its agent and recorder, and says how it ended."""
+
+import asyncio
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from clawfleet.engine.agent.decision import Agent, Model
+from clawfleet.engine.agent.oracle import OracleAgent
+from clawfleet.engine.agent.planner import PlannerAgent
+from clawfleet.engine.agent.prompts import goal_text
+from clawfleet.engine.agent.random_agent import RandomAgent
+from clawfleet.engine.episode import play
+from clawfleet.engine.job import Failure, Job, Rules
+from clawfleet.engine.ports import Desk, EpisodeError, FleetError, Motion, Worlds
+from clawfleet.engine.recorder import Recorder
+from clawfleet.engine.store.journal import decode
+from clawfleet.engine.vlm.client import Client
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+
+
+class Player:
+    def __init__(self, desk: Desk, motion: Motion) -> None:
+        self.waiting: Counter[str] = Counter()  # episodes, by what they wait on
+        self._desk = desk
+        self._motion = motion
+        self._clients: dict[int, Client] = {}
+
+    async def play(self, job: Job, worlds: Worlds) -> Failure | None:
+        """None means that the journal now holds the whole episode."""
+        try:
+            try:
+                past, _ = await asyncio.to_thread(decode, job.journal)
+                client = self._client(job.rules)
+                endpoint = client and self._watch(client, "model")
+                recorder = Recorder(job.job_id, self._watch(self._desk, "disk"), endpoint, past)
+                agent = _agent(job, recorder)
+                await play(
+                    job, past, agent, self._watch(self._motion, "motion"), self._watch(worlds, "world"), recorder
+                )
+            finally:
+                await worlds.close(job.job_id)
+        except FleetError as error:
+            return Failure(str(error), fleet_lost=True)
+        except (Fault, EpisodeError) as error:
+            return Failure(str(error))
+        except Exception as error:  # a bug that one episode met must not cost the others their paid calls
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Failure(f"{type(error).__name__} in {place.name}, line {place.lineno}: {error}")
+        return None
+
+    async def close(self) -> None:
+        for client in self._clients.values():
+            await client.close()
+
+    def _client(self, rules: Rules) -> Client | None:
+        if rules.model and rules.run_id not in self._clients:
+            self._clients[rules.run_id] = Client(rules.model, _RunGate(self._desk, rules.run_id))
+        return self._clients.get(rules.run_id)
+
+    def _watch(self, port: object, name: str) -> Any:
+        return _Watched(port, name, self.waiting)
+
+
+def _agent(job: Job, model: Model) -> Agent:
+    if job.rules.model:
+        goal = goal_text(job.episode.object_category)
+        return PlannerAgent(model, goal, backoff_s=job.rules.model.attempt_backoff_s)
+    return OracleAgent(job.episode) if job.rules.agent == "oracle" else RandomAgent(job.rules.seed, job.episode.key)
+
+
+@dataclass
+class _RunGate:
+    desk: Desk
+    run_id: int
+
+    async def acquire(self) -> None:
+        await self.desk.acquire(self.run_id)
+
+    def settle(self, outcome: Reply | Fault | None) -> None:
+        self.desk.settle(self.run_id, outcome)
+
+
+@dataclass
+class _Watched:
+    """A port that counts the calls that are inside it."""
+
+    port: object
+    name: str
+    waiting: Counter[str]
+
+    def __getattr__(self, method: str) -> Any:
+        async def call(*args: Any) -> Any:
+            self.waiting[self.name] += 1
+            try:
+                return await getattr(self.port, method)(*args)
+            finally:
+                self.waiting[self.name] -= 1
+
+        return call

@@ -1,0 +1,83 @@
+"""What an episode needs from outside. In-process and Ray versions of each must give the same bits."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.motion.manifest import Manifest
+from clawfleet.engine.records import Record
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.world.readings import Played, Spawn
+
+
+class EpisodeError(Exception):
+    """This episode cannot go on, and is left unfinished. Its neighbours can."""
+
+
+class FleetError(Exception):
+    """A part that many episodes need is gone. The run ends, and can be resumed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MotionSetup:
+    manifest: Manifest
+    precision: str
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkRequest:
+    seed: int
+    episode_key: str
+    step: int
+    action: Action
+    state: MotionState
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    xb_world_75: np.ndarray  # (15, 75)
+    state: MotionState
+    batch_size: int
+
+
+class Endpoint(Protocol):
+    async def ask(self, request: Request) -> Reply: ...
+
+
+class Motion(Protocol):
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        """The first motion state, and the pose to spawn in."""
+
+    async def generate(self, request: ChunkRequest) -> Chunk: ...
+
+
+class Worlds(Protocol):
+    """A simulator: one world for each job that it has opened."""
+
+    async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn: ...
+
+    async def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played: ...
+
+    async def close(self, job_id: int) -> None: ...
+
+
+class Journal(Protocol):
+    async def append(self, record: Record) -> None:
+        """Returns once the record is on disk."""
+
+
+class Desk(Protocol):
+    """The driver, as the episodes see it: one gate for each run, and the only writer of files."""
+
+    async def acquire(self, run_id: int) -> None: ...
+
+    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None: ...
+
+    async def store(self, job_id: int, record: bytes, ends_step: bool) -> None: ...

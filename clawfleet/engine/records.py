@@ -1,0 +1,91 @@
+"""The records that an episode leaves, and the log that they add up to."""
+
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+from clawfleet.engine.agent.decision import Decision, Stage
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.world.readings import Played, Poses, Spawn, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    episode: Episode
+    max_steps: int
+    metrics: bool  # contact queries can change a trajectory, so a replay must make the same ones
+    initial_xb_world_75: np.ndarray
+    state: MotionState
+    spawn: Spawn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One answered attempt."""
+
+    step: int
+    stage: Stage
+    attempt: int  # from 0
+    prompt_chars: int
+    prompt_sha256: str
+    reply: Reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    chunk: np.ndarray  # (15, 75) xb_world_75
+    state: MotionState  # after the chunk
+    played: Played
+    batch_size: int
+    motion_s: float  # times include queueing
+    world_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    step: int
+    decision: Decision
+    agent_s: float
+    move: Move | None  # None for a Stop
+
+
+Record = Start | Call | Step
+
+
+@dataclass
+class Log:
+    start: Start
+    calls: list[Call] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return len(self.steps) == self.start.max_steps or (bool(self.steps) and self.steps[-1].move is None)
+
+    @property
+    def profile(self) -> str:
+        """Stands where the release's files name the paper's profile, so that a stray file still says what it is."""
+        simulated = any(call.reply.simulated for call in self.calls)
+        return "clawfleet_embedded_simulated" if simulated else "clawfleet_embedded"
+
+    @property
+    def moves(self) -> list[Move]:
+        return [step.move for step in self.steps if step.move]
+
+    @property
+    def views(self) -> list[View]:
+        """At the reset, then after each move: decision n saw view n."""
+        return [self.start.spawn.view, *(move.played.view for move in self.moves)]
+
+    @property
+    def generated(self) -> np.ndarray:
+        """(T, 75): every chunk, joined."""
+        return np.concatenate([np.empty((0, 75), np.float32), *(move.chunk for move in self.moves)])
+
+    @property
+    def poses(self) -> Poses:
+        """Every simulated frame, without the reset."""
+        parts = [self.start.spawn.poses, *(move.played.poses for move in self.moves)]
+        return Poses(**{f.name: np.concatenate([getattr(p, f.name) for p in parts])[1:] for f in fields(Poses)})

@@ -1,0 +1,33 @@
+"""Writing files so that a crash leaves either all of one or none of it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def json_bytes(value: Any) -> bytes:
+    # backslashreplace writes a lone surrogate as its JSON escape.
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_json(path: Path, value: Any) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    write_synced(draft, json_bytes(value))
+    draft.replace(path)
+    sync_folder(path.parent)

@@ -1,0 +1,170 @@
+"""The journal's format: JSON Lines, each line a gzip member of its own, so that a torn record spoils no other."""
+
+import base64
+import gzip
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clawfleet.engine.agent.decision import Action, Decision, Exchange
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.records import Call, Log, Move, Record, Start, Step
+from clawfleet.engine.store.files import sync_folder
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.world.readings import Contact, Played, Poses, Spawn, View
+from clawfleet.errors import InputError
+
+VERSION = 1
+_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
+_BLOCK = 1 << 16
+
+Json = dict[str, Any]
+
+
+def journal_path(output: Path, episode: Episode) -> Path:
+    return output / "journal" / f"{episode.key}.jsonl.gz"
+
+
+def encode(record: Record) -> bytes:
+    # Not orjson: a model's reply may hold NaN, huge integers or lone surrogates, and must come back as it was.
+    row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
+    line = json.dumps(row, default=_plain, separators=(",", ":")) + "\n"
+    return gzip.compress(line.encode(), compresslevel=1, mtime=0)
+
+
+def append(path: Path, data: bytes) -> None:
+    with path.open("ab") as file:
+        is_new = file.tell() == 0
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if is_new:
+        sync_folder(path.parent)
+
+
+def decode(data: bytes) -> tuple[Log | None, int]:
+    """The log, and how many bytes hold it. A torn last record is left out; any other damage is a ValueError."""
+    log, end = None, 0
+    while member := _member(data, end):
+        line, end = member
+        record = _record(json.loads(line))
+        if log is None and isinstance(record, Start):
+            log = Log(record)
+        elif log and not log.finished and isinstance(record, Call) and record.step == len(log.steps):
+            log.calls.append(record)
+        elif log and not log.finished and isinstance(record, Step) and record.step == len(log.steps):
+            log.steps.append(record)
+        else:
+            raise ValueError(f"the record that ends at byte {end} is out of order")
+    if data.find(_GZIP_HEADER, end + 1) != -1:
+        raise ValueError(f"the record at byte {end} is damaged")
+    return log, end
+
+
+def read(path: Path) -> tuple[Log | None, bytes]:
+    """The log in `path`, and the bytes of its whole records."""
+    data = path.read_bytes() if path.exists() else b""
+    try:
+        log, end = decode(data)
+    except ValueError as error:
+        raise InputError(f"journal {path}: {error}") from None
+    return log, data[:end]
+
+
+def recover(path: Path) -> tuple[Log | None, bytes]:
+    """As `read`, and cuts off a torn record so that the file can be appended to."""
+    log, data = read(path)
+    if path.exists():
+        os.truncate(path, len(data))
+    return log, data
+
+
+def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
+    inflater, parts = zlib.decompressobj(wbits=31), []
+    for at in range(start, len(data), _BLOCK):
+        block = data[at : at + _BLOCK]
+        try:
+            parts.append(inflater.decompress(block))
+        except zlib.error:
+            return None
+        if inflater.eof:
+            return b"".join(parts), at + len(block) - len(inflater.unused_data)
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "shape": value.shape, "base64": base64.b64encode(value.tobytes()).decode()}
+    if isinstance(value, np.generic):
+        return value.item()
+    return {name: field for name, field in vars(value).items() if name != "png"}
+
+
+def _record(row: Json) -> Record:
+    version, kind = row.pop("version"), row.pop("record")
+    if version != VERSION:
+        raise ValueError(f"version {version} was written by a newer clawfleet; this one reads version {VERSION}")
+    if kind == "call":
+        return _build(Call, row, reply=lambda r: Reply(**r))
+    if kind == "step":
+        return _build(Step, row, decision=_decision, move=lambda r: r and _move(r))
+    return _build(
+        Start,
+        row,
+        episode=lambda r: _build(Episode, r, init_offset=tuple),
+        initial_xb_world_75=_array,
+        state=_state,
+        spawn=_spawn,
+    )
+
+
+def _build(cls: Any, row: Json, **convert: Any) -> Any:
+    return cls(**{**row, **{name: function(row[name]) for name, function in convert.items()}})
+
+
+def _array(row: Json) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(row["base64"]), row["dtype"]).reshape(row["shape"]).copy()
+
+
+def _state(row: Json) -> MotionState:
+    return _build(MotionState, row, history=_array, rotation=_array, translation=_array)
+
+
+def _decision(row: Json) -> Decision:
+    return _build(
+        Decision,
+        row,
+        action=lambda r: Action(**r),
+        proposed=lambda r: Action(**r),
+        exchanges=lambda rows: [Exchange(**r) for r in rows],
+    )
+
+
+def _move(row: Json) -> Move:
+    return _build(Move, row, chunk=_array, state=_state, played=_played)
+
+
+def _played(row: Json) -> Played:
+    return _build(Played, row, poses=_poses, contacts=_contacts, view=_view, pairs=lambda rows: [*map(tuple, rows)])
+
+
+def _spawn(row: Json) -> Spawn:
+    tuples = dict.fromkeys(("object_names", "object_ids", "targets", "floor_hits"), tuple)
+    return _build(Spawn, row, poses=_poses, contacts=_contacts, view=_view, **tuples)
+
+
+def _poses(row: Json) -> Poses:
+    return Poses(**{name: _array(value) for name, value in row.items()})
+
+
+def _contacts(rows: list[list[Any]]) -> list[Contact]:
+    return [Contact(*row) for row in rows]
+
+
+def _view(row: Json) -> View:
+    return _build(View, {**row, "png": None}, root=tuple, body_points=_array, target_boxes=_array)

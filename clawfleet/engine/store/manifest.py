@@ -1,0 +1,67 @@
+"""`run.json`: what a run set out to do, under which settings, and how far it got."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from clawfleet.engine.store.files import replace_json
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.userfiles import read_object
+from clawfleet.errors import InputError
+
+VERSION = 1
+NAME = "run.json"
+
+
+class Settings(BaseModel, frozen=True):
+    """Everything that can change a result. A run is resumed only under the same."""
+
+    agent: str
+    model: dict[str, Any] | None
+    prompts: str | None
+    world: str
+    weights: dict[str, str]  # name and digest
+    precision: str
+    device: str
+    seed: int
+    max_steps: int
+    metrics: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.model["model"]) if self.model else self.agent
+
+
+class RunManifest(BaseModel):
+    version: int = VERSION
+    status: Literal["running", "complete", "incomplete", "interrupted"] = "running"
+    cause: str | None = None  # why it stopped early
+    simulated: bool = False
+    comparable: bool = False  # with the paper's tables
+    differences: list[str]  # from the paper's set-up
+    settings: Settings
+    motion: dict[str, float | None] = {}
+    health: dict[str, float] = {}
+    launches: list[dict[str, Any]] = []  # the first, then each resume: machine, versions, sizes, time
+    unfinished: dict[str, str] = {}  # episode key: cause
+    episodes: list[Episode]
+
+    def write(self, output: Path) -> None:
+        replace_json(output / NAME, self.model_dump(mode="json"))
+
+
+def read_manifest(output: Path) -> RunManifest:
+    path = output / NAME
+    row = read_object(path, "run")
+    if (version := row.get("version")) != VERSION:
+        raise InputError(f"run {path}: version: {version!r} is unknown; this clawfleet reads version {VERSION}")
+    try:
+        manifest = RunManifest.model_validate(row)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"run {path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    for episode in manifest.episodes:
+        if Path(episode.key).name != episode.key:
+            raise InputError(f"run {path}: episodes: {episode.key!r} is not a folder name")
+    return manifest

@@ -1,0 +1,71 @@
+"""A finished episode's folder, in the release's layout. It appears whole or not at all."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clawfleet.engine.metrics.health import health
+from clawfleet.engine.metrics.score import score
+from clawfleet.engine.records import Log
+from clawfleet.engine.store.files import json_bytes, sync_folder, write_synced
+from clawfleet.engine.store.trajectories import replay_files
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.userfiles import read_object
+from clawfleet.errors import InputError
+
+HEALTH_VERSION = 1
+_STEP_FILES = {"planner": "percept_mid_low", "verifier": "verifier"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, Any] | None  # None when the run has metrics off
+    health: dict[str, float]
+
+    @classmethod
+    def of(cls, log: Log) -> "Outcome":
+        return cls(score(log) if log.start.metrics else None, health(log))
+
+
+def rollout_path(output: Path, episode: Episode) -> Path:
+    return output / episode.key / "rollout_00"
+
+
+def write_rollout(output: Path, log: Log) -> Outcome:
+    outcome = Outcome.of(log)
+    files = replay_files(log)
+    for step in log.steps:
+        for exchange in step.decision.exchanges:
+            row = {"prompt": exchange.prompt, "response": exchange.response}
+            if exchange.error:
+                row["error"] = exchange.error
+            files[f"step{step.step:03d}_{_STEP_FILES[exchange.stage]}.json"] = json_bytes(row)
+    files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health})
+
+    folder = rollout_path(output, log.start.episode)
+    draft = folder.with_name(".draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for name, data in files.items():
+        write_synced(draft / name, data)
+    if outcome.metrics:
+        write_synced(draft / "metrics.json", json_bytes(outcome.metrics))
+    sync_folder(draft)
+    if folder.exists():  # it has lost a file; anything that the user added stays
+        for path in draft.iterdir():
+            path.replace(folder / path.name)
+        draft.rmdir()
+    else:
+        draft.rename(folder)
+    return outcome
+
+
+def read_rollout(output: Path, episode: Episode, metrics: bool) -> Outcome | None:
+    """None when the folder is absent, or has lost a file that the outcome needs."""
+    folder = rollout_path(output, episode)
+    try:
+        counts = read_object(folder / "health.json", "rollout")["counts"]
+        return Outcome(read_object(folder / "metrics.json", "rollout") if metrics else None, counts)
+    except (InputError, KeyError):
+        return None

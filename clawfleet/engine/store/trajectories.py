@@ -1,0 +1,129 @@
+"""The release's three replay files, from a journal."""
+
+import hashlib
+import io
+import json
+from typing import Any
+
+import numpy as np
+
+from clawfleet.engine.records import Log
+from clawfleet.engine.skeleton import FPS
+from clawfleet.engine.store.files import json_bytes
+
+BEFORE, AFTER = "trajectory_before.npz", "trajectory_after.npz"
+
+
+def replay_files(log: Log) -> dict[str, bytes]:
+    files = {BEFORE: _npz(_before(log)), AFTER: _npz(_after(log))}
+    return {**files, "replay_manifest.json": json_bytes(_manifest(log, files))}
+
+
+def _before(log: Log) -> dict[str, Any]:
+    spawn = log.start.spawn
+    actions = [step.decision.action for step in log.steps if step.move]
+    count = len(spawn.object_names)
+    return {
+        "xb_world_75": log.generated,
+        **_steps(log),
+        "step_action_skill": np.array([action.skill for action in actions]),
+        "step_action_text": np.array([action.text for action in actions]),
+        "step_action_cond": np.array([np.nan if isinstance(a.cond, list) else a.cond for a in actions], np.float32),
+        "step_action_cond_json": np.array([_compact(action.cond) for action in actions]),
+        "initial_xb_world_75": log.start.initial_xb_world_75.astype(np.float32),
+        "initial_human_transl": spawn.poses.transl[0],
+        "initial_human_global_orient": spawn.poses.global_orient[0],
+        "initial_human_body_pose": spawn.poses.body_pose[0],
+        # Every episode has a new world, in which nothing moves yet.
+        "initial_human_root_linear_velocity": np.zeros(3, np.float32),
+        "initial_human_root_angular_velocity": np.zeros(3, np.float32),
+        "initial_human_joint_velocities": np.zeros(3 * spawn.joint_count, np.float32),
+        "initial_object_names": np.array(spawn.object_names),
+        "initial_object_ids": np.array(spawn.object_ids, np.int32),
+        "initial_object_motion_types": np.array(["MotionType.DYNAMIC"] * count),
+        "initial_object_position": spawn.poses.object_position[0],
+        "initial_object_rotation": spawn.poses.object_rotation[0],
+        "initial_object_linear_velocity": np.zeros((count, 3), np.float32),
+        "initial_object_angular_velocity": np.zeros((count, 3), np.float32),
+        "meta_json": _meta(log, "humanclaw_trajectory_before_v2", "generated_motion_before_half_physics"),
+    }
+
+
+def _after(log: Log) -> dict[str, Any]:
+    poses, steps = log.poses, _steps(log)
+    names = log.start.spawn.object_names if log.moves else ()
+    arrays = {
+        "transl": poses.transl,
+        "global_orient": poses.global_orient,
+        "body_pose": poses.body_pose,
+        "frame_step": np.repeat(steps["step_indices"], steps["step_lengths"]),
+        **steps,
+        "object_names": np.array(names),
+        "meta_json": _meta(log, "humanclaw_trajectory_after_v1", "actual_half_physics_simulator_state"),
+    }
+    for index in range(len(names)):
+        arrays[f"object_{index:03d}_position"] = poses.object_position[:, index]
+        arrays[f"object_{index:03d}_rotation"] = poses.object_rotation[:, index]
+    return arrays
+
+
+def _steps(log: Log) -> dict[str, Any]:
+    lengths = np.array([len(move.chunk) for move in log.moves], np.int32)
+    return {
+        "fps": np.float32(FPS),
+        "step_indices": np.arange(len(lengths), dtype=np.int32),
+        "step_starts": np.cumsum(lengths, dtype=np.int32) - lengths,
+        "step_lengths": lengths,
+    }
+
+
+def _manifest(log: Log, files: dict[str, bytes]) -> dict[str, Any]:
+    metrics = log.start.metrics
+    return {
+        "schema": "humanclaw_replay_v1",
+        "profile": log.profile,
+        "episode": _episode(log),
+        "physics": {"backend": "bullet", "fps": float(FPS)},
+        "rendering": {"ego_resolution": [448, 448]},
+        "execution": {"video_enabled": False, "compute_metrics": metrics, "pre_motion_metric_reset": metrics},
+        "assets": {},  # house and body are generated, not read from files
+        "coordinate_frames": {
+            "trajectory_before": "motion frame, Y up",
+            "trajectory_after": "trajectory frame, Z up",
+            "object_rotation": "xyzw quaternion",
+        },
+        "replay": {"input": BEFORE, "reference_output": AFTER, "initial_state_location": BEFORE},
+        "initial_state": {"stored_in": BEFORE, "dynamic_object_count": len(log.start.spawn.object_names)},
+        "files": {
+            name: {"size_bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
+        },
+    }
+
+
+def _episode(log: Log) -> dict[str, Any]:
+    episode = log.start.episode
+    return {
+        "episode_id": episode.episode_id,
+        "scene_id": episode.scene_id,
+        "scene_label": episode.scene_id,
+        "scene_dataset_config": None,
+        "object_category": episode.object_category,
+        "init_offset": list(episode.init_offset),
+        "init_yaw": episode.init_yaw,
+        "max_steps": log.start.max_steps,
+        "rollout_index": 0,
+    }
+
+
+def _meta(log: Log, schema: str, source: str) -> np.ndarray:
+    return np.array(_compact({"schema": schema, "state_source": source, "episode": _episode(log)}))
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _npz(arrays: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **arrays)
+    return buffer.getvalue()

@@ -1,0 +1,132 @@
+"""The driver: one queue of jobs from any number of runs, their gates, and the only writer of their files."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Protocol
+
+from clawfleet.engine.job import Failure, Job, Rules
+from clawfleet.engine.ports import Desk, EpisodeError, FleetError
+from clawfleet.engine.store import journal
+from clawfleet.engine.store.rollout import Outcome, write_rollout
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.runs.gate import RunGate
+from clawfleet.runs.ledger import Ledger
+from clawfleet.runs.machine import free_memory
+from clawfleet.schedulers.sizing import episodes_that_fit
+
+_log = logging.getLogger(__name__)
+
+
+class Fleet(Protocol):
+    @property
+    def waiting(self) -> Counter[str]:
+        """Live episodes, by what they wait on."""
+
+    async def start(self, desk: Desk, sample: Episode) -> int:
+        """Returns the measured bytes of one world."""
+
+    async def play(self, job: Job) -> Failure | None: ...
+
+    async def close(self) -> None: ...
+
+
+class Driver:
+    """A run's id is its place in `ledgers`, and a job's id its place in the queue."""
+
+    def __init__(self, ledgers: Sequence[Ledger]) -> None:
+        self.ledgers = ledgers
+        self.gates = [RunGate(each.plan.model.retry_deadline_s if each.plan.model else 0.0) for each in ledgers]
+        self.steps = 0  # made since the launch
+        self.concurrency = 0  # until the fleet is up
+        # The runs take turns, so that each advances.
+        turns = zip_longest(*([(run_id, e) for e in ledger.pending] for run_id, ledger in enumerate(ledgers)))
+        self.jobs: list[tuple[int, Episode]] = [job for turn in turns for job in turn if job]
+
+    async def drive(self, fleet: Fleet, concurrency: int) -> None:
+        try:
+            world_bytes = await fleet.start(self, self.jobs[0][1])
+            self.concurrency = min(concurrency, episodes_that_fit(free_memory(), world_bytes))
+            if self.concurrency < concurrency:
+                _log.warning("memory allows %d live episodes, not %d; the rest queue", self.concurrency, concurrency)
+            queue = iter(range(len(self.jobs)))
+            await asyncio.gather(*(self._work(fleet, queue) for _ in range(self.concurrency)))
+        except (FleetError, EpisodeError) as error:
+            self.stop(str(error))
+        finally:
+            await fleet.close()
+
+    def stop(self, cause: str) -> None:
+        for gate in self.gates:
+            gate.stop(cause)
+
+    async def acquire(self, run_id: int) -> None:
+        await self.gates[run_id].acquire()
+
+    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None:
+        self.gates[run_id].settle(outcome)
+
+    async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
+        run_id, episode = self.jobs[job_id]
+        ledger = self.ledgers[run_id]
+        path = journal.journal_path(ledger.plan.output, episode)
+        try:
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, journal.append, path, record))
+        except OSError as error:
+            raise EpisodeError(self._disk_failed(run_id, error)) from None
+        if ends_step:
+            ledger.steps[episode.key] += 1
+            self.steps += 1
+
+    async def _work(self, fleet: Fleet, queue: Iterator[int]) -> None:
+        for job_id in queue:
+            run_id, episode = self.jobs[job_id]
+            ledger = self.ledgers[run_id]
+            if self.gates[run_id].stopped:
+                continue
+            try:
+                failure = await fleet.play(await asyncio.to_thread(self._job, job_id))
+                if failure is None:
+                    ledger.outcomes[episode.key] = await asyncio.to_thread(self._publish, job_id)
+                    del ledger.steps[episode.key]
+                    continue
+            except OSError as error:
+                failure = Failure(self._disk_failed(run_id, error))
+            ledger.causes[episode.key] = " ".join(failure.cause.split())
+            if failure.fleet_lost:
+                self.stop(failure.cause)
+            elif not self.gates[run_id].stopped:
+                _log.warning("%s is left unfinished: %s", episode.key, ledger.causes[episode.key])
+
+    def _job(self, job_id: int) -> Job:
+        run_id, episode = self.jobs[job_id]
+        plan = self.ledgers[run_id].plan
+        config = plan.config
+        rules = Rules(
+            run_id=run_id,
+            agent=config.agent,
+            model=plan.model,
+            seed=config.seed,
+            max_steps=config.max_steps,
+            metrics=config.metrics,
+        )
+        path = journal.journal_path(plan.output, episode)
+        return Job(job_id=job_id, rules=rules, episode=episode, journal=path.read_bytes() if path.exists() else b"")
+
+    def _publish(self, job_id: int) -> Outcome:
+        run_id, episode = self.jobs[job_id]
+        output = self.ledgers[run_id].plan.output
+        path = journal.journal_path(output, episode)
+        log, _ = journal.read(path)
+        if log is None:
+            raise FileNotFoundError(f"{path} was removed")
+        return write_rollout(output, log)
+
+    def _disk_failed(self, run_id: int, error: OSError) -> str:
+        cause = f"cannot write to {self.ledgers[run_id].plan.output}: {error.strerror or error}"
+        self.gates[run_id].stop(cause)
+        return cause

@@ -1,0 +1,110 @@
+"""From configs to results: checks, folders, a fleet, and a clean end whatever happens."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from datetime import datetime, timezone
+from threading import Event
+
+import uvloop
+
+from clawfleet.actors.local_ray import local_ray
+from clawfleet.analysis.results import RunResult
+from clawfleet.engine.ports import FleetError, MotionSetup
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.driver import Driver, Fleet
+from clawfleet.runs.ledger import open_ledger
+from clawfleet.runs.machine import environment, usable_cpus
+from clawfleet.runs.plan import Plan, prepare
+from clawfleet.runs.progress import Meter, Progress
+from clawfleet.schedulers.sizing import Sizes, size_fleet
+
+Display = Callable[[Progress], None]
+_TICK_S = 0.25
+
+
+def run(config: RunConfig) -> RunResult:
+    """Plays every episode, or as many as can be played: see the result's `complete` and `cause`.
+
+    Raises `InputError` for a bad setting or file, before anything starts. Ctrl-C leaves the run resumable.
+    """
+    return run_together([config])[0]
+
+
+def run_together(configs: Sequence[RunConfig], display: Display | None = None) -> list[RunResult]:
+    """Several runs on one fleet. They share the first one's weights, precision, device and concurrency."""
+    plans = [prepare(config) for config in configs]
+    with ExitStack() as folders:
+        driver = Driver([folders.enter_context(open_ledger(plan)) for plan in plans])
+        sizes = _sizes(plans[0], len(driver.jobs))
+        began, interrupted = time.monotonic(), False
+        launch = {
+            "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "environment": environment(),
+            "serial": plans[0].config.serial,
+            **asdict(sizes),
+        }
+        for ledger in driver.ledgers:
+            ledger.begin(launch)
+        try:
+            if driver.jobs:
+                _play(driver, plans[0], sizes, display)
+        except FleetError as error:
+            driver.stop(str(error))
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
+        finally:
+            launch.update(concurrency=driver.concurrency, steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
+            results = [
+                ledger.close("interrupted" if interrupted else gate.stopped, interrupted)
+                for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)
+            ]
+    return results
+
+
+def _sizes(plan: Plan, episodes: int) -> Sizes:
+    return size_fleet(
+        cpus=usable_cpus(),
+        episodes=episodes,
+        concurrency=1 if plan.config.serial else plan.config.concurrency,
+        width=plan.weights.architecture.hidden_dim,
+        on_gpu=plan.config.device != "cpu",
+    )
+
+
+def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None) -> None:
+    config = plan.config
+    motion = MotionSetup(
+        manifest=plan.weights, precision=config.precision, device=config.device, threads=sizes.motion_threads
+    )
+    with ExitStack() as stack:
+        fleet: Fleet
+        if config.serial:
+            from clawfleet.runs.serial import SerialFleet
+
+            fleet = SerialFleet(motion)
+        else:
+            stack.enter_context(local_ray())
+            from clawfleet.actors.fleet import RayFleet
+
+            fleet = RayFleet(motion, sizes)
+        # The loop has a thread of its own: Ctrl-C then lands here and never inside a write, and a caller that
+        # already runs a loop, such as a notebook, can call in.
+        leave = Event()
+        thread = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="driver"))
+        stack.callback(leave.set)
+        thread.submit(uvloop.run, _attend(driver, fleet, sizes.concurrency, display, leave)).result()
+
+
+async def _attend(driver: Driver, fleet: Fleet, concurrency: int, display: Display | None, leave: Event) -> None:
+    driving, meter = asyncio.create_task(driver.drive(fleet, concurrency)), Meter(driver)
+    while not driving.done() and not leave.is_set():
+        await asyncio.wait([driving], timeout=_TICK_S)
+        if display:
+            display(meter.read(fleet.waiting))
+    driving.cancel()
+    await driving

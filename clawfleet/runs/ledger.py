@@ -1,0 +1,108 @@
+"""A run's output folder while the run is live: its lock, what is done, and what is left."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from clawfleet.analysis.results import RunResult, gather_result
+from clawfleet.engine.store import journal
+from clawfleet.engine.store.files import replace_json
+from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
+from clawfleet.engine.store.rollout import Outcome, read_rollout, write_rollout
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.errors import InputError
+from clawfleet.runs.plan import Plan
+
+SUMMARY = "metrics_summary.json"
+
+
+class Ledger:
+    def __init__(self, plan: Plan, manifest: RunManifest) -> None:
+        self.plan = plan
+        self.manifest = manifest
+        self.outcomes: dict[str, Outcome] = {}
+        self.steps: dict[str, int] = {}  # journalled so far, for each unfinished episode
+        self.causes: dict[str, str] = {}
+        for episode in plan.episodes:
+            if outcome := read_rollout(plan.output, episode, plan.config.metrics):
+                self.outcomes[episode.key] = outcome
+                continue
+            log, _ = journal.recover(journal.journal_path(plan.output, episode))
+            if log and log.finished:
+                self.outcomes[episode.key] = write_rollout(plan.output, log)
+            else:
+                self.steps[episode.key] = len(log.steps) if log else 0
+
+    @property
+    def pending(self) -> list[Episode]:
+        return [episode for episode in self.plan.episodes if episode.key in self.steps]
+
+    def begin(self, launch: dict[str, Any]) -> None:
+        self.manifest.launches.append(launch)
+        self.manifest.status, self.manifest.cause = "running", None
+        self.manifest.unfinished = dict.fromkeys(self.steps, "not finished")
+        (self.plan.output / SUMMARY).unlink(missing_ok=True)
+        self.manifest.write(self.plan.output)
+        (self.plan.output / "journal").mkdir(exist_ok=True)
+
+    def close(self, cause: str | None, interrupted: bool) -> RunResult:
+        manifest = self.manifest
+        manifest.unfinished = {key: self.causes.get(key) or cause or "not finished" for key in self.steps}
+        if not self.steps:
+            manifest.status, manifest.cause = "complete", None
+        else:
+            manifest.status = "interrupted" if interrupted else "incomplete"
+            manifest.cause = cause or next(iter(manifest.unfinished.values()))
+        result = gather_result(self.plan.output, manifest, self.outcomes)
+        manifest.simulated, manifest.health, manifest.motion = result.simulated, result.health, result.motion
+        try:
+            if result.complete and result.summary:
+                replace_json(self.plan.output / SUMMARY, result.summary)
+            manifest.write(self.plan.output)
+        except OSError:
+            if result.complete:  # otherwise the result already has a cause, most likely this same full disk
+                raise
+        return result
+
+
+@contextmanager
+def open_ledger(plan: Plan) -> Iterator[Ledger]:
+    output = plan.output
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(output / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"output {output}: another run is writing there") from None
+    except OSError as error:
+        cause = "is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"output {output}: {cause}") from None
+    with lock:
+        yield Ledger(plan, _manifest(plan))
+
+
+def _manifest(plan: Plan) -> RunManifest:
+    output, wanted = plan.output, plan.manifest()
+    if not (output / NAME).exists():
+        if any(output.glob("journal/*")) or any(output.glob("*/rollout_*")):
+            raise InputError(f"output {output}: holds episodes but no {NAME}; choose another folder")
+        return wanted
+    if not plan.config.resume:
+        raise InputError(f"output {output}: already holds a run; add --resume to continue it, or choose another folder")
+    stored = read_manifest(output)
+    changes = list(_changes(stored.settings.model_dump(), wanted.settings.model_dump()))
+    if set(stored.episodes) != set(wanted.episodes):
+        changes.append(f"episodes were {len(stored.episodes)}, now another set of {len(wanted.episodes)}")
+    if changes:
+        raise InputError(f"output {output}: cannot resume with other settings: {'; '.join(changes)}")
+    return stored
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in sorted({*old, *new}):
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _changes(was, now, f"{prefix}{key}.")
+        elif was != now:
+            yield f"{prefix}{key} was {was!r}, now {now!r}"

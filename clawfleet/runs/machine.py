@@ -1,0 +1,55 @@
+"""What this process may use, which under Slurm or in a container is less than the host has."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from clawfleet import __version__
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_LIBRARIES = ("torch", "numpy", "scipy", "pybullet", "numba", "pillow", "ray")
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+    return min([cpus, *quotas])
+
+
+def free_memory() -> int:
+    ours = psutil.Process()
+    used = sum(process.memory_info().rss for process in [ours, *ours.children(recursive=True)] if process.is_running())
+    return min([psutil.virtual_memory().available, *(int(limit) - used for (limit,) in _limits("memory.max"))])
+
+
+def environment() -> dict[str, Any]:
+    """All that the last bit of a trajectory can depend on, besides the run's settings."""
+    names = [line.split(":")[1].strip() for line in _lines(Path("/proc/cpuinfo")) if line.startswith("model name")]
+    return {
+        "processor": names[0] if names else platform.machine(),
+        "clawfleet": __version__,
+        "python": platform.python_version(),
+        **{library: version(library) for library in _LIBRARIES},
+    }
+
+
+def _limits(name: str) -> Iterator[list[str]]:
+    """The words of a cgroup v2 file, wherever this process's group or one above it sets a limit."""
+    for line in _lines(Path("/proc/self/cgroup")):
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            for level in (group, *group.parents):
+                yield from (row.split() for row in _lines(_CGROUPS / level / name) if not row.startswith("max"))
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []

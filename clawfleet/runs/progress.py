@@ -1,0 +1,87 @@
+"""How far the runs have come, as plain numbers for a display."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from clawfleet.engine.metrics.summary import summarise
+from clawfleet.runs.driver import Driver
+from clawfleet.runs.ledger import Ledger
+
+_WINDOW_S = 30.0  # of the rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunProgress:
+    name: str
+    simulated: bool
+    done: int
+    planned: int
+    success_percent: dict[str, float | None]  # of the episodes that are done
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    runs: list[RunProgress]
+    starting: bool
+    steps_per_s: float
+    waiting: dict[str, int]
+    seconds_left: float | None
+
+
+class Meter:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._samples: deque[tuple[float, int]] = deque()
+        self._scores: dict[int, tuple[int, dict[str, float | None]]] = {}
+
+    def read(self, waiting: Counter[str]) -> Progress:
+        driver, rate = self._driver, self._rate()
+        held = Counter({"rate limit": sum(gate.held for gate in driver.gates)})
+        waiting = waiting - Counter(model=held.total()) + held
+        left = sum(
+            steps_left(
+                [outcome.health["steps"] for outcome in ledger.outcomes.values()],
+                ledger.steps.values(),
+                ledger.plan.config.max_steps,
+            )
+            for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)
+            if not gate.stopped
+        )
+        return Progress(
+            runs=[self._run(run_id, ledger) for run_id, ledger in enumerate(driver.ledgers)],
+            starting=not driver.concurrency,
+            steps_per_s=rate,
+            waiting=dict(waiting.most_common()),
+            seconds_left=left / rate if rate else None,
+        )
+
+    def _rate(self) -> float:
+        now, steps = time.monotonic(), self._driver.steps
+        if not self._driver.concurrency:
+            self._samples.clear()
+        self._samples.append((now, steps))
+        while len(self._samples) > 2 and now - self._samples[0][0] > _WINDOW_S:
+            self._samples.popleft()
+        then, before = self._samples[0]
+        return (steps - before) / (now - then) if now > then else 0.0
+
+    def _run(self, run_id: int, ledger: Ledger) -> RunProgress:
+        done = len(ledger.outcomes)
+        if run_id not in self._scores or self._scores[run_id][0] != done:
+            summary = summarise([outcome.metrics for outcome in ledger.outcomes.values() if outcome.metrics])
+            self._scores[run_id] = done, summary["high_level_success_percent"]
+        return RunProgress(
+            name=ledger.manifest.settings.name,
+            simulated=self._driver.gates[run_id].simulated or ledger.manifest.simulated,
+            done=done,
+            planned=len(ledger.plan.episodes),
+            success_percent=self._scores[run_id][1],
+        )
+
+
+def steps_left(finished: Collection[float], unfinished: Collection[int], max_steps: int) -> float:
+    """Short episodes finish first, so their mean misleads. Steps played per ending counts the long ones too."""
+    per_ending = (sum(finished) + sum(unfinished)) / len(finished) if finished else max_steps
+    return sum(min(per_ending, max_steps - steps) for steps in unfinished)

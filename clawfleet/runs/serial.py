@@ -1,0 +1,65 @@
+"""The serial path: the same episodes in this process, one at a time, with no Ray."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+
+from clawfleet.engine.generator import Generator
+from clawfleet.engine.job import Failure, Job
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.player import Player
+from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup
+from clawfleet.engine.simulator import Simulator
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.readings import Played, Spawn
+
+
+class SerialFleet:
+    def __init__(self, motion: MotionSetup) -> None:
+        self._callers_threads = torch.get_num_threads()
+        self._motion = LocalMotion(motion)
+        self._worlds = LocalWorlds()
+
+    @property
+    def waiting(self) -> Counter[str]:
+        return +self._player.waiting
+
+    async def start(self, desk: Desk, sample: Episode) -> int:
+        self._player = Player(desk, self._motion)
+        return 0  # one world always fits
+
+    async def play(self, job: Job) -> Failure | None:
+        return await self._player.play(job, self._worlds)
+
+    async def close(self) -> None:
+        await self._player.close()
+        torch.set_num_threads(self._callers_threads)
+
+
+class LocalMotion:
+    def __init__(self, setup: MotionSetup) -> None:
+        self._generator = Generator(setup)
+
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        return self._generator.begin(episode)
+
+    async def generate(self, request: ChunkRequest) -> Chunk:
+        (chunk,) = self._generator.generate([request])
+        if isinstance(chunk, EpisodeError):
+            raise chunk
+        return chunk
+
+
+class LocalWorlds:
+    def __init__(self) -> None:
+        self._simulator = Simulator()
+
+    async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
+        return self._simulator.open(job_id, episode, initial, contacts)
+
+    async def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played:
+        return self._simulator.play(job_id, chunk, render)
+
+    async def close(self, job_id: int) -> None:
+        self._simulator.close(job_id)

@@ -1,0 +1,32 @@
+"""How many actors, threads and live episodes suit a machine."""
+
+from dataclasses import dataclass
+
+_SMALL_WIDTH = 128  # a network up to this wide is bound by per-operation overhead, and gains nothing from threads
+_MEMORY_SHARE = 0.7  # of what is free once the actors are up
+_HOST_BYTES = 4 << 20  # an episode's image, request and history in its host
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    concurrency: int
+    hosts: int
+    simulators: int
+    motion_threads: int
+    max_batch: int
+
+
+def size_fleet(*, cpus: int, episodes: int, concurrency: int | None, width: int, on_gpu: bool) -> Sizes:
+    live = min(episodes, concurrency or min(16 * cpus, 256))
+    light = on_gpu or width <= _SMALL_WIDTH
+    return Sizes(
+        concurrency=live,
+        hosts=max(1, min(cpus // 8, live // 32)),
+        simulators=max(1, min(live, cpus if light else cpus // 8)),
+        motion_threads=1 if light else cpus,  # never depends on the concurrency, so neither can the bits
+        max_batch=256 if on_gpu else 64,
+    )
+
+
+def episodes_that_fit(free_bytes: int, world_bytes: int) -> int:
+    return max(1, int(_MEMORY_SHARE * free_bytes / (world_bytes + _HOST_BYTES)))
