@@ -25,7 +25,9 @@ _MOVES = [walk(1), walk(2), walk(3), *_SIDE_STEPS]
 _SHIFTS = np.array([(0.0, 0.0), *map(shift, _MOVES)])
 
 _STAND_OFF = 0.2  # from the edge of a seat to the pelvis before it sits, which takes it 0.36 m back
-_PELVIS_DEPTH = 0.13  # from the pelvis joint down to a seat, less a little so that it presses
+_PELVIS_DEPTH = 0.16  # from the pelvis joint down to the seat that holds it
+_PRESS = 0.04  # a sit aims this much lower, so that it ends in contact
+_PATIENCE = 8  # corrections, after which it sits where it is
 
 
 def _gap(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -69,7 +71,8 @@ class Sit:
     def __init__(self, grid: OccupancyMap, category: str) -> None:
         self._places = [place for thing in grid.targets(category) for place in _places(grid, thing)]
         self._chosen: tuple[Pose, float] | None = None
-        self._sits = 0
+        self._corrections = 0
+        self._sat = False
         self.goals = np.zeros(grid.clearance.shape, bool)
         for place, _ in self._places:
             self.goals[grid.node(*place.after(0, 0.4)[:2])] = True
@@ -79,19 +82,25 @@ class Sit:
         if self._chosen is None:
             return None
         place, seat = self._chosen
-        floor = float(route.grid.floor[route.grid.node(place.x, place.z)])
-        if self._sits:
-            return actions.stop()
-        degrees = pose.degrees_to(place.heading)
         left, ahead = pose.offset_of(place.x, place.z)
-        if abs(degrees) > 12:
-            return actions.turn(degrees)
-        if abs(left) > 0.09:
-            return actions.side_step(left)
-        if ahead < -0.07:
-            return actions.step_back(-ahead / CARRY)
-        self._sits += 1
-        return actions.sit(seat - floor + _PELVIS_DEPTH)
+        if self._sat:
+            # The view lists no contacts. A pelvis that is over the seat and no higher than it rests there is on it.
+            if 0.2 < ahead < 0.6 and abs(left) < 0.25 and 0.05 < view.root[1] - seat < _PELVIS_DEPTH + 0.04:
+                return actions.stop()
+            self._chosen, self._sat, self._corrections = None, False, 0
+            return walk(3)
+        self._corrections += 1
+        degrees = pose.degrees_to(place.heading)
+        if self._corrections <= _PATIENCE:
+            if abs(degrees) > 15:
+                return actions.turn(degrees)
+            if abs(left) > 0.1:
+                return actions.side_step(left)
+            if ahead < -0.07:
+                return actions.step_back(-ahead / CARRY)
+        self._sat = True
+        floor = float(route.grid.floor[route.grid.node(place.x, place.z)])
+        return actions.sit(seat - floor + _PELVIS_DEPTH - _PRESS)
 
     def _choose(self, route: Route, pose: Pose) -> tuple[Pose, float] | None:
         """The place most nearly in line, if the body is in front of one with a clear way to it."""
@@ -100,7 +109,7 @@ class Sit:
         options = []
         for place, seat in self._places:
             left, ahead = place.offset_of(pose.x, pose.z)
-            if abs(left) <= 0.45 and -0.05 <= ahead <= 0.6 and (abs(left) < 0.09 or route.remaining(pose) < 0.4):
+            if abs(left) <= 0.45 and -0.05 <= ahead <= 0.6 and (abs(left) < 0.1 or route.remaining(pose) < 0.4):
                 options.append((abs(left), place, seat))
         return min(options)[1:] if options else None
 

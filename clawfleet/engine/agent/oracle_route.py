@@ -82,12 +82,13 @@ class Route:
         if not stairs.rect.z0 < pose.z < stairs.rect.z1:
             return None
         up = self.remaining(pose._replace(x=pose.x + 0.2)) < self.remaining(pose._replace(x=pose.x - 0.2))
-        level = height - PELVIS_HEIGHT
-        if (pose.x > stairs.rect.x1 and level > stairs.rise - 0.1) if up else (pose.x < stairs.rect.x0 and level < 0.1):
-            return walk(2) if abs(pose.degrees_to(math.pi / 2 if up else -math.pi / 2)) < 45 else None
-        degrees = pose.degrees_to(math.pi / 2 if up else -math.pi / 2)
+        degrees, level = pose.degrees_to(math.pi / 2 if up else -math.pi / 2), height - PELVIS_HEIGHT
+        at_top = pose.x > stairs.rect.x1 - 0.15 and level > stairs.rise - 0.1
+        at_foot = pose.x < stairs.rect.x0 and level < 0.1
+        if at_top if up else at_foot:
+            return walk(3) if abs(degrees) < 45 else None
         if abs(degrees) > 12:
             return actions.turn(degrees)
-        if up and stairs.rect.x0 - pose.x > 0.33:
+        if up and stairs.rect.x0 - pose.x > 0.36:
             return walk(1)
         return actions.climb_up() if up else actions.climb_down()

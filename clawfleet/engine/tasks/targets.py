@@ -1,4 +1,4 @@
-"""Furniture of the six target categories. Each piece stands on the origin and faces +z."""
+"""Furniture of the six target categories. Each stands on the origin and faces +z; a seat is its first part."""
 
 import math
 from random import Random
@@ -6,8 +6,6 @@ from random import Random
 from clawfleet.engine.tasks.geometry import blob, box, cylinder, hull, legs, piece, shade
 from clawfleet.engine.tasks.palette import BLACK, FABRICS, LEAVES, POTS, STEEL, WHITE, WOODS
 from clawfleet.engine.world.scene import Part, SceneObject
-
-SEAT_HEIGHTS = (0.42, 0.55)  # the top of a bed, couch or toilet lies in this range
 
 
 def bed(rng: Random, width: float) -> SceneObject:
