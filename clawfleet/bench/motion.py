@@ -27,6 +27,7 @@ from clawfleet.engine.motion.weights import Weights, load_weights
 from clawfleet.errors import InputError
 
 PLAIN_CALLS = 6  # the plain solver takes as long for any call, so a few give its rate
+LEAST_SECONDS = 1.0  # a quicker solve is repeated
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -129,9 +130,8 @@ def _time_batched(weights: Weights, precision: str, calls: list[MotionCall]) -> 
 
 
 def _timed(solve: Callable[[], np.ndarray]) -> tuple[np.ndarray, dict[str, float]]:
-    """Repeats a solve until it has taken a second in all, which matters only for small networks."""
     start, cpu_start, chunks = time.perf_counter(), time.process_time(), 0
-    while not chunks or time.perf_counter() - start < 1:
+    while not chunks or time.perf_counter() - start < LEAST_SECONDS:
         futures = solve()
         chunks += len(futures)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
 import numpy as np
@@ -17,19 +17,21 @@ from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_NARROW_BELOW = 128
 
 Field = Callable[[Tensor, float], Tensor]  # (x, τ) -> velocity
 
 
 class BatchedSolver:
-    """On a CPU, a call's result is the same to the bit in any batch. The solver's own state is always float32."""
+    """On a CPU, a call's result is the same to the bit in any batch. The solver's state is always float32."""
 
     @torch.inference_mode()
     def __init__(self, weights: Weights, precision: str = "float32", device: str = "cpu") -> None:
         if precision not in PRECISIONS:
             raise InputError(f"precision: expected {' or '.join(PRECISIONS)}, found {precision!r}")
-        self._backend = Backend(_find_device(device), PRECISIONS[precision])
         self._manifest = weights.manifest
+        narrow = self._manifest.architecture.hidden_dim < _NARROW_BELOW
+        self._backend = Backend(_find_device(device), PRECISIONS[precision], narrow)
         self._trunks: dict[str, Trunk] = {}  # by skill
         self._branches: dict[str, Branch] = {}
 
@@ -39,7 +41,7 @@ class BatchedSolver:
         variants = defaultdict(list)
         for name, skill in skills.items():
             variants[skill.rounded_base or merge].append(name)
-        with _no_tf32():
+        with _no_tf32(), _one_thread():
             for rounded, names in variants.items():
                 self._fold(weights, rounded, names)
 
@@ -68,7 +70,7 @@ class BatchedSolver:
             name = calls[index].skill
             batches[self._manifest.skill(name).nfe_steps, self._trunks[name]].append(index)
         results = np.empty((len(calls), FUTURE, COLUMNS), np.float32)
-        with _no_tf32():
+        with _no_tf32(), _one_thread() if self._backend.narrow else nullcontext():
             for (steps, trunk), indices in batches.items():
                 batch = [calls[index] for index in indices]
                 noise = self._stack([call.noise for call in batch])
@@ -77,10 +79,11 @@ class BatchedSolver:
 
     def _field(self, trunk: Trunk, batch: list[MotionCall]) -> Field:
         groups: list[Group] = []
-        for name, members in groupby(batch, lambda call: call.skill):
-            branch, start = self._branches[name], groups[-1][1].stop if groups else 0
-            conditions = torch.stack([branch.encode(call.condition) for call in members])
-            groups.append((branch, slice(start, start + len(conditions)), self._backend.put(conditions)))
+        with _one_thread():
+            for name, members in groupby(batch, lambda call: call.skill):
+                branch, start = self._branches[name], groups[-1][1].stop if groups else 0
+                conditions = torch.stack([branch.encode(call.condition) for call in members])
+                groups.append((branch, slice(start, start + len(conditions)), self._backend.put(conditions)))
         history = trunk.embed(self._stack([call.history for call in batch]))
         predicts_frames = self._manifest.architecture.prediction == "sample"
 
@@ -107,6 +110,17 @@ def _find_device(name: str) -> torch.device:
     if name not in present:
         raise InputError(f"device: expected {' or '.join(present)} on this machine, found {name!r}")
     return torch.device(name)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """For every product that goes through BLAS, whose bits depend on how it divides the work among threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The network folded for inference: packed matrices, and a table in place of all that depends on τ alone."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -19,13 +18,11 @@ class Clock:
 
     def __init__(self, base: MotionDiT, times: Sequence[float]) -> None:
         self._times = times
-        with _one_thread():
-            self._embeddings = base.t_embedder(torch.tensor(times))
+        self._embeddings = base.t_embedder(torch.tensor(times))
 
     def table(self, modulation: nn.Module, backend: Backend) -> dict[float, tuple[Tensor, ...]]:
         """An adaLN layer's output at each time: (shift, 1 + scale[, gate]) for each of its norms."""
-        with _one_thread():
-            rows = modulation(self._embeddings).unflatten(1, (-1, self._embeddings.shape[1]))
+        rows = modulation(self._embeddings).unflatten(1, (-1, self._embeddings.shape[1]))
         rows[:, 1::3] += 1
         return {tau: row.unbind() for tau, row in zip(self._times, backend.put(rows), strict=True)}
 
@@ -35,11 +32,7 @@ class FoldedBlock:
         self._heads = block.attn.heads
         self._first = HISTORY if last else 0  # nothing reads the last layer's history tokens
         self._table = clock.table(block.adaLN_modulation, backend)
-        width = block.attn.proj.in_features
-        scale = torch.ones(3 * width)
-        scale[:width] = (width // self._heads) ** -0.5
-        self._qkv = backend.linear(block.attn.qkv.weight * scale[:, None], block.attn.qkv.bias * scale)
-        self._proj = _fold(block.attn.proj, backend)
+        self._qkv, self._proj = _fold(block.attn.qkv, backend), _fold(block.attn.proj, backend)
         self._up, self._down = _fold(block.mlp[0], backend, gelu=True), _fold(block.mlp[2], backend)
 
     def __call__(self, x: Tensor, tau: float) -> Tensor:
@@ -55,12 +48,7 @@ class Branch:
     def __init__(self, control: Control, clock: Clock, backend: Backend) -> None:
         self.blocks = _fold_blocks(control.ctrl_blocks, clock, backend)
         self.outputs = [_fold(layer, backend) for layer in control.zero_linears]
-        # What remains of the module is its encoder.
-        del control.ctrl_blocks, control.zero_linears
-        for parent in list(control.modules()):
-            for name, layer in list(parent.named_children()):
-                if isinstance(layer, nn.Linear):
-                    setattr(parent, name, _DotProducts(layer))
+        del control.ctrl_blocks, control.zero_linears  # leaves the encoder
         self._control = control
 
     def encode(self, condition: Condition) -> Tensor:
@@ -95,17 +83,6 @@ class Trunk:
         return self._output(_modulate(z.float(), *self._table[tau]))
 
 
-class _DotProducts(nn.Module):
-    """A linear layer for a single row, where BLAS gives bits that depend on the number of threads."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.weight * x).sum(1)[None] + self.bias
-
-
 def _fold(layer: nn.Module, backend: Backend, *, gelu: bool = False) -> Linear:
     return backend.linear(layer.get_parameter("weight"), layer.get_parameter("bias"), gelu=gelu)
 
@@ -116,14 +93,3 @@ def _fold_blocks(blocks: nn.ModuleList, clock: Clock, backend: Backend) -> list[
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.layer_norm(x, shift.shape, scale, shift, NORM_EPS)
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """So that a table is the same in every process, however many threads it has."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -3,7 +3,7 @@
 import math
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from torch.nn import functional
 
 Linear = Callable[[Tensor], Tensor]  # (calls, tokens, inputs) -> (calls, tokens, outputs)
 
-# A oneDNN call costs some 50 µs before it starts; smaller matrices than this are done sooner without it.
-_PACK_FROM = 1 << 15
+_TYPICAL_ROWS = 320  # oneDNN chooses a packed layout for this many, and then multiplies any number
 
 
 def can_pack() -> bool:
@@ -38,6 +37,7 @@ class Backend:
 
     device: torch.device
     dtype: torch.dtype
+    narrow: bool  # the matrices are so small that starting a oneDNN call (50 µs) takes longer than the product
 
     def put(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
@@ -53,15 +53,15 @@ class Backend:
             if has_bfloat16():
                 return _packed(weight, bias, gelu)
             # The same roundings as the instructions make, several times sooner than oneDNN's emulation of them.
-            wide = Backend(self.device, torch.float32).linear(weight, bias, gelu=gelu)
+            wide = replace(self, dtype=torch.float32).linear(weight, bias, gelu=gelu)
             return lambda x: wide(x.float()).bfloat16()
-        if can_pack() and weight.numel() >= _PACK_FROM:
+        if can_pack() and not self.narrow:
             return _packed(weight, bias, gelu)
         return _call_by_call(weight, bias, gelu)
 
 
 def _packed(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
     return lambda x: multiply(x, packed, bias, activation, [], algorithm)
@@ -86,16 +86,7 @@ def _gelu(x: Tensor) -> Tensor:
 
 
 def attend(qkv: Tensor, heads: int, first: int) -> Tensor:
-    """Attention for the tokens from `first` on. `qkv` is (calls, tokens, 3 × width), with its queries already scaled.
-
-    Always float32. At 20 tokens, plain products on contiguous copies take half the time of the fused CPU kernel.
-    """
-    calls, tokens, _ = qkv.shape
-    query, key, value = qkv.view(calls, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
-    query, key, value = (_dense(part, torch.float32).flatten(0, 1) for part in (query, key.mT, value))
-    mixed = torch.bmm(torch.bmm(query, key).softmax(-1), value).view(calls, heads, tokens, -1).transpose(1, 2)
-    return _dense(mixed[:, first:] if first else mixed, qkv.dtype).flatten(2)
-
-
-def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    """Attention over (calls, tokens, 3 × width), for the tokens from `first` on. Every reshape here is a view."""
+    query, key, value = qkv.view(*qkv.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
+    mixed = functional.scaled_dot_product_attention(query[:, :, first:] if first else query, key, value)
+    return mixed.transpose(1, 2).flatten(2)

@@ -6,6 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from stat import S_ISREG
@@ -91,8 +92,8 @@ def load_manifest(path: Path, root: Path | None = None) -> Manifest:
     else:
         beside = path.with_name("seed.pt")
         seed_path = beside if beside.exists() else BUNDLED.with_name("seed.pt")
-    for file in files:
-        file.verify()
+    with ThreadPoolExecutor() as pool:  # hashing releases the GIL
+        list(pool.map(_WeightFile.verify, files))
 
     described = {skill: asdict(entry) | {"path": None} for skill, entry in skills.items()}
     identity = [files[0].sha256, measure(seed_path)[1], asdict(architecture), described]

@@ -1,6 +1,7 @@
 """The recorded chains: every folder under the golden `motion/` that holds a chain.json."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.motion.calls import MotionCall
 from clawfleet.engine.motion.manifest import load_manifest
 from clawfleet.engine.motion.weights import load_weights
+from clawfleet.errors import InputError
 from tests.data import GOLDEN
 
 FOLDERS = sorted(path.parent for path in (GOLDEN / "motion").rglob("chain.json"))
@@ -35,3 +37,17 @@ def assert_same_frames(found, expected, tolerance=1e-4):
     assert apart.magnitude().max() < tolerance
     found, expected = (np.delete(frames, [3, 4, 5], axis=1) for frames in (found, expected))
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+def with_skills(weights, changes):
+    """The weights, with `changes(name)` applied to each skill's entry."""
+    skills = {name: replace(skill, **changes(name)) for name, skill in weights.manifest.skills.items()}
+    return replace(weights, manifest=replace(weights.manifest, skills=skills))
+
+
+def refusal(action, *arguments):
+    """The one line of the InputError that the action raises."""
+    with pytest.raises(InputError) as caught:
+        action(*arguments)
+    (line,) = str(caught.value).splitlines()
+    return line

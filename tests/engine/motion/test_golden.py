@@ -1,4 +1,5 @@
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.plain import PlainSolver
-from tests.engine.motion.cases import assert_same_frames, each_chain, recorded
+from tests.engine.motion.cases import assert_same_frames, each_chain, recorded, with_skills
 
 pytestmark = pytest.mark.golden
 
@@ -35,3 +36,26 @@ def test_a_whole_chain_follows_the_recorded_one(folder, batched):
         own = replace(call, history=state.history)
         state, chunk = frames.advance(state, solver.solve([own])[0] if batched else solver.solve(own))
         assert_same_frames(chunk, expected)
+
+
+@each_chain
+def test_one_mixed_batch_gives_the_recorded_futures(folder):
+    chain = recorded(folder)
+    assert_close(BatchedSolver(chain.weights).solve(chain.calls), chain.future)
+
+
+@each_chain
+def test_one_mixed_batch_gives_the_recorded_velocities(folder):
+    chain = recorded(folder)
+    steps = Fraction(str(chain.velocity_tau)).denominator  # puts that time in the tables
+    solver = BatchedSolver(with_skills(chain.weights, lambda name: {"nfe_steps": steps}))
+    assert_close(solver.velocity(chain.calls, chain.velocity_tau), chain.velocity)
+
+
+@each_chain
+def test_the_tolerance_tells_the_base_variants_apart(folder):
+    chain = recorded(folder)
+    skills = chain.weights.manifest.skills
+    solver = PlainSolver(with_skills(chain.weights, lambda name: {"rounded_base": not skills[name].rounded_base}))
+    for call, expected in zip(chain.calls, chain.velocity, strict=True):
+        assert np.abs(solver.velocity(call, chain.velocity_tau) - expected).max() > 1e-4

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from clawfleet.bench import motion
+from clawfleet.bench.motion_workload import MIX, mixed_calls, save_random_weights
+from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.weights import load_weights
+from tests.data import ROOT
+
+TINY = Architecture(hidden_dim=16, num_layers=1, num_heads=2, nfe_steps=1)
+
+# Runs the module as `python -m` does, where only torch, what torch requires, and numpy can be imported.
+ONLY_TORCH_AND_NUMPY = """
+import importlib.metadata, re, runpy, sys
+def normal(name): return re.match(r"[\\w.-]+", name)[0].lower().replace("_", "-")
+allowed = {"clawfleet", "torch", "numpy", "mpmath", "markupsafe", *map(normal, importlib.metadata.requires("torch"))}
+for module, owners in importlib.metadata.packages_distributions().items():
+    if module not in sys.modules and not allowed & set(map(normal, owners)):
+        sys.modules[module] = None
+assert sys.modules["scipy"] is None and sys.modules["pydantic"] is None
+runpy.run_module("clawfleet.bench.motion", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """Shrinks the default weights, and the least time that a solver is given."""
+    monkeypatch.setattr(motion, "Architecture", lambda: TINY)
+    monkeypatch.setattr(motion, "LEAST_SECONDS", 0)
+
+
+def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
+    options = ["--json", "--batch", "8", "--threads", "1", "--weights", save_random_weights(tmp_path, TINY)]
+    run = subprocess.run([sys.executable, "-c", ONLY_TORCH_AND_NUMPY, *options], capture_output=True, cwd=ROOT)
+    assert run.returncode == 0, run.stderr.decode()
+    result = json.loads(run.stdout)
+    rates = {name: timing["chunks_per_s"] for name, timing in result["solvers"].items()}
+    assert result["speedup"] == {name: rates[name] / rates["plain"] for name in ("float32", "bfloat16")}
+    assert result["max_error"]["float32"] < 1e-5 < result["max_error"]["bfloat16"] < 3e-2
+    assert result["hardware"]["threads"] == 1 and result["workload"]["skills"] == dict.fromkeys(MIX, 1)
+    assert b"plain solver" in run.stderr
+
+
+@pytest.mark.parametrize("instructions", [False, True])
+def test_the_table_says_when_the_cpu_lacks_bfloat16(tiny, capsys, monkeypatch, instructions):
+    monkeypatch.setattr(motion, "has_bfloat16", lambda: instructions)
+    assert motion.main(["--batch", "2"]) == 0
+    table = capsys.readouterr().out
+    assert "batched float32" in table and "batched bfloat16" in table
+    assert ("no x86 bfloat16 instructions" in table) != instructions
+
+
+def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, capsys):
+    manifests = []
+    for folder, seed in ("a", "0"), ("b", "0"), ("c", "1"):
+        assert motion.main(["--save-weights", str(tmp_path / folder), "--seed", seed]) == 0
+        manifests.append(load_manifest(Path(capsys.readouterr().out.strip())))
+    assert manifests[0].digest == manifests[1].digest != manifests[2].digest
+    weights = load_weights(manifests[0])
+    for network in weights.base(rounded=False), *map(weights.control, MIX):
+        assert all(parameter.any() for parameter in network.parameters())
+
+
+def test_bad_input_exits_with_2(tiny, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    for options in ["--weights", str(tmp_path / "absent.json")], ["--save-weights", str(tmp_path / "file")]:
+        assert motion.main(options) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert options[1] in line
+    with pytest.raises(SystemExit, match="2"):
+        motion.main(["--batch", "0"])
+
+
+def test_a_batch_of_64_has_the_stated_mix_and_no_two_calls_alike():
+    calls = mixed_calls(64)
+    assert Counter(call.skill for call in calls) == {skill: share for skill, (share, _) in MIX.items()}
+    assert len(np.unique([call.noise[0, 0] for call in calls])) == 64

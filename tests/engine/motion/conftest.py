@@ -1,0 +1,31 @@
+import shutil
+from functools import cache
+
+import pytest
+
+from clawfleet.bench.motion_workload import save_random_weights
+from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.weights import load_weights
+
+ARCHITECTURES = {
+    "golden": Architecture(hidden_dim=32, num_layers=2, num_heads=4, nfe_steps=1),
+    "bundled": Architecture(hidden_dim=64, num_layers=2, num_heads=2, nfe_steps=2, prediction="sample"),
+    # No size is a multiple of a vector register.
+    "ragged": Architecture(hidden_dim=42, num_layers=2, num_heads=3, mlp_ratio=1.5, nfe_steps=1),
+    # Two layers have every product that ten have: a whole one, and the trimmed last.
+    "paper": Architecture(num_layers=2, nfe_steps=1),
+}
+
+
+@pytest.fixture(scope="session")
+def random_weights(tmp_path_factory):
+    """Weights by the name of their architecture."""
+    root = tmp_path_factory.mktemp("weights")
+    yield cache(lambda name: load_weights(load_manifest(save_random_weights(root / name, ARCHITECTURES[name]))))
+    shutil.rmtree(root)
+
+
+@pytest.fixture
+def manifest_path(random_weights, tmp_path):
+    """A small set of weights that a test may damage."""
+    return shutil.copytree(random_weights("golden").manifest.path.parent, tmp_path / "copy") / "manifest.json"

@@ -1,0 +1,161 @@
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from clawfleet.bench.motion_workload import mixed_calls
+from clawfleet.engine.motion import kernels
+from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.plain import PlainSolver
+from tests.engine.motion.cases import refusal, with_skills
+
+
+@cache
+def plain_futures(weights):
+    solver = PlainSolver(weights)
+    return [solver.solve(call) for call in mixed_calls(8)]
+
+
+@pytest.fixture
+def solver_for(monkeypatch):
+    """Builds a solver on one of the CPU's kernel paths, whichever this machine would choose."""
+
+    def build(weights, path):
+        if path == "bfloat16-packed" and not (kernels.can_pack() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+            pytest.skip("oneDNN can neither run nor emulate bfloat16 on this CPU")
+        monkeypatch.setattr(kernels, "has_bfloat16", lambda: path == "bfloat16-packed")
+        if path == "float32-unpacked":
+            monkeypatch.setattr(kernels, "can_pack", lambda: False)
+        return BatchedSolver(weights, path.partition("-")[0])
+
+    return build
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("size", "path", "count"),
+    [
+        ("golden", "float32", 70),
+        ("bundled", "float32", 70),
+        ("ragged", "float32", 33),
+        ("paper", "float32", 64),
+        ("paper", "float32-unpacked", 8),
+        ("bundled", "bfloat16-widened", 33),
+        ("bundled", "bfloat16-packed", 33),
+        ("paper", "bfloat16-packed", 9),
+    ],
+)
+def test_a_call_has_the_same_bits_in_any_batch(random_weights, solver_for, size, path, count):
+    solver, calls = solver_for(random_weights(size), path), mixed_calls(count)
+    together = solver.solve(calls)
+    assert together.dtype == np.float32 and np.isfinite(together).all()
+    random = np.random.default_rng(0)
+    for length in 2, 3, 5, count // 3:
+        chosen = random.permutation(count)[:length]
+        np.testing.assert_array_equal(solver.solve([calls[index] for index in chosen]), together[chosen])
+    for index in {call.skill: index for index, call in enumerate(calls)}.values():
+        np.testing.assert_array_equal(solver.solve([calls[index]])[0], together[index])
+
+
+@pytest.mark.parametrize("size", ["bundled", "paper"])
+def test_the_number_of_threads_changes_no_bit(random_weights, size):
+    if size == "paper" and not kernels.can_pack():
+        pytest.skip("promised only with oneDNN's kernels")
+    results, calls = [], mixed_calls(9)
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        solver = BatchedSolver(random_weights(size))
+        results.append(np.concatenate([solver.solve(calls), solver.solve(calls[:1])]))
+        assert torch.get_num_threads() == threads
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("size", "path", "tolerance"),
+    [
+        ("bundled", "float32", 1e-5),
+        ("ragged", "float32", 1e-5),
+        ("paper", "float32", 1e-5),
+        ("paper", "float32-unpacked", 1e-5),
+        ("bundled", "bfloat16-widened", 3e-2),
+        ("paper", "bfloat16-packed", 3e-2),
+    ],
+)
+def test_every_kernel_path_agrees_with_the_plain_solver(random_weights, solver_for, size, path, tolerance):
+    weights = random_weights(size)
+    error = np.abs(solver_for(weights, path).solve(mixed_calls(8)) - plain_futures(weights)).max()
+    assert error < tolerance
+    assert (error > 1e-4) == path.startswith("bfloat16")
+
+
+def test_skills_with_different_step_counts_share_a_batch(random_weights):
+    steps = {"turn": 3, "sit": 5, "side_walk": 1}
+    weights = with_skills(random_weights("bundled"), lambda name: {"nfe_steps": steps.get(name, 2)})
+    plain, calls = PlainSolver(weights), mixed_calls(12)
+    found = BatchedSolver(weights).solve(calls)
+    np.testing.assert_allclose(found, [plain.solve(call) for call in calls], rtol=0, atol=1e-5)
+    changed = (found != BatchedSolver(random_weights("bundled")).solve(calls)).any(axis=(1, 2))
+    assert changed.tolist() == [call.skill in steps for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("size", "path"), [("bundled", "float32"), ("paper", "float32"), ("golden", "bfloat16-packed")]
+)
+def test_a_nan_stays_in_its_own_call(random_weights, solver_for, size, path):
+    solver = solver_for(random_weights(size), path)
+    calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(7)]
+    clean = solver.solve(calls)
+    calls[1] = replace(calls[1], noise=np.full((15, 219), np.nan))
+    calls[3] = replace(calls[3], history=np.full((5, 219), np.inf))
+    calls[5] = replace(calls[5], condition=float("nan"))
+    found = solver.solve(calls)
+    assert np.isnan(found[1::2]).all()
+    np.testing.assert_array_equal(found[::2], clean[::2])
+
+
+def test_read_only_inputs_are_accepted_and_left_alone(random_weights):
+    (call,), (twin,) = mixed_calls(1), mixed_calls(1)
+    call.noise.flags.writeable = call.history.flags.writeable = False
+    BatchedSolver(random_weights("golden")).solve([call])
+    assert np.array_equal(call.noise, twin.noise) and np.array_equal(call.history, twin.history)
+
+
+def test_an_empty_batch_gives_no_frames(random_weights):
+    assert BatchedSolver(random_weights("golden")).solve([]).shape == (0, 15, 219)
+
+
+def test_reduced_float32_precision_is_off_during_a_solve_and_back_after(random_weights, monkeypatch):
+    solver, seen, multiply = BatchedSolver(random_weights("golden")), set(), torch.baddbmm
+    monkeypatch.setattr(torch, "baddbmm", lambda *a: seen.add(torch.get_float32_matmul_precision()) or multiply(*a))
+    torch.set_float32_matmul_precision("high")
+    try:
+        solver.solve(mixed_calls(1))
+        assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_wrong_usage_is_refused_in_one_line(random_weights):
+    weights, (call,) = random_weights("golden"), mixed_calls(1)
+    assert "float32 or bfloat16, found 'float16'" in refusal(BatchedSolver, weights, "float16")
+    assert "found 'cuda:99'" in refusal(BatchedSolver, weights, "float32", "cuda:99")
+    solver = BatchedSolver(weights)
+    assert "no 'fly' among walk_forward" in refusal(solver.solve, [replace(call, skill="fly")])
+    assert "takes 2 or 3 numbers" in refusal(solver.solve, [replace(call, condition=0.4)])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
+def test_cuda_agrees_with_the_plain_solver(random_weights, precision, tolerance):
+    weights = random_weights("paper")
+    found = BatchedSolver(weights, precision, "cuda").solve(mixed_calls(8))
+    np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=tolerance)
