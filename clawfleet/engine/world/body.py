@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, POSE_JOINTS, REST_JOINTS, SOLE_DEPTH
-from clawfleet.engine.world.frames import MOTION_TO_TRAJ, SWAP, swap
+from clawfleet.engine.world.frames import MOTION_TO_TRAJ, STILL_JOINTS, SWAP, swap
 from clawfleet.engine.world.readings import Poses
 from clawfleet.engine.world.scene import Part, Vec3
 from clawfleet.engine.world.urdf import Link, to_urdf
@@ -22,7 +22,7 @@ SKIN, SHIRT, TROUSERS, SHOES, DARK = (224, 172, 138), (38, 178, 184), (52, 72, 1
 class Body:
     urdf: str  # the text. The root is `pelvis`, every centre of mass is its link's origin, and the eyes are links
     shift: np.ndarray  # from a motion's translation to the root, in the trajectory frame
-    parts: Mapping[str, tuple[Part, ...]]  # what to draw, in each link's frame
+    parts: Mapping[str, tuple[Part, ...]]  # what the ego camera can see of it, in each link's frame
 
 
 def _capsule(start: Vec3, end: Vec3, radius: float, color: tuple[int, int, int], solid: bool = True) -> Part:
@@ -80,23 +80,32 @@ _PARTS: dict[str, tuple[Part, ...]] = {
 }
 
 # Shapeless links, welded on: the eyes carry the camera, and the fingertips count in the distance to a target.
+# The eyes lie deep in the head, so that the chest is in view even when the body stands upright.
 _MARKERS = {
-    "left_eye_smplhf": ("head", (0.03, 0.045, 0.07)),
-    "right_eye_smplhf": ("head", (-0.03, 0.045, 0.07)),
+    "left_eye_smplhf": ("head", (0.03, 0.045, -0.015)),
+    "right_eye_smplhf": ("head", (-0.03, 0.045, -0.015)),
     "left_middle3": ("left_wrist", (0.15, 0.0, 0.0)),
     "right_middle3": ("right_wrist", (-0.15, 0.0, 0.0)),
 }
 
+
+def _link(index: int) -> Link:
+    name, parent = JOINTS[index], PARENTS[index]
+    joint = "fixed" if name in STILL_JOINTS else "spherical"  # a step's cost grows with the square of the joints
+    return Link(name, _PARTS[name], LINK_MASS, JOINTS[parent], REST_JOINTS[index] - REST_JOINTS[parent], joint)
+
+
 _LINKS = [
     Link("pelvis", _PARTS["pelvis"], LINK_MASS),
-    *(
-        Link(name, _PARTS[name], LINK_MASS, JOINTS[PARENTS[i]], REST_JOINTS[i] - REST_JOINTS[PARENTS[i]], "spherical")
-        for i, name in enumerate(JOINTS[1:22], 1)
-    ),
+    *map(_link, range(1, 22)),
     *(Link(name, (), MARKER_MASS, parent, offset) for name, (parent, offset) in _MARKERS.items()),
 ]
 
-HUMANOID = Body(urdf=to_urdf(_LINKS), shift=MOTION_TO_TRAJ.apply(PELVIS_OFFSET), parts=_PARTS)
+HUMANOID = Body(
+    urdf=to_urdf(_LINKS),
+    shift=MOTION_TO_TRAJ.apply(PELVIS_OFFSET),
+    parts={name: parts for name, parts in _PARTS.items() if name not in ("neck", "head")},
+)
 
 
 def posed_parts(poses: Poses, frame: int = -1) -> list[Part]:

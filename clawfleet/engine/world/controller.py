@@ -3,6 +3,8 @@
 Rotations are absolute and translation is relative, so a blocked body walks on the spot and never catches up.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -76,7 +78,7 @@ class Controller:
         roots = (SWAP * Rotation.from_rotvec(motion.global_orient.astype(float))).as_quat()
         return roots, quat.from_rotvec(motion.body_pose[:, self._entries].astype(float))
 
-    def _poses(self, snapshots: list[_Snapshot]) -> Poses:
+    def _poses(self, snapshots: Sequence[_Snapshot]) -> Poses:
         position, root, joints, centers, rotations = (np.array(column) for column in zip(*snapshots, strict=True))
         body_pose = np.zeros((len(snapshots), len(POSE_JOINTS), 3), np.float32)
         body_pose[:, self._entries] = quat.to_rotvec(joints)

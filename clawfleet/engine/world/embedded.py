@@ -1,8 +1,8 @@
 """The embedded world: one episode's body and scene, on pybullet."""
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID, Body
 from clawfleet.engine.world.bullet.loading import center_of
 from clawfleet.engine.world.bullet.port import BulletPhysics
@@ -72,7 +72,7 @@ class EmbeddedWorld:
         """The ego camera as it is now."""
         positions, rotations = self._physics.link_poses()
         left, right, head = map(self._physics.links.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
-        return ego_camera(positions[left], positions[right], Rotation.from_quat(rotations[head]).as_matrix())
+        return ego_camera(positions[left], positions[right], quat.to_matrix(rotations[head]))
 
     def close(self) -> None:
         self._physics.close()
@@ -81,19 +81,19 @@ class EmbeddedWorld:
         origins, turns = self._physics.link_poses()
         centers, spins = self._physics.object_poses()
         moving = [*self._loose, *range(-len(origins), 0)]
-        self._rotations[moving] = Rotation.from_quat(np.vstack([spins, turns])).as_matrix()
+        self._rotations[moving] = quat.to_matrix(np.vstack([spins, turns]))
         placements = centers - np.einsum("kij,kj->ki", self._rotations[self._loose], self._centers)
         self._positions[moving] = np.vstack([placements, origins])
 
         png, pixels, targets = None, 0, list(self._targets.values())
         if render:
             image, groups = draw(self._shapes.placed(self._positions, self._rotations), self.camera())
-            png, pixels = encode_png(image), sum(np.count_nonzero(groups == target) for target in targets)
+            png, pixels = encode_png(image), sum(int(np.count_nonzero(groups == target)) for target in targets)
         target_shapes = self._target_shapes.placed(self._positions[targets], self._rotations[targets])
         forward = self._rotations[-len(origins)][:, 2]
         return View(
             png=png,
-            target_pixels=int(pixels),
+            target_pixels=pixels,
             root=tuple(origins[0].tolist()),
             heading=float(np.arctan2(forward[0], forward[2])),
             body_points=np.vstack([origins[0] - self._shift, origins]),

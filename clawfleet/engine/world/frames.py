@@ -1,6 +1,6 @@
 """The three frames of reference.
 
-Motion is generated with y up. Trajectories are saved with z up. The world has y up, half a turn from the motion's frame.
+Motion is generated with y up. Trajectories are saved with z up. The world has y up, half a turn from the motion.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from clawfleet.engine.skeleton import POSE_JOINTS
 MOTION_TO_TRAJ = Rotation.from_euler("x", 90, degrees=True)
 SWAP = Rotation.from_quat([0.0, 1.0, 1.0, 0.0])  # trajectory to world, and back: a half turn
 
-_STILL = [POSE_JOINTS.index("neck"), POSE_JOINTS.index("head")]  # held straight, which steadies the ego camera
+STILL_JOINTS = ("neck", "head")  # held straight whatever the motion, which steadies the ego camera
 _LIMIT = 1e9  # far above any real value, and far enough below float32's limit for differences and squares
 
 
@@ -41,7 +41,7 @@ class Motion:
         rows = rows.astype(np.float32)
         body_pose = np.zeros((len(rows), len(POSE_JOINTS), 3), np.float32)
         body_pose[:, :21] = rows[:, 6:69].reshape(-1, 21, 3)
-        body_pose[:, _STILL] = 0
+        body_pose[:, [POSE_JOINTS.index(name) for name in STILL_JOINTS]] = 0
         orient = MOTION_TO_TRAJ * Rotation.from_rotvec(rows[:, 3:6].astype(float))
         return cls(
             np.stack([rows[:, 0], -rows[:, 2], rows[:, 1]], axis=1), orient.as_rotvec().astype(np.float32), body_pose

@@ -30,3 +30,9 @@ def to_rotvec(q: np.ndarray) -> np.ndarray:
     """By the shorter arc."""
     sine, cosine = np.maximum(length(q[..., :3]), 1e-30), q[..., 3:]
     return q[..., :3] * np.copysign(2 * np.arctan2(sine, np.abs(cosine)) / sine, cosine)
+
+
+def to_matrix(q: np.ndarray) -> np.ndarray:
+    """(..., 3, 3)."""
+    q = q[..., None, :]
+    return multiply(multiply(q, np.eye(4)[:3]), invert(q))[..., :3].swapaxes(-1, -2)

@@ -21,6 +21,7 @@ class BulletPhysics:
 
     def __init__(self, scene: Scene, body_urdf: str) -> None:
         client = self._client = Client()
+        client.resetSimulation(pybullet.RESET_USE_DISCRETE_DYNAMICS_WORLD)  # the default also steps soft bodies
         client.setPhysicsEngineParameter(numSolverIterations=SOLVER_ITERATIONS, deterministicOverlappingPairs=1)
         client.setGravity(0, -GRAVITY, 0)
         self._loaded = load(client, scene, body_urdf)
@@ -99,7 +100,8 @@ class BulletPhysics:
     def floor_hits(self) -> tuple[float, ...]:
         """The height of each upward face on the vertical line through the root, from the top down."""
         x, y, z = self._client.getBasePositionAndOrientation(self._body)[0]
-        top, hits = y + RAY_REACH, []
+        top = y + RAY_REACH
+        hits: list[float] = []
         while True:
             other, _, _, point, _ = self._client.rayTest((x, top, z), (x, y - RAY_REACH, z))[0]
             if other < 0:

@@ -1,5 +1,6 @@
 """Drawing a scene from a camera, on the CPU, by casting rays at its parts."""
 
+import zlib
 from collections.abc import Iterable
 from io import BytesIO
 
@@ -10,8 +11,6 @@ from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.render.kernels import RAYS, SHADOW_REACH, TILE, draw_tiles
 from clawfleet.engine.world.render.shapes import BOX, CAPSULE, CYLINDER, Shapes
 from clawfleet.engine.world.scene import Part, Scene
-
-SKY = (222, 232, 242)
 
 
 def draw_scene(scene: Scene, camera: Camera, extra: Iterable[Part] = ()) -> Image.Image:
@@ -54,27 +53,27 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
     reach = shapes.reach() + SHADOW_REACH
     boxes = np.hstack([center - reach, center + reach])[chosen].T
     first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
-    image = np.tile(np.array(SKY, np.uint8), (rows * TILE, columns * TILE, 1))
-    hits = np.empty((rows, columns, RAYS), np.int32)
+    image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
+    seen = np.empty(image.shape[:2], np.int32)
     draw_tiles(
         np.ascontiguousarray(_table(shapes, center, least[0])[chosen], np.float32),
         np.ascontiguousarray(boxes, np.float32),
         np.ascontiguousarray(in_rows),
         np.ascontiguousarray(in_columns & (most[0, chosen] > 0)),
-        np.array([first, right * pixel, -up * pixel, eye], np.float32),
-        np.zeros((2, 3 * RAYS), np.float32),
-        np.zeros((9, RAYS), np.float32),
-        hits,
+        np.concatenate([first, right * pixel, -up * pixel, eye], dtype=np.float32),
+        np.zeros((3, 3 * RAYS), np.float32),
+        np.zeros((8, RAYS), np.float32),
+        np.zeros(len(chosen), np.int32),
+        np.zeros(RAYS, np.int32),
+        seen,
         image,
     )
-    groups = np.append(shapes.group[chosen], -1).astype(np.int32).take(hits)
-    groups = groups.reshape(rows, columns, TILE, TILE).swapaxes(1, 2).reshape(rows * TILE, -1)
-    return image[:height, :width], groups[:height, :width]
+    return image[:height, :width], np.append(shapes.group[chosen], -1).astype(np.int32)[seen[:height, :width]]
 
 
 def encode_png(image: np.ndarray) -> bytes:
     buffer = BytesIO()
-    Image.fromarray(image).save(buffer, "PNG", compress_level=1)
+    Image.fromarray(image).save(buffer, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
     return buffer.getvalue()
 
 
@@ -84,7 +83,7 @@ def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarra
     # The stage keeps sharp edges, or the seams between its boxes would show.
     bevel = np.where(kind == CAPSULE, thinnest, np.minimum(np.where(shapes.group == 0, 0.0005, 0.025), thinnest))
     rounding = np.where((kind == BOX) | ((kind == CYLINDER) & (shapes.half[:, 1] == thinnest)), 0.0, thinnest)
-    shadow = np.where(shapes.group == 0, 0.25, 0.5) * np.minimum(middle / 0.15, 1)  # a chair's leg hides little light
+    shadow = np.where(shapes.group == 0, 0.32, 0.5) * np.minimum(middle / 0.15, 1)  # a chair's leg hides little light
     eye = np.einsum("nij,ni->nj", shapes.axes, -center)
     axes = shapes.axes.swapaxes(1, 2).reshape(-1, 9)
     return np.column_stack(

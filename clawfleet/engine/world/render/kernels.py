@@ -2,12 +2,16 @@
 
 Loops over a tile's rays have no branches and stay in float32, so that they compile to vector instructions.
 Vectors are in world axes and relative to the eye. A ray has unit depth, so its parameter is the depth of its hit.
+They share one file because Numba's cache notices a change only in the file of the outermost function.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import njit
 
-from clawfleet.engine.world.render.shapes import BOX, CAPSULE, CYLINDER, PLAIN, PLANKS
+from clawfleet.engine.world.render.shapes import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLAIN, PLANKS
 
 F = np.float32
 Vector = tuple[F, F, F]
@@ -16,17 +20,31 @@ TILE = 16
 RAYS = TILE * TILE
 ZERO, ONE, TINY = F(0), F(1), F(1e-12)
 NEAR, FAR = F(0.01), F(1000)
+SKY = F(222), F(232), F(242)
 SHADOW_REACH = F(0.3)  # metres over which a surface darkens towards a neighbouring part
 
 # The columns of the table of parts. EYE is the eye in the part's frame; AXES holds the part's x, y and z in turn.
 KIND, PATTERN, NEAREST, BEVEL, ROUNDING, SHADOW, EYE, HALF, COLOR, AXES = 0, 1, 2, 3, 4, 5, 6, 9, 12, 15
 
-_inner = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+# No checks for division by zero and no reference counts: either would keep a loop from being vectorised.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_INNER_OPTIONS: dict[str, Any] = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+_inner: Callable[..., Callable[..., Any]] = njit(**_INNER_OPTIONS)
 
 
 @_inner
 def _triple(part: np.ndarray, column: int) -> Vector:
     return part[column], part[column + 1], part[column + 2]
+
+
+@_inner
+def _vector(vectors: np.ndarray, i: int) -> Vector:
+    return vectors[i], vectors[RAYS + i], vectors[2 * RAYS + i]
+
+
+@_inner
+def _beyond(x: F, limit: F) -> F:
+    return x - min(max(x, -limit), limit)
 
 
 @_inner
@@ -56,8 +74,8 @@ def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
 @_inner
 def _trace(
     part: np.ndarray, index: int, rays: np.ndarray, work: np.ndarray, depth: np.ndarray, hit: np.ndarray
-) -> None:
-    """Record the part wherever its front is the nearest thing yet."""
+) -> bool:
+    """Record the part wherever its front is the nearest thing yet, and say whether it is anywhere."""
     ax, ay, az = _triple(part, AXES), _triple(part, AXES + 3), _triple(part, AXES + 6)
     hx, hy, hz = _triple(part, HALF)
     # Scaled so that the part spans -1 to 1 on each axis; a capsule is scaled evenly, to unit radius.
@@ -65,7 +83,7 @@ def _trace(
     ox, oy, oz = part[EYE] * sx, part[EYE + 1] * sy, part[EYE + 2] * sz
     dx, dy, dz, enter, leave = work[0], work[1], work[2], work[3], work[4]
     for i in range(RAYS):
-        ray = rays[i], rays[RAYS + i], rays[2 * RAYS + i]
+        ray = _vector(rays, i)
         dx[i], dy[i], dz[i] = _dot(ax, ray) * sx, _dot(ay, ray) * sy, _dot(az, ray) * sz
     if part[KIND] == BOX:
         for i in range(RAYS):
@@ -81,56 +99,85 @@ def _trace(
         for i in range(RAYS):
             height = oy + _ball((ox, ZERO, oz), (dx[i], ZERO, dz[i]))[0] * dy[i]
             enter[i], leave[i] = _ball((ox, oy - min(max(height, -slide), slide), oz), (dx[i], dy[i], dz[i]))
+    anywhere = False
     for i in range(RAYS):
         nearer = (enter[i] > NEAR) & (enter[i] <= leave[i]) & (enter[i] < depth[i])
         depth[i] = enter[i] if nearer else depth[i]
         hit[i] = index if nearer else hit[i]
+        anywhere |= nearer
+    return anywhere
 
 
 @_inner
-def _normal(part: np.ndarray, point: Vector) -> Vector:
-    """The unit normal. Near an edge it leans over, as if the edge were rounded off."""
+def _orient(part: np.ndarray, index: int, points: np.ndarray, hit: np.ndarray, normals: np.ndarray) -> None:
+    """Find the unit normal wherever the part is seen. Near an edge it leans over, as if the edge were rounded off."""
     ax, ay, az = _triple(part, AXES), _triple(part, AXES + 3), _triple(part, AXES + 6)
+    ox, oy, oz = _triple(part, EYE)
     hx, hy, hz = _triple(part, HALF)
-    x, y, z = part[EYE] + _dot(ax, point), part[EYE + 1] + _dot(ay, point), part[EYE + 2] + _dot(az, point)
-    bevel = part[BEVEL]
-    if part[KIND] == BOX or part[KIND] == CAPSULE:
-        x, y, z = _beyond(x, hx - bevel), _beyond(y, hy - bevel), _beyond(z, hz - bevel)
-    elif part[KIND] == CYLINDER:
-        side = max(np.sqrt((x / hx) * (x / hx) + (z / hz) * (z / hz)) * hx - hx + bevel, ZERO)
-        x, z = x / (hx * hx), z / (hz * hz)
-        side /= np.sqrt(x * x + z * z + TINY)
-        x, y, z = x * side, _beyond(y, hy - bevel), z * side
-    else:
-        x, y, z = x / (hx * hx), y / (hy * hy), z / (hz * hz)
-    scale = ONE / np.sqrt(x * x + y * y + z * z + TINY)
-    local = x * scale, y * scale, z * scale
-    return _dot((ax[0], ay[0], az[0]), local), _dot((ax[1], ay[1], az[1]), local), _dot((ax[2], ay[2], az[2]), local)
+    bevel, tube = part[BEVEL], part[KIND] == CYLINDER
+    ball = part[KIND] == ELLIPSOID
+    wx, wy, wz = ONE / (hx * hx), ONE / (hy * hy), ONE / (hz * hz)
+    for i in range(RAYS):
+        point = _vector(points, i)
+        x, y, z = ox + _dot(ax, point), oy + _dot(ay, point), oz + _dot(az, point)
+        gx, gz = x * wx, z * wz
+        side = max((np.sqrt(x * gx + z * gz) - ONE) * hx + bevel, ZERO) / np.sqrt(gx * gx + gz * gz + TINY)
+        local = (
+            gx if ball else gx * side if tube else _beyond(x, hx - bevel),
+            y * wy if ball else _beyond(y, hy - bevel),
+            gz if ball else gz * side if tube else _beyond(z, hz - bevel),
+        )
+        scale, mine = ONE / np.sqrt(_dot(local, local) + TINY), hit[i] == index
+        old = _vector(normals, i)
+        normals[i] = _dot((ax[0], ay[0], az[0]), local) * scale if mine else old[0]
+        normals[RAYS + i] = _dot((ax[1], ay[1], az[1]), local) * scale if mine else old[1]
+        normals[2 * RAYS + i] = _dot((ax[2], ay[2], az[2]), local) * scale if mine else old[2]
 
 
 @_inner
-def _beyond(x: F, limit: F) -> F:
-    return x - min(max(x, -limit), limit)
+def _illuminate(points: np.ndarray, normals: np.ndarray, light: np.ndarray) -> None:
+    """Ambient light, three distant lamps and one at the eye. The six faces of an upright box all differ."""
+    for i in range(RAYS):
+        point, normal = _vector(points, i), _vector(normals, i)
+        key = max(_dot(normal, (F(0.42), F(0.84), F(0.34))), ZERO)
+        fill = max(_dot(normal, (F(-0.3), F(0.3), F(-0.9))), ZERO)
+        bounce = max(_dot(normal, (F(0.3), F(-0.95), ZERO)), ZERO)
+        facing = abs(_dot(normal, point)) / np.sqrt(_dot(point, point))
+        light[i] = F(0.56) + F(0.38) * key + F(0.13) * fill + F(0.2) * bounce + F(0.18) * facing
 
 
 @_inner
 def _joint(x: F, period: F, blur: F) -> tuple[F, F]:
-    """The number of the cell that holds x, and the share of a pixel `blur` wide that is covered by a cell's border."""
-    cell = np.floor(x / period)
-    gap = min(x - cell * period, (cell + ONE) * period - x)
-    return cell, min(max(ONE - gap / (F(0.005) + blur), ZERO) * F(0.012) / (F(0.005) + blur), ONE)
+    """The number of the cell that holds x, and how much of a pixel `blur` wide a border between cells covers."""
+    cell = np.floor(x * (ONE / period))
+    gap, sharpness = min(x - cell * period, (cell + ONE) * period - x), ONE / (F(0.005) + blur)
+    return cell, min(max(ONE - gap * sharpness, ZERO) * F(0.012) * sharpness, ONE)
 
 
 @_inner
-def _pattern(part: np.ndarray, x: F, y: F, z: F, normal: Vector, blur: F) -> F:
-    """The brightness of planks or tiles at a world point, so that the pattern runs on across neighbouring parts."""
-    u, v = (x, z) if abs(normal[1]) > F(0.7) else (z, y) if abs(normal[0]) > F(0.7) else (x, y)
-    planks = part[PATTERN] == PLANKS
-    row, along = _joint(v, F(0.16) if planks else F(0.4), blur)
-    column, across = _joint(u + row * F(0.53) if planks else u, F(1.4) if planks else F(0.4), blur)
-    grain = row * row * F(0.137) + row * F(0.618) + column * F(0.382)
-    grain -= np.floor(grain) + F(0.5)
-    return (ONE + grain * (F(0.14) if planks else F(0.05))) * (ONE - F(0.3) * max(along, across))
+def _pattern(
+    planks: bool,
+    index: int,
+    lens: np.ndarray,
+    points: np.ndarray,
+    normals: np.ndarray,
+    hit: np.ndarray,
+    light: np.ndarray,
+) -> None:
+    """Lay planks or tiles in world coordinates, so that they run on across neighbouring parts."""
+    width, length, stagger, mottle = (F(0.16), F(1.4), F(0.53), F(0.14)) if planks else (F(0.4), F(0.4), ZERO, F(0.05))
+    eye, pixel = _triple(lens, 9), np.sqrt(_dot(_triple(lens, 3), _triple(lens, 3)))
+    for i in range(RAYS):
+        point, normal = _vector(points, i), _vector(normals, i)
+        x, y, z = point[0] + eye[0], point[1] + eye[1], point[2] + eye[2]
+        u, v = z if abs(normal[0]) > F(0.7) else x, z if abs(normal[1]) > F(0.7) else y
+        distance = np.sqrt(_dot(point, point))
+        blur = pixel * distance * np.sqrt(distance / (abs(_dot(normal, point)) + F(0.01)))
+        row, along = _joint(v, width, blur)
+        column, across = _joint(u + row * stagger, length, blur)
+        grain = row * row * F(0.137) + row * F(0.618) + column * F(0.382)
+        tone = (ONE + (grain - np.floor(grain) - F(0.5)) * mottle) * (ONE - F(0.3) * max(along, across))
+        light[i] *= tone if hit[i] == index else ONE
 
 
 @_inner
@@ -141,39 +188,40 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
     rounding, strength = part[ROUNDING], part[SHADOW]
     hx, hy, hz = part[HALF] - rounding, part[HALF + 1] - rounding, part[HALF + 2] - rounding
     for i in range(RAYS):
-        probe = probes[i], probes[RAYS + i], probes[2 * RAYS + i]
+        probe = _vector(probes, i)
         gap = _beyond(ox + _dot(ax, probe), hx), _beyond(oy + _dot(ay, probe), hy), _beyond(oz + _dot(az, probe), hz)
         near = min(max(ONE - (np.sqrt(_dot(gap, gap)) - rounding) * (ONE / SHADOW_REACH), ZERO), ONE)
         shadow[i] = max(shadow[i], strength * near * near if hit[i] != index else ZERO)
 
 
-@njit(error_model="numpy", cache=True, no_cfunc_wrapper=True, _nrt=False)
+@njit(cache=True, **_OPTIONS)
 def draw_tiles(
     parts: np.ndarray,  # (N, 24), nearest first
     boxes: np.ndarray,  # (6, N): the low and high corners of the space in which each part darkens a probe
     in_rows: np.ndarray,  # (tile rows, N): the part may show in that row of tiles
     in_columns: np.ndarray,  # (tile columns, N)
-    lens: np.ndarray,  # (4, 3): the first pixel's ray, its change per column and per row, and the eye
-    vectors: np.ndarray,  # scratch (2, 3 * RAYS)
-    scratch: np.ndarray,  # (9, RAYS)
-    hits: np.ndarray,  # out (tile rows, tile columns, RAYS): the part seen, or -1
-    image: np.ndarray,  # out (height, width, 3), in whole tiles; pixels that see nothing are left alone
+    lens: np.ndarray,  # (12,): the first pixel's ray, its change per column and per row, and the eye
+    vectors: np.ndarray,  # scratch (3, 3 * RAYS), each row all x, then all y, then all z
+    scalars: np.ndarray,  # scratch (8, RAYS), of which `_trace` takes five
+    chosen: np.ndarray,  # scratch (N,)
+    hit: np.ndarray,  # scratch (RAYS,)
+    seen: np.ndarray,  # out (height, width), in whole tiles: the part in each pixel, or -1
+    image: np.ndarray,  # out (height, width, 3)
 ) -> None:
-    rays, probes = vectors[0], vectors[1]
-    depth, light, shadow, extent = scratch[5], scratch[6], scratch[7], scratch[8]
-    pixel = np.sqrt(_dot(_triple(lens[1], 0), _triple(lens[1], 0)))
+    rays, normals, points = vectors[0], vectors[1], vectors[2]
+    depth, light, shadow = scalars[5], scalars[6], scalars[7]
     for row in range(len(in_rows)):
         for column in range(len(in_columns)):
-            hit = hits[row, column]
+            top, left = row * TILE, column * TILE
             for axis in range(3):
-                first, across, down = lens[0, axis], lens[1, axis], lens[2, axis]
+                across, down = lens[3 + axis], lens[6 + axis]
+                first = lens[axis] + across * F(left) + down * F(top)
                 for i in range(RAYS):
-                    rays[axis * RAYS + i] = (
-                        first + across * F(column * TILE + i % TILE) + down * F(row * TILE + i // TILE)
-                    )
+                    rays[axis * RAYS + i] = first + across * F(np.int32(i % TILE)) + down * F(np.int32(i // TILE))
             for i in range(RAYS):
                 depth[i], hit[i], shadow[i] = FAR, -1, ZERO
 
+            count = 0
             for index in range(len(parts)):
                 if in_rows[row, index] & in_columns[column, index]:
                     nearest, uncovered = parts[index, NEAREST], False
@@ -181,47 +229,51 @@ def draw_tiles(
                         uncovered |= depth[i] > nearest
                     if not uncovered:
                         break
-                    _trace(parts[index], index, rays, scratch, depth, hit)
+                    chosen[count] = index
+                    count += _trace(parts[index], index, rays, scalars, depth, hit)
 
             for axis in range(3):
-                extent[axis], extent[3 + axis] = FAR, -FAR
-            for i in range(RAYS):
-                if hit[i] < 0:
-                    continue
-                part = parts[hit[i]]
-                ray = rays[i], rays[RAYS + i], rays[2 * RAYS + i]
-                point = ray[0] * depth[i], ray[1] * depth[i], ray[2] * depth[i]
-                normal = _normal(part, point)
-                facing = abs(_dot(normal, ray))
-                light[i] = _light(normal, facing / np.sqrt(_dot(ray, ray)))
-                if part[PATTERN] != PLAIN:
-                    blur = pixel * depth[i] / np.sqrt(facing + F(0.01))
-                    x, y, z = point[0] + lens[3, 0], point[1] + lens[3, 1], point[2] + lens[3, 2]
-                    light[i] *= _pattern(part, x, y, z, normal, blur)
-                for axis in range(3):
-                    probe = point[axis] + SHADOW_REACH * normal[axis]
-                    probes[axis * RAYS + i] = probe
-                    extent[axis], extent[3 + axis] = min(extent[axis], probe), max(extent[3 + axis], probe)
+                for i in range(RAYS):
+                    points[axis * RAYS + i] = rays[axis * RAYS + i] * depth[i]
+            for k in range(count):
+                _orient(parts[chosen[k]], chosen[k], points, hit, normals)
+            _illuminate(points, normals, light)
+            for k in range(count):
+                pattern = parts[chosen[k], PATTERN]
+                if pattern != PLAIN:
+                    _pattern(pattern == PLANKS, chosen[k], lens, points, normals, hit, light)
 
+            for i in range(3 * RAYS):
+                points[i] += SHADOW_REACH * normals[i]
+            low, high = _bounds(points, hit)
             for index in range(len(parts)):
-                near = True
-                for axis in range(3):
-                    near &= (boxes[axis, index] < extent[3 + axis]) & (boxes[3 + axis, index] > extent[axis])
-                if near:
-                    _shade(parts[index], index, probes, hit, shadow)
+                inside = (boxes[0, index] < high[0]) & (boxes[1, index] < high[1]) & (boxes[2, index] < high[2])
+                chosen[index] = (
+                    inside & (boxes[3, index] > low[0]) & (boxes[4, index] > low[1]) & (boxes[5, index] > low[2])
+                )
+            for index in range(len(parts)):
+                if chosen[index]:
+                    _shade(parts[index], index, points, hit, shadow)
+
+            for i in range(RAYS):  # floors take the full shadow, and walls half
+                light[i] *= ONE - shadow[i] * F(0.5) * (ONE + abs(normals[RAYS + i]))
 
             for i in range(RAYS):
-                if hit[i] >= 0:
-                    brightness = light[i] * (ONE - shadow[i])
-                    for channel in range(3):
-                        value = min(parts[hit[i], COLOR + channel] * brightness, F(255))
-                        image[row * TILE + i // TILE, column * TILE + i % TILE, channel] = np.uint8(value)
+                y, x, index, brightness = top + i // TILE, left + i % TILE, hit[i], light[i]
+                seen[y, x] = index
+                for channel in range(3):
+                    value = SKY[channel] if index < 0 else parts[index, COLOR + channel] * brightness
+                    image[y, x, channel] = np.uint8(min(value, F(255)))
 
 
 @_inner
-def _light(normal: Vector, facing: F) -> F:
-    """Ambient light, three distant lamps and one at the eye. The six faces of an upright box all differ."""
-    key = max(_dot(normal, (F(0.42), F(0.84), F(0.34))), ZERO)
-    fill = max(_dot(normal, (F(-0.3), F(0.3), F(-0.9))), ZERO)
-    bounce = max(_dot(normal, (F(0.3), F(-0.95), ZERO)), ZERO)
-    return F(0.5) + F(0.42) * key + F(0.13) * fill + F(0.2) * bounce + F(0.18) * facing
+def _bounds(points: np.ndarray, hit: np.ndarray) -> tuple[Vector, Vector]:
+    low, high = (FAR, FAR, FAR), (-FAR, -FAR, -FAR)
+    for i in range(RAYS):
+        if hit[i] >= 0:
+            x, y, z = _vector(points, i)
+            low, high = (
+                (min(low[0], x), min(low[1], y), min(low[2], z)),
+                (max(high[0], x), max(high[1], y), max(high[2], z)),
+            )
+    return low, high

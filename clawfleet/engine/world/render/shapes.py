@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.scene import Part
 
 BOX, CYLINDER, ELLIPSOID, CAPSULE = range(4)
@@ -34,7 +34,7 @@ class Shapes:
             color=np.reshape([part.color for part in parts], (-1, 3)),
             half=np.reshape([part.size for part in parts], (-1, 3)) / 2,
             center=np.reshape([part.center for part in parts], (-1, 3)),
-            axes=Rotation.from_rotvec(np.reshape([part.rotation for part in parts], (-1, 3))).as_matrix(),
+            axes=quat.to_matrix(quat.from_rotvec(np.reshape([part.rotation for part in parts], (-1, 3)))),
         )
 
     def placed(self, positions: np.ndarray, rotations: np.ndarray) -> "Shapes":
