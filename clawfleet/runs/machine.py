@@ -4,6 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import psutil
 from clawfleet import __version__
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _LIBRARIES = ("torch", "numpy", "scipy", "pybullet", "numba", "pillow", "ray")
 
 
@@ -24,7 +26,10 @@ def usable_cpus() -> int:
 
 def free_memory() -> int:
     ours = psutil.Process()
-    used = sum(process.memory_info().rss for process in [ours, *ours.children(recursive=True)] if process.is_running())
+    used = 0
+    for process in [ours, *ours.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            used += process.memory_info().rss
     return min([psutil.virtual_memory().available, *(int(limit) - used for (limit,) in _limits("memory.max"))])
 
 
@@ -41,7 +46,7 @@ def environment() -> dict[str, Any]:
 
 def _limits(name: str) -> Iterator[list[str]]:
     """The words of a cgroup v2 file, wherever this process's group or one above it sets a limit."""
-    for line in _lines(Path("/proc/self/cgroup")):
+    for line in _lines(_MEMBERSHIP):
         if line.startswith("0::/"):
             group = Path(line.removeprefix("0::/"))
             for level in (group, *group.parents):

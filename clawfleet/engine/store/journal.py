@@ -52,7 +52,10 @@ def decode(data: bytes) -> tuple[Log | None, int]:
     log, end = None, 0
     while member := _member(data, end):
         line, end = member
-        record = _record(json.loads(line))
+        try:
+            record = _record(json.loads(line))
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError(f"what ends at byte {end} is not a record") from None
         if log is None and isinstance(record, Start):
             log = Log(record)
         elif log and not log.finished and isinstance(record, Call) and record.step == len(log.steps):

@@ -1,0 +1,100 @@
+"""Whole runs through real Ray."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import clawfleet
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.runs import driver
+from tests.runs.support import CLI, cli, logs_in, model_file, results_in, wait_until
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def is_loopback(address):
+    ip = ipaddress.ip_address(address.ip)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path):
+    environment, children = dict(os.environ), psutil.Process().children()
+    with MockServer(MockSettings()) as server:
+        model = model_file(tmp_path, server.base_url)
+        config = clawfleet.RunConfig(output=tmp_path / "ray", episodes="builtin:32", max_steps=3, model_config=model)
+        serial = clawfleet.run(replace(config, output=tmp_path / "serial", serial=True))
+        # Replies depend on every pixel of the image, and now come back out of order and among faults.
+        server.settings = MockSettings(latency_s=0.2, latency_sigma=1.0, faults={"server_error": 0.1, "drop": 0.05})
+        fleet = clawfleet.run(replace(config, concurrency=32))
+    assert serial.complete and fleet.complete and fleet.health["faults_retried"] > 0
+    assert results_in(fleet.output) == results_in(serial.output)
+    assert serial.motion["mean_batch_size"] == 1 < fleet.motion["mean_batch_size"]
+    assert os.environ == environment and alive(psutil.Process().children(recursive=True)) == children
+
+
+def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "free_memory", lambda: 0)
+    with MockServer(MockSettings(latency_s=0.05)) as server:
+        flags = {**undisturbed.flags, "serial": False, "concurrency": 2}
+        clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
+    assert server.peak_in_flight == 1 and results_in(tmp_path) == undisturbed.files
+
+
+@contextmanager
+def command_in_mid_run(tmp_path, server, *, answers):
+    """The twin of the undisturbed run, held up after some answers; gives its process, family and command line."""
+    server.script(*["ok"] * answers, "hang", "hang")
+    command = ["run", "--episodes", "builtin:2", "--max-steps", "3", "--output", tmp_path / "run"]
+    command += ["--model-config", model_file(tmp_path, server.base_url, timeout_s=5)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*CLI, *map(str, command)], start_new_session=True, **pipes) as process:
+        try:
+            wait_until(lambda: server.counts["hang"] == 2 or process.poll() is not None)
+            yield process, psutil.Process(process.pid).children(recursive=True), command
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(undisturbed, tmp_path, stop):
+    with MockServer(MockSettings()) as server:
+        with command_in_mid_run(tmp_path, server, answers=4) as (process, family, command):
+            sockets = [s for p in [psutil.Process(process.pid), *family] for s in p.net_connections()]
+            assert sum(s.status == psutil.CONN_LISTEN for s in sockets) >= 5
+            assert all(is_loopback(end) for s in sockets for end in (s.laddr, s.raddr) if end)
+            # The one that would look for a cloud's metadata service.
+            assert not any("dashboard.py" in " ".join(member.cmdline()) for member in family)
+            # Ctrl-C reaches the terminal's whole group.
+            os.killpg(process.pid, stop) if stop == signal.SIGINT else process.send_signal(stop)
+            _, errors = process.communicate()
+            wait_until(lambda: not alive(family), seconds=60)
+        if stop != signal.SIGKILL:
+            assert process.returncode == 130 and "--resume" in errors and "Traceback" not in errors
+            assert json.loads((tmp_path / "run" / "run.json").read_bytes())["status"] == "interrupted"
+        assert sum(len(log.calls) for log in logs_in(tmp_path / "run")) == 4
+        resumed = cli(*command, "--resume", *(["--concurrency", "1"] if stop == signal.SIGKILL else ["--serial"]))
+    assert resumed.returncode == 0, resumed.stderr
+    assert results_in(tmp_path / "run") == undisturbed.files
+    assert server.counts["replies"] == undisturbed.counts["replies"]
+
+
+@pytest.mark.parametrize(("actor", "name"), [("SimulatorActor", "simulator"), ("Host", "episode host")])
+def test_a_dead_actor_ends_the_run_with_its_cause_and_no_summary(tmp_path, actor, name):
+    with MockServer(MockSettings()) as server, command_in_mid_run(tmp_path, server, answers=0) as (process, family, _):
+        next(member for member in family if member.cmdline()[0].startswith(f"ray::{actor}")).kill()
+        _, errors = process.communicate()
+    assert process.returncode == 1 and f"error: the {name} died" in errors and not alive(family)
+    assert not (tmp_path / "run" / "metrics_summary.json").exists()

@@ -1,0 +1,50 @@
+"""The server's own logic, on the bundled model, without Ray around it."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from clawfleet.actors.motion_server import MotionServer
+from clawfleet.engine.agent import actions
+from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.ports import ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.tasks.split import builtin_episodes
+
+
+@pytest.fixture
+async def server():
+    server = MotionServer(max_batch=4)
+    await server.load(MotionSetup(manifest=load_manifest(BUNDLED), precision="float32", device="cpu", threads=1))
+    return server
+
+
+@pytest.fixture
+async def requests(server):
+    state, _ = await server.begin(builtin_episodes()[0])
+    moves = [actions.walk("fast"), actions.turn(30), actions.sit(0.4)] * 2
+    return [ChunkRequest(seed=0, episode_key=str(i), step=0, action=a, state=state) for i, a in enumerate(moves)]
+
+
+async def test_a_lone_call_goes_at_once_and_waiting_ones_go_together_with_the_same_bits(server, requests):
+    alone = [await server.generate(request) for request in requests]
+    together = await asyncio.gather(*map(server.generate, requests))
+    assert [chunk.batch_size for chunk in alone] == [1] * 6
+    assert sorted(chunk.batch_size for chunk in together) == [2, 2, 4, 4, 4, 4]
+    for one, other in zip(alone, together, strict=True):
+        np.testing.assert_array_equal(one.xb_world_75, other.xb_world_75)
+
+
+async def test_a_nan_a_bad_skill_and_a_cancelled_call_harm_no_other_row(server, requests):
+    good = requests[0]
+    expected = await server.generate(good)
+    poisoned = replace(good, state=replace(good.state, history=good.state.history * np.nan))
+    unknown = replace(good, action=replace(good.action, skill="fly"))
+    tasks = [asyncio.create_task(server.generate(request)) for request in (poisoned, good, unknown, good)]
+    await asyncio.sleep(0)
+    tasks[1].cancel()
+    nan, _, refused, chunk = await asyncio.gather(*tasks, return_exceptions=True)
+    assert isinstance(nan, EpisodeError) and "not finite" in str(nan)
+    assert isinstance(refused, EpisodeError) and "fly" in str(refused)
+    np.testing.assert_array_equal(chunk.xb_world_75, expected.xb_world_75)

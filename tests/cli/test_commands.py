@@ -1,0 +1,111 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from clawfleet.cli import main
+from clawfleet.cli.progress import describe
+from clawfleet.engine.motion.manifest import BUNDLED
+from clawfleet.runs import launch
+from clawfleet.runs.progress import Progress, RunProgress
+from tests.runs.support import CLI, cli, model_file
+
+
+def invoke(*args):
+    return CliRunner().invoke(main.app, list(map(str, args)), catch_exceptions=False)
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", *CLI[1:], "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "serve-mock" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "ray", "numpy", "aiohttp", "pybullet"}
+
+
+def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_path):
+    done = cli("demo", "--episodes", "builtin:1", "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    oracle, planner = (line for line in done.stdout.split("Body and scene")[0].splitlines()[4:] if line)
+    assert [cell.strip() for cell in oracle.split("|")[1:6]] == ["oracle", "1", "100.0", "100.0", "100.0"]
+    assert "(simulated)" in planner and done.stdout.count("Not comparable with the paper") == 2
+    assert "0/1 episodes" in done.stderr
+    assert invoke("metrics", tmp_path).stdout == done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--model-config {tmp}/none.json", "model config {tmp}/none.json: No such file"),
+        ("--model-config {tmp}/broken.json", "model config {tmp}/broken.json: not valid JSON at line 1"),
+        ("--model-config {tmp}", "Is a directory"),
+        ("--agent oracle --episodes {tmp}/none.json", "episode list {tmp}/none.json: No such file"),
+        ("--agent oracle --episodes {tmp}/broken.json", "episode list {tmp}/broken.json: not valid JSON"),
+        ("--agent oracle --weights {tmp}/none.json", "weight manifest {tmp}/none.json: No such file"),
+        ("--agent oracle --weights {tmp}/cut/manifest.json", "weight file {tmp}/cut/skills/sit.pt: has 3 bytes"),
+        ("--agent oracle --output {tmp}/broken.json", "output {tmp}/broken.json: is a file"),
+        ("", "--model-config: missing"),
+        ("--agent oracle --model-config x", "asks no model"),
+        ("--agent orcale", "--agent: expected planner or oracle or random, found 'orcale'"),
+        ("--agent oracle --concurrency 0", "--concurrency: expected a whole number from 1"),
+        ("--agent oracle --concurrency 4 --serial", "one episode at a time"),
+        ("--agent oracle --max-steps 0", "--max-steps: expected"),
+        ("--agent oracle --device cuda:99", "CUDA devices"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2_before_anything_starts(tmp_path, monkeypatch, capsys, flags, cause):
+    (tmp_path / "broken.json").write_text('{"a": ')
+    shutil.copytree(BUNDLED.parent, tmp_path / "cut")
+    (tmp_path / "cut" / "skills" / "sit.pt").write_text("cut")
+    arguments = ["run", "--episodes", "builtin:1", "--output", f"{tmp_path}/out", *flags.format(tmp=tmp_path).split()]
+    monkeypatch.setattr(sys, "argv", ["clawfleet", *arguments])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launch, "local_ray", lambda: pytest.fail("Ray was started"))
+    with pytest.raises(SystemExit) as stopped:
+        main.main()
+    out, errors = capsys.readouterr()
+    assert (stopped.value.code, out, errors.count("\n")) == (2, "", 1)
+    assert cause.format(tmp=tmp_path) in errors and not (tmp_path / "out").exists()
+
+
+def test_serve_mock_serves_a_run_and_a_wrong_key_is_exit_1_with_no_table(tmp_path):
+    serve = [*CLI, "serve-mock", "--port", "0", "--latency", "0", "--require-key", "right"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().strip()
+            run = ["run", "--episodes", "builtin:1", "--max-steps", 1, "--serial", "--output", tmp_path / "run"]
+            refused = invoke(*run, "--model-config", model_file(tmp_path, url, api_key="wrong"))
+            mended = invoke(*run, "--resume", "--json", "--model-config", model_file(tmp_path, url, api_key="right"))
+        finally:
+            server.terminate()
+    assert refused.exit_code == 1 and "401" in refused.stderr and "FindSR" not in refused.stdout
+    assert mended.exit_code == server.returncode == 0
+    printed = json.loads(mended.stdout)
+    assert printed["counts"]["episodes"] == 1 and printed["run"]["complete"] and printed["run"]["simulated"]
+
+
+def test_a_partial_result_says_so_and_a_models_name_stays_text(undisturbed, tmp_path):
+    shutil.copytree(undisturbed.output, tmp_path, dirs_exist_ok=True)
+    lost = min(tmp_path.glob("journal/*"))
+    key = lost.name.removesuffix(".jsonl.gz")
+    lost.unlink()
+    shutil.rmtree(tmp_path / key)
+    manifest = json.loads((tmp_path / "run.json").read_bytes())
+    manifest["settings"]["model"]["model"] = "a|<b>\x1b"
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    done = invoke("metrics", tmp_path)
+    assert done.exit_code == 1 and r"| a\|\<b\>  (simulated, partial) |" in done.stdout
+    assert "1 of 2 episodes" in done.stdout and f"Not scored: {key}" in done.stdout
+
+
+def test_progress_shows_scores_rate_waits_and_time_left():
+    scores = {"find_sr": 50.0, "nav_sr_20cm": 25.0, "interact_sr": None}
+    run = RunProgress(name="m", simulated=True, done=4, planned=9, success_percent=scores)
+    progress = Progress(runs=[run], starting=False, steps_per_s=7.0, waiting={"model": 4, "world": 1}, seconds_left=75)
+    assert describe(progress) == [
+        "m (simulated): 4/9 episodes, so far Find 50% Nav 25%",
+        "7.0 steps/s; waiting on model 4, world 1; about 0:01:15 left",
+    ]

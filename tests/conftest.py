@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+import pytest
+
+import clawfleet
+from clawfleet.bench.mock import MockServer, MockSettings
+from tests.runs.support import model_file, results_in
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """A small serial run that met no fault, for disturbed twins to be compared with. Do not change its folder."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    flags = {"episodes": "builtin:2", "max_steps": 3, "serial": True}
+    with MockServer(MockSettings()) as server:
+        config = clawfleet.RunConfig(output=folder / "run", model_config=model_file(folder, server.base_url), **flags)
+        result = clawfleet.run(config)
+    assert result.complete, result.cause
+    return SimpleNamespace(
+        flags=flags, output=result.output, result=result, files=results_in(result.output), counts=server.counts
+    )

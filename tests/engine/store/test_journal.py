@@ -1,0 +1,96 @@
+import gzip
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clawfleet.engine.records import Call
+from clawfleet.engine.store import journal
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.errors import InputError
+from tests.runs.support import record_ends
+
+TEXT = st.text(st.characters(exclude_categories=()))  # lone surrogates too
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["png", "dtype", "base64", "a"]), inner),
+    max_leaves=8,
+)
+
+
+@pytest.fixture(scope="module")
+def data(undisturbed):
+    return min(undisturbed.output.glob("journal/*")).read_bytes()
+
+
+def test_decoding_and_encoding_give_back_every_byte(data):
+    log, end = journal.decode(data)
+    records = sorted([*log.calls, *log.steps], key=lambda record: record.step)
+    assert end == len(data) and log.finished
+    assert b"".join(map(journal.encode, [log.start, *records])) == data
+
+
+def test_it_is_ordinary_gzipped_json_lines(data):
+    rows = [json.loads(line) for line in gzip.decompress(data).splitlines()]
+    assert [row["record"] for row in rows[:2]] == ["start", "call"] and rows[-1]["record"] == "step"
+    assert {row["version"] for row in rows} == {1}
+
+
+def test_a_record_cut_at_any_byte_is_dropped_and_the_rest_is_kept(data):
+    start, call = record_ends(data)[:2]
+    for cut in range(start, call):
+        log, end = journal.decode(data[:cut])
+        assert (end, log.calls) == (start, [])
+    assert journal.decode(data[: start - 1]) == (None, 0)
+
+
+def test_recovery_cuts_the_zeros_that_a_power_cut_leaves(data, tmp_path):
+    path, ends = tmp_path / "j", record_ends(data)
+    path.write_bytes(data[: ends[1] + 40] + bytes(4096))
+    assert len(journal.recover(path)[0].calls) == 1
+    journal.append(path, data[ends[1] :])
+    assert path.read_bytes() == data
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.data())
+def test_damage_before_the_last_record_is_never_taken_for_a_torn_end(data, draw):
+    at = draw.draw(st.integers(0, journal.decode(data[:-1])[1] - 1))
+    damaged = bytearray(data)
+    damaged[at] ^= 0xFF
+    try:
+        log, end = journal.decode(bytes(damaged))
+    except ValueError as error:
+        assert "damaged" in str(error)
+    else:  # a header byte that means nothing
+        assert log.finished and end == len(data) and gzip.decompress(damaged) == gzip.decompress(data)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(text=TEXT, value=ANY_JSON)
+def test_whatever_a_model_says_comes_back_as_it_was(data, text, value):
+    log = journal.decode(data)[0]
+    reply = Reply(text=text, usage={"x": value})
+    call = Call(step=0, stage="planner", attempt=0, prompt_chars=1, prompt_sha256="", reply=reply)
+    step = replace(log.steps[0], decision=replace(log.steps[0].decision, visible_state=value))
+    back = journal.decode(b"".join(map(journal.encode, [log.start, call, step])))[0]
+    said = [back.calls[0].reply.text, back.calls[0].reply.usage["x"], back.steps[0].decision.visible_state]
+    assert json.dumps(said) == json.dumps([text, value, value])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: data + data, "out of order"),
+        (lambda data: gzip.compress(b'{"version": 2, "record": "start"}\n'), "newer clawfleet"),
+        (lambda data: gzip.compress(b'{"version": 1, "record": "start"}\n'), "not a record"),
+    ],
+)
+def test_a_bad_journal_is_refused_by_name_and_left_alone(data, tmp_path, spoil, cause):
+    path = tmp_path / "j"
+    path.write_bytes(spoil(data))
+    with pytest.raises(InputError, match=f"journal {path}: .*{cause}"):
+        journal.recover(path)
+    assert path.stat().st_size == len(spoil(data))

@@ -1,0 +1,55 @@
+"""Model configs, command lines, and ways to compare and damage a run's folder."""
+
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+from clawfleet.engine.store import journal
+
+CLI = [sys.executable, "-m", "clawfleet"]
+
+
+def model_file(folder, base_url, **keys):
+    path = folder / "model.json"
+    model = {"backend": "openai_compatible", "model": "m", "base_url": base_url, "api_key": "EMPTY"}
+    path.write_text(json.dumps({**model, "max_tokens": 1200, "temperature": 0, "response_format": None, **keys}))
+    return path
+
+
+def cli(*args):
+    return subprocess.run([*CLI, *map(str, args)], capture_output=True, text=True)
+
+
+def results_in(output):
+    """Every bit of every result. Only the health files are left out, since they hold timings."""
+    found = {}
+    for path in sorted([*output.glob("*/rollout_00/*"), *output.glob("metrics_summary.json")]):
+        name = str(path.relative_to(output))
+        if path.suffix == ".npz":
+            with np.load(path) as arrays:
+                found |= {f"{name}:{key}": (value.shape, value.tobytes()) for key, value in arrays.items()}
+        elif path.name != "health.json":
+            found[name] = path.read_bytes()
+    return found
+
+
+def logs_in(output):
+    return [log for path in sorted(output.glob("journal/*")) if (log := journal.read(path)[0])]
+
+
+def record_ends(data):
+    """The offset just past each record of a journal."""
+    ends = [len(data)]
+    while end := journal.decode(data[: ends[0] - 1])[1]:
+        ends.insert(0, end)
+    return ends
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)

@@ -1,0 +1,51 @@
+import asyncio
+
+import pytest
+
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.runs.gate import RunGate
+
+
+async def throttled_gate():
+    """One request may be in flight, and one is."""
+    gate = RunGate(60)
+    await gate.acquire()
+    gate.settle(Fault("throttled", "slow down", wait_s=0.01))
+    await gate.acquire()
+    return gate
+
+
+async def queue_up(gate, count):
+    tasks = [asyncio.create_task(gate.acquire()) for _ in range(count)]
+    await asyncio.sleep(0)
+    return tasks
+
+
+async def test_permits_go_in_order_and_skip_the_cancelled():
+    gate = await throttled_gate()
+    cancelled, second, third = await queue_up(gate, 3)
+    cancelled.cancel()
+    gate.settle(None)
+    await second
+    assert not third.done() and gate.held == 1
+    gate.settle(Reply(text=""))
+    await third
+
+
+@pytest.mark.parametrize("kind", ["auth", "quota", "config"])
+async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
+    gate = await throttled_gate()
+    (waiting,) = await queue_up(gate, 1)
+    gate.settle(Fault(kind, "the cause"))
+    for permit in (waiting, gate.acquire()):
+        with pytest.raises(Fault, match="the cause") as caught:
+            await permit
+        assert caught.value.kind == "stopped"
+
+
+async def test_one_unservable_request_stops_nobody_else():
+    gate = await throttled_gate()
+    gate.settle(Fault("request", "too long"))
+    await gate.acquire()
+    assert gate.stopped is None

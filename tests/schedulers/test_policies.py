@@ -1,0 +1,130 @@
+import math
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clawfleet.schedulers.batching import Batcher
+from clawfleet.schedulers.placement import Placement
+from clawfleet.schedulers.rate import RatePolicy
+from clawfleet.schedulers.sizing import episodes_that_fit, size_fleet
+
+seeded = settings(derandomize=True, deadline=None)
+
+
+@seeded
+@given(st.integers(1, 6), st.lists(st.lists(st.sampled_from(["walk"] * 4 + ["turn", "sit"]), max_size=10), max_size=20))
+def test_a_batch_is_as_full_as_it_can_be_and_holds_the_oldest_call(size, arrivals):
+    batcher, waiting, count = Batcher(size), [], 0
+    for skills in arrivals:
+        for skill in skills:
+            batcher.add(skill, count)
+            waiting.append(count)
+            count += 1
+        batch = batcher.take()
+        assert len(set(batch)) == len(batch) == min(size, len(waiting))
+        assert set(waiting[:1]) <= set(batch) <= set(waiting)
+        waiting = [call for call in waiting if call not in batch]
+        assert len(batcher) == len(waiting)
+
+
+def test_an_overfull_queue_is_served_in_batches_of_few_skills():
+    batcher = Batcher(3)
+    for skill in ["walk", "turn"] * 3:
+        batcher.add(skill, skill)
+    assert [batcher.take(), batcher.take(), batcher.take()] == [["walk"] * 3, ["turn"] * 3, []]
+
+
+@seeded
+@given(st.integers(1, 5), st.lists(st.sampled_from("abc") | st.integers(0, 50), max_size=60))
+def test_placement_never_piles_onto_a_busy_simulator(simulators, events):
+    placement, live = Placement(simulators), []
+    for event in events:
+        if isinstance(event, str):
+            loads = placement.loads
+            chosen = placement.place(event)
+            assert loads[chosen] <= (min(loads) + 1 if min(loads) else 0)
+            live.append((chosen, event))
+        elif live:
+            placement.release(*live.pop(event % len(live)))
+        assert placement.loads == [sum(at == index for at, _ in live) for index in range(simulators)]
+
+
+def test_placement_keeps_a_scene_together_until_its_queue_grows():
+    placement = Placement(2)
+    assert [placement.place(scene) for scene in "abbbb"] == [0, 1, 1, 1, 0]
+
+
+def policy_with(in_flight):
+    clock = SimpleNamespace(now=0.0)
+    policy = RatePolicy(60, lambda: clock.now)
+    for _ in range(in_flight):
+        policy.sent()
+    return policy, clock
+
+
+def test_a_burst_of_throttling_cuts_once_waits_and_grows_back():
+    policy, clock = policy_with(16)
+    for _ in range(6):
+        policy.failed(throttled=True, wait_s=5)
+    assert (policy.limit, policy.delay()) == (8, math.inf)
+    for _ in range(10):
+        policy.answered()
+    assert policy.limit > 9 and policy.delay() == 5
+    clock.now = 5
+    assert policy.delay() == 0
+
+
+def test_transient_faults_cut_nothing():
+    policy, _ = policy_with(4)
+    policy.failed(throttled=False, wait_s=3)
+    assert (policy.limit, policy.delay()) == (math.inf, 0)
+
+
+def test_an_outage_is_timed_from_the_first_failure_since_an_answer():
+    policy, clock = policy_with(0)
+
+    def request_at(now, answered=False):
+        clock.now = now
+        policy.sent()
+        policy.answered() if answered else policy.failed(throttled=False, wait_s=None)
+        return policy.is_out
+
+    assert not any([request_at(0), request_at(59), request_at(70, answered=True), request_at(100), request_at(159)])
+    assert request_at(160)
+
+
+def test_two_failures_among_many_slow_requests_are_no_outage():
+    policy, clock = policy_with(30)
+    policy.failed(throttled=False, wait_s=None)
+    clock.now = 200
+    policy.failed(throttled=False, wait_s=None)
+    assert not policy.is_out
+
+
+@seeded
+@given(st.lists(st.sampled_from(["send", "answer", "throttle", "fail", "abandon"]), max_size=80))
+def test_with_nothing_in_flight_a_request_can_always_go_eventually(events):
+    policy, _ = policy_with(0)
+    for event in events:
+        if event == "send" and policy.delay() < math.inf:
+            policy.sent()
+        elif event in ("throttle", "fail") and policy.in_flight:
+            policy.failed(throttled=event == "throttle", wait_s=1)
+        elif event != "send" and policy.in_flight:
+            policy.answered() if event == "answer" else policy.abandoned()
+        assert policy.in_flight or policy.delay() < math.inf
+
+
+@seeded
+@given(st.integers(1, 256), st.integers(1, 1218), st.none() | st.integers(1, 2000), st.sampled_from([64, 512]))
+def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes, concurrency, width):
+    machine = {"cpus": cpus, "episodes": episodes, "width": width, "on_gpu": False}
+    sizes = size_fleet(concurrency=concurrency, **machine)
+    assert 1 <= sizes.simulators <= min(cpus, sizes.concurrency) and 1 <= sizes.hosts <= sizes.concurrency <= episodes
+    assert sizes.motion_threads == size_fleet(concurrency=1, **machine).motion_threads <= cpus
+
+
+def test_memory_caps_live_episodes_but_always_admits_one():
+    assert 10 < episodes_that_fit(1 << 30, 40 << 20) < 1024 / 40
+    assert episodes_that_fit(-5, 40 << 20) == 1
