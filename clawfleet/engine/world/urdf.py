@@ -57,7 +57,7 @@ def _link(link: Link) -> str:
     squares = (2 * INERTIA_MARGIN + (np.ptp(shapes.bounds(0), axis=0) if solid else np.zeros(3))) ** 2
     x, y, z = link.mass / 12 * (squares.sum() - squares)
     inertial = f'<mass value="{link.mass}"/><inertia ixx="{x}" iyy="{y}" izz="{z}" ixy="0" ixz="0" iyz="0"/>'
-    collisions = "".join(map(_collision, solid, shapes.axes))
+    collisions = "\n".join(map(_collision, solid, shapes.axes))  # Bullet cuts a line at 8 KB
     return f'<link name="{link.name}"><inertial>{inertial}</inertial>{collisions}</link>'
 
 
