@@ -1,0 +1,34 @@
+"""Chains of skill calls through a solver, placed in the world as an episode places them."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from clawfleet.engine.motion.calls import MotionCall, draw_noise
+from clawfleet.engine.motion.frames import advance, start, transform
+from clawfleet.engine.motion.manifest import COLUMNS, FUTURE
+
+Command = tuple[str, tuple[float, ...]]  # a skill and its condition
+
+
+class Solver(Protocol):
+    def solve(self, calls: Sequence[MotionCall]) -> np.ndarray: ...
+
+
+def roll_out(solver: Solver, seed: np.ndarray, scripts: Sequence[Sequence[Command]]) -> np.ndarray:
+    """World frames (scripts, 1 + 15 × chunks, 219) of equally long scripts; frame 0 is the seed's last."""
+    states = [start(seed, (0, 0, 0), 0)[0]] * len(scripts)
+    frames = np.empty((len(scripts), 1 + FUTURE * len(scripts[0]), COLUMNS))
+    frames[:, 0] = states[0].history[-1]
+    for step, commands in enumerate(zip(*scripts, strict=True)):
+        calls = [
+            MotionCall(skill, condition, states[i].history, draw_noise(0, str(i), step))
+            for i, (skill, condition) in enumerate(commands)
+        ]
+        for i, future in enumerate(solver.solve(calls)):
+            state = states[i]
+            placed = transform(future, state.rotation, state.translation + np.array([0, state.floor, 0]))
+            frames[i, 1 + FUTURE * step : 1 + FUTURE * (step + 1)] = placed
+            states[i], _ = advance(state, future)
+    return frames

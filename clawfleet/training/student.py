@@ -1,0 +1,72 @@
+"""The base and all its control branches as one trainable model, in coordinates that make a short training enough."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from clawfleet.engine.motion.conditions import PAPER_SKILLS
+from clawfleet.engine.motion.manifest import COLUMNS, HISTORY, Architecture
+from clawfleet.engine.motion.network import Control, MotionDiT
+
+_COMPONENTS = 20
+_INPUT_GAIN = 0.3
+_FREQUENCIES = 1  # amounts act smoothly, and the paper's five higher octaves only add ripple
+
+
+class Student(nn.Module):
+    """`export` folds the input projection and the output scaling into the network's own first and last layers."""
+
+    mean: Tensor
+    spread: Tensor
+    basis: Tensor
+
+    def __init__(self, architecture: Architecture, sample: Tensor, skills: tuple[str, ...]) -> None:
+        """`sample` is (N, 20, 219) chunks of every skill."""
+        super().__init__()
+        self.base = MotionDiT(architecture)
+        self.controls = nn.ModuleDict({s: Control(architecture, PAPER_SKILLS[s][0], _FREQUENCIES) for s in skills})
+        history = sample[:, :HISTORY].flatten(0, 1)
+        self.register_buffer("mean", history.mean(0))
+        self.register_buffer("spread", sample[:, HISTORY:].flatten(0, 1).std(0))
+        # The history and the unit noise share `in_fc`. Reading only the history's main components keeps most noise out.
+        variances, directions = torch.linalg.eigh(history.T.cov())
+        self.register_buffer("basis", directions[:, -_COMPONENTS:] * _INPUT_GAIN * variances[-_COMPONENTS:] ** -0.25)
+        self.base.in_fc = nn.Linear(_COMPONENTS, architecture.hidden_dim)
+        self.positions = nn.Parameter(self.base.pos_enc.pe[0, : sample.shape[1]].clone())
+        self.positions.data[:HISTORY] += 0.5 * torch.randn(architecture.hidden_dim)
+        # Open gates and live control branches: there is no pretrained base to protect.
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Linear) and "blocks" in name and "adaLN" in name:
+                layer.bias.data.view(6, -1)[2::3] = 0.5
+            elif isinstance(layer, nn.Linear) and "zero_linears" in name:
+                layer.weight.data = 0.3 * torch.eye(architecture.hidden_dim)
+
+    def forward(self, history: Tensor, noisy: Tensor, tau: Tensor, inputs: list[Tensor]) -> Tensor:
+        """As `MotionDiT.forward`, for equal runs of rows of each skill; `inputs` holds each run's encoder inputs."""
+        base, controls = self.base, self._controls().values()
+        time = base.t_embedder(tau)
+        z = base.in_fc((torch.cat([history, noisy], 1) - self.mean) @ self.basis) + self.positions
+        conditions = [control.encode(rows)[:, None] for control, rows in zip(controls, inputs, strict=True)]
+        for layer, block in enumerate(base.blocks):
+            runs = zip(controls, z.chunk(len(inputs)), conditions, strict=True)
+            z = block(z, time) + torch.cat(
+                [c.zero_linears[layer](c.ctrl_blocks[layer](x + e, time)) for c, x, e in runs]
+            )
+        return base.final_layer(z[:, HISTORY:], time) * self.spread + self.mean
+
+    @torch.no_grad()
+    def export(self) -> tuple[MotionDiT, dict[str, Control]]:
+        base = copy.deepcopy(self.base)
+        weight = base.in_fc.weight @ self.basis.T
+        bias = base.in_fc.bias - weight @ self.mean
+        base.in_fc = nn.Linear(COLUMNS, len(bias))
+        base.in_fc.load_state_dict({"weight": weight, "bias": bias})
+        base.pos_enc.pe = torch.cat([self.positions[None], self.base.pos_enc.pe[:, len(self.positions) :]], 1)
+        last = base.final_layer.linear
+        last.weight.mul_(self.spread[:, None])
+        last.bias.mul_(self.spread).add_(self.mean)
+        return base, self._controls()
+
+    def _controls(self) -> dict[str, Control]:
+        return {skill: control for skill, control in self.controls.items() if isinstance(control, Control)}
