@@ -103,12 +103,12 @@ class BulletPhysics:
         top = y + RAY_REACH
         hits: list[float] = []
         while True:
-            other, _, _, point, _ = self._client.rayTest((x, top, z), (x, y - RAY_REACH, z))[0]
+            other, _, fraction, point, _ = self._client.rayTest((x, top, z), (x, y - RAY_REACH, z))[0]
             if other < 0:
                 return tuple(hits)
-            if other != self._body:
+            if other != self._body and fraction > 0:  # a ray that starts inside a part may hit it there
                 hits.append(point[1])
-            top = min(top, point[1]) - 0.002  # a ray that starts inside a part does not hit it
+            top = min(top, point[1]) - 0.002
 
     def close(self) -> None:
         self._client.close()
