@@ -9,7 +9,7 @@ from clawfleet.engine.vlm.nesting import too_deep
 
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 _OPENING = re.compile(r'\{[ \t\r\n]*["}]')  # no other brace can start an object
-_SCAN_BUDGET = 1 << 24  # characters; each start that is tried may read the whole text
+_SCAN_BUDGET = 1 << 22  # characters; each start that is tried may read the whole text
 _DECODER = json.JSONDecoder()  # the protocol's dialect is Python's: NaN passes, the last duplicate key wins
 
 
