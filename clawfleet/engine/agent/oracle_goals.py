@@ -20,13 +20,12 @@ _AIM = 0.15  # plans come this near, which leaves room for error
 # The standing body from above, as discs: left, ahead, radius. The trunk, the arms, then the toes.
 _DISCS = np.array([(0, 0, 0.17), (0.22, 0, 0.08), (-0.22, 0, 0.08), (0.1, 0.14, 0.07), (-0.1, 0.14, 0.07)])
 _TURNS = np.array([0, *range(10, 181, 10), *range(-10, -180, -10)])
-_SIDE_STEPS = [actions.side_step(side * tenths / 20) for tenths in range(2, 11) for side in (1, -1)]
+_SIDE_STEPS = [actions.side_step(side * cm / 100) for cm in range(10, 51, 5) for side in (1, -1)]
 _MOVES = [walk(1), walk(2), walk(3), *_SIDE_STEPS]
 _SHIFTS = np.array([(0.0, 0.0), *map(shift, _MOVES)])
 
 _STAND_OFF = 0.2  # from the edge of a seat to the pelvis before it sits, which takes it 0.36 m back
 _PELVIS_DEPTH = 0.16  # from the pelvis joint down to the seat that holds it
-_PRESS = 0.04  # a sit aims this much lower, so that it ends in contact
 _PATIENCE = 8  # corrections, after which it sits where it is
 
 
@@ -45,10 +44,11 @@ class Touch:
 
     def finish(self, route: Route, pose: Pose, view: View) -> Action | None:
         """Stop, or the start of the cheapest turn and move that end near enough; None if there is none yet."""
-        if route.remaining(pose) > 1.0:
-            return None
-        if _gap(view.body_points, view.target_boxes) <= _TOUCH:
+        now = _gap(view.body_points, view.target_boxes)
+        if now <= _TOUCH:
             return actions.stop()
+        if route.remaining(pose) > (1.0 if now > 0.35 else 2.5):  # the field climbs steeply beside furniture
+            return None
         heading = pose.heading + np.radians(_TURNS)[:, None, None]
         x, z = placed(np.asarray(pose.x), np.asarray(pose.z), heading, *_SHIFTS.T[..., None])  # (turns, moves, 1)
         left, ahead = turned(view.body_points[:, 0] - pose.x, view.body_points[:, 2] - pose.z, -pose.heading)
@@ -60,7 +60,7 @@ class Touch:
         cost = steps + 30 * np.maximum(0.05 - room, 0) + 40 * np.maximum(gap - _AIM, 0) + gap
         cost[(gap > _TOUCH - 0.01) | (room < -0.08)] = np.inf
         turn, move = np.unravel_index(cost.argmin(), cost.shape)
-        if cost[turn, move] > (2.5 if route.remaining(pose) > 0.1 else 10):
+        if cost[turn, move] > (2.5 if route.remaining(pose) > 0.1 and now > 0.35 else 10):
             return None
         return actions.turn(float(_TURNS[turn])) if turn else _MOVES[move - 1]
 
@@ -100,7 +100,7 @@ class Sit:
                 return actions.step_back(-ahead / CARRY)
         self._sat = True
         floor = float(route.grid.floor[route.grid.node(place.x, place.z)])
-        return actions.sit(seat - floor + _PELVIS_DEPTH - _PRESS)
+        return actions.sit(seat - floor)  # lower than the pelvis can get, so that it ends pressed to the seat
 
     def _choose(self, route: Route, pose: Pose) -> tuple[Pose, float] | None:
         """The place most nearly in line, if the body is in front of one with a clear way to it."""

@@ -12,7 +12,7 @@ from clawfleet.engine.tasks.occupancy import CELL, OccupancyMap
 
 _COMFORT = 0.45  # with less clearance than this, a metre costs more
 _TIGHT = 0.2  # with less than this, the body does not fit
-_UNKNOWN = 1.3  # a step left to the field counts as more than one, for the turns that it hides
+_UNKNOWN = 1.5  # a step left to the field counts as more than one, for the turns that it hides
 _STAIR_MARGIN = 0.24  # walks end this far from a flight: the toes reach 0.19 m ahead
 
 # A leg is one opening move, or none, and then a straight walk of some strides.
@@ -69,8 +69,10 @@ class Route:
             barred |= stairs.rect.distance(x, z) < _STAIR_MARGIN
         extra = np.cumsum(_crowding(clearance) * STRIDE + 100 * barred, axis=1)
         extra += _crowding(self.grid.sample(self.clearance, *start)) * np.hypot(*_OPENING_SHIFT.T)[:, None]
-        metres = _UNKNOWN * (extra + self.grid.sample(self._field, x, z))
-        steps = _OPENING_STEPS + np.ceil(_STRIDES / 3) + metres / (3 * STRIDE)
+        left = self.grid.sample(self._field, x, z)
+        steps = _OPENING_STEPS + np.ceil(_STRIDES / 3) + _UNKNOWN * (extra + left) / (3 * STRIDE)
+        # A leg that stops short of the goal ends in a turn, and one that gains nothing only puts off two.
+        steps += np.minimum(left / 0.5, 1) + 2 * (left > self.remaining(pose) - 0.1)
         opening, last = np.unravel_index(steps.argmin(), steps.shape)
         return _OPENINGS[opening] or walk(int(_STRIDES[last]))
 
@@ -87,8 +89,8 @@ class Route:
         at_foot = pose.x < stairs.rect.x0 and level < 0.1
         if at_top if up else at_foot:
             return walk(3) if abs(degrees) < 45 else None
-        if abs(degrees) > 12:
+        if abs(degrees) > 7:
             return actions.turn(degrees)
-        if up and stairs.rect.x0 - pose.x > 0.36:
+        if up and stairs.rect.x0 - pose.x > 0.45:
             return walk(1)
         return actions.climb_up() if up else actions.climb_down()
