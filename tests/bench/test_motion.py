@@ -17,13 +17,12 @@ TINY = Architecture(hidden_dim=16, num_layers=1, num_heads=2, nfe_steps=1)
 
 # Runs the module as `python -m` does, where only torch, what torch requires, and numpy can be imported.
 ONLY_TORCH_AND_NUMPY = """
-import importlib.metadata, re, runpy, sys
-def normal(name): return re.match(r"[\\w.-]+", name)[0].lower().replace("_", "-")
-allowed = {"clawfleet", "torch", "numpy", "mpmath", "markupsafe", *map(normal, importlib.metadata.requires("torch"))}
-for module, owners in importlib.metadata.packages_distributions().items():
-    if module not in sys.modules and not allowed & set(map(normal, owners)):
-        sys.modules[module] = None
-assert sys.modules["scipy"] is None and sys.modules["pydantic"] is None
+import pkgutil, runpy, site, sys
+allowed = "clawfleet numpy torch torchgen functorch filelock fsspec jinja2 markupsafe mpmath networkx setuptools sympy"
+for module in pkgutil.iter_modules(site.getsitepackages()):
+    if module.name not in [*allowed.split(), "typing_extensions", *sys.modules]:
+        sys.modules[module.name] = None
+assert sys.modules["scipy"] is None
 runpy.run_module("clawfleet.bench.motion", run_name="__main__")
 """
 

@@ -80,21 +80,24 @@ def test_the_number_of_threads_changes_no_bit(random_weights, size):
 
 
 @pytest.mark.parametrize(
-    ("size", "path", "tolerance"),
-    [
-        ("bundled", "float32", 1e-5),
-        ("ragged", "float32", 1e-5),
-        ("paper", "float32", 1e-5),
-        ("paper", "float32-unpacked", 1e-5),
-        ("bundled", "bfloat16-widened", 3e-2),
-        ("paper", "bfloat16-packed", 3e-2),
-    ],
+    ("size", "path"),
+    [("bundled", "float32"), ("ragged", "float32"), ("paper", "float32"), ("paper", "float32-unpacked")],
 )
-def test_every_kernel_path_agrees_with_the_plain_solver(random_weights, solver_for, size, path, tolerance):
+def test_float32_agrees_with_the_plain_solver(random_weights, solver_for, size, path):
     weights = random_weights(size)
-    error = np.abs(solver_for(weights, path).solve(mixed_calls(8)) - plain_futures(weights)).max()
-    assert error < tolerance
-    assert (error > 1e-4) == path.startswith("bfloat16")
+    found = solver_for(weights, path).solve(mixed_calls(8))
+    np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=1e-5)
+
+
+# A midpoint solve on predicted frames ends at 2·x̂₂ − x̂₁, which magnifies their independent errors by √5.
+@pytest.mark.parametrize(
+    ("size", "path", "gain"), [("bundled", "bfloat16-widened", 5**0.5), ("paper", "bfloat16-packed", 1)]
+)
+def test_bfloat16_is_within_its_own_resolution_of_the_plain_solver(random_weights, solver_for, size, path, gain):
+    weights = random_weights(size)
+    expected = np.array(plain_futures(weights))
+    errors = (solver_for(weights, path).solve(mixed_calls(8)) - expected).std(axis=(1, 2)) / expected.std()
+    assert errors.min() > 1e-4 and errors.max() < gain * torch.finfo(torch.bfloat16).eps
 
 
 def test_skills_with_different_step_counts_share_a_batch(random_weights):
