@@ -81,6 +81,7 @@ def test_serve_mock_serves_a_run_and_a_wrong_key_is_exit_1_with_no_table(tmp_pat
             mended = invoke(*run, "--resume", "--json", "--model-config", model_file(tmp_path, url, api_key="right"))
         finally:
             server.terminate()
+            server.communicate()
     assert refused.exit_code == 1 and "401" in refused.stderr and "FindSR" not in refused.stdout
     assert mended.exit_code == server.returncode == 0
     printed = json.loads(mended.stdout)
