@@ -40,8 +40,8 @@ class Generator:
 
 
 def _place(request: ChunkRequest, future: np.ndarray, batch_size: int) -> Chunk | EpisodeError:
-    if np.isfinite(future).all():
+    try:
         state, xb_world_75 = frames.advance(request.state, future)
-        if np.isfinite(xb_world_75).all():
-            return Chunk(xb_world_75=xb_world_75, state=state, batch_size=batch_size)
-    return EpisodeError(f"step {request.step}: the motion for {request.action.action_name} is not finite")
+    except FloatingPointError:
+        return EpisodeError(f"step {request.step}: the motion for {request.action.action_name} is not finite")
+    return Chunk(xb_world_75=xb_world_75, state=state, batch_size=batch_size)

@@ -35,7 +35,7 @@ class Player:
                 past, _ = await asyncio.to_thread(decode, job.journal)
                 client = self._client(job.rules)
                 endpoint = client and self._watch(client, "model")
-                recorder = Recorder(job.job_id, self._watch(self._desk, "disk"), endpoint, past)
+                recorder = Recorder(job.job_id, self._watch(self._desk, "journal"), endpoint, past)
                 agent = _agent(job, recorder)
                 await play(
                     job, past, agent, self._watch(self._motion, "motion"), self._watch(worlds, "world"), recorder

@@ -96,6 +96,8 @@ class Driver:
                     continue
             except OSError as error:
                 failure = Failure(self._disk_failed(run_id, error))
+            except ValueError as error:  # its journal cannot be read back, or scored
+                failure = Failure(str(error))
             ledger.causes[episode.key] = " ".join(failure.cause.split())
             if failure.fleet_lost:
                 self.stop(failure.cause)

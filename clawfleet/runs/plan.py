@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
 from clawfleet.engine.store.manifest import RunManifest, Settings
-from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.lists import select_episodes
+from clawfleet.engine.tasks.split import SPLIT_FILE
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
@@ -29,11 +31,13 @@ class Plan:
 
     def manifest(self) -> RunManifest:
         config = self.config
+        wording = OWN_WORDING.digest([goal_text(category) for category in CATEGORIES])
         settings = Settings(
             agent=config.agent,
             model=self.model.identity() if self.model else None,
-            prompts="builtin" if self.model else None,
+            prompts={"name": "builtin", "digest": wording} if self.model else None,
             world=config.world,
+            split=SPLIT_FILE.stem,
             weights={"name": self.weights.name, "digest": self.weights.digest},
             precision=config.precision,
             device=config.device.partition(":")[0],

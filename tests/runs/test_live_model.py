@@ -1,4 +1,4 @@
-"""Opt-in: a few steps against a real server with a real model. See docs/development.md."""
+"""Opt-in: a few steps against a real server with a real model. See docs/models.md."""
 
 import os
 

@@ -13,6 +13,7 @@ import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.store import journal
+from clawfleet.runs import plan
 from clawfleet.runs.launch import run_together
 from tests.runs.support import logs_in, model_file, record_ends, results_in, wait_until
 
@@ -207,6 +208,13 @@ def test_a_run_is_never_overwritten_or_mixed(twin, undisturbed, server, tmp_path
         clawfleet.run(replace(twin, **{"resume": True, **flags}))
     assert results_in(twin.output) == undisturbed.files
     assert (twin.output / "run.json").read_bytes() == (undisturbed.output / "run.json").read_bytes()
+
+
+def test_a_run_does_not_resume_under_another_wording(twin, undisturbed, monkeypatch):
+    shutil.copytree(undisturbed.output, twin.output)
+    monkeypatch.setattr(plan, "OWN_WORDING", replace(plan.OWN_WORDING, fallback_goal="Wander."))
+    with pytest.raises(clawfleet.InputError, match=r"prompts\.digest was"):
+        clawfleet.run(replace(twin, resume=True))
 
 
 def test_a_second_run_on_one_folder_is_refused(twin):

@@ -1,9 +1,11 @@
 """Every word that the agent shows to a model, apart from the goal. The protocol around it is fixed."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
+from clawfleet.engine.agent.actions import walk
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.verifier import Route
 
@@ -23,3 +25,9 @@ class Wording:
     fallback_analysis: str
     fallback_goal: str
     fallback_reasoning: str
+
+    def digest(self, goals: list[str]) -> str:
+        """Changes with any word, so that a resumed run cannot mix two wordings."""
+        prompts = [self.planner_prompt({}), *(self.verifier_prompt(r, walk("slow"), {}) for r in get_args(Route))]
+        lines = [value for value in vars(self).values() if not callable(value)]
+        return hashlib.sha256(repr([goals, prompts, lines]).encode()).hexdigest()

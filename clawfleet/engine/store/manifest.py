@@ -19,8 +19,9 @@ class Settings(BaseModel, frozen=True):
 
     agent: str
     model: dict[str, Any] | None
-    prompts: str | None
+    prompts: dict[str, str] | None  # name and digest
     world: str
+    split: str  # changes with the houses
     weights: dict[str, str]  # name and digest
     precision: str
     device: str
