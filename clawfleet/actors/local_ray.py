@@ -6,11 +6,12 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import psutil
 
+from clawfleet.actors.janitor import kill, start_janitor, with_descendants
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
 
@@ -38,19 +39,18 @@ def local_ray() -> Iterator[None]:
         if ray.is_initialized():
             raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
         others = set(psutil.Process().children())
-        started = None
-        try:
-            _start()
-            started = set(psutil.Process().children()) - others
-            yield
-        finally:
-            roots = set(psutil.Process().children()) - others if started is None else started
-            family = [*roots, *(child for root in roots for child in _descendants(root))]
-            ray.shutdown()
-            for process in family:  # a worker busy in native code would linger
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(family, timeout=1)
+        roots: set[psutil.Process] = set()
+        with ExitStack() as stack:
+            try:
+                _start()
+                roots = set(psutil.Process().children()) - others
+                stack.enter_context(start_janitor(with_descendants(roots)))
+                yield
+            finally:
+                family = with_descendants(roots or set(psutil.Process().children()) - others)
+                ray.shutdown()
+                kill(family)  # a worker busy in native code would linger
+                psutil.wait_procs(family, timeout=1)
 
 
 def _start() -> None:
@@ -79,10 +79,3 @@ def _start() -> None:
             )
         except Exception as error:
             raise FleetError(f"Ray did not start: {' '.join(str(error).split())}") from error
-
-
-def _descendants(process: psutil.Process) -> list[psutil.Process]:
-    try:
-        return process.children(recursive=True)
-    except psutil.NoSuchProcess:
-        return []

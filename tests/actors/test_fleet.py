@@ -3,6 +3,8 @@
 import ipaddress
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.motion.manifest import BUNDLED
 from clawfleet.runs import driver
 from tests.runs.support import CLI, cli, logs_in, model_file, results_in, wait_until
 
@@ -32,9 +35,14 @@ def is_loopback(address):
 
 def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path):
     environment, children = dict(os.environ), psutil.Process().children()
+    # With its few solver steps the bundled model is too quick for calls to gather behind it.
+    weights = shutil.copytree(BUNDLED.parent, tmp_path / "weights") / BUNDLED.name
+    weights.write_text(re.sub(r'"nfe_steps": \d+', '"nfe_steps": 30', weights.read_text()))
     with MockServer(MockSettings()) as server:
         model = model_file(tmp_path, server.base_url)
-        config = clawfleet.RunConfig(output=tmp_path / "ray", episodes="builtin:32", max_steps=3, model_config=model)
+        config = clawfleet.RunConfig(
+            output=tmp_path / "ray", episodes="builtin:32", max_steps=3, model_config=model, weights=weights
+        )
         serial = clawfleet.run(replace(config, output=tmp_path / "serial", serial=True))
         # Replies depend on every pixel of the image, and now come back out of order and among faults.
         server.settings = MockSettings(latency_s=0.2, latency_sigma=1.0, faults={"server_error": 0.1, "drop": 0.05})
@@ -80,7 +88,7 @@ def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(un
             # Ctrl-C reaches the terminal's whole group.
             os.killpg(process.pid, stop) if stop == signal.SIGINT else process.send_signal(stop)
             _, errors = process.communicate()
-            wait_until(lambda: not alive(family), seconds=60)
+            wait_until(lambda: not alive(family), seconds=30)
         if stop != signal.SIGKILL:
             assert process.returncode == 130 and "--resume" in errors and "Traceback" not in errors
             assert json.loads((tmp_path / "run" / "run.json").read_bytes())["status"] == "interrupted"
