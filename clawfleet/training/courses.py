@@ -12,24 +12,23 @@ from clawfleet.engine.world.scene import Part, Scene, SceneObject
 
 _HEEL = 0.065  # behind a standing pelvis
 _WOOD, _CLOTH = (196, 160, 116), (178, 84, 72)
+_FLOOR = Part("box", (0, -0.5, 0), (20, 1, 20), _WOOD)
+_FAR_SEAT = Part("box", (20, 0, 20), (1, 1, 1), _CLOTH)  # a world needs a target, even one out of sight
 
 
 def flat() -> Scene:
-    return seat_behind(30, 0.5)  # a world needs a target, so there is one out of the way
+    return _course(_FLOOR)
 
 
 def seat_behind(gap: float, height: float) -> Scene:
     """`gap` is from the heels."""
-    seat = _block(-_HEEL - gap - 0.6, -_HEEL - gap, 0, height, _CLOTH)
-    couch = SceneObject(name="couch", category="couch", parts=(seat,), position=(0, 0, 0))
-    return Scene(scene_id="course", stage=(_block(-10, 20, -1, 0, _WOOD),), objects=(couch,))
+    return _course(_FLOOR, seat=_block(-_HEEL - gap - 0.6, -_HEEL - gap, 0, height, _CLOTH))
 
 
 def flight(distance: float, risers: int, rise: float) -> Scene:
     """Stairs that begin `distance` ahead of the pelvis and go up, or down, by `rise` each to a landing."""
     edges = [-10, *(distance + TREAD * i for i in range(risers)), 20]
-    stage = tuple(_block(edges[i], edges[i + 1], -4, i * rise, _WOOD) for i in range(risers + 1))
-    return Scene(scene_id="course", stage=stage, objects=flat().objects)
+    return _course(*(_block(edges[i], edges[i + 1], -4, i * rise, _WOOD) for i in range(risers + 1)))
 
 
 def play(scene: Scene, rollout: np.ndarray) -> list[Played]:
@@ -49,5 +48,10 @@ def is_seated(chunk: Played) -> bool:
     return any((c.frame, c.part, c.other) == (FUTURE - 1, "pelvis", "couch") for c in chunk.contacts)
 
 
+def _course(*stage: Part, seat: Part = _FAR_SEAT) -> Scene:
+    couch = SceneObject(name="couch", category="couch", parts=(seat,), position=(0, 0, 0))
+    return Scene(scene_id="course", stage=stage, objects=(couch,))
+
+
 def _block(near: float, far: float, bottom: float, top: float, color: tuple[int, int, int]) -> Part:
-    return Part("box", (0, (top + bottom) / 2, -(near + far) / 2), (3, top - bottom, far - near), color)
+    return Part("box", (0, (top + bottom) / 2, -(near + far) / 2), (1, top - bottom, far - near), color)

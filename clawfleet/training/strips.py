@@ -43,5 +43,5 @@ def draw_strips(solver: Solver, seed: np.ndarray) -> Image.Image:
             target[1] = max(before[1], after[1]) - 0.15
             camera = Camera(eye=target + offset, target=target, width=2 * _WIDTH, height=2 * _HEIGHT, fov=11)
             tile = draw_scene(scene, camera, posed_parts(played[1].poses, frame))
-            picture.paste(tile.reduce(2), (left + place * _WIDTH, top + _CAPTION))
+            picture.paste(tile.reduce(2).crop((1, 0, _WIDTH - 1, _HEIGHT)), (left + place * _WIDTH, top + _CAPTION))
     return picture

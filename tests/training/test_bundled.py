@@ -1,0 +1,130 @@
+"""What the committed weights must do, through the engine's solver and frames."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.manifest import BUNDLED
+from clawfleet.engine.skeleton import JOINTS
+from clawfleet.training import report
+from clawfleet.training.bundled import ARCHITECTURE
+from clawfleet.training.chains import seed_frames
+from clawfleet.training.measure import TOES, foot_slide, heading, joint_mismatch, posed_joints, random_scripts, ratios
+from clawfleet.training.rollout import roll_out
+
+WALKS = [("walk_forward", (0, z, 0)) for z in (0.2, 0.4, 0.6)]
+SITS = [("sit", (height,)) for height in (0.15, 0.5, 0.85)]
+STAND = ("stand", ())
+EXTREMES = [
+    *WALKS,
+    *SITS,
+    *(("turn", (degrees,)) for degrees in (-120, -10, 10, 120)),
+    *(("side_walk", (x,)) for x in (-0.5, -0.1, 0.1, 0.5)),
+    *(("step_back", (0, -z)) for z in (0.1, 0.6)),
+    ("step_climb_up", (0.28, 0.3)),
+    ("step_climb_down", (0.2, 0.4)),
+    STAND,
+]
+
+
+def assert_within_a_tenth(scripts, rollouts):
+    spans = {name: (values.min(), values.max()) for name, values in ratios(scripts, rollouts).items()}
+    assert len(spans) == 9
+    assert {name: span for name, span in spans.items() if not 0.9 < span[0] <= span[1] < 1.1} == {}
+
+
+@pytest.fixture(scope="module")
+def mixed(perform):
+    scripts = random_scripts(7, 4, 100)
+    return scripts, perform(scripts)
+
+
+@pytest.fixture(scope="module")
+def repeated(perform):
+    """One command 100 times, for each skill."""
+    commands = [*WALKS, SITS[1], ("turn", (10,)), ("side_walk", (-0.1,)), *EXTREMES[-4:]]
+    return dict(zip(commands, perform([[command] * 100 for command in commands]), strict=True))
+
+
+def test_the_files_are_small_and_are_what_the_command_trains(weights):
+    assert sum(path.stat().st_size for path in BUNDLED.parent.rglob("*") if path.is_file()) < 6e6
+    assert weights.manifest.architecture == ARCHITECTURE
+    assert weights.seed == pytest.approx(seed_frames(), abs=1e-6)
+
+
+def test_random_chains_meet_every_command(mixed):
+    assert_within_a_tenth(*mixed)
+
+
+def test_a_repeated_skill_meets_every_command(repeated):
+    assert_within_a_tenth([[command] * 100 for command in repeated], np.stack(list(repeated.values())))
+
+
+def test_every_extreme_command_is_met_from_the_seed_and_after_every_other(perform):
+    scripts = [[first, second] for first in EXTREMES for second in EXTREMES]
+    assert_within_a_tenth(scripts, perform(scripts))
+
+
+def test_bfloat16_meets_the_commands_too(weights):
+    scripts = [[command] * 2 for command in EXTREMES]
+    assert_within_a_tenth(scripts, roll_out(BatchedSolver(weights, "bfloat16"), weights.seed, scripts))
+
+
+def test_a_walk_can_curve(perform):
+    rollout = perform([[("walk_forward", (0.1, 0.4, 20))]])[0]
+    assert rollout[-1, [0, 2]] == pytest.approx([0.1, 0.4], rel=0.1)
+    assert np.degrees(heading(rollout)[-1]) == pytest.approx(20, rel=0.1)
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_a_straight_walk_keeps_its_heading(repeated, walk):
+    assert abs(np.degrees(heading(repeated[walk])[-1])) < 3
+
+
+def test_turning_standing_and_staying_seated_creep_under_two_millimetres_a_chunk(repeated):
+    for command in ("turn", (10,)), STAND, SITS[1]:
+        assert np.abs(repeated[command][-1, :3] - repeated[command][15, :3]).max() / 99 < 0.002, command
+
+
+def test_positions_agree_with_rotations(mixed):
+    mismatch = joint_mismatch(mixed[1])
+    assert mismatch.mean() < 0.005 and np.percentile(mismatch, 99) < 0.04
+
+
+def test_nothing_jumps_between_chunks(mixed):
+    """A jump shows as a change of velocity, here in metres a frame."""
+    change = np.linalg.norm(np.diff(posed_joints(mixed[1]), 2, axis=1), axis=-1)
+    seams = np.concatenate([change[:, 14::15], change[:, 15::15]])
+    assert seams[..., 0].max() < 0.04 and seams.max() < 0.15
+
+
+def test_a_foot_stays_planted(mixed):
+    slide = foot_slide(mixed[1])
+    assert slide.mean() < 0.003 and np.percentile(slide, 99) < 0.015
+
+
+def test_chunks_end_upright_with_the_arms_close_and_at_standing_height(mixed):
+    scripts, rollouts = mixed
+    frames = rollouts[:, 15::15].reshape(-1, 219)
+    ends = posed_joints(frames)
+    chest = Rotation.from_rotvec(frames[:, 3:6])
+    for name in "spine1", "spine2", "spine3":
+        chest = chest * Rotation.from_rotvec(frames[:, 3 + 3 * JOINTS.index(name) :][:, :3])
+    assert np.degrees(np.arccos(chest.apply([0, 1, 0])[:, 1])).max() < 5
+    hands = ends[:, JOINTS.index("left_hand")] - ends[:, JOINTS.index("right_hand")]
+    assert np.linalg.norm(hands, axis=1).max() < 0.52
+    upright = [skill != "sit" for script in scripts for skill, _ in script]
+    assert (ends[:, 0, 1] - ends[:, TOES, 1].min(1))[upright] == pytest.approx(0.922, abs=0.015)
+
+
+def test_the_report_prints_json_and_draws_the_skills(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(report, "_LENGTH", 10)
+    report.main(chains=2, picture=tmp_path / "skills.png", json=True)
+    assert json.loads(capsys.readouterr().out)["achieved_over_commanded"]["turn angle"]["mean"] == pytest.approx(
+        1, abs=0.1
+    )
+    assert len(Image.open(tmp_path / "skills.png").getcolors(2**24)) > 1000

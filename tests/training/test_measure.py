@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from clawfleet.engine.motion.frames import POSITIONS, transform
+from clawfleet.training.chains import seed_frames
+from clawfleet.training.measure import foot_slide, joint_mismatch, ratios
+from clawfleet.training.rig import Y, about
+
+
+def glide(shift=(0, 0, 0), degrees=0):
+    """A standing body carried through one chunk, (1, 16, 219)."""
+    shares = np.linspace(0, 1, 16)
+    moved = [transform(seed_frames()[:1], about(Y, np.radians(degrees) * s), s * np.array(shift)) for s in shares]
+    return np.concatenate(moved)[None]
+
+
+@pytest.mark.parametrize(
+    ("command", "rollout", "expected"),
+    [
+        (("walk_forward", (0, 0.6, 0)), glide((0.5, 0, 0.3)), {"walk_forward distance": 0.5}),
+        (("side_walk", (-0.2,)), glide((0.2, 0, 0)), {"side_walk distance": -1}),
+        (("turn", (-100,)), glide(degrees=-80), {"turn angle": 0.8}),
+        (("sit", (0.461,)), glide((0, -0.4, 0)), {"sit height": 2}),
+        (
+            ("step_climb_down", (0.2, 0.4)),
+            glide((0, -0.1, 0.4)),
+            {"step_climb_down height": 0.5, "step_climb_down run": 1},
+        ),
+    ],
+)
+def test_a_missed_command_shows_in_its_ratio(command, rollout, expected):
+    found = ratios([[command]], rollout)
+    assert {name: values.item() for name, values in found.items()} == pytest.approx(expected, abs=1e-4)
+
+
+def test_gliding_counts_as_foot_slide():
+    assert foot_slide(glide((0, 0, 0.3))) == pytest.approx(0.02)
+
+
+def test_a_misplaced_joint_counts_as_mismatch():
+    rollout = glide()
+    rollout[0, 3, POSITIONS.start + 3 * 7] += 0.1
+    assert np.argwhere(joint_mismatch(rollout) > 1e-5).tolist() == [[0, 3, 7]]
