@@ -26,7 +26,7 @@ from clawfleet.engine.motion.plain import PlainSolver
 from clawfleet.engine.motion.weights import Weights, load_weights
 from clawfleet.errors import InputError
 
-PLAIN_CALLS = 6  # the plain solver takes as long for any call, so a few give its rate
+PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
 LEAST_SECONDS = 1.0  # a quicker solve is repeated
 
 
@@ -114,11 +114,16 @@ def describe(result: dict[str, Any]) -> str:
 
 
 def _time_plain(weights: Weights, calls: list[MotionCall]) -> tuple[np.ndarray, dict[str, float]]:
-    _progress(f"plain solver: {len(calls)} chunks, one at a time")
-    solver = PlainSolver(weights)
-    for call in calls:
-        solver.velocity(call, 0.0)
-    return _timed(lambda: np.stack([solver.solve(call) for call in calls]))
+    """The better of one thread and all. On shared cores its threads mostly wait for each other, which would flatter."""
+    solver, trials = PlainSolver(weights), []
+    for threads in sorted({1, torch.get_num_threads()}):  # ends on the count that it found
+        _progress(f"plain solver, threads: {threads}: {len(calls)} chunks, one at a time")
+        torch.set_num_threads(threads)
+        for call in calls:
+            solver.velocity(call, 0.0)
+        futures, timing = _timed(lambda: np.stack([solver.solve(call) for call in calls]))
+        trials.append((futures, timing | {"threads": threads}))
+    return max(trials, key=lambda trial: trial[1]["chunks_per_s"])
 
 
 def _time_batched(weights: Weights, precision: str, calls: list[MotionCall]) -> tuple[np.ndarray, dict[str, float]]:
