@@ -13,7 +13,6 @@ import psutil
 
 from clawfleet.actors.janitor import kill, start_janitor, with_descendants
 from clawfleet.engine.ports import FleetError
-from clawfleet.errors import InputError
 
 _OBJECT_STORE_BYTES = 256 << 20  # the default is 30% of memory; an ego image is 0.2 MB
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so every run in this one has the same
@@ -36,8 +35,6 @@ def local_ray() -> Iterator[None]:
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         import ray  # it reads the environment as it is imported
 
-        if ray.is_initialized():
-            raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
         others = set(psutil.Process().children())
         roots: set[psutil.Process] = set()
         with ExitStack() as stack:

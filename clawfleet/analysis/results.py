@@ -10,6 +10,7 @@ from clawfleet.engine.metrics.summary import summarise
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
 from clawfleet.engine.store.rollout import Outcome, read_rollout
+from clawfleet.engine.userfiles import user_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class RunResult:
 
 def load_run(output: str | Path) -> RunResult:
     """The result of a run, finished or not, or still going. Raises `InputError` if `output` holds no run."""
-    output = Path(output).expanduser()
+    output = user_path(output)
     manifest = read_manifest(output)
     outcomes = {}
     for episode in manifest.episodes:
@@ -47,7 +48,7 @@ def load_run(output: str | Path) -> RunResult:
 
 def runs_below(folder: Path) -> list[Path]:
     """The runs directly inside `folder`; none if it is a run itself."""
-    folder = folder.expanduser()
+    folder = user_path(folder)
     return [] if (folder / NAME).exists() else sorted(path.parent for path in folder.glob(f"*/{NAME}"))
 
 

@@ -18,5 +18,5 @@ def demo(
     from clawfleet.bench.demo import demo_runs
 
     with demo_runs(output or Path(time.strftime("outputs/demo-%Y%m%d-%H%M%S")), episodes) as configs:
-        results = run_with_progress(configs, advice="run the demo again to start afresh")
+        results = run_with_progress(configs, advice="a demo is not resumed: run it again, into a new folder")
     print_results(results, as_json)

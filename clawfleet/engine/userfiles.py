@@ -1,6 +1,7 @@
 """Reading the JSON files that users write. Needs only the standard library."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 from clawfleet.errors import InputError
 
 MAX_BYTES = 16 << 20
+
+
+def user_path(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def read_object(path: Path, what: str) -> dict[str, Any]:

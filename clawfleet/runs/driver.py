@@ -96,8 +96,8 @@ class Driver:
                     continue
             except OSError as error:
                 failure = Failure(self._disk_failed(run_id, error))
-            except ValueError as error:  # its journal cannot be read back, or scored
-                failure = Failure(str(error))
+            except Exception as error:  # its journal cannot be read back or scored; calls in flight must survive that
+                failure = Failure(f"{type(error).__name__}: {error}")
             ledger.causes[episode.key] = " ".join(failure.cause.split())
             if failure.fleet_lost:
                 self.stop(failure.cause)

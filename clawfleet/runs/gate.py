@@ -55,7 +55,7 @@ class RunGate:
 
     def _retry_or_stop(self, fault: Fault) -> None:
         wait_s = fault.wait_s and min(fault.wait_s, self._deadline_s)
-        self._policy.failed(throttled=fault.kind == "throttled", wait_s=wait_s)
+        self._policy.failed(fault.request_id, throttled=fault.kind == "throttled", wait_s=wait_s)
         if self._policy.is_out:
             self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}")
         elif not self.stopped and self._clock() - self._warned_at >= _QUIET_S:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -91,12 +92,21 @@ def _manifest(plan: Plan) -> RunManifest:
     if not plan.config.resume:
         raise InputError(f"output {output}: already holds a run; add --resume to continue it, or choose another folder")
     stored = read_manifest(output)
+    if stored.settings.model and wanted.settings.model and not _has_answers(output, stored):
+        # The server refused the config itself, and it has been mended.
+        stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
+        stored.differences = wanted.differences
     changes = list(_changes(stored.settings.model_dump(), wanted.settings.model_dump()))
     if set(stored.episodes) != set(wanted.episodes):
         changes.append(f"episodes were {len(stored.episodes)}, now another set of {len(wanted.episodes)}")
     if changes:
         raise InputError(f"output {output}: cannot resume with other settings: {'; '.join(changes)}")
     return stored
+
+
+def _has_answers(output: Path, manifest: RunManifest) -> bool:
+    logs = (journal.read(journal.journal_path(output, episode))[0] for episode in manifest.episodes)
+    return any(output.glob("*/rollout_*")) or any(log and log.calls for log in logs)
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Checks a config and reads every file that it names, before anything is started or written."""
 
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from clawfleet.engine.store.manifest import RunManifest, Settings
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.lists import select_episodes
 from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.engine.userfiles import user_path
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
@@ -65,8 +67,8 @@ def prepare(config: RunConfig) -> Plan:
     _check_flags(config)
     return Plan(
         config=config,
-        output=Path(config.output).expanduser(),
-        model=load_model_config(Path(config.model_config).expanduser()) if config.model_config else None,
+        output=user_path(config.output),
+        model=load_model_config(user_path(config.model_config)) if config.model_config else None,
         episodes=select_episodes(
             config.episodes,
             scene_id=config.scene_id,
@@ -92,6 +94,8 @@ def _check_flags(config: RunConfig) -> None:
         raise InputError(f"--model-config: the {config.agent} agent asks no model; leave one of the two out")
     if config.serial and (config.concurrency or 1) > 1:
         raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")
+    if not config.serial and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
     if not (device := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", config.device)):
         raise InputError(f"--device: expected cpu, cuda or cuda:N, found {config.device!r}")
     if config.device != "cpu":
@@ -104,7 +108,7 @@ def _check_flags(config: RunConfig) -> None:
 def _weights(config: RunConfig) -> Manifest:
     if config.weights is None:
         return load_manifest(BUNDLED)
-    manifest = load_manifest(Path(config.weights).expanduser())
+    manifest = load_manifest(user_path(config.weights))
     for skill in _MOVING_SKILLS:
         manifest.skill(skill)
     from clawfleet.engine.motion.weights import check_weights  # the driver imports torch only for this

@@ -54,7 +54,7 @@ class Meter:
             starting=not driver.concurrency,
             steps_per_s=rate,
             waiting=dict(waiting.most_common()),
-            seconds_left=left / rate if rate else None,
+            seconds_left=left / rate if rate and driver.steps >= 2 * driver.concurrency else None,  # once up to speed
         )
 
     def _rate(self) -> float:

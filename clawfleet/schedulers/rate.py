@@ -16,6 +16,8 @@ class RatePolicy:
         self._stale = 0  # requests sent before the last cut, whose refusals say nothing new
         self._failures = 0  # since the last answer
         self._failing_since = 0.0
+        self._first_request = ""
+        self._general = False  # the failures are not one request's own
 
     def delay(self) -> float:
         """Seconds until the next request may go; infinite while that hangs on another one ending."""
@@ -35,7 +37,7 @@ class RatePolicy:
         self._failures = 0
         self.limit += 1 / self.limit
 
-    def failed(self, *, throttled: bool, wait_s: float | None) -> None:
+    def failed(self, request: str, *, throttled: bool, wait_s: float | None) -> None:
         now = self._clock()
         if throttled and not self._stale:
             self.limit, self._stale = max(1.0, self.in_flight / 2), self.in_flight
@@ -43,10 +45,12 @@ class RatePolicy:
             self._hold_until = max(self._hold_until, now + wait_s)
         self.abandoned()
         if not self._failures:
-            self._failing_since = now
+            self._failing_since, self._first_request, self._general = now, request, False
+        self._general |= throttled or request != self._first_request
         self._failures += 1
 
     @property
     def is_out(self) -> bool:
         """Only failures for the whole deadline. A few among many requests still out do not count."""
-        return self._failures > self.in_flight and self._clock() - self._failing_since >= self._deadline_s
+        overdue = self._clock() - self._failing_since >= self._deadline_s
+        return overdue and self._general and self._failures > self.in_flight

@@ -49,6 +49,7 @@ def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path
         fleet = clawfleet.run(replace(config, concurrency=32))
     assert serial.complete and fleet.complete and fleet.health["faults_retried"] > 0
     assert results_in(fleet.output) == results_in(serial.output)
+    assert json.loads((fleet.output / "run.json").read_bytes())["launches"][0]["concurrency"] == 32
     assert serial.motion["mean_batch_size"] == 1 < fleet.motion["mean_batch_size"]
     assert os.environ == environment and alive(psutil.Process().children(recursive=True)) == children
 
@@ -99,10 +100,18 @@ def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(un
     assert server.counts["replies"] == undisturbed.counts["replies"]
 
 
-@pytest.mark.parametrize(("actor", "name"), [("SimulatorActor", "simulator"), ("Host", "episode host")])
-def test_a_dead_actor_ends_the_run_with_its_cause_and_no_summary(tmp_path, actor, name):
-    with MockServer(MockSettings()) as server, command_in_mid_run(tmp_path, server, answers=0) as (process, family, _):
-        next(member for member in family if member.cmdline()[0].startswith(f"ray::{actor}")).kill()
-        _, errors = process.communicate()
-    assert process.returncode == 1 and f"error: the {name} died" in errors and not alive(family)
-    assert not (tmp_path / "run" / "metrics_summary.json").exists()
+@pytest.mark.parametrize(
+    ("actor", "name"), [("SimulatorActor", "simulator"), ("MotionServer", "motion server"), ("Host", "episode host")]
+)
+def test_a_dead_actor_ends_the_run_with_its_cause_and_it_resumes(undisturbed, tmp_path, actor, name):
+    output = tmp_path / "run"
+    with MockServer(MockSettings()) as server:
+        with command_in_mid_run(tmp_path, server, answers=0) as (process, family, _):
+            next(member for member in family if member.cmdline()[0].startswith(f"ray::{actor}")).kill()
+            _, errors = process.communicate()
+        assert process.returncode == 1 and f"error: the {name} died" in errors and not alive(family)
+        assert not (output / "metrics_summary.json").exists()
+        model = tmp_path / "model.json"
+        clawfleet.run(clawfleet.RunConfig(output=output, model_config=model, resume=True, **undisturbed.flags))
+    assert results_in(output) == undisturbed.files
+    assert server.counts["replies"] == undisturbed.counts["replies"]

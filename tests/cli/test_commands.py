@@ -47,6 +47,7 @@ def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_
         ("--agent oracle --weights {tmp}/none.json", "weight manifest {tmp}/none.json: No such file"),
         ("--agent oracle --weights {tmp}/cut/manifest.json", "weight file {tmp}/cut/skills/sit.pt: has 3 bytes"),
         ("--agent oracle --output {tmp}/broken.json", "output {tmp}/broken.json: is a file"),
+        ("--model-config ~nobody-here/m.json", "~nobody-here/m.json: No such file"),
         ("", "--model-config: missing"),
         ("--agent oracle --model-config x", "asks no model"),
         ("--agent orcale", "--agent: expected planner or oracle or random, found 'orcale'"),

@@ -1,10 +1,12 @@
 """Whole runs on the serial path: real motion, real Bullet, and a provider on loopback."""
 
 import errno
+import gzip
 import json
 import shutil
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -82,15 +84,39 @@ def test_a_dead_server_ends_the_run_with_no_score_and_no_step(twin, server, tmp_
 
 @pytest.mark.parametrize("answers", [0, 3])
 def test_a_revoked_key_stops_the_model_at_once_and_is_written_nowhere(twin, undisturbed, server, tmp_path, answers):
-    model_file(tmp_path, server.base_url, api_key="sk-very-secret")
+    model_file(tmp_path, server.base_url, api_key="sk-very-secret", extra_body={"api_key": "very-secret-too"})
     server.settings = MockSettings(revoke_after=answers)
     result = clawfleet.run(twin)
     assert "401" in result.cause and server.counts["requests"] == answers + 1
     assert len(result.episodes) + len(result.unfinished) == 2 and result.unfinished
-    assert not any(b"very-secret" in path.read_bytes() for path in twin.output.rglob("*") if path.is_file())
+    for path in filter(Path.is_file, twin.output.rglob("*")):
+        assert b"very-secret" not in (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())
     assert clawfleet.load_run(twin.output) == result
     server.settings = MockSettings()
     assert_resumes_to_the_undisturbed(twin, undisturbed, server)
+
+
+def test_a_model_config_may_be_mended_until_the_first_answer(twin, undisturbed, server, tmp_path):
+    model_file(tmp_path, server.base_url, model="misspelt")
+    server.script("unauthorized")
+    assert not clawfleet.run(twin).complete
+    model_file(tmp_path, server.base_url)
+    assert_resumes_to_the_undisturbed(twin, undisturbed, server)
+    assert clawfleet.load_run(twin.output).name == "m"
+
+
+def test_a_request_that_always_fails_costs_only_its_episode_even_alone(twin, server, tmp_path, monkeypatch):
+    model_file(tmp_path, server.base_url, retry_deadline_s=0.2)
+    server.settings = MockSettings(faults={"server_error": 1})
+    open_world = Simulator.open
+
+    def mend_for_the_second(self, job_id, *args):
+        server.settings = MockSettings() if job_id else server.settings
+        return open_world(self, job_id, *args)
+
+    monkeypatch.setattr(Simulator, "open", mend_for_the_second)
+    result = clawfleet.run(twin)
+    assert len(result.episodes) == len(result.unfinished) == 1 and "HTTP 500" in result.cause
 
 
 def test_a_stopped_model_holds_up_no_other_run_of_the_fleet(twin, server, tmp_path):
@@ -174,10 +200,14 @@ def test_a_journal_that_does_not_replay_is_left_unfinished(twin, undisturbed, se
     assert server.counts["requests"] == 0
 
 
-def test_scores_come_back_from_the_journal_alone(twin, undisturbed, server):
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("metrics.json", None), ("metrics.json", "{}"), ("health.json", '{"counts": null}'), ("trajectory_after.npz", "")],
+)
+def test_a_damaged_folder_comes_back_from_the_journal_alone(twin, undisturbed, server, name, content):
     shutil.copytree(undisturbed.output, twin.output)
-    for path in twin.output.glob("*/rollout_00/metrics.json"):
-        path.unlink()
+    for path in twin.output.glob(f"*/rollout_00/{name}"):
+        path.unlink() if content is None else path.write_text(content)
     assert clawfleet.load_run(twin.output).episodes == undisturbed.result.episodes
     clawfleet.run(replace(twin, resume=True))
     assert results_in(twin.output) == undisturbed.files and server.counts["requests"] == 0

@@ -66,7 +66,7 @@ def policy_with(in_flight):
 def test_a_burst_of_throttling_cuts_once_waits_and_grows_back():
     policy, clock = policy_with(16)
     for _ in range(6):
-        policy.failed(throttled=True, wait_s=5)
+        policy.failed("a", throttled=True, wait_s=5)
     assert (policy.limit, policy.delay()) == (8, math.inf)
     for _ in range(10):
         policy.answered()
@@ -77,7 +77,7 @@ def test_a_burst_of_throttling_cuts_once_waits_and_grows_back():
 
 def test_transient_faults_cut_nothing():
     policy, _ = policy_with(4)
-    policy.failed(throttled=False, wait_s=3)
+    policy.failed("a", throttled=False, wait_s=3)
     assert (policy.limit, policy.delay()) == (math.inf, 0)
 
 
@@ -87,18 +87,26 @@ def test_an_outage_is_timed_from_the_first_failure_since_an_answer():
     def request_at(now, answered=False):
         clock.now = now
         policy.sent()
-        policy.answered() if answered else policy.failed(throttled=False, wait_s=None)
+        policy.answered() if answered else policy.failed(str(clock.now), throttled=False, wait_s=None)
         return policy.is_out
 
     assert not any([request_at(0), request_at(59), request_at(70, answered=True), request_at(100), request_at(159)])
     assert request_at(160)
 
 
+def test_one_request_that_always_fails_is_no_outage_until_another_does():
+    policy, clock = policy_with(0)
+    for clock.now, request, out in [(0, "a", False), (100, "a", False), (101, "b", True)]:
+        policy.sent()
+        policy.failed(request, throttled=False, wait_s=None)
+        assert policy.is_out == out
+
+
 def test_two_failures_among_many_slow_requests_are_no_outage():
     policy, clock = policy_with(30)
-    policy.failed(throttled=False, wait_s=None)
+    policy.failed(str(clock.now), throttled=False, wait_s=None)
     clock.now = 200
-    policy.failed(throttled=False, wait_s=None)
+    policy.failed(str(clock.now), throttled=False, wait_s=None)
     assert not policy.is_out
 
 
@@ -110,7 +118,7 @@ def test_with_nothing_in_flight_a_request_can_always_go_eventually(events):
         if event == "send" and policy.delay() < math.inf:
             policy.sent()
         elif event in ("throttle", "fail") and policy.in_flight:
-            policy.failed(throttled=event == "throttle", wait_s=1)
+            policy.failed("a", throttled=event == "throttle", wait_s=1)
         elif event != "send" and policy.in_flight:
             policy.answered() if event == "answer" else policy.abandoned()
         assert policy.in_flight or policy.delay() < math.inf

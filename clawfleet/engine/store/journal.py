@@ -64,6 +64,8 @@ def decode(data: bytes) -> tuple[Log | None, int]:
             log.steps.append(record)
         else:
             raise ValueError(f"the record that ends at byte {end} is out of order")
+    if not end and not _GZIP_HEADER.startswith(data[: len(_GZIP_HEADER)].rstrip(b"\0")):
+        raise ValueError("not a compressed journal")
     if data.find(_GZIP_HEADER, end + 1) != -1:
         raise ValueError(f"the record at byte {end} is damaged")
     return log, end

@@ -42,8 +42,8 @@ class RunManifest(BaseModel):
     comparable: bool = False  # with the paper's tables
     differences: list[str]  # from the paper's set-up
     settings: Settings
-    motion: dict[str, float | None] = {}
-    health: dict[str, float] = {}
+    motion: dict[str, int | float | None] = {}
+    health: dict[str, int | float] = {}
     launches: list[dict[str, Any]] = []  # the first, then each resume: machine, versions, sizes, time
     unfinished: dict[str, str] = {}  # episode key: cause
     episodes: list[Episode]

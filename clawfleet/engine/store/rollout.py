@@ -9,7 +9,7 @@ from clawfleet.engine.metrics.health import health
 from clawfleet.engine.metrics.score import score
 from clawfleet.engine.records import Log
 from clawfleet.engine.store.files import json_bytes, sync_folder, write_synced
-from clawfleet.engine.store.trajectories import replay_files
+from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
@@ -62,10 +62,14 @@ def write_rollout(output: Path, log: Log) -> Outcome:
 
 
 def read_rollout(output: Path, episode: Episode, metrics: bool) -> Outcome | None:
-    """None when the folder is absent, or has lost a file that the outcome needs."""
+    """None when the folder is absent or damaged, and has to be written again from the journal."""
     folder = rollout_path(output, episode)
     try:
-        counts = read_object(folder / "health.json", "rollout")["counts"]
-        return Outcome(read_object(folder / "metrics.json", "rollout") if metrics else None, counts)
-    except (InputError, KeyError):
+        counts = read_object(folder / "health.json", "rollout").get("counts")
+        scores = read_object(folder / "metrics.json", "rollout") if metrics else None
+    except InputError:
         return None
+    replayable = all((folder / name).is_file() and (folder / name).stat().st_size for name in REPLAY_FILES)
+    if replayable and isinstance(counts, dict) and "steps" in counts and (scores is None or "success" in scores):
+        return Outcome(scores, counts)
+    return None

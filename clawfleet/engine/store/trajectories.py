@@ -11,12 +11,12 @@ from clawfleet.engine.records import Log
 from clawfleet.engine.skeleton import FPS
 from clawfleet.engine.store.files import json_bytes
 
-BEFORE, AFTER = "trajectory_before.npz", "trajectory_after.npz"
+REPLAY_FILES = BEFORE, AFTER, MANIFEST = "trajectory_before.npz", "trajectory_after.npz", "replay_manifest.json"
 
 
 def replay_files(log: Log) -> dict[str, bytes]:
     files = {BEFORE: _npz(_before(log)), AFTER: _npz(_after(log))}
-    return {**files, "replay_manifest.json": json_bytes(_manifest(log, files))}
+    return {**files, MANIFEST: json_bytes(_manifest(log, files))}
 
 
 def _before(log: Log) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.split import builtin_episodes
-from clawfleet.engine.userfiles import read_object
+from clawfleet.engine.userfiles import read_object, user_path
 from clawfleet.errors import InputError
 
 FIELDS = ("scene_id", "episode_id", "object_category")
@@ -28,7 +28,7 @@ def select_episodes(source: str | Path, **selectors: str | int | None) -> list[E
     elif source in _RELEASE_SETS:
         raise InputError(f"episodes {source}: this set needs Habitat and HSSD, not supported yet; use builtin:N")
     else:
-        episodes = _read_list(Path(source).expanduser(), split)
+        episodes = _read_list(user_path(source), split)
     for field, value in selectors.items():
         if value is not None:
             episodes = [episode for episode in episodes if getattr(episode, field) == _tidy(value)]

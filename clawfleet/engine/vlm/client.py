@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+import uuid
 from dataclasses import replace
 
 from clawfleet.engine.vlm.chat import encode_request
@@ -26,35 +27,41 @@ class Client:
 
     async def ask(self, request: Request) -> Reply:
         """Throttling is retried until the gate stops the model, and transient faults for `retry_deadline_s`."""
-        body = encode_request(self._config, request)
+        body, request_id = encode_request(self._config, request), uuid.uuid4().hex
         faults: list[str] = []
-        failing_since: float | None = None
-        while isinstance(outcome := await self._try(body), Fault):
+        left_s = self._config.retry_deadline_s  # time at the gate is not taken from it: that depends on the concurrency
+        while True:
+            outcome, took_s = await self._try(body, request_id)
+            if isinstance(outcome, Reply):
+                return replace(outcome, faults=faults)
             if outcome.kind not in RETRIED:
                 raise outcome
             wait_s = retry_wait(len(faults), outcome.wait_s)
-            faults.append(outcome.kind)
             if outcome.kind == "transient":
-                failing_since = failing_since or time.monotonic()
-                left_s = failing_since + self._config.retry_deadline_s - time.monotonic()
+                left_s -= took_s if "transient" in faults else 0
                 if left_s <= 0:
                     note = f"still failing after {self._config.retry_deadline_s:g} s (retry_deadline_s)"
                     raise Fault("transient", f"{outcome.message}; {note}", outcome.wait_s)
                 wait_s = min(wait_s, left_s)  # the last try comes at the deadline
-            await asyncio.sleep(min(wait_s, self._config.retry_deadline_s))
-        return replace(outcome, faults=faults)
+                left_s -= wait_s
+            else:  # the gate holds requests for the rest of a long hint, and lets go if the model is stopped
+                wait_s = min(wait_s, MAX_BACKOFF_S, self._config.retry_deadline_s)
+            faults.append(outcome.kind)
+            await asyncio.sleep(wait_s)
 
     async def close(self) -> None:
         await self._transport.close()
 
-    async def _try(self, body: bytes) -> Reply | Fault:
+    async def _try(self, body: bytes, request_id: str) -> tuple[Reply | Fault, float]:
         await self._gate.acquire()
-        outcome = None
+        outcome, sent = None, time.monotonic()
         try:
             outcome = await self._transport.send(body)
+            if isinstance(outcome, Fault):
+                outcome.request_id = request_id
         finally:
             self._gate.settle(outcome)
-        return outcome
+        return outcome, time.monotonic() - sent
 
 
 def retry_wait(retries: int, hint_s: float | None) -> float:

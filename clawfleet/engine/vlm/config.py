@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,6 +21,10 @@ _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s"),
 }
+# Some gateways take a key in the body.
+_CREDENTIAL = re.compile(
+    r"key|token|.*(api.?key|secret|password|authorization|(access|auth|api|session).?token).*", re.IGNORECASE
+)
 
 Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
@@ -47,7 +52,7 @@ class ModelConfig(BaseModel):
     send_temperature: bool = True
     response_format: dict[str, Any] | None
     reasoning_effort: str | None = None
-    extra_body: dict[str, Any] | None = None
+    extra_body: Annotated[dict[str, Any] | None, Field(repr=False)] = None
     timeout_s: Annotated[Seconds, Field(gt=0)] = 600.0
     retry_deadline_s: Annotated[Seconds, Field(gt=0)] = 120.0
     attempt_backoff_s: Seconds = 0.0
@@ -58,9 +63,13 @@ class ModelConfig(BaseModel):
         base = URL(self.base_url or OPENAI_URL)
         return base.with_path(base.raw_path.rstrip("/") + "/chat/completions", encoded=True).with_query(base.query)
 
+    @property
+    def body_secrets(self) -> list[str]:
+        return _split(self.extra_body or {})[1]
+
     def identity(self) -> dict[str, Any]:
         """Every setting that can change an answer. A new field counts unless it is listed as exempt."""
-        settings = self.model_dump(exclude=_NOT_IDENTITY)
+        settings = self.model_dump(exclude=_NOT_IDENTITY) | {"extra_body": _split(self.extra_body or {})[0]}
         # Null and empty send the same request.
         return settings | {key: settings[key] or None for key in ("response_format", "reasoning_effort", "extra_body")}
 
@@ -133,6 +142,20 @@ def _key(config: ModelConfig) -> SecretStr | None:
     if not (key.isascii() and key.isprintable()):
         raise ValueError(f"api_key: {'it' if given else source} holds a character that cannot go in an HTTP header")
     return SecretStr(key) if key else None
+
+
+def _split(body: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The body without its credentials, and those."""
+    plain, secrets = {}, []
+    for name, value in body.items():
+        if isinstance(value, dict):
+            plain[name], inner = _split(value)
+            secrets += inner
+        elif isinstance(value, str) and _CREDENTIAL.fullmatch(name):
+            secrets.append(value)
+        else:
+            plain[name] = value
+    return plain, secrets
 
 
 def _variable(name: str) -> str:

@@ -23,6 +23,7 @@ class Fault(Exception):
         self.kind = kind
         self.message = message
         self.wait_s = wait_s
+        self.request_id = ""  # the same for every try of one request
 
     def __str__(self) -> str:
         return self.message

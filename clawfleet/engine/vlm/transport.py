@@ -41,7 +41,13 @@ class Transport:
         }
         self._url = endpoint.with_user(None)
         self._shown_url = self._url.with_query(None)
-        secrets = {key, basic, endpoint.password or endpoint.user or "", endpoint.raw_query_string}
+        secrets = {
+            key,
+            basic,
+            endpoint.password or endpoint.user or "",
+            endpoint.raw_query_string,
+            *config.body_secrets,
+        }
         secrets |= {value for value in endpoint.query.values() if len(value) >= 8}
         self._secrets = [_pattern(secret) for secret in sorted(filter(None, secrets), key=len, reverse=True)]
         self._timeout_s = config.timeout_s

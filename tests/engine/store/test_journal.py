@@ -63,7 +63,7 @@ def test_damage_before_the_last_record_is_never_taken_for_a_torn_end(data, draw)
     try:
         log, end = journal.decode(bytes(damaged))
     except ValueError as error:
-        assert "damaged" in str(error)
+        assert "damaged" in str(error) or "not a compressed" in str(error)
     else:  # a header byte that means nothing
         assert log.finished and end == len(data) and gzip.decompress(damaged) == gzip.decompress(data)
 
@@ -83,6 +83,7 @@ def test_whatever_a_model_says_comes_back_as_it_was(data, text, value):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
+        (gzip.decompress, "not a compressed journal"),
         (lambda data: data + data, "out of order"),
         (lambda data: gzip.compress(b'{"version": 2, "record": "start"}\n'), "newer clawfleet"),
         (lambda data: gzip.compress(b'{"version": 1, "record": "start"}\n'), "not a record"),

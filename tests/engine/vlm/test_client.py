@@ -124,6 +124,18 @@ async def test_time_spent_throttled_does_not_count_against_a_later_fault(server)
         assert (await client.ask(QUESTION)).faults == ["throttled", "throttled", "transient"]
 
 
+async def test_time_in_the_gates_queue_does_not_count_against_a_request(server):
+    class SlowGate(RecordingGate):
+        async def acquire(self):
+            if self.acquired == 1:
+                await asyncio.sleep(1.1)
+            await super().acquire()
+
+    server.script("server_error", "server_error")
+    async with connected(server.base_url, SlowGate(), retry_deadline_s=1) as client:
+        assert (await client.ask(QUESTION)).faults == ["transient", "transient"]
+
+
 @pytest.mark.parametrize("fault", ["hang", "drop", "html", "cut", "server_error"])
 async def test_a_transient_fault_is_retried_to_the_same_reply(server, fault):
     async with connected(server.base_url, timeout_s=1.5) as client:

@@ -108,6 +108,12 @@ def test_secrets_survive_pickling_but_show_nowhere(load):
     assert KEY not in f"{config} {config!r} {json.dumps(config.identity())}"
 
 
+def test_a_key_in_the_extra_body_is_a_secret_too(load):
+    config = load(extra_body={"api_key": KEY, "headers": {"X-Auth-Token": KEY}, "eos_token": "</s>"})
+    assert config.identity()["extra_body"] == {"headers": {}, "eos_token": "</s>"}
+    assert config.body_secrets == [KEY, KEY] and KEY not in repr(config)
+
+
 def test_identity_follows_what_can_change_an_answer_and_nothing_else(load):
     plain = load().identity()
     assert load(api_key=KEY, base_url="http://localhost/", timeout_s=1, retry_deadline_s=1).identity() == plain
