@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/clawfleet demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,5 +34,5 @@ bench: .venv/installed
 
 .venv/installed-dev: .venv/pyvenv.cfg pyproject.toml constraints.txt
 	@echo "Installing into .venv, with the development tools; the first time takes a few minutes."
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' --no-compile
 	@touch .venv/installed $@

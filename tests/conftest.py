@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from tests.runs.support import model_file, results_in
+
+# Tests share the cores, and PyTorch's threads would otherwise spin while they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")

@@ -63,11 +63,11 @@ def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monke
 
 
 @contextmanager
-def command_in_mid_run(tmp_path, server, *, answers):
+def command_in_mid_run(tmp_path, server, *, answers, timeout_s):
     """The twin of the undisturbed run, held up after some answers; gives its process, family and command line."""
     server.script(*["ok"] * answers, "hang", "hang")
     command = ["run", "--episodes", "builtin:2", "--max-steps", "3", "--output", tmp_path / "run"]
-    command += ["--model-config", model_file(tmp_path, server.base_url, timeout_s=5)]
+    command += ["--model-config", model_file(tmp_path, server.base_url, timeout_s=timeout_s)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*CLI, *map(str, command)], start_new_session=True, **pipes) as process:
         try:
@@ -80,7 +80,7 @@ def command_in_mid_run(tmp_path, server, *, answers):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(undisturbed, tmp_path, stop):
     with MockServer(MockSettings()) as server:
-        with command_in_mid_run(tmp_path, server, answers=4) as (process, family, command):
+        with command_in_mid_run(tmp_path, server, answers=4, timeout_s=600) as (process, family, command):
             sockets = [s for p in [psutil.Process(process.pid), *family] for s in p.net_connections()]
             assert sum(s.status == psutil.CONN_LISTEN for s in sockets) >= 5
             assert all(is_loopback(end) for s in sockets for end in (s.laddr, s.raddr) if end)
@@ -106,7 +106,7 @@ def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(un
 def test_a_dead_actor_ends_the_run_with_its_cause_and_it_resumes(undisturbed, tmp_path, actor, name):
     output = tmp_path / "run"
     with MockServer(MockSettings()) as server:
-        with command_in_mid_run(tmp_path, server, answers=0) as (process, family, _):
+        with command_in_mid_run(tmp_path, server, answers=0, timeout_s=5) as (process, family, _):
             next(member for member in family if member.cmdline()[0].startswith(f"ray::{actor}")).kill()
             _, errors = process.communicate()
         assert process.returncode == 1 and f"error: the {name} died" in errors and not alive(family)
