@@ -25,8 +25,10 @@ def extract_object(text: str) -> Extracted | None:
         start = opening.start()
         try:
             fields, _ = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError):
+        except (json.JSONDecodeError, RecursionError):
             continue
+        except ValueError:  # an integer too long for Python: the protocol gives up on the whole answer
+            return None
         # Where the decoder runs out of stack depends on its caller; a fixed limit keeps replays identical.
         if not too_deep(fields):
             return Extracted(fields, inner=text.count("{", 0, start) > text.count("}", 0, start))

@@ -1,5 +1,6 @@
 """What later prompts show of earlier steps."""
 
+import sys
 from collections import deque
 from collections.abc import Mapping
 from itertools import groupby
@@ -10,15 +11,16 @@ from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.verifier import objects
 from clawfleet.engine.agent.wording import Wording
 
-WINDOW = 10
+MIN_WINDOW = 10  # the protocol raises any smaller `max_history` to this
 
 
 class History:
-    def __init__(self, wording: Wording) -> None:
+    def __init__(self, wording: Wording, max_history: int = MIN_WINDOW) -> None:
+        window = min(max(max_history, MIN_WINDOW), sys.maxsize)
         self.steps = 0
         self.aim = ""  # the latest mid-level goal
-        self.rows: deque[dict[str, Any]] = deque(maxlen=WINDOW)
-        self._actions: deque[str] = deque(maxlen=WINDOW)
+        self.rows: deque[dict[str, Any]] = deque(maxlen=window)
+        self._actions: deque[str] = deque(maxlen=window)
         self._wording = wording
 
     def add(self, plan: Mapping[str, Any], review: Mapping[str, Any], proposed: Action, final: Action) -> None:
@@ -26,10 +28,10 @@ class History:
         self.aim = text_of(plan.get("mid_level_goal") or self.aim) or "Stop/Stand"
         analysis = plan.get("mid_level_progress_analysis")
         reasoning = plan.get("low_level_action_reasoning")
-        reason = review.get("reason")
+        reason = review.get("reason", "")
         name = plan.get("action_name")
-        reasons = zip(self._wording.reason_labels, map(text_of, (reasoning, reason)), strict=True)
-        reflection = " | ".join(f"{label}: {text}" for label, text in reasons if text)
+        # Here alone the protocol strips neither text, and spells out a null or false reason.
+        reflection = self._wording.reflection.format(reasoning=str(reasoning or ""), reason=str(reason))
         row = {
             "step": self.steps,
             "visible_state": _clip(
@@ -42,13 +44,15 @@ class History:
         }
         if objects(review):
             names = {"proposed": proposed.action_name, "final": final.action_name}
-            row["verifier_rejection"] = _clip(self._wording.rejection.format(**names, reason=text_of(reason)), 240)
+            rejection = self._wording.rejection if text_of(reason) else self._wording.bare_rejection
+            row["verifier_rejection"] = _clip(rejection.format(**names, reason=text_of(reason)), 240)
         self.rows.append(row)
         self._actions.append(_clip(final.text, 80))
         self.steps += 1
 
     def recent_actions(self) -> str:
-        return "; ".join(f"{text} x{len(list(run))}" for text, run in groupby(self._actions)) or "none"
+        runs = [f"{text} x{len(list(run))}" for text, run in groupby(self._actions)]
+        return "; ".join(runs) or self._wording.no_actions
 
 
 def _clip(value: Any, limit: int) -> str:

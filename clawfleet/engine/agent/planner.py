@@ -20,8 +20,10 @@ class PlannerAgent:
     State changes only once a step's last reply is in, so a step that a fault interrupts can be asked again.
     """
 
-    def __init__(self, model: Model, goal: str, *, backoff_s: float, wording: Wording = OWN_WORDING) -> None:
-        self.history = History(wording)
+    def __init__(
+        self, model: Model, goal: str, *, backoff_s: float, wording: Wording = OWN_WORDING, max_history: int = 10
+    ) -> None:
+        self.history = History(wording, max_history)
         self.turning_to_sit = False  # the turn-for-sit gate: only the first turn of a run of them is verified
         self._model = model
         self._goal = goal

@@ -6,11 +6,12 @@ from typing import Any
 from clawfleet.engine.agent.verifier_prompts import IDENTITY, verifier_prompt
 from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.tasks.episode import SEATS
+from clawfleet.errors import InputError
 
 _ROLE = """\
 Your job is to plan, on two time scales. The mid-level goal is an aim for the next two or three seconds, such as "go \
 through the doorway on the left". The low-level action is the single half-second move that serves it now. You get no \
-map, position or sense of touch: only the present image and your own notes from the last ten steps. Use the notes to \
+map, position or sense of touch: only the present image and your own notes from your latest steps. Use the notes to \
 remember where you have been and what you tried. They say what you intended, which may not be what happened, so \
 whenever notes and image disagree, believe the image."""
 
@@ -103,10 +104,18 @@ your back to the seat, and {"stop_after_sit": true} on the final stop.
 _PREFIX = "\n\n".join((IDENTITY, _ROLE, _ACTIONS, _GOALS, _CHOOSING, _NAMING))
 
 
-def goal_text(category: str) -> str:
+def asks_to_sit(instruction_version: str) -> bool:
+    """Reads the version as the release does: the `v` is optional, and an empty one is v0."""
+    number = (instruction_version or "v0").strip().lower().removeprefix("v")
+    if number not in ("0", "1"):
+        raise InputError(f"instruction_version: {instruction_version!r} is unknown; use v0 or v1")
+    return number == "1"
+
+
+def goal_text(category: str, instruction_version: str = "v1") -> str:
     label = category.replace("_", " ")
     goal = f"Search this home for a {label}, then go right up to it, so close that some part of your body touches it."
-    return f"{goal} Then sit down on it." if category in SEATS else goal
+    return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEATS else goal
 
 
 def planner_prompt(inputs: dict[str, Any]) -> str:
@@ -118,7 +127,9 @@ OWN_WORDING = Wording(
     verifier_prompt=verifier_prompt,
     image_note="attached after this text",
     rejection="Objection to {proposed}; ran {final}. Why: {reason}",
-    reason_labels=("planner", "verifier"),
+    bare_rejection="Objection to {proposed}; ran {final}.",
+    reflection="Reasoning: {reasoning} / Review: {reason}",
+    no_actions="none",
     unrouted_reason="This action needed no review.",
     verifier_fallback_reason="The reviewer gave no usable answer, so the action stood.",
     planner_fallback_reason="Nothing was noted about the view at this step.",

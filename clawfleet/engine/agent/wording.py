@@ -3,11 +3,27 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
-from clawfleet.engine.agent.actions import walk
+from clawfleet.engine.agent.actions import WALK_METRES, climb_up, stop, turn, walk
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.verifier import Route
+
+_PROPOSALS: dict[Route, list[Action]] = {
+    "turn_for_sit": [turn(90), turn(-90)],
+    "stop_after_sit": [stop()],
+    "walk": [walk(speed) for speed in WALK_METRES],
+    "stop": [stop()],
+    "climb_up": [climb_up()],
+}
+_ROW_TEXTS = (
+    "visible_state",
+    "mid_level_progress_analysis",
+    "mid_level_goal",
+    "low_level_action_reasoning",
+    "action_name",
+    "verifier_rejection",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +34,9 @@ class Wording:
 
     # What history rows say where no model spoke.
     rejection: str  # a template over {proposed}, {final} and {reason}
-    reason_labels: tuple[str, str]  # for the planner's reasoning and the verifier's reason
+    bare_rejection: str  # the same, when the verifier gave no reason
+    reflection: str  # stands for a missing analysis: a template over the planner's {reasoning} and that {reason}
+    no_actions: str  # the recent actions at step 0
     unrouted_reason: str
     verifier_fallback_reason: str
     planner_fallback_reason: str
@@ -26,8 +44,17 @@ class Wording:
     fallback_goal: str
     fallback_reasoning: str
 
+    def parts(self) -> dict[str, list[str]]:
+        """Sample texts that between them hold every word, by the name of the part."""
+        lines = {name: value for name, value in vars(self).items() if isinstance(value, str)}
+        inputs = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
+        later = inputs | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]}
+        parts = {"planner": [self.planner_prompt(inputs), self.planner_prompt(later)]}
+        for route, proposals in _PROPOSALS.items():
+            flags = {"goal": "é", "proposed_action": "", "additional_info": {route: True}, "recent_actions": ""}
+            parts[f"{route} verifier"] = [self.verifier_prompt(route, action, flags) for action in proposals]
+        return parts | {"image note": [lines.pop("image_note")], "history phrases": list(lines.values())}
+
     def digest(self, goals: list[str]) -> str:
         """Changes with any word, so that a resumed run cannot mix two wordings."""
-        prompts = [self.planner_prompt({}), *(self.verifier_prompt(r, walk("slow"), {}) for r in get_args(Route))]
-        lines = [value for value in vars(self).values() if not callable(value)]
-        return hashlib.sha256(repr([goals, prompts, lines]).encode()).hexdigest()
+        return hashlib.sha256(ascii([goals, self.parts()]).encode()).hexdigest()

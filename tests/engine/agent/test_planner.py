@@ -129,7 +129,7 @@ async def test_empty_fields_are_filled_from_the_verifier():
     assert await episode.last_row() == {
         "step": 0,
         "visible_state": "A free lane.",
-        "mid_level_progress_analysis": "verifier: Nothing near.",
+        "mid_level_progress_analysis": "Reasoning:  / Review: Nothing near.",
         "mid_level_goal": "Walk<forward><fast>",
         "low_level_action_reasoning": "",
         "action_name": "Walk<forward><fast>",
