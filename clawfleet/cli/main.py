@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clawfleet import __version__
-from clawfleet.cli import bench, demo, metrics, run, serve_mock
+from clawfleet.cli import assets, bench, demo, metrics, prepare_hssd, run, serve_mock
 from clawfleet.errors import InputError
 
 # Typer's own tracebacks can show local variables, and a key may be among them.
@@ -15,6 +15,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(run.run)
 app.command()(demo.demo)
 app.command()(metrics.metrics)
+app.command()(assets.assets)
+app.command()(prepare_hssd.prepare_hssd)
 app.command()(serve_mock.serve_mock)
 app.add_typer(bench.app, name="bench")
 
