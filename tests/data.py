@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from clawfleet.engine.release.root import find_package
+
 ROOT = Path(__file__).parents[1]
 GOLDEN = Path(os.environ.get("CLAWFLEET_GOLDEN") or ROOT / "tests" / "golden")
 RELEASE = Path(os.environ.get("HUMANCLAW_BENCH_HOME") or ROOT.parent / "shared" / "release")
 
 needs_release = pytest.mark.skipif(not (RELEASE / "resources").is_dir(), reason="the release's data is absent")
+RELEASE_CODE = find_package(RELEASE)
+needs_release_code = pytest.mark.skipif(RELEASE_CODE is None, reason="the release's code is absent")
 
 
 def protocol_cases(name):

@@ -35,7 +35,7 @@ class History:
         row = {
             "step": self.steps,
             "visible_state": _clip(
-                plan.get("visible_state") or review.get("lane_observation") or reason or analysis, 220
+                plan.get("visible_state") or review.get("lane_observation") or reason or analysis or "", 220
             ),
             "mid_level_progress_analysis": _clip(analysis or reflection, 220),
             "mid_level_goal": _clip(plan.get("mid_level_goal") or name or self.aim, 160),
@@ -56,5 +56,5 @@ class History:
 
 
 def _clip(value: Any, limit: int) -> str:
-    text = text_of(value).replace("\n", " ")
+    text = "" if value is None else str(value).strip().replace("\n", " ")  # so a reasoning of 0 or [] shows
     return text if len(text) <= limit else text[: limit - 3] + "..."

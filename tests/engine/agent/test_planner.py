@@ -75,13 +75,14 @@ async def test_every_attempt_is_the_same_text_then_the_image():
     ]
 
 
-async def test_the_planner_sees_ten_steps_and_the_full_count():
-    episode = Episode()
-    for _ in range(13):
+@pytest.mark.parametrize(("options", "first"), [({}, 4), ({"max_history": 3}, 4), ({"max_history": 12}, 2)])
+async def test_the_planner_sees_at_least_ten_steps_and_the_full_count(options, first):
+    episode = Episode(**options)
+    for _ in range(15):
         await episode.step([TURN])
     shown = episode.shown("planner")
-    assert shown["current_step"] == 12
-    assert [row["step"] for row in shown["history"]] == list(range(2, 12))
+    assert shown["current_step"] == 14
+    assert [row["step"] for row in shown["history"]] == list(range(first, 14))
 
 
 async def test_a_broken_reply_reads_as_a_stop_and_is_marked():
@@ -136,11 +137,32 @@ async def test_empty_fields_are_filled_from_the_verifier():
     }
 
 
+async def test_a_false_reasoning_is_spelled_out_where_other_false_fields_are_filled():
+    episode = Episode()
+    await episode.step(
+        [WALK | {"low_level_action_reasoning": [], "mid_level_progress_analysis": 0}], [{"reason": None}]
+    )
+    row = await episode.last_row()
+    assert (row["low_level_action_reasoning"], row["visible_state"]) == ("[]", "")
+    assert row["mid_level_progress_analysis"] == "Reasoning:  / Review: None"
+
+
 async def test_a_rejection_names_both_actions_and_the_reason():
     episode = Episode()
     await episode.step([WALK], [{"verdict": " REPLACE", "reason": "a {wall}", "final_action_name": "back 0.3"}])
     rejection = (await episode.last_row())["verifier_rejection"]
     assert all(part in rejection for part in ("Walk<forward><fast>", "Step back<0.30>", "a {wall}"))
+
+
+async def test_a_rejection_without_a_reason_offers_none():
+    episode = Episode()
+    await episode.step([WALK], [{"verdict": "replace", "reason": " ", "final_action_name": "back 0.3"}])
+    assert (await episode.last_row())["verifier_rejection"].endswith("Step back<0.30>.")
+
+
+async def test_an_integer_too_long_to_decode_spoils_the_whole_answer():
+    decision = await Episode().step(['{"action_id": ' + "9" * 5000 + ', "additional_info": {}}', TURN])
+    assert decision.action == actions.turn(30)
 
 
 async def test_a_copied_placeholder_replaces_nothing():

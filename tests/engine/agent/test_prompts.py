@@ -6,12 +6,23 @@ from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.prompts import goal_text, planner_prompt
 from clawfleet.engine.agent.verifier_prompts import verifier_prompt
 from clawfleet.engine.tasks.episode import CATEGORIES, SEATS
+from clawfleet.errors import InputError
 
 
 @pytest.mark.parametrize("category", CATEGORIES)
 def test_a_goal_names_its_category_and_asks_to_sit_only_on_seats(category):
     assert category.replace("_", " ") in goal_text(category)
     assert ("sit" in goal_text(category)) == (category in SEATS)
+
+
+def test_instruction_version_v0_never_asks_to_sit():
+    assert [version for version in ("v0", "0", "", "v1", " V1", "1") if "sit" in goal_text("bed", version)] == [
+        "v1",
+        " V1",
+        "1",
+    ]
+    with pytest.raises(InputError, match="'v2' is unknown; use v0 or v1"):
+        goal_text("chair", "v2")
 
 
 def test_planner_prompts_share_a_prefix_long_enough_for_a_cache():
