@@ -1,55 +1,65 @@
 """A run's result, from its folder."""
 
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from clawfleet.analysis.metrics_file import checked
+from clawfleet.analysis.release_tree import load_tree, survey
+from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.metrics.summary import summarise
 from clawfleet.engine.store import journal
+from clawfleet.engine.store.files import replace_json
 from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
-from clawfleet.engine.store.rollout import Outcome, read_rollout
+from clawfleet.engine.store.rollout import Outcome, read_rollout, rollout_path
 from clawfleet.engine.userfiles import user_path
+from clawfleet.errors import InputError
 
-
-@dataclass(frozen=True, kw_only=True)
-class RunResult:
-    output: Path
-    name: str  # the model, or the baseline agent
-    planned: int
-    unfinished: dict[str, str]  # episode key: cause
-    cause: str | None  # why the run is not complete
-    summary: dict[str, Any] | None  # as metrics_summary.json, over the finished episodes; None if none is scored
-    episodes: dict[str, dict[str, Any]]  # episode key: its metrics.json
-    health: dict[str, float]
-    motion: dict[str, float | None]
-    simulated: bool  # some reply came from the simulated provider
-    comparable: bool  # with the paper's tables
-    differences: list[str]  # from the paper's set-up
-
-    @property
-    def complete(self) -> bool:
-        return not self.unfinished
+SUMMARY = "metrics_summary.json"
 
 
 def load_run(output: str | Path) -> RunResult:
-    """The result of a run, finished or not, or still going. Raises `InputError` if `output` holds no run."""
+    """The result of a run, finished or not, or of a tree that the release wrote. Raises `InputError` for all else."""
     output = user_path(output)
+    if os.path.lexists(output / NAME):
+        return _load_own(output)
+    tree = survey(output)
+    if tree.runs:
+        raise InputError(f"run {output}: this is a folder of runs; name one, such as {tree.runs[0]}")
+    return load_tree(tree)
+
+
+def load_all(folder: Path) -> RunResult | list[RunResult]:
+    """A list for a folder of our runs, which are never pooled. The release's rollouts beside them make one more."""
+    folder = user_path(folder)
+    if os.path.lexists(folder / NAME):
+        return _load_own(folder)
+    tree = survey(folder)
+    if not tree.runs:
+        return load_tree(tree)
+    return [*map(_load_own, tree.runs), *([load_tree(tree)] if tree.scored else [])]
+
+
+def write_summary(result: RunResult) -> bool:
+    """Our own run has a summary only once it is complete. The release's tree gets one regardless, as it does there."""
+    if not result.summary or (result.planned is not None and not result.complete):
+        return False
+    replace_json(result.output / SUMMARY, result.summary)
+    return True
+
+
+def _load_own(output: Path) -> RunResult:
     manifest = read_manifest(output)
     outcomes = {}
     for episode in manifest.episodes:
         if outcome := read_rollout(output, episode, manifest.settings.metrics):
+            if outcome.metrics:
+                checked(outcome.metrics, rollout_path(output, episode) / "metrics.json", null_is_absent=False)
             outcomes[episode.key] = outcome
         elif (log := journal.read(journal.journal_path(output, episode))[0]) and log.finished:
             outcomes[episode.key] = Outcome.of(log)
     return gather_result(output, manifest, outcomes)
-
-
-def runs_below(folder: Path) -> list[Path]:
-    """The runs directly inside `folder`; none if it is a run itself."""
-    folder = user_path(folder)
-    return [] if (folder / NAME).exists() else sorted(path.parent for path in folder.glob(f"*/{NAME}"))
 
 
 def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome]) -> RunResult:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from clawfleet.analysis.results import RunResult
+from clawfleet.analysis.run_result import RunResult
 
 _SUCCESS, _GROUP = "high_level_success_percent.", "body_scene.collision_by_body_group_percent."
 # title: {column: (place in the summary, decimals)}
@@ -46,6 +46,7 @@ _HEALTH = {
     "faults_retried": "faults retried",
     "falls": "falls out of the world",
 }
+_OUTAGE = "The release scores an outage as a fallback: a blind walk (planner) or an unchecked action (verifier)."
 _NAMED = 5  # unfinished episodes; --json has them all
 
 
@@ -82,8 +83,12 @@ def _cell(summary: Any, place: str, decimals: int) -> str:
 
 
 def _notes(result: RunResult) -> str:
-    done = result.planned - len(result.unfinished)
-    lines = [f"{_label(result)}: {done} of {result.planned} episodes finished, in {result.output}"]
+    if result.planned is None:
+        found = len(result.episodes) + len(result.unfinished)
+        done = f"{len(result.episodes)} of {found} rollouts found are scored"
+    else:
+        done = f"{result.planned - len(result.unfinished)} of {result.planned} episodes finished"
+    lines = [f"{_label(result)}: {done}, in {result.output}"]
     if result.unfinished:
         more = len(result.unfinished) - _NAMED
         names = ", ".join(list(result.unfinished)[:_NAMED]) + (f" and {more} more" if more > 0 else "")
@@ -92,7 +97,12 @@ def _notes(result: RunResult) -> str:
     if result.simulated:
         lines.append("- Replies came from the simulated provider, which never looks at the image.")
     if not result.comparable:
-        lines.append(f"- Not comparable with the paper: {', '.join(result.differences)}.")
+        verdict = "Not known to be comparable" if result.planned is None else "Not comparable"
+        lines.append(f"- {verdict} with the paper: {', '.join(result.differences)}.")
     if counts := [f"{words} {result.health[key]}" for key, words in _HEALTH.items() if result.health.get(key)]:
         lines.append(f"- In {result.health['steps']} steps: {', '.join(counts)}.")
+    if result.planned is None and (result.health["planner_fallbacks"] or result.health["verifier_fallbacks"]):
+        lines.append(f"- {_OUTAGE} Fallbacks that got no reply at all: {result.health['fallbacks_without_reply']}.")
+    if unchecked := result.health.get("unchecked_steps"):
+        lines.append(f"- Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")
     return "\n".join(lines)

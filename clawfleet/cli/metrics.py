@@ -1,19 +1,25 @@
 """`clawfleet metrics`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from clawfleet.cli.output import AsJson, print_results
 
 
 def metrics(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run's folder, or a folder of runs.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's folder, a folder of runs, or the release's output.")],
     as_json: AsJson = False,
+    write_json: Annotated[bool, Option("--write-json", help="Also write metrics_summary.json there.")] = False,
 ) -> None:
     """Print the paper's tables for a run, finished or not."""
-    from clawfleet.analysis.results import load_run, runs_below
+    from clawfleet.analysis.results import SUMMARY, load_all, write_summary
 
-    runs = runs_below(folder)
-    print_results([load_run(run) for run in runs] if runs else load_run(folder), as_json)
+    found = load_all(folder)
+    for result in found if isinstance(found, list) else [found]:
+        if write_json and not write_summary(result):
+            why = "the run has no metrics" if result.complete else "the run is not complete"
+            print(f"{result.output / SUMMARY} was not written: {why}", file=sys.stderr)
+    print_results(found, as_json)

@@ -1,0 +1,26 @@
+"""What is known of a run, whoever wrote it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    output: Path
+    name: str  # the model, or the baseline agent
+    planned: int | None  # None for the release's output, which does not record it
+    unfinished: dict[str, str]  # episode key: cause
+    cause: str | None  # why the run is not complete
+    summary: dict[str, Any] | None  # as metrics_summary.json, over the finished episodes; None if none is scored
+    episodes: dict[str, dict[str, Any]]  # episode key (for the release's output, rollout folder): its metrics.json
+    health: dict[str, float]
+    motion: dict[str, float | None]
+    simulated: bool  # some reply came from the simulated provider
+    comparable: bool  # with the paper's tables
+    differences: list[str]  # from the paper's set-up
+
+    @property
+    def complete(self) -> bool:
+        """Where `planned` is None, an episode that never started cannot be missed."""
+        return not self.unfinished
