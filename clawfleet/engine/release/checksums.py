@@ -17,7 +17,9 @@ Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
 Count = Annotated[int, Field(ge=0)]
 Progress = Callable[[str, int, int], None]  # the stage, items done, items in all
 
-_Item, _Result, _Model = TypeVar("_Item"), TypeVar("_Result"), TypeVar("_Model", bound=BaseModel)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Model = TypeVar("_Model", bound=BaseModel)
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -1,5 +1,6 @@
 """Downloading the gated supplement from Hugging Face."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,8 +35,10 @@ def _explain(error: BaseException) -> str:
         return _explain_status(responses[0].status_code, responses[0].headers.get("X-Error-Code") == "GatedRepo")
     if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
         return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
-    if isinstance(error, OSError) and error.strerror and (error.filename or len(chain) == 1):
-        return f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a folder with room"
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return (
+            f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a writable folder with room"
+        )
     if isinstance(error, UnicodeError):
         return "the token has characters that no token has; check HF_TOKEN, or run `hf auth login` again"
     return f"no usable reply from the hub ({type(chain[-1]).__name__}); check the network, any proxy and HF_ENDPOINT"

@@ -29,7 +29,8 @@ def _plain(name: str) -> str:
     return name
 
 
-_Relative, _Name = Annotated[Text, AfterValidator(_below)], Annotated[Text, AfterValidator(_plain)]
+_Relative = Annotated[Text, AfterValidator(_below)]
+_Name = Annotated[Text, AfterValidator(_plain)]
 
 
 class RequiredFiles(BaseModel):
