@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ RELEASE = Path(os.environ.get("HUMANCLAW_BENCH_HOME") or ROOT.parent / "shared" 
 needs_release = pytest.mark.skipif(not (RELEASE / "resources").is_dir(), reason="the release's data is absent")
 RELEASE_CODE = find_package(RELEASE)
 needs_release_code = pytest.mark.skipif(RELEASE_CODE is None, reason="the release's code is absent")
+
+
+def needs_habitat(test):
+    absent = not (find_spec("habitat_sim") and (RELEASE / "resources").is_dir())
+    return pytest.mark.habitat(pytest.mark.skipif(absent, reason="habitat-sim or the release's body is absent")(test))
 
 
 def protocol_cases(name):

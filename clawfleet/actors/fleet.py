@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -11,47 +12,50 @@ from clawfleet.actors.link import HostLink
 from clawfleet.actors.messages import Play
 from clawfleet.actors.motion_server import MotionServer
 from clawfleet.actors.plumbing import result
-from clawfleet.actors.simulator import RemoteWorlds, SimulatorActor
+from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, MotionSetup
+from clawfleet.engine.ports import Desk, FleetError, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.schedulers.placement import Placement
+from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.schedulers.sizing import Sizes
 
 
 class RayFleet:
-    def __init__(self, motion: MotionSetup, sizes: Sizes) -> None:
+    def __init__(self, motion: MotionSetup, worlds: Sequence[HabitatSetup | None], sizes: Sizes) -> None:
+        """`worlds` has an entry for each simulator."""
         self._motion = motion
         self._sizes = sizes
-        self._placement = Placement(sizes.simulators)
+        self._worlds = worlds
         self._links: list[HostLink] = []
 
     @property
     def waiting(self) -> Counter[str]:
         return sum((link.waiting for link in self._links), Counter())
 
-    async def start(self, desk: Desk, sample: Episode) -> int:
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
         sizes = self._sizes
         # Every live episode may have a call waiting at the server.
         server = _actor(MotionServer, max_concurrency=sizes.concurrency + 1).remote(sizes.max_batch)
-        simulators = [_actor(SimulatorActor).remote() for _ in range(sizes.simulators)]
+        simulators = [_actor(SimulatorActor).remote() for _ in self._worlds]
         self._links = [HostLink(_actor(Host).remote(server, simulators), desk) for _ in range(sizes.hosts)]
         _, *world_bytes = await asyncio.gather(
             result(server.load.remote(self._motion), "motion server"),
-            *(RemoteWorlds(simulator).try_out(sample) for simulator in simulators),
+            *map(_try_out, simulators, self._worlds, samples),
         )
         return max(world_bytes)
 
-    async def play(self, job: Job) -> Failure | None:
-        scene = job.episode.scene_id
-        simulator = self._placement.place(scene)
-        try:
-            return await min(self._links, key=lambda link: len(link.jobs)).play(Play(job, simulator))
-        finally:
-            self._placement.release(simulator, scene)
+    async def play(self, job: Job, simulator: int) -> Failure | None:
+        return await min(self._links, key=lambda link: len(link.jobs)).play(Play(job, simulator))
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))
+
+
+async def _try_out(simulator: Any, habitat: HabitatSetup | None, sample: Episode) -> int:
+    try:
+        return await result(simulator.start.remote(habitat, sample), "simulator")
+    except FleetError as error:  # Habitat ends its process where another library would raise
+        raise FleetError(f"{error}; `clawfleet doctor` with the same flags shows more") from None
 
 
 def _actor(cls: type, **options: int) -> Any:

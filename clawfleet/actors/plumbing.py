@@ -38,7 +38,7 @@ async def result(reference: Awaitable[Any], actor: str) -> Any:
     try:
         return await reference
     except RayTaskError as error:
-        if isinstance(error.cause, EpisodeError):
+        if isinstance(error.cause, EpisodeError | FleetError):
             raise error.cause from None
         raise EpisodeError(f"the {actor} raised {type(error.cause).__name__}: {error.cause}") from None
     except RayError as error:

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from clawfleet.actors.plumbing import result
+from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
 
 
 class SimulatorActor:
-    def __init__(self) -> None:
-        from clawfleet.engine.simulator import Simulator  # physics is imported in this process alone
-
-        self._simulator = Simulator()
+    def start(self, habitat: HabitatSetup | None, sample: Episode) -> int:
+        self._simulator = Simulator(habitat)
+        return self._simulator.try_out(sample)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._simulator, method)(*args)
@@ -33,9 +34,6 @@ class RemoteWorlds:
 
     async def close(self, job_id: int) -> None:
         self._actor.call.remote("close", job_id)  # not awaited: the next episode need not wait a turn of the queue
-
-    async def try_out(self, episode: Episode) -> int:
-        return await self._call("try_out", episode)
 
     async def _call(self, method: str, *args: Any) -> Any:
         return await result(self._actor.call.remote(method, *args), "simulator")

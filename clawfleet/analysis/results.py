@@ -83,7 +83,7 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
         health=health,
         motion={"chunks": chunks, "batches": batches, "mean_batch_size": chunks / batches if batches else None},
         simulated=simulated,
-        comparable=manifest.comparable,
+        comparable=manifest.comparable and not simulated,
         differences=manifest.differences,
     )
 

@@ -98,7 +98,9 @@ def _notes(result: RunResult) -> str:
         lines.append("- Replies came from the simulated provider, which never looks at the image.")
     if not result.comparable:
         verdict = "Not known to be comparable" if result.planned is None else "Not comparable"
-        lines.append(f"- {verdict} with the paper: {', '.join(result.differences)}.")
+        lines.append(f"- {verdict} with the paper: {', '.join(result.differences) or 'simulated replies'}.")
+    elif result.complete:
+        lines.append("- Comparable with the paper: its episodes, scenes, body, weights, prompts and settings.")
     if counts := [f"{words} {result.health[key]}" for key, words in _HEALTH.items() if result.health.get(key)]:
         lines.append(f"- In {result.health['steps']} steps: {', '.join(counts)}.")
     if result.planned is None and (result.health["planner_fallbacks"] or result.health["verifier_fallbacks"]):

@@ -7,14 +7,19 @@ from typing import Annotated
 import typer
 
 from clawfleet import __version__
-from clawfleet.cli import assets, bench, demo, metrics, prepare_hssd, run, serve_mock
+from clawfleet.cli import assets, bench, config, demo, doctor, metrics, prepare_hssd, run, serve_mock, verify
 from clawfleet.errors import InputError
 
 # Typer's own tracebacks can show local variables, and a key may be among them.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
+app.command()(run.rollout)
+app.command()(run.batch)
+app.command()(doctor.doctor)
+app.command()(verify.verify)
 app.command()(demo.demo)
 app.command()(metrics.metrics)
+app.command()(config.config)
 app.command()(assets.assets)
 app.command()(prepare_hssd.prepare_hssd)
 app.command()(serve_mock.serve_mock)

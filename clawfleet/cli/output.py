@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -31,6 +31,14 @@ def run_with_progress(configs: Sequence[RunConfig], advice: str) -> list["RunRes
             left = f"{len(result.unfinished)} of {result.planned} episodes are unfinished"
             print(f"error: {result.cause}\n{left}; {advice}", file=sys.stderr)
     return results
+
+
+def print_fields(fields: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(fields, indent=2))
+        return
+    for name, value in fields.items():
+        print(f"{name}: {(', '.join(map(str, value)) or 'none') if isinstance(value, list) else value}")
 
 
 def print_results(found: "RunResult | list[RunResult]", as_json: bool) -> None:

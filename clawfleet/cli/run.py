@@ -1,53 +1,77 @@
-"""`clawfleet run`."""
+"""`clawfleet run`, and the release's two other ways to ask for a run: `rollout` and `batch`."""
 
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from clawfleet.cli.output import AsJson, print_results, run_with_progress
+from clawfleet.cli.flags import Video, config_flags
+from clawfleet.cli.output import AsJson, print_fields, print_results, run_with_progress
 from clawfleet.runs.config import RunConfig
 
+DryRun = Annotated[bool, Option("--dry-run", help="Check files and settings, say what would run, and stop.")]
 
+
+@config_flags()
 def run(
     output: Annotated[Path, Option(metavar="DIR", help="The run's folder.")],
-    episodes: Annotated[str, Option(metavar="SET", help="builtin:N (N up to 1218), or an episode list.")],
-    model_config: Annotated[Path | None, Option(metavar="FILE", help="The model that the planner asks.")] = None,
-    agent: Annotated[str, Option(help="planner, or a baseline with no model: oracle or random.")] = RunConfig.agent,
-    scene_id: Annotated[str | None, Option(help="Keep only this scene's episodes.")] = None,
-    episode_id: Annotated[str | None, Option(help="Keep only episodes with this id.")] = None,
-    object_category: Annotated[str | None, Option(help="Keep only this category's episodes.")] = None,
-    world: Annotated[str, Option(help="The simulator.")] = RunConfig.world,
-    weights: Annotated[Path | None, Option(metavar="FILE", help="A weight manifest.  [default: bundled]")] = None,
-    precision: Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")] = RunConfig.precision,
-    device: Annotated[str, Option(help="Of the motion model: cpu, cuda or cuda:N.")] = RunConfig.device,
-    seed: Annotated[int, Option(help="Of the motion noise and the random agent.")] = RunConfig.seed,
-    max_steps: Annotated[int, Option(help="Decisions in an episode, at most.")] = RunConfig.max_steps,
-    metrics: Annotated[bool, Option(help="Query contacts and score the episodes.")] = RunConfig.metrics,
-    concurrency: Annotated[int | None, Option(help="Live episodes.  [default: 16 a core, up to 256]")] = None,
-    serial: Annotated[bool, Option("--serial", help="One episode at a time in this process, with no Ray.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --output from its journal.")] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
+    video: Video = False,
+    **flags: Any,
 ) -> None:
     """Evaluate an agent and print the paper's tables."""
+    _evaluate(RunConfig(output=output, **flags), dry_run, as_json)
+
+
+@config_flags(but=("episodes", "scene_id", "offset", "limit", "world", "gpus", "extend"))
+def rollout(
+    scene_id: Annotated[str, Option(help="The episode's scene.")],
+    episode_index: Annotated[int, Option(min=0, help="Its place among those that match; --episode-id wins.")] = 0,
+    output_root: Annotated[
+        Path | None, Option(metavar="DIR", help="A run to add it to.  [default: outputs/SCENE-DATE-TIME]")
+    ] = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    video: Video = False,
+    **flags: Any,
+) -> None:
+    """Play one of the release's episodes."""
     config = RunConfig(
-        output=output,
-        episodes=episodes,
-        model_config=model_config,
-        agent=agent,
+        output=output_root or Path("outputs", f"{Path(scene_id).name}-{time.strftime('%Y%m%d-%H%M%S')}"),
+        episodes="fullval",
         scene_id=scene_id,
-        episode_id=episode_id,
-        object_category=object_category,
-        world=world,
-        weights=weights,
-        precision=precision,
-        device=device,
-        seed=seed,
-        max_steps=max_steps,
-        metrics=metrics,
-        concurrency=concurrency,
-        serial=serial,
-        resume=resume,
+        offset=episode_index if flags["episode_id"] is None else 0,
+        limit=1,
+        gpus="first",
+        extend=True,
+        **flags,
     )
-    (result,) = run_with_progress([config], advice="the same command with --resume continues the run")
-    print_results(result, as_json)
+    _evaluate(config, dry_run, as_json)
+
+
+@config_flags(but=("episodes", "world", "gpus", "extend"))
+def batch(
+    output_root: Annotated[Path, Option(metavar="DIR", help="A run to add the episodes to.")],
+    episode_list: Annotated[Path | None, Option(metavar="FILE", help="[default: the whole split]")] = None,
+    devices: Annotated[str, Option(help="GPU ids such as 0,1, or auto.")] = "first",
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    video: Video = False,
+    **flags: Any,
+) -> None:
+    """Play a slice of the release's episodes."""
+    episodes = episode_list or "fullval"
+    config = RunConfig(output=output_root, episodes=episodes, gpus=devices or "first", extend=True, **flags)
+    _evaluate(config, dry_run, as_json)
+
+
+def _evaluate(config: RunConfig, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        from clawfleet.runs.launch import rehearse
+
+        print_fields(rehearse(config), as_json)
+    else:
+        (result,) = run_with_progress([config], advice="the same command with --resume continues the run")
+        print_results(result, as_json)

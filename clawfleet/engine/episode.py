@@ -49,6 +49,8 @@ async def _begin(job: Job, motion: Motion, worlds: Worlds, journal: Journal) -> 
             episode=job.episode,
             max_steps=job.rules.max_steps,
             metrics=job.rules.metrics,
+            scoring=job.rules.scoring,
+            replay=job.replay,
             initial_xb_world_75=initial,
             state=state,
             spawn=spawn,

@@ -9,7 +9,7 @@ from typing import Any
 from clawfleet.engine.agent.decision import Agent, Model
 from clawfleet.engine.agent.oracle import OracleAgent
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import goal_text
+from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
 from clawfleet.engine.agent.random_agent import RandomAgent
 from clawfleet.engine.episode import play
 from clawfleet.engine.job import Failure, Job, Rules
@@ -36,7 +36,7 @@ class Player:
                 client = self._client(job.rules)
                 endpoint = client and self._watch(client, "model")
                 recorder = Recorder(job.job_id, self._watch(self._desk, "journal"), endpoint, past)
-                agent = _agent(job, recorder)
+                agent = make_agent(job, recorder)
                 await play(
                     job, past, agent, self._watch(self._motion, "motion"), self._watch(worlds, "world"), recorder
                 )
@@ -64,11 +64,17 @@ class Player:
         return _Watched(port, name, self.waiting)
 
 
-def _agent(job: Job, model: Model) -> Agent:
-    if job.rules.model:
-        goal = goal_text(job.episode.object_category)
-        return PlannerAgent(model, goal, backoff_s=job.rules.model.attempt_backoff_s)
-    return OracleAgent(job.episode) if job.rules.agent == "oracle" else RandomAgent(job.rules.seed, job.episode.key)
+def make_agent(job: Job, model: Model) -> Agent:
+    rules, category = job.rules, job.episode.object_category
+    if not rules.model:
+        return OracleAgent(job.episode) if rules.agent == "oracle" else RandomAgent(rules.seed, job.episode.key)
+    return PlannerAgent(
+        model,
+        rules.prompts.goal(category) if rules.prompts else goal_text(category, rules.instruction_version),
+        wording=rules.prompts.wording() if rules.prompts else OWN_WORDING,
+        max_history=rules.max_history,
+        backoff_s=rules.model.attempt_backoff_s,
+    )
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The records that an episode leaves, and the log that they add up to."""
 
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 
 from clawfleet.engine.agent.decision import Decision, Stage
+from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply
@@ -16,6 +18,8 @@ class Start:
     episode: Episode
     max_steps: int
     metrics: bool  # contact queries can change a trajectory, so a replay must make the same ones
+    scoring: Scoring
+    replay: dict[str, Any] | None  # the sections of a replay manifest that describe a Habitat world
     initial_xb_world_75: np.ndarray
     state: MotionState
     spawn: Spawn
@@ -66,9 +70,9 @@ class Log:
 
     @property
     def profile(self) -> str:
-        """Stands where the release's files name the paper's profile, so that a stray file still says what it is."""
+        """As the release's files name it, but so that a stray file still says whether its replies were simulated."""
         simulated = any(call.reply.simulated for call in self.calls)
-        return "clawfleet_embedded_simulated" if simulated else "clawfleet_embedded"
+        return self.start.scoring.profile + ("_simulated" if simulated else "")
 
     @property
     def moves(self) -> list[Move]:

@@ -1,23 +1,36 @@
-"""The worlds of many episodes in one process."""
+"""The worlds of many episodes in one process. Each physics library is imported only when it is chosen."""
+
+from typing import Any, Protocol
 
 import numpy as np
 import psutil
 
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.tasks.houses import house
-from clawfleet.engine.world.embedded import EmbeddedWorld
+from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
 
-_TRIAL_WORLDS = 2
+
+class World(Protocol):
+    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn: ...
+
+    def play(self, chunk: np.ndarray, *, render: bool) -> Played: ...
+
+    def close(self) -> None: ...
 
 
 class Simulator:
-    def __init__(self) -> None:
-        self._worlds: dict[int, EmbeddedWorld] = {}
+    def __init__(self, habitat: HabitatSetup | None = None) -> None:
+        self._worlds: dict[int, World] = {}
+        self._trials = 2 if habitat is None else int(habitat.sharing)  # a real scene is slow to load
+        self._habitat: Any = None
+        if habitat:
+            from clawfleet.engine.world.habitat.habitat import Habitat
+
+            self._habitat = Habitat(habitat)
 
     def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
-        world = EmbeddedWorld(house(episode.scene_id), episode.object_category, contacts=contacts)
-        self._worlds[job_id] = world
+        make = self._habitat.open if self._habitat else _embedded
+        world = self._worlds[job_id] = make(episode.scene_id, episode.object_category, contacts=contacts)
         return world.reset(initial)
 
     def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played:
@@ -30,11 +43,24 @@ class Simulator:
     def try_out(self, episode: Episode) -> int:
         """Opens worlds and draws them before any call is paid for. Returns the bytes that one more world takes."""
         pose = np.zeros(75, np.float32)
-        self.open(-1, episode, pose, True)  # this one also pays for imports and compilation
+        self.open(-1, episode, pose, True)  # this one also pays for imports, compilation and the scene
         before = psutil.Process().memory_info().rss
-        for trial in range(_TRIAL_WORLDS):
+        for trial in range(self._trials):
             self.open(-2 - trial, episode, pose, True)
         grown = psutil.Process().memory_info().rss - before
-        for trial in range(_TRIAL_WORLDS + 1):
+        for trial in range(self._trials + 1):
             self.close(-1 - trial)
-        return max(0, grown) // _TRIAL_WORLDS
+        return max(0, grown) // max(1, self._trials)
+
+    def shut_down(self) -> None:
+        for job_id in list(self._worlds):
+            self.close(job_id)
+        if self._habitat:
+            self._habitat.close()
+
+
+def _embedded(scene_id: str, category: str, *, contacts: bool) -> World:
+    from clawfleet.engine.tasks.houses import house
+    from clawfleet.engine.world.embedded import EmbeddedWorld
+
+    return EmbeddedWorld(house(scene_id), category, contacts=contacts)

@@ -6,22 +6,34 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """Each field is the `clawfleet run` flag of the same name."""
+    """Each field is the `clawfleet run` flag of the same name. None leaves the choice to clawfleet."""
 
     output: str | Path
-    episodes: str | Path  # "builtin:N", or the path of an episode list
+    episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", or the path of an episode list
     model_config: str | Path | None = None
     agent: str = "planner"  # or "oracle" or "random", which take no model
     scene_id: str | None = None
     episode_id: str | int | None = None
     object_category: str | None = None
-    world: str = "bullet"
-    weights: str | Path | None = None  # a weight manifest; None is the bundled model
+    offset: int = 0
+    limit: int = 0  # 0 is no limit
+    n_rollouts: int = 1
+    release: str | Path | None = None
+    profile: str | Path | None = None
+    scene_dataset_config: str | Path | None = None
+    agent_asset: str | None = None
+    world: str | None = None  # "bullet" or "habitat"
+    weights: str | Path | None = None  # "builtin", "release", or the path of a weight manifest
+    prompts: str | None = None  # "builtin" or "release"
     precision: str = "float32"  # or "bfloat16"
-    device: str = "cpu"  # of the motion server: "cpu", "cuda" or "cuda:N"
+    device: str | None = None  # of the motion server: "cpu", "cuda" or "cuda:N"
+    gpus: str | None = None  # "auto", "first", "none", or ids such as "0,1"
+    workers_per_gpu: int | None = None
+    sharing: bool = True
     seed: int = 0
-    max_steps: int = 100
+    max_steps: int | None = None
     metrics: bool = True
-    concurrency: int | None = None  # None sizes it from the machine
+    concurrency: int | None = None
     serial: bool = False
     resume: bool = False
+    extend: bool = False

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Protocol
 
-from clawfleet.engine.job import Failure, Job, Rules
+from clawfleet.engine.job import Failure, Job
 from clawfleet.engine.ports import Desk, EpisodeError, FleetError
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import Outcome, write_rollout
@@ -17,7 +17,8 @@ from clawfleet.engine.vlm.messages import Reply
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.ledger import Ledger
 from clawfleet.runs.machine import free_memory
-from clawfleet.schedulers.sizing import episodes_that_fit
+from clawfleet.schedulers.placement import Placement
+from clawfleet.schedulers.sizing import Sizes, episodes_that_fit
 
 _log = logging.getLogger(__name__)
 
@@ -27,10 +28,10 @@ class Fleet(Protocol):
     def waiting(self) -> Counter[str]:
         """Live episodes, by what they wait on."""
 
-    async def start(self, desk: Desk, sample: Episode) -> int:
-        """Returns the measured bytes of one world."""
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
+        """Each simulator tries out its sample. Returns the measured bytes of one world."""
 
-    async def play(self, job: Job) -> Failure | None: ...
+    async def play(self, job: Job, simulator: int) -> Failure | None: ...
 
     async def close(self) -> None: ...
 
@@ -47,14 +48,18 @@ class Driver:
         turns = zip_longest(*([(run_id, e) for e in ledger.pending] for run_id, ledger in enumerate(ledgers)))
         self.jobs: list[tuple[int, Episode]] = [job for turn in turns for job in turn if job]
 
-    async def drive(self, fleet: Fleet, concurrency: int) -> None:
+    async def drive(self, fleet: Fleet, sizes: Sizes) -> None:
+        concurrency, simulators = sizes.concurrency, sizes.simulators
+        # A generated house costs nothing to load, so those jobs keep their order, whose prefixes are fair samples.
+        scenes = ["" if self.ledgers[run_id].plan.generated else episode.scene_id for run_id, episode in self.jobs]
         try:
-            world_bytes = await fleet.start(self, self.jobs[0][1])
+            firsts = map(Placement(scenes, simulators).take, range(simulators))
+            world_bytes = await fleet.start(self, [self.jobs[job_id or 0][1] for job_id in firsts])
             self.concurrency = min(concurrency, episodes_that_fit(free_memory(), world_bytes))
             if self.concurrency < concurrency:
                 _log.warning("memory allows %d live episodes, not %d; the rest queue", self.concurrency, concurrency)
-            queue = iter(range(len(self.jobs)))
-            await asyncio.gather(*(self._work(fleet, queue) for _ in range(self.concurrency)))
+            queue = Placement(scenes, simulators)
+            await asyncio.gather(*(self._work(fleet, queue, slot % simulators) for slot in range(self.concurrency)))
         except (FleetError, EpisodeError) as error:
             self.stop(str(error))
         finally:
@@ -82,14 +87,14 @@ class Driver:
             ledger.steps[episode.key] += 1
             self.steps += 1
 
-    async def _work(self, fleet: Fleet, queue: Iterator[int]) -> None:
-        for job_id in queue:
+    async def _work(self, fleet: Fleet, queue: Placement, simulator: int) -> None:
+        while (job_id := queue.take(simulator)) is not None:
             run_id, episode = self.jobs[job_id]
             ledger = self.ledgers[run_id]
             if self.gates[run_id].stopped:
                 continue
             try:
-                failure = await fleet.play(await asyncio.to_thread(self._job, job_id))
+                failure = await fleet.play(await asyncio.to_thread(self._job, job_id), simulator)
                 if failure is None:
                     ledger.outcomes[episode.key] = await asyncio.to_thread(self._publish, job_id)
                     del ledger.steps[episode.key]
@@ -107,17 +112,8 @@ class Driver:
     def _job(self, job_id: int) -> Job:
         run_id, episode = self.jobs[job_id]
         plan = self.ledgers[run_id].plan
-        config = plan.config
-        rules = Rules(
-            run_id=run_id,
-            agent=config.agent,
-            model=plan.model,
-            seed=config.seed,
-            max_steps=config.max_steps,
-            metrics=config.metrics,
-        )
         path = journal.journal_path(plan.output, episode)
-        return Job(job_id=job_id, rules=rules, episode=episode, journal=path.read_bytes() if path.exists() else b"")
+        return plan.job(job_id, run_id, episode, path.read_bytes() if path.exists() else b"")
 
     def _publish(self, job_id: int) -> Outcome:
         run_id, episode = self.jobs[job_id]

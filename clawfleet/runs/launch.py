@@ -1,6 +1,7 @@
 """From configs to results: checks, folders, a fleet, and a clean end whatever happens."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import datetime, timezone
 from threading import Event
+from typing import Any
 
 import uvloop
 
@@ -16,14 +18,16 @@ from clawfleet.analysis.results import RunResult
 from clawfleet.engine.ports import FleetError, MotionSetup
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver, Fleet
-from clawfleet.runs.ledger import open_ledger
+from clawfleet.runs.ledger import manifest_for, open_ledger
 from clawfleet.runs.machine import environment, usable_cpus
 from clawfleet.runs.plan import Plan, prepare
 from clawfleet.runs.progress import Meter, Progress
+from clawfleet.runs.warnings import warnings
 from clawfleet.schedulers.sizing import Sizes, size_fleet
 
 Display = Callable[[Progress], None]
 _TICK_S = 0.25
+_log = logging.getLogger(__name__)
 
 
 def run(config: RunConfig) -> RunResult:
@@ -35,7 +39,7 @@ def run(config: RunConfig) -> RunResult:
 
 
 def run_together(configs: Sequence[RunConfig], display: Display | None = None) -> list[RunResult]:
-    """Several runs on one fleet. They share the first one's weights, precision, device and concurrency."""
+    """Several runs on one fleet. They share the first one's world, weights, precision, devices and concurrency."""
     plans = [prepare(config) for config in configs]
     with ExitStack() as folders:
         driver = Driver([folders.enter_context(open_ledger(plan)) for plan in plans])
@@ -45,10 +49,13 @@ def run_together(configs: Sequence[RunConfig], display: Display | None = None) -
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "environment": environment(),
             "serial": plans[0].config.serial,
+            "gpus": plans[0].gpus,
             **asdict(sizes),
         }
         for ledger in driver.ledgers:
             ledger.begin(launch)
+            for warning in warnings(ledger.plan, ledger.pending, sizes):
+                _log.warning(warning)
         try:
             if driver.jobs:
                 _play(driver, plans[0], sizes, display)
@@ -66,42 +73,70 @@ def run_together(configs: Sequence[RunConfig], display: Display | None = None) -
     return results
 
 
+def rehearse(config: RunConfig) -> dict[str, Any]:
+    """A run's own checks, and what it would do. Starts nothing and writes nothing."""
+    plan = prepare(config)
+    manifest = manifest_for(plan)
+    settings, sizes = manifest.settings, _sizes(plan, len(plan.episodes))
+    for warning in warnings(plan, plan.episodes, sizes):
+        _log.warning(warning)
+    return {
+        "output": str(plan.output),
+        "agent": settings.name,
+        "episodes": len(plan.episodes),
+        "first_episode": plan.episodes[0].key,
+        "world": settings.world,
+        "weights": plan.weights.name,
+        "prompts": settings.prompts["name"] if settings.prompts else "none",
+        "gpus": list(plan.gpus),
+        "motion_device": plan.device,
+        "simulators": sizes.simulators,
+        "concurrency": sizes.concurrency,
+        "comparable": manifest.comparable,
+        "differences": manifest.differences,
+    }
+
+
 def _sizes(plan: Plan, episodes: int) -> Sizes:
     return size_fleet(
         cpus=usable_cpus(),
         episodes=episodes,
         concurrency=1 if plan.config.serial else plan.config.concurrency,
         width=plan.weights.architecture.hidden_dim,
-        on_gpu=plan.config.device != "cpu",
+        on_gpu=plan.device != "cpu",
+        gpus=len(plan.gpus) if plan.habitat else 0,
+        workers_per_gpu=plan.config.workers_per_gpu,
+        sharing=plan.config.sharing,
     )
 
 
 def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None) -> None:
     config = plan.config
     motion = MotionSetup(
-        manifest=plan.weights, precision=config.precision, device=config.device, threads=sizes.motion_threads
+        manifest=plan.weights, precision=config.precision, device=plan.device, threads=sizes.motion_threads
     )
+    worlds = [plan.habitat_on(simulator) for simulator in range(sizes.simulators)]
     with ExitStack() as stack:
         fleet: Fleet
         if config.serial:
             from clawfleet.runs.serial import SerialFleet
 
-            fleet = SerialFleet(motion)
+            fleet = SerialFleet(motion, worlds[0])
         else:
             stack.enter_context(local_ray())
             from clawfleet.actors.fleet import RayFleet
 
-            fleet = RayFleet(motion, sizes)
+            fleet = RayFleet(motion, worlds, sizes)
         # The loop has a thread of its own: Ctrl-C then lands here and never inside a write, and a caller that
         # already runs a loop, such as a notebook, can call in.
         leave = Event()
         thread = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="driver"))
         stack.callback(leave.set)
-        thread.submit(uvloop.run, _attend(driver, fleet, sizes.concurrency, display, leave)).result()
+        thread.submit(uvloop.run, _attend(driver, fleet, sizes, display, leave)).result()
 
 
-async def _attend(driver: Driver, fleet: Fleet, concurrency: int, display: Display | None, leave: Event) -> None:
-    driving, meter = asyncio.create_task(driver.drive(fleet, concurrency)), Meter(driver)
+async def _attend(driver: Driver, fleet: Fleet, sizes: Sizes, display: Display | None, leave: Event) -> None:
+    driving, meter = asyncio.create_task(driver.drive(fleet, sizes)), Meter(driver)
     while not driving.done() and not leave.is_set():
         await asyncio.wait([driving], timeout=_TICK_S)
         if display:

@@ -1,5 +1,6 @@
 """A run's output folder while the run is live: its lock, what is done, and what is left."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from clawfleet.engine.store.rollout import Outcome, read_rollout, write_rollout
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import InputError
 from clawfleet.runs.plan import Plan
+from clawfleet.runs.planned import planned_manifest
+from clawfleet.runs.warnings import nearest_existing
 
 SUMMARY = "metrics_summary.json"
 
@@ -26,7 +29,7 @@ class Ledger:
         self.outcomes: dict[str, Outcome] = {}
         self.steps: dict[str, int] = {}  # journalled so far, for each unfinished episode
         self.causes: dict[str, str] = {}
-        for episode in plan.episodes:
+        for episode in manifest.episodes:
             if outcome := read_rollout(plan.output, episode, plan.config.metrics):
                 self.outcomes[episode.key] = outcome
                 continue
@@ -58,6 +61,7 @@ class Ledger:
             manifest.cause = cause or next(iter(manifest.unfinished.values()))
         result = gather_result(self.plan.output, manifest, self.outcomes)
         manifest.simulated, manifest.health, manifest.motion = result.simulated, result.health, result.motion
+        manifest.comparable = result.comparable
         try:
             if result.complete and result.summary:
                 replace_json(self.plan.output / SUMMARY, result.summary)
@@ -80,28 +84,36 @@ def open_ledger(plan: Plan) -> Iterator[Ledger]:
         cause = "is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"output {output}: {cause}") from None
     with lock:
-        yield Ledger(plan, _manifest(plan))
+        yield Ledger(plan, manifest_for(plan))
 
 
-def _manifest(plan: Plan) -> RunManifest:
-    output, wanted = plan.output, plan.manifest()
+def manifest_for(plan: Plan) -> RunManifest:
+    """The run's manifest, new or continued. Writes nothing."""
+    output, config = plan.output, plan.config
+    if not (folder := nearest_existing(output)).is_dir():
+        raise InputError(f"output {folder}: is a file, not a folder")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"output {output}: {folder} cannot be written to")
     if not (output / NAME).exists():
         if any(output.glob("journal/*")) or any(output.glob("*/rollout_*")):
             raise InputError(f"output {output}: holds episodes but no {NAME}; choose another folder")
-        return wanted
-    if not plan.config.resume:
+        return planned_manifest(plan, plan.episodes)
+    if not (config.resume or config.extend):
         raise InputError(f"output {output}: already holds a run; add --resume to continue it, or choose another folder")
     stored = read_manifest(output)
+    old, new = ({episode.key: episode for episode in episodes} for episodes in (stored.episodes, plan.episodes))
+    if not config.resume and (again := [key for key in new if key in old]):
+        raise InputError(f"output {output}: already holds {again[0]}; add --resume, or choose another folder")
+    wanted = planned_manifest(plan, list((old | new).values()))
     if stored.settings.model and wanted.settings.model and not _has_answers(output, stored):
         # The server refused the config itself, and it has been mended.
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
-        stored.differences = wanted.differences
     changes = list(_changes(stored.settings.model_dump(), wanted.settings.model_dump()))
-    if set(stored.episodes) != set(wanted.episodes):
-        changes.append(f"episodes were {len(stored.episodes)}, now another set of {len(wanted.episodes)}")
+    if old.keys() != new.keys() and not config.extend:
+        changes.append(f"episodes were {len(old)}, now another set of {len(new)} (--extend adds to a run)")
     if changes:
         raise InputError(f"output {output}: cannot resume with other settings: {'; '.join(changes)}")
-    return stored
+    return stored.model_copy(update={key: getattr(wanted, key) for key in ("episodes", "differences", "comparable")})
 
 
 def _has_answers(output: Path, manifest: RunManifest) -> bool:

@@ -1,117 +1,174 @@
-"""Checks a config and reads every file that it names, before anything is started or written."""
+"""A config with every file that it names read and checked, before anything is started or written."""
 
-import re
-import sys
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
 
-from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
+from clawfleet.engine.job import Job, Rules
+from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
-from clawfleet.engine.store.manifest import RunManifest, Settings
-from clawfleet.engine.tasks.episode import CATEGORIES, Episode
-from clawfleet.engine.tasks.lists import select_episodes
-from clawfleet.engine.tasks.split import SPLIT_FILE
-from clawfleet.engine.userfiles import user_path
+from clawfleet.engine.release import paper
+from clawfleet.engine.release.profile import PAPER, SKILLS, Agent, Benchmark
+from clawfleet.engine.release.prompts import ReleasePrompts
+from clawfleet.engine.release.release import Release
+from clawfleet.engine.release.replay import replay_sections
+from clawfleet.engine.release.scenes import check_scenes
+from clawfleet.engine.release.split import Split
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.engine.userfiles import read_object, user_path
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, SOFTWARE, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
-
-PAPER_STEPS = 100
-MAX_STEPS = 1000  # step files are numbered with three digits
-_CHOICES = {"agent": ("planner", "oracle", "random"), "world": ("bullet",), "precision": ("float32", "bfloat16")}
-_RANGES = {"seed": (0, 2**63 - 1), "max_steps": (1, MAX_STEPS), "concurrency": (1, 100_000)}
-_MOVING_SKILLS = ("walk_forward", "turn", "side_walk", "step_back", "step_climb_up", "step_climb_down", "sit")
+from clawfleet.runs.devices import motion_device, pick_gpus
+from clawfleet.runs.flags import check_flags, check_world
+from clawfleet.runs.selection import is_generated, select
 
 
-@dataclass(frozen=True, kw_only=True)
 class Plan:
-    config: RunConfig
-    output: Path
-    episodes: list[Episode]
-    model: ModelConfig | None
-    weights: Manifest
+    """Each part is read on first use, and raises `InputError` if it cannot be. So `doctor` can try them one by one."""
 
-    def manifest(self) -> RunManifest:
-        config = self.config
-        wording = OWN_WORDING.digest([goal_text(category) for category in CATEGORIES])
-        settings = Settings(
-            agent=config.agent,
-            model=self.model.identity() if self.model else None,
-            prompts={"name": "builtin", "digest": wording} if self.model else None,
-            world=config.world,
-            split=SPLIT_FILE.stem,
-            weights={"name": self.weights.name, "digest": self.weights.digest},
-            precision=config.precision,
-            device=config.device.partition(":")[0],
-            seed=config.seed,
-            max_steps=config.max_steps,
-            metrics=config.metrics,
+    def __init__(self, config: RunConfig) -> None:
+        check_flags(config)
+        self.config = config
+        self.output = user_path(config.output)
+        self.generated = is_generated(config)
+        check_world(config, self.generated)
+
+    @cached_property
+    def release(self) -> Release:
+        return Release.open(self.config.release, self.config.profile or PAPER)
+
+    @cached_property
+    def split(self) -> Split:
+        return Split(builtin_episodes(), {}) if self.generated else self.release.split()
+
+    @cached_property
+    def episodes(self) -> list[Episode]:
+        return select(self.config, self.split.episodes, "the generated split" if self.generated else "the release")
+
+    @cached_property
+    def model(self) -> ModelConfig | None:
+        if not self.config.model_config:
+            return None
+        path = user_path(self.config.model_config)
+        model = load_model_config(path)
+        if not self.generated:
+            vlm, because = self.release.profile.vlm, f"profile {self.release.profile_file}"
+            for key in set(vlm.required_model_config_fields) - set(read_object(path, "model config")):
+                raise InputError(f"model config {path}: {key}: missing, but {because} requires it")
+            if vlm.temperature not in (None, model.temperature):
+                raise InputError(f"model config {path}: temperature: {because} requires {vlm.temperature}")
+        return model
+
+    @cached_property
+    def prompts(self) -> ReleasePrompts | None:
+        """None is clawfleet's own wording."""
+        if self.config.agent != "planner" or self._source(self.config.prompts) == "builtin":
+            return None
+        prompts = self.release.prompts()
+        prompts.wording()
+        return prompts
+
+    @cached_property
+    def weights(self) -> Manifest:
+        source = self._source(self.config.weights)
+        if source == "builtin":
+            return load_manifest(BUNDLED)
+        if source == "release":
+            manifest = self.release.weights()
+        else:
+            seed = None if self.generated else self.release.file("motion.seed_pt")
+            manifest = load_manifest(user_path(source), default_seed=seed)
+        for skill in SKILLS:
+            if skill != "stand":  # a Stop moves nothing
+                manifest.skill(skill)
+        from clawfleet.engine.motion.weights import check_weights  # the bundled model needs no torch in the driver
+
+        check_weights(manifest)
+        return manifest
+
+    @cached_property
+    def gpus(self) -> tuple[int, ...]:
+        return pick_gpus(self.config.gpus or ("none" if self.generated else "auto"))
+
+    @cached_property
+    def device(self) -> str:
+        return motion_device(
+            self.config.device, "cuda" if self.generated else self.release.profile.motion.device, self.gpus
         )
-        return RunManifest(settings=settings, episodes=self.episodes, differences=self._differences())
 
-    def _differences(self) -> list[str]:
+    @cached_property
+    def habitat(self) -> HabitatSetup | None:
+        """None is the embedded world."""
+        if self.generated:
+            return None
         config = self.config
-        checks = {
-            "generated houses": True,
-            f"motion weights {self.weights.name}": self.weights.name != "paper_fullval_v1",
-            "built-in prompts": self.model,
-            f"{config.agent} baseline": not self.model,
-            "temperature above 0": self.model and self.model.temperature,
-            f"at most {config.max_steps} steps": config.max_steps != PAPER_STEPS,
-            config.precision: config.precision != "float32",
-        }
-        return [difference for difference, holds in checks.items() if holds]
+        setup = self.release.habitat(self.split, config.scene_dataset_config, config.agent_asset)
+        check_scenes(setup, (episode.scene_id for episode in self.episodes))
+        return replace(setup, sharing=config.sharing)
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        return Scoring() if self.generated else self.release.scoring()
+
+    @cached_property
+    def inputs(self) -> dict[str, Any] | None:
+        """The profile's values and the digests of the release's files."""
+        return paper.describe(self.release.profile, self.split, self.habitat, self.scoring) if self.habitat else None
+
+    @property
+    def benchmark(self) -> Benchmark:
+        return Benchmark() if self.generated else self.release.profile.benchmark
+
+    @property
+    def max_steps(self) -> int:
+        return self.config.max_steps or self.benchmark.max_steps
+
+    @property
+    def software_by_default(self) -> bool:
+        return not self.generated and not self.gpus and (self.config.gpus or "").lower() != "none"
+
+    def habitat_on(self, simulator: int) -> HabitatSetup | None:
+        """Simulators take the GPUs in turn."""
+        devices = self.gpus or (SOFTWARE,)
+        return self.habitat and replace(self.habitat, device=devices[simulator % len(devices)])
+
+    def check_habitat_installed(self) -> None:
+        for module in () if self.generated else ("habitat_sim", "magnum"):
+            if not find_spec(module):
+                raise InputError(
+                    f"episodes {self.config.episodes}: need {module}, which this Python lacks; {BUILD_ADVICE}"
+                )
+
+    def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
+        config = self.config
+        rules = Rules(
+            run_id=run_id,
+            agent=config.agent,
+            model=self.model,
+            prompts=self.prompts,
+            instruction_version=self.benchmark.instruction_version,
+            max_history=(Agent() if self.generated else self.release.profile.agent).max_history,
+            seed=config.seed,
+            max_steps=self.max_steps,
+            metrics=config.metrics,
+            scoring=self.scoring,
+        )
+        habitat, scene_id = self.habitat, episode.scene_id
+        replay = replay_sections(self.release, habitat, config.agent_asset, scene_id) if habitat else None
+        return Job(job_id=job_id, rules=rules, episode=episode, replay=replay, journal=journal)
+
+    def _source(self, choice: Any) -> Any:
+        return choice or ("builtin" if self.generated else "release")
 
 
 def prepare(config: RunConfig) -> Plan:
-    _check_flags(config)
-    return Plan(
-        config=config,
-        output=user_path(config.output),
-        model=load_model_config(user_path(config.model_config)) if config.model_config else None,
-        episodes=select_episodes(
-            config.episodes,
-            scene_id=config.scene_id,
-            episode_id=config.episode_id,
-            object_category=config.object_category,
-        ),
-        weights=_weights(config),
-    )
-
-
-def _check_flags(config: RunConfig) -> None:
-    for name, choices in _CHOICES.items():
-        if (value := getattr(config, name)) not in choices:
-            raise InputError(f"--{name}: expected {' or '.join(choices)}, found {value!r}")
-    for name, (low, high) in _RANGES.items():
-        value = getattr(config, name)
-        if not (type(value) is int and low <= value <= high) and (name, value) != ("concurrency", None):
-            flag = name.replace("_", "-")
-            raise InputError(f"--{flag}: expected a whole number from {low} to {high}, found {value!r}")
-    if config.agent == "planner" and not config.model_config:
-        raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
-    if config.agent != "planner" and config.model_config:
-        raise InputError(f"--model-config: the {config.agent} agent asks no model; leave one of the two out")
-    if config.serial and (config.concurrency or 1) > 1:
-        raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")
-    if not config.serial and "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
-    if not (device := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", config.device)):
-        raise InputError(f"--device: expected cpu, cuda or cuda:N, found {config.device!r}")
-    if config.device != "cpu":
-        import torch
-
-        if int(device[1] or 0) >= torch.cuda.device_count():
-            raise InputError(f"--device {config.device}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
-
-
-def _weights(config: RunConfig) -> Manifest:
-    if config.weights is None:
-        return load_manifest(BUNDLED)
-    manifest = load_manifest(user_path(config.weights))
-    for skill in _MOVING_SKILLS:
-        manifest.skill(skill)
-    from clawfleet.engine.motion.weights import check_weights  # the driver imports torch only for this
-
-    check_weights(manifest)
-    return manifest
+    """The checks that cost little, the quickest first."""
+    plan = Plan(config)
+    for part in ("model", "episodes", "inputs", "prompts", "weights", "device"):
+        getattr(plan, part)
+    plan.check_habitat_installed()
+    return plan

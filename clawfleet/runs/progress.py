@@ -44,7 +44,7 @@ class Meter:
             steps_left(
                 [outcome.health["steps"] for outcome in ledger.outcomes.values()],
                 ledger.steps.values(),
-                ledger.plan.config.max_steps,
+                ledger.plan.max_steps,
             )
             for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)
             if not gate.stopped
@@ -76,7 +76,7 @@ class Meter:
             name=ledger.manifest.settings.name,
             simulated=self._driver.gates[run_id].simulated or ledger.manifest.simulated,
             done=done,
-            planned=len(ledger.plan.episodes),
+            planned=len(ledger.manifest.episodes),
             success_percent=self._scores[run_id][1],
         )
 

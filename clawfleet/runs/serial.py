@@ -1,6 +1,7 @@
 """The serial path: the same episodes in this process, one at a time, with no Ray."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,28 +13,34 @@ from clawfleet.engine.player import Player
 from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
 
 
 class SerialFleet:
-    def __init__(self, motion: MotionSetup) -> None:
+    def __init__(self, motion: MotionSetup, habitat: HabitatSetup | None) -> None:
         self._callers_threads = torch.get_num_threads()
         self._motion = LocalMotion(motion)
-        self._worlds = LocalWorlds()
+        self._habitat = habitat
+        self._simulator: Simulator | None = None
 
     @property
     def waiting(self) -> Counter[str]:
         return +self._player.waiting
 
-    async def start(self, desk: Desk, sample: Episode) -> int:
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
         self._player = Player(desk, self._motion)
+        self._simulator = Simulator(self._habitat)  # in this thread, which a GL context is bound to
+        self._worlds = LocalWorlds(self._simulator)
         return 0  # one world always fits
 
-    async def play(self, job: Job) -> Failure | None:
+    async def play(self, job: Job, simulator: int) -> Failure | None:
         return await self._player.play(job, self._worlds)
 
     async def close(self) -> None:
         await self._player.close()
+        if self._simulator:
+            self._simulator.shut_down()
         torch.set_num_threads(self._callers_threads)
 
 
@@ -52,8 +59,8 @@ class LocalMotion:
 
 
 class LocalWorlds:
-    def __init__(self) -> None:
-        self._simulator = Simulator()
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator = simulator
 
     async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
         return self._simulator.open(job_id, episode, initial, contacts)

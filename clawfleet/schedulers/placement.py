@@ -1,27 +1,33 @@
-"""Which simulator gets an episode."""
+"""Which job a simulator takes next."""
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 
 
 class Placement:
-    """Keeps a scene's episodes together until that would leave its simulator more than `slack` above the idlest."""
+    """One queue, from which each simulator draws whenever it has room, so that none is given more than its share.
 
-    def __init__(self, simulators: int, slack: int = 1) -> None:
-        self._scenes: list[Counter[str]] = [Counter() for _ in range(simulators)]
-        self._slack = slack
+    A simulator stays with the scenes that it has loaded. When they run out, it starts one that nobody has; when there
+    is none, it joins the scene with the longest queue. Jobs of one scene leave in order.
+    """
 
-    @property
-    def loads(self) -> list[int]:
-        return [scenes.total() for scenes in self._scenes]
+    def __init__(self, scenes: Sequence[str], simulators: int) -> None:
+        """`scenes` has each job's; a job is its index there."""
+        self._queues: dict[str, deque[int]] = {}
+        for job, scene in enumerate(scenes):
+            self._queues.setdefault(scene, deque()).append(job)
+        self._current: list[str | None] = [None] * simulators
 
-    def place(self, scene: str) -> int:
-        loads = self.loads
-        # An idle simulator is never passed over: a core at work is worth more than a shared scene.
-        limit = min(loads) + self._slack if min(loads) else 0
-        candidates = [index for index, load in enumerate(loads) if load <= limit]
-        chosen = min(candidates, key=lambda index: (not self._scenes[index][scene], loads[index]))
-        self._scenes[chosen][scene] += 1
-        return chosen
-
-    def release(self, simulator: int, scene: str) -> None:
-        self._scenes[simulator] -= Counter([scene])
+    def take(self, simulator: int) -> int | None:
+        if not self._queues:
+            return None
+        scene = self._current[simulator]
+        if scene not in self._queues:
+            takers = Counter(self._current)
+            free = [name for name in self._queues if not takers[name]]
+            scene = free[0] if free else max(self._queues, key=lambda name: len(self._queues[name]) / takers[name])
+            self._current[simulator] = scene
+        job = self._queues[scene].popleft()
+        if not self._queues[scene]:
+            del self._queues[scene]
+        return job

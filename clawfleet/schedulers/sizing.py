@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _SMALL_WIDTH = 128  # a network up to this wide is bound by per-operation overhead, and gains nothing from threads
+_SIMULATORS_PER_GPU = 8  # each keeps its scenes' meshes and textures there
 _MEMORY_SHARE = 0.7  # of what is free once the actors are up
 _HOST_BYTES = 4 << 20  # an episode's image, request and history in its host
 
@@ -16,13 +17,32 @@ class Sizes:
     max_batch: int
 
 
-def size_fleet(*, cpus: int, episodes: int, concurrency: int | None, width: int, on_gpu: bool) -> Sizes:
+def size_fleet(
+    *,
+    cpus: int,
+    episodes: int,
+    concurrency: int | None,
+    width: int,
+    on_gpu: bool,
+    gpus: int = 0,
+    workers_per_gpu: int | None = None,
+    sharing: bool = True,
+) -> Sizes:
+    """`on_gpu` is about the motion server, and `gpus` counts those that simulators render on."""
     live = min(episodes, concurrency or min(16 * cpus, 256))
     light = on_gpu or width <= _SMALL_WIDTH
+    simulators = cpus if light else cpus // 8
+    if workers_per_gpu:
+        simulators = workers_per_gpu * max(1, gpus)
+    elif concurrency and not sharing:
+        simulators = concurrency
+    elif gpus:
+        simulators = gpus * max(1, min(simulators // gpus, _SIMULATORS_PER_GPU))
+    simulators = max(1, min(live, simulators))
     return Sizes(
-        concurrency=live,
+        concurrency=live if sharing else simulators,
         hosts=max(1, min(cpus // 8, live // 32)),
-        simulators=max(1, min(live, cpus if light else cpus // 8)),
+        simulators=simulators,
         motion_threads=1 if light else cpus,  # never depends on the concurrency, so neither can the bits
         max_batch=256 if on_gpu else 64,
     )

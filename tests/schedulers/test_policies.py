@@ -1,6 +1,7 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,23 +37,25 @@ def test_an_overfull_queue_is_served_in_batches_of_few_skills():
 
 
 @seeded
-@given(st.integers(1, 5), st.lists(st.sampled_from("abc") | st.integers(0, 50), max_size=60))
-def test_placement_never_piles_onto_a_busy_simulator(simulators, events):
-    placement, live = Placement(simulators), []
-    for event in events:
-        if isinstance(event, str):
-            loads = placement.loads
-            chosen = placement.place(event)
-            assert loads[chosen] <= (min(loads) + 1 if min(loads) else 0)
-            live.append((chosen, event))
-        elif live:
-            placement.release(*live.pop(event % len(live)))
-        assert placement.loads == [sum(at == index for at, _ in live) for index in range(simulators)]
+@given(st.integers(1, 5), st.lists(st.sampled_from("abcdef"), max_size=60), st.randoms(use_true_random=False))
+def test_placement_gives_every_job_once_and_splits_a_scene_only_when_none_is_free(simulators, scenes, rng):
+    placement, taken, loaded = Placement(scenes, simulators), [], [[] for _ in range(simulators)]
+    for _ in scenes:
+        simulator = rng.randrange(simulators)
+        job = placement.take(simulator)
+        if loaded[simulator][-1:] != [scenes[job]]:
+            left = {scene for index, scene in enumerate(scenes) if index not in taken}
+            untouched = left - {scenes[index] for index in taken}
+            assert not left & set(loaded[simulator]) and (scenes[job] in untouched or not untouched)
+            loaded[simulator].append(scenes[job])
+        taken.append(job)
+    assert placement.take(0) is None
+    assert sorted(taken, key=scenes.__getitem__) == sorted(range(len(scenes)), key=scenes.__getitem__)
 
 
-def test_placement_keeps_a_scene_together_until_its_queue_grows():
-    placement = Placement(2)
-    assert [placement.place(scene) for scene in "abbbb"] == [0, 1, 1, 1, 0]
+def test_a_simulator_with_nothing_left_joins_the_longest_queue():
+    placement = Placement("abbcccc", 3)
+    assert [placement.take(simulator) for simulator in (0, 1, 2, 0, 1, 1)] == [0, 1, 3, 4, 2, 5]
 
 
 def policy_with(in_flight):
@@ -136,3 +139,21 @@ def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes,
 def test_memory_caps_live_episodes_but_always_admits_one():
     assert 10 < episodes_that_fit(1 << 30, 40 << 20) < 1024 / 40
     assert episodes_that_fit(-5, 40 << 20) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "simulators", "live"),
+    [
+        ({"gpus": 1}, 8, 256),
+        ({"gpus": 8}, 32, 256),
+        ({"gpus": 64}, 64, 256),
+        ({"gpus": 2, "workers_per_gpu": 3}, 6, 256),
+        ({"gpus": 0, "workers_per_gpu": 3}, 3, 256),
+        ({"gpus": 2, "workers_per_gpu": 3, "sharing": False}, 6, 6),
+        ({"gpus": 2, "workers_per_gpu": 3, "sharing": False, "concurrency": 4}, 4, 4),
+        ({"gpus": 1, "sharing": False, "concurrency": 12}, 12, 12),
+    ],
+)
+def test_gpus_and_workers_set_the_simulators_and_without_sharing_the_live_episodes(flags, simulators, live):
+    sizes = size_fleet(**{"cpus": 32, "episodes": 1218, "concurrency": None, "width": 512, "on_gpu": True} | flags)
+    assert (sizes.simulators, sizes.concurrency) == (simulators, live)

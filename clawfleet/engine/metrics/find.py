@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-PIXEL_THRESHOLD = 100
+from clawfleet.engine.metrics.rules import PAPER_SCORING, Scoring
 
 _ALIASES = {
     "bed": ("bed", "mattress"),
@@ -27,12 +27,12 @@ def acknowledges(category: str, visible_state: Any) -> bool:
     )
 
 
-def find_scores(category: str, sightings: Sequence[tuple[int, Any]]) -> dict[str, Any]:
+def find_scores(category: str, sightings: Sequence[tuple[int, Any]], rules: Scoring = PAPER_SCORING) -> dict[str, Any]:
     """`sightings` holds (target pixels, visible_state) for each decision."""
-    said_in_view = [said for pixels, said in sightings if pixels >= PIXEL_THRESHOLD]
+    said_in_view = [said for pixels, said in sightings if pixels >= rules.find_pixel_threshold]
     return {
         "find_sr": any(acknowledges(category, said) for said in said_in_view),
         "geo_find_sr": bool(said_in_view),
         "max_target_pixel_count": max((pixels for pixels, _ in sightings), default=0),
-        "find_pixel_threshold": PIXEL_THRESHOLD,
+        "find_pixel_threshold": rules.find_pixel_threshold,
     }

@@ -8,7 +8,10 @@ from clawfleet.engine.world.readings import Contact
 
 
 def ends_seated(contacts: Iterable[Contact], targets: Collection[str], frames: int) -> bool:
-    return any(c.frame == frames - 1 and c.part.lower() in ("pelvis", "base") and c.other in targets for c in contacts)
+    """In Habitat, any object whose handle holds a target's template counts too."""
+    templates = [target.partition(":")[0].rstrip("_") for target in targets if ":" in target]
+    seats = {c.other for c in contacts if c.frame == frames - 1 and c.part.lower() in ("pelvis", "base")}
+    return any(seat in targets or any(template in seat for template in templates) for seat in seats)
 
 
 def interact_scores(category: str, motions: Sequence[tuple[str, bool]], active_stop: bool) -> dict[str, Any]:

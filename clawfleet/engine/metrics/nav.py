@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-NEAR_M = 0.2
-RELAXED_M = 1.0
+from clawfleet.engine.metrics.rules import PAPER_SCORING, Scoring
 
 
 def box_distance(points: ArrayLike, boxes: ArrayLike) -> float:
@@ -19,11 +18,11 @@ def box_distance(points: ArrayLike, boxes: ArrayLike) -> float:
     return float(np.linalg.norm(gaps, axis=-1).min())
 
 
-def nav_scores(distance: float, active_stop: bool) -> dict[str, Any]:
+def nav_scores(distance: float, active_stop: bool, rules: Scoring = PAPER_SCORING) -> dict[str, Any]:
     return {
-        "nav_sr_20cm": distance <= NEAR_M and active_stop,
-        "geo_nav_sr_20cm": distance <= NEAR_M,
-        "nav_sr_1m": distance < RELAXED_M and active_stop,
+        "nav_sr_20cm": distance <= rules.nav_distance_m and active_stop,
+        "geo_nav_sr_20cm": distance <= rules.nav_distance_m,
+        "nav_sr_1m": distance < rules.nav_relaxed_distance_m and active_stop,
         "final_body_target_aabb_distance_m": distance,
         "active_stop": active_stop,
     }

@@ -10,13 +10,12 @@ from clawfleet.engine.metrics.interact import ends_seated, interact_scores
 from clawfleet.engine.metrics.jerk import motion_jerk
 from clawfleet.engine.metrics.nav import box_distance, nav_scores
 from clawfleet.engine.records import Log
-from clawfleet.engine.skeleton import REST_JOINTS
 
 
 def score(log: Log) -> dict[str, Any]:
     if not log.finished:
         raise ValueError("an unfinished episode has no score")
-    episode, spawn = log.start.episode, log.start.spawn
+    episode, spawn, rules = log.start.episode, log.start.spawn, log.start.scoring
     category = episode.object_category
     views = log.views
     stopped = log.steps[-1].decision.action.is_stop
@@ -33,19 +32,19 @@ def score(log: Log) -> dict[str, Any]:
             "episode_id": episode.episode_id,
             "scene_id": episode.scene_id,
             "object_category": category,
-            "rollout_index": 0,
+            "rollout_index": episode.rollout,
         },
         "success": {
-            **find_scores(category, sightings),
-            **nav_scores(box_distance(views[-1].body_points, views[-1].target_boxes), stopped),
+            **find_scores(category, sightings, rules),
+            **nav_scores(box_distance(views[-1].body_points, views[-1].target_boxes), stopped, rules),
             **interact_scores(category, motions, stopped),
         },
         "body_scene": {
             "physical_metrics_eligible": True,
-            **collision_scores(spawn.body_min_y, spawn.floor_hits, spawn.contacts, contacts),
+            **collision_scores(spawn.body_min_y, spawn.floor_hits, spawn.contacts, contacts, rules),
             **_disturbance(log),
         },
-        "action_quality": {"motion_jerk_m_s3": motion_jerk(log.generated, REST_JOINTS[:22])},
+        "action_quality": {"motion_jerk_m_s3": motion_jerk(log.generated, rules)},
         "cost": cost_scores([(call.prompt_chars, call.reply) for call in log.calls], len(log.steps)),
     }
 

@@ -61,8 +61,13 @@ class Manifest:
         return self.skills[name]
 
 
-def load_manifest(path: Path, root: Path | None = None) -> Manifest:
-    """Parses a manifest, finds its files (under `root`, if given) and checks their sizes and hashes."""
+def load_manifest(
+    path: Path, root: Path | None = None, *, seed: Path | None = None, default_seed: Path | None = None
+) -> Manifest:
+    """Parses a manifest, finds its files (under `root`, if given) and checks their sizes and hashes.
+
+    The starting pose is `seed`, or else the manifest's own, or one beside it, or `default_seed`, or the bundled one.
+    """
     path = path.absolute()
     top = _Fields(path, "", read_object(path, "weight manifest"))
     top.choice("schema", [SCHEMA])
@@ -86,12 +91,14 @@ def load_manifest(path: Path, root: Path | None = None) -> Manifest:
             nfe_steps=entry.count("nfe_steps", MAX_STEPS, default=architecture.nfe_steps),
             n_freqs=entry.count("n_freqs", 64, default=6),
         )
-    if "seed" in top.values:
+    if seed:
+        seed_path = seed
+    elif "seed" in top.values:
         files.append(_WeightFile.parse(top.section("seed"), root))
         seed_path = files[-1].path
     else:
         beside = path.with_name("seed.pt")
-        seed_path = beside if beside.exists() else BUNDLED.with_name("seed.pt")
+        seed_path = beside if beside.exists() else default_seed or BUNDLED.with_name("seed.pt")
     with ThreadPoolExecutor() as pool:  # hashing releases the GIL
         list(pool.map(_WeightFile.verify, files))
 

@@ -2,15 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from clawfleet.engine.release.checksums import Count, Sha256, Text, in_parallel, measure, read_model
-from clawfleet.engine.release.root import in_release
-from clawfleet.engine.userfiles import user_path
 
 MANIFEST = "resources/assets.json"
 
@@ -70,7 +67,8 @@ class _Weights(BaseModel):
 
 def check_assets(root: Path) -> list[Row]:
     """A row for each file of the release's manifest, then for each tree."""
-    return [entry.check(root) for entry in _entries(root)]
+    listed = read_model(_Assets, root / MANIFEST, "asset manifest")
+    return [entry.check(root) for entry in (*listed.files, *listed.trees)]
 
 
 def check_weight_files(manifest: Path, folder: Path) -> list[Row]:
@@ -78,26 +76,6 @@ def check_weight_files(manifest: Path, folder: Path) -> list[Row]:
     listed = read_model(_Weights, manifest, "weight manifest")
     entries = [listed.base, *listed.skills.values(), *([listed.seed] if listed.seed else [])]
     return in_parallel(lambda entry: entry.check(folder), entries)
-
-
-def changed_assets(root: Path, paths: Iterable[str | Path]) -> list[str]:
-    """The manifest's entries, as it spells them, that are or contain one of `paths` and are changed or missing.
-
-    A relative path starts at `root`. No other entry is read, and a path that no entry covers adds nothing.
-    """
-    wanted: set[Path] = set()
-    for path in paths:
-        # A link inside a tree belongs to that tree wherever it leads, so each folder above a path counts too.
-        spelt = Path(os.path.normpath(root.absolute() / user_path(path)))
-        target = in_release(root, path)
-        wanted |= {target, *target.parents, *map(_real, spelt.parents)}
-    touched = [entry for entry in _entries(root) if _real(root / entry.path) in wanted]
-    return [entry.path for entry in touched if not entry.check(root)["ok"]]
-
-
-def _entries(root: Path) -> list[_File]:
-    listed = read_model(_Assets, root / MANIFEST, "asset manifest")
-    return [*listed.files, *listed.trees]
 
 
 def _real(path: Path) -> Path:

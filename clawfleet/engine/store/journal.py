@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from clawfleet.engine.agent.decision import Action, Decision, Exchange
+from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.records import Call, Log, Move, Record, Start, Step
 from clawfleet.engine.store.files import sync_folder
@@ -125,6 +126,7 @@ def _record(row: Json) -> Record:
         initial_xb_world_75=_array,
         state=_state,
         spawn=_spawn,
+        scoring=lambda r: Scoring(**r),
     )
 
 

@@ -21,7 +21,9 @@ class Settings(BaseModel, frozen=True):
     model: dict[str, Any] | None
     prompts: dict[str, str] | None  # name and digest
     world: str
-    split: str  # changes with the houses
+    renderer: str
+    split: str  # changes with the generated houses
+    release: dict[str, Any] | None  # the profile's values, and digests of the files that it names
     weights: dict[str, str]  # name and digest
     precision: str
     device: str

@@ -29,7 +29,7 @@ class Outcome:
 
 
 def rollout_path(output: Path, episode: Episode) -> Path:
-    return output / episode.key / "rollout_00"
+    return output / episode.folder / f"rollout_{episode.rollout:02d}"
 
 
 def write_rollout(output: Path, log: Log) -> Outcome:
@@ -44,7 +44,7 @@ def write_rollout(output: Path, log: Log) -> Outcome:
     files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health})
 
     folder = rollout_path(output, log.start.episode)
-    draft = folder.with_name(".draft")
+    draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     for name, data in files.items():

@@ -12,6 +12,11 @@ from clawfleet.engine.skeleton import FPS
 from clawfleet.engine.store.files import json_bytes
 
 REPLAY_FILES = BEFORE, AFTER, MANIFEST = "trajectory_before.npz", "trajectory_after.npz", "replay_manifest.json"
+_EMBEDDED: dict[str, Any] = {
+    "physics": {"backend": "bullet", "fps": float(FPS)},
+    "rendering": {"ego_resolution": [448, 448]},
+    "assets": {},  # house and body are generated, not read from files
+}
 
 
 def replay_files(log: Log) -> dict[str, bytes]:
@@ -78,15 +83,15 @@ def _steps(log: Log) -> dict[str, Any]:
 
 
 def _manifest(log: Log, files: dict[str, bytes]) -> dict[str, Any]:
-    metrics = log.start.metrics
+    metrics, world = log.start.metrics, log.start.replay or _EMBEDDED
     return {
         "schema": "humanclaw_replay_v1",
-        "profile": log.profile,
+        "profile": world.get("profile", log.profile),
         "episode": _episode(log),
-        "physics": {"backend": "bullet", "fps": float(FPS)},
-        "rendering": {"ego_resolution": [448, 448]},
+        "physics": world["physics"],
+        "rendering": world["rendering"],
         "execution": {"video_enabled": False, "compute_metrics": metrics, "pre_motion_metric_reset": metrics},
-        "assets": {},  # house and body are generated, not read from files
+        "assets": world["assets"],
         "coordinate_frames": {
             "trajectory_before": "motion frame, Y up",
             "trajectory_after": "trajectory frame, Z up",
@@ -102,16 +107,17 @@ def _manifest(log: Log, files: dict[str, bytes]) -> dict[str, Any]:
 
 def _episode(log: Log) -> dict[str, Any]:
     episode = log.start.episode
+    paths = {name: asset["path"] for name, asset in (log.start.replay or _EMBEDDED)["assets"].items()}
     return {
         "episode_id": episode.episode_id,
-        "scene_id": episode.scene_id,
+        "scene_id": paths.get("scene_instance", episode.scene_id),
         "scene_label": episode.scene_id,
-        "scene_dataset_config": None,
+        "scene_dataset_config": paths.get("scene_dataset_config"),
         "object_category": episode.object_category,
         "init_offset": list(episode.init_offset),
         "init_yaw": episode.init_yaw,
         "max_steps": log.start.max_steps,
-        "rollout_index": 0,
+        "rollout_index": episode.rollout,
     }
 
 

@@ -13,9 +13,15 @@ class Episode:
     object_category: str
     init_offset: tuple[float, float, float]  # trajectory frame (Z up)
     init_yaw: float  # degrees about the vertical
-    geodesic_distance: float  # metres from the start to the nearest target
+    geodesic_distance: float | None  # metres from the start to the nearest target
+    rollout: int = 0  # the same task can be played again, on other noise
+
+    @property
+    def folder(self) -> str:
+        """Unique in a split, and the name of the folder of the episode's rollouts."""
+        return f"{self.scene_id}_ep{self.episode_id}_{self.object_category}"
 
     @property
     def key(self) -> str:
-        """Unique in a split, and the name of the episode's rollout folder."""
-        return f"{self.scene_id}_ep{self.episode_id}_{self.object_category}"
+        """Unique in a run."""
+        return f"{self.folder}_r{self.rollout:02d}" if self.rollout else self.folder

@@ -30,7 +30,7 @@ class Draft(NamedTuple):
 
     @property
     def traits(self) -> tuple[tuple[str, str | int], ...]:
-        band = bisect_left(BANDS, self.episode.geodesic_distance)
+        band = bisect_left(BANDS, self.episode.geodesic_distance or 0.0)
         return ("category", self.episode.object_category), ("band", band), ("climb", self.climb)
 
 

@@ -1,6 +1,9 @@
 """The half-physics controller: it turns wanted frames into velocities, and lets contacts decide what comes of them.
 
 Rotations are absolute and translation is relative, so a blocked body walks on the spot and never catches up.
+
+Contacts grow a last-bit difference into millimetres within a second. The formulas here, their precisions and the order
+of their terms give the release's bits on Habitat; one that is only equal on paper does not.
 """
 
 from collections.abc import Sequence
@@ -13,28 +16,32 @@ from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.frames import SWAP, Motion, swap
 from clawfleet.engine.world.physics import GRAVITY, Physics
 from clawfleet.engine.world.readings import Contact, Poses
+from clawfleet.engine.world.tuning import Tuning
 
 DT = 1 / FPS
-SUBSTEPS = 4
-H = DT / SUBSTEPS
 MAX_SPIN = np.pi / 6 / DT  # rad/s
-SOFT_GAINS = {"shoulder": 0.03, "wrist": 0.1, "ankle": 0.1}  # every other joint has 1
 
 _Snapshot = tuple[np.ndarray, ...]  # the port's pose, then its object poses
 
 
 class Controller:
-    def __init__(self, physics: Physics, shift: np.ndarray) -> None:
+    def __init__(self, physics: Physics, shift: np.ndarray, tuning: Tuning | None = None) -> None:
         """`shift` goes from a motion's translation to the body's root, in the trajectory frame."""
         self._physics = physics
-        self._shift = shift
+        self._shift = SWAP.apply(shift)
+        self._tuning = tuning = tuning or Tuning()
         self._entries = [POSE_JOINTS.index(name) for name in physics.joints]
-        self._gains = np.array([SOFT_GAINS.get(name.rpartition("_")[2], 1.0) for name in physics.joints])
+        self._gains = np.array([tuning.gains.get(name, tuning.gain) for name in physics.joints])
+        self._h = DT / tuning.substeps
+        falling = {"pre": (DT, 0, 0), "substep": (0, self._h, 0), "midpoint": (0, self._h / 2, self._h / 2)}
+        # What gravity takes from the root's velocity before a frame, before a substep and after one.
+        self._pulls = [GRAVITY * seconds * tuning.gravity_scale for seconds in falling[tuning.gravity_mode]]
 
     def reset(self, motion: Motion) -> Poses:
         """Place the body in the first frame. It is not settled: it falls during the first chunk."""
-        roots, joints = self._rotations(motion)
-        self._physics.place(swap(self._shift + motion.transl[0]), roots[0], joints[0])
+        root = SWAP * Rotation.from_rotvec(motion.global_orient[0].astype(float))
+        position = self._shift + SWAP.apply(motion.transl[0].astype(float))
+        self._physics.place(position, root.as_quat(), self._joints(motion)[0])
         return self._poses([(*self._physics.pose(), *self._physics.object_poses())])
 
     def play(self, motion: Motion, *, contacts: bool) -> tuple[Poses, list[Contact], list[tuple[int, str, str]]]:
@@ -42,7 +49,7 @@ class Controller:
         physics, snapshots, touches, pairs = self._physics, [], [], []
         moves = swap(np.diff(motion.transl, axis=0, prepend=motion.transl[:1]))  # so the first frame stands still
         pose = physics.pose()
-        for frame, wanted in enumerate(zip(moves, *self._rotations(motion), strict=True)):
+        for frame, wanted in enumerate(zip(moves, motion.global_orient, self._joints(motion), strict=True)):
             self._frame(pose, *wanted)
             if contacts:
                 touching, paired = physics.contacts(frame)
@@ -52,43 +59,64 @@ class Controller:
             snapshots.append((*pose, *physics.object_poses()))
         return self._poses(snapshots), touches, pairs
 
-    def _frame(self, pose: _Snapshot, move: np.ndarray, root: np.ndarray, joints: np.ndarray) -> None:
-        physics, (_, present_root, targets) = self._physics, pose
-        command = move.astype(float) / DT
-        command[1] += min(0.0, physics.velocity()[1])  # a fall carries over; a rise does not
-        spin = quat.to_rotvec(quat.multiply(quat.invert(targets), joints)) / DT
-        physics.set_spin(_cap(quat.to_rotvec(quat.multiply(root, quat.invert(present_root))) / DT), _cap(spin))
+    def _frame(self, pose: _Snapshot, move: np.ndarray, orient: np.ndarray, joints: np.ndarray) -> None:
+        physics, tuning, (position, _, targets) = self._physics, self._tuning, pose
+        before_frame, before_step, after_step = self._pulls
+        position = position.astype(np.float32)
+        command = (((position + move) - position) / np.float32(DT)).astype(float)
+        if tuning.keep_falling:
+            command[1] += min(0.0, physics.velocity()[1])
+        command[1] -= before_frame
+        spin = _spin(targets, joints)
+        physics.begin_frame(command, _cap(physics.root_turn(orient) / DT), _cap(spin))
 
-        turn = quat.from_rotvec(spin * H)  # not capped: the motors make up what the cap took
-        velocity = command.copy()
-        for substep in range(SUBSTEPS):
-            if substep % 2 == 0:
+        for substep in range(tuning.substeps):
+            velocity = physics.velocity()
+            if substep in tuning.command_substeps:
                 velocity[::2] = command[::2]  # friction has eaten into x and z
-            velocity[1] -= GRAVITY * H / 2
+            velocity[1] -= before_step
             physics.set_velocity(velocity)
             physics.drive(targets, self._gains)
-            physics.step(H)
+            physics.step(self._h)
             velocity = physics.velocity()
-            velocity[1] -= GRAVITY * H / 2
-            targets = quat.multiply(targets, turn)
-        physics.set_velocity(velocity)
+            velocity[1] -= after_step
+            physics.set_velocity(velocity)
+            targets = _turned(targets, spin, self._h)  # not capped: the motors make up what the cap took
 
-    def _rotations(self, motion: Motion) -> tuple[np.ndarray, np.ndarray]:
-        """(T, 4) for the root, in the world, and (T, J, 4)."""
-        roots = (SWAP * Rotation.from_rotvec(motion.global_orient.astype(float))).as_quat()
-        return roots, quat.from_rotvec(motion.body_pose[:, self._entries].astype(float))
+    def _joints(self, motion: Motion) -> np.ndarray:
+        """(T, J, 4)."""
+        rotvecs = motion.body_pose[:, self._entries].astype(float)
+        return Rotation.from_rotvec(rotvecs.reshape(-1, 3)).as_quat().reshape(len(rotvecs), -1, 4)
 
     def _poses(self, snapshots: Sequence[_Snapshot]) -> Poses:
         position, root, joints, centers, rotations = (np.array(column) for column in zip(*snapshots, strict=True))
         body_pose = np.zeros((len(snapshots), len(POSE_JOINTS), 3), np.float32)
         body_pose[:, self._entries] = quat.to_rotvec(joints)
+        back = SWAP.inv()
         return Poses(
-            transl=(swap(position) - self._shift).astype(np.float32),
-            global_orient=quat.to_rotvec(quat.multiply(SWAP.as_quat(), root)).astype(np.float32),
+            transl=back.apply(position - self._shift).astype(np.float32),
+            global_orient=(back * Rotation.from_quat(root)).as_rotvec().astype(np.float32),
             body_pose=body_pose,
             object_position=swap(centers).astype(np.float32),
-            object_rotation=quat.multiply(SWAP.as_quat(), rotations).astype(np.float32),
+            object_rotation=quat.multiply(back.as_quat(), quat.unit(rotations)).astype(np.float32),
         )
+
+
+def _spin(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The angular velocities, in each child link's axes, that close the gaps in one frame by the shorter arc."""
+    undo = quat.invert(quat.unit(present))
+    gap = quat.unit(quat.multiply(quat.unit(wanted), undo))
+    gap = np.where(gap[:, 3:] < 0, -gap, gap)
+    angle = 2 * np.arccos(np.minimum(gap[:, 3:], 1.0))
+    sine = np.sin(angle / 2)
+    return quat.rotate(undo, gap[:, :3] / np.where(sine < 1e-6, 1.0, sine) * (angle / DT))
+
+
+def _turned(joints: np.ndarray, spin: np.ndarray, seconds: float) -> np.ndarray:
+    spin = quat.rotate(joints, spin)
+    speed = np.clip(quat.length(spin), 1e-30, np.pi / 2 / seconds)  # Bullet's limit for one step
+    half = speed / 2 * seconds
+    return quat.unit(quat.multiply(np.hstack([spin * (np.sin(half) / speed), np.cos(half)]), joints))
 
 
 def _cap(spin: np.ndarray) -> np.ndarray:

@@ -9,8 +9,9 @@ from clawfleet.engine.world.bullet.port import BulletPhysics
 from clawfleet.engine.world.camera import Camera, ego_camera
 from clawfleet.engine.world.controller import Controller
 from clawfleet.engine.world.frames import Motion, swap
+from clawfleet.engine.world.png import encode_png
 from clawfleet.engine.world.readings import Played, Spawn, View
-from clawfleet.engine.world.render.draw import draw, encode_png
+from clawfleet.engine.world.render.draw import draw
 from clawfleet.engine.world.render.shapes import Shapes
 from clawfleet.engine.world.scene import Scene
 

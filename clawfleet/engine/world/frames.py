@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import POSE_JOINTS
 
-MOTION_TO_TRAJ = Rotation.from_euler("x", 90, degrees=True)
-SWAP = Rotation.from_quat([0.0, 1.0, 1.0, 0.0])  # trajectory to world, and back: a half turn
+MOTION_TO_TRAJ = Rotation.from_matrix([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+SWAP = Rotation.from_matrix([[-1, 0, 0], [0, 0, 1], [0, 1, 0]])  # trajectory to world, and back: a half turn
 
 STILL_JOINTS = ("neck", "head")  # held straight whatever the motion, which steadies the ego camera
 _LIMIT = 1e9  # far above any real value, and far enough below float32's limit for differences and squares

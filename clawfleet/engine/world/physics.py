@@ -26,8 +26,11 @@ class Physics(Protocol):
 
     def set_velocity(self, velocity: np.ndarray) -> None: ...
 
-    def set_spin(self, root: np.ndarray, joints: np.ndarray) -> None:
-        """Angular velocities: the root's in world axes, and (J, 3), each in its child link's axes."""
+    def root_turn(self, orient: np.ndarray) -> np.ndarray:
+        """The rotation vector, in world axes, from the root's rotation to `orient`, one in the trajectory frame."""
+
+    def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
+        """Write every velocity: the root's two in world axes, and (J, 3), each in its child link's axes."""
 
     def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
         """Aim the motors at (J, 4). In one step of h, each changes its joint's velocity by 0.2·gain·error/h."""

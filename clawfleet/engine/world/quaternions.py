@@ -3,17 +3,27 @@
 import numpy as np
 
 _CONJUGATE = np.array([-1.0, -1.0, -1.0, 1.0])
-# a·b = L(a) b, where L(a) holds a's components in this order and with these signs.
-_ORDER = np.array([[3, 2, 1, 0], [2, 3, 0, 1], [1, 0, 3, 2], [0, 1, 2, 3]])
-_SIGNS = np.array([[1.0, -1, 1, 1], [1, 1, -1, 1], [-1, 1, 1, 1], [-1, -1, -1, 1]])
+# A component of a·b sums a's w, x, y and z, in that order, times these components of b, with these signs.
+_ORDER = np.array([[0, 3, 2, 1], [1, 2, 3, 0], [2, 1, 0, 3], [3, 0, 1, 2]])
+_SIGNS = np.array([[1.0, 1, 1, -1], [1, -1, 1, 1], [1, 1, -1, 1], [1, -1, -1, -1]])
+_WXYZ, _YZX, _ZXY = np.array([[3, 0, 1, 2]]), np.array([1, 2, 0]), np.array([2, 0, 1])
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a[..., _ORDER] * _SIGNS * b[..., None, :]).sum(axis=-1)
+    return (a[..., _WXYZ] * _SIGNS * b[..., _ORDER]).sum(axis=-1)
 
 
 def invert(q: np.ndarray) -> np.ndarray:
-    return q * _CONJUGATE
+    return q * _CONJUGATE / (q * q).sum(axis=-1, keepdims=True)
+
+
+def unit(q: np.ndarray) -> np.ndarray:
+    return q / length(q)
+
+
+def rotate(q: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    across = _cross(q, vectors)
+    return vectors + 2 * (q[..., 3:] * across + _cross(q, across))
 
 
 def length(vectors: np.ndarray) -> np.ndarray:
@@ -34,5 +44,8 @@ def to_rotvec(q: np.ndarray) -> np.ndarray:
 
 def to_matrix(q: np.ndarray) -> np.ndarray:
     """(..., 3, 3)."""
-    q = q[..., None, :]
-    return multiply(multiply(q, np.eye(4)[:3]), invert(q))[..., :3].swapaxes(-1, -2)
+    return rotate(q[..., None, :], np.eye(3)).swapaxes(-1, -2)
+
+
+def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a[..., _YZX] * b[..., _ZXY] - a[..., _ZXY] * b[..., _YZX]

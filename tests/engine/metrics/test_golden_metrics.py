@@ -10,6 +10,7 @@ from clawfleet.engine.metrics.find import acknowledges, find_scores
 from clawfleet.engine.metrics.interact import ends_seated, interact_scores
 from clawfleet.engine.metrics.jerk import motion_jerk
 from clawfleet.engine.metrics.nav import box_distance, nav_scores
+from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.metrics.summary import summarise
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.world.readings import Contact
@@ -125,7 +126,8 @@ def test_summary_in_any_order(case):
 def check_jerk(expected_key, joints):
     with np.load(GOLDEN / "protocol" / "jerk.npz") as cases:
         for index, expected in enumerate(cases[expected_key].tolist()):
-            found = motion_jerk(cases[f"xb_{index:02d}"], cases["synthetic_rest_joints"] if joints is None else joints)
+            rest_joints = (cases["synthetic_rest_joints"] if joints is None else joints).tolist()
+            found = motion_jerk(cases[f"xb_{index:02d}"], Scoring(rest_joints=rest_joints))
             assert found == (None if np.isnan(expected) else close(expected)), cases["names"][index]
 
 

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from clawfleet.engine.motion.manifest import BUNDLED
-from clawfleet.engine.release import assets
-from clawfleet.engine.release.assets import changed_assets, check_assets, check_weight_files
+from clawfleet.engine.release.assets import check_assets, check_weight_files
 from clawfleet.errors import InputError
 from tests.data import RELEASE, needs_release
 from tests.engine.release.made_up_hssd import edit, pin, run_command, write
@@ -73,32 +72,13 @@ def test_the_bundled_weights_pass_with_their_seed():
     assert all(row["ok"] for row in rows) and rows[-1]["path"].endswith("seed.pt")
 
 
-def test_changed_assets_reads_only_the_entries_that_hold_the_paths(root, monkeypatch):
-    write(root, {"resources/body/a.txt": b"new", "resources/body2/a.txt": b"new"})
-    read, measure = [], assets.measure
-    monkeypatch.setattr(assets, "measure", lambda path: read.append(path) or measure(path))
-    assert changed_assets(root, ["resources", "unlisted.json", root.parent]) == [] and not read
-    paths = ["resources/body2/a/b", root / "resources/body2", root / "configs/seed.pt"]
-    assert changed_assets(root, paths) == ["resources/body2"]
-    assert sorted(read) == [root / "configs/seed.pt", root / "resources/body2/a/b", root / "resources/body2/a.txt"]
-    (root / "configs/seed.pt").unlink()
-    assert changed_assets(root, paths) == ["configs/seed.pt", "resources/body2"]
-
-
-def test_changed_assets_sees_through_links_both_ways(root, tmp_path):
-    (root / "resources/body/link").symlink_to(write(tmp_path, {"outside": b"x"}) / "outside")
-    (tmp_path / "shortcut").symlink_to(root / "resources/body/a.txt")
-    assert changed_assets(root, ["resources/body/link"]) == ["resources/body"]
-    assert changed_assets(root, [tmp_path / "shortcut"]) == ["resources/body"]
-
-
 def test_a_bad_or_missing_manifest_is_bad_input(root):
     edit(root / "resources/assets.json", trees=[{"path": "x"} | pin(b"")])
     with pytest.raises(InputError, match=r"assets\.json: trees\.0\.file_count: field required"):
         check_assets(root)
     (root / "resources/assets.json").unlink()
     with pytest.raises(InputError, match=r"assets\.json: No such file"):
-        changed_assets(root, [])
+        check_assets(root)
 
 
 @needs_release

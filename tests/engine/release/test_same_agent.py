@@ -15,7 +15,7 @@ from clawfleet.engine.release.importer import PrivateCopy
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.vlm.chat import encode_request
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.world.render.draw import encode_png
+from clawfleet.engine.world.png import encode_png
 from tests.data import RELEASE, RELEASE_CODE, needs_release_code
 from tests.engine.agent.scripted import ScriptedModel, described, view
 from tests.engine.vlm.loopback import FIELDS

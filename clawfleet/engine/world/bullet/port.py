@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.bullet.client import Client, pybullet
 from clawfleet.engine.world.bullet.loading import load
 from clawfleet.engine.world.bullet.loose import LooseObjects
+from clawfleet.engine.world.frames import SWAP
 from clawfleet.engine.world.physics import GRAVITY
 from clawfleet.engine.world.readings import Contact
 from clawfleet.engine.world.scene import Scene
@@ -48,9 +50,15 @@ class BulletPhysics:
     def set_velocity(self, velocity: np.ndarray) -> None:
         self._client.resetBaseVelocity(self._body, velocity.tolist())
 
-    def set_spin(self, root: np.ndarray, joints: np.ndarray) -> None:
-        self._client.resetBaseVelocity(self._body, angularVelocity=root.tolist())
-        self._client.resetJointStatesMultiDof(self._body, self._spherical, self._joint_rotations(), joints.tolist())
+    def root_turn(self, orient: np.ndarray) -> np.ndarray:
+        present = np.array(self._client.getBasePositionAndOrientation(self._body)[1])
+        wanted = quat.multiply(SWAP.as_quat(), quat.from_rotvec(orient.astype(float)))
+        return quat.to_rotvec(quat.multiply(wanted, quat.invert(present)))
+
+    def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
+        client = self._client
+        client.resetBaseVelocity(self._body, velocity.tolist(), root_spin.tolist())
+        client.resetJointStatesMultiDof(self._body, self._spherical, self._joint_rotations(), joint_spins.tolist())
 
     def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
         # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.

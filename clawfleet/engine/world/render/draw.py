@@ -1,8 +1,6 @@
 """Drawing a scene from a camera, on the CPU, by casting rays at its parts."""
 
-import zlib
 from collections.abc import Iterable
-from io import BytesIO
 
 import numpy as np
 from PIL import Image
@@ -69,12 +67,6 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
         image,
     )
     return image[:height, :width], np.append(shapes.group[chosen], -1).astype(np.int32)[seen[:height, :width]]
-
-
-def encode_png(image: np.ndarray) -> bytes:
-    buffer = BytesIO()
-    Image.fromarray(image).save(buffer, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
-    return buffer.getvalue()
 
 
 def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.world.camera import Camera
-from clawfleet.engine.world.render.draw import draw, draw_scene, encode_png
+from clawfleet.engine.world.png import encode_png
+from clawfleet.engine.world.render.draw import draw, draw_scene
 from clawfleet.engine.world.render.shapes import Shapes
 from clawfleet.engine.world.scene import Part, Scene
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, room

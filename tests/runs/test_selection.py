@@ -2,12 +2,18 @@ import json
 
 import pytest
 
-from clawfleet.engine.tasks.lists import FIELDS, select_episodes
+from clawfleet.engine.tasks.lists import FIELDS
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.selection import select
 
 SPLIT = builtin_episodes()
 PLANT = next(episode for episode in SPLIT if episode.object_category == "potted_plant")
+
+
+def select_episodes(source, **selectors):
+    return select(RunConfig(output="", episodes=source, **selectors), SPLIT, "the split")
 
 
 def row(episode, **changes):
@@ -28,7 +34,7 @@ def test_selectors_filter_any_set():
         select_episodes("builtin:5", scene_id="nowhere")
 
 
-@pytest.mark.parametrize("source", ["builtin:0", "builtin:1219", "builtin:-1", "builtin:x", "builtin", "val100"])
+@pytest.mark.parametrize("source", ["builtin:0", "builtin:1219", "builtin:-1", "builtin:x", "builtin"])
 def test_an_unknown_set_is_refused(source):
     with pytest.raises(InputError, match=f"episodes {source}: .*builtin:N"):
         select_episodes(source)

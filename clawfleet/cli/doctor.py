@@ -1,0 +1,33 @@
+"""`clawfleet doctor`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from clawfleet.cli.flags import Video, config_flags
+from clawfleet.cli.output import AsJson
+from clawfleet.runs.config import RunConfig
+
+
+@config_flags()
+def doctor(
+    output: Annotated[Path, Option(metavar="DIR", help="Where the run would go.")] = Path("outputs/new-run"),
+    as_json: AsJson = False,
+    video: Video = False,
+    **flags: Any,
+) -> None:
+    """Check all that a run with these flags needs. Asks the model one small question; exit 1 if a check fails."""
+    from clawfleet.runs.doctor import examine
+
+    findings = []
+    for finding in examine(RunConfig(output=output, **flags)):
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.status:<8}{finding.check:<14}{finding.detail}", flush=True)
+    passed = all(finding.status != "failed" for finding in findings)
+    if as_json:
+        print(json.dumps({"ok": passed, "checks": list(map(asdict, findings))}, indent=2))
+    raise Exit(0 if passed else 1)

@@ -1,0 +1,81 @@
+"""The flags that fill a `RunConfig`, declared once for all the commands that take some of them."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+
+Command = Callable[..., None]
+
+# By the name of the field that each fills.
+FLAGS: dict[str, Any] = {
+    "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
+    "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the planner asks.")],
+    "agent": Annotated[str, Option(help="planner, or a baseline with no model: oracle or random.")],
+    "scene_id": Annotated[str | None, Option(help="Keep only this scene's episodes.")],
+    "episode_id": Annotated[str | None, Option(help="Keep only episodes with this id.")],
+    "object_category": Annotated[str | None, Option(help="Keep only this category's episodes.")],
+    "offset": Annotated[int, Option(help="Then skip this many.")],
+    "limit": Annotated[int, Option(help="Then keep this many; 0 is all.")],
+    "n_rollouts": Annotated[int, Option(help="Times to play each episode, on other motion noise.")],
+    "release": Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The HumanCLAW release.  [default: $HUMANCLAW_BENCH_HOME, or the installed one]"),
+    ],
+    "profile": Annotated[str | None, Option(help="A profile's name or path.  [default: paper_fullval_v1]")],
+    "scene_dataset_config": Annotated[Path | None, Option(metavar="FILE", help="In place of the profile's scenes.")],
+    "agent_asset": Annotated[str | None, Option(help="In place of the profile's body: paper or finger-separated.")],
+    "world": Annotated[str | None, Option(help="bullet or habitat.  [default: the one that the episodes are in]")],
+    "weights": Annotated[
+        str | None, Option(help="builtin, release, or a weight manifest.  [default: as the episodes]")
+    ],
+    "prompts": Annotated[str | None, Option(help="builtin or release.  [default: as the episodes]")],
+    "precision": Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")],
+    "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: the first GPU]")],
+    "gpus": Annotated[
+        str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")
+    ],
+    "workers_per_gpu": Annotated[
+        int | None, Option(help="Simulator processes on each GPU.  [default: its share of the cores, up to 8]")
+    ],
+    "sharing": Annotated[bool, Option(help="Let a Habitat process hold many episodes at once.")],
+    "seed": Annotated[int, Option(help="Of the motion noise and the random agent.")],
+    "max_steps": Annotated[int | None, Option(help="Decisions in an episode, at most.  [default: the profile's, 100]")],
+    "metrics": Annotated[
+        bool, Option("--metrics/--no-metrics", "--compute-metrics", help="Query contacts and score the episodes.")
+    ],
+    "concurrency": Annotated[
+        int | None, Option("--concurrency", "--max-parallel", help="Live episodes.  [default: 16 a core, up to 256]")
+    ],
+    "serial": Annotated[bool, Option("--serial", help="One episode at a time in this process, with no Ray.")],
+    "resume": Annotated[bool, Option("--resume", help="Continue the run in the output folder from its journal.")],
+    "extend": Annotated[bool, Option("--extend", help="Add these episodes to the run in the output folder.")],
+}
+
+
+def _refuse_video(wanted: bool) -> None:
+    if wanted:
+        raise InputError("--video: not supported yet; the release's `render` makes videos from a finished rollout")
+
+
+Video = Annotated[bool, Option("--video", "--save-video", hidden=True, callback=_refuse_video)]
+
+
+def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Gives a command the named flags, or all but some. It gets them as `**flags`."""
+
+    def add(command: Command) -> Command:
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        *own, _ = (p.replace(kind=keyword) for p in inspect.signature(command).parameters.values())
+        added = {name: FLAGS[name] for name in names or FLAGS if name not in but}
+        shared = [inspect.Parameter(name, keyword, default=getattr(RunConfig, name)) for name in added]
+        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        command.__annotations__ |= added
+        return command
+
+    return add

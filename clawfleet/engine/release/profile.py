@@ -1,0 +1,173 @@
+"""The release's profile. Every default is the paper's value; a key or value that is not honoured is refused."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from clawfleet.engine.skeleton import POSE_JOINTS
+from clawfleet.engine.userfiles import read_object, user_path
+from clawfleet.engine.world.habitat.setup import Lighting
+from clawfleet.engine.world.tuning import SOFT_GAINS, GravityMode
+from clawfleet.errors import InputError
+
+PAPER = "paper_fullval_v1"
+MAX_STEPS = 1000  # step files are numbered with three digits
+SKILLS = ["walk_forward", "side_walk", "step_back", "turn", "step_climb_up", "step_climb_down", "sit", "stand"]
+_BODY = "resources/agent/neutral_beta0_handmerged"
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+
+
+class Benchmark(_Section):
+    dataset_dir: Text = "resources/benchmark/episodes"
+    scene_dataset_config: Text = "data/humanclaw-hssd-val41/hssd-hab.scene_dataset_config.json"
+    split: Text = "val"
+    n_episodes: int = 1218
+    n_interact_episodes: int = 597
+    max_steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 100
+    instruction_version: Literal["v0", "v1"] = "v1"
+
+
+class Agent(_Section):
+    type: Literal["psv_ego"] = "psv_ego"
+    prompt_version: Literal["v4"] = "v4"
+    verifier_version: Literal["v3"] = "v3"
+    max_history: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 10
+    plan_horizon_steps: int = 6
+
+
+class Vlm(_Section):
+    required_model_config_fields: list[str] = []
+    temperature: float | None = None  # None allows any
+    model_config_required: Any = None
+    model_invocation_manifest: Any = None
+    max_tokens_policy: Any = None
+    output_contract: Any = None
+    response_format_policy: Any = None
+
+
+class Motion(_Section):
+    skills: list[str] = SKILLS
+    weights_manifest: Text = f"resources/weights/{PAPER}.json"
+    weights_root: Text = f"weights/{PAPER}"
+    verify_weights: Literal[True] = True
+    seed_mode: Literal["pt"] = "pt"
+    seed_pt: Text = "resources/seeds/natural_beta0_fk_seed.pt"
+    seed_pkl: None = None
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:[0-9]{1,3})?)$")] = "cuda"
+
+    @field_validator("skills")
+    @classmethod
+    def _all_eight(cls, value: list[str]) -> list[str]:
+        if set(value) != set(SKILLS):
+            raise ValueError(f"expected all of {', '.join(SKILLS)}")
+        return SKILLS
+
+
+class Physics(_Section):
+    backend: Literal["hp"] = "hp"
+    agent_urdf: Text = f"{_BODY}/neutral_beta0_handmerged.urdf"
+    agent_shift_npy: Text = f"{_BODY}/shift.npy"
+    physics_config: Text = "src/humanclaw_bench/envs/half_physics/humanclaw.physics_config.json"
+    fps: float = 30.0
+    root_gravity_scale: Amount = 1.0
+    root_gravity_mode: GravityMode = "midpoint"
+    inherit_downward_root_y_velocity: bool = True
+    pjsc_lambda: float = 1.0
+    pjsc_lambda_by_link: dict[str, float] = SOFT_GAINS
+    pjsc_substeps: Annotated[int, Field(ge=1, le=64)] = 4
+    root_linear_xz_command_substeps: Annotated[list[int], Field(validate_default=True)] = [0, 2]
+    friction: Amount = 0.4
+
+    @field_validator("fps")
+    @classmethod
+    def _as_generated(cls, value: float) -> float:
+        if value != 30:
+            raise ValueError("expected 30, the rate at which motion is generated")
+        return value
+
+    @field_validator("pjsc_lambda_by_link")
+    @classmethod
+    def _known_joints(cls, value: dict[str, float]) -> dict[str, float]:
+        for joint, gain in value.items():
+            if joint not in POSE_JOINTS:
+                raise ValueError(f"{joint!r} is not a joint of the body")
+            if joint.endswith(("shoulder", "wrist")) and gain != SOFT_GAINS[joint]:
+                raise ValueError(f"{joint} is always {SOFT_GAINS[joint]}; the release would ignore {gain}")
+        return SOFT_GAINS | value
+
+    @field_validator("root_linear_xz_command_substeps")
+    @classmethod
+    def _are_substeps(cls, value: list[int], info: ValidationInfo) -> list[int]:
+        if 0 not in value or not set(value) <= set(range(info.data.get("pjsc_substeps", 0))):
+            raise ValueError("expected 0, and otherwise numbers below pjsc_substeps")
+        return sorted(set(value))
+
+
+class Rendering(_Section):
+    lighting: Lighting = "ambient"
+    ambient_strength: Amount = 1.2
+    ego_resolution: Resolution = [448, 448]
+    third_person_resolution: Resolution = [512, 512]
+
+
+class Metrics(_Section):
+    find_pixel_threshold: Annotated[int, Field(ge=0)] = 100
+    nav_distance_m: Amount = 0.2
+    nav_relaxed_distance_m: Amount = 1.0
+    collision_contact_source: Literal["post_physics_30hz"] = "post_physics_30hz"
+    fixed_contact_min_height_m: float = 0.0205
+    initial_penetration_threshold_m: Amount = 0.01
+    floor_ray_max_distance_m: Amount = 100.0
+    floor_select_epsilon_m: float = 0.05
+    jerk_neutral_body22: Text = "resources/metrics/smpl_neutral_body22.json"
+    jerk_smooth_window: Annotated[int, Field(ge=1, le=999)] = 3
+    jerk_stride: Annotated[int, Field(ge=1, le=9999)] = 8
+
+    @field_validator("jerk_smooth_window")
+    @classmethod
+    def _is_odd(cls, value: int) -> int:
+        if value % 2 == 0:
+            raise ValueError("expected an odd number")
+        return value
+
+
+class Profile(_Section):
+    schema_name: Annotated[Literal["humanclaw_release_profile_v1"] | None, Field(alias="schema")] = None
+    profile: Text
+    description: Any = None
+    benchmark: Benchmark
+    agent: Agent
+    vlm: Vlm
+    motion: Motion
+    physics: Physics
+    rendering: Rendering
+    metrics: Metrics
+
+
+def profile_path(root: Path, name: str | Path) -> Path:
+    """A bare name is one of the release's own profiles, unless a file here has that name."""
+    path = user_path(name)
+    return path.resolve() if path.suffix or path.is_file() else root / "configs" / f"{path.name}.json"
+
+
+def load_profile(path: Path) -> Profile:
+    try:
+        return Profile.model_validate(read_object(path, "profile"))
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda p: p["type"] == "missing")  # a misspelt key explains a missing one
+    *sections, key = map(str, problem["loc"] or ["a key"])
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if problem["type"] == "extra_forbidden":
+        model: Any = Profile.model_fields[sections[0]].annotation if sections else Profile
+        nearest = difflib.get_close_matches(key, model.model_fields, n=1)
+        cause = "not a key that clawfleet honours" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+    raise InputError(f"profile {path}: {'.'.join([*sections, key])}: {cause[0].lower()}{cause[1:]}")

@@ -1,0 +1,153 @@
+"""Every check of what a run needs, the slow ones too. One that fails does not keep the others from being made."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import uvloop
+
+from clawfleet.engine.agent.actions import walk
+from clawfleet.engine.motion import frames
+from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError, MotionSetup
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.eye_test import eye_test
+from clawfleet.runs.ledger import manifest_for
+from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.plan import Plan
+from clawfleet.runs.trial import try_world
+from clawfleet.runs.warnings import disk_bytes
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+Outcome = tuple[Status, str]
+
+_FAULT_ADVICE = {
+    "transient": "check base_url, and that the server is up",
+    "throttled": "wait, or ask the provider for a higher limit",
+    "auth": "check the key",
+    "quota": "add credit, or wait for the quota to renew",
+    "config": "check base_url, model and the request settings, and that the model takes images",
+    "request": "check that the model takes images",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+
+
+def examine(config: RunConfig) -> Iterator[Finding]:
+    plan = Plan(config)
+    checks: dict[str, Callable[[Plan], Outcome]] = {"episodes": _episodes, "devices": _devices}
+    if not plan.generated:
+        checks |= {"habitat": _habitat, "scenes": _scenes}
+    try:
+        gpus = () if plan.generated else plan.gpus
+        checks |= {f"frame, GPU {gpu}": partial(_frame, place) for place, gpu in enumerate(gpus)}
+        checks |= {} if gpus else {"frame": partial(_frame, 0)}
+    except InputError:
+        pass  # `devices` reports it
+    checks["weights"] = _weights
+    if config.agent == "planner":
+        checks |= {"prompts": _prompts, "model": _model}
+    checks |= {"disk": _disk, "output": _output}
+
+    causes: dict[str, str] = {}
+    for name, check in checks.items():
+        status: Status
+        try:
+            status, detail = check(plan)
+        except (InputError, FleetError, EpisodeError) as error:
+            first = causes.setdefault(str(error), name)
+            status, detail = (
+                ("failed", str(error)) if first == name else ("skipped", f"needs the {first} check to pass")
+            )
+        yield Finding(name, status, "".join(c if c.isprintable() else " " for c in detail))
+
+
+def _episodes(plan: Plan) -> Outcome:
+    source = "the generated split" if plan.generated else f"profile {plan.release.profile_file}"
+    return "ok", f"{len(plan.episodes):,} of {source}"
+
+
+def _devices(plan: Plan) -> Outcome:
+    if plan.software_by_default:
+        return "warning", "PyTorch sees no GPU, so a run will be slow; if there is one, install a CUDA build of PyTorch"
+    return "ok", f"{usable_cpus()} cores, {len(plan.gpus)} GPUs; motion on {plan.device}"
+
+
+def _habitat(plan: Plan) -> Outcome:
+    plan.check_habitat_installed()
+    return "ok", "installed; a frame check also tests its patch"
+
+
+def _scenes(plan: Plan) -> Outcome:
+    habitat, _ = plan.habitat, plan.inputs
+    assert habitat
+    scenes = len({episode.scene_id for episode in plan.episodes})
+    return "ok", f"every mesh of the body and of the {scenes} in use from {habitat.dataset}"
+
+
+def _frame(simulator: int, plan: Plan) -> Outcome:
+    from clawfleet.engine.motion.weights import load_weights
+
+    plan.check_habitat_installed()
+    episode = plan.episodes[0]
+    _, pose = frames.start(load_weights(load_manifest(BUNDLED)).seed, episode.init_offset, episode.init_yaw)
+    return "ok", try_world(plan.habitat_on(simulator), episode, pose)
+
+
+def _weights(plan: Plan) -> Outcome:
+    from clawfleet.engine.generator import Generator
+
+    setup = MotionSetup(manifest=plan.weights, precision=plan.config.precision, device=plan.device, threads=1)
+    episode = plan.episodes[0]
+    try:
+        generator = Generator(setup)
+        state, _ = generator.begin(episode)
+        (chunk,) = generator.generate([ChunkRequest(seed=0, episode_key="", step=0, action=walk(), state=state)])
+    except RuntimeError as error:  # such as a full GPU
+        return "failed", f"{error}; free {plan.device}, or choose another --device"
+    if isinstance(chunk, EpisodeError):
+        return "failed", f"{chunk}; check the weights, or try --precision float32"
+    return "ok", f"{plan.weights.name} has its hashes, and made a chunk on {plan.device}"
+
+
+def _prompts(plan: Plan) -> Outcome:
+    if plan.prompts and (drift := plan.prompts.drift()):
+        return "warning", f"{', '.join(drift)}: not the paper's wording; check out commit 13a8b6d of the release"
+    return "ok", "the paper's" if plan.prompts else "built in"
+
+
+def _model(plan: Plan) -> Outcome:
+    assert plan.model
+    try:
+        reply, shown, named = uvloop.run(eye_test(plan.model))
+    except Fault as fault:
+        return "failed", f"{fault}; {_FAULT_ADVICE.get(fault.kind, _FAULT_ADVICE['transient'])}"
+    if reply.simulated:
+        return "warning", "the simulated provider answered, and it never looks at the image"
+    if named == shown:
+        return "ok", f"{plan.model.model} read a test image in {reply.latency_s:.1f} s"
+    advice = (
+        "raise max_tokens" if reply.truncated else "check that the model takes images and that the server sends them"
+    )
+    return "failed", f"shown {' and '.join(sorted(shown))}, the model said {reply.text[:120]!r}; {advice}"
+
+
+def _disk(plan: Plan) -> Outcome:
+    needed, free = disk_bytes(plan, plan.episodes)
+    sizes = f"up to {needed / 1e9:.2f} GB needed, {free / 1e9:.1f} GB free"
+    return ("ok", sizes) if needed <= free else ("failed", f"{sizes}; make room, or choose another --output")
+
+
+def _output(plan: Plan) -> Outcome:
+    differences = manifest_for(plan).differences
+    if differences:
+        return "ok", f"{plan.output}; not comparable with the paper: {', '.join(differences)}"
+    return "ok", f"{plan.output}; comparable with the paper"

@@ -1,0 +1,66 @@
+"""The checks of a config that need no file."""
+
+import sys
+
+from clawfleet.engine.release.profile import MAX_STEPS
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+
+_CHOICES = {
+    "agent": ("planner", "oracle", "random"),
+    "world": ("bullet", "habitat"),
+    "prompts": ("builtin", "release"),
+    "precision": ("float32", "bfloat16"),
+}
+_RANGES = {
+    "seed": (0, 2**63 - 1),
+    "max_steps": (1, MAX_STEPS),
+    "concurrency": (1, 100_000),
+    "workers_per_gpu": (1, 256),
+    "n_rollouts": (1, 100),  # their folders are numbered with two digits
+    "offset": (0, 10**9),
+    "limit": (0, 10**9),
+}
+_HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
+
+
+def check_flags(config: RunConfig) -> None:
+    for name, choices in _CHOICES.items():
+        if _given(config, name) and (value := getattr(config, name)) not in choices:
+            raise InputError(f"{_flag(name)}: expected {' or '.join(choices)}, found {value!r}")
+    for name, (low, high) in _RANGES.items():
+        if _given(config, name) and not (type(value := getattr(config, name)) is int and low <= value <= high):
+            raise InputError(f"{_flag(name)}: expected a whole number from {low} to {high}, found {value!r}")
+    if config.agent == "planner" and not config.model_config:
+        raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
+    for name in ("model_config", "prompts"):
+        if config.agent != "planner" and getattr(config, name):
+            raise InputError(f"{_flag(name)}: the {config.agent} agent asks no model; leave one of the two out")
+    if config.serial and (config.concurrency or 1) > 1:
+        raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")
+    if not config.serial and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
+
+
+def check_world(config: RunConfig, generated: bool) -> None:
+    if generated:
+        if config.world == "habitat":
+            raise InputError(f"--world habitat: episodes {config.episodes} are in generated houses, which need bullet")
+        for name in _HABITAT_ONLY:
+            if _given(config, name):
+                raise InputError(
+                    f"{_flag(name)}: is for Habitat, but episodes {config.episodes} are in generated houses"
+                )
+    elif config.world == "bullet":
+        raise InputError(f"--world bullet: episodes {config.episodes} are the release's, which need habitat")
+    elif config.agent == "oracle":
+        raise InputError("--agent oracle: has maps of the generated houses only; give --episodes builtin:N")
+
+
+def _given(config: RunConfig, name: str) -> bool:
+    value, default = getattr(config, name), getattr(RunConfig, name)
+    return type(value) is not type(default) or value != default
+
+
+def _flag(name: str) -> str:
+    return "--no-sharing" if name == "sharing" else f"--{name.replace('_', '-')}"

@@ -1,0 +1,55 @@
+"""The `run.json` that a plan calls for: its settings, and how they differ from the paper's."""
+
+from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
+from clawfleet.engine.release import paper
+from clawfleet.engine.release.profile import Benchmark
+from clawfleet.engine.store.manifest import RunManifest, Settings
+from clawfleet.engine.tasks.episode import CATEGORIES, Episode
+from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.runs.plan import Plan
+
+
+def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
+    config = plan.config
+    settings = Settings(
+        agent=config.agent,
+        model=plan.model.identity() if plan.model else None,
+        prompts=_prompts(plan) if plan.model else None,
+        world="bullet" if plan.generated else "habitat",
+        renderer="embedded" if plan.generated else "gpu" if plan.gpus else "software",
+        split=SPLIT_FILE.stem if plan.generated else plan.benchmark.split,
+        release=plan.inputs,
+        weights={"name": plan.weights.name, "digest": plan.weights.digest},
+        precision=config.precision,
+        device=plan.device.partition(":")[0],
+        seed=config.seed,
+        max_steps=plan.max_steps,
+        metrics=config.metrics,
+    )
+    differences = _differences(plan, episodes)
+    return RunManifest(settings=settings, episodes=episodes, differences=differences, comparable=not differences)
+
+
+def _prompts(plan: Plan) -> dict[str, str]:
+    if plan.prompts:
+        return {"name": "release", "digest": plan.prompts.digest()}
+    goals = [goal_text(category, plan.benchmark.instruction_version) for category in CATEGORIES]
+    return {"name": "builtin", "digest": OWN_WORDING.digest(goals)}
+
+
+def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
+    config = plan.config
+    count, drift = len({episode.folder for episode in episodes}), plan.prompts.drift() if plan.prompts else []
+    checks = {
+        f"{count:,} of the {paper.EPISODES:,} episodes": not plan.generated and count != paper.EPISODES,
+        "several rollouts of an episode": count < len(episodes),
+        f"motion weights {plan.weights.name}": plan.weights.digest != paper.WEIGHTS_DIGEST,
+        "built-in prompts": plan.model and not plan.prompts,
+        f"drifted prompts ({', '.join(drift)})": drift,
+        f"{config.agent} baseline": not plan.model,
+        "temperature above 0": plan.model and plan.model.temperature,
+        f"at most {plan.max_steps} steps": plan.max_steps != Benchmark().max_steps,
+        config.precision: config.precision != "float32",
+    }
+    world = paper.differences(plan.inputs) if plan.inputs else ["generated houses"]
+    return [*world, *(difference for difference, holds in checks.items() if holds)]

@@ -1,0 +1,60 @@
+"""Opening one world and drawing it, in a process of its own: where another library would raise, Habitat exits."""
+
+import io
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+from PIL import Image
+
+from clawfleet.engine.ports import EpisodeError, FleetError
+from clawfleet.engine.simulator import Simulator
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, SOFTWARE, HabitatSetup
+
+_LIMIT_S = 600
+_EXPLAINED = 3  # the exit status after a line that already says what to do
+
+
+def try_world(habitat: HabitatSetup | None, episode: Episode, pose: np.ndarray) -> str:
+    """Says what was drawn. Raises `FleetError`, which says what to do."""
+    command, order = [sys.executable, "-m", __name__], pickle.dumps((habitat, episode, pose))
+    try:
+        done = subprocess.run(command, input=order, capture_output=True, timeout=_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        raise FleetError(f"no frame came in {_LIMIT_S} s; check the graphics driver and the scenes' disk") from None
+    if done.returncode == 0:
+        return last_words(done.stdout, 1)
+    if done.returncode == _EXPLAINED:
+        raise FleetError(last_words(done.stderr, 1))
+    advice = "install clawfleet again"
+    if habitat:
+        driver = "Mesa's EGL (libegl1-mesa)" if habitat.device == SOFTWARE else "NVIDIA's EGL (libEGL_nvidia)"
+        advice = f"check that {driver} is installed, and {BUILD_ADVICE}"
+    raise FleetError(f"the simulator ended with status {done.returncode}: {last_words(done.stderr, 2)}; {advice}")
+
+
+def last_words(output: bytes, lines: int) -> str:
+    return " ".join(" ".join(output.decode(errors="replace").strip().splitlines()[-lines:]).split())
+
+
+def _draw(habitat: HabitatSetup | None, episode: Episode, pose: np.ndarray) -> str:
+    simulator = Simulator(habitat)
+    spawn = simulator.open(0, episode, pose, True)
+    simulator.play(0, np.tile(pose, (15, 1)), False)
+    simulator.shut_down()
+    image = np.asarray(Image.open(io.BytesIO(spawn.view.png or b"")))
+    if (image == image[0, 0]).all():
+        raise EpisodeError(
+            f"the first frame of {episode.key} is blank; check the graphics driver and the scene's meshes"
+        )
+    return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} and moved its body"
+
+
+if __name__ == "__main__":
+    try:
+        print(_draw(*pickle.load(sys.stdin.buffer)))
+    except (EpisodeError, FleetError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(_EXPLAINED)

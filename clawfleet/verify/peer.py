@@ -1,0 +1,122 @@
+"""One episode through the release's own `rollout` command, in a process of its own, with taps on its stages."""
+
+import base64
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from clawfleet.engine.motion.calls import draw_noise
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.release.root import HOME_VARIABLE, PACKAGE
+from clawfleet.errors import InputError
+from clawfleet.runs.trial import last_words
+from clawfleet.verify.scripts import USAGE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    arguments: list[str]  # of the release's command line
+    replies: list[str]
+    seed: int
+    episode_key: str
+    render_device: int
+
+
+@dataclass
+class Taps:
+    """What the release's files leave out."""
+
+    requests: list[tuple[str, bytes]] = field(default_factory=list)  # each attempt's prompt and PNG
+    states: list[MotionState] = field(default_factory=list)  # at the reset, then after each chunk
+    target_pixels: list[int] = field(default_factory=list)  # at each decision
+
+
+def play_release(order: Order, root: Path, package: Path, scratch: Path) -> Taps:
+    """Leaves the rollout where `order.arguments` say, and the process's output beside `scratch`."""
+    scratch.write_bytes(pickle.dumps(order))
+    paths = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, HOME_VARIABLE: str(root), "PYTHONPATH": paths}
+    done = subprocess.run([sys.executable, "-m", __name__, scratch], env=environment, capture_output=True)
+    scratch.with_suffix(".log").write_bytes(done.stdout + done.stderr)
+    if done.returncode:
+        cause = last_words(done.stderr, 1)
+        raise InputError(
+            f"release {root}: its rollout of {order.episode_key} failed, status {done.returncode}: {cause}"
+        )
+    taps = Taps(**pickle.loads(scratch.read_bytes()))
+    scratch.unlink()
+    return taps
+
+
+class _ScriptedModel:
+    last_usage = USAGE
+
+    def __init__(self, replies: list[str], taps: Taps) -> None:
+        self._replies, self._taps = iter(replies), taps
+
+    def respond(self, messages: list[dict[str, Any]]) -> str:
+        parts = [part for message in messages for part in message["content"]]
+        (url,) = (part["image_url"]["url"] for part in parts if "image_url" in part)
+        prompt = "".join(part.get("text", "") for part in parts)
+        self._taps.requests.append((prompt, base64.b64decode(url.partition(",")[2])))
+        return next(self._replies, "{}")  # past the script's end, a Stop
+
+
+def _tapped_rollout(order: Order) -> Taps:
+    import habitat_sim
+    import torch
+
+    def release(module: str) -> Any:
+        return importlib.import_module(f"{PACKAGE}.{module}")
+
+    taps, model_of = Taps(), release("vlm.factory")
+    runner, env = release("motion.runner").MotionSkillRunner, release("envs.find_nav_interact_env").HCFindNavInteractEnv
+    reset, generate, find = runner.reset, runner.generate, env.metric_find_observation
+    configuration = habitat_sim.SimulatorConfiguration
+
+    def with_state(motion: Any, result: Any) -> Any:
+        history, frame = motion.motion_state[0].cpu().numpy(), motion.T_ref_accum.cpu().numpy().astype(float)
+        taps.states.append(MotionState(history, frame[:3, :3], frame[:3, 3], float(motion.floor_y_accum)))
+        return result
+
+    def on_our_noise(motion: Any, *args: Any) -> Any:
+        noise = torch.from_numpy(draw_noise(order.seed, order.episode_key, len(taps.states) - 1)[np.newaxis])
+        with mock.patch.object(torch, "randn", lambda _, **placement: noise.to(**placement)):
+            return with_state(motion, generate(motion, *args))
+
+    def counted(world: Any) -> Any:
+        seen = find(world)
+        taps.target_pixels.append(seen["target_pixel_count"])
+        return seen
+
+    def on_our_device() -> Any:
+        config = configuration()
+        config.gpu_device_id = order.render_device  # the release leaves it at 0, which needs a GPU
+        return config
+
+    with ExitStack() as stack:
+        for owner, name, replacement in (
+            (model_of, "build_model", lambda *_: _ScriptedModel(order.replies, taps)),
+            (runner, "reset", lambda motion, *args: with_state(motion, reset(motion, *args))),
+            (runner, "generate", on_our_noise),
+            (env, "metric_find_observation", counted),
+            (habitat_sim, "SimulatorConfiguration", on_our_device),
+            (release("agent.planner").time, "sleep", lambda _: None),  # its pauses between attempts
+        ):
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        release("main").main(order.arguments)
+    return taps
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_bytes(pickle.dumps(vars(_tapped_rollout(pickle.loads(path.read_bytes())))))

@@ -1,0 +1,201 @@
+import io
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.decision import Decision
+from clawfleet.engine.metrics.score import score
+from clawfleet.engine.ports import EpisodeError
+from clawfleet.engine.records import Log, Move, Start, Step
+from clawfleet.engine.release.profile import PAPER
+from clawfleet.engine.release.release import Release
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.habitat.setup import Goal
+from tests.data import close, needs_habitat
+from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, recorded_rows
+from tests.releases import add_second_room, habitat_setup, room_release
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = room_release(tmp_path_factory.mktemp("release"))
+    add_second_room(root)
+    return root
+
+
+@contextmanager
+def opened(root, asset=None, **changes):
+    from clawfleet.engine.world.habitat.habitat import Habitat
+
+    habitat = Habitat(replace(habitat_setup(root, asset), **changes))
+    try:
+        yield habitat
+    finally:
+        habitat.close()
+
+
+def turns(habitat, name, scene="boxroom", contacts=True, chunks=None):
+    """Yields the world and what it gave, at the reset and after each chunk."""
+    data = arrays(name)
+    world = habitat.open(scene, CASES[name]["object_category"], contacts=contacts)
+    try:
+        yield world, world.reset(data["initial_xb_world_75"])
+        for chunk in data["xb_world_75"][:chunks]:
+            yield world, world.play(chunk)
+    finally:
+        world.close()
+
+
+def log_of(root, name, spawn, steps):
+    """As an episode that ends with a Stop and never acknowledges the target."""
+    case = CASES[name]
+    episode = Episode(
+        scene_id="boxroom",
+        episode_id="0",
+        object_category=case["object_category"],
+        init_offset=(0, 0, 0),
+        init_yaw=0,
+        geodesic_distance=None,
+    )
+    scoring = Release.open(root, PAPER).scoring()
+    start = Start(
+        episode=episode,
+        max_steps=100,
+        metrics=True,
+        scoring=scoring,
+        replay=None,
+        initial_xb_world_75=None,
+        state=None,
+        spawn=spawn,
+    )
+    moves = [
+        Move(chunk=chunk, state=None, played=played, batch_size=1, motion_s=0, world_s=0)
+        for chunk, played in zip(arrays(name)["xb_world_75"], steps, strict=True)
+    ]
+    chosen = [actions.sit(0.5) if skill == "sit" else actions.walk() for skill in case["skills"]] + [actions.stop()]
+    decisions = [Decision(action=action, proposed=action, visible_state="") for action in chosen]
+    return Log(
+        start,
+        [],
+        [
+            Step(step=n, decision=d, agent_s=0, move=m)
+            for n, (d, m) in enumerate(zip(decisions, [*moves, None], strict=True))
+        ],
+    )
+
+
+def picture(source):
+    return np.asarray(Image.open(io.BytesIO(source) if isinstance(source, bytes) else FOLDER / "images" / source))
+
+
+@needs_habitat
+class TestRecorded:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def habitat(root):
+        with opened(root) as habitat:
+            yield habitat
+
+    @every_case
+    def test_a_recorded_case_is_reproduced_bit_for_bit(self, habitat, root, name):
+        data, case, cameras, results = arrays(name), CASES[name], [], []
+        for world, result in turns(habitat, name):
+            cameras.append(np.array(world.studio().ego_camera()))
+            results.append(result)
+        spawn, *steps = results
+        log = log_of(root, name, spawn, steps)
+        assert (list(spawn.object_names), list(spawn.targets)) == (data["object_names"].tolist(), case["targets"])
+        for key in ("transl", "global_orient", "object_position"):
+            np.testing.assert_array_equal(getattr(log.poses, key).round(12), data[key].round(12), err_msg=key)
+        np.testing.assert_allclose(log.poses.body_pose, data["body_pose"], rtol=0, atol=1e-12)
+        np.testing.assert_allclose(np.abs((log.poses.object_rotation * data["object_rotation"]).sum(-1)), 1, atol=1e-6)
+        rows = [(15 * n + c.frame, c.part, c.other, c.height) for n, step in enumerate(steps) for c in step.contacts]
+        assert rows == recorded_rows(name)
+        order = spawn.object_names.index
+        pairs = {
+            (15 * n + frame, *sorted(map(order, pair))) for n, step in enumerate(steps) for frame, *pair in step.pairs
+        }
+        assert pairs == {(frame, *sorted(pair)) for frame, *pair in data["pair_contacts"].tolist()}
+        np.testing.assert_allclose([view.target_pixels for view in log.views], data["target_pixels"], rtol=0, atol=1)
+        np.testing.assert_allclose(cameras, data["ego_camera"], rtol=0, atol=1e-6)
+        np.testing.assert_allclose(log.views[-1].body_points, data["final_body_points"], atol=1e-6)
+        np.testing.assert_allclose(log.views[-1].target_boxes, data["final_target_boxes"], atol=1e-6)
+        scores = score(log)
+        pixels = "max_target_pixel_count"  # the renderer's edges depend on the processor
+        assert abs(scores["success"][pixels] - case["success"][pixels]) <= 1
+        scores["success"][pixels] = case["success"][pixels]
+        for section in ("success", "body_scene", "action_quality"):
+            assert scores[section] == close(case[section])
+
+    @every_case
+    def test_without_metrics_no_contact_query_disturbs_the_trajectory(self, habitat, name):
+        _, *steps = (result for _, result in turns(habitat, name, contacts=False))
+        np.testing.assert_array_equal(np.vstack([step.poses.transl for step in steps]), arrays(name)["plain_transl"])
+        assert not any(step.contacts for step in steps)
+
+    @pytest.mark.golden
+    @pytest.mark.parametrize("path", sorted((FOLDER / "images").iterdir()), ids=lambda path: path.stem)
+    def test_a_recorded_image_is_reproduced(self, habitat, path):
+        name, camera = next((name, path.stem[len(name) + 1 :]) for name in CASES if path.stem.startswith(f"{name}_"))
+        for world, result in turns(habitat, name):
+            studio = world.studio()
+            mask = studio.target_mask(CASES[name]["targets"])
+            shots = {"ego": picture(result.view.png), "third_person": studio.third_person().copy(), "target": mask}
+        np.testing.assert_array_equal(shots[camera], picture(path.name).astype(shots[camera].dtype))
+
+
+def bits(result):
+    view = result.view
+    return [array.tobytes() for array in vars(result.poses).values()], result.contacts, view.png, view.target_pixels
+
+
+@needs_habitat
+@pytest.mark.parametrize("lighting", ["ambient", "room-lamps"])
+def test_sharing_changes_no_pose_or_pixel_in_whatever_order_episodes_start_and_end(root, lighting):
+    jobs = [("kick", "boxroom"), ("sit", "boxroom"), ("trip", "boxroom"), ("trip", "twin")]
+    with opened(root, sharing=False, lighting=lighting) as habitat:
+        alone = {job: [bits(result) for _, result in turns(habitat, *job, chunks=3)] for job in jobs}
+    assert alone["trip", "boxroom"] != alone["trip", "twin"]
+    for seed in range(2):
+        rng, waiting, live = random.Random(seed), jobs * 3, {}
+        rng.shuffle(waiting)
+        with opened(root, lighting=lighting) as habitat:
+            while waiting or live:
+                if waiting and len(live) <= rng.randrange(5):
+                    job = waiting.pop()
+                    live[turns(habitat, *job, chunks=3)] = iter(alone[job])
+                episode = rng.choice(list(live))
+                turn, expected = next(episode, None), next(live[episode], None)
+                assert (turn and bits(turn[1])) == expected
+                if turn is None or rng.random() < 0.1:
+                    episode.close()
+                    del live[episode]
+
+
+@needs_habitat
+def test_a_scene_is_loaded_once_for_rendering_and_dropped_when_the_next_comes(root):
+    with opened(root) as habitat:
+        first, second = turns(habitat, "walk"), turns(habitat, "sit")
+        studio = next(first)[0].studio()
+        assert next(second)[0].studio() is studio
+        first.close(), second.close()
+        assert [world.studio() for world, _ in turns(habitat, "turn", chunks=0)] == [studio]
+        list(turns(habitat, "turn", "twin", chunks=0))
+        assert [world.studio() for world, _ in turns(habitat, "turn", chunks=0)] != [studio]
+
+
+@needs_habitat
+def test_a_scene_without_its_goals_is_an_error_that_spares_its_neighbours(root):
+    goals = habitat_setup(root).goals | {("boxroom", "tv"): (Goal("no_such_template", (0, 0, 0)),)}
+    with opened(root, goals=goals) as habitat:
+        neighbour = turns(habitat, "walk", chunks=1)
+        next(neighbour)
+        with pytest.raises(EpisodeError, match="none of the split's tv goals"):
+            habitat.open("boxroom", "tv", contacts=True)
+        ((_, played),) = neighbour
+    np.testing.assert_array_equal(played.poses.transl, arrays("walk")["transl"][:15])
