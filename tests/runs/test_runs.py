@@ -260,3 +260,22 @@ def test_a_newer_run_is_refused(tmp_path):
 
 async def test_it_can_be_called_where_a_loop_is_running(twin):
     assert clawfleet.run(replace(twin, episodes="builtin:1", max_steps=1)).complete
+
+
+def test_episodes_added_to_a_run_are_played_once_and_scored_with_it(twin, undisturbed, server):
+    clawfleet.run(replace(twin, offset=1))
+    with pytest.raises(clawfleet.InputError, match=r"already holds .*; add --resume"):
+        clawfleet.run(replace(twin, extend=True))
+    result = clawfleet.run(replace(twin, limit=1, extend=True))
+    assert (result.planned, server.counts["requests"]) == (2, undisturbed.counts["requests"])
+    assert results_in(twin.output) == results_in(undisturbed.output)
+
+
+def test_further_rollouts_have_their_own_folders_and_noise(twin, undisturbed):
+    result = clawfleet.run(replace(twin, limit=1, n_rollouts=2))
+    first, second = logs_in(twin.output)
+    (alone,) = (log for log in logs_in(undisturbed.output) if log.start.episode == first.start.episode)
+    assert first.generated.tobytes() == alone.generated.tobytes() != second.generated.tobytes()
+    assert [path.name for path in sorted(twin.output.glob("*/rollout_*"))] == ["rollout_00", "rollout_01"]
+    assert [scores["episode"]["rollout_index"] for scores in result.episodes.values()] == [0, 1]
+    assert clawfleet.load_run(twin.output) == result

@@ -1,0 +1,78 @@
+import gzip
+import json
+from collections import Counter
+
+import pytest
+
+from clawfleet.engine.release import paper, split
+from clawfleet.engine.release.profile import PAPER
+from clawfleet.engine.release.release import Release
+from clawfleet.engine.release.split import load_split
+from clawfleet.errors import InputError
+from tests.data import RELEASE, needs_release
+from tests.releases import edit_shard, made_up_release
+
+
+@pytest.fixture
+def root(tmp_path):
+    return made_up_release(tmp_path)
+
+
+@needs_release
+def test_the_releases_split_body_and_rest_joints_are_known_as_the_papers():
+    release = Release.open(RELEASE, PAPER)
+    found = release.split()
+    assert found.episodes[0].key == "102343992_ep0_bed" and sum(map(len, found.goals.values())) == 1651
+    counts = {"bed": 218, "couch": 231, "toilet": 148, "chair": 231, "potted_plant": 205, "tv": 185}
+    assert Counter(episode.object_category for episode in found.episodes) == counts
+    (dataset,) = RELEASE.glob("resources/hssd/*/*.scene_dataset_config.json")
+    described = paper.describe(release.profile, found, release.habitat(found, dataset, None), release.scoring())
+    every_scene = len(list(dataset.parent.glob("scenes/*"))) == 41
+    assert paper.differences(described) == ([] if every_scene else ["other scenes"])
+
+
+@needs_release
+def test_a_start_without_offset_and_yaw_is_placed_by_its_habitat_pose(tmp_path):
+    source = min(RELEASE.glob("resources/benchmark/episodes/val/content/*"))
+    shard = json.loads(gzip.decompress(source.read_bytes()))
+    shipped = [(*row.pop("init_offset")[:2], row.pop("init_yaw")) for row in shard["episodes"]]
+    (tmp_path / "content").mkdir()
+    (tmp_path / "content" / source.name).write_bytes(gzip.compress(json.dumps(shard).encode(), 1))
+    for episode, start in zip(load_split(tmp_path).episodes, shipped, strict=True):
+        assert (*episode.init_offset[:2], episode.init_yaw) == pytest.approx(start, abs=1e-3)
+
+
+def test_a_scene_may_be_named_by_its_path_and_an_id_by_a_number(root):
+    clean = load_split(root / "episodes" / "val")
+    loosely = {"scene_id": "data/scenes/boxroom.scene_instance.json", "episode_id": 0}
+    edit_shard(root, lambda shard: shard["episodes"][0].update(loosely))
+    assert load_split(root / "episodes" / "val") == clean
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda shard: shard["episodes"][1].update(episode_id="0"), "episodes.1: scene boxroom already has"),
+        (lambda shard: shard["episodes"][1].update(episode_id="../x"), "episodes.1.episode_id: String should match"),
+        (lambda shard: shard["episodes"][2].update(init_yaw=float("nan")), "episodes.2.init_yaw: .* finite"),
+        (lambda shard: shard["goals_by_category"].clear(), "goals_by_category.boxroom_couch: no goal"),
+    ],
+)
+def test_a_bad_shard_is_refused_with_its_field(root, edit, cause):
+    edit_shard(root, edit)
+    with pytest.raises(InputError, match=f"boxroom.json.gz: {cause}"):
+        load_split(root / "episodes" / "val")
+
+
+def test_a_cut_huge_or_absent_shard_is_refused(root, monkeypatch):
+    folder = root / "episodes" / "val"
+    (path,) = folder.glob("content/*")
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="more than the limit"):
+        patch.setattr(split, "MAX_SHARD_BYTES", 100)
+        load_split(folder)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"episode shard {path}: Compressed file ended"):
+        load_split(folder)
+    path.unlink()
+    with pytest.raises(InputError, match="no episodes"):
+        load_split(folder)

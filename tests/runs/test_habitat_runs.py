@@ -1,0 +1,100 @@
+"""Whole runs in Habitat, in the recorded room."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import clawfleet
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.release.root import HOME_VARIABLE
+from tests.data import RELEASE, close, needs_habitat, needs_release_code
+from tests.releases import add_second_room, room_release
+from tests.runs.support import model_file, record_ends, results_in
+
+
+@pytest.fixture(scope="module")
+def serial(tmp_path_factory):
+    """The config of a finished serial run of six episodes in two scenes."""
+    folder = tmp_path_factory.mktemp("habitat")
+    root = room_release(folder / "release")
+    add_second_room(root)
+    with MockServer(MockSettings()) as server:
+        config = clawfleet.RunConfig(
+            output=folder / "serial",
+            release=root,
+            episodes="fullval",
+            offset=11,
+            limit=6,
+            max_steps=3,
+            model_config=model_file(folder, server.base_url),
+            prompts="builtin",
+            weights="builtin",
+            gpus="none",
+        )
+        assert clawfleet.run(replace(config, serial=True)).complete
+        yield config
+
+
+@needs_habitat
+@pytest.mark.parametrize("flags", [{"workers_per_gpu": 2}, {"sharing": False, "workers_per_gpu": 2}], ids=str)
+def test_a_ray_run_gives_the_serial_runs_bits(serial, tmp_path, flags):
+    result = clawfleet.run(replace(serial, output=tmp_path, **flags))
+    assert result.complete and "other scenes" in result.differences and not result.comparable
+    assert results_in(tmp_path) == results_in(serial.output)
+
+
+@needs_habitat
+def test_a_run_resumes_in_the_middle_of_an_episode(serial, tmp_path):
+    shutil.copytree(serial.output, tmp_path, dirs_exist_ok=True)
+    path = max(tmp_path.glob("journal/*"), key=lambda path: path.stat().st_size)
+    shutil.rmtree(tmp_path / path.name.removesuffix(".jsonl.gz"))
+    os.truncate(path, record_ends(path.read_bytes())[-2])
+    assert clawfleet.run(replace(serial, output=tmp_path, serial=True, resume=True)).complete
+    assert results_in(tmp_path) == results_in(serial.output)
+
+
+def in_release(root, code, *arguments):
+    environment = os.environ | {HOME_VARIABLE: str(root), "PYTHONPATH": str(root / "src")}
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout[done.stdout.index("{\n") :])
+
+
+@needs_habitat
+@needs_release_code
+def test_the_releases_metrics_command_reads_our_run(serial):
+    theirs = in_release(
+        serial.release, "from humanclaw_bench.main import main; main()", "metrics", serial.output, "--json"
+    )
+    ours = json.loads((serial.output / "metrics_summary.json").read_bytes())
+    assert ours.pop("simulated") and theirs == close(ours)
+
+
+_IN_SOFTWARE = """
+import runpy, sys, habitat_sim
+plain = habitat_sim.SimulatorConfiguration
+def software():
+    config = plain()
+    config.gpu_device_id = -1
+    return config
+habitat_sim.SimulatorConfiguration = software
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@needs_habitat
+@needs_release_code
+def test_the_releases_replay_check_accepts_our_rollout(serial):
+    check = RELEASE / "tests" / "runtime_forward_replay.py"
+    if not check.exists():
+        pytest.skip("the release's tests are absent")
+    folder = min(serial.output.glob("*/rollout_00"))
+    report = in_release(serial.release, _IN_SOFTWARE, check, folder, "--max-steps=0")
+    assert (report["status"], report["replayed_steps"]) == ("ok", 3) and max(report["max_errors"].values()) < 1e-12
