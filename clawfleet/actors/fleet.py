@@ -14,7 +14,7 @@ from clawfleet.actors.motion_server import MotionServer
 from clawfleet.actors.plumbing import result
 from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, FleetError, MotionSetup
+from clawfleet.engine.ports import Desk, FleetError, MotionSetup, Trial
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.schedulers.sizing import Sizes
@@ -32,17 +32,17 @@ class RayFleet:
     def waiting(self) -> Counter[str]:
         return sum((link.waiting for link in self._links), Counter())
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
         sizes = self._sizes
         # Every live episode may have a call waiting at the server.
         server = _actor(MotionServer, max_concurrency=sizes.concurrency + 1).remote(sizes.max_batch)
         simulators = [_actor(SimulatorActor).remote() for _ in self._worlds]
         self._links = [HostLink(_actor(Host).remote(server, simulators), desk) for _ in range(sizes.hosts)]
-        _, *world_bytes = await asyncio.gather(
+        _, *trials = await asyncio.gather(
             result(server.load.remote(self._motion), "motion server"),
             *map(_try_out, simulators, self._worlds, samples),
         )
-        return max(world_bytes)
+        return trials
 
     async def play(self, job: Job, simulator: int) -> Failure | None:
         return await min(self._links, key=lambda link: len(link.jobs)).play(Play(job, simulator))
@@ -51,7 +51,7 @@ class RayFleet:
         await asyncio.gather(*(link.close() for link in self._links))
 
 
-async def _try_out(simulator: Any, habitat: HabitatSetup | None, sample: Episode) -> int:
+async def _try_out(simulator: Any, habitat: HabitatSetup | None, sample: Episode) -> Trial:
     try:
         return await result(simulator.start.remote(habitat, sample), "simulator")
     except FleetError as error:  # Habitat ends its process where another library would raise

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from clawfleet.actors.plumbing import result
+from clawfleet.engine.ports import Trial
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import HabitatSetup
@@ -12,7 +13,7 @@ from clawfleet.engine.world.readings import Played, Spawn
 
 
 class SimulatorActor:
-    def start(self, habitat: HabitatSetup | None, sample: Episode) -> int:
+    def start(self, habitat: HabitatSetup | None, sample: Episode) -> Trial:
         self._simulator = Simulator(habitat)
         return self._simulator.try_out(sample)
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from clawfleet.cli.flags import Video, config_flags
 from clawfleet.cli.output import AsJson, print_fields, print_results, run_with_progress
+from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
 DryRun = Annotated[bool, Option("--dry-run", help="Check files and settings, say what would run, and stop.")]
@@ -38,6 +39,8 @@ def rollout(
     **flags: Any,
 ) -> None:
     """Play one of the release's episodes."""
+    if flags["resume"] and not output_root:
+        raise InputError("--resume: give the run's folder as --output-root")
     config = RunConfig(
         output=output_root or Path("outputs", f"{Path(scene_id).name}-{time.strftime('%Y%m%d-%H%M%S')}"),
         episodes="fullval",

@@ -47,6 +47,15 @@ class Chunk:
     batch_size: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What a simulator found at start-up."""
+
+    renderer: str
+    world_bytes: int = 0  # for each further live episode
+    scene_bytes: int = 0  # for a further scene, at most
+
+
 class Endpoint(Protocol):
     async def ask(self, request: Request) -> Reply: ...
 

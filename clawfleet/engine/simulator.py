@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
+from clawfleet.engine.ports import Trial
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
@@ -27,6 +28,7 @@ class Simulator:
             from clawfleet.engine.world.habitat.habitat import Habitat
 
             self._habitat = Habitat(habitat)
+        self.renderer: str = self._habitat.renderer if habitat else "the embedded renderer"
 
     def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
         make = self._habitat.open if self._habitat else _embedded
@@ -40,17 +42,19 @@ class Simulator:
         if world := self._worlds.pop(job_id, None):
             world.close()
 
-    def try_out(self, episode: Episode) -> int:
-        """Opens worlds and draws them before any call is paid for. Returns the bytes that one more world takes."""
-        pose = np.zeros(75, np.float32)
+    def try_out(self, episode: Episode) -> Trial:
+        """Opens worlds and draws them before any call is paid for."""
+        pose, memory = np.zeros(75, np.float32), psutil.Process().memory_info
+        empty = memory().rss
         self.open(-1, episode, pose, True)  # this one also pays for imports, compilation and the scene
-        before = psutil.Process().memory_info().rss
+        loaded = memory().rss
         for trial in range(self._trials):
             self.open(-2 - trial, episode, pose, True)
-        grown = psutil.Process().memory_info().rss - before
+        world_bytes = max(0, memory().rss - loaded) // max(1, self._trials)
         for trial in range(self._trials + 1):
             self.close(-1 - trial)
-        return max(0, grown) // max(1, self._trials)
+        scene_bytes = max(0, loaded - empty) if self._habitat and self._trials else 0
+        return Trial(renderer=self.renderer, world_bytes=world_bytes, scene_bytes=scene_bytes)
 
     def shut_down(self) -> None:
         for job_id in list(self._worlds):

@@ -76,7 +76,7 @@ def _episodes(plan: Plan) -> Outcome:
 
 
 def _devices(plan: Plan) -> Outcome:
-    if plan.software_by_default:
+    if plan.without_gpu:
         return "warning", "PyTorch sees no GPU, so a run will be slow; if there is one, install a CUDA build of PyTorch"
     return "ok", f"{usable_cpus()} cores, {len(plan.gpus)} GPUs; motion on {plan.device}"
 
@@ -97,7 +97,7 @@ def _frame(simulator: int, plan: Plan) -> Outcome:
     from clawfleet.engine.motion.weights import load_weights
 
     plan.check_habitat_installed()
-    episode = plan.episodes[0]
+    episode, _ = plan.episodes[0], plan.scenes
     _, pose = frames.start(load_weights(load_manifest(BUNDLED)).seed, episode.init_offset, episode.init_yaw)
     return "ok", try_world(plan.habitat_on(simulator), episode, pose)
 

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Protocol
 
 from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, EpisodeError, FleetError
+from clawfleet.engine.ports import Desk, EpisodeError, FleetError, Trial
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import Outcome, write_rollout
 from clawfleet.engine.tasks.episode import Episode
@@ -28,8 +28,8 @@ class Fleet(Protocol):
     def waiting(self) -> Counter[str]:
         """Live episodes, by what they wait on."""
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
-        """Each simulator tries out its sample. Returns the measured bytes of one world."""
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
+        """Each simulator tries out its sample."""
 
     async def play(self, job: Job, simulator: int) -> Failure | None: ...
 
@@ -44,6 +44,8 @@ class Driver:
         self.gates = [RunGate(each.plan.model.retry_deadline_s if each.plan.model else 0.0) for each in ledgers]
         self.steps = 0  # made since the launch
         self.concurrency = 0  # until the fleet is up
+        self.renderers: list[str] = []
+        self._job_ended = asyncio.Event()
         # The runs take turns, so that each advances.
         turns = zip_longest(*([(run_id, e) for e in ledger.pending] for run_id, ledger in enumerate(ledgers)))
         self.jobs: list[tuple[int, Episode]] = [job for turn in turns for job in turn if job]
@@ -53,9 +55,13 @@ class Driver:
         # A generated house costs nothing to load, so those jobs keep their order, whose prefixes are fair samples.
         scenes = ["" if self.ledgers[run_id].plan.generated else episode.scene_id for run_id, episode in self.jobs]
         try:
-            firsts = map(Placement(scenes, simulators).take, range(simulators))
-            world_bytes = await fleet.start(self, [self.jobs[job_id or 0][1] for job_id in firsts])
-            self.concurrency = min(concurrency, episodes_that_fit(free_memory(), world_bytes))
+            samples = [self.jobs[job_id or 0] for job_id in map(Placement(scenes, simulators).take, range(simulators))]
+            samples[-1] = max(samples[-1], *self.jobs, key=self._mesh_bytes)  # memory has to suit the largest scene
+            trials = await fleet.start(self, [episode for _, episode in samples])
+            self.renderers = sorted({trial.renderer for trial in trials})
+            # Each simulator holds one scene by now, and may come to hold another.
+            free = free_memory() - simulators * max(trial.scene_bytes for trial in trials)
+            self.concurrency = min(concurrency, episodes_that_fit(free, max(trial.world_bytes for trial in trials)))
             if self.concurrency < concurrency:
                 _log.warning("memory allows %d live episodes, not %d; the rest queue", self.concurrency, concurrency)
             queue = Placement(scenes, simulators)
@@ -88,26 +94,39 @@ class Driver:
             self.steps += 1
 
     async def _work(self, fleet: Fleet, queue: Placement, simulator: int) -> None:
-        while (job_id := queue.take(simulator)) is not None:
-            run_id, episode = self.jobs[job_id]
-            ledger = self.ledgers[run_id]
-            if self.gates[run_id].stopped:
+        while not queue.empty:
+            if (job_id := queue.take(simulator)) is None:
+                await self._job_ended.wait()
                 continue
-            try:
-                failure = await fleet.play(await asyncio.to_thread(self._job, job_id), simulator)
-                if failure is None:
-                    ledger.outcomes[episode.key] = await asyncio.to_thread(self._publish, job_id)
-                    del ledger.steps[episode.key]
-                    continue
-            except OSError as error:
-                failure = Failure(self._disk_failed(run_id, error))
-            except Exception as error:  # its journal cannot be read back or scored; calls in flight must survive that
-                failure = Failure(f"{type(error).__name__}: {error}")
-            ledger.causes[episode.key] = " ".join(failure.cause.split())
-            if failure.fleet_lost:
-                self.stop(failure.cause)
-            elif not self.gates[run_id].stopped:
-                _log.warning("%s is left unfinished: %s", episode.key, ledger.causes[episode.key])
+            await self._play(fleet, job_id, simulator)
+            queue.release(simulator, job_id)
+            self._job_ended.set()  # wakes all who wait now
+            self._job_ended.clear()
+
+    async def _play(self, fleet: Fleet, job_id: int, simulator: int) -> None:
+        run_id, episode = self.jobs[job_id]
+        ledger = self.ledgers[run_id]
+        if self.gates[run_id].stopped:
+            return
+        try:
+            failure = await fleet.play(await asyncio.to_thread(self._job, job_id), simulator)
+            if failure is None:
+                ledger.outcomes[episode.key] = await asyncio.to_thread(self._publish, job_id)
+                del ledger.steps[episode.key]
+                return
+        except OSError as error:
+            failure = Failure(self._disk_failed(run_id, error))
+        except Exception as error:  # its journal cannot be read back or scored; calls in flight must survive that
+            failure = Failure(f"{type(error).__name__}: {error}")
+        ledger.causes[episode.key] = " ".join(failure.cause.split())
+        if failure.fleet_lost:
+            self.stop(failure.cause)
+        elif not self.gates[run_id].stopped:
+            _log.warning("%s is left unfinished: %s", episode.key, ledger.causes[episode.key])
+
+    def _mesh_bytes(self, job: tuple[int, Episode]) -> int:
+        scene = self.ledgers[job[0]].plan.scenes.get(job[1].scene_id)
+        return scene.mesh_bytes if scene else 0
 
     def _job(self, job_id: int) -> Job:
         run_id, episode = self.jobs[job_id]

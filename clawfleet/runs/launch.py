@@ -65,7 +65,8 @@ def run_together(configs: Sequence[RunConfig], display: Display | None = None) -
             interrupted = True
             raise
         finally:
-            launch.update(concurrency=driver.concurrency, steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
+            launch.update(renderers=driver.renderers, concurrency=driver.concurrency)
+            launch.update(steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
             results = [
                 ledger.close("interrupted" if interrupted else gate.stopped, interrupted)
                 for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)

@@ -13,13 +13,13 @@ from clawfleet.engine.release.profile import PAPER, SKILLS, Agent, Benchmark
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.release.replay import replay_sections
-from clawfleet.engine.release.scenes import check_scenes
+from clawfleet.engine.release.scenes import SceneFiles, read_scenes
 from clawfleet.engine.release.split import Split
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.userfiles import read_object, user_path
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
-from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, SOFTWARE, HabitatSetup
+from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.devices import motion_device, pick_gpus
@@ -107,8 +107,15 @@ class Plan:
             return None
         config = self.config
         setup = self.release.habitat(self.split, config.scene_dataset_config, config.agent_asset)
-        check_scenes(setup, (episode.scene_id for episode in self.episodes))
         return replace(setup, sharing=config.sharing)
+
+    @cached_property
+    def scenes(self) -> dict[str, SceneFiles]:
+        """Those of the whole split, so that their digest does not depend on the episodes chosen."""
+        if not self.habitat:
+            return {}
+        needed = {episode.scene_id for episode in self.episodes}
+        return read_scenes(self.habitat, (episode.scene_id for episode in self.split.episodes), needed)
 
     @cached_property
     def scoring(self) -> Scoring:
@@ -117,7 +124,9 @@ class Plan:
     @cached_property
     def inputs(self) -> dict[str, Any] | None:
         """The profile's values and the digests of the release's files."""
-        return paper.describe(self.release.profile, self.split, self.habitat, self.scoring) if self.habitat else None
+        if not self.habitat:
+            return None
+        return paper.describe(self.release.profile, self.split, self.habitat, self.scenes, self.scoring)
 
     @property
     def benchmark(self) -> Benchmark:
@@ -128,12 +137,12 @@ class Plan:
         return self.config.max_steps or self.benchmark.max_steps
 
     @property
-    def software_by_default(self) -> bool:
+    def without_gpu(self) -> bool:
         return not self.generated and not self.gpus and (self.config.gpus or "").lower() != "none"
 
     def habitat_on(self, simulator: int) -> HabitatSetup | None:
         """Simulators take the GPUs in turn."""
-        devices = self.gpus or (SOFTWARE,)
+        devices = self.gpus or (DEFAULT_DEVICE,)
         return self.habitat and replace(self.habitat, device=devices[simulator % len(devices)])
 
     def check_habitat_installed(self) -> None:

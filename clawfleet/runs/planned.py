@@ -16,7 +16,7 @@ def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
         model=plan.model.identity() if plan.model else None,
         prompts=_prompts(plan) if plan.model else None,
         world="bullet" if plan.generated else "habitat",
-        renderer="embedded" if plan.generated else "gpu" if plan.gpus else "software",
+        renderer="embedded" if plan.generated else "gpu" if plan.gpus else "default",
         split=SPLIT_FILE.stem if plan.generated else plan.benchmark.split,
         release=plan.inputs,
         weights={"name": plan.weights.name, "digest": plan.weights.digest},

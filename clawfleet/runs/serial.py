@@ -10,7 +10,7 @@ from clawfleet.engine.generator import Generator
 from clawfleet.engine.job import Failure, Job
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.player import Player
-from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup
+from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup, Trial
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import HabitatSetup
@@ -28,11 +28,11 @@ class SerialFleet:
     def waiting(self) -> Counter[str]:
         return +self._player.waiting
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> int:
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
         self._player = Player(desk, self._motion)
         self._simulator = Simulator(self._habitat)  # in this thread, which a GL context is bound to
         self._worlds = LocalWorlds(self._simulator)
-        return 0  # one world always fits
+        return [Trial(renderer=self._simulator.renderer)]  # one world always fits
 
     async def play(self, job: Job, simulator: int) -> Failure | None:
         return await self._player.play(job, self._worlds)

@@ -11,7 +11,7 @@ from PIL import Image
 from clawfleet.engine.ports import EpisodeError, FleetError
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, SOFTWARE, HabitatSetup
+from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
 
 _LIMIT_S = 600
 _EXPLAINED = 3  # the exit status after a line that already says what to do
@@ -30,7 +30,7 @@ def try_world(habitat: HabitatSetup | None, episode: Episode, pose: np.ndarray) 
         raise FleetError(last_words(done.stderr, 1))
     advice = "install clawfleet again"
     if habitat:
-        driver = "Mesa's EGL (libegl1-mesa)" if habitat.device == SOFTWARE else "NVIDIA's EGL (libEGL_nvidia)"
+        driver = "Mesa's EGL (libegl1-mesa)" if habitat.device == DEFAULT_DEVICE else "NVIDIA's EGL (libEGL_nvidia)"
         advice = f"check that {driver} is installed, and {BUILD_ADVICE}"
     raise FleetError(f"the simulator ended with status {done.returncode}: {last_words(done.stderr, 2)}; {advice}")
 
@@ -43,13 +43,14 @@ def _draw(habitat: HabitatSetup | None, episode: Episode, pose: np.ndarray) -> s
     simulator = Simulator(habitat)
     spawn = simulator.open(0, episode, pose, True)
     simulator.play(0, np.tile(pose, (15, 1)), False)
+    renderer = simulator.renderer
     simulator.shut_down()
     image = np.asarray(Image.open(io.BytesIO(spawn.view.png or b"")))
     if (image == image[0, 0]).all():
         raise EpisodeError(
             f"the first frame of {episode.key} is blank; check the graphics driver and the scene's meshes"
         )
-    return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} and moved its body"
+    return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} on {renderer}, and moved its body"
 
 
 if __name__ == "__main__":

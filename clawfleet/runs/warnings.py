@@ -16,8 +16,8 @@ def warnings(plan: Plan, episodes: Sequence[Episode], sizes: Sizes) -> Iterator[
     config = plan.config
     if plan.prompts and (drift := plan.prompts.drift()):
         yield f"the release's wording has drifted from the paper's ({', '.join(drift)}); scores are not comparable"
-    if plan.software_by_default:
-        yield "PyTorch sees no GPU, so Habitat renders in software and motion runs on the CPU"
+    if plan.without_gpu:
+        yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"
     if config.workers_per_gpu and 4 * sizes.simulators <= min(usable_cpus(), sizes.concurrency):
         yield f"physics runs on {sizes.simulators} of {usable_cpus()} cores; leave --workers-per-gpu out to use more"
     needed, free = disk_bytes(plan, episodes)

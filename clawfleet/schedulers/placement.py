@@ -3,26 +3,35 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 
+SCENES_PER_SIMULATOR = 2  # one that is running out and the next; each holds its meshes and textures on a GPU
+
 
 class Placement:
     """One queue, from which each simulator draws whenever it has room, so that none is given more than its share.
 
-    A simulator stays with the scenes that it has loaded. When they run out, it starts one that nobody has; when there
-    is none, it joins the scene with the longest queue. Jobs of one scene leave in order.
+    A simulator stays with its scene. When that has no job left, it starts one that nobody has; when there is none, it
+    joins the scene with the longest queue. Jobs of one scene leave in order.
     """
 
     def __init__(self, scenes: Sequence[str], simulators: int) -> None:
         """`scenes` has each job's; a job is its index there."""
+        self._scenes = scenes
         self._queues: dict[str, deque[int]] = {}
         for job, scene in enumerate(scenes):
             self._queues.setdefault(scene, deque()).append(job)
         self._current: list[str | None] = [None] * simulators
+        self._live: list[Counter[str]] = [Counter() for _ in range(simulators)]
+
+    @property
+    def empty(self) -> bool:
+        return not self._queues
 
     def take(self, simulator: int) -> int | None:
-        if not self._queues:
-            return None
+        """None if no job is left, or if the simulator must first finish one of its scenes."""
         scene = self._current[simulator]
         if scene not in self._queues:
+            if self.empty or len(self._live[simulator]) >= SCENES_PER_SIMULATOR:
+                return None
             takers = Counter(self._current)
             free = [name for name in self._queues if not takers[name]]
             scene = free[0] if free else max(self._queues, key=lambda name: len(self._queues[name]) / takers[name])
@@ -30,4 +39,8 @@ class Placement:
         job = self._queues[scene].popleft()
         if not self._queues[scene]:
             del self._queues[scene]
+        self._live[simulator][scene] += 1
         return job
+
+    def release(self, simulator: int, job: int) -> None:
+        self._live[simulator] -= Counter([self._scenes[job]])

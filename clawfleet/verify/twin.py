@@ -23,6 +23,8 @@ from clawfleet.runs.serial import LocalWorlds
 from clawfleet.verify.peer import Taps
 from clawfleet.verify.scripts import USAGE
 
+_AT_ONCE = 3
+
 
 @dataclass
 class Twin:
@@ -75,9 +77,9 @@ class Twin:
 
 
 async def play_twins(twins: Sequence[Twin], habitat: HabitatSetup) -> None:
-    """With sharing, all at once in one simulator."""
+    """With sharing, a few at once, scene by scene: so a studio is reused, and one is dropped while another draws."""
     simulator = Simulator(habitat)
-    worlds, room = LocalWorlds(simulator), asyncio.Semaphore(len(twins) if habitat.sharing else 1)
+    worlds, room = LocalWorlds(simulator), asyncio.Semaphore(_AT_ONCE if habitat.sharing else 1)
 
     async def play_one(twin: Twin) -> None:
         async with room:
@@ -91,6 +93,6 @@ async def play_twins(twins: Sequence[Twin], habitat: HabitatSetup) -> None:
                 await worlds.close(twin.job.job_id)
 
     try:
-        await asyncio.gather(*map(play_one, twins))
+        await asyncio.gather(*map(play_one, sorted(twins, key=lambda twin: twin.job.episode.scene_id)))
     finally:
         simulator.shut_down()

@@ -153,9 +153,21 @@ def test_each_departure_from_the_paper_is_listed_and_none_is_invented(config, mo
     changed = {"physics.friction": 0.5, "rendering.lighting": "original", "metrics.nav_distance_m": 0.3}
     write_profile(config.release, changed | {"rendering.third_person_resolution": [64, 64]}, "other")
     assert differences(profile="other") == [*(f"profile key {key}" for key in changed), "built-in prompts"]
-    scene = config.release / "scene/scenes/twin.scene_instance.json"
-    scene.write_text(scene.read_text().replace("DYNAMIC", "STATIC"))
-    assert differences() == ["other scenes", "built-in prompts"]
+    for pattern in ("scenes/twin*", "stages/*.json", "stages/*.glb", "objects/*/*bed.object*", "objects/*/bed.glb"):
+        (path,) = config.release.glob(f"scene/{pattern}")
+        path.write_bytes((before := path.read_bytes()) + b" ")
+        assert differences() == ["other scenes", "built-in prompts"], pattern
+        path.write_bytes(before)
+
+
+def test_a_scene_that_is_not_played_may_be_absent(config):
+    (config.release / "scene/scenes/twin.scene_instance.json").unlink()
+    assert list(Plan(replace(config, scene_id="boxroom")).scenes) == ["boxroom"]
+
+
+def test_a_rollout_is_not_resumed_into_a_new_folder():
+    with pytest.raises(InputError, match="--resume: give the run's folder"):
+        CliRunner().invoke(main.app, ["rollout", "--scene-id", "x", "--resume"], catch_exceptions=False)
 
 
 def test_a_run_resumes_from_a_moved_release_but_not_from_an_edited_one(config, tmp_path):

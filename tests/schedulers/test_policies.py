@@ -49,6 +49,7 @@ def test_placement_gives_every_job_once_and_splits_a_scene_only_when_none_is_fre
             assert not left & set(loaded[simulator]) and (scenes[job] in untouched or not untouched)
             loaded[simulator].append(scenes[job])
         taken.append(job)
+        placement.release(simulator, job)
     assert placement.take(0) is None
     assert sorted(taken, key=scenes.__getitem__) == sorted(range(len(scenes)), key=scenes.__getitem__)
 
@@ -56,6 +57,15 @@ def test_placement_gives_every_job_once_and_splits_a_scene_only_when_none_is_fre
 def test_a_simulator_with_nothing_left_joins_the_longest_queue():
     placement = Placement("abbcccc", 3)
     assert [placement.take(simulator) for simulator in (0, 1, 2, 0, 1, 1)] == [0, 1, 3, 4, 2, 5]
+
+
+def test_a_simulator_with_two_scenes_live_waits_for_one_to_end():
+    placement = Placement("abbc", 1)
+    assert [placement.take(0) for _ in range(4)] == [0, 1, 2, None] and not placement.empty
+    placement.release(0, 1)
+    assert placement.take(0) is None
+    placement.release(0, 0)
+    assert placement.take(0) == 3 and placement.empty
 
 
 def policy_with(in_flight):

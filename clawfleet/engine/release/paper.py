@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.release.profile import Profile
+from clawfleet.engine.release.scenes import SceneFiles
 from clawfleet.engine.release.split import Split
 from clawfleet.engine.userfiles import read_object
 from clawfleet.engine.world.habitat.setup import HabitatSetup
@@ -20,7 +21,7 @@ EPISODES = 1218
 WEIGHTS_DIGEST = "2da155fb48bef7edca7683b3842a9462c20e3b39549c38597512bcdca294808a"
 _DIGESTS = {
     "episodes": "9aad762205887ab7",
-    "scenes": "a533d8e34402ed13",
+    "scenes": "e545f1d8fc6b8ca6",
     "body": "b5baf59d145ef0f7",
     "physics config": "41284afe572b6480",
     "rest joints": "54d1d2852c02653c",
@@ -35,16 +36,17 @@ _IGNORED = {
 }
 
 
-def describe(profile: Profile, split: Split, setup: HabitatSetup, scoring: Scoring) -> dict[str, Any]:
+def describe(
+    profile: Profile, split: Split, setup: HabitatSetup, scenes: dict[str, SceneFiles], scoring: Scoring
+) -> dict[str, Any]:
     """No path is in it, so a run can be resumed after its inputs have moved."""
-    scene_files = filter(Path.is_file, map(setup.scene_file, sorted({scene for scene, _ in split.goals})))
     starts = [(e.key, e.init_offset, e.init_yaw) for e in split.episodes]
     return {
         "profile": profile.profile,
         "values": _values(profile),
         "digests": {
             "episodes": _digest([starts, [list(map(astuple, goals)) for goals in split.goals.values()]]),
-            "scenes": _digest(_hashes([setup.dataset, *scene_files])),
+            "scenes": _digest([_hashes([setup.dataset]), [scene.digest for scene in scenes.values()]]),
             "body": _digest([setup.shift, _hashes([setup.urdf, *_meshes(setup.urdf)])]),
             "physics config": _digest(read_object(setup.physics_config, "physics config")),
             "rest joints": _digest(scoring.rest_joints),

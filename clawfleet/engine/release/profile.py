@@ -4,8 +4,9 @@ import difflib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
+from clawfleet.engine.form import Form
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.userfiles import read_object, user_path
 from clawfleet.engine.world.habitat.setup import Lighting
@@ -22,11 +23,7 @@ Amount = Annotated[float, Field(ge=0, le=1e6)]
 Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
-
-
-class Benchmark(_Section):
+class Benchmark(Form):
     dataset_dir: Text = "resources/benchmark/episodes"
     scene_dataset_config: Text = "data/humanclaw-hssd-val41/hssd-hab.scene_dataset_config.json"
     split: Text = "val"
@@ -36,7 +33,7 @@ class Benchmark(_Section):
     instruction_version: Literal["v0", "v1"] = "v1"
 
 
-class Agent(_Section):
+class Agent(Form):
     type: Literal["psv_ego"] = "psv_ego"
     prompt_version: Literal["v4"] = "v4"
     verifier_version: Literal["v3"] = "v3"
@@ -44,7 +41,7 @@ class Agent(_Section):
     plan_horizon_steps: int = 6
 
 
-class Vlm(_Section):
+class Vlm(Form):
     required_model_config_fields: list[str] = []
     temperature: float | None = None  # None allows any
     model_config_required: Any = None
@@ -54,7 +51,7 @@ class Vlm(_Section):
     response_format_policy: Any = None
 
 
-class Motion(_Section):
+class Motion(Form):
     skills: list[str] = SKILLS
     weights_manifest: Text = f"resources/weights/{PAPER}.json"
     weights_root: Text = f"weights/{PAPER}"
@@ -72,7 +69,7 @@ class Motion(_Section):
         return SKILLS
 
 
-class Physics(_Section):
+class Physics(Form):
     backend: Literal["hp"] = "hp"
     agent_urdf: Text = f"{_BODY}/neutral_beta0_handmerged.urdf"
     agent_shift_npy: Text = f"{_BODY}/shift.npy"
@@ -112,14 +109,14 @@ class Physics(_Section):
         return sorted(set(value))
 
 
-class Rendering(_Section):
+class Rendering(Form):
     lighting: Lighting = "ambient"
     ambient_strength: Amount = 1.2
     ego_resolution: Resolution = [448, 448]
     third_person_resolution: Resolution = [512, 512]
 
 
-class Metrics(_Section):
+class Metrics(Form):
     find_pixel_threshold: Annotated[int, Field(ge=0)] = 100
     nav_distance_m: Amount = 0.2
     nav_relaxed_distance_m: Amount = 1.0
@@ -140,7 +137,7 @@ class Metrics(_Section):
         return value
 
 
-class Profile(_Section):
+class Profile(Form):
     schema_name: Annotated[Literal["humanclaw_release_profile_v1"] | None, Field(alias="schema")] = None
     profile: Text
     description: Any = None

@@ -1,8 +1,10 @@
-"""Whether a scene dataset holds every file that some scenes need. Habitat would find out in the middle of a run."""
+"""The files that each scene is made of. Habitat would miss one only in the middle of a run."""
 
-import os
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from glob import glob
+from operator import itemgetter
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -38,20 +40,43 @@ class _Template(BaseModel):
     collision_asset: str = ""
 
 
-def check_scenes(setup: HabitatSetup, scene_ids: Iterable[str]) -> None:
+@dataclass(frozen=True)
+class SceneFiles:
+    digest: str  # of the scene's file, its templates' files, and its meshes' sizes
+    mesh_bytes: int
+
+
+def read_scenes(setup: HabitatSetup, scene_ids: Iterable[str], needed: Collection[str]) -> dict[str, SceneFiles]:
+    """A scene that lacks a file is an error if it is needed, and is otherwise left out."""
     dataset = read_model(_Dataset, setup.dataset, "scene dataset")
     stages = _templates(setup.dataset.parent, dataset.stages, ".stage_config.json")
     objects = _templates(setup.dataset.parent, dataset.objects, ".object_config.json")
+    found = {}
     for scene_id in sorted(set(scene_ids)):
-        path = setup.scene_file(scene_id)
-        scene = read_model(_Scene, path, "scene")
-        for known, instances in (stages, [scene.stage_instance]), (objects, scene.object_instances):
-            for instance in instances:
-                if not (config := known.get(instance.template_name.rpartition("/")[2])):
-                    raise InputError(f"scene {path}: the dataset has no template {instance.template_name}; {_ADVICE}")
-                for field, asset in read_model(_Template, config, "template"):
-                    if asset and not os.path.isfile(config.parent / asset):  # noqa: PTH113 (never raises)
-                        raise InputError(f"template {config}: {field}: {asset} is missing; {_ADVICE}")
+        try:
+            found[scene_id] = _read_scene(setup.scene_file(scene_id), stages, objects)
+        except InputError:
+            if scene_id in needed:
+                raise
+    return found
+
+
+def _read_scene(path: Path, stages: dict[str, Path], objects: dict[str, Path]) -> SceneFiles:
+    scene = read_model(_Scene, path, "scene")
+    digest, sizes = hashlib.sha256(path.read_bytes()), {}
+    for known, instances in (stages, [scene.stage_instance]), (objects, scene.object_instances):
+        for instance in instances:
+            if not (config := known.get(instance.template_name.rpartition("/")[2])):
+                raise InputError(f"scene {path}: the dataset has no template {instance.template_name}; {_ADVICE}")
+            template = read_model(_Template, config, "template")
+            digest.update(config.read_bytes())
+            for field, asset in filter(itemgetter(1), template):
+                try:
+                    sizes[asset] = (config.parent / asset).stat().st_size
+                except (OSError, ValueError):
+                    raise InputError(f"template {config}: {field}: {asset} is missing; {_ADVICE}") from None
+    digest.update(repr(sizes).encode())
+    return SceneFiles(digest.hexdigest(), sum(sizes.values()))
 
 
 def _templates(root: Path, folders: _Folders, suffix: str) -> dict[str, Path]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from yarl import URL
 
+from clawfleet.engine.form import Form
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
@@ -30,16 +31,7 @@ Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
 
 
-class ModelConfig(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        strict=True,
-        allow_inf_nan=False,
-        hide_input_in_errors=True,
-        protected_namespaces=(),
-    )
-
+class ModelConfig(Form):
     backend: Literal["openai_compatible"]
     model: Name
     model_env: str | None = None

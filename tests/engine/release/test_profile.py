@@ -27,7 +27,8 @@ def test_the_defaults_are_the_papers_profile():
         ("physics.frictoin", 0.4, "did you mean 'friction'"),
         ("physics.backend", "other", "expected 'hp'"),
         ("physics.fps", 60, "expected 30"),
-        ("physics.friction", "0.4", "valid number"),
+        ("physics.friction", "0,4", "valid number"),
+        ("physics.friction", True, "expected a number"),
         ("physics.pjsc_lambda_by_link", {"left_wrist": 1}, "left_wrist is always 0.1"),
         ("physics.pjsc_lambda_by_link", {"tail": 1}, "'tail' is not a joint"),
         ("physics.root_linear_xz_command_substeps", [1], "expected 0"),
@@ -47,6 +48,11 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, key, value, cause):
     path = write_profile(tmp_path, {key: value})
     with pytest.raises(InputError, match=f"^profile {path}: {key}: .*{re.escape(cause)}"):
         load_profile(path)
+
+
+def test_numbers_may_be_typed_as_the_release_takes_them(tmp_path):
+    profile = load_profile(write_profile(tmp_path, {"physics.friction": "0.4", "physics.pjsc_substeps": 4.0}))
+    assert profile.physics.model_dump_json() == DEFAULTS.physics.model_dump_json()
 
 
 def test_a_joint_left_out_of_the_gains_keeps_the_papers(tmp_path):

@@ -1,5 +1,8 @@
 import gzip
+import hashlib
 import json
+import os
+import shutil
 from collections import Counter
 
 import pytest
@@ -9,6 +12,8 @@ from clawfleet.engine.release.profile import PAPER
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.release.split import load_split
 from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.plan import Plan
 from tests.data import RELEASE, needs_release
 from tests.releases import edit_shard, made_up_release
 
@@ -26,9 +31,31 @@ def test_the_releases_split_body_and_rest_joints_are_known_as_the_papers():
     counts = {"bed": 218, "couch": 231, "toilet": 148, "chair": 231, "potted_plant": 205, "tv": 185}
     assert Counter(episode.object_category for episode in found.episodes) == counts
     (dataset,) = RELEASE.glob("resources/hssd/*/*.scene_dataset_config.json")
-    described = paper.describe(release.profile, found, release.habitat(found, dataset, None), release.scoring())
-    every_scene = len(list(dataset.parent.glob("scenes/*"))) == 41
-    assert paper.differences(described) == ([] if every_scene else ["other scenes"])
+    described = paper.describe(release.profile, found, release.habitat(found, dataset, None), {}, release.scoring())
+    assert paper.differences(described) == ["other scenes"]
+
+
+@needs_release
+def test_a_dataset_with_hssds_configs_and_mesh_sizes_is_known_as_the_papers(tmp_path):
+    source = RELEASE / "resources" / "hssd" / "humanclaw-hssd-val41"
+    if not (source / "asset_requirements.json").exists():
+        pytest.skip("the release's scenes are absent")
+    pins = json.loads((source / "asset_requirements.json").read_bytes())["assets"]
+    dataset = shutil.copytree(source, tmp_path / "hssd") / "hssd-hab.scene_dataset_config.json"
+    (dataset.parent / "stages").mkdir()
+    for folder, files in ("objects/humanclaw", pins["objects"]), ("stages", pins["stages"]):
+        for name, pin in files.items():
+            path = dataset.parent / folder / name
+            if name.endswith(".json"):
+                stage = {"render_asset": name.replace("stage_config.json", "glb"), "up": [0, 1, 0], "front": [0, 0, -1]}
+                stage |= {"margin": 0.01, "friction_coefficient": 0.8, "restitution_coefficient": 0.0}
+                path.write_text(json.dumps(stage, indent=4))
+                assert hashlib.sha256(path.read_bytes()).hexdigest() == pin["sha256"]
+            else:
+                path.touch()
+                os.truncate(path, pin["size_bytes"])
+    plan = Plan(RunConfig(output="", release=RELEASE, scene_dataset_config=dataset, agent="random"))
+    assert paper.differences(plan.inputs) == [], plan.inputs["digests"]
 
 
 @needs_release

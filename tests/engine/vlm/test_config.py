@@ -58,7 +58,7 @@ def test_the_releases_vllm_config_loads_unchanged():
         ({"model": ""}, "model: "),
         ({"model": "\ud800"}, "model: "),
         ({"max_tokens": 0}, "max_tokens: input should be greater than 0"),
-        ({"max_tokens": True}, "max_tokens: input should be a valid integer"),
+        ({"max_tokens": True}, "max_tokens: expected a number"),
         ({"temperature": float("nan")}, "temperature: "),
         ({"timeout_s": 0}, "timeout_s: "),
         ({"attempt_backoff_s": -1}, "attempt_backoff_s: "),

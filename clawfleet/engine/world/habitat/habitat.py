@@ -3,6 +3,7 @@
 Use it from one thread, which the GL context is bound to.
 """
 
+import ctypes
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +14,8 @@ from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, HabitatSetup
 from clawfleet.engine.world.habitat.stage import EMPTY, Stage, new_simulator
 from clawfleet.engine.world.habitat.studio import Studio, camera_spec
 from clawfleet.engine.world.habitat.world import HabitatWorld
+
+_GL_RENDERER = 0x1F01
 
 
 class Habitat:
@@ -25,12 +28,17 @@ class Habitat:
         # The first simulator owns the GL context and must outlive the others, so it holds no scene.
         # A colour camera would make it prepare light maps, which takes many seconds in software.
         self._owner = new_simulator(setup, EMPTY, [camera_spec("unused", (1, 1), "DEPTH")])
+        self.renderer = f"{_gl_renderer()}, habitat-sim {habitat_sim.__version__}"
+        # HSSD's 14,537 templates take 150 MB, so they are read once. A catalogue also says whether to render.
+        catalogue = habitat_sim.metadata.MetadataMediator
+        self._for_physics: Any = catalogue() if setup.sharing else None
+        self._for_studios: Any = catalogue() if setup.sharing else None
         with ExitStack() as stack:
             stack.callback(self._owner.close)
             if not _is_patched(self._owner, setup):
                 raise FleetError(f"habitat-sim lacks the half-physics patch; {BUILD_ADVICE}")
             if setup.sharing:
-                self._owner = stack.pop_all()
+                stack.pop_all()
 
     def open(self, scene_id: str, category: str, *, contacts: bool) -> HabitatWorld:
         setup = self._setup
@@ -39,7 +47,7 @@ class Habitat:
             stack.callback(self._give_back, scene_id)
             stage: Stage = studio
             if setup.sharing:
-                stage = Stage(setup, scene_id)
+                stage = Stage(setup, scene_id, self._for_physics)
                 stack.callback(stage.close)
             if not (targets := stage.find(setup.goals[scene_id, category])):
                 raise EpisodeError(f"scene {setup.scene_file(scene_id)} holds none of the split's {category} goals")
@@ -57,7 +65,7 @@ class Habitat:
             raise RuntimeError("without sharing, a process holds one world at a time")
         if scene_id not in self._studios:
             self._drop_idle_studios()  # kept until now, since the next episode is often in the same scene
-            self._studios[scene_id] = Studio(self._setup, scene_id)
+            self._studios[scene_id] = Studio(self._setup, scene_id, self._for_studios)
         self._users[scene_id] += 1
         return self._studios[scene_id]
 
@@ -69,6 +77,13 @@ class Habitat:
     def _drop_idle_studios(self) -> None:
         for scene_id in [scene_id for scene_id in self._studios if not self._users[scene_id]]:
             self._studios.pop(scene_id).close()
+
+
+def _gl_renderer() -> str:
+    """Of the current context, which neither Habitat's bindings nor Magnum's can name."""
+    find = ctypes.CDLL("libEGL.so.1").eglGetProcAddress
+    find.restype = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint)
+    return (find(b"glGetString")(_GL_RENDERER) or b"an unknown renderer").decode()
 
 
 def _is_patched(sim: Any, setup: HabitatSetup) -> bool:

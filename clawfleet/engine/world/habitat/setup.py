@@ -9,7 +9,7 @@ from clawfleet.engine.world.tuning import Tuning
 Lighting = Literal["ambient", "original", "room-lamps"]
 
 BUILD_ADVICE = "build habitat-sim as patches/habitat-sim/README.md in the release says"
-SOFTWARE = -1  # the device that is Mesa's software renderer
+DEFAULT_DEVICE = -1  # EGL's first, which on a machine without a GPU is Mesa's software renderer
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class HabitatSetup:
     ego_resolution: tuple[int, int] = (448, 448)  # height, width
     third_person_resolution: tuple[int, int] = (512, 512)
     floor_ray_m: float = 100.0
-    device: int = SOFTWARE  # or the index of a visible CUDA device
+    device: int = DEFAULT_DEVICE  # or the index of a visible CUDA device
     sharing: bool = True  # False: one Habitat simulator in the process at a time
 
     def scene_file(self, scene_id: str) -> Path:

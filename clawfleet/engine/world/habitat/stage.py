@@ -9,8 +9,11 @@ from clawfleet.engine.world.habitat.setup import Goal, HabitatSetup
 EMPTY = "NONE"  # Habitat's name for no scene
 
 
-def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any]) -> Any:
-    """With no sensors it has no renderer, and then needs another simulator's GL context to be current."""
+def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any], catalogue: Any = None) -> Any:
+    """With no sensors it has no renderer, and then needs another simulator's GL context to be current.
+
+    `catalogue` is a `MetadataMediator` that has read the dataset before, or will keep it for the next simulator.
+    """
     config = habitat_sim.SimulatorConfiguration()
     config.enable_physics = True
     config.physics_config_file = str(setup.physics_config)
@@ -20,12 +23,12 @@ def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any]) ->
         config.scene_id = str(setup.scene_file(scene_id))
         config.scene_dataset_config_file = str(setup.dataset)
     agent = habitat_sim.AgentConfiguration(sensor_specifications=list(sensors))
-    return habitat_sim.Simulator(habitat_sim.Configuration(config, [agent]))
+    return habitat_sim.Simulator(habitat_sim.Configuration(config, [agent], catalogue))
 
 
 class Stage:
-    def __init__(self, setup: HabitatSetup, scene_id: str, sensors: Sequence[Any] = ()) -> None:
-        self.sim = new_simulator(setup, scene_id, sensors)
+    def __init__(self, setup: HabitatSetup, scene_id: str, catalogue: Any, sensors: Sequence[Any] = ()) -> None:
+        self.sim = new_simulator(setup, scene_id, sensors, catalogue)
         try:
             self.sim.reset()
             self._load(setup)

@@ -24,13 +24,13 @@ def camera_spec(name: str, resolution: Sequence[int], kind: str = "COLOR") -> An
 
 
 class Studio(Stage):
-    def __init__(self, setup: HabitatSetup, scene_id: str) -> None:
+    def __init__(self, setup: HabitatSetup, scene_id: str, catalogue: Any) -> None:
         cameras = [
             camera_spec("ego", setup.ego_resolution),
             camera_spec("ids", setup.ego_resolution, "SEMANTIC"),
             camera_spec("third_person", setup.third_person_resolution),
         ]
-        super().__init__(setup, scene_id, cameras)
+        super().__init__(setup, scene_id, catalogue, cameras)
         self._lamps = setup.lighting == "room-lamps"
         self.sim.set_light_setup(_directional(BODY_LIGHTS, 1.0), "body")
         self.body.set_light_setup("body")
