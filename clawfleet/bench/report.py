@@ -1,0 +1,78 @@
+"""What every benchmark reports beside its figures, and its table and plot. Needs only the standard library."""
+
+import os
+import platform
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from clawfleet import __version__
+from clawfleet.errors import InputError
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def spread(repeats: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(repeats), "min": min(repeats), "max": max(repeats)}
+
+
+def show_spread(figure: dict[str, float], form: str = ".3g") -> str:
+    return "{median:{0}} ({min:{0}}–{max:{0}})".format(form, **figure)
+
+
+def hardware() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {"cpu": names[0] if names else platform.machine(), "cores": cores}
+
+
+def versions(*libraries: str) -> dict[str, str]:
+    return {
+        "clawfleet": __version__,
+        "python": platform.python_version(),
+        **{name: version(name) for name in libraries},
+    }
+
+
+def heading(result: dict[str, Any]) -> str:
+    """Two lines, from a result's `hardware` and `versions`."""
+    return "\n".join(
+        ", ".join(f"{name} {value}" for name, value in result[part].items()) for part in ("hardware", "versions")
+    )
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row names the columns, and the first column the rows."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows)
+
+
+def check_plot(path: Path | None) -> None:
+    """Call it before measuring, so that minutes of work are not lost to a typo."""
+    if path is None:
+        return
+    if path.suffix.lower() not in _PICTURES:
+        raise InputError(f"--plot {path}: expected a name that ends in {', '.join(_PICTURES)}")
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"--plot {path}: cannot be written; choose a file in a folder that exists")
+    if not find_spec("matplotlib"):
+        raise InputError("--plot: needs matplotlib, which clawfleet's `plot` extra installs")
+
+
+@contextmanager
+def plot(path: Path, title: str, panels: int = 1) -> Iterator[list[Any]]:
+    """Gives a row of axes, and saves them at the end."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.min_exponent": 6}):
+        figure = Figure(figsize=(4.8 * panels + 0.8, 3.8), layout="constrained")
+        figure.suptitle(title, parse_math=False)
+        yield list(figure.subplots(1, panels, squeeze=False)[0])
+        figure.savefig(path, dpi=110)
