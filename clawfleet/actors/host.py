@@ -5,11 +5,12 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from clawfleet.actors.messages import Acquire, Ended, Play, Settle, Store, ToDriver, ToHost
+from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, Store, ToDriver, ToHost
 from clawfleet.actors.motion_server import RemoteMotion
 from clawfleet.actors.plumbing import Outbox
 from clawfleet.actors.simulator import RemoteWorlds
 from clawfleet.engine.player import Player
+from clawfleet.engine.timing import Span, served
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply
 
@@ -32,7 +33,7 @@ class Host:
                 self._episodes.add(task)
                 task.add_done_callback(self._episodes.discard)
             else:
-                self._desk.answers.pop(message.ticket).set_result(message.error)
+                self._desk.answers.pop(message.ticket).set_result(message)
 
     async def pull(self) -> tuple[list[ToDriver], Counter[str]]:
         heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._desk.outbox.wake)
@@ -48,7 +49,7 @@ class Host:
 class _RemoteDesk:
     def __init__(self) -> None:
         self.outbox: Outbox[ToDriver] = Outbox()
-        self.answers: dict[int, asyncio.Future[Exception | None]] = {}
+        self.answers: dict[int, asyncio.Future[Answer]] = {}
         self._tickets = itertools.count()
 
     async def acquire(self, run_id: int) -> None:
@@ -60,8 +61,14 @@ class _RemoteDesk:
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         await self._ask(Store(next(self._tickets), job_id, record, ends_step))
 
+    def note(self, span: Span) -> None:
+        self.outbox.enclose(span)
+
     async def _ask(self, message: Acquire | Store) -> None:
-        answer = self.answers[message.ticket] = asyncio.get_running_loop().create_future()
+        future = self.answers[message.ticket] = asyncio.get_running_loop().create_future()
         self.outbox.put(message)
-        if error := await answer:
-            raise error
+        answer = await future
+        if answer.error:
+            raise answer.error
+        if answer.service:
+            served(None, answer.service)

@@ -9,6 +9,7 @@ from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, ToDr
 from clawfleet.actors.plumbing import Outbox, result
 from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import Desk
+from clawfleet.engine.timing import Span, listening
 
 
 class HostLink:
@@ -49,7 +50,9 @@ class HostLink:
                 self._handle(message)
 
     def _handle(self, message: ToDriver) -> None:
-        if isinstance(message, Settle):
+        if isinstance(message, Span):
+            self._desk.note(message)
+        elif isinstance(message, Settle):
             self._desk.settle(message.run_id, message.outcome)
         elif isinstance(message, Ended):
             self._end(message.job_id, message.failure)
@@ -59,13 +62,14 @@ class HostLink:
             stored = self._desk.store(message.job_id, message.record, message.ends_step)
             self._spawn(self._answer(message.ticket, stored))
 
-    async def _answer(self, ticket: int, service: Awaitable[None]) -> None:
+    async def _answer(self, ticket: int, work: Awaitable[None]) -> None:
         try:
-            await service
+            with listening() as services:
+                await work
         except Exception as error:  # raised again in the episode that asked
             self._outbox.put(Answer(ticket, error))
         else:
-            self._outbox.put(Answer(ticket, None))
+            self._outbox.put(Answer(ticket, None, *services))
 
     async def _watch(self, traffic: Awaitable[None]) -> None:
         try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from clawfleet.engine.job import Failure, Job
+from clawfleet.engine.timing import Service, Span
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply
 
@@ -45,7 +46,8 @@ class Answer:
 
     ticket: int
     error: Exception | None
+    service: Service | None = None
 
 
-ToDriver = Acquire | Settle | Store | Ended
+ToDriver = Acquire | Settle | Store | Ended | Span
 ToHost = Play | Answer

@@ -10,25 +10,29 @@ from clawfleet.actors.plumbing import result
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.timing import Service, served, timed
 from clawfleet.schedulers.batching import Batcher
+
+_Answer = asyncio.Future[tuple[Chunk, Service]]
 
 
 class MotionServer:
     def __init__(self, max_batch: int) -> None:
-        self._batcher: Batcher[tuple[ChunkRequest, asyncio.Future[Chunk]]] = Batcher(max_batch)
+        self._batcher: Batcher[tuple[ChunkRequest, _Answer]] = Batcher(max_batch)
         self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
         self._serving: asyncio.Task[None] | None = None
 
     async def load(self, setup: MotionSetup) -> None:
         from clawfleet.engine.generator import Generator  # torch is imported in this process alone
 
+        self._threads = setup.threads
         self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return self._generator.begin(episode)
 
-    async def generate(self, request: ChunkRequest) -> Chunk:
-        answer: asyncio.Future[Chunk] = asyncio.get_running_loop().create_future()
+    async def generate(self, request: ChunkRequest) -> tuple[Chunk, Service]:
+        answer: _Answer = asyncio.get_running_loop().create_future()
         self._batcher.add(request.action.skill, (request, answer))
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
@@ -36,12 +40,14 @@ class MotionServer:
 
     async def _serve(self) -> None:
         while batch := self._batcher.take():
-            chunks = await asyncio.wrap_future(self._device.submit(self._solve, [request for request, _ in batch]))
+            requests = [request for request, _ in batch]
+            solving = self._device.submit(timed, self._solve, requests, batch=len(batch), threads=self._threads)
+            chunks, service = await asyncio.wrap_future(solving)
             for (_, answer), chunk in zip(batch, chunks, strict=True):
                 if answer.cancelled():
                     continue
                 if isinstance(chunk, Chunk):
-                    answer.set_result(chunk)
+                    answer.set_result((chunk, service))
                 else:
                     answer.set_exception(chunk)
 
@@ -66,4 +72,4 @@ class RemoteMotion:
         return await result(self._server.begin.remote(episode), "motion server")
 
     async def generate(self, request: ChunkRequest) -> Chunk:
-        return await result(self._server.generate.remote(request), "motion server")
+        return served(*await result(self._server.generate.remote(request), "motion server"))

@@ -22,6 +22,10 @@ class Outbox(Generic[T]):
         self._messages.append(message)
         self._filled.set()
 
+    def enclose(self, message: T) -> None:
+        """It leaves with the next lot, and causes no call of its own."""
+        self._messages.append(message)
+
     def wake(self) -> None:
         """Lets a waiting `drain` return empty-handed."""
         self._filled.set()

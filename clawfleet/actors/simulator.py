@@ -8,6 +8,7 @@ from clawfleet.actors.plumbing import result
 from clawfleet.engine.ports import Trial
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.timing import Service, served, timed
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
 
@@ -17,8 +18,8 @@ class SimulatorActor:
         self._simulator = Simulator(habitat)
         return self._simulator.try_out(sample)
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._simulator, method)(*args)
+    def call(self, method: str, *args: Any) -> tuple[Any, Service]:
+        return timed(getattr(self._simulator, method), *args)
 
 
 class RemoteWorlds:
@@ -37,4 +38,4 @@ class RemoteWorlds:
         self._actor.call.remote("close", job_id)  # not awaited: the next episode need not wait a turn of the queue
 
     async def _call(self, method: str, *args: Any) -> Any:
-        return await result(self._actor.call.remote(method, *args), "simulator")
+        return served(*await result(self._actor.call.remote(method, *args), "simulator"))

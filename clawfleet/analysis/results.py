@@ -85,6 +85,7 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
         simulated=simulated,
         comparable=manifest.comparable and not simulated,
         differences=manifest.differences,
+        timing=next((launch["timing"] for launch in reversed(manifest.launches) if "timing" in launch), None),
     )
 
 

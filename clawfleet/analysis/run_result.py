@@ -19,6 +19,7 @@ class RunResult:
     simulated: bool  # some reply came from the simulated provider
     comparable: bool  # with the paper's tables
     differences: list[str]  # from the paper's set-up
+    timing: dict[str, Any] | None = None  # of the last launch that made a step
 
     @property
     def complete(self) -> bool:

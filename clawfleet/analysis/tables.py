@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from clawfleet.analysis.bottleneck import sentences
 from clawfleet.analysis.run_result import RunResult
 
 _SUCCESS, _GROUP = "high_level_success_percent.", "body_scene.collision_by_body_group_percent."
@@ -107,4 +108,6 @@ def _notes(result: RunResult) -> str:
         lines.append(f"- {_OUTAGE} Fallbacks that got no reply at all: {result.health['fallbacks_without_reply']}.")
     if unchecked := result.health.get("unchecked_steps"):
         lines.append(f"- Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")
+    if result.timing:
+        lines += [f"- {sentence}" for sentence in sentences(result.timing)]
     return "\n".join(lines)

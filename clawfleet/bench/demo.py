@@ -15,8 +15,17 @@ LATENCY_S = 0.3
 
 @contextmanager
 def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
-    """The provider serves for as long as the context lasts."""
-    with MockServer(MockSettings(latency_s=LATENCY_S)) as server, TemporaryDirectory() as folder:
+    with simulated_model(MockSettings(latency_s=LATENCY_S)) as path:
+        yield [
+            RunConfig(output=output / "oracle", episodes=episodes, agent="oracle"),
+            RunConfig(output=output / "simulated", episodes=episodes, model_config=path, max_steps=PLANNER_STEPS),
+        ]
+
+
+@contextmanager
+def simulated_model(settings: MockSettings) -> Iterator[Path]:
+    """A model config, whose provider serves for as long as the context lasts."""
+    with MockServer(settings) as server, TemporaryDirectory() as folder:
         model = {
             "backend": "openai_compatible",
             "model": "planner+verifier",
@@ -28,7 +37,4 @@ def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
         }
         path = Path(folder, "model.json")
         path.write_text(json.dumps(model))
-        yield [
-            RunConfig(output=output / "oracle", episodes=episodes, agent="oracle"),
-            RunConfig(output=output / "simulated", episodes=episodes, model_config=path, max_steps=PLANNER_STEPS),
-        ]
+        yield path

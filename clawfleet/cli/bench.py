@@ -2,7 +2,10 @@
 
 import typer
 
+from clawfleet.cli import bench_engine
+
 app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+app.command()(bench_engine.engine)
 
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.

@@ -36,6 +36,9 @@ FLAGS: dict[str, Any] = {
     ],
     "prompts": Annotated[str | None, Option(help="builtin or release.  [default: as the episodes]")],
     "precision": Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")],
+    "solver_steps": Annotated[
+        int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own, 30]")
+    ],
     "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: the first GPU]")],
     "gpus": Annotated[
         str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")
@@ -55,6 +58,7 @@ FLAGS: dict[str, Any] = {
     "serial": Annotated[bool, Option("--serial", help="One episode at a time in this process, with no Ray.")],
     "resume": Annotated[bool, Option("--resume", help="Continue the run in the output folder from its journal.")],
     "extend": Annotated[bool, Option("--extend", help="Add these episodes to the run in the output folder.")],
+    "trace": Annotated[bool, Option("--trace", help="Write trace.json there, a timeline that Perfetto opens.")],
 }
 
 

@@ -4,7 +4,6 @@ import asyncio
 import traceback
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from clawfleet.engine.agent.decision import Agent, Model
 from clawfleet.engine.agent.oracle import OracleAgent
@@ -15,6 +14,7 @@ from clawfleet.engine.episode import play
 from clawfleet.engine.job import Failure, Job, Rules
 from clawfleet.engine.ports import Desk, EpisodeError, FleetError, Motion, Worlds
 from clawfleet.engine.recorder import Recorder
+from clawfleet.engine.stopwatch import Stopwatch
 from clawfleet.engine.store.journal import decode
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.faults import Fault
@@ -30,17 +30,18 @@ class Player:
 
     async def play(self, job: Job, worlds: Worlds) -> Failure | None:
         """None means that the journal now holds the whole episode."""
+        stopwatch = Stopwatch(job.job_id, self.waiting, self._desk.note)
+        watch = stopwatch.watch
         try:
             try:
                 past, _ = await asyncio.to_thread(decode, job.journal)
                 client = self._client(job.rules)
-                endpoint = client and self._watch(client, "model")
-                recorder = Recorder(job.job_id, self._watch(self._desk, "journal"), endpoint, past)
+                endpoint = client and watch(client, "model")
+                recorder = Recorder(job.job_id, watch(self._desk, "journal"), endpoint, past)
                 agent = make_agent(job, recorder)
-                await play(
-                    job, past, agent, self._watch(self._motion, "motion"), self._watch(worlds, "world"), recorder
-                )
+                await play(job, past, agent, watch(self._motion, "motion"), watch(worlds, "world"), recorder)
             finally:
+                stopwatch.stop()
                 await worlds.close(job.job_id)
         except FleetError as error:
             return Failure(str(error), fleet_lost=True)
@@ -59,9 +60,6 @@ class Player:
         if rules.model and rules.run_id not in self._clients:
             self._clients[rules.run_id] = Client(rules.model, _RunGate(self._desk, rules.run_id))
         return self._clients.get(rules.run_id)
-
-    def _watch(self, port: object, name: str) -> Any:
-        return _Watched(port, name, self.waiting)
 
 
 def make_agent(job: Job, model: Model) -> Agent:
@@ -87,22 +85,3 @@ class _RunGate:
 
     def settle(self, outcome: Reply | Fault | None) -> None:
         self.desk.settle(self.run_id, outcome)
-
-
-@dataclass
-class _Watched:
-    """A port that counts the calls that are inside it."""
-
-    port: object
-    name: str
-    waiting: Counter[str]
-
-    def __getattr__(self, method: str) -> Any:
-        async def call(*args: Any) -> Any:
-            self.waiting[self.name] += 1
-            try:
-                return await getattr(self.port, method)(*args)
-            finally:
-                self.waiting[self.name] -= 1
-
-        return call

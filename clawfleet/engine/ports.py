@@ -10,6 +10,7 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.manifest import Manifest
 from clawfleet.engine.records import Record
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.timing import Span
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.world.readings import Played, Spawn
@@ -29,6 +30,7 @@ class MotionSetup:
     precision: str
     device: str
     threads: int
+    solver_steps: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,3 +92,5 @@ class Desk(Protocol):
     def settle(self, run_id: int, outcome: Reply | Fault | None) -> None: ...
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None: ...
+
+    def note(self, span: Span) -> None: ...

@@ -26,6 +26,7 @@ class RunConfig:
     weights: str | Path | None = None  # "builtin", "release", or the path of a weight manifest
     prompts: str | None = None  # "builtin" or "release"
     precision: str = "float32"  # or "bfloat16"
+    solver_steps: int | None = None  # None is the weights' own
     device: str | None = None  # of the motion server: "cpu", "cuda" or "cuda:N"
     gpus: str | None = None  # "auto", "first", "none", or ids such as "0,1"
     workers_per_gpu: int | None = None
@@ -37,3 +38,4 @@ class RunConfig:
     serial: bool = False
     resume: bool = False
     extend: bool = False
+    trace: bool = False

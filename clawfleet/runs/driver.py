@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Protocol
 
+from clawfleet.analysis.timeline import Timeline
+from clawfleet.analysis.trace import Seat
 from clawfleet.engine.job import Failure, Job
 from clawfleet.engine.ports import Desk, EpisodeError, FleetError, Trial
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import Outcome, write_rollout
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.timing import Span, served, timed
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.ledger import Ledger
 from clawfleet.runs.machine import free_memory
+from clawfleet.runs.timing import Mark
 from clawfleet.schedulers.placement import Placement
 from clawfleet.schedulers.sizing import Sizes, episodes_that_fit
 
@@ -45,6 +49,9 @@ class Driver:
         self.steps = 0  # made since the launch
         self.concurrency = 0  # until the fleet is up
         self.renderers: list[str] = []
+        self.timeline = Timeline()
+        self.seats: dict[int, Seat] = {}
+        self.marks: list[Mark] = []  # when the fleet was up, and when it was done
         self._job_ended = asyncio.Event()
         # The runs take turns, so that each advances.
         turns = zip_longest(*([(run_id, e) for e in ledger.pending] for run_id, ledger in enumerate(ledgers)))
@@ -65,10 +72,12 @@ class Driver:
             if self.concurrency < concurrency:
                 _log.warning("memory allows %d live episodes, not %d; the rest queue", self.concurrency, concurrency)
             queue = Placement(scenes, simulators)
-            await asyncio.gather(*(self._work(fleet, queue, slot % simulators) for slot in range(self.concurrency)))
+            self.marks.append(Mark.now(self.steps))
+            await asyncio.gather(*(self._work(fleet, queue, n, n % simulators) for n in range(self.concurrency)))
         except (FleetError, EpisodeError) as error:
             self.stop(str(error))
         finally:
+            self.marks.append(Mark.now(self.steps))
             await fleet.close()
 
     def stop(self, cause: str) -> None:
@@ -86,18 +95,23 @@ class Driver:
         ledger = self.ledgers[run_id]
         path = journal.journal_path(ledger.plan.output, episode)
         try:
-            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, journal.append, path, record))
+            writing = asyncio.get_running_loop().run_in_executor(None, timed, journal.append, path, record)
+            served(*await asyncio.shield(writing))
         except OSError as error:
             raise EpisodeError(self._disk_failed(run_id, error)) from None
         if ends_step:
             ledger.steps[episode.key] += 1
             self.steps += 1
 
-    async def _work(self, fleet: Fleet, queue: Placement, simulator: int) -> None:
+    def note(self, span: Span) -> None:
+        self.timeline.add(span)
+
+    async def _work(self, fleet: Fleet, queue: Placement, slot: int, simulator: int) -> None:
         while not queue.empty:
             if (job_id := queue.take(simulator)) is None:
                 await self._job_ended.wait()
                 continue
+            self.seats[job_id] = Seat(self.jobs[job_id][1].key, slot, simulator)
             await self._play(fleet, job_id, simulator)
             queue.release(simulator, job_id)
             self._job_ended.set()  # wakes all who wait now

@@ -15,6 +15,7 @@ _CHOICES = {
 _RANGES = {
     "seed": (0, 2**63 - 1),
     "max_steps": (1, MAX_STEPS),
+    "solver_steps": (1, 1000),
     "concurrency": (1, 100_000),
     "workers_per_gpu": (1, 256),
     "n_rollouts": (1, 100),  # their folders are numbered with two digits

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import datetime, timezone
 from threading import Event
@@ -15,6 +15,7 @@ import uvloop
 
 from clawfleet.actors.local_ray import local_ray
 from clawfleet.analysis.results import RunResult
+from clawfleet.analysis.trace import write_trace
 from clawfleet.engine.ports import FleetError, MotionSetup
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver, Fleet
@@ -22,10 +23,12 @@ from clawfleet.runs.ledger import manifest_for, open_ledger
 from clawfleet.runs.machine import environment, usable_cpus
 from clawfleet.runs.plan import Plan, prepare
 from clawfleet.runs.progress import Meter, Progress
+from clawfleet.runs.timing import between, with_advice
 from clawfleet.runs.warnings import warnings
 from clawfleet.schedulers.sizing import Sizes, size_fleet
 
 Display = Callable[[Progress], None]
+Watch = Callable[[Driver], bool]  # True ends the run early
 _TICK_S = 0.25
 _log = logging.getLogger(__name__)
 
@@ -38,18 +41,22 @@ def run(config: RunConfig) -> RunResult:
     return run_together([config])[0]
 
 
-def run_together(configs: Sequence[RunConfig], display: Display | None = None) -> list[RunResult]:
+def run_together(
+    configs: Sequence[RunConfig], display: Display | None = None, watch: Watch | None = None
+) -> list[RunResult]:
     """Several runs on one fleet. They share the first one's world, weights, precision, devices and concurrency."""
+    began, interrupted = time.monotonic(), False
     plans = [prepare(config) for config in configs]
     with ExitStack() as folders:
         driver = Driver([folders.enter_context(open_ledger(plan)) for plan in plans])
         sizes = _sizes(plans[0], len(driver.jobs))
-        began, interrupted = time.monotonic(), False
         launch = {
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "environment": environment(),
             "serial": plans[0].config.serial,
             "gpus": plans[0].gpus,
+            "episodes": len(driver.jobs),
+            "wanted_concurrency": sizes.concurrency,
             **asdict(sizes),
         }
         for ledger in driver.ledgers:
@@ -58,7 +65,7 @@ def run_together(configs: Sequence[RunConfig], display: Display | None = None) -
                 _log.warning(warning)
         try:
             if driver.jobs:
-                _play(driver, plans[0], sizes, display)
+                _play(driver, plans[0], sizes, display, watch)
         except FleetError as error:
             driver.stop(str(error))
         except KeyboardInterrupt:
@@ -67,6 +74,8 @@ def run_together(configs: Sequence[RunConfig], display: Display | None = None) -
         finally:
             launch.update(renderers=driver.renderers, concurrency=driver.concurrency)
             launch.update(steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
+            if driver.steps:
+                launch["timing"] = _timing(driver, plans[0], launch, began)
             results = [
                 ledger.close("interrupted" if interrupted else gate.stopped, interrupted)
                 for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)
@@ -98,6 +107,17 @@ def rehearse(config: RunConfig) -> dict[str, Any]:
     }
 
 
+def _timing(driver: Driver, plan: Plan, launch: dict[str, Any], began: float) -> dict[str, Any]:
+    ready, done = driver.marks
+    timing = with_advice(between(driver.timeline, ready, done, launch["simulators"]), ready.at - began, launch, plan)
+    if plan.config.trace:
+        try:
+            timing["trace"] = write_trace(plan.output, driver.timeline, driver.seats, began, ready.at).name
+        except OSError as error:  # the scores are still to be written
+            _log.warning("the trace could not be written: %s", error)
+    return timing
+
+
 def _sizes(plan: Plan, episodes: int) -> Sizes:
     return size_fleet(
         cpus=usable_cpus(),
@@ -111,10 +131,14 @@ def _sizes(plan: Plan, episodes: int) -> Sizes:
     )
 
 
-def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None) -> None:
+def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None, watch: Watch | None) -> None:
     config = plan.config
     motion = MotionSetup(
-        manifest=plan.weights, precision=config.precision, device=plan.device, threads=sizes.motion_threads
+        manifest=plan.weights,
+        precision=config.precision,
+        device=plan.device,
+        threads=sizes.motion_threads,
+        solver_steps=config.solver_steps,
     )
     worlds = [plan.habitat_on(simulator) for simulator in range(sizes.simulators)]
     with ExitStack() as stack:
@@ -133,14 +157,19 @@ def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None) -> 
         leave = Event()
         thread = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="driver"))
         stack.callback(leave.set)
-        thread.submit(uvloop.run, _attend(driver, fleet, sizes, display, leave)).result()
+        thread.submit(uvloop.run, _attend(driver, fleet, sizes, display, watch, leave)).result()
 
 
-async def _attend(driver: Driver, fleet: Fleet, sizes: Sizes, display: Display | None, leave: Event) -> None:
+async def _attend(
+    driver: Driver, fleet: Fleet, sizes: Sizes, display: Display | None, watch: Watch | None, leave: Event
+) -> None:
     driving, meter = asyncio.create_task(driver.drive(fleet, sizes)), Meter(driver)
     while not driving.done() and not leave.is_set():
         await asyncio.wait([driving], timeout=_TICK_S)
         if display:
             display(meter.read(fleet.waiting))
+        if watch and watch(driver):
+            break
     driving.cancel()
-    await driving
+    with suppress(asyncio.CancelledError):
+        await driving

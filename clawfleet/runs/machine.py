@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -25,12 +25,17 @@ def usable_cpus() -> int:
 
 
 def free_memory() -> int:
-    ours = psutil.Process()
-    used = 0
-    for process in [ours, *ours.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            used += process.memory_info().rss
+    used = _over_family(lambda process: process.memory_info().rss)
     return min([psutil.virtual_memory().available, *(int(limit) - used for (limit,) in _limits("memory.max"))])
+
+
+def used_memory() -> int:
+    """Shared pages are counted once, which takes milliseconds for each process."""
+    return _over_family(lambda process: process.memory_full_info().pss)
+
+
+def cpu_seconds() -> float:
+    return _over_family(lambda process: sum(process.cpu_times()[:2]))
 
 
 def environment() -> dict[str, Any]:
@@ -42,6 +47,14 @@ def environment() -> dict[str, Any]:
         "python": platform.python_version(),
         **{library: version(library) for library in _LIBRARIES},
     }
+
+
+def _over_family(read: Callable[[psutil.Process], Any]) -> Any:
+    ours, total = psutil.Process(), 0
+    for process in [ours, *ours.children(recursive=True)]:
+        with suppress(psutil.Error):
+            total += read(process)
+    return total
 
 
 def _limits(name: str) -> Iterator[list[str]]:

@@ -21,6 +21,7 @@ def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
         release=plan.inputs,
         weights={"name": plan.weights.name, "digest": plan.weights.digest},
         precision=config.precision,
+        solver_steps=config.solver_steps,
         device=plan.device.partition(":")[0],
         seed=config.seed,
         max_steps=plan.max_steps,
@@ -50,6 +51,7 @@ def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
         "temperature above 0": plan.model and plan.model.temperature,
         f"at most {plan.max_steps} steps": plan.max_steps != Benchmark().max_steps,
         config.precision: config.precision != "float32",
+        f"{config.solver_steps} solver steps": config.solver_steps not in (None, plan.weights.architecture.nfe_steps),
     }
     world = paper.differences(plan.inputs) if plan.inputs else ["generated houses"]
     return [*world, *(difference for difference, holds in checks.items() if holds)]

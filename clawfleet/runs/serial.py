@@ -13,6 +13,7 @@ from clawfleet.engine.player import Player
 from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup, Trial
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.timing import served, timed
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.engine.world.readings import Played, Spawn
 
@@ -47,12 +48,13 @@ class SerialFleet:
 class LocalMotion:
     def __init__(self, setup: MotionSetup) -> None:
         self._generator = Generator(setup)
+        self._threads = setup.threads
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return self._generator.begin(episode)
 
     async def generate(self, request: ChunkRequest) -> Chunk:
-        (chunk,) = self._generator.generate([request])
+        (chunk,) = served(*timed(self._generator.generate, [request], threads=self._threads))
         if isinstance(chunk, EpisodeError):
             raise chunk
         return chunk
@@ -63,10 +65,10 @@ class LocalWorlds:
         self._simulator = simulator
 
     async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
-        return self._simulator.open(job_id, episode, initial, contacts)
+        return served(*timed(self._simulator.open, job_id, episode, initial, contacts))
 
     async def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played:
-        return self._simulator.play(job_id, chunk, render)
+        return served(*timed(self._simulator.play, job_id, chunk, render))
 
     async def close(self, job_id: int) -> None:
         self._simulator.close(job_id)

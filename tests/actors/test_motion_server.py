@@ -28,8 +28,9 @@ async def requests(server):
 
 
 async def test_a_lone_call_goes_at_once_and_waiting_ones_go_together_with_the_same_bits(server, requests):
-    alone = [await server.generate(request) for request in requests]
-    together = await asyncio.gather(*map(server.generate, requests))
+    alone = [(await server.generate(request))[0] for request in requests]
+    together, services = zip(*await asyncio.gather(*map(server.generate, requests)), strict=True)
+    assert [service.batch for service in services] == [chunk.batch_size for chunk in together]
     assert [chunk.batch_size for chunk in alone] == [1] * 6
     assert sorted(chunk.batch_size for chunk in together) == [2, 2, 4, 4, 4, 4]
     for one, other in zip(alone, together, strict=True):
@@ -38,13 +39,13 @@ async def test_a_lone_call_goes_at_once_and_waiting_ones_go_together_with_the_sa
 
 async def test_a_nan_a_bad_skill_and_a_cancelled_call_harm_no_other_row(server, requests):
     good = requests[0]
-    expected = await server.generate(good)
+    expected, _ = await server.generate(good)
     poisoned = replace(good, state=replace(good.state, history=good.state.history * np.nan))
     unknown = replace(good, action=replace(good.action, skill="fly"))
     tasks = [asyncio.create_task(server.generate(request)) for request in (poisoned, good, unknown, good)]
     await asyncio.sleep(0)
     tasks[1].cancel()
-    nan, _, refused, chunk = await asyncio.gather(*tasks, return_exceptions=True)
+    nan, _, refused, (chunk, _) = await asyncio.gather(*tasks, return_exceptions=True)
     assert isinstance(nan, EpisodeError) and "not finite" in str(nan)
     assert isinstance(refused, EpisodeError) and "fly" in str(refused)
     np.testing.assert_array_equal(chunk.xb_world_75, expected.xb_world_75)

@@ -26,6 +26,7 @@ class Settings(BaseModel, frozen=True):
     release: dict[str, Any] | None  # the profile's values, and digests of the files that it names
     weights: dict[str, str]  # name and digest
     precision: str
+    solver_steps: int | None  # None is the weights' own
     device: str
     seed: int
     max_steps: int

@@ -6,6 +6,7 @@ import time
 import uuid
 from dataclasses import replace
 
+from clawfleet.engine.timing import Service, served
 from clawfleet.engine.vlm.chat import encode_request
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED, Fault
@@ -61,7 +62,8 @@ class Client:
                 outcome.request_id = request_id
         finally:
             self._gate.settle(outcome)
-        return outcome, time.monotonic() - sent
+        ended = time.monotonic()
+        return served(outcome, Service(sent, ended)), ended - sent
 
 
 def retry_wait(retries: int, hint_s: float | None) -> float:

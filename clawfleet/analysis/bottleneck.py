@@ -1,0 +1,83 @@
+"""What held a run back, and which setting would help."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Stages = Mapping[str, Mapping[str, Any]]
+FULL = 0.85  # a device that is busy for this share of the time has no room left
+
+
+def shares(stages: Stages) -> dict[str, float]:
+    """Of the episodes' time, largest first. A queue grows before the slowest stage, so it tends to lead."""
+
+    def seconds(*names: str, parts: tuple[str, ...] = ("queue_s", "service_s")) -> float:
+        return sum(stages[name][part]["total"] for name in names if name in stages for part in parts)
+
+    spent = {
+        "model": seconds("model", parts=("service_s",)),
+        "rate limit": seconds("model", parts=("queue_s",)),
+        "motion": seconds("motion"),
+        "world": seconds("world", "open"),
+        "journal": seconds("journal"),
+        "agent": total(stages, "lead_s", *stages),
+    }
+    whole = sum(spent.values()) or 1.0
+    return {name: round(spent[name] / whole, 4) for name in sorted(spent, key=lambda name: -spent[name])}
+
+
+def total(stages: Stages, figure: str, *names: str) -> float:
+    return sum(stages[name][figure] for name in names if name in stages)
+
+
+def use(stages: Stages, seconds: float, simulators: int, cpu_s: float, cores: int) -> dict[str, float]:
+    """The share of `seconds` for which each was busy. `cpu_s` is that of all the run's processes."""
+    busy = {
+        "motion": total(stages, "busy_s", "motion"),
+        "simulators": total(stages, "busy_s", "world", "open") / simulators,
+        "cores": cpu_s / cores,
+    }
+    return {name: round(min(1.0, busy_s / seconds), 4) for name, busy_s in busy.items()}
+
+
+def bottleneck(stages: Stages, busy: Mapping[str, float]) -> str:
+    if busy["cores"] >= FULL:  # then every stage queues, whichever of them takes the cores
+        return "motion" if total(stages, "cpu_s", "motion") > total(stages, "cpu_s", "world", "open") else "world"
+    if max(busy["motion"], busy["simulators"]) >= FULL:
+        return "motion" if busy["motion"] > busy["simulators"] else "world"
+    return next(iter(shares(stages)))
+
+
+def advice(limit: str, busy: Mapping[str, float], launch: Mapping[str, Any], device: str, precision: str) -> str:
+    """`launch` is the entry of run.json."""
+    if launch["serial"]:
+        return "leave --serial out, to play many episodes at once"
+    if limit == "start-up":
+        return "it is paid once a launch, so put more episodes in one"
+    if limit == "rate limit":
+        return "requests were held back or retried, so a higher --concurrency will not help; a higher rate limit would"
+    if limit == "journal":
+        return "put --output on a local disk that syncs quickly"
+    if max(busy.values()) < FULL and launch["concurrency"] < launch["episodes"]:
+        if launch["concurrency"] < launch["wanted_concurrency"]:
+            return "more memory would allow more live episodes"
+        return "raise --concurrency" + (", for as long as the server has room" if limit == "model" else "")
+    if limit == "motion":
+        ways = ["a GPU (--device cuda)"] * (device == "cpu") + ["--precision bfloat16"] * (precision == "float32")
+        return f"try {' or '.join([*ways, '--solver-steps'])}; `clawfleet bench motion --fidelity` shows what they cost"
+    if limit == "world" and busy["simulators"] >= FULL > busy["cores"]:
+        return "raise --workers-per-gpu, for more simulator processes"
+    if limit == "model":
+        return "only a quicker server would help"
+    return "more cores would help"
+
+
+def sentences(timing: Mapping[str, Any]) -> list[str]:
+    trace = [f"Its timeline is {timing['trace']}, which Perfetto opens."] if "trace" in timing else []
+    spent = ", ".join(f"{name} {share:.0%}" for name, share in timing["shares"].items() if share >= 0.005)
+    return [
+        f"Time: {timing['startup_s']:.0f} s to start, then {timing['playing_s']:.0f} s at "
+        f"{timing['steps_per_s']:.3g} steps/s, with the cores {timing['use']['cores']:.0%} busy. "
+        f"Episodes waited on: {spent}.",
+        f"Bottleneck: {timing['bottleneck']}; {timing['advice']}.",
+        *trace,
+    ]

@@ -1,0 +1,54 @@
+"""`clawfleet bench engine`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from clawfleet.cli.flags import config_flags
+from clawfleet.cli.output import AsJson
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+
+_LEVELS = re.compile(r"[1-9][0-9]{0,3}([ ,]+[1-9][0-9]{0,3}){0,31}")
+
+
+@config_flags(
+    *("model_config", "release", "profile", "weights", "prompts", "precision", "solver_steps", "device", "gpus"),
+    *("workers_per_gpu", "seed", "max_steps"),
+)
+def engine(
+    concurrency: Annotated[str, Option(metavar="N,N", help="The numbers of live episodes to try.")] = "1,8,32",
+    episodes: Annotated[str, Option(metavar="SET", help="To draw from, as for `run`.")] = "builtin:1218",
+    latency: Annotated[float, Option(help="Median seconds of the simulated provider, if no model is given.")] = 0.5,
+    seconds: Annotated[float, Option(help="Of the warm-up and of each window, at least.")] = 4.0,
+    repeats: Annotated[int, Option(min=1, max=100, help="Windows at each concurrency.")] = 3,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the result: .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Steps a second, queueing and the bottleneck of whole runs, at several concurrencies."""
+    from clawfleet.bench import engine_report, report
+    from clawfleet.bench.engine import sweep
+    from clawfleet.engine.ports import FleetError
+
+    if not _LEVELS.fullmatch(concurrency.strip(" ,")):
+        raise InputError(
+            f"--concurrency: expected up to 32 numbers from 1 to 9999, such as 1,8,32; found {concurrency!r}"
+        )
+    if not 0 <= seconds <= 3600:
+        raise InputError(f"--seconds: expected a number from 0 to 3600, found {seconds}")
+    report.check_plot(plot)
+    levels = sorted({int(level) for level in re.findall("[0-9]+", concurrency)})
+    config = RunConfig(output="", episodes=episodes, **flags)
+    try:
+        result = sweep(config, levels, latency, seconds, repeats, lambda line: print(line, file=sys.stderr, flush=True))
+    except FleetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise Exit(1) from None
+    print(json.dumps(result, indent=2) if as_json else engine_report.describe(result))
+    if plot:
+        engine_report.draw(result, plot)

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from PIL import Image
+
+from clawfleet.bench import engine_report
+from clawfleet.bench.engine import ceiling
+from clawfleet.bench.mock import MockServer, MockSettings
+from tests.runs.support import cli, model_file
+
+
+def test_the_ceiling_is_set_by_latency_and_then_by_the_cores():
+    stages = {"model": {"busy_s": 36}, "motion": {"busy_s": 1, "cpu_s": 2}, "world": {"cpu_s": 2}, "open": {"cpu_s": 1}}
+    assert ceiling(stages, steps=10, concurrency=2, cores=4) == 2 / 4.0
+    assert ceiling(stages, steps=10, concurrency=200, cores=4) == 4 / 0.5
+
+
+def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
+    flags = ["--concurrency", "3", "--latency", 0.05, "--seconds", 0, "--repeats", 2]
+    done = cli("bench", "engine", *flags, "--json", "--plot", tmp_path / "engine.png")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    (point,) = result["points"]
+    assert result["simulated"] and point["concurrency"] == 3 and point["peak_memory_mb"] > 0
+    assert {"model", "motion", "world", "journal"} <= set(point["stages"])
+    assert point["stages"]["motion"]["max_batch"] <= 3
+    assert "simulated provider" in engine_report.describe(result) and Image.open(tmp_path / "engine.png").width > 900
+
+
+def test_a_bad_key_gives_its_cause_and_no_figure(tmp_path):
+    with MockServer(MockSettings(api_key="another")) as server:
+        done = cli("bench", "engine", "--concurrency", "2", "--model-config", model_file(tmp_path, server.base_url))
+    assert (done.returncode, done.stdout) == (1, "") and "401" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--concurrency", "0,4"], "--concurrency"),
+        (["--concurrency", "8", "--episodes", "builtin:4"], "are only 4"),
+        (["--seconds", "nan"], "--seconds"),
+        (["--plot", "no/such/folder.png"], "--plot"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, words):
+    done = cli("bench", "engine", *flags)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and words in done.stderr
