@@ -18,7 +18,7 @@ _HEARTBEAT_S = 1.0  # keeps the progress display fresh while nothing else is sai
 
 
 class Host:
-    """The driver is no actor and cannot be called, so it keeps one `pull` waiting here."""
+    """The driver is no actor and cannot be called, so it keeps one `exchange` waiting here."""
 
     def __init__(self, motion_server: Any, simulators: list[Any]) -> None:
         self._desk = _RemoteDesk()
@@ -26,7 +26,8 @@ class Host:
         self._simulators = [RemoteWorlds(actor) for actor in simulators]
         self._episodes: set[asyncio.Task[None]] = set()
 
-    async def push(self, messages: list[ToHost]) -> None:
+    async def exchange(self, messages: list[ToHost]) -> tuple[list[ToDriver], Counter[str]]:
+        """Returns when there is something to say, or when the next call takes its place."""
         for message in messages:
             if isinstance(message, Play):
                 task = asyncio.create_task(self._play(message))
@@ -34,12 +35,10 @@ class Host:
                 task.add_done_callback(self._episodes.discard)
             else:
                 self._desk.answers.pop(message.ticket).set_result(message)
-
-    async def pull(self) -> tuple[list[ToDriver], Counter[str]]:
         heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._desk.outbox.wake)
-        messages = await self._desk.outbox.drain()
+        said = await self._desk.outbox.drain()
         heartbeat.cancel()
-        return messages, +self._player.waiting
+        return said, +self._player.waiting
 
     async def _play(self, order: Play) -> None:
         failure = await self._player.play(order.job, self._simulators[order.simulator])

@@ -11,6 +11,11 @@ from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import Desk
 from clawfleet.engine.timing import Span, listening
 
+# A Ray call costs milliseconds of CPU, so a busy host's messages are left to gather.
+_PACE_S_PER_EPISODE = 0.0005
+_MAX_PACE_S = 0.03
+_GRACE_S = 0.005  # for an answer to come, and spare an empty call
+
 
 class HostLink:
     def __init__(self, host: Any, desk: Desk) -> None:
@@ -19,6 +24,7 @@ class HostLink:
         self._host = host
         self._desk = desk
         self._outbox: Outbox[ToHost] = Outbox()
+        self._calls: asyncio.Queue[Awaitable[Any]] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lost: Failure | None = None
         self._spawn(self._watch(self._send()))
@@ -41,11 +47,15 @@ class HostLink:
 
     async def _send(self) -> None:
         while True:
-            await result(self._host.push.remote(await self._outbox.drain()), "episode host")
+            self._calls.put_nowait(self._host.exchange.remote(await self._outbox.drain()))
+            await asyncio.sleep(min(_PACE_S_PER_EPISODE * (len(self.jobs) - 1), _MAX_PACE_S))
 
     async def _receive(self) -> None:
         while True:
-            messages, self.waiting = await result(self._host.pull.remote(), "episode host")
+            grace = asyncio.get_running_loop().call_later(_GRACE_S, self._outbox.wake)
+            call = await self._calls.get()
+            grace.cancel()
+            messages, self.waiting = await result(call, "episode host")
             for message in messages:
                 self._handle(message)
 

@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use this interpreter
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the motion server is told its device
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our actors when another program fills the machine
+    "RAY_max_direct_call_object_size": str(1 << 20),  # an ego image then skips the object store
     "OMP_NUM_THREADS": "1",  # the motion server sets its own
     "OPENBLAS_NUM_THREADS": "1",
 }

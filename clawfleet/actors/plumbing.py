@@ -16,25 +16,35 @@ class Outbox(Generic[T]):
 
     def __init__(self) -> None:
         self._messages: list[T] = []
-        self._filled = asyncio.Event()
+        self._due = False
+        self._taker: asyncio.Future[None] | None = None
 
     def put(self, message: T) -> None:
         self._messages.append(message)
-        self._filled.set()
+        self.wake()
 
     def enclose(self, message: T) -> None:
         """It leaves with the next lot, and causes no call of its own."""
         self._messages.append(message)
 
     def wake(self) -> None:
-        """Lets a waiting `drain` return empty-handed."""
-        self._filled.set()
+        """Lets `drain` return, even empty-handed."""
+        self._due = True
+        self._release()
 
     async def drain(self) -> list[T]:
-        await self._filled.wait()
-        self._filled.clear()
-        messages, self._messages = self._messages, []
+        """One that is still waiting gives way to this one, and returns nothing."""
+        self._release()
+        taker = self._taker = asyncio.get_running_loop().create_future()
+        await (asyncio.sleep(0) if self._due else taker)
+        if taker is not self._taker:
+            return []
+        messages, self._messages, self._due = self._messages, [], False
         return messages
+
+    def _release(self) -> None:
+        if self._taker and not self._taker.done():
+            self._taker.set_result(None)
 
 
 async def result(reference: Awaitable[Any], actor: str) -> Any:

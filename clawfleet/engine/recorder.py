@@ -24,7 +24,9 @@ class Recorder:
 
     async def append(self, record: Record) -> None:
         ends_step = isinstance(record, Step)
-        await self._desk.store(self._job_id, await asyncio.to_thread(encode, record), ends_step)
+        # A call's record is quicker to encode than to hand to a thread.
+        data = encode(record) if isinstance(record, Call) else await asyncio.to_thread(encode, record)
+        await self._desk.store(self._job_id, data, ends_step)
         if ends_step:
             self._step += 1
             self._attempts.clear()
