@@ -16,6 +16,7 @@ from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.frames import SWAP, Motion, swap
 from clawfleet.engine.world.physics import GRAVITY, Physics
 from clawfleet.engine.world.readings import Contact, Poses
+from clawfleet.engine.world.spins import aim, cap
 from clawfleet.engine.world.tuning import Tuning
 
 DT = 1 / FPS
@@ -60,17 +61,20 @@ class Controller:
         return self._poses(snapshots), touches, pairs
 
     def _frame(self, pose: _Snapshot, move: np.ndarray, orient: np.ndarray, joints: np.ndarray) -> None:
-        physics, tuning, (position, _, targets) = self._physics, self._tuning, pose
+        physics, tuning, (position, _, present) = self._physics, self._tuning, pose
         before_frame, before_step, after_step = self._pulls
         position = position.astype(np.float32)
         command = (((position + move) - position) / np.float32(DT)).astype(float)
         if tuning.keep_falling:
             command[1] += min(0.0, physics.velocity()[1])
         command[1] -= before_frame
-        spin = _spin(targets, joints)
-        physics.begin_frame(command, _cap(physics.root_turn(orient) / DT), _cap(spin))
+        spins, path = aim(present, joints, DT, tuning.substeps)  # the path is not capped: the motors make up the rest
+        root_spin = physics.root_turn(orient) / DT
+        cap(spins, MAX_SPIN)
+        cap(root_spin[np.newaxis], MAX_SPIN)
+        physics.begin_frame(command, root_spin, spins)
 
-        for substep in range(tuning.substeps):
+        for substep, targets in enumerate(path):
             velocity = physics.velocity()
             if substep in tuning.command_substeps:
                 velocity[::2] = command[::2]  # friction has eaten into x and z
@@ -81,7 +85,6 @@ class Controller:
             velocity = physics.velocity()
             velocity[1] -= after_step
             physics.set_velocity(velocity)
-            targets = _turned(targets, spin, self._h)  # not capped: the motors make up what the cap took
 
     def _joints(self, motion: Motion) -> np.ndarray:
         """(T, J, 4)."""
@@ -100,24 +103,3 @@ class Controller:
             object_position=swap(centers).astype(np.float32),
             object_rotation=quat.multiply(back.as_quat(), quat.unit(rotations)).astype(np.float32),
         )
-
-
-def _spin(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The angular velocities, in each child link's axes, that close the gaps in one frame by the shorter arc."""
-    undo = quat.invert(quat.unit(present))
-    gap = quat.unit(quat.multiply(quat.unit(wanted), undo))
-    gap = np.where(gap[:, 3:] < 0, -gap, gap)
-    angle = 2 * np.arccos(np.minimum(gap[:, 3:], 1.0))
-    sine = np.sin(angle / 2)
-    return quat.rotate(undo, gap[:, :3] / np.where(sine < 1e-6, 1.0, sine) * (angle / DT))
-
-
-def _turned(joints: np.ndarray, spin: np.ndarray, seconds: float) -> np.ndarray:
-    spin = quat.rotate(joints, spin)
-    speed = np.clip(quat.length(spin), 1e-30, np.pi / 2 / seconds)  # Bullet's limit for one step
-    half = speed / 2 * seconds
-    return quat.unit(quat.multiply(np.hstack([spin * (np.sin(half) / speed), np.cos(half)]), joints))
-
-
-def _cap(spin: np.ndarray) -> np.ndarray:
-    return spin * (MAX_SPIN / np.maximum(quat.length(spin), MAX_SPIN))

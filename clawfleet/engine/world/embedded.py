@@ -71,12 +71,14 @@ class EmbeddedWorld:
 
     def camera(self) -> Camera:
         """The ego camera as it is now."""
-        positions, rotations = self._physics.link_poses()
-        left, right, head = map(self._physics.links.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
-        return ego_camera(positions[left], positions[right], quat.to_matrix(rotations[head]))
+        return self._camera(*self._physics.link_poses())
 
     def close(self) -> None:
         self._physics.close()
+
+    def _camera(self, origins: np.ndarray, turns: np.ndarray) -> Camera:
+        left, right, head = map(self._physics.links.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
+        return ego_camera(origins[left], origins[right], quat.to_matrix(turns[head]))
 
     def _view(self, *, render: bool) -> View:
         origins, turns = self._physics.link_poses()
@@ -88,7 +90,7 @@ class EmbeddedWorld:
 
         png, pixels, targets = None, 0, list(self._targets.values())
         if render:
-            image, groups = draw(self._shapes.placed(self._positions, self._rotations), self.camera())
+            image, groups = draw(self._shapes.placed(self._positions, self._rotations), self._camera(origins, turns))
             png, pixels = encode_png(image), sum(int(np.count_nonzero(groups == target)) for target in targets)
         target_shapes = self._target_shapes.placed(self._positions[targets], self._rotations[targets])
         forward = self._rotations[-len(origins)][:, 2]
@@ -98,5 +100,5 @@ class EmbeddedWorld:
             root=tuple(origins[0].tolist()),
             heading=float(np.arctan2(forward[0], forward[2])),
             body_points=np.vstack([origins[0] - self._shift, origins]),
-            target_boxes=np.array([target_shapes.bounds(target) for target in range(len(targets))]),
+            target_boxes=target_shapes.boxes(),
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,6 +35,7 @@ def to_urdf(links: Sequence[Link]) -> str:
     return "\n".join(['<robot name="clawfleet">', *map(_link, links), *joints, "</robot>"])
 
 
+@cache
 def unit_meshes() -> dict[str, str]:
     """By file name, the meshes that a URDF needs beside it. URDF has no ellipsoid and no oval cylinder."""
     polar = np.linspace(0, np.pi, 7)

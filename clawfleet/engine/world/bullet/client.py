@@ -36,10 +36,14 @@ class Client:
             raise RuntimeError("pybullet has no room for another world in this process")
         self._disconnect = weakref.finalize(self, pybullet.disconnect, self._id)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    @property
+    def id(self) -> int:
         if not self._disconnect.alive:
             raise RuntimeError("the world is closed")
-        bound = self.__dict__[name] = partial(getattr(pybullet, name), physicsClientId=self._id)
+        return self._id
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        bound = self.__dict__[name] = partial(getattr(pybullet, name), physicsClientId=self.id)
         return bound
 
     def close(self) -> None:

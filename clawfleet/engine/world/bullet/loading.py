@@ -1,6 +1,7 @@
 """Putting a scene and a body into a simulation."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +18,8 @@ STAGE_FRICTION, OBJECT_FRICTION, PELVIS_FRICTION, LINK_FRICTION = 0.8, 1.0, 0.5,
 OBJECT_DAMPING = 0.2
 
 _FLAGS = pybullet.URDF_USE_INERTIA_FROM_FILE | pybullet.URDF_USE_IMPLICIT_CYLINDER | pybullet.URDF_IGNORE_VISUAL_SHAPES
+_KEPT_OBJECTS = 512  # those of several houses, since a simulator opens a house's episodes one after another
+_BODY_GROUP = 1 << 6  # the first that Bullet leaves free
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Loaded:
     loose: list[int]  # in the order of their names
 
 
+@lru_cache(maxsize=_KEPT_OBJECTS)
 def center_of(thing: SceneObject) -> np.ndarray:
     """The centre of the box around a loose object's solid parts, in the object's frame. Its mass is centred there."""
     solid = [part for part in thing.parts if part.solid]
@@ -56,13 +60,22 @@ def load(client: Client, scene: Scene, body_urdf: str) -> Loaded:
     client.changeDynamics(body, -1, lateralFriction=PELVIS_FRICTION, linearDamping=0, angularDamping=0)
     for link in range(client.getNumJoints(body)):
         client.changeDynamics(body, link, lateralFriction=LINK_FRICTION)
+    for link in range(-1, client.getNumJoints(body)):  # links never collide with each other, so need not be paired
+        client.setCollisionFilterGroupMask(body, link, _BODY_GROUP, ~_BODY_GROUP)
     return Loaded(body, names, loose)
 
 
 def _load_object(client: Client, thing: SceneObject, path: Path) -> int:
+    urdf, position, rotation = _describe(thing)
+    path.write_text(urdf)
+    # Maximal coordinates make a plain rigid body, which is far cheaper than a multibody of one link.
+    return client.loadURDF(str(path), position, rotation, useMaximalCoordinates=True, flags=_FLAGS)
+
+
+@lru_cache(maxsize=_KEPT_OBJECTS)
+def _describe(thing: SceneObject) -> tuple[str, list[float], list[float]]:
+    """Its URDF, and where that is placed."""
     center = np.zeros(3) if thing.mass is None else center_of(thing)
     parts = [replace(part, center=tuple(part.center - center)) for part in thing.parts if part.solid]
-    path.write_text(to_urdf([Link("base", parts, thing.mass or 0.0)]))
     position, rotation = thing.position + thing.rotation @ center, quat.from_rotvec(np.array([0.0, thing.yaw, 0.0]))
-    # Maximal coordinates make a plain rigid body, which is far cheaper than a multibody of one link.
-    return client.loadURDF(str(path), position.tolist(), rotation.tolist(), useMaximalCoordinates=True, flags=_FLAGS)
+    return to_urdf([Link("base", parts, thing.mass or 0.0)]), position.tolist(), rotation.tolist()

@@ -1,10 +1,12 @@
 """The loose objects of a simulation, put to sleep while they lie still."""
 
+import operator
+
 import numpy as np
 
 from clawfleet.engine.world.bullet.client import Client, pybullet
 
-STILL = np.array([2e-4] * 3 + [5e-4] * 4)  # the most that a still pose drifts: metres, then quaternion components
+STILL = (2e-4,) * 3 + (5e-4,) * 4  # the most that a still pose drifts: metres, then quaternion components
 STEPS_PER_CHECK = 4
 STILL_CHECKS = 6
 
@@ -19,45 +21,58 @@ class LooseObjects:
         self._client = client
         self._handles = handles
         self._steps = 0
-        self._poses: np.ndarray | None = None
-        self._anchors = self.poses.copy()  # where each was when it last moved
-        self._still_checks = np.zeros(len(handles), int)
-        self._pairs: list[tuple[int, int]] = []
+        self._rows = self._checked = self._read()
+        self._poses = np.reshape(self._rows, (-1, 7))
+        self._stale = False
+        self._anchors = list(self._rows)  # where each was when it last moved
+        self._still_checks = [0] * len(handles)
         self._paired_at = np.empty((0, 7))
+        self._pairs: list[tuple[int, int]] = []
 
     @property
     def poses(self) -> np.ndarray:
-        """(K, 7): positions and quaternions."""
-        if self._poses is None:
-            self._poses = self._read()
+        """(K, 7): positions and quaternions. It stays the same array while nothing moves."""
+        if self._stale and (rows := self._read()) != self._rows:
+            self._rows, self._poses = rows, np.array(rows)
+        self._stale = False
         return self._poses
 
     def stepped(self) -> None:
         """Call after each step."""
-        self._poses = None
+        self._stale = True
         self._steps += 1
-        if self._steps % STEPS_PER_CHECK:
-            return
-        poses = self.poses
-        moved = (np.abs(poses - self._anchors) > STILL).any(axis=1)
-        self._set(moved & (self._still_checks >= STILL_CHECKS), pybullet.ACTIVATION_STATE_DISABLE_SLEEPING)
-        self._anchors[moved] = poses[moved]
-        self._still_checks = np.where(moved, 0, self._still_checks + 1)
-        self._set(self._still_checks == STILL_CHECKS, pybullet.ACTIVATION_STATE_ENABLE_SLEEPING)
-        self._set(self._still_checks == STILL_CHECKS, pybullet.ACTIVATION_STATE_SLEEP)
+        if self._steps % STEPS_PER_CHECK == 0 and len(self.poses):
+            self._check()
 
     def pairs(self) -> list[tuple[int, int]]:
         """The handles of those that touch each other, after a collision pass."""
-        if not np.array_equal(self.poses, self._paired_at):
+        if self.poses is not self._paired_at:
             self._paired_at = self.poses
-            touching = {(min(point[1:3]), max(point[1:3])) for point in self._client.getContactPoints()}
-            self._pairs = sorted(pair for pair in touching if set(pair).issubset(self._handles))
+            touching = {point[1:3] for point in self._client.getContactPoints()}
+            self._pairs = sorted({(min(pair), max(pair)) for pair in touching if set(pair).issubset(self._handles)})
         return self._pairs
 
-    def _read(self) -> np.ndarray:
-        poses = map(self._client.getBasePositionAndOrientation, self._handles)
-        return np.reshape([position + rotation for position, rotation in poses], (-1, 7))
+    def _check(self) -> None:
+        for index, (row, anchor) in enumerate(zip(self._rows, self._anchors, strict=True)):
+            checks = self._still_checks[index]
+            moved = row != self._checked[index] and any(map(_apart, row, anchor, STILL))
+            self._still_checks[index] = 0 if moved else checks + 1
+            if moved:
+                self._anchors[index] = row
+                if checks >= STILL_CHECKS:
+                    self._set(index, pybullet.ACTIVATION_STATE_DISABLE_SLEEPING)
+            elif checks + 1 == STILL_CHECKS:
+                self._set(index, pybullet.ACTIVATION_STATE_ENABLE_SLEEPING)
+                self._set(index, pybullet.ACTIVATION_STATE_SLEEP)
+        self._checked = self._rows
 
-    def _set(self, chosen: np.ndarray, state: int) -> None:
-        for index in np.flatnonzero(chosen):
-            self._client.changeDynamics(self._handles[index], -1, activationState=state)
+    def _read(self) -> list[tuple[float, ...]]:
+        read, client = pybullet.getBasePositionAndOrientation, self._client.id
+        return [operator.add(*read(handle, client)) for handle in self._handles]
+
+    def _set(self, index: int, state: int) -> None:
+        self._client.changeDynamics(self._handles[index], -1, activationState=state)
+
+
+def _apart(a: float, b: float, limit: float) -> bool:
+    return abs(a - b) > limit

@@ -1,8 +1,10 @@
 """The physics port on pybullet."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
-from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.bullet.client import Client, pybullet
 from clawfleet.engine.world.bullet.loading import load
 from clawfleet.engine.world.bullet.loose import LooseObjects
@@ -10,12 +12,16 @@ from clawfleet.engine.world.frames import SWAP
 from clawfleet.engine.world.physics import GRAVITY
 from clawfleet.engine.world.readings import Contact
 from clawfleet.engine.world.scene import Scene
+from clawfleet.engine.world.spins import turn_between
 
 SOLVER_ITERATIONS = 10  # Habitat's
 RAY_REACH = 50.0  # metres above and below the root
 
 _NONE = (0.0, 0.0, 0.0)
 _UNLIMITED = (1e12, 1e12, 1e12)
+_SWAP = tuple(SWAP.as_quat().tolist())
+
+_Pose = tuple[Sequence[float], Sequence[float], Sequence[Sequence[float]]]
 
 
 class BulletPhysics:
@@ -35,52 +41,56 @@ class BulletPhysics:
         self.joints = tuple(self.links[link + 1] for link in self._spherical)
         self.loose = tuple(self._loaded.names[handle] for handle in self._loaded.loose)
         self.loose_ids = tuple(self._loaded.loose)
+        # Any read or write of the body makes Bullet go through all its links, so each is done once a step at most.
+        self._pose: _Pose | None = None
+        self._velocity: Sequence[float] = _NONE
+        self._root_spin: Sequence[float] | None = None  # until it is written
+        self._seconds: float | None = None
 
     def place(self, position: np.ndarray, rotation: np.ndarray, joints: np.ndarray) -> None:
         self._client.resetBasePositionAndOrientation(self._body, position.tolist(), rotation.tolist())
         self._client.resetJointStatesMultiDof(self._body, self._spherical, joints.tolist(), [_NONE] * len(joints))
+        self._pose, self._velocity = None, _NONE
 
     def pose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        position, rotation = self._client.getBasePositionAndOrientation(self._body)
-        return np.array(position), np.array(rotation), np.array(self._joint_rotations())
+        position, rotation, joints = self._present()
+        return np.array(position), np.array(rotation), np.array(joints)
 
     def velocity(self) -> np.ndarray:
-        return np.array(self._client.getBaseVelocity(self._body)[0])
+        return np.array(self._velocity)
 
     def set_velocity(self, velocity: np.ndarray) -> None:
-        self._client.resetBaseVelocity(self._body, velocity.tolist())
+        self._velocity = velocity.tolist()
 
     def root_turn(self, orient: np.ndarray) -> np.ndarray:
-        present = np.array(self._client.getBasePositionAndOrientation(self._body)[1])
-        wanted = quat.multiply(SWAP.as_quat(), quat.from_rotvec(orient.astype(float)))
-        return quat.to_rotvec(quat.multiply(wanted, quat.invert(present)))
+        x, y, z, w = turn_between(self._present()[1], _SWAP, tuple(orient.tolist()))
+        sine = max(math.sqrt(x * x + y * y + z * z), 1e-30)
+        scale = math.copysign(2 * np.arctan2(sine, abs(w)) / sine, w)  # by the shorter arc
+        return np.array((x * scale, y * scale, z * scale))
 
     def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
-        client = self._client
-        client.resetBaseVelocity(self._body, velocity.tolist(), root_spin.tolist())
-        client.resetJointStatesMultiDof(self._body, self._spherical, self._joint_rotations(), joint_spins.tolist())
+        self.set_velocity(velocity)
+        self._root_spin = root_spin.tolist()
+        self._client.resetJointStatesMultiDof(self._body, self._spherical, self._present()[2], joint_spins.tolist())
 
     def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
         # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.
-        motor = self._client.setJointMotorControlMultiDof
+        # Keywords would double its cost: after the target come the target velocity, force, position gain, velocity
+        # gain, speed limit and damping.
+        motor, mode = pybullet.setJointMotorControlMultiDof, pybullet.POSITION_CONTROL
+        body, client = self._body, self._client.id
         for link, target, gain in zip(self._spherical, targets.tolist(), gains.tolist(), strict=True):
-            motor(
-                self._body,
-                link,
-                pybullet.POSITION_CONTROL,
-                target,
-                force=_UNLIMITED,
-                positionGain=(gain, gain, gain),
-                velocityGain=_NONE,
-                damping=_NONE,
-            )
+            motor(body, link, mode, target, (), _UNLIMITED, (gain, gain, gain), _NONE, -1.0, _NONE, client)
 
     def step(self, seconds: float) -> None:
         # Gravity cannot be turned off for one body. It pulls every link alike, so a lift of the root cancels it.
-        x, y, z = self._client.getBaseVelocity(self._body)[0]
-        self._client.resetBaseVelocity(self._body, (x, y + GRAVITY * seconds, z))
-        self._client.setTimeStep(seconds)
-        self._client.stepSimulation()
+        client, (x, y, z) = self._client, self._velocity
+        client.resetBaseVelocity(self._body, (x, y + GRAVITY * seconds, z), *filter(None, [self._root_spin]))
+        if seconds != self._seconds:
+            client.setTimeStep(seconds)
+        client.stepSimulation()
+        self._velocity = client.getBaseVelocity(self._body)[0]
+        self._pose, self._root_spin, self._seconds = None, None, seconds
         self._objects.stepped()
 
     def object_poses(self) -> tuple[np.ndarray, np.ndarray]:
@@ -121,5 +131,9 @@ class BulletPhysics:
     def close(self) -> None:
         self._client.close()
 
-    def _joint_rotations(self) -> list[tuple[float, ...]]:
-        return [state[0] for state in self._client.getJointStatesMultiDof(self._body, self._spherical)]
+    def _present(self) -> _Pose:
+        if self._pose is None:
+            joints = [state[0] for state in self._client.getJointStatesMultiDof(self._body, self._spherical)]
+            position, rotation = self._client.getBasePositionAndOrientation(self._body)
+            self._pose = position, rotation, joints
+        return self._pose

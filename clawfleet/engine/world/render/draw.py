@@ -48,25 +48,27 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
     chosen = chosen[np.argsort(least[0, chosen], kind="stable")]
     in_rows, in_columns = ((hi[:-1] >= 0) & (lo[1:] <= 0) for lo, hi in (span(down, chosen), span(across, chosen)))
 
+    shapes, center = shapes.only(chosen), center[chosen]
     reach = shapes.reach() + SHADOW_REACH
-    boxes = np.hstack([center - reach, center + reach])[chosen].T
+    boxes = np.hstack([center - reach, center + reach]).T
     first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
     image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
     seen = np.empty(image.shape[:2], np.int32)
     draw_tiles(
-        np.ascontiguousarray(_table(shapes, center, least[0])[chosen], np.float32),
+        np.ascontiguousarray(_table(shapes, center, least[0, chosen]), np.float32),
         np.ascontiguousarray(boxes, np.float32),
         np.ascontiguousarray(in_rows),
         np.ascontiguousarray(in_columns & (most[0, chosen] > 0)),
         np.concatenate([first, right * pixel, -up * pixel, eye], dtype=np.float32),
         np.zeros((3, 3 * RAYS), np.float32),
         np.zeros((8, RAYS), np.float32),
-        np.zeros(len(chosen), np.int32),
+        np.zeros((2, len(chosen)), np.int32),
         np.zeros(RAYS, np.int32),
+        np.zeros(3 * RAYS, np.uint8),
         seen,
-        image,
+        image.reshape(len(image), -1),
     )
-    return image[:height, :width], np.append(shapes.group[chosen], -1).astype(np.int32)[seen[:height, :width]]
+    return image[:height, :width], seen[:height, :width]
 
 
 def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarray:
@@ -79,5 +81,5 @@ def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarra
     eye = np.einsum("nij,ni->nj", shapes.axes, -center)
     axes = shapes.axes.swapaxes(1, 2).reshape(-1, 9)
     return np.column_stack(
-        [kind, shapes.pattern, nearest, bevel, rounding, shadow, eye, shapes.half, shapes.color, axes]
+        [kind, shapes.pattern, nearest, bevel, rounding, shadow, eye, shapes.half, shapes.color, axes, shapes.group]
     )

@@ -24,7 +24,7 @@ SKY = F(222), F(232), F(242)
 SHADOW_REACH = F(0.3)  # metres over which a surface darkens towards a neighbouring part
 
 # The columns of the table of parts. EYE is the eye in the part's frame; AXES holds the part's x, y and z in turn.
-KIND, PATTERN, NEAREST, BEVEL, ROUNDING, SHADOW, EYE, HALF, COLOR, AXES = 0, 1, 2, 3, 4, 5, 6, 9, 12, 15
+KIND, PATTERN, NEAREST, BEVEL, ROUNDING, SHADOW, EYE, HALF, COLOR, AXES, GROUP = 0, 1, 2, 3, 4, 5, 6, 9, 12, 15, 24
 
 # No checks for division by zero and no reference counts: either would keep a loop from being vectorised.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -194,22 +194,59 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
         shadow[i] = max(shadow[i], strength * near * near if hit[i] != index else ZERO)
 
 
+@_inner
+def _span(points: np.ndarray, axis: int, hit: np.ndarray, work: np.ndarray) -> tuple[F, F]:
+    """The least and greatest coordinate of the points that hit. Halving the list, unlike a running minimum, vectorises."""
+    low, high = work[0], work[1]
+    for i in range(RAYS):
+        value = points[axis * RAYS + i]
+        low[i], high[i] = value if hit[i] >= 0 else FAR, value if hit[i] >= 0 else -FAR
+    for half in (RAYS // 2, RAYS // 4, RAYS // 8, TILE):
+        lows, highs = low[half:], high[half:]
+        for i in range(half):
+            low[i], high[i] = min(low[i], lows[i]), max(high[i], highs[i])
+    least, most = FAR, -FAR
+    for i in range(TILE):
+        least, most = min(least, low[i]), max(most, high[i])
+    return least, most
+
+
+@_inner
+def _paint(part: np.ndarray, index: int, hit: np.ndarray, light: np.ndarray, work: np.ndarray) -> None:
+    """Wherever the part is seen, write its lit red, green and blue, and its group, to the first four rows."""
+    (r, g, b), number = _triple(part, COLOR), part[GROUP]
+    red, green, blue, group = work[0], work[1], work[2], work[3]
+    for i in range(RAYS):
+        mine, brightness = hit[i] == index, light[i]
+        red[i] = r * brightness if mine else red[i]
+        green[i] = g * brightness if mine else green[i]
+        blue[i] = b * brightness if mine else blue[i]
+        group[i] = number if mine else group[i]
+
+
+@_inner
+def _byte(value: F) -> np.uint8:
+    return np.uint8(min(value, F(255)))
+
+
 @njit(cache=True, **_OPTIONS)
 def draw_tiles(
-    parts: np.ndarray,  # (N, 24), nearest first
+    parts: np.ndarray,  # (N, 25), nearest first
     boxes: np.ndarray,  # (6, N): the low and high corners of the space in which each part darkens a probe
     in_rows: np.ndarray,  # (tile rows, N): the part may show in that row of tiles
     in_columns: np.ndarray,  # (tile columns, N)
     lens: np.ndarray,  # (12,): the first pixel's ray, its change per column and per row, and the eye
     vectors: np.ndarray,  # scratch (3, 3 * RAYS), each row all x, then all y, then all z
     scalars: np.ndarray,  # scratch (8, RAYS), of which `_trace` takes five
-    chosen: np.ndarray,  # scratch (N,)
+    lists: np.ndarray,  # scratch (2, N)
     hit: np.ndarray,  # scratch (RAYS,)
-    seen: np.ndarray,  # out (height, width), in whole tiles: the part in each pixel, or -1
-    image: np.ndarray,  # out (height, width, 3)
+    pixels: np.ndarray,  # scratch (3 * RAYS,)
+    seen: np.ndarray,  # out (height, width), in whole tiles: the group in each pixel, or -1
+    image: np.ndarray,  # out (height, 3 * width)
 ) -> None:
     rays, normals, points = vectors[0], vectors[1], vectors[2]
     depth, light, shadow = scalars[5], scalars[6], scalars[7]
+    chosen, near = lists[0], lists[1]
     for row in range(len(in_rows)):
         for column in range(len(in_columns)):
             top, left = row * TILE, column * TILE
@@ -245,35 +282,27 @@ def draw_tiles(
 
             for i in range(3 * RAYS):
                 points[i] += SHADOW_REACH * normals[i]
-            low, high = _bounds(points, hit)
+            x, y, z = _span(points, 0, hit, scalars), _span(points, 1, hit, scalars), _span(points, 2, hit, scalars)
             for index in range(len(parts)):
-                inside = (boxes[0, index] < high[0]) & (boxes[1, index] < high[1]) & (boxes[2, index] < high[2])
-                chosen[index] = (
-                    inside & (boxes[3, index] > low[0]) & (boxes[4, index] > low[1]) & (boxes[5, index] > low[2])
-                )
+                inside = (boxes[0, index] < x[1]) & (boxes[1, index] < y[1]) & (boxes[2, index] < z[1])
+                near[index] = inside & (boxes[3, index] > x[0]) & (boxes[4, index] > y[0]) & (boxes[5, index] > z[0])
             for index in range(len(parts)):
-                if chosen[index]:
+                if near[index]:
                     _shade(parts[index], index, points, hit, shadow)
 
             for i in range(RAYS):  # floors take the full shadow, and walls half
                 light[i] *= ONE - shadow[i] * F(0.5) * (ONE + abs(normals[RAYS + i]))
 
+            red, green, blue, group = scalars[0], scalars[1], scalars[2], scalars[3]
             for i in range(RAYS):
-                y, x, index, brightness = top + i // TILE, left + i % TILE, hit[i], light[i]
-                seen[y, x] = index
-                for channel in range(3):
-                    value = SKY[channel] if index < 0 else parts[index, COLOR + channel] * brightness
-                    image[y, x, channel] = np.uint8(min(value, F(255)))
-
-
-@_inner
-def _bounds(points: np.ndarray, hit: np.ndarray) -> tuple[Vector, Vector]:
-    low, high = (FAR, FAR, FAR), (-FAR, -FAR, -FAR)
-    for i in range(RAYS):
-        if hit[i] >= 0:
-            x, y, z = _vector(points, i)
-            low, high = (
-                (min(low[0], x), min(low[1], y), min(low[2], z)),
-                (max(high[0], x), max(high[1], y), max(high[2], z)),
-            )
-    return low, high
+                red[i], green[i], blue[i], group[i] = SKY[0], SKY[1], SKY[2], -ONE
+            for k in range(count):
+                _paint(parts[chosen[k]], chosen[k], hit, light, scalars)
+            for i in range(RAYS):
+                pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = _byte(red[i]), _byte(green[i]), _byte(blue[i])
+            for line in range(TILE):
+                colors, groups = image[top + line, 3 * left :], seen[top + line, left:]
+                for i in range(3 * TILE):
+                    colors[i] = pixels[3 * TILE * line + i]
+                for i in range(TILE):
+                    groups[i] = np.int32(group[TILE * line + i])

@@ -43,17 +43,22 @@ class Shapes:
         center = positions[self.group] + np.einsum("nij,nj->ni", turn, self.center)
         return replace(self, center=center, axes=turn @ self.axes)
 
+    def only(self, chosen: np.ndarray) -> "Shapes":
+        return Shapes(**{name: column[chosen] for name, column in vars(self).items()})
+
     def reach(self) -> np.ndarray:
         """(N, 3): how far each part extends from its centre along x, y and z."""
         x, y, z = np.abs(self.axes * self.half[:, None]).transpose(2, 0, 1)
-        radius = self.half[:, :1]
-        by_kind = {
-            BOX: x + y + z,
-            CYLINDER: np.hypot(x, z) + y,
-            ELLIPSOID: np.sqrt(x * x + y * y + z * z),
-            CAPSULE: radius + np.abs(self.axes[:, :, 1]) * (self.half[:, 1:2] - radius),
-        }
-        return np.select([self.kind[:, None] == kind for kind in by_kind], list(by_kind.values()))
+        radius, kind = self.half[:, :1], self.kind[:, None]
+        capsule = radius + np.abs(self.axes[:, :, 1]) * (self.half[:, 1:2] - radius)
+        rounded = np.where(kind == ELLIPSOID, np.sqrt(x * x + y * y + z * z), capsule)
+        return np.where(kind == BOX, x + y + z, np.where(kind == CYLINDER, np.hypot(x, z) + y, rounded))
+
+    def boxes(self) -> np.ndarray:
+        """(groups, 2, 3): the low and high corners of each group that has parts."""
+        reach, starts = self.reach(), np.unique(self.group, return_index=True)[1]
+        low, high = np.minimum.reduceat(self.center - reach, starts), np.maximum.reduceat(self.center + reach, starts)
+        return np.stack([low, high], axis=1)
 
     def bounds(self, group: int) -> np.ndarray:
         """(2, 3): the low and high corners of one group."""
