@@ -32,7 +32,7 @@ class Controller:
         self._shift = SWAP.apply(shift)
         self._tuning = tuning = tuning or Tuning()
         self._entries = [POSE_JOINTS.index(name) for name in physics.joints]
-        self._gains = np.array([tuning.gains.get(name, tuning.gain) for name in physics.joints])
+        self._gains = [tuning.gains.get(name, tuning.gain) for name in physics.joints]
         self._h = DT / tuning.substeps
         falling = {"pre": (DT, 0, 0), "substep": (0, self._h, 0), "midpoint": (0, self._h / 2, self._h / 2)}
         # What gravity takes from the root's velocity before a frame, before a substep and after one.
@@ -64,7 +64,7 @@ class Controller:
         physics, tuning, (position, _, present) = self._physics, self._tuning, pose
         before_frame, before_step, after_step = self._pulls
         position = position.astype(np.float32)
-        command = (((position + move) - position) / np.float32(DT)).astype(float)
+        command = (((position + move) - position) / np.float32(DT)).tolist()
         if tuning.keep_falling:
             command[1] += min(0.0, physics.velocity()[1])
         command[1] -= before_frame
@@ -74,17 +74,15 @@ class Controller:
         cap(root_spin[np.newaxis], MAX_SPIN)
         physics.begin_frame(command, root_spin, spins)
 
-        for substep, targets in enumerate(path):
-            velocity = physics.velocity()
+        for substep, targets in enumerate(path.tolist()):
+            x, y, z = physics.velocity()
             if substep in tuning.command_substeps:
-                velocity[::2] = command[::2]  # friction has eaten into x and z
-            velocity[1] -= before_step
-            physics.set_velocity(velocity)
+                x, _, z = command  # friction has eaten into them
+            physics.set_velocity((x, y - before_step, z))
             physics.drive(targets, self._gains)
             physics.step(self._h)
-            velocity = physics.velocity()
-            velocity[1] -= after_step
-            physics.set_velocity(velocity)
+            x, y, z = physics.velocity()
+            physics.set_velocity((x, y - after_step, z))
 
     def _joints(self, motion: Motion) -> np.ndarray:
         """(T, J, 4)."""

@@ -1,5 +1,6 @@
 """What the half-physics controller needs of a physics engine. World frame; quaternions are xyzw."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,18 +22,18 @@ class Physics(Protocol):
     def pose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The body's pose, as `place` takes it."""
 
-    def velocity(self) -> np.ndarray:
+    def velocity(self) -> Sequence[float]:
         """The root's linear velocity."""
 
-    def set_velocity(self, velocity: np.ndarray) -> None: ...
+    def set_velocity(self, velocity: Sequence[float]) -> None: ...
 
     def root_turn(self, orient: np.ndarray) -> np.ndarray:
         """The rotation vector, in world axes, from the root's rotation to `orient`, one in the trajectory frame."""
 
-    def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
+    def begin_frame(self, velocity: Sequence[float], root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
         """Write every velocity: the root's two in world axes, and (J, 3), each in its child link's axes."""
 
-    def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
+    def drive(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         """Aim the motors at (J, 4). In one step of h, each changes its joint's velocity by 0.2·gain·error/h."""
 
     def step(self, seconds: float) -> None:

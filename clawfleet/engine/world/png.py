@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 from numba import njit
 
+from clawfleet.engine.world.deflate import compress
+
 _PAETH = 4
 
 
@@ -16,16 +18,15 @@ def encode_png(image: np.ndarray) -> bytes:
     padded[1:, 1:] = image
     rows = np.empty((height, 1 + 3 * width), np.uint8)
     _filter(padded.reshape(height + 1, -1), rows)
-    packer = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
     header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8-bit RGB, not interlaced
-    chunks = b"IHDR" + header, b"IDAT" + packer.compress(rows.data) + packer.flush(), b"IEND"
+    chunks = b"IHDR" + header, b"IDAT" + compress(rows.ravel()), b"IEND"
     framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
 
 
 @njit(cache=True)
 def _filter(padded: np.ndarray, rows: np.ndarray) -> None:
-    """Each byte less the neighbour that best predicts it. `padded` has a row of zeros above, and a pixel to the left."""
+    """Each byte less the neighbour that best predicts it. `padded` has a black border above and to the left."""
     for y in range(len(rows)):
         above, here, out = padded[y], padded[y + 1], rows[y]
         out[0] = _PAETH

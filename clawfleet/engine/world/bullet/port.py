@@ -56,11 +56,11 @@ class BulletPhysics:
         position, rotation, joints = self._present()
         return np.array(position), np.array(rotation), np.array(joints)
 
-    def velocity(self) -> np.ndarray:
-        return np.array(self._velocity)
+    def velocity(self) -> Sequence[float]:
+        return self._velocity
 
-    def set_velocity(self, velocity: np.ndarray) -> None:
-        self._velocity = velocity.tolist()
+    def set_velocity(self, velocity: Sequence[float]) -> None:
+        self._velocity = velocity
 
     def root_turn(self, orient: np.ndarray) -> np.ndarray:
         x, y, z, w = turn_between(self._present()[1], _SWAP, tuple(orient.tolist()))
@@ -68,18 +68,18 @@ class BulletPhysics:
         scale = math.copysign(2 * np.arctan2(sine, abs(w)) / sine, w)  # by the shorter arc
         return np.array((x * scale, y * scale, z * scale))
 
-    def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
+    def begin_frame(self, velocity: Sequence[float], root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
         self.set_velocity(velocity)
         self._root_spin = root_spin.tolist()
         self._client.resetJointStatesMultiDof(self._body, self._spherical, self._present()[2], joint_spins.tolist())
 
-    def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
+    def drive(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.
         # Keywords would double its cost: after the target come the target velocity, force, position gain, velocity
         # gain, speed limit and damping.
         motor, mode = pybullet.setJointMotorControlMultiDof, pybullet.POSITION_CONTROL
         body, client = self._body, self._client.id
-        for link, target, gain in zip(self._spherical, targets.tolist(), gains.tolist(), strict=True):
+        for link, target, gain in zip(self._spherical, targets, gains, strict=True):
             motor(body, link, mode, target, (), _UNLIMITED, (gain, gain, gain), _NONE, -1.0, _NONE, client)
 
     def step(self, seconds: float) -> None:

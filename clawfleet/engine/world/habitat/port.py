@@ -1,5 +1,7 @@
 """The physics port on patched habitat-sim."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -48,11 +50,11 @@ class HabitatPhysics:
             np.reshape(body.joint_positions, (-1, 4)),
         )
 
-    def velocity(self) -> np.ndarray:
-        return np.array(xyz(self._body.root_linear_velocity))
+    def velocity(self) -> Sequence[float]:
+        return xyz(self._body.root_linear_velocity)
 
-    def set_velocity(self, velocity: np.ndarray) -> None:
-        self._body.root_linear_velocity = mn.Vector3(*velocity.tolist())
+    def set_velocity(self, velocity: Sequence[float]) -> None:
+        self._body.root_linear_velocity = mn.Vector3(*velocity)
 
     def root_turn(self, orient: np.ndarray) -> np.ndarray:
         # Both matrices come from Magnum, in float32: their rounding is part of the recorded trajectories.
@@ -63,15 +65,15 @@ class HabitatPhysics:
         present = self._body.transformation.rotation()
         return Rotation.from_matrix(np.array(wanted, float) @ np.array(present, float).T).as_rotvec()
 
-    def begin_frame(self, velocity: np.ndarray, root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
+    def begin_frame(self, velocity: Sequence[float], root_spin: np.ndarray, joint_spins: np.ndarray) -> None:
         self._sim.set_gravity(_ZERO)  # also wakes every body, so that nothing ever sleeps
         self.set_velocity(velocity)
         self._body.root_angular_velocity = mn.Vector3(*root_spin.tolist())
         self._body.joint_velocities = joint_spins.ravel().tolist()
 
-    def drive(self, targets: np.ndarray, gains: np.ndarray) -> None:
+    def drive(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         settings, update = self._settings, self._body.update_joint_motor
-        for link, ((x, y, z, w), gain) in enumerate(zip(targets.tolist(), gains.tolist(), strict=True)):
+        for link, ((x, y, z, w), gain) in enumerate(zip(targets, gains, strict=True)):
             if gain > 0:
                 settings.spherical_position_target = mn.Quaternion(mn.Vector3(x, y, z), w)
                 settings.position_gain = gain

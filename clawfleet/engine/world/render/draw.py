@@ -54,6 +54,7 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
     first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
     image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
     seen = np.empty(image.shape[:2], np.int32)
+    pixels = np.zeros(3 * RAYS, np.uint8)
     draw_tiles(
         np.ascontiguousarray(_table(shapes, center, least[0, chosen]), np.float32),
         np.ascontiguousarray(boxes, np.float32),
@@ -64,9 +65,10 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
         np.zeros((8, RAYS), np.float32),
         np.zeros((2, len(chosen)), np.int32),
         np.zeros(RAYS, np.int32),
-        np.zeros(3 * RAYS, np.uint8),
-        seen,
-        image.reshape(len(image), -1),
+        pixels,
+        pixels.view(np.uint64).reshape(TILE, -1),
+        seen.reshape(-1, columns, TILE),
+        image.reshape(rows * TILE, columns, -1).view(np.uint64),
     )
     return image[:height, :width], seen[:height, :width]
 

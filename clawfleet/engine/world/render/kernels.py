@@ -18,6 +18,7 @@ Vector = tuple[F, F, F]
 
 TILE = 16
 RAYS = TILE * TILE
+WORDS = 3 * TILE // 8  # a line of a tile's pixels is copied eight bytes at a time
 ZERO, ONE, TINY = F(0), F(1), F(1e-12)
 NEAR, FAR = F(0.01), F(1000)
 SKY = F(222), F(232), F(242)
@@ -191,7 +192,7 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
         probe = _vector(probes, i)
         gap = _beyond(ox + _dot(ax, probe), hx), _beyond(oy + _dot(ay, probe), hy), _beyond(oz + _dot(az, probe), hz)
         near = min(max(ONE - (np.sqrt(_dot(gap, gap)) - rounding) * (ONE / SHADOW_REACH), ZERO), ONE)
-        shadow[i] = max(shadow[i], strength * near * near if hit[i] != index else ZERO)
+        shadow[i] = max(shadow[i], strength * near * near if hit[i] != np.int32(index) else ZERO)
 
 
 @_inner
@@ -241,8 +242,9 @@ def draw_tiles(
     lists: np.ndarray,  # scratch (2, N)
     hit: np.ndarray,  # scratch (RAYS,)
     pixels: np.ndarray,  # scratch (3 * RAYS,)
-    seen: np.ndarray,  # out (height, width), in whole tiles: the group in each pixel, or -1
-    image: np.ndarray,  # out (height, 3 * width)
+    words: np.ndarray,  # the same memory as (TILE, WORDS)
+    seen: np.ndarray,  # out (height, tile columns, TILE): the group in each pixel, or -1
+    image: np.ndarray,  # out (height, tile columns, WORDS)
 ) -> None:
     rays, normals, points = vectors[0], vectors[1], vectors[2]
     depth, light, shadow = scalars[5], scalars[6], scalars[7]
@@ -287,7 +289,7 @@ def draw_tiles(
                 inside = (boxes[0, index] < x[1]) & (boxes[1, index] < y[1]) & (boxes[2, index] < z[1])
                 near[index] = inside & (boxes[3, index] > x[0]) & (boxes[4, index] > y[0]) & (boxes[5, index] > z[0])
             for index in range(len(parts)):
-                if near[index]:
+                if near[index] and not (count == 1 and chosen[0] == index):  # a part never darkens itself
                     _shade(parts[index], index, points, hit, shadow)
 
             for i in range(RAYS):  # floors take the full shadow, and walls half
@@ -300,9 +302,9 @@ def draw_tiles(
                 _paint(parts[chosen[k]], chosen[k], hit, light, scalars)
             for i in range(RAYS):
                 pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = _byte(red[i]), _byte(green[i]), _byte(blue[i])
+                hit[i] = np.int32(group[i])
             for line in range(TILE):
-                colors, groups = image[top + line, 3 * left :], seen[top + line, left:]
-                for i in range(3 * TILE):
-                    colors[i] = pixels[3 * TILE * line + i]
+                for i in range(WORDS):
+                    image[top + line, column, i] = words[line, i]
                 for i in range(TILE):
-                    groups[i] = np.int32(group[TILE * line + i])
+                    seen[top + line, column, i] = hit[TILE * line + i]
