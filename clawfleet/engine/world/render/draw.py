@@ -1,5 +1,6 @@
 """Drawing a scene from a camera, on the CPU, by casting rays at its parts."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -49,28 +50,35 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
     in_rows, in_columns = ((hi[:-1] >= 0) & (lo[1:] <= 0) for lo, hi in (span(down, chosen), span(across, chosen)))
 
     shapes, center = shapes.only(chosen), center[chosen]
-    reach = shapes.reach() + SHADOW_REACH
+    reach = shapes.reach() + 0.99 * SHADOW_REACH  # leaves out the parts that are flush with a surface
     boxes = np.hstack([center - reach, center + reach]).T
     first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
     image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
     seen = np.empty(image.shape[:2], np.int32)
-    pixels = np.zeros(3 * RAYS, np.uint8)
+    pixels = _scratch((3 * RAYS,), np.uint8)
     draw_tiles(
         np.ascontiguousarray(_table(shapes, center, least[0, chosen]), np.float32),
         np.ascontiguousarray(boxes, np.float32),
         np.ascontiguousarray(in_rows),
         np.ascontiguousarray(in_columns & (most[0, chosen] > 0)),
         np.concatenate([first, right * pixel, -up * pixel, eye], dtype=np.float32),
-        np.zeros((3, 3 * RAYS), np.float32),
-        np.zeros((8, RAYS), np.float32),
+        _scratch((3, 3 * RAYS), np.float32),
+        _scratch((8, RAYS), np.float32),
         np.zeros((2, len(chosen)), np.int32),
-        np.zeros(RAYS, np.int32),
+        _scratch((RAYS,), np.int32),
         pixels,
-        pixels.view(np.uint64).reshape(TILE, -1),
+        pixels.view(np.uint64),
         seen.reshape(-1, columns, TILE),
         image.reshape(rows * TILE, columns, -1).view(np.uint64),
     )
     return image[:height, :width], seen[:height, :width]
+
+
+def _scratch(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector of them straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarray:

@@ -73,6 +73,19 @@ def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
 
 
 @_inner
+def _stretch(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> tuple[F, F]:
+    """The soonest that any ray of a tile enters the space between two faces of the part's box, and the last it leaves."""
+    normal, origin, half = _triple(part, AXES + 3 * axis), part[EYE + axis], part[HALF + axis]
+    spread = (abs(_dot(normal, _triple(lens, 3))) + abs(_dot(normal, _triple(lens, 6)))) * F(TILE / 2)
+    closing = _dot(normal, middle) if origin < ZERO else -_dot(normal, middle)
+    quickest, slowest, gap = closing + spread, closing - spread, abs(origin)
+    enter = (gap - half) / max(quickest, TINY) if gap > half else ZERO
+    if slowest > ZERO:
+        return enter, (gap + half) / slowest
+    return enter, FAR if quickest >= ZERO else (gap - half) / quickest
+
+
+@_inner
 def _trace(
     part: np.ndarray, index: int, rays: np.ndarray, work: np.ndarray, depth: np.ndarray, hit: np.ndarray
 ) -> bool:
@@ -196,20 +209,22 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
 
 
 @_inner
-def _span(points: np.ndarray, axis: int, hit: np.ndarray, work: np.ndarray) -> tuple[F, F]:
-    """The least and greatest coordinate of the points that hit. Halving the list, unlike a running minimum, vectorises."""
-    low, high = work[0], work[1]
+def _greatest(depth: np.ndarray) -> F:
+    """Rounded up to a millimetre, since a maximum of integers vectorises."""
+    most = np.int32(0)
     for i in range(RAYS):
-        value = points[axis * RAYS + i]
-        low[i], high[i] = value if hit[i] >= 0 else FAR, value if hit[i] >= 0 else -FAR
-    for half in (RAYS // 2, RAYS // 4, RAYS // 8, TILE):
-        lows, highs = low[half:], high[half:]
-        for i in range(half):
-            low[i], high[i] = min(low[i], lows[i]), max(high[i], highs[i])
-    least, most = FAR, -FAR
-    for i in range(TILE):
-        least, most = min(least, low[i]), max(most, high[i])
-    return least, most
+        most = max(most, np.int32(depth[i] * F(1000)))
+    return F(most + 1) * F(0.001)
+
+
+@_inner
+def _span(points: np.ndarray, axis: int) -> tuple[F, F]:
+    """The least and greatest coordinate of a tile's points, rounded outwards to millimetres."""
+    low, high = np.int32(1e9), np.int32(-1e9)
+    for i in range(RAYS):
+        value = np.int32(points[axis * RAYS + i] * F(1000))
+        low, high = min(low, value), max(high, value)
+    return F(low - 1) * F(0.001), F(high + 1) * F(0.001)
 
 
 @_inner
@@ -242,7 +257,7 @@ def draw_tiles(
     lists: np.ndarray,  # scratch (2, N)
     hit: np.ndarray,  # scratch (RAYS,)
     pixels: np.ndarray,  # scratch (3 * RAYS,)
-    words: np.ndarray,  # the same memory as (TILE, WORDS)
+    words: np.ndarray,  # the same memory as (TILE * WORDS,)
     seen: np.ndarray,  # out (height, tile columns, TILE): the group in each pixel, or -1
     image: np.ndarray,  # out (height, tile columns, WORDS)
 ) -> None:
@@ -260,16 +275,19 @@ def draw_tiles(
             for i in range(RAYS):
                 depth[i], hit[i], shadow[i] = FAR, -1, ZERO
 
-            count = 0
+            count, farthest, start, end = 0, FAR, _vector(rays, 0), _vector(rays, RAYS - 1)
+            middle = (start[0] + end[0]) * F(0.5), (start[1] + end[1]) * F(0.5), (start[2] + end[2]) * F(0.5)
             for index in range(len(parts)):
                 if in_rows[row, index] & in_columns[column, index]:
-                    nearest, uncovered = parts[index, NEAREST], False
-                    for i in range(RAYS):
-                        uncovered |= depth[i] > nearest
-                    if not uncovered:
+                    if parts[index, NEAREST] >= farthest:
                         break
+                    part = parts[index]
+                    x, y, z = _stretch(part, 0, middle, lens), _stretch(part, 1, middle, lens), _stretch(part, 2, middle, lens)
+                    if max(x[0], y[0], z[0]) > min(x[1], y[1], z[1], farthest):
+                        continue
                     chosen[count] = index
-                    count += _trace(parts[index], index, rays, scalars, depth, hit)
+                    if _trace(part, index, rays, scalars, depth, hit):
+                        count, farthest = count + 1, _greatest(depth)
 
             for axis in range(3):
                 for i in range(RAYS):
@@ -284,7 +302,7 @@ def draw_tiles(
 
             for i in range(3 * RAYS):
                 points[i] += SHADOW_REACH * normals[i]
-            x, y, z = _span(points, 0, hit, scalars), _span(points, 1, hit, scalars), _span(points, 2, hit, scalars)
+            x, y, z = _span(points, 0), _span(points, 1), _span(points, 2)
             for index in range(len(parts)):
                 inside = (boxes[0, index] < x[1]) & (boxes[1, index] < y[1]) & (boxes[2, index] < z[1])
                 near[index] = inside & (boxes[3, index] > x[0]) & (boxes[4, index] > y[0]) & (boxes[5, index] > z[0])
@@ -302,9 +320,9 @@ def draw_tiles(
                 _paint(parts[chosen[k]], chosen[k], hit, light, scalars)
             for i in range(RAYS):
                 pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = _byte(red[i]), _byte(green[i]), _byte(blue[i])
-                hit[i] = np.int32(group[i])
             for line in range(TILE):
+                colors, groups = image[top + line, column], seen[top + line, column]
                 for i in range(WORDS):
-                    image[top + line, column, i] = words[line, i]
+                    colors[i] = words[WORDS * line + i]
                 for i in range(TILE):
-                    seen[top + line, column, i] = hit[TILE * line + i]
+                    groups[i] = np.int32(group[TILE * line + i])
