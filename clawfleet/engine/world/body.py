@@ -1,7 +1,7 @@
 """Our humanoid: capsules on the skeleton's rest joints."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -13,16 +13,17 @@ from clawfleet.engine.world.scene import Part, Vec3
 from clawfleet.engine.world.urdf import Link, to_urdf
 
 LINK_MASS = 5.0  # kg, as in the paper's body: it sets how hard a limb pushes, since the controller supplies gravity
-MARKER_MASS = 0.001
 
 SKIN, SHIRT, TROUSERS, SHOES, DARK = (224, 172, 138), (38, 178, 184), (52, 72, 110), (240, 240, 236), (58, 44, 38)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Body:
-    urdf: str  # the text. The root is `pelvis`, every centre of mass is its link's origin, and the eyes are links
+    urdf: str  # the text. The root is `pelvis`, and every centre of mass is its link's origin
     shift: np.ndarray  # from a motion's translation to the root, in the trajectory frame
     parts: Mapping[str, tuple[Part, ...]]  # what the ego camera can see of it, in each link's frame
+    # Points that a link carries: its name, and where. The eyes are either markers or links.
+    markers: Mapping[str, tuple[str, Vec3]] = field(default_factory=dict)
 
 
 def _capsule(start: Vec3, end: Vec3, radius: float, color: tuple[int, int, int], solid: bool = True) -> Part:
@@ -79,7 +80,7 @@ _PARTS: dict[str, tuple[Part, ...]] = {
     **{f"{side}_{name}": parts for side, x in (("left", 1), ("right", -1)) for name, parts in _side(x).items()},
 }
 
-# Shapeless links, welded on: the eyes carry the camera, and the fingertips count in the distance to a target.
+# The eyes carry the camera, and the fingertips count in the distance to a target. As links they would slow each step.
 # The eyes lie deep in the head, so that the chest is in view even when the body stands upright.
 _MARKERS = {
     "left_eye_smplhf": ("head", (0.03, 0.045, -0.015)),
@@ -95,16 +96,13 @@ def _link(index: int) -> Link:
     return Link(name, _PARTS[name], LINK_MASS, JOINTS[parent], REST_JOINTS[index] - REST_JOINTS[parent], joint)
 
 
-_LINKS = [
-    Link("pelvis", _PARTS["pelvis"], LINK_MASS),
-    *map(_link, range(1, 22)),
-    *(Link(name, (), MARKER_MASS, parent, offset) for name, (parent, offset) in _MARKERS.items()),
-]
+_LINKS = [Link("pelvis", _PARTS["pelvis"], LINK_MASS), *map(_link, range(1, 22))]
 
 HUMANOID = Body(
     urdf=to_urdf(_LINKS),
     shift=MOTION_TO_TRAJ.apply(PELVIS_OFFSET),
     parts={name: parts for name, parts in _PARTS.items() if name not in ("neck", "head")},
+    markers=_MARKERS,
 )
 
 

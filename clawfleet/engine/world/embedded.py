@@ -35,6 +35,9 @@ class EmbeddedWorld:
         self._placed = False
 
         links = self._physics.links
+        self._point_names = (*links, *body.markers)
+        self._carriers = [links.index(link) for link, _ in body.markers.values()]
+        self._offsets = np.reshape([offset for _, offset in body.markers.values()], (-1, 3))
         groups = [scene.stage, *(thing.parts for thing in things), *(body.parts.get(link, ()) for link in links)]
         self._shapes = Shapes.of([[part for part in group if part.visible] for group in groups])
         self._target_shapes = Shapes.of([groups[group] for group in self._targets.values()])
@@ -71,17 +74,23 @@ class EmbeddedWorld:
 
     def camera(self) -> Camera:
         """The ego camera as it is now."""
-        return self._camera(*self._physics.link_poses())
+        return self._camera(*self._body_points())
 
     def close(self) -> None:
         self._physics.close()
 
-    def _camera(self, origins: np.ndarray, turns: np.ndarray) -> Camera:
-        left, right, head = map(self._physics.links.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
-        return ego_camera(origins[left], origins[right], quat.to_matrix(turns[head]))
+    def _body_points(self) -> tuple[np.ndarray, np.ndarray]:
+        """The links' origins followed by the markers, and the links' rotations."""
+        origins, turns = self._physics.link_poses()
+        return np.vstack([origins, origins[self._carriers] + quat.rotate(turns[self._carriers], self._offsets)]), turns
+
+    def _camera(self, points: np.ndarray, turns: np.ndarray) -> Camera:
+        left, right, head = map(self._point_names.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
+        return ego_camera(points[left], points[right], quat.to_matrix(turns[head]))
 
     def _view(self, *, render: bool) -> View:
-        origins, turns = self._physics.link_poses()
+        points, turns = self._body_points()
+        origins = points[: len(turns)]
         centers, spins = self._physics.object_poses()
         moving = [*self._loose, *range(-len(origins), 0)]
         self._rotations[moving] = quat.to_matrix(np.vstack([spins, turns]))
@@ -90,7 +99,7 @@ class EmbeddedWorld:
 
         png, pixels, targets = None, 0, list(self._targets.values())
         if render:
-            image, groups = draw(self._shapes.placed(self._positions, self._rotations), self._camera(origins, turns))
+            image, groups = draw(self._shapes.placed(self._positions, self._rotations), self._camera(points, turns))
             png, pixels = encode_png(image), sum(int(np.count_nonzero(groups == target)) for target in targets)
         target_shapes = self._target_shapes.placed(self._positions[targets], self._rotations[targets])
         forward = self._rotations[-len(origins)][:, 2]
@@ -99,6 +108,6 @@ class EmbeddedWorld:
             target_pixels=pixels,
             root=tuple(origins[0].tolist()),
             heading=float(np.arctan2(forward[0], forward[2])),
-            body_points=np.vstack([origins[0] - self._shift, origins]),
+            body_points=np.vstack([origins[0] - self._shift, points]),
             target_boxes=target_shapes.boxes(),
         )

@@ -36,7 +36,7 @@ class View:
     target_pixels: int  # 0 when rendering was not asked for
     root: tuple[float, float, float]  # the pelvis
     heading: float  # radians: atan2(x, z) of the direction that the pelvis faces
-    body_points: np.ndarray  # (N, 3): the root less its shift, the root, then every link origin
+    body_points: np.ndarray  # (N, 3): the root less its shift, the root, then every link origin and marker
     target_boxes: np.ndarray  # (targets, 2, 3): low and high corners
 
 

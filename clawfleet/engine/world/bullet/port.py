@@ -18,6 +18,7 @@ SOLVER_ITERATIONS = 10  # Habitat's
 RAY_REACH = 50.0  # metres above and below the root
 
 _NONE = (0.0, 0.0, 0.0)
+_ROUNDING = 1e-14  # m/s
 _UNLIMITED = (1e12, 1e12, 1e12)
 _SWAP = tuple(SWAP.as_quat().tolist())
 
@@ -44,13 +45,14 @@ class BulletPhysics:
         # Any read or write of the body makes Bullet go through all its links, so each is done once a step at most.
         self._pose: _Pose | None = None
         self._velocity: Sequence[float] = _NONE
+        self._held: Sequence[float] = _NONE  # the velocity as Bullet has it
         self._root_spin: Sequence[float] | None = None  # until it is written
         self._seconds: float | None = None
 
     def place(self, position: np.ndarray, rotation: np.ndarray, joints: np.ndarray) -> None:
         self._client.resetBasePositionAndOrientation(self._body, position.tolist(), rotation.tolist())
         self._client.resetJointStatesMultiDof(self._body, self._spherical, joints.tolist(), [_NONE] * len(joints))
-        self._pose, self._velocity = None, _NONE
+        self._pose, self._velocity, self._held = None, _NONE, _NONE
 
     def pose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         position, rotation, joints = self._present()
@@ -85,11 +87,15 @@ class BulletPhysics:
     def step(self, seconds: float) -> None:
         # Gravity cannot be turned off for one body. It pulls every link alike, so a lift of the root cancels it.
         client, (x, y, z) = self._client, self._velocity
-        client.resetBaseVelocity(self._body, (x, y + GRAVITY * seconds, z), *filter(None, [self._root_spin]))
+        lifted = x, y + GRAVITY * seconds, z
+        if self._root_spin is not None:
+            client.resetBaseVelocity(self._body, lifted, self._root_spin)
+        elif math.dist(lifted, self._held) > _ROUNDING:  # between commands, the lift only undoes the controller's pull
+            client.resetBaseVelocity(self._body, lifted)
         if seconds != self._seconds:
             client.setTimeStep(seconds)
         client.stepSimulation()
-        self._velocity = client.getBaseVelocity(self._body)[0]
+        self._velocity = self._held = client.getBaseVelocity(self._body)[0]
         self._pose, self._root_spin, self._seconds = None, None, seconds
         self._objects.stepped()
 
