@@ -2,7 +2,10 @@
 
 import typer
 
+from clawfleet.cli.bench_world import world
+
 app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+app.command()(world)
 
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.

@@ -17,6 +17,7 @@ from clawfleet.engine.world.frames import SWAP, Motion, swap
 from clawfleet.engine.world.physics import GRAVITY, Physics
 from clawfleet.engine.world.readings import Contact, Poses
 from clawfleet.engine.world.spins import aim, cap
+from clawfleet.engine.world.stopwatch import Stopwatch
 from clawfleet.engine.world.tuning import Tuning
 
 DT = 1 / FPS
@@ -28,6 +29,7 @@ _Snapshot = tuple[np.ndarray, ...]  # the port's pose, then its object poses
 class Controller:
     def __init__(self, physics: Physics, shift: np.ndarray, tuning: Tuning | None = None) -> None:
         """`shift` goes from a motion's translation to the body's root, in the trajectory frame."""
+        self.watch = Stopwatch()  # starts again with each chunk
         self._physics = physics
         self._shift = SWAP.apply(shift)
         self._tuning = tuning = tuning or Tuning()
@@ -47,15 +49,18 @@ class Controller:
 
     def play(self, motion: Motion, *, contacts: bool) -> tuple[Poses, list[Contact], list[tuple[int, str, str]]]:
         """Follow one chunk. Returns what each frame left: poses, the body's contacts, and touching loose objects."""
+        self.watch.start()
         physics, snapshots, touches, pairs = self._physics, [], [], []
         moves = swap(np.diff(motion.transl, axis=0, prepend=motion.transl[:1]))  # so the first frame stands still
         pose = physics.pose()
         for frame, wanted in enumerate(zip(moves, motion.global_orient, self._joints(motion), strict=True)):
             self._frame(pose, *wanted)
             if contacts:
+                self.watch.lap("physics")
                 touching, paired = physics.contacts(frame)
                 touches += touching
                 pairs += paired
+                self.watch.lap("contacts")
             pose = physics.pose()
             snapshots.append((*pose, *physics.object_poses()))
         return self._poses(snapshots), touches, pairs

@@ -32,6 +32,7 @@ class EmbeddedWorld:
         self._shift = swap(body.shift)
         self._physics = BulletPhysics(scene, body.urdf)
         self._controller = Controller(self._physics, body.shift)
+        self.watch = self._controller.watch  # the stages of the last chunk
         self._placed = False
 
         links = self._physics.links
@@ -98,10 +99,14 @@ class EmbeddedWorld:
         self._positions[moving] = np.vstack([placements, origins])
 
         png, pixels, targets = None, 0, list(self._targets.values())
+        target_boxes = self._target_shapes.placed(self._positions[targets], self._rotations[targets]).boxes()
+        self.watch.lap("physics")
         if render:
             image, groups = draw(self._shapes.placed(self._positions, self._rotations), self._camera(points, turns))
-            png, pixels = encode_png(image), sum(int(np.count_nonzero(groups == target)) for target in targets)
-        target_shapes = self._target_shapes.placed(self._positions[targets], self._rotations[targets])
+            pixels = sum(int(np.count_nonzero(groups == target)) for target in targets)
+            self.watch.lap("render")
+            png = encode_png(image)
+            self.watch.lap("png")
         forward = self._rotations[-len(origins)][:, 2]
         return View(
             png=png,
@@ -109,5 +114,5 @@ class EmbeddedWorld:
             root=tuple(origins[0].tolist()),
             heading=float(np.arctan2(forward[0], forward[2])),
             body_points=np.vstack([origins[0] - self._shift, points]),
-            target_boxes=target_shapes.boxes(),
+            target_boxes=target_boxes,
         )

@@ -38,6 +38,7 @@ class HabitatWorld:
         self._contacts = contacts
         self._physics = HabitatPhysics(stage)
         self._controller = Controller(self._physics, np.array(setup.shift), setup.tuning)
+        self.watch = self._controller.watch  # the stages of the last chunk
         self.close = close
 
     def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
@@ -74,10 +75,14 @@ class HabitatWorld:
 
     def _view(self, *, render: bool) -> View:
         stage, png, pixels = self._stage, None, 0
+        self.watch.lap("physics")
         if render:
             studio = self.studio()
-            png = encode_png(studio.ego())
+            image = studio.ego()
             pixels = int(studio.target_mask(self._targets).sum()) if self._contacts else 0
+            self.watch.lap("render")
+            png = encode_png(image)
+            self.watch.lap("png")
         root, forward = xyz(stage.body.translation), stage.body.transformation[2]
         links = [xyz(node.absolute_transformation().translation) for node in stage.links.values()]
         return View(

@@ -74,7 +74,7 @@ def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
 
 @_inner
 def _stretch(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> tuple[F, F]:
-    """The soonest that any ray of a tile enters the space between two faces of the part's box, and the last it leaves."""
+    """How soon any ray of a tile can enter the space between two faces of the part's box, and how late leave it."""
     normal, origin, half = _triple(part, AXES + 3 * axis), part[EYE + axis], part[HALF + axis]
     spread = (abs(_dot(normal, _triple(lens, 3))) + abs(_dot(normal, _triple(lens, 6)))) * F(TILE / 2)
     closing = _dot(normal, middle) if origin < ZERO else -_dot(normal, middle)
@@ -282,7 +282,11 @@ def draw_tiles(
                     if parts[index, NEAREST] >= farthest:
                         break
                     part = parts[index]
-                    x, y, z = _stretch(part, 0, middle, lens), _stretch(part, 1, middle, lens), _stretch(part, 2, middle, lens)
+                    x, y, z = (
+                        _stretch(part, 0, middle, lens),
+                        _stretch(part, 1, middle, lens),
+                        _stretch(part, 2, middle, lens),
+                    )
                     if max(x[0], y[0], z[0]) > min(x[1], y[1], z[1], farthest):
                         continue
                     chosen[count] = index
