@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from clawfleet.engine.ports import EpisodeError, FleetError
+from clawfleet.engine.world.habitat.catalogue import Catalogue
 from clawfleet.engine.world.habitat.library import habitat_sim, mn
 from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, HabitatSetup
 from clawfleet.engine.world.habitat.stage import EMPTY, Stage, new_simulator
@@ -29,15 +30,12 @@ class Habitat:
         # A colour camera would make it prepare light maps, which takes many seconds in software.
         self._owner = new_simulator(setup, EMPTY, [camera_spec("unused", (1, 1), "DEPTH")])
         self.renderer = f"{_gl_renderer()}, habitat-sim {habitat_sim.__version__}"
-        # HSSD's 14,537 templates take 150 MB, so they are read once. A catalogue also says whether to render.
-        catalogue = habitat_sim.metadata.MetadataMediator
-        self._for_physics: Any = catalogue() if setup.sharing else None
-        self._for_studios: Any = catalogue() if setup.sharing else None
         with ExitStack() as stack:
             stack.callback(self._owner.close)
             if not _is_patched(self._owner, setup):
                 raise FleetError(f"habitat-sim lacks the half-physics patch; {BUILD_ADVICE}")
             if setup.sharing:
+                self._for_physics, self._for_studios = Catalogue(setup), Catalogue(setup)
                 stack.pop_all()
 
     def open(self, scene_id: str, category: str, *, contacts: bool) -> HabitatWorld:
@@ -47,7 +45,7 @@ class Habitat:
             stack.callback(self._give_back, scene_id)
             stage: Stage = studio
             if setup.sharing:
-                stage = Stage(setup, scene_id, self._for_physics)
+                stage = Stage(setup, scene_id, self._for_physics.for_scene(scene_id))
                 stack.callback(stage.close)
             if not (targets := stage.find(setup.goals[scene_id, category])):
                 raise EpisodeError(f"scene {setup.scene_file(scene_id)} holds none of the split's {category} goals")
@@ -65,7 +63,8 @@ class Habitat:
             raise RuntimeError("without sharing, a process holds one world at a time")
         if scene_id not in self._studios:
             self._drop_idle_studios()  # kept until now, since the next episode is often in the same scene
-            self._studios[scene_id] = Studio(self._setup, scene_id, self._for_studios)
+            catalogue = self._for_studios.for_scene(scene_id) if self._setup.sharing else None
+            self._studios[scene_id] = Studio(self._setup, scene_id, catalogue)
         self._users[scene_id] += 1
         return self._studios[scene_id]
 

@@ -12,7 +12,7 @@ EMPTY = "NONE"  # Habitat's name for no scene
 def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any], catalogue: Any = None) -> Any:
     """With no sensors it has no renderer, and then needs another simulator's GL context to be current.
 
-    `catalogue` is a `MetadataMediator` that has read the dataset before, or will keep it for the next simulator.
+    `catalogue` is a `MetadataMediator`; without one it reads the dataset itself.
     """
     config = habitat_sim.SimulatorConfiguration()
     config.enable_physics = True

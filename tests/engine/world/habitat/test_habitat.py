@@ -1,5 +1,8 @@
 import io
 import random
+import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,7 +19,7 @@ from clawfleet.engine.release.profile import PAPER
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import Goal
-from tests.data import close, needs_habitat
+from tests.data import ROOT, close, needs_habitat
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, recorded_rows
 from tests.releases import add_second_room, habitat_setup, room_release
 
@@ -199,3 +202,21 @@ def test_a_scene_without_its_goals_is_an_error_that_spares_its_neighbours(root):
             habitat.open("boxroom", "tv", contacts=True)
         ((_, played),) = neighbour
     np.testing.assert_array_equal(played.poses.transl, arrays("walk")["transl"][:15])
+
+
+@needs_habitat
+def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_another(tmp_path):
+    from clawfleet.engine.world.habitat.catalogue import Catalogue
+
+    crate, carton = "hcbv3r_boxroom_0003_crate", "hcbv3r_boxroom_0004_carton"
+    folder = room_release(tmp_path) / "scene" / "objects" / "humanclaw"
+    shutil.copyfile(folder / f"{carton}.object_config.json", folder / f"A_{crate.upper()}.object_config.json")
+    templates = Catalogue(habitat_setup(tmp_path)).for_scene("boxroom").object_template_manager
+    assert templates.get_template_by_handle(carton).mass == 0.5
+    assert not templates.get_library_has_handle(crate)
+
+
+@needs_habitat
+def test_importing_habitat_neither_imports_torch_nor_hides_it_afterwards():
+    script = "import sys, clawfleet.engine.world.habitat.habitat; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

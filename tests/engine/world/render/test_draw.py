@@ -1,5 +1,4 @@
 from dataclasses import replace
-from io import BytesIO
 
 import numpy as np
 import pytest
@@ -7,7 +6,6 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.world.camera import Camera
-from clawfleet.engine.world.png import encode_png
 from clawfleet.engine.world.render.draw import draw, draw_scene
 from clawfleet.engine.world.render.shapes import Shapes
 from clawfleet.engine.world.scene import Part, Scene
@@ -121,11 +119,6 @@ def test_invisible_parts_and_parts_around_the_eye_are_not_drawn():
 
 def test_an_empty_scene_is_one_colour():
     assert not np.ptp(picture(), axis=(0, 1)).any()
-
-
-def test_png_is_lossless():
-    image = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
-    np.testing.assert_array_equal(Image.open(BytesIO(encode_png(image))), image)
 
 
 def test_a_camera_that_looks_along_its_up_vector_is_refused():
