@@ -14,7 +14,8 @@ Vector = tuple[float, float, float]
 Quaternion = tuple[float, float, float, float]
 
 _compiled: Callable[..., Callable[..., Any]] = njit(cache=True, error_model="numpy")
-_inner: Callable[..., Callable[..., Any]] = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_INNER_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_inner: Callable[..., Callable[..., Any]] = njit(**_INNER_OPTIONS)
 
 
 def aim(present: np.ndarray, wanted: np.ndarray, seconds: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
