@@ -32,16 +32,14 @@ class LooseObjects:
     @property
     def poses(self) -> np.ndarray:
         """(K, 7): positions and quaternions. It stays the same array while nothing moves."""
-        if self._stale and (rows := self._read()) != self._rows:
-            self._rows, self._poses = rows, np.array(rows)
-        self._stale = False
+        self._refresh()
         return self._poses
 
     def stepped(self) -> None:
         """Call after each step."""
         self._stale = True
         self._steps += 1
-        if self._steps % STEPS_PER_CHECK == 0 and len(self.poses):
+        if self._steps % STEPS_PER_CHECK == 0:
             self._check()
 
     def pairs(self) -> list[tuple[int, int]]:
@@ -52,7 +50,13 @@ class LooseObjects:
             self._pairs = sorted({(min(pair), max(pair)) for pair in touching if set(pair).issubset(self._handles)})
         return self._pairs
 
+    def _refresh(self) -> None:
+        if self._stale and (rows := self._read()) != self._rows:
+            self._rows, self._poses = rows, np.array(rows)
+        self._stale = False
+
     def _check(self) -> None:
+        self._refresh()
         for index, (row, anchor) in enumerate(zip(self._rows, self._anchors, strict=True)):
             checks = self._still_checks[index]
             moved = row != self._checked[index] and any(map(_apart, row, anchor, STILL))

@@ -77,8 +77,7 @@ class BulletPhysics:
 
     def drive(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.
-        # Keywords would double its cost: after the target come the target velocity, force, position gain, velocity
-        # gain, speed limit and damping.
+        # Keywords are slow to parse. After the target: target velocity, force, the two gains, speed limit, damping.
         motor, mode = pybullet.setJointMotorControlMultiDof, pybullet.POSITION_CONTROL
         body, client = self._body, self._client.id
         for link, target, gain in zip(self._spherical, targets, gains, strict=True):
