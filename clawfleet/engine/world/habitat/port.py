@@ -73,9 +73,10 @@ class HabitatPhysics:
 
     def drive(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         settings, update = self._settings, self._body.update_joint_motor
+        target = settings.spherical_position_target  # a view, which is quicker to change than to replace
         for link, ((x, y, z, w), gain) in enumerate(zip(targets, gains, strict=True)):
             if gain > 0:
-                settings.spherical_position_target = mn.Quaternion(mn.Vector3(x, y, z), w)
+                target.vector, target.scalar = mn.Vector3(x, y, z), w
                 settings.position_gain = gain
                 update(self._motors[link], settings)
             elif link in self._motors:  # even with no gain a motor would resist contacts
@@ -87,22 +88,21 @@ class HabitatPhysics:
         self._sim.step_physics(seconds)
 
     def object_poses(self) -> tuple[np.ndarray, np.ndarray]:
-        poses = np.reshape([(*xyz(thing.translation), *_xyzw(thing.rotation)) for thing in self._objects], (-1, 7))
+        floats = b"".join([vector for thing in self._objects for vector in (thing.translation, thing.rotation.xyzw)])
+        poses = np.frombuffer(floats, np.float32).reshape(-1, 7).astype(float)
         return poses[:, :3], poses[:, 3:]
 
     def contacts(self, frame: int) -> tuple[list[Contact], list[tuple[int, str, str]]]:
         self._sim.perform_discrete_collision_detection()
         body, loose, rows, pairs = self._body.object_id, self._loose_ids, [], []
         for point in self._sim.get_physics_contact_points():
-            if not point.is_active:
-                continue
             a, b = point.object_id_a, point.object_id_b
-            if body in (a, b):
+            if body in (a, b) and point.is_active:
                 link, other = (point.link_id_a, b) if a == body else (point.link_id_b, a)
                 height = (point.position_on_b_in_ws if a == body else point.position_on_a_in_ws).y
                 name = self._names.get(other, str(other))
                 rows.append(Contact(frame, self._parts[link], name, other in loose, height, point.contact_distance))
-            elif a in loose and b in loose:
+            elif a in loose and b in loose and point.is_active:
                 pairs.append((frame, self._names[a], self._names[b]))
         return rows, list(dict.fromkeys(pairs))
 
