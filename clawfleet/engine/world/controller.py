@@ -16,6 +16,8 @@ from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.frames import SWAP, Motion, swap
 from clawfleet.engine.world.physics import GRAVITY, Physics
 from clawfleet.engine.world.readings import Contact, Poses
+from clawfleet.engine.world.spins import aim, cap
+from clawfleet.engine.world.stopwatch import Stopwatch
 from clawfleet.engine.world.tuning import Tuning
 
 DT = 1 / FPS
@@ -27,11 +29,12 @@ _Snapshot = tuple[np.ndarray, ...]  # the port's pose, then its object poses
 class Controller:
     def __init__(self, physics: Physics, shift: np.ndarray, tuning: Tuning | None = None) -> None:
         """`shift` goes from a motion's translation to the body's root, in the trajectory frame."""
+        self.watch = Stopwatch()  # starts again with each chunk
         self._physics = physics
         self._shift = SWAP.apply(shift)
         self._tuning = tuning = tuning or Tuning()
         self._entries = [POSE_JOINTS.index(name) for name in physics.joints]
-        self._gains = np.array([tuning.gains.get(name, tuning.gain) for name in physics.joints])
+        self._gains = [tuning.gains.get(name, tuning.gain) for name in physics.joints]
         self._h = DT / tuning.substeps
         falling = {"pre": (DT, 0, 0), "substep": (0, self._h, 0), "midpoint": (0, self._h / 2, self._h / 2)}
         # What gravity takes from the root's velocity before a frame, before a substep and after one.
@@ -46,42 +49,45 @@ class Controller:
 
     def play(self, motion: Motion, *, contacts: bool) -> tuple[Poses, list[Contact], list[tuple[int, str, str]]]:
         """Follow one chunk. Returns what each frame left: poses, the body's contacts, and touching loose objects."""
+        self.watch.start()
         physics, snapshots, touches, pairs = self._physics, [], [], []
         moves = swap(np.diff(motion.transl, axis=0, prepend=motion.transl[:1]))  # so the first frame stands still
         pose = physics.pose()
         for frame, wanted in enumerate(zip(moves, motion.global_orient, self._joints(motion), strict=True)):
             self._frame(pose, *wanted)
             if contacts:
+                self.watch.lap("physics")
                 touching, paired = physics.contacts(frame)
                 touches += touching
                 pairs += paired
+                self.watch.lap("contacts")
             pose = physics.pose()
             snapshots.append((*pose, *physics.object_poses()))
         return self._poses(snapshots), touches, pairs
 
     def _frame(self, pose: _Snapshot, move: np.ndarray, orient: np.ndarray, joints: np.ndarray) -> None:
-        physics, tuning, (position, _, targets) = self._physics, self._tuning, pose
+        physics, tuning, (position, _, present) = self._physics, self._tuning, pose
         before_frame, before_step, after_step = self._pulls
         position = position.astype(np.float32)
-        command = (((position + move) - position) / np.float32(DT)).astype(float)
+        command = (((position + move) - position) / np.float32(DT)).tolist()
         if tuning.keep_falling:
             command[1] += min(0.0, physics.velocity()[1])
         command[1] -= before_frame
-        spin = _spin(targets, joints)
-        physics.begin_frame(command, _cap(physics.root_turn(orient) / DT), _cap(spin))
+        spins, path = aim(present, joints, DT, tuning.substeps)  # the path is not capped: the motors make up the rest
+        root_spin = physics.root_turn(orient) / DT
+        cap(spins, MAX_SPIN)
+        cap(root_spin[np.newaxis], MAX_SPIN)
+        physics.begin_frame(command, root_spin, spins)
 
-        for substep in range(tuning.substeps):
-            velocity = physics.velocity()
+        for substep, targets in enumerate(path.tolist()):
+            x, y, z = physics.velocity()
             if substep in tuning.command_substeps:
-                velocity[::2] = command[::2]  # friction has eaten into x and z
-            velocity[1] -= before_step
-            physics.set_velocity(velocity)
+                x, _, z = command  # friction has eaten into them
+            physics.set_velocity((x, y - before_step, z))
             physics.drive(targets, self._gains)
             physics.step(self._h)
-            velocity = physics.velocity()
-            velocity[1] -= after_step
-            physics.set_velocity(velocity)
-            targets = _turned(targets, spin, self._h)  # not capped: the motors make up what the cap took
+            x, y, z = physics.velocity()
+            physics.set_velocity((x, y - after_step, z))
 
     def _joints(self, motion: Motion) -> np.ndarray:
         """(T, J, 4)."""
@@ -100,24 +106,3 @@ class Controller:
             object_position=swap(centers).astype(np.float32),
             object_rotation=quat.multiply(back.as_quat(), quat.unit(rotations)).astype(np.float32),
         )
-
-
-def _spin(present: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The angular velocities, in each child link's axes, that close the gaps in one frame by the shorter arc."""
-    undo = quat.invert(quat.unit(present))
-    gap = quat.unit(quat.multiply(quat.unit(wanted), undo))
-    gap = np.where(gap[:, 3:] < 0, -gap, gap)
-    angle = 2 * np.arccos(np.minimum(gap[:, 3:], 1.0))
-    sine = np.sin(angle / 2)
-    return quat.rotate(undo, gap[:, :3] / np.where(sine < 1e-6, 1.0, sine) * (angle / DT))
-
-
-def _turned(joints: np.ndarray, spin: np.ndarray, seconds: float) -> np.ndarray:
-    spin = quat.rotate(joints, spin)
-    speed = np.clip(quat.length(spin), 1e-30, np.pi / 2 / seconds)  # Bullet's limit for one step
-    half = speed / 2 * seconds
-    return quat.unit(quat.multiply(np.hstack([spin * (np.sin(half) / speed), np.cos(half)]), joints))
-
-
-def _cap(spin: np.ndarray) -> np.ndarray:
-    return spin * (MAX_SPIN / np.maximum(quat.length(spin), MAX_SPIN))

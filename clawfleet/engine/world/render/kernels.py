@@ -18,13 +18,14 @@ Vector = tuple[F, F, F]
 
 TILE = 16
 RAYS = TILE * TILE
+WORDS = 3 * TILE // 8  # a line of a tile's pixels is copied eight bytes at a time
 ZERO, ONE, TINY = F(0), F(1), F(1e-12)
 NEAR, FAR = F(0.01), F(1000)
 SKY = F(222), F(232), F(242)
 SHADOW_REACH = F(0.3)  # metres over which a surface darkens towards a neighbouring part
 
 # The columns of the table of parts. EYE is the eye in the part's frame; AXES holds the part's x, y and z in turn.
-KIND, PATTERN, NEAREST, BEVEL, ROUNDING, SHADOW, EYE, HALF, COLOR, AXES = 0, 1, 2, 3, 4, 5, 6, 9, 12, 15
+KIND, PATTERN, NEAREST, BEVEL, ROUNDING, SHADOW, EYE, HALF, COLOR, AXES, GROUP = 0, 1, 2, 3, 4, 5, 6, 9, 12, 15, 24
 
 # No checks for division by zero and no reference counts: either would keep a loop from being vectorised.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -69,6 +70,19 @@ def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
     inside = ONE - _dot(closest, closest)
     spread = np.sqrt(inside * inverse) if inside > ZERO else F(-1e-3)
     return middle - spread, middle + spread
+
+
+@_inner
+def _stretch(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> tuple[F, F]:
+    """How soon any ray of a tile can enter the space between two faces of the part's box, and how late leave it."""
+    normal, origin, half = _triple(part, AXES + 3 * axis), part[EYE + axis], part[HALF + axis]
+    spread = (abs(_dot(normal, _triple(lens, 3))) + abs(_dot(normal, _triple(lens, 6)))) * F(TILE / 2)
+    closing = _dot(normal, middle) if origin < ZERO else -_dot(normal, middle)
+    quickest, slowest, gap = closing + spread, closing - spread, abs(origin)
+    enter = (gap - half) / max(quickest, TINY) if gap > half else ZERO
+    if slowest > ZERO:
+        return enter, (gap + half) / slowest
+    return enter, FAR if quickest >= ZERO else (gap - half) / quickest
 
 
 @_inner
@@ -191,25 +205,65 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
         probe = _vector(probes, i)
         gap = _beyond(ox + _dot(ax, probe), hx), _beyond(oy + _dot(ay, probe), hy), _beyond(oz + _dot(az, probe), hz)
         near = min(max(ONE - (np.sqrt(_dot(gap, gap)) - rounding) * (ONE / SHADOW_REACH), ZERO), ONE)
-        shadow[i] = max(shadow[i], strength * near * near if hit[i] != index else ZERO)
+        shadow[i] = max(shadow[i], strength * near * near if hit[i] != np.int32(index) else ZERO)
+
+
+@_inner
+def _greatest(depth: np.ndarray) -> F:
+    """Rounded up to a millimetre, since a maximum of integers vectorises."""
+    most = np.int32(0)
+    for i in range(RAYS):
+        most = max(most, np.int32(depth[i] * F(1000)))
+    return F(most + 1) * F(0.001)
+
+
+@_inner
+def _span(points: np.ndarray, axis: int) -> tuple[F, F]:
+    """The least and greatest coordinate of a tile's points, rounded outwards to millimetres."""
+    low, high = np.int32(1e9), np.int32(-1e9)
+    for i in range(RAYS):
+        value = np.int32(points[axis * RAYS + i] * F(1000))
+        low, high = min(low, value), max(high, value)
+    return F(low - 1) * F(0.001), F(high + 1) * F(0.001)
+
+
+@_inner
+def _paint(part: np.ndarray, index: int, hit: np.ndarray, light: np.ndarray, work: np.ndarray) -> None:
+    """Wherever the part is seen, write its lit red, green and blue, and its group, to the first four rows."""
+    (r, g, b), number = _triple(part, COLOR), part[GROUP]
+    red, green, blue, group = work[0], work[1], work[2], work[3]
+    for i in range(RAYS):
+        mine, brightness = hit[i] == index, light[i]
+        red[i] = r * brightness if mine else red[i]
+        green[i] = g * brightness if mine else green[i]
+        blue[i] = b * brightness if mine else blue[i]
+        group[i] = number if mine else group[i]
+
+
+@_inner
+def _byte(value: F) -> np.uint8:
+    return np.uint8(min(value, F(255)))
 
 
 @njit(cache=True, **_OPTIONS)
 def draw_tiles(
-    parts: np.ndarray,  # (N, 24), nearest first
+    parts: np.ndarray,  # (N, 25), nearest first
     boxes: np.ndarray,  # (6, N): the low and high corners of the space in which each part darkens a probe
     in_rows: np.ndarray,  # (tile rows, N): the part may show in that row of tiles
     in_columns: np.ndarray,  # (tile columns, N)
     lens: np.ndarray,  # (12,): the first pixel's ray, its change per column and per row, and the eye
     vectors: np.ndarray,  # scratch (3, 3 * RAYS), each row all x, then all y, then all z
     scalars: np.ndarray,  # scratch (8, RAYS), of which `_trace` takes five
-    chosen: np.ndarray,  # scratch (N,)
+    lists: np.ndarray,  # scratch (2, N)
     hit: np.ndarray,  # scratch (RAYS,)
-    seen: np.ndarray,  # out (height, width), in whole tiles: the part in each pixel, or -1
-    image: np.ndarray,  # out (height, width, 3)
+    pixels: np.ndarray,  # scratch (3 * RAYS,)
+    words: np.ndarray,  # the same memory as (TILE * WORDS,)
+    seen: np.ndarray,  # out (height, tile columns, TILE): the group in each pixel, or -1
+    image: np.ndarray,  # out (height, tile columns, WORDS)
 ) -> None:
     rays, normals, points = vectors[0], vectors[1], vectors[2]
     depth, light, shadow = scalars[5], scalars[6], scalars[7]
+    chosen, near = lists[0], lists[1]
     for row in range(len(in_rows)):
         for column in range(len(in_columns)):
             top, left = row * TILE, column * TILE
@@ -221,16 +275,23 @@ def draw_tiles(
             for i in range(RAYS):
                 depth[i], hit[i], shadow[i] = FAR, -1, ZERO
 
-            count = 0
+            count, farthest, start, end = 0, FAR, _vector(rays, 0), _vector(rays, RAYS - 1)
+            middle = (start[0] + end[0]) * F(0.5), (start[1] + end[1]) * F(0.5), (start[2] + end[2]) * F(0.5)
             for index in range(len(parts)):
                 if in_rows[row, index] & in_columns[column, index]:
-                    nearest, uncovered = parts[index, NEAREST], False
-                    for i in range(RAYS):
-                        uncovered |= depth[i] > nearest
-                    if not uncovered:
+                    if parts[index, NEAREST] >= farthest:
                         break
+                    part = parts[index]
+                    x, y, z = (
+                        _stretch(part, 0, middle, lens),
+                        _stretch(part, 1, middle, lens),
+                        _stretch(part, 2, middle, lens),
+                    )
+                    if max(x[0], y[0], z[0]) > min(x[1], y[1], z[1], farthest):
+                        continue
                     chosen[count] = index
-                    count += _trace(parts[index], index, rays, scalars, depth, hit)
+                    if _trace(part, index, rays, scalars, depth, hit):
+                        count, farthest = count + 1, _greatest(depth)
 
             for axis in range(3):
                 for i in range(RAYS):
@@ -245,35 +306,27 @@ def draw_tiles(
 
             for i in range(3 * RAYS):
                 points[i] += SHADOW_REACH * normals[i]
-            low, high = _bounds(points, hit)
+            x, y, z = _span(points, 0), _span(points, 1), _span(points, 2)
             for index in range(len(parts)):
-                inside = (boxes[0, index] < high[0]) & (boxes[1, index] < high[1]) & (boxes[2, index] < high[2])
-                chosen[index] = (
-                    inside & (boxes[3, index] > low[0]) & (boxes[4, index] > low[1]) & (boxes[5, index] > low[2])
-                )
+                inside = (boxes[0, index] < x[1]) & (boxes[1, index] < y[1]) & (boxes[2, index] < z[1])
+                near[index] = inside & (boxes[3, index] > x[0]) & (boxes[4, index] > y[0]) & (boxes[5, index] > z[0])
             for index in range(len(parts)):
-                if chosen[index]:
+                if near[index] and not (count == 1 and chosen[0] == index):  # a part never darkens itself
                     _shade(parts[index], index, points, hit, shadow)
 
             for i in range(RAYS):  # floors take the full shadow, and walls half
                 light[i] *= ONE - shadow[i] * F(0.5) * (ONE + abs(normals[RAYS + i]))
 
+            red, green, blue, group = scalars[0], scalars[1], scalars[2], scalars[3]
             for i in range(RAYS):
-                y, x, index, brightness = top + i // TILE, left + i % TILE, hit[i], light[i]
-                seen[y, x] = index
-                for channel in range(3):
-                    value = SKY[channel] if index < 0 else parts[index, COLOR + channel] * brightness
-                    image[y, x, channel] = np.uint8(min(value, F(255)))
-
-
-@_inner
-def _bounds(points: np.ndarray, hit: np.ndarray) -> tuple[Vector, Vector]:
-    low, high = (FAR, FAR, FAR), (-FAR, -FAR, -FAR)
-    for i in range(RAYS):
-        if hit[i] >= 0:
-            x, y, z = _vector(points, i)
-            low, high = (
-                (min(low[0], x), min(low[1], y), min(low[2], z)),
-                (max(high[0], x), max(high[1], y), max(high[2], z)),
-            )
-    return low, high
+                red[i], green[i], blue[i], group[i] = SKY[0], SKY[1], SKY[2], -ONE
+            for k in range(count):
+                _paint(parts[chosen[k]], chosen[k], hit, light, scalars)
+            for i in range(RAYS):
+                pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = _byte(red[i]), _byte(green[i]), _byte(blue[i])
+            for line in range(TILE):
+                colors, groups = image[top + line, column], seen[top + line, column]
+                for i in range(WORDS):
+                    colors[i] = words[WORDS * line + i]
+                for i in range(TILE):
+                    groups[i] = np.int32(group[TILE * line + i])
