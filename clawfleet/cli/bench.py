@@ -2,14 +2,11 @@
 
 import typer
 
-from clawfleet.cli import bench_engine
+from clawfleet.cli import bench_engine, bench_world
 
 app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+app.command()(bench_world.world)
 app.command()(bench_engine.engine)
-from clawfleet.cli.bench_world import world
-
-app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
-app.command()(world)
 
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.
