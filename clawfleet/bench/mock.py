@@ -1,20 +1,24 @@
 """A simulated model provider on loopback, for tests and benchmarks. Its scores mean nothing."""
 
 import asyncio
+import json
 import os
 import socket
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import uvloop
 from aiohttp import web
 
-from clawfleet.bench.mock_provider import Provider
+from clawfleet.bench.mock_provider import MODEL, Provider
 from clawfleet.bench.mock_settings import FAULTS, ODDITIES, MockSettings
 from clawfleet.errors import InputError
 
-__all__ = ["MockServer", "MockSettings"]
+__all__ = ["MockServer", "MockSettings", "simulated_model"]
 
 _HOST = "127.0.0.1"
 _BACKLOG = 4096  # a whole split may connect at once
@@ -89,3 +93,21 @@ class MockServer:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         return runner
+
+
+@contextmanager
+def simulated_model(settings: MockSettings) -> Iterator[Path]:
+    """The model config of a provider that serves for as long as the context lasts."""
+    with MockServer(settings) as server, TemporaryDirectory(prefix="clawfleet-mock-") as folder:
+        model = {
+            "backend": "openai_compatible",
+            "model": MODEL,
+            "base_url": server.base_url,
+            "api_key": "EMPTY",  # or the user's own would be sent
+            "max_tokens": 1200,
+            "temperature": 0.0,
+            "response_format": {"type": "json_object"},
+        }
+        path = Path(folder, "model.json")
+        path.write_text(json.dumps(model))
+        yield path

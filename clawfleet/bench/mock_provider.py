@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import heapq
 import math
 import random
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
+from clawfleet.bench.mock_limit import RateLimit
 from clawfleet.bench.mock_replies import PROSE, answer
 from clawfleet.bench.mock_settings import FAULTS, ODDITIES, MockSettings
 from clawfleet.engine.vlm.chat import SIMULATED_FINGERPRINT
@@ -48,8 +50,8 @@ class Provider:
         self.in_flight = 0
         self.peak_in_flight = 0
         self._fault_rng = random.Random(f"{settings.seed}/faults")
-        self._allowance = math.inf  # a token bucket, full at the start
-        self._refilled = time.monotonic()
+        self._limit = RateLimit()
+        self._slots_free_at: list[float] = []  # a heap
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=64 << 20)
@@ -84,7 +86,7 @@ class Provider:
             return self._refuse("unauthorized")
         if (question := _read_question(body)) is None:
             return self._refuse("malformed")
-        if wait_s := self._over_limit(settings.requests_per_s):
+        if wait_s := self._limit.wait_s(settings.requests_per_s, time.monotonic()):
             return self._refuse("throttle", wait_s)
         event = self.script.popleft() if self.script else _draw(self._fault_rng, settings.faults, FAULTS)
         if event in _ERRORS:
@@ -96,7 +98,7 @@ class Provider:
 
         oddity = event if event in ODDITIES else _draw(rng("oddity"), settings.oddities, ODDITIES)
         completion = _completion(question, rng("answer"), oddity)
-        await asyncio.sleep(settings.latency_s * rng("latency").lognormvariate(0, settings.latency_sigma))
+        await self._serve(settings.latency_s * rng("latency").lognormvariate(0, settings.latency_sigma), settings.slots)
         if event in FAULTS:
             self.counts[event] += 1
             return await _break(request, event, orjson.dumps(completion))
@@ -108,17 +110,14 @@ class Provider:
         key = self.settings.api_key
         return key is None or request.headers.get("Authorization") == f"Bearer {key.strip()}"
 
-    def _over_limit(self, rate: float | None) -> float:
-        """Seconds until a request would be admitted; 0 admits this one."""
-        if rate is None:
-            return 0.0
-        now = time.monotonic()
-        self._allowance = min(max(rate, 1.0), self._allowance + (now - self._refilled) * rate)
-        self._refilled = now
-        if self._allowance < 1:
-            return (1 - self._allowance) / rate
-        self._allowance -= 1
-        return 0.0
+    async def _serve(self, seconds: float, slots: int | None) -> None:
+        """With every slot taken, a request waits for the first to come free. It keeps its turn if its client leaves."""
+        now = begins = time.monotonic()
+        if slots:
+            while len(self._slots_free_at) >= slots:
+                begins = max(now, heapq.heappop(self._slots_free_at))
+            heapq.heappush(self._slots_free_at, begins + seconds)
+        await asyncio.sleep(begins - now + seconds)
 
     def _refuse(self, name: str, wait_s: float | None = None) -> web.Response:
         self.counts[name] += 1

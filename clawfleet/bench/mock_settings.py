@@ -15,6 +15,7 @@ class MockSettings:
     seed: int = 0
     latency_s: float = 0.0  # the median of a log-normal
     latency_sigma: float = 0.4  # the standard deviation of its logarithm
+    slots: int | None = None  # requests served at once; the rest queue
     requests_per_s: float | None = None  # beyond this, and a burst of one second's worth, it answers 429
     api_key: str | None = field(default=None, repr=False)  # required of every request, if given
     revoke_after: int | None = None  # every request after this many gets 401
@@ -26,6 +27,8 @@ class MockSettings:
         _require(0 <= self.latency_sigma <= 5, "latency_sigma", "from 0 to 5", self.latency_sigma)
         if self.requests_per_s is not None:
             _require(0 < self.requests_per_s < math.inf, "requests_per_s", "above 0 and finite", self.requests_per_s)
+        if self.slots is not None:
+            _require(self.slots >= 1, "slots", "1 or more", self.slots)
         if self.revoke_after is not None:
             _require(self.revoke_after >= 0, "revoke_after", "0 or more", self.revoke_after)
         if self.api_key is not None and not self.api_key.strip():
