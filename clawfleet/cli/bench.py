@@ -2,7 +2,12 @@
 
 import typer
 
+from clawfleet.cli.bench_endpoint import endpoint
+from clawfleet.cli.bench_plan import plan
+
 app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+app.command()(endpoint)
+app.command()(plan)
 
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.

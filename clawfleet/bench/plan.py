@@ -1,0 +1,94 @@
+"""A run's wall time, predicted by the real schedulers on a virtual clock over measured costs."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from clawfleet.bench.plan_costs import Costs, read_costs
+from clawfleet.bench.plan_fleet import STAGES, Scenario, VirtualFleet
+from clawfleet.bench.plan_limits import floors
+from clawfleet.bench.plan_target import Target
+from clawfleet.bench.plan_workload import assumed_courses, courses_like
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.plan import Plan
+
+_MEASURED = ("weights", "precision", "device", "scene_dataset_config")
+
+
+def plan_run(
+    config: RunConfig,
+    target: Target,
+    say: Callable[[str], None],
+    *,
+    like: Path | None = None,
+    costs: Path | None = None,
+    save_costs: Path | None = None,
+) -> dict[str, Any]:
+    """All input is checked before anything is measured."""
+    plan = Plan(config)
+    scenes = [episode.scene_id for episode in plan.episodes]
+    if like and config.max_steps:
+        raise InputError("--max-steps: the lengths come from --like; leave one of the two out")
+    courses = courses_like(like, scenes) if like else assumed_courses(scenes, plan.max_steps, config.seed)
+    if save_costs and (
+        save_costs.is_dir() or not save_costs.parent.is_dir() or not os.access(save_costs.parent, os.W_OK)
+    ):
+        raise InputError(f"--save-costs {save_costs}: cannot be written; choose a file in a folder that exists")
+    found = _stored(plan, costs) if costs else _measured(plan, target, say)
+    if save_costs:
+        found.write(save_costs)
+    scenario = target.scenario(found, courses, config.concurrency, config.seed)
+    return {
+        **predict(scenario),
+        "target": asdict(target) | {"cores": scenario.cores, "gpu_count": target.gpus(found.setup.gpus)},
+        "lengths_from": str(like) if like else None,
+        "assumptions": list(target.assumptions(scenario)),
+        "seed": config.seed,
+        "hardware": found.hardware,
+        "versions": found.versions,
+        "costs": found.model_dump(exclude={"version", "hardware", "versions"}),
+    }
+
+
+def predict(scenario: Scenario) -> dict[str, Any]:
+    costs, fleet = scenario.costs, VirtualFleet(scenario)
+    playing_s, accounts = fleet.run(), fleet.accounts
+    work = {name: sum(getattr(course, name) for course in scenario.courses) for name in ("steps", "moves", "calls")}
+    limits = floors(scenario, accounts)
+    return {
+        "predicted": True,
+        "wall_s": costs.start_up_s + playing_s + costs.shut_down_s,
+        "limit": next(iter(limits)),
+        "floors_s": limits,
+        "steps_per_s": work["steps"] / playing_s,
+        "step_s": {stage: sum(account.spent_s[stage] for account in accounts) / work["steps"] for stage in STAGES},
+        "mean_batch_size": work["moves"] / max(1, fleet.motion.batches_solved),
+        "throttled": sum(account.throttled for account in accounts),
+        "finished_at_s": sorted(round(costs.start_up_s + account.ended_s, 2) for account in accounts),
+        "workload": {"episodes": len(accounts), **work},
+        "fleet": asdict(scenario.sizes),
+    }
+
+
+def _stored(plan: Plan, path: Path) -> Costs:
+    for name in _MEASURED:
+        if getattr(plan.config, name) != getattr(RunConfig, name):
+            raise InputError(f"--{name.replace('_', '-')}: the file of --costs settles it; leave one of the two out")
+    costs = read_costs(path)
+    if costs.setup.world != (world := "bullet" if plan.generated else "habitat"):
+        raise InputError(
+            f"costs {path}: are for {costs.setup.world}, but --episodes {plan.config.episodes} need {world}"
+        )
+    return costs
+
+
+def _measured(plan: Plan, target: Target, say: Callable[[str], None]) -> Costs:
+    gpus = max(len(plan.gpus), int(plan.device != "cpu"))
+    target.gpus(gpus)  # may refuse
+    plan.check_habitat_installed()
+    from clawfleet.bench.plan_measure import measure_costs  # stored costs need no torch
+
+    return measure_costs(plan, gpus, say)

@@ -1,0 +1,90 @@
+"""This machine's costs, for the weights and the world that a run would use."""
+
+import random
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from clawfleet.bench.plan_costs import Cost, Costs, Setup
+from clawfleet.bench.plan_stages import time_motion, time_worlds
+from clawfleet.bench.plan_trial import STEPS, trial_run
+from clawfleet.bench.report import hardware, versions
+from clawfleet.engine.generator import Generator
+from clawfleet.engine.ports import FleetError, MotionSetup
+from clawfleet.engine.simulator import Simulator
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.plan import Plan
+from clawfleet.runs.trial import try_world
+from clawfleet.schedulers.sizing import size_fleet
+
+_EPISODES = 12
+_FROM_A_SCENE = 2
+
+
+def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
+    config, width, episodes = plan.config, plan.weights.architecture.hidden_dim, _sample(plan)
+    sizes = size_fleet(cpus=usable_cpus(), episodes=1, concurrency=1, width=width, on_gpu=plan.device != "cpu")
+
+    say(f"timing {plan.weights.name} on {plan.device}; other work on this machine would spoil the figures")
+    threads = sizes.motion_threads
+    generator = Generator(
+        MotionSetup(manifest=plan.weights, precision=config.precision, device=plan.device, threads=threads)
+    )
+    state, pose = generator.begin(episodes[0])
+    motion = time_motion(generator, state, sizes.max_batch, config.seed)
+    del generator  # the trial run loads its own
+
+    say(f"a trial run of {len(episodes)} episodes, {STEPS} steps each, against the simulated provider")
+    try_world(plan.habitat_on(0), episodes[0], pose)  # fills the compiler's cache, which only a first run ever pays for
+    trial = trial_run(config, episodes)
+    moves = sum(len(log.moves) for log in trial.logs)
+    if not moves or not trial.cpu_s["simulators"]:
+        raise FleetError("the trial run was too short to time; choose more episodes or another --seed")
+    exchanges = moves + sum(len(log.calls) for log in trial.logs)
+
+    say("timing the world on the trial run's motion")
+    simulator = Simulator(plan.habitat_on(0))
+    try:
+        timed = time_worlds(simulator, trial.logs)
+    finally:
+        simulator.shut_down()
+    first_open, opened, step = (_mean(timed[name]) for name in ("first_open", "open", "step"))
+    # In the fleet the same calls also cost their messages, and run beside other processes.
+    opens_s = len(episodes) * (first_open if len(timed["first_open"]) > 1 else opened).cpu_s
+    extra_s = max(0.0, (trial.cpu_s["simulators"] - opens_s) / moves - step.cpu_s)
+    return Costs(
+        hardware=hardware(),
+        versions=versions("torch", "numpy", "ray"),
+        setup=Setup(
+            weights=plan.weights.name[:200],
+            width=width,
+            precision=config.precision,
+            device=plan.device,
+            motion_threads=threads,
+            world="habitat" if plan.habitat else "bullet",
+            renderer=simulator.renderer[:200],
+            cores=usable_cpus(),
+            gpus=gpus,
+        ),
+        motion=motion,
+        first_open=first_open,
+        open=opened,
+        step=Cost(wall_s=step.wall_s + extra_s, cpu_s=step.cpu_s + extra_s),
+        host_s=trial.cpu_s["hosts"] / exchanges,
+        driver_s=trial.cpu_s["driver"] / exchanges,
+        start_up_s=max(0.0, trial.start_up_s - opened.wall_s),
+        shut_down_s=trial.shut_down_s,
+    )
+
+
+def _sample(plan: Plan) -> list[Episode]:
+    """A few episodes from each of a few scenes, scene by scene."""
+    scenes: dict[str, list[Episode]] = {}
+    for episode in random.Random(f"{plan.config.seed}/sample").sample(plan.episodes, len(plan.episodes)):
+        scenes.setdefault(episode.scene_id, []).append(episode)
+    each = max(_FROM_A_SCENE, _EPISODES // len(scenes))
+    return [episode for episodes in scenes.values() for episode in episodes[:each]][:_EPISODES]
+
+
+def _mean(costs: Sequence[Cost]) -> Cost:
+    return Cost(wall_s=fmean(cost.wall_s for cost in costs), cpu_s=fmean(cost.cpu_s for cost in costs))

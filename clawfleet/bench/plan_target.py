@@ -1,0 +1,78 @@
+"""The machine and the provider that a prediction is for, and what has to be assumed to get there from the costs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from clawfleet.bench.mock_settings import MockSettings
+from clawfleet.bench.plan_costs import Costs
+from clawfleet.bench.plan_fleet import Scenario
+from clawfleet.bench.plan_workload import Course
+from clawfleet.errors import InputError
+from clawfleet.schedulers.sizing import size_fleet
+
+_RANGES = {
+    "cores": (1, 4096),
+    "gpu_count": (0, 1024),
+    "motion_rate": (0.01, 1e6),
+    "latency": (0, 3600),
+    "rate_limit": (0.1, 1e6),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Each field is the flag of the same name. None is as measured, or no limit."""
+
+    latency: float
+    rate_limit: float | None = None
+    cores: int | None = None
+    gpu_count: int | None = None
+    motion_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise InputError(f"--{name.replace('_', '-')}: expected {low} to {high:,.0f}, found {value}")
+
+    def gpus(self, measured: int) -> int:
+        """A GPU's costs say nothing of a CPU's, nor the other way round."""
+        wanted = max(measured, 1 if self.motion_rate else 0) if self.gpu_count is None else self.gpu_count
+        if wanted and not measured and not self.motion_rate:
+            raise InputError("--gpu-count: no GPU is measured; give --costs from a machine with one, or --motion-rate")
+        if not wanted and (measured or self.motion_rate):
+            raise InputError(f"--gpu-count 0: {'the costs are' if measured else '--motion-rate is'} for a GPU")
+        return wanted
+
+    def scenario(self, costs: Costs, courses: Sequence[Course], concurrency: int | None, seed: int) -> Scenario:
+        setup, gpus, cores = costs.setup, self.gpus(costs.setup.gpus), self.cores or costs.setup.cores
+        sizes = size_fleet(
+            cpus=cores,
+            episodes=len(courses),
+            concurrency=concurrency,
+            width=setup.width,
+            on_gpu=setup.device != "cpu" or bool(self.motion_rate),
+            gpus=gpus if setup.world == "habitat" else 0,
+        )
+        every = range(1, sizes.max_batch + 1)
+        if self.motion_rate:
+            batches = [(size / self.motion_rate, size / self.motion_rate) for size in every]  # a core waits on it
+        else:
+            speed_up = sizes.motion_threads / setup.motion_threads
+            batches = [(wall_s / speed_up, cpu_s) for wall_s, cpu_s in map(costs.batch, every)]
+        provider = MockSettings(seed=seed, latency_s=self.latency, requests_per_s=self.rate_limit)
+        return Scenario(costs=costs, courses=courses, provider=provider, cores=cores, sizes=sizes, batches=batches)
+
+    def assumptions(self, scenario: Scenario) -> Iterator[str]:
+        """Those that reach beyond what was measured."""
+        setup, threads = scenario.costs.setup, scenario.sizes.motion_threads
+        gpus = self.gpus(setup.gpus)
+        if scenario.cores != setup.cores:
+            yield f"each core, and the start-up, is as quick as on the {setup.cores} measured"
+        if self.motion_rate:
+            yield f"motion makes {self.motion_rate:g} chunks a second at any batch size, as given"
+        elif threads != setup.motion_threads:
+            yield f"motion scales perfectly from {setup.motion_threads} threads to {threads}"
+        if gpus > 1:
+            yield "one GPU runs all motion" + ("" if setup.world == "habitat" else ", so the others add nothing")
+        if gpus and setup.world == "habitat":
+            yield f"rendering takes as long as on {setup.renderer}, however many simulators share a GPU"

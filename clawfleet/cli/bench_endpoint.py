@@ -1,0 +1,52 @@
+"""`clawfleet bench endpoint`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from clawfleet.cli.flags import config_flags
+from clawfleet.cli.output import AsJson
+from clawfleet.errors import InputError
+
+
+@config_flags("release")
+def endpoint(
+    model_config: Annotated[
+        Path | None, Option(metavar="FILE", help="The model to load.  [default: the simulated provider]")
+    ] = None,
+    max_concurrency: Annotated[int, Option(help="The sweep doubles from 1 up to this, at most 1024.")] = 16,
+    rounds: Annotated[int, Option(help="Timed repeats at each concurrency, at most 100.")] = 3,
+    prompts: Annotated[str, Option(help="builtin, or release for the paper's wording.")] = "builtin",
+    seed: Annotated[int, Option(help="Of the requests. A server may have cached those of a seed used before.")] = 0,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Load a model server with the benchmark's requests, and find the concurrency that suits it."""
+    from clawfleet.bench.endpoint import measure
+    from clawfleet.bench.endpoint_load import levels
+    from clawfleet.bench.endpoint_report import describe, draw
+    from clawfleet.bench.report import check_plot
+
+    for flag, value, most in ("--max-concurrency", max_concurrency, 1024), ("--rounds", rounds, 100):
+        if not 1 <= value <= most:
+            raise InputError(f"{flag}: expected a whole number from 1 to {most}, found {value}")
+    check_plot(plot)
+    result = measure(
+        levels(max_concurrency, rounds),
+        lambda line: print(line, file=sys.stderr, flush=True),
+        model_config,
+        seed,
+        prompts=prompts,
+        **flags,
+    )
+    if as_json or result["levels"]:
+        print(json.dumps(result, indent=2) if as_json else describe(result))
+    if plot and result["levels"]:
+        draw(result, plot)
+    if result["stopped"]:
+        print(f"error: {result['stopped']}", file=sys.stderr)
+        raise Exit(1)

@@ -1,0 +1,55 @@
+"""`clawfleet bench plan`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from clawfleet.cli.flags import config_flags
+from clawfleet.cli.output import AsJson
+from clawfleet.runs.config import RunConfig
+
+
+@config_flags("concurrency", "max_steps", "weights", "precision", "device", "release", "scene_dataset_config")
+def plan(
+    episodes: Annotated[
+        str, Option(metavar="SET", help="As for `run`; fullval is the paper's split.")
+    ] = "builtin:1218",
+    latency: Annotated[float, Option(help="The provider's median seconds to a reply.")] = 4.0,
+    rate_limit: Annotated[float | None, Option(help="The provider's requests a second.  [default: no limit]")] = None,
+    cores: Annotated[int | None, Option(help="Of the machine to predict for.  [default: as measured]")] = None,
+    gpu_count: Annotated[int | None, Option(help="Of the machine to predict for.  [default: as measured]")] = None,
+    motion_rate: Annotated[float | None, Option(help="Chunks a second of a GPU that was not measured.")] = None,
+    like: Annotated[Path | None, Option(metavar="DIR", help="A finished run, for its episodes' lengths.")] = None,
+    costs: Annotated[Path | None, Option(metavar="FILE", help="Saved costs.  [default: measure this machine]")] = None,
+    save_costs: Annotated[Path | None, Option(metavar="FILE", help="Keep the costs for --costs.")] = None,
+    seed: Annotated[int, Option(help="Of the sample that is measured, the lengths and the latencies.")] = 0,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Predict a run's wall time from measured costs, and name what limits it."""
+    from clawfleet.bench.plan import plan_run
+    from clawfleet.bench.plan_report import describe, draw
+    from clawfleet.bench.plan_target import Target
+    from clawfleet.bench.report import check_plot
+    from clawfleet.engine.ports import FleetError
+
+    def say(line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+    check_plot(plot)
+    target = Target(latency=latency, rate_limit=rate_limit, cores=cores, gpu_count=gpu_count, motion_rate=motion_rate)
+    config = RunConfig(
+        output="", agent="random", episodes=episodes, seed=seed, **flags
+    )  # an agent with no model to check
+    try:
+        result = plan_run(config, target, say, like=like, costs=costs, save_costs=save_costs)
+    except FleetError as error:
+        say(f"error: {error}")
+        raise Exit(1) from None
+    print(json.dumps(result, indent=2) if as_json else describe(result))
+    if plot:
+        draw(result, plot)

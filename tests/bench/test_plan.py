@@ -1,0 +1,195 @@
+import json
+import random
+import shutil
+from statistics import fmean
+
+import pytest
+from typer.testing import CliRunner
+
+from clawfleet.bench import plan_measure, plan_stages, plan_trial
+from clawfleet.bench.plan import predict
+from clawfleet.bench.plan_clock import Clock, Worker
+from clawfleet.bench.plan_costs import Costs, read_costs
+from clawfleet.bench.plan_target import Target
+from clawfleet.bench.plan_workload import Course, assumed_courses
+from clawfleet.cli import main
+from clawfleet.engine.ports import FleetError
+from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.errors import InputError
+from clawfleet.runs.config import RunConfig
+
+SETUP = {"weights": "w", "width": 64, "precision": "float32", "device": "cpu", "motion_threads": 1}
+SETUP |= {"world": "bullet", "renderer": "r", "cores": 2, "gpus": 0}
+
+
+def cost(seconds, threads=1):
+    return {"wall_s": seconds, "cpu_s": seconds * threads}
+
+
+def costs(lone=0.01, further=0.001, step=0.05, host=0.002, driver=0.001, start_up=10, **setup):
+    threads = setup.get("motion_threads", 1)
+    return Costs(
+        hardware={"cpu": "made up"},
+        versions={},
+        setup=SETUP | setup,
+        motion=[{"size": size, **cost(lone + further * (size - 1), threads)} for size in (1, 8, 64)],
+        first_open=cost(0.5),
+        open=cost(0.1),
+        step=cost(step),
+        host_s=host,
+        driver_s=driver,
+        start_up_s=start_up,
+        shut_down_s=1,
+    )
+
+
+def predicted(measured, episodes=64, concurrency=32, latency=0.0, **target):
+    courses = [Course(scene="a", steps=20, moves=20, calls=30)] * episodes
+    return predict(Target(latency=latency, **target).scenario(measured, courses, concurrency, 0))
+
+
+def bench(*args):
+    return CliRunner().invoke(main.app, ["bench", "plan", *map(str, args)], catch_exceptions=False)
+
+
+def test_work_slows_only_while_it_wants_more_cores_than_there_are():
+    clock, ended = Clock(cores=2), {}
+    worker = Worker(clock)
+
+    def process(name, delay_s, wait):
+        yield clock.sleep(delay_s)
+        yield wait
+        ended[name] = clock.now
+
+    clock.start(process("two threads", 0, Worker(clock).do((4, 8))))
+    clock.start(process("first", 1, worker.do((1, 1))))
+    clock.start(process("queued", 2, worker.do((1, 1))))
+    clock.start(process("asleep", 0, clock.sleep(3)))
+    clock.run()
+    assert ended == pytest.approx({"first": 2.5, "asleep": 3, "queued": 4, "two threads": 5})
+
+
+def test_one_episode_at_a_time_takes_the_sum_of_its_parts():
+    result = predicted(costs(), episodes=2, concurrency=1)
+    assert result["wall_s"] == pytest.approx(10 + 0.5 + 0.1 + 40 * (0.01 + 0.05) + 100 * 0.003 + 1)
+
+
+@pytest.mark.parametrize(
+    ("measured", "target", "limit", "seconds"),
+    [
+        ({}, {"latency": 4, "concurrency": 4}, "concurrency, mostly model", 1920 * 4.33 / 4),
+        ({}, {"latency": 0.5, "rate_limit": 2}, "rate limit", 1920 / 2),
+        ({"step": 1, "host": 0.1}, {}, "cores, mostly world", (1280 + 320) / 2),
+        ({"lone": 1, "further": 0.5, "width": 512, "motion_threads": 2}, {}, "cores, mostly motion", 1280 * 0.55),
+        ({"width": 512}, {"cores": 16, "motion_rate": 5}, "motion server", 1280 / 5),
+        ({"driver": 0.1}, {"cores": 16}, "driver", 320),
+    ],
+)
+def test_it_names_the_limit_and_takes_about_that_long(measured, target, limit, seconds):
+    result = predicted(costs(start_up=0, **measured), **target)
+    assert result["limit"] == limit and result["wall_s"] == pytest.approx(seconds, rel=0.1)
+    assert bool(result["throttled"]) == ("rate_limit" in target)
+
+
+def test_batches_grow_with_the_queue():
+    slow = costs(lone=1, further=0.01)
+    assert predicted(slow, concurrency=1)["mean_batch_size"] == 1 and predicted(slow)["mean_batch_size"] > 10
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_fleet_finishes_every_episode_no_sooner_than_each_stage_allows(seed):
+    rng = random.Random(seed)
+    setup = rng.choice([{}, {"world": "habitat"}, {"width": 512, "motion_threads": 2}, {"gpus": 1, "device": "cuda:0"}])
+    measured = costs(*(10 ** rng.uniform(-3, 0) for _ in range(5)), **setup)
+    courses = assumed_courses(rng.choices("abcdefg", k=rng.randint(1, 40)), rng.randint(1, 12), seed)
+    target = Target(latency=rng.choice([0, 0.1, 5]), rate_limit=rng.choice([None, 0.1, 7]), cores=rng.randint(1, 40))
+    scenario = target.scenario(measured, courses, rng.choice([None, 1, 3, 50]), seed)
+    result = predict(scenario)
+    playing_s, floors = result["wall_s"] - 11, result["floors_s"]
+    assert result == predict(scenario)
+    assert len(result["finished_at_s"]) == len(courses) and result["finished_at_s"][0] > 10
+    assert all(playing_s >= seconds - 1e-6 for stage, seconds in floors.items() if not stage.startswith("start-up"))
+    live_s = sum(result["step_s"].values()) * result["workload"]["steps"]
+    assert playing_s - 1e-6 <= live_s <= playing_s * scenario.sizes.concurrency + 1e-6
+
+
+def test_batch_costs_are_interpolated_and_never_improve_past_the_last():
+    measured = costs(lone=1, further=0.5)
+    assert [measured.batch(size)[0] for size in (1, 3, 8, 20, 64, 128)] == pytest.approx([1, 2, 4.5, 10.5, 32.5, 65])
+
+
+def test_assumed_episodes_are_as_long_as_the_papers():
+    courses = assumed_courses(["a"] * 1218, 100, 0)
+    assert fmean(course.steps for course in courses) == pytest.approx(78.5, abs=2)
+    assert sum(course.calls for course in courses) / sum(course.steps for course in courses) == pytest.approx(1.6, 0.01)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    costs(width=512, motion_threads=2).write(tmp_path / "costs.json")
+    return tmp_path / "costs.json"
+
+
+def test_the_output_is_labelled_and_states_what_it_assumes(saved, tmp_path):
+    text = bench("--costs", saved, "--max-steps", 2, "--cores", 8, "--plot", tmp_path / "plot.svg").stdout
+    assert text.startswith("Predicted: ") and "1,218 episodes" in text and "made up" in text
+    assert "assumes: motion scales perfectly from 2 threads to 8" in text
+    assert text.splitlines()[0] in (tmp_path / "plot.svg").read_text()
+    assert "assumes" not in bench("--costs", saved, "--episodes", "builtin:1").stdout
+
+
+def test_lengths_come_from_a_finished_run_only(saved, undisturbed, tmp_path):
+    run = shutil.copytree(undisturbed.output, tmp_path / "run")
+    work = json.loads(bench("--costs", saved, "--like", run, "--episodes", "builtin:6", "--json").stdout)["workload"]
+    assert [work["steps"], work["calls"]] == [3 * undisturbed.result.health[name] for name in ("steps", "calls")]
+    health = next(run.glob("*/rollout_00/health.json"))
+    for counts, cause in ({"steps": 1e12}, "does not hold"), ({}, "is unfinished"):
+        health.write_text(json.dumps({"counts": counts}))
+        with pytest.raises(InputError, match=cause):
+            bench("--costs", saved, "--like", run)
+
+
+@pytest.mark.parametrize(
+    ("flags", "change", "cause"),
+    [
+        ("--gpu-count 1", None, "no GPU is measured"),
+        ("--gpu-count 1", {}, "no GPU is measured"),
+        ("--gpu-count 0", {"setup": SETUP | {"gpus": 1}}, "the costs are for a GPU"),
+        ("--gpu-count 0 --motion-rate 9", None, "is for a GPU"),
+        ("--latency nan", None, "--latency: expected 0 to 3,600"),
+        ("--cores 0", None, "--cores"),
+        ("--concurrency 0", None, "--concurrency"),
+        ("--like . --max-steps 3", None, "leave one of the two out"),
+        ("--save-costs no/such/folder.json", None, "cannot be written"),
+        ("--precision bfloat16", {}, "--costs settles it"),
+        ("", {"version": 2}, "version: 2 is unknown"),
+        ("", {"step": cost(-1)}, "step.wall_s"),
+        ("", {"step": {"wall_s": 1e-7, "cpu_s": 1e5}}, "step"),
+        ("", {"motion": [{"size": 2, **cost(1)}] * 2}, "sizes must rise from 1"),
+        ("", {"hardware": {"cpu": "\x1b[2J"}}, "hardware.cpu"),
+        ("", {"setup": SETUP | {"world": "habitat"}}, "are for habitat"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, flags, change, cause):
+    monkeypatch.delattr(plan_measure, "measure_costs")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | (change or {})))
+    with pytest.raises(InputError, match=cause):
+        bench(*flags.split(), *([] if change is None else ["--costs", saved]))
+
+
+def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(plan_trial, "STEPS", 4)
+    monkeypatch.setattr(plan_stages, "_RUNG_S", 0)
+    monkeypatch.setattr(plan_measure, "try_world", lambda *args: "")  # it only warms a cache
+    flags = ["--episodes", "builtin:2", "--json"]
+    first = bench(*flags, "--save-costs", tmp_path / "costs.json")
+    assert first.exit_code == 0, first.stderr
+    assert first.stdout == bench(*flags, "--costs", tmp_path / "costs.json").stdout
+    measured = read_costs(tmp_path / "costs.json")
+    assert [rung.size for rung in measured.motion] == [1, 2, 4, 8]
+    assert min(measured.host_s, measured.driver_s, measured.start_up_s, measured.step.cpu_s) > 0
+
+
+def test_a_trial_run_that_fails_says_why(tmp_path):
+    with pytest.raises(FleetError, match="trial run failed: error: weight manifest"):
+        plan_trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1])
