@@ -16,6 +16,7 @@ from clawfleet.runs.config import RunConfig
 from clawfleet.runs.plan import Plan
 
 _MEASURED = ("weights", "precision", "device", "scene_dataset_config")
+_SWEEP = (0.5, 2, 4, 8, 16)
 
 
 def plan_run(
@@ -26,8 +27,9 @@ def plan_run(
     like: Path | None = None,
     costs: Path | None = None,
     save_costs: Path | None = None,
+    sweep: bool = False,
 ) -> dict[str, Any]:
-    """All input is checked before anything is measured."""
+    """All input is checked before anything is measured. `sweep` also predicts for other concurrencies."""
     plan = Plan(config)
     scenes = [episode.scene_id for episode in plan.episodes]
     if like and config.max_steps:
@@ -41,8 +43,12 @@ def plan_run(
     if save_costs:
         found.write(save_costs)
     scenario = target.scenario(found, courses, config.concurrency, config.seed)
+    result, live = predict(scenario), scenario.sizes.concurrency
+    others = {min(max(1, int(live * factor)), len(courses)) for factor in _SWEEP if sweep} - {live}
+    walls = {other: predict(target.scenario(found, courses, other, config.seed))["wall_s"] for other in others}
     return {
-        **predict(scenario),
+        **result,
+        "wall_s_by_concurrency": dict(sorted((walls | {live: result["wall_s"]}).items())),
         "target": asdict(target) | {"cores": scenario.cores, "gpu_count": target.gpus(found.setup.gpus)},
         "lengths_from": str(like) if like else None,
         "assumptions": list(target.assumptions(scenario)),
@@ -67,7 +73,6 @@ def predict(scenario: Scenario) -> dict[str, Any]:
         "step_s": {stage: sum(account.spent_s[stage] for account in accounts) / work["steps"] for stage in STAGES},
         "mean_batch_size": work["moves"] / max(1, fleet.motion.batches_solved),
         "throttled": sum(account.throttled for account in accounts),
-        "finished_at_s": sorted(round(costs.start_up_s + account.ended_s, 2) for account in accounts),
         "workload": {"episodes": len(accounts), **work},
         "fleet": asdict(scenario.sizes),
     }

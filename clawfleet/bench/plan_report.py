@@ -39,16 +39,20 @@ def describe(result: dict[str, Any]) -> str:
 
 def draw(result: dict[str, Any], path: Path) -> None:
     unit, size = _unit(result["wall_s"])
-    floors, ends = result["floors_s"], [seconds / size for seconds in result["finished_at_s"]]
-    with plot(path, _title(result), panels=2) as (stages, finished):
+    floors, walls = result["floors_s"], result["wall_s_by_concurrency"]
+    with plot(path, _title(result), panels=2) as (stages, sweep):
         colours = ["C1", *["C0"] * (len(floors) - 1)]
         stages.barh(list(floors), [seconds / size for seconds in floors.values()], color=colours)
         stages.axvline(result["wall_s"] / size, color="grey", linestyle=":", label="the whole run")
         stages.invert_yaxis()
         stages.set(xlabel=f"each stage alone, {unit}")
         stages.legend(frameon=False, loc="lower right", borderaxespad=1.5)
-        finished.step([0, *ends], range(len(ends) + 1), where="post")
-        finished.set(xlabel=f"time, {unit}", ylabel="episodes finished", xlim=(0, None), ylim=(0, None))
+        sweep.plot(list(walls), [seconds / size for seconds in walls.values()], "o-")
+        sweep.plot(result["fleet"]["concurrency"], result["wall_s"] / size, "o", label="this prediction")
+        sweep.set_xscale("log", base=2)
+        sweep.set_xticks(list(walls), map(str, walls))
+        sweep.set(xlabel="concurrency", ylabel=f"predicted wall time, {unit}", ylim=(0, None))
+        sweep.legend(frameon=False)
 
 
 def _title(result: dict[str, Any]) -> str:

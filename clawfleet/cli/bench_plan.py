@@ -46,7 +46,7 @@ def plan(
         output="", agent="random", episodes=episodes, seed=seed, **flags
     )  # an agent with no model to check
     try:
-        result = plan_run(config, target, say, like=like, costs=costs, save_costs=save_costs)
+        result = plan_run(config, target, say, like=like, costs=costs, save_costs=save_costs, sweep=bool(plot))
     except FleetError as error:
         say(f"error: {error}")
         raise Exit(1) from None

@@ -10,6 +10,7 @@ from clawfleet.bench import plan_measure, plan_stages, plan_trial
 from clawfleet.bench.plan import predict
 from clawfleet.bench.plan_clock import Clock, Worker
 from clawfleet.bench.plan_costs import Costs, read_costs
+from clawfleet.bench.plan_fleet import VirtualFleet
 from clawfleet.bench.plan_target import Target
 from clawfleet.bench.plan_workload import Course, assumed_courses
 from clawfleet.cli import main
@@ -106,8 +107,8 @@ def test_any_fleet_finishes_every_episode_no_sooner_than_each_stage_allows(seed)
     scenario = target.scenario(measured, courses, rng.choice([None, 1, 3, 50]), seed)
     result = predict(scenario)
     playing_s, floors = result["wall_s"] - 11, result["floors_s"]
-    assert result == predict(scenario)
-    assert len(result["finished_at_s"]) == len(courses) and result["finished_at_s"][0] > 10
+    fleet = VirtualFleet(scenario)
+    assert fleet.run() == pytest.approx(playing_s) and all(account.ended_s > 0 for account in fleet.accounts)
     assert all(playing_s >= seconds - 1e-6 for stage, seconds in floors.items() if not stage.startswith("start-up"))
     live_s = sum(result["step_s"].values()) * result["workload"]["steps"]
     assert playing_s - 1e-6 <= live_s <= playing_s * scenario.sizes.concurrency + 1e-6
@@ -131,10 +132,13 @@ def saved(tmp_path):
 
 
 def test_the_output_is_labelled_and_states_what_it_assumes(saved, tmp_path):
-    text = bench("--costs", saved, "--max-steps", 2, "--cores", 8, "--plot", tmp_path / "plot.svg").stdout
+    text = bench("--costs", saved, "--max-steps", 2, "--cores", 8).stdout
     assert text.startswith("Predicted: ") and "1,218 episodes" in text and "made up" in text
     assert "assumes: motion scales perfectly from 2 threads to 8" in text
-    assert text.splitlines()[0] in (tmp_path / "plot.svg").read_text()
+    flags = ["--episodes", "builtin:6", "--concurrency", 2, "--json", "--plot", tmp_path / "plot.svg"]
+    walls = json.loads(bench("--costs", saved, *flags).stdout)["wall_s_by_concurrency"]
+    assert list(walls) == ["1", "2", "4", "6"] and walls["1"] > walls["2"] > walls["6"]
+    assert "Predicted: " in (tmp_path / "plot.svg").read_text()
     assert "assumes" not in bench("--costs", saved, "--episodes", "builtin:1").stdout
 
 
