@@ -9,6 +9,12 @@ from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, ToDr
 from clawfleet.actors.plumbing import Outbox, result
 from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import Desk
+from clawfleet.engine.timing import Span, listening
+
+# A Ray call costs milliseconds of CPU, so a busy host's messages are left to gather.
+_PACE_S_PER_EPISODE = 0.0005
+_MAX_PACE_S = 0.03
+_GRACE_S = 0.005  # for an answer to come, and spare an empty call
 
 
 class HostLink:
@@ -18,6 +24,7 @@ class HostLink:
         self._host = host
         self._desk = desk
         self._outbox: Outbox[ToHost] = Outbox()
+        self._calls: asyncio.Queue[Awaitable[Any]] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lost: Failure | None = None
         self._spawn(self._watch(self._send()))
@@ -40,16 +47,22 @@ class HostLink:
 
     async def _send(self) -> None:
         while True:
-            await result(self._host.push.remote(await self._outbox.drain()), "episode host")
+            self._calls.put_nowait(self._host.exchange.remote(await self._outbox.drain()))
+            await asyncio.sleep(min(_PACE_S_PER_EPISODE * (len(self.jobs) - 1), _MAX_PACE_S))
 
     async def _receive(self) -> None:
         while True:
-            messages, self.waiting = await result(self._host.pull.remote(), "episode host")
+            grace = asyncio.get_running_loop().call_later(_GRACE_S, self._outbox.wake)
+            call = await self._calls.get()
+            grace.cancel()
+            messages, self.waiting = await result(call, "episode host")
             for message in messages:
                 self._handle(message)
 
     def _handle(self, message: ToDriver) -> None:
-        if isinstance(message, Settle):
+        if isinstance(message, Span):
+            self._desk.note(message)
+        elif isinstance(message, Settle):
             self._desk.settle(message.run_id, message.outcome)
         elif isinstance(message, Ended):
             self._end(message.job_id, message.failure)
@@ -59,13 +72,14 @@ class HostLink:
             stored = self._desk.store(message.job_id, message.record, message.ends_step)
             self._spawn(self._answer(message.ticket, stored))
 
-    async def _answer(self, ticket: int, service: Awaitable[None]) -> None:
+    async def _answer(self, ticket: int, work: Awaitable[None]) -> None:
         try:
-            await service
+            with listening() as services:
+                await work
         except Exception as error:  # raised again in the episode that asked
             self._outbox.put(Answer(ticket, error))
         else:
-            self._outbox.put(Answer(ticket, None))
+            self._outbox.put(Answer(ticket, None, *services))
 
     async def _watch(self, traffic: Awaitable[None]) -> None:
         try:

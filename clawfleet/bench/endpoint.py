@@ -7,9 +7,10 @@ from typing import Any
 
 import uvloop
 
+from clawfleet.bench.demo import simulated_model
 from clawfleet.bench.endpoint_figures import failed_share, figures, knee
 from clawfleet.bench.endpoint_load import Level, Load
-from clawfleet.bench.mock import MockSettings, simulated_model
+from clawfleet.bench.mock import MockSettings
 from clawfleet.bench.report import hardware, versions
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.vlm.chat import encode_request

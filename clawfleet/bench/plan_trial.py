@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from clawfleet.bench.mock import MockSettings, simulated_model
+from clawfleet.bench.demo import simulated_model
+from clawfleet.bench.mock import MockSettings
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.records import Log
 from clawfleet.engine.store import journal

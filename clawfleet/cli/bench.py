@@ -2,12 +2,12 @@
 
 import typer
 
-from clawfleet.cli.bench_endpoint import endpoint
-from clawfleet.cli.bench_plan import plan
+from clawfleet.cli import bench_endpoint, bench_engine, bench_plan
 
 app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
-app.command()(endpoint)
-app.command()(plan)
+app.command()(bench_engine.engine)
+app.command()(bench_endpoint.endpoint)
+app.command()(bench_plan.plan)
 
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.
