@@ -15,7 +15,7 @@ from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.plan import Plan
 
-_MEASURED = ("weights", "precision", "device", "scene_dataset_config")
+_MEASURED = ("weights", "precision", "solver_steps", "device", "scene_dataset_config")
 _SWEEP = (0.5, 2, 4, 8, 16)
 
 

@@ -40,6 +40,7 @@ class Setup(Form):
     weights: Text
     width: Count
     precision: Text
+    solver_steps: Count
     device: Text
     motion_threads: Count
     world: Literal["bullet", "habitat"]

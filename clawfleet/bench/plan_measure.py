@@ -28,7 +28,13 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
     say(f"timing {plan.weights.name} on {plan.device}; other work on this machine would spoil the figures")
     threads = sizes.motion_threads
     generator = Generator(
-        MotionSetup(manifest=plan.weights, precision=config.precision, device=plan.device, threads=threads)
+        MotionSetup(
+            manifest=plan.weights,
+            precision=config.precision,
+            device=plan.device,
+            threads=threads,
+            solver_steps=config.solver_steps,
+        )
     )
     state, pose = generator.begin(episodes[0])
     motion = time_motion(generator, state, sizes.max_batch, config.seed)
@@ -59,6 +65,7 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
             weights=plan.weights.name[:200],
             width=width,
             precision=config.precision,
+            solver_steps=config.solver_steps or plan.weights.architecture.nfe_steps,
             device=plan.device,
             motion_threads=threads,
             world="habitat" if plan.habitat else "bullet",

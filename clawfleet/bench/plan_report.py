@@ -28,7 +28,7 @@ def describe(result: dict[str, Any]) -> str:
         "",
         table([("stage", "alone would take"), *floors]),
         "",
-        f"Measured: {setup['weights']} in {setup['precision']} on {setup['device']}; "
+        f"Measured: {setup['weights']}, {setup['precision']}, {setup['solver_steps']} steps, on {setup['device']}; "
         f"{setup['world']} with {setup['renderer']}",
         heading(result),
         "",

@@ -16,7 +16,8 @@ from clawfleet.engine.records import Log
 from clawfleet.engine.simulator import Simulator
 
 _REPEATS = 7
-_RUNG_S = 1.5  # a batch size is repeated for about this long, and one that takes longer is the last
+_RUNG_S = 1.5  # a batch size is repeated for about this long
+_LAST_S = 4.0  # from 8 up, a batch that takes longer is the last size
 
 
 def time_motion(generator: Generator, state: MotionState, max_batch: int, seed: int) -> list[BatchCost]:
@@ -31,12 +32,14 @@ def time_motion(generator: Generator, state: MotionState, max_batch: int, seed: 
     solve(list({action.skill: action for action in mix}.values()))  # reads every skill's weights once
     rungs: list[BatchCost] = []
     for size in (2**power for power in range(max_batch.bit_length())):
-        costs = [solve(rng.choices(mix, k=size)) for _ in range(2)][1:]  # the first of a size may compile
+        if not rungs or rungs[-1].wall_s < _RUNG_S:  # the first of a size may compile, which a long solve hides
+            solve(rng.choices(mix, k=size))
+        costs = [solve(rng.choices(mix, k=size))]
         while len(costs) < _REPEATS and sum(cost.wall_s for cost in costs) < _RUNG_S:
             costs.append(solve(rng.choices(mix, k=size)))
         wall_s, cpu_s = median(cost.wall_s for cost in costs), median(cost.cpu_s for cost in costs)
         rungs.append(BatchCost(size=size, wall_s=wall_s, cpu_s=cpu_s))
-        if size >= 8 and wall_s > _RUNG_S:
+        if size >= 8 and wall_s > _LAST_S:
             break
     return rungs
 

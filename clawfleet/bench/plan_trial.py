@@ -23,7 +23,7 @@ from clawfleet.runs.trial import last_words
 
 STEPS = 10
 _POLL_S = 0.1
-_PASSED_ON = ("release", "scene_dataset_config", "weights", "precision", "device", "seed")
+_PASSED_ON = ("release", "scene_dataset_config", "weights", "precision", "solver_steps", "device", "seed")
 # Ray names a worker after its actor's class. The hosts answer for Ray's own processes.
 _ROLES = {"ray::Simulator": "simulators", "ray::Motion": "motion"}
 

@@ -12,7 +12,10 @@ from clawfleet.cli.output import AsJson
 from clawfleet.runs.config import RunConfig
 
 
-@config_flags("concurrency", "max_steps", "weights", "precision", "device", "release", "scene_dataset_config")
+@config_flags(
+    *("concurrency", "max_steps"),
+    *("weights", "precision", "solver_steps", "device", "release", "scene_dataset_config"),
+)
 def plan(
     episodes: Annotated[
         str, Option(metavar="SET", help="As for `run`; fullval is the paper's split.")

@@ -20,7 +20,7 @@ from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
 SETUP = {"weights": "w", "width": 64, "precision": "float32", "device": "cpu", "motion_threads": 1}
-SETUP |= {"world": "bullet", "renderer": "r", "cores": 2, "gpus": 0}
+SETUP |= {"world": "bullet", "renderer": "r", "cores": 2, "gpus": 0, "solver_steps": 30}
 
 
 def cost(seconds, threads=1):
@@ -183,7 +183,7 @@ def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, fl
 
 def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
     monkeypatch.setattr(plan_trial, "STEPS", 4)
-    monkeypatch.setattr(plan_stages, "_RUNG_S", 0)
+    monkeypatch.setattr(plan_stages, "_LAST_S", 0)
     monkeypatch.setattr(plan_measure, "try_world", lambda *args: "")  # it only warms a cache
     flags = ["--episodes", "builtin:2", "--json"]
     first = bench(*flags, "--save-costs", tmp_path / "costs.json")
