@@ -6,7 +6,7 @@ from statistics import fmean
 
 from clawfleet.bench.plan_costs import Cost, Costs, Setup
 from clawfleet.bench.plan_stages import time_motion, time_worlds
-from clawfleet.bench.plan_trial import STEPS, trial_run
+from clawfleet.bench.plan_trial import trial_run
 from clawfleet.bench.report import hardware, versions
 from clawfleet.engine.generator import Generator
 from clawfleet.engine.ports import FleetError, MotionSetup
@@ -19,6 +19,8 @@ from clawfleet.schedulers.sizing import size_fleet
 
 _EPISODES = 12
 _FROM_A_SCENE = 2
+_STEPS = (3, 10)  # the fewest and the most
+_TRIAL_MOTION_S = 30.0
 
 
 def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
@@ -40,9 +42,12 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
     motion = time_motion(generator, state, sizes.max_batch, config.seed)
     del generator  # the trial run loads its own
 
-    say(f"a trial run of {len(episodes)} episodes, {STEPS} steps each, against the simulated provider")
+    # Slow motion shortens the trial, whose figures then hardly matter beside it.
+    affordable = int(_TRIAL_MOTION_S / len(episodes) * motion[-1].size / motion[-1].wall_s)
+    steps = min(max(affordable, _STEPS[0]), _STEPS[1])
+    say(f"a trial run of {len(episodes)} episodes, {steps} steps each, against the simulated provider")
     try_world(plan.habitat_on(0), episodes[0], pose)  # fills the compiler's cache, which only a first run ever pays for
-    trial = trial_run(config, episodes)
+    trial = trial_run(config, episodes, steps)
     moves = sum(len(log.moves) for log in trial.logs)
     if not moves or not trial.cpu_s["simulators"]:
         raise FleetError("the trial run was too short to time; choose more episodes or another --seed")

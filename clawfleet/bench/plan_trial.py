@@ -21,7 +21,6 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.trial import last_words
 
-STEPS = 10
 _POLL_S = 0.1
 _PASSED_ON = ("release", "scene_dataset_config", "weights", "precision", "solver_steps", "device", "seed")
 # Ray names a worker after its actor's class. The hosts answer for Ray's own processes.
@@ -36,12 +35,12 @@ class TrialRun:
     cpu_s: dict[str, float]  # between the two: of the driver, hosts, simulators and motion
 
 
-def trial_run(config: RunConfig, episodes: list[Episode]) -> TrialRun:
+def trial_run(config: RunConfig, episodes: list[Episode], steps: int) -> TrialRun:
     """Against a simulated provider that answers at once. That runs in this process, so its CPU time is left out."""
     with simulated_model(MockSettings(seed=config.seed)) as model, TemporaryDirectory(prefix="clawfleet-plan-") as name:
         listed, output, errors = Path(name, "episodes.json"), Path(name, "run"), Path(name, "stderr")
         listed.write_text(json.dumps({"episodes": [asdict(episode) for episode in episodes]}))
-        flags = {"episodes": listed, "model_config": model, "output": output, "max_steps": STEPS}
+        flags = {"episodes": listed, "model_config": model, "output": output, "max_steps": steps}
         flags |= {field: value for field in _PASSED_ON if (value := getattr(config, field)) is not None}
         command = [
             sys.executable,

@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, fl
 
 
 def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan_trial, "STEPS", 4)
+    monkeypatch.setattr(plan_measure, "_STEPS", (4, 4))
     monkeypatch.setattr(plan_stages, "_LAST_S", 0)
     monkeypatch.setattr(plan_measure, "try_world", lambda *args: "")  # it only warms a cache
     flags = ["--episodes", "builtin:2", "--json"]
@@ -196,4 +196,4 @@ def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatc
 
 def test_a_trial_run_that_fails_says_why(tmp_path):
     with pytest.raises(FleetError, match="trial run failed: error: weight manifest"):
-        plan_trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1])
+        plan_trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)
