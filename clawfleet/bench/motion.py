@@ -1,158 +1,69 @@
-"""Chunks a second of the batched solver against the plain one, on the same cores. Needs only torch and numpy."""
+"""Chunks a second of the batched solver against the plain one, or with --fidelity the error of each cheaper option."""
 
 import argparse
 import json
 import os
-import platform
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
-from clawfleet import __version__
-from clawfleet.bench.motion_workload import mixed_calls, save_random_weights
-from clawfleet.engine.motion.batched import PRECISIONS, BatchedSolver
-from clawfleet.engine.motion.calls import MotionCall
-from clawfleet.engine.motion.kernels import has_bfloat16
-from clawfleet.engine.motion.manifest import Architecture, load_manifest
-from clawfleet.engine.motion.plain import PlainSolver
-from clawfleet.engine.motion.weights import Weights, load_weights
+from clawfleet.bench import motion_report, report
+from clawfleet.bench.motion_speed import measure_speed, progress
+from clawfleet.bench.motion_workload import save_random_weights
+from clawfleet.engine.motion.manifest import BUNDLED, MAX_STEPS, Architecture, load_manifest
+from clawfleet.engine.motion.modes import using_threads
+from clawfleet.engine.motion.solver import find_device
+from clawfleet.engine.motion.weights import load_weights
 from clawfleet.errors import InputError
-
-PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
-LEAST_SECONDS = 1.0  # a quicker solve is repeated
 
 
 def main(argv: list[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
-    threads = torch.get_num_threads()
+    options = _parse(argv)
     try:
         if options.save_weights:
             manifest = str(save_random_weights(options.save_weights, Architecture(), options.seed))
             print(json.dumps({"manifest": manifest}) if options.json else manifest)
             return 0
-        torch.set_num_threads(options.threads or threads)
-        with TemporaryDirectory(prefix="clawfleet-bench-") as folder:
-            if not options.weights:
-                _progress("writing random weights of paper size (1.4 GB, temporary)")
-            path = options.weights or save_random_weights(Path(folder), Architecture(), options.seed)
-            result = measure(load_weights(load_manifest(path)), options.batch, options.seed)
-    except (InputError, OSError) as error:
+        find_device(options.device)
+        report.check_plot(options.plot)
+        with using_threads(options.threads or torch.get_num_threads()):
+            result = _fidelity(options) if options.fidelity else _speed(options)
+        describe = motion_report.describe_fidelity if options.fidelity else motion_report.describe_speed
+        print(json.dumps(result, indent=2) if options.json else describe(result))
+        if options.plot:
+            (motion_report.plot_fidelity if options.fidelity else motion_report.plot_speed)(result, options.plot)
+    except (InputError, OSError, torch.cuda.OutOfMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    finally:
-        torch.set_num_threads(threads)
-    print(json.dumps(result, indent=2) if options.json else describe(result))
     return 0
 
 
-def measure(weights: Weights, batch: int, seed: int) -> dict[str, Any]:
-    """Times whole solves by the wall clock, each solver after a warm-up and alone in memory."""
-    calls = mixed_calls(batch, seed)
-    expected, plain = _time_plain(weights, calls[:PLAIN_CALLS])
-    solvers, errors = {"plain": plain}, {}
-    for precision in PRECISIONS:
-        found, solvers[precision] = _time_batched(weights, precision, calls)
-        errors[precision] = float(np.abs(found[: len(expected)] - expected).max())
-    return {
-        "speedup": {name: solvers[name]["chunks_per_s"] / plain["chunks_per_s"] for name in PRECISIONS},
-        "solvers": solvers,
-        "max_error": errors,
-        "workload": {
-            "weights": weights.manifest.name,
-            "architecture": asdict(weights.manifest.architecture),
-            "batch": batch,
-            "skills": dict(Counter(call.skill for call in calls).most_common()),
-            "seed": seed,
-        },
-        "hardware": {
-            "cpu": _cpu_name(),
-            "instructions": torch.backends.cpu.get_cpu_capability(),
-            "bfloat16_instructions": has_bfloat16(),
-            "threads": torch.get_num_threads(),
-        },
-        "versions": {
-            "clawfleet": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-        },
-    }
+def _speed(options: argparse.Namespace) -> dict[str, Any]:
+    with TemporaryDirectory(prefix="clawfleet-bench-") as folder:
+        if not options.weights:
+            progress("writing random weights of paper size (1.4 GB, temporary)")
+        path = options.weights or save_random_weights(Path(folder), Architecture(), options.seed)
+        batches = options.batch or [64 if options.device == "cpu" else 256]
+        return measure_speed(load_weights(load_manifest(path)), batches, options.device, options.repeats, options.seed)
 
 
-def describe(result: dict[str, Any]) -> str:
-    work, hardware = result["workload"], result["hardware"]
-    shape = work["architecture"]
-    lines = [
-        f"{hardware['cpu']}, {hardware['instructions']}, threads: {hardware['threads']}",
-        ", ".join(f"{name} {version}" for name, version in result["versions"].items()),
-        f"{work['weights']}: width {shape['hidden_dim']}, {shape['num_layers']} layers, {shape['nfe_steps']} steps",
-        f"batch of {work['batch']}: " + ", ".join(f"{count} {skill}" for skill, count in work["skills"].items()),
-        "",
-        f"{'solver':<18}{'chunks/s':>10}{'CPU s/chunk':>13}{'speed-up':>10}{'max error':>11}",
-    ]
-    for name, timing in result["solvers"].items():
-        figures = f"{timing['chunks_per_s']:>10.3f}{timing['cpu_s_per_chunk']:>13.4f}"
-        if name == "plain":
-            lines.append(f"{'plain float32':<18}{figures}")
-        else:
-            lines.append(
-                f"batched {name:<10}{figures}{result['speedup'][name]:>9.2f}x{result['max_error'][name]:>11.1e}"
-            )
-    if not hardware["bfloat16_instructions"]:
-        lines += ["", "This CPU has no x86 bfloat16 instructions: bfloat16 ran on float32 kernels and gains nothing."]
-    return "\n".join(lines)
+def _fidelity(options: argparse.Namespace) -> dict[str, Any]:
+    if not find_spec("scipy"):
+        raise InputError("--fidelity: needs SciPy; install it, or all of clawfleet")
+    from clawfleet.bench.motion_fidelity import measure_fidelity
 
-
-def _time_plain(weights: Weights, calls: list[MotionCall]) -> tuple[np.ndarray, dict[str, float]]:
-    """The better of one thread and all. On shared cores its threads mostly wait for each other, which would flatter."""
-    solver, trials = PlainSolver(weights), []
-    for threads in sorted({1, torch.get_num_threads()}):  # ends on the count that it found
-        _progress(f"plain solver, threads: {threads}: {len(calls)} chunks, one at a time")
-        torch.set_num_threads(threads)
-        for call in calls:
-            solver.velocity(call, 0.0)
-        futures, timing = _timed(lambda: np.stack([solver.solve(call) for call in calls]))
-        trials.append((futures, timing | {"threads": threads}))
-    return max(trials, key=lambda trial: trial[1]["chunks_per_s"])
-
-
-def _time_batched(weights: Weights, precision: str, calls: list[MotionCall]) -> tuple[np.ndarray, dict[str, float]]:
-    _progress(f"batched solver, {precision}: {len(calls)} chunks at once")
-    solver = BatchedSolver(weights, precision)
-    for _ in range(2):  # the first pass compiles oneDNN's kernels, the second settles the allocator
-        solver.velocity(calls, 0.0)
-    return _timed(lambda: solver.solve(calls))
-
-
-def _timed(solve: Callable[[], np.ndarray]) -> tuple[np.ndarray, dict[str, float]]:
-    start, cpu_start, chunks = time.perf_counter(), time.process_time(), 0
-    while not chunks or time.perf_counter() - start < LEAST_SECONDS:
-        futures = solve()
-        chunks += len(futures)
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-    return futures, {"chunks": chunks, "chunks_per_s": chunks / seconds, "cpu_s_per_chunk": cpu_seconds / chunks}
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    weights = load_weights(load_manifest(options.weights or BUNDLED, seed=options.seed_pose))
+    chains, chunks = options.chains or 8, options.chunks or 5
+    return measure_fidelity(
+        weights, chains=chains, chunks=chunks, steps=options.solver_steps, device=options.device, seed=options.seed
+    )
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
@@ -164,16 +75,48 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="clawfleet bench motion", description=__doc__)
-    parser.add_argument("--batch", type=_whole(1, 1024), default=64, help="calls solved together (default: 64)")
-    parser.add_argument("--threads", type=_whole(1, os.cpu_count() or 1), help="for every solver (default: torch's)")
-    parser.add_argument("--seed", type=_whole(0, 2**32 - 1), default=0, help="of weights and calls (default: 0)")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--weights", type=Path, metavar="MANIFEST", help="time these instead of the random weights")
-    source.add_argument("--save-weights", type=Path, metavar="DIR", help="only write the random weights, 1.4 GB")
-    return parser
+def _several(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
+    return lambda text: [parse(part.strip()) for part in text.split(",")]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="clawfleet bench motion", description=__doc__)
+    add = parser.add_argument
+    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add("--threads", type=_whole(1, os.cpu_count() or 1), help="for every solver (default: torch's)")
+    add("--seed", type=_whole(0, 2**32 - 1), default=0, help="of weights and calls (default: 0)")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--weights", type=Path, metavar="MANIFEST", help="default: random, of paper size; for --fidelity, the bundled")
+    add("--save-weights", type=Path, metavar="DIR", help="only write the random weights, 1.4 GB")
+    add = parser.add_argument_group("speed").add_argument
+    speed = [
+        add("--batch", type=_several(_whole(1, 1024)), metavar="N,...", help="besides 1 (default: 64; CUDA: 256)"),
+        add("--repeats", type=_whole(1, 100), help="default: 3, or 2 of a solve that takes over 10 s"),
+    ]
+    add = parser.add_argument_group("fidelity").add_argument
+    add("--fidelity", action="store_true", help="joint and root error of bfloat16 and of fewer solver steps")
+    fidelity = [
+        add("--solver-steps", type=_several(_whole(1, MAX_STEPS)), metavar="N,...", help="default: 1/2, 1/4 and 1/8"),
+        add("--chains", type=_whole(1, 256), help="solved together (default: 8)"),
+        add("--chunks", type=_whole(1, 100), help="in each chain (default: 5)"),
+        add(
+            "--seed-pose", type=Path, metavar="FILE", help="the history that chains start from (default: the weights')"
+        ),
+    ]
+    options = parser.parse_args(argv)
+    for action in speed if options.fidelity else fidelity:
+        if getattr(options, action.dest):
+            parser.error(f"{action.option_strings[0]}: {'not with' if options.fidelity else 'needs'} --fidelity")
+    if options.save_weights and (options.fidelity or options.plot):
+        parser.error("--save-weights: measures nothing, so it takes neither --fidelity nor --plot")
+    return options
 
 
 if __name__ == "__main__":

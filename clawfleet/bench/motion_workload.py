@@ -8,10 +8,12 @@ from torch import nn
 
 from clawfleet.engine.motion.calls import MotionCall, draw_noise
 from clawfleet.engine.motion.conditions import PAPER_SKILLS, Condition
-from clawfleet.engine.motion.manifest import COLUMNS, HISTORY, Architecture
+from clawfleet.engine.motion.manifest import COLUMNS, HISTORY, Architecture, Manifest
 from clawfleet.engine.motion.network import Control, MotionDiT
 from clawfleet.engine.motion.weights import save_weights
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
+
+Script = list[tuple[str, Condition]]  # the skill calls of one chain
 
 # skill: (calls in 64, a typical condition). An estimate for a navigating agent. Every skill is present, which is the
 # costly case: each brings its own control branch through memory, however few its calls.
@@ -54,6 +56,16 @@ def mixed_calls(count: int, seed: int = 0) -> list[MotionCall]:
         history = (_rest_history() + random.normal(0, 0.05, (HISTORY, COLUMNS))).astype(np.float32)
         calls.append(MotionCall(skill, MIX[skill][1], history, draw_noise(seed, "benchmark", int(index))))
     return calls
+
+
+def chain_scripts(manifest: Manifest, chains: int, chunks: int, seed: int = 0) -> list[Script]:
+    """Chains start with the manifest's skills in turn, and go on at random in the proportions of MIX."""
+    by_network = {network: MIX[name] for name, (network, _) in PAPER_SKILLS.items()}
+    actions = [(name, by_network[skill.network][1]) for name, skill in manifest.skills.items()]
+    shares = np.array([by_network[skill.network][0] for skill in manifest.skills.values()])
+    drawn = np.random.default_rng(seed).choice(len(actions), (chains, chunks), p=shares / shares.sum())
+    drawn[:, 0] = np.arange(chains) % len(actions)
+    return [[actions[index] for index in chain] for chain in drawn]
 
 
 def _rest_history() -> np.ndarray:

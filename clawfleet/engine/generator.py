@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from clawfleet.engine.motion import frames
-from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.weights import load_weights
+from clawfleet.engine.motion.selfcheck import start_solver
+from clawfleet.engine.motion.weights import open_weights
 from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
 
@@ -18,9 +18,12 @@ class Generator:
 
     def __init__(self, setup: MotionSetup) -> None:
         torch.set_num_threads(setup.threads)
-        weights = load_weights(setup.manifest)
+        weights = open_weights(setup.manifest).with_steps(setup.solver_steps)
         self._seed = weights.seed
-        self._solver = BatchedSolver(weights, precision=setup.precision, device=setup.device)
+        checked = start_solver(weights, setup.precision, setup.device)
+        self._solver = checked.solver
+        self.checks = checked.checks  # what the start-up check found, for run.json
+        self.warnings = checked.warnings
 
     def begin(self, episode: Episode) -> tuple[frames.MotionState, np.ndarray]:
         return frames.start(self._seed, episode.init_offset, episode.init_yaw)

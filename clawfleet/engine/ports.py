@@ -29,6 +29,7 @@ class MotionSetup:
     precision: str
     device: str
     threads: int
+    solver_steps: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clawfleet.bench import motion
+from clawfleet.bench import motion, motion_speed
 from clawfleet.bench.motion_workload import MIX, mixed_calls, save_random_weights
+from clawfleet.engine.motion import selfcheck
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
 from clawfleet.engine.motion.weights import load_weights
 from tests.data import ROOT
@@ -31,7 +32,7 @@ runpy.run_module("clawfleet.bench.motion", run_name="__main__")
 def tiny(monkeypatch):
     """Shrinks the default weights, and the least time that a solver is given."""
     monkeypatch.setattr(motion, "Architecture", lambda: TINY)
-    monkeypatch.setattr(motion, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(motion_speed, "LEAST_SECONDS", 0)
 
 
 def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
@@ -48,11 +49,28 @@ def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
 
 @pytest.mark.parametrize("instructions", [False, True])
 def test_the_table_says_when_the_cpu_lacks_bfloat16(tiny, capsys, monkeypatch, instructions):
-    monkeypatch.setattr(motion, "has_bfloat16", lambda: instructions)
+    monkeypatch.setattr(motion_speed, "has_bfloat16", lambda: instructions)
     assert motion.main(["--batch", "2"]) == 0
     table = capsys.readouterr().out
     assert "batched float32" in table and "batched bfloat16" in table
     assert ("no x86 bfloat16 instructions" in table) != instructions
+
+
+def test_each_batch_size_is_repeated_and_drawn(tiny, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert motion.main(["--batch", "9,4", "--repeats", "4", "--json", "--plot", str(tmp_path / "rates.svg")]) == 0
+    fast = json.loads(capsys.readouterr().out)["solvers"]["float32"]
+    assert [(timing["batch"], timing["repeats"]) for timing in fast["batches"]] == [(1, 4), (4, 4), (9, 4)]
+    assert fast["batch"] == 9 and fast["spread"]["min"] < fast["chunks_per_s"] < fast["spread"]["max"]
+    assert fast["lone_call_ms"] == pytest.approx(1000 / fast["batches"][0]["chunks_per_s"])
+    assert "batched bfloat16" in (tmp_path / "rates.svg").read_text()
+
+
+def test_the_table_gives_the_tiled_solvers_padding(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(motion_speed, "start_solver", selfcheck.start_tiled)
+    monkeypatch.setattr(selfcheck, "LADDER", (8, 32))
+    assert motion.main(["--batch", "2", "--repeats", "1"]) == 0
+    assert "tiles of [8, 32] with graphs; 88% of rows are padding" in capsys.readouterr().out
 
 
 def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, capsys):
@@ -68,12 +86,21 @@ def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, ca
 
 def test_bad_input_exits_with_2(tiny, tmp_path, capsys):
     (tmp_path / "file").touch()
-    for options in ["--weights", str(tmp_path / "absent.json")], ["--save-weights", str(tmp_path / "file")]:
+    for options in (
+        ["--weights", str(tmp_path / "absent.json")],
+        ["--save-weights", str(tmp_path / "file")],
+        ["--device", "cuda:99"],
+        ["--plot", str(tmp_path / "absent" / "rates.png")],
+        ["--seed-pose", str(tmp_path / "file"), "--fidelity"],
+    ):
         assert motion.main(options) == 2
         (line,) = capsys.readouterr().err.splitlines()
         assert options[1] in line
-    with pytest.raises(SystemExit, match="2"):
-        motion.main(["--batch", "0"])
+    for words in "--batch 0", "--batch 8,", "--chunks 3", "--repeats 2 --fidelity", "--save-weights x --fidelity":
+        with pytest.raises(SystemExit, match="2"):
+            motion.main(words.split())
+        (line,) = capsys.readouterr().err.splitlines()
+        assert words.split()[0] in line
 
 
 def test_a_batch_of_64_has_the_stated_mix_and_no_two_calls_alike():

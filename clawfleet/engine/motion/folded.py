@@ -1,6 +1,7 @@
 """The network folded for inference: packed matrices, and a table in place of all that depends on τ alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import cast
 
@@ -12,31 +13,34 @@ from clawfleet.engine.motion.kernels import Backend, Linear, attend
 from clawfleet.engine.motion.manifest import FUTURE, HISTORY
 from clawfleet.engine.motion.network import NORM_EPS, Block, Control, MotionDiT
 
+# A row of the tables. As a tensor of shape (1,) on the device it is data, so one CUDA graph serves every pass.
+Time = int | Tensor
+
 
 class Clock:
     """The times at which a solver asks the network, and their embeddings."""
 
     def __init__(self, base: MotionDiT, times: Sequence[float]) -> None:
-        self._times = times
+        self.rows = {tau: row for row, tau in enumerate(times)}
         self._embeddings = base.t_embedder(torch.tensor(times))
 
-    def table(self, modulation: nn.Module, backend: Backend) -> dict[float, tuple[Tensor, ...]]:
-        """An adaLN layer's output at each time: (shift, 1 + scale[, gate]) for each of its norms."""
-        rows = modulation(self._embeddings).unflatten(1, (-1, self._embeddings.shape[1]))
+    def table(self, layers: Iterable[nn.Module], backend: Backend) -> Tensor:
+        """(times, vectors, width): the layers' adaLN outputs, as shift, 1 + scale[, gate] for each of their norms."""
+        outputs = [layer.get_submodule("adaLN_modulation")(self._embeddings) for layer in layers]
+        rows = torch.cat(outputs, 1).unflatten(1, (-1, self._embeddings.shape[1]))
         rows[:, 1::3] += 1
-        return {tau: row.unbind() for tau, row in zip(self._times, backend.put(rows), strict=True)}
+        return backend.put(rows)
 
 
 class FoldedBlock:
-    def __init__(self, block: Block, clock: Clock, backend: Backend, *, last: bool) -> None:
+    def __init__(self, block: Block, backend: Backend, *, last: bool) -> None:
         self._heads = block.attn.heads
         self._first = HISTORY if last else 0  # nothing reads the last layer's history tokens
-        self._table = clock.table(block.adaLN_modulation, backend)
         self._qkv, self._proj = _fold(block.attn.qkv, backend), _fold(block.attn.proj, backend)
         self._up, self._down = _fold(block.mlp[0], backend, gelu=True), _fold(block.mlp[2], backend)
 
-    def __call__(self, x: Tensor, tau: float) -> Tensor:
-        shift1, scale1, gate1, shift2, scale2, gate2 = self._table[tau]
+    def __call__(self, x: Tensor, modulation: Sequence[Tensor]) -> Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation
         y = self._proj(attend(self._qkv(_modulate(x, shift1, scale1)), self._heads, self._first))
         torch.addcmul(x[:, self._first :] if self._first else x, gate1, y, out=y)
         return y.addcmul_(gate2, self._down(self._up(_modulate(y, shift2, scale2))))
@@ -46,10 +50,14 @@ class Branch:
     """One skill's control branch."""
 
     def __init__(self, control: Control, clock: Clock, backend: Backend) -> None:
-        self.blocks = _fold_blocks(control.ctrl_blocks, clock, backend)
-        self.outputs = [_fold(layer, backend) for layer in control.zero_linears]
+        self._blocks = _fold_blocks(control.ctrl_blocks, backend)
+        self.table = clock.table(control.ctrl_blocks, backend)
+        self._outputs = [_fold(layer, backend) for layer in control.zero_linears]
         del control.ctrl_blocks, control.zero_linears  # leaves the encoder
-        self._control = control
+        self._control = deepcopy(control)
+
+    def __call__(self, layer: int, x: Tensor, modulation: Sequence[Tensor]) -> Tensor:
+        return self._outputs[layer](self._blocks[layer](x, modulation))
 
     def encode(self, condition: Condition) -> Tensor:
         """One call's condition vector, (1, width), in float32 on the CPU."""
@@ -64,31 +72,41 @@ class Trunk:
     """One variant of the base. Its first and last layers are float32 in either precision: they are 1% of the work."""
 
     def __init__(self, base: MotionDiT, clock: Clock, backend: Backend) -> None:
+        self.rows = clock.rows
         self._dtype = backend.dtype
-        self._blocks = _fold_blocks(base.blocks, clock, backend)
+        self._blocks, self._table = _fold_blocks(base.blocks, backend), clock.table(base.blocks, backend)
         ends = replace(backend, dtype=torch.float32)
         self._input, self._output = _fold(base.in_fc, ends), _fold(base.final_layer.linear, ends)
-        self._positions = ends.put(base.pos_enc.pe[0, : HISTORY + FUTURE].clone()).split([HISTORY, FUTURE])
-        self._table = clock.table(base.final_layer.adaLN_modulation, ends)
+        self._positions = ends.put(base.pos_enc.pe[0, : HISTORY + FUTURE]).split([HISTORY, FUTURE])
+        self._final_table = clock.table([base.final_layer], ends)
+        self._time_left = ends.put(torch.tensor([1 - tau for tau in clock.rows]))
+        self._predicts_frames = base.architecture.prediction == "sample"
 
     def embed(self, history: Tensor) -> Tensor:
         return self._input(history).add_(self._positions[0])
 
-    def predict(self, embedded_history: Tensor, noisy: Tensor, tau: float, groups: Sequence[Group]) -> Tensor:
-        z = torch.cat([embedded_history, self._input(noisy).add_(self._positions[1])], 1).to(self._dtype)
+    def velocity(self, embedded_history: Tensor, x: Tensor, time: Time, groups: Sequence[Group]) -> Tensor:
+        z = torch.cat([embedded_history, self._input(x).add_(self._positions[1])], 1).to(self._dtype)
+        vectors, controls = _look_up(self._table, time), [_look_up(branch.table, time) for branch, _, _ in groups]
         for layer, block in enumerate(self._blocks):
-            before, z = z, block(z, tau)
-            for branch, rows, conditions in groups:
-                z[rows].add_(branch.outputs[layer](branch.blocks[layer](before[rows] + conditions, tau)))
-        return self._output(_modulate(z.float(), *self._table[tau]))
+            six = slice(6 * layer, 6 * layer + 6)
+            before, z = z, block(z, vectors[six])
+            for (branch, rows, conditions), control in zip(groups, controls, strict=True):
+                z[rows].add_(branch(layer, before[rows] + conditions, control[six]))
+        prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time)))
+        return prediction.sub_(x).div_(self._time_left[time]) if self._predicts_frames else prediction
+
+
+def _look_up(table: Tensor, time: Time) -> tuple[Tensor, ...]:
+    return (table[time] if isinstance(time, int) else table.index_select(0, time)[0]).unbind()
 
 
 def _fold(layer: nn.Module, backend: Backend, *, gelu: bool = False) -> Linear:
     return backend.linear(layer.get_parameter("weight"), layer.get_parameter("bias"), gelu=gelu)
 
 
-def _fold_blocks(blocks: nn.ModuleList, clock: Clock, backend: Backend) -> list[FoldedBlock]:
-    return [FoldedBlock(cast(Block, block), clock, backend, last=block is blocks[-1]) for block in blocks]
+def _fold_blocks(blocks: nn.ModuleList, backend: Backend) -> list[FoldedBlock]:
+    return [FoldedBlock(cast(Block, block), backend, last=block is blocks[-1]) for block in blocks]
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -34,14 +34,14 @@ def start(seed: np.ndarray, init_offset: Sequence[float], init_yaw: float) -> tu
     a, b, c = init_offset
     rotation = Rotation.from_rotvec(init_yaw * _UP, degrees=True).as_matrix()
     state = MotionState(_level_head(seed).astype(np.float32), rotation, np.array([a, c, -b], dtype=float), 0.0)
-    return state, _place(state, state.history)[0, : POSE.stop].astype(np.float32)
+    return state, place(state, state.history)[0, : POSE.stop].astype(np.float32)
 
 
 def advance(state: MotionState, future: np.ndarray) -> tuple[MotionState, np.ndarray]:
     """The state after a generated chunk (15, 219), and that chunk's poses in the world, (15, 75) float32."""
     if not np.isfinite(future).all():
         raise FloatingPointError("the motion model generated NaN or infinity")
-    world = _place(state, future)
+    world = place(state, future)
     return recentre(world[-HISTORY:]), world[:, : POSE.stop].astype(np.float32)
 
 
@@ -65,7 +65,8 @@ def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np
     return moved
 
 
-def _place(state: MotionState, frames: np.ndarray) -> np.ndarray:
+def place(state: MotionState, frames: np.ndarray) -> np.ndarray:
+    """Generated frames (N, 219) in the world, in float64."""
     # The rotation is about Y, so the floor can be added after it.
     return transform(_level_head(frames), state.rotation, state.translation + state.floor * _UP)
 

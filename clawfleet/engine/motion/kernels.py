@@ -40,11 +40,12 @@ class Backend:
     narrow: bool  # the matrices are so small that starting a oneDNN call (50 µs) takes longer than the product
 
     def put(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype)
+        """A copy, never a view of a weight file."""
+        return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Linear:
         """A linear layer, perhaps followed by tanh-GELU. It holds the weight once, in the form that it multiplies."""
-        weight, bias = self.put(weight), self.put(bias)
+        weight, bias = weight.to(self.device, self.dtype), self.put(bias)
         if self.device.type == "cuda":
             if gelu:
                 return lambda x: functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
@@ -69,7 +70,7 @@ def _packed(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
 
 def _call_by_call(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
     """One product a call. BLAS picks its kernel by the number of rows, so a single tall product would change bits."""
-    columns = weight.T.contiguous()
+    columns = weight.T.clone(memory_format=torch.contiguous_format)
 
     def linear(x: Tensor) -> Tensor:
         y = torch.baddbmm(bias, x, columns.expand(x.shape[0], -1, -1))
@@ -87,6 +88,8 @@ def _gelu(x: Tensor) -> Tensor:
 
 def attend(qkv: Tensor, heads: int, first: int) -> Tensor:
     """Attention over (calls, tokens, 3 × width), for the tokens from `first` on. Every reshape here is a view."""
+    if qkv.dtype == torch.bfloat16 and qkv.is_cpu:  # at 20 tokens the float32 kernel is quicker, casts included
+        return attend(qkv.float(), heads, first).bfloat16()
     query, key, value = qkv.view(*qkv.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
     mixed = functional.scaled_dot_product_attention(query[:, :, first:] if first else query, key, value)
     return mixed.transpose(1, 2).flatten(2)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clawfleet.engine.motion.manifest import COLUMNS, FIXED_ARCHITECTURE, HISTORY, SCHEMA, Manifest, measure
+from clawfleet.engine.motion.manifest import COLUMNS, FIXED_ARCHITECTURE, HISTORY, MAX_STEPS, SCHEMA, Manifest, measure
 from clawfleet.engine.motion.network import Control, MotionDiT
 from clawfleet.errors import InputError
 
@@ -20,7 +20,10 @@ _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Checked weight files. Networks are read on request, so that a solver can pack one and drop it before the next."""
+    """Networks are read and checked on request, so that a solver can pack one and drop it before the next.
+
+    Their float32 tensors are views of the mapped file. Copy what you keep, or the whole file stays in memory.
+    """
 
     manifest: Manifest
     seed: np.ndarray  # (5, 219) float32, the history that an episode starts from
@@ -36,9 +39,26 @@ class Weights:
         _fill(network, state)
         return network
 
+    def only(self, skill: str) -> "Weights":
+        return replace(self, manifest=replace(self.manifest, skills={skill: self.manifest.skill(skill)}))
+
+    def with_steps(self, steps: int | None) -> "Weights":
+        """With so many solver steps for every skill, or for None the manifest's own."""
+        if steps is None:
+            return self
+        if not 1 <= steps <= MAX_STEPS:
+            raise InputError(f"solver steps: expected a whole number from 1 to {MAX_STEPS}, found {steps!r}")
+        skills = {name: replace(skill, nfe_steps=steps) for name, skill in self.manifest.skills.items()}
+        return replace(self, manifest=replace(self.manifest, skills=skills))
+
 
 def load_weights(manifest: Manifest) -> Weights:
     check_weights(manifest)
+    return open_weights(manifest)
+
+
+def open_weights(manifest: Manifest) -> Weights:
+    """For a caller that reads every network at once, and so needs no check beforehand."""
     return Weights(manifest, _read_seed(manifest.seed_path))
 
 
@@ -103,8 +123,7 @@ def save_weights(
 
 
 def _fill(network: nn.Module, state: dict[str, Tensor]) -> None:
-    # Copies, so that no tensor keeps its whole file mapped.
-    network.load_state_dict({key: tensor.to(torch.float32, copy=True) for key, tensor in state.items()}, assign=True)
+    network.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
     network.requires_grad_(False).eval()
 
 

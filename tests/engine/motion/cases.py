@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion.calls import MotionCall
@@ -17,6 +18,8 @@ from tests.data import GOLDEN
 
 FOLDERS = sorted(path.parent for path in (GOLDEN / "motion").rglob("chain.json"))
 each_chain = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+_CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))
+each_device = pytest.mark.parametrize("device", ["cpu", _CUDA])
 
 
 @cache

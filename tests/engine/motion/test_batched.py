@@ -1,5 +1,7 @@
+import threading
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,12 @@ import torch
 from clawfleet.bench.motion_workload import mixed_calls
 from clawfleet.engine.motion import kernels
 from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.folded import Trunk
+from clawfleet.engine.motion.manifest import load_manifest
+from clawfleet.engine.motion.modes import no_tf32
 from clawfleet.engine.motion.plain import PlainSolver
+from clawfleet.engine.motion.selfcheck import start_solver
+from clawfleet.engine.motion.weights import open_weights
 from tests.engine.motion.cases import refusal, with_skills
 
 
@@ -66,17 +73,49 @@ def test_a_call_has_the_same_bits_in_any_batch(random_weights, solver_for, size,
         np.testing.assert_array_equal(solver.solve([calls[index]])[0], together[index])
 
 
-@pytest.mark.parametrize("size", ["bundled", "paper"])
-def test_the_number_of_threads_changes_no_bit(random_weights, size):
+@pytest.mark.parametrize(("size", "precision"), [("bundled", "float32"), ("paper", "float32"), ("paper", "bfloat16")])
+def test_the_number_of_threads_changes_no_bit(random_weights, size, precision):
     if size == "paper" and not kernels.can_pack():
         pytest.skip("promised only with oneDNN's kernels")
     results, calls = [], mixed_calls(9)
-    for threads in 1, 2:
+    for threads in 1, 2, 6:  # 6 makes three shares of two threads
         torch.set_num_threads(threads)
-        solver = BatchedSolver(random_weights(size))
+        solver = BatchedSolver(random_weights(size), precision)
         results.append(np.concatenate([solver.solve(calls), solver.solve(calls[:1])]))
         assert torch.get_num_threads() == threads
-    np.testing.assert_array_equal(*results)
+        np.testing.assert_array_equal(results[-1], results[0])
+
+
+def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, monkeypatch):
+    torch.set_num_threads(2)
+    solver, passes = BatchedSolver(random_weights("paper").only("turn").with_steps(50)), []
+    calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(5)]
+    begun, ended, others = threading.Event(), threading.Event(), set(threading.enumerate())
+
+    def velocity(trunk, history, x, time, groups):
+        passes.append(len(x))
+        if len(x) == 2:
+            begun.wait(10)
+            raise MemoryError
+        begun.set()
+        ended.wait(10)
+        return x
+
+    monkeypatch.setattr(Trunk, "velocity", velocity)
+    with pytest.raises(MemoryError):
+        solver.solve(calls)
+    ended.set()
+    for thread in set(threading.enumerate()) - others:
+        thread.join()
+    assert sorted(passes) == [2, 3] and torch.get_num_threads() == 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_started_solver_keeps_no_weight_file_mapped(manifest_path, precision):
+    checked = start_solver(open_weights(load_manifest(manifest_path)), precision, "cpu")
+    assert str(manifest_path.parent) not in Path("/proc/self/maps").read_text()
+    assert np.isfinite(checked.solver.solve(mixed_calls(8))).all()
 
 
 @pytest.mark.parametrize(
@@ -147,10 +186,21 @@ def test_reduced_float32_precision_is_off_during_a_solve_and_back_after(random_w
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has one switch only")
+def test_tf32_chosen_by_the_newer_switch_is_off_too():
+    switch = torch.backends.cuda.matmul
+    before, switch.fp32_precision = switch.fp32_precision, "tf32"
+    try:
+        with no_tf32():
+            assert switch.fp32_precision == "ieee" and not switch.allow_tf32
+        assert switch.fp32_precision == "tf32"
+    finally:
+        switch.fp32_precision = before
+
+
 def test_wrong_usage_is_refused_in_one_line(random_weights):
     weights, (call,) = random_weights("golden"), mixed_calls(1)
     assert "float32 or bfloat16, found 'float16'" in refusal(BatchedSolver, weights, "float16")
-    assert "found 'cuda:99'" in refusal(BatchedSolver, weights, "float32", "cuda:99")
     solver = BatchedSolver(weights)
     assert "no 'fly' among walk_forward" in refusal(solver.solve, [replace(call, skill="fly")])
     assert "takes 2 or 3 numbers" in refusal(solver.solve, [replace(call, condition=0.4)])
@@ -160,5 +210,5 @@ def test_wrong_usage_is_refused_in_one_line(random_weights):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
 def test_cuda_agrees_with_the_plain_solver(random_weights, precision, tolerance):
     weights = random_weights("paper")
-    found = BatchedSolver(weights, precision, "cuda").solve(mixed_calls(8))
+    found = start_solver(weights, precision, "cuda").solver.solve(mixed_calls(8))
     np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=tolerance)

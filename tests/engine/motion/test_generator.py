@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.generator import Generator
+from clawfleet.engine.motion import frames
+from clawfleet.engine.motion.calls import MotionCall, draw_noise
+from clawfleet.engine.motion.plain import PlainSolver
+from clawfleet.engine.ports import ChunkRequest, MotionSetup
+from tests.engine.motion.cases import assert_same_frames, refusal, with_skills
+
+
+def generator(weights, **options):
+    threads = torch.get_num_threads()
+    return Generator(
+        MotionSetup(manifest=weights.manifest, precision="float32", device="cpu", threads=threads, **options)
+    )
+
+
+@pytest.mark.parametrize(("asked", "used"), [(None, 2), (1, 1), (5, 5)])
+def test_solver_steps_replace_the_manifests(random_weights, asked, used):
+    weights = random_weights("bundled")
+    state, _ = frames.start(weights.seed, (0, 0, 0), 0)
+    action = Action(skill="turn", cond=30.0, action_name="turn")
+    started = generator(weights, solver_steps=asked)
+    assert started.checks["matches_plain"] and started.checks["batch_invariant"] and started.warnings == []
+    (chunk,) = started.generate([ChunkRequest(seed=0, episode_key="a", step=0, action=action, state=state)])
+    call = MotionCall("turn", 30.0, state.history, draw_noise(0, "a", 0))
+    plain = PlainSolver(with_skills(weights, lambda name: {"nfe_steps": used}))
+    assert_same_frames(chunk.xb_world_75, frames.advance(state, plain.solve(call))[1])
+
+
+@pytest.mark.parametrize("steps", [0, -1, 1001])
+def test_impossible_solver_steps_are_refused(random_weights, steps):
+    line = refusal(lambda: generator(random_weights("golden"), solver_steps=steps))
+    assert f"from 1 to 1000, found {steps}" in line
