@@ -11,6 +11,7 @@ from torch import Tensor
 
 from clawfleet.engine.motion.calls import MotionCall
 from clawfleet.engine.motion.folded import Group, Trunk
+from clawfleet.engine.motion.kernels import can_pack
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE
 from clawfleet.engine.motion.modes import side_by_side, using_threads
 from clawfleet.engine.motion.solver import Field, Rule, Solver, stack
@@ -33,9 +34,8 @@ class BatchedSolver(Solver):
         results, over = np.empty((len(calls), FUTURE, COLUMNS), np.float32), Event()
 
         def solve_share(share: list[int]) -> None:
-            for (trunk, steps), members in groupby(
-                share, lambda i: (self._trunks[calls[i].skill], skills[i].nfe_steps)
-            ):
+            kinds = groupby(share, lambda index: (self._trunks[calls[index].skill], skills[index].nfe_steps))
+            for (trunk, steps), members in kinds:
                 indices = list(members)
                 batch = [calls[index] for index in indices]
                 field = self._field(trunk, batch, torch.stack([conditions[index] for index in indices]), over)
@@ -76,6 +76,8 @@ class BatchedSolver(Solver):
 
 def _staff(calls: int, threads: int) -> tuple[int, int, int]:
     """Threads for each worker, workers, and shares. A worker pays for itself from two calls up."""
+    if not can_pack():  # BLAS makes the products, so their threads must not vary with the batch
+        return threads, 1, 1
     most = max(1, min(_MOST_WORKERS, calls // 2))
     workers = max(count for count in range(1, most + 1) if threads % count == 0)
     return threads // workers, workers, workers * max(1, calls // (_SHARE * threads))
