@@ -18,7 +18,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/clawfleet bench motion
+	$(BIN)/clawfleet bench motion --batch 16 --repeats 1
+	$(BIN)/clawfleet bench world
+	$(BIN)/clawfleet bench engine --concurrency 1,32
+	$(BIN)/clawfleet bench endpoint --max-concurrency 8
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' \

@@ -1,4 +1,4 @@
-"""The Ray actors of a run: hosts, one motion server and simulators."""
+"""The Ray actors of a run: hosts, motion servers and simulators."""
 
 import asyncio
 from collections import Counter
@@ -14,15 +14,15 @@ from clawfleet.actors.motion_server import MotionServer
 from clawfleet.actors.plumbing import result
 from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, FleetError, MotionSetup, Trial
+from clawfleet.engine.ports import Desk, FleetError, MotionChecks, MotionSetup, Trial
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.schedulers.sizing import Sizes
 
 
 class RayFleet:
-    def __init__(self, motion: MotionSetup, worlds: Sequence[HabitatSetup | None], sizes: Sizes) -> None:
-        """`worlds` has an entry for each simulator."""
+    def __init__(self, motion: Sequence[MotionSetup], worlds: Sequence[HabitatSetup | None], sizes: Sizes) -> None:
+        """`motion` has an entry for each server, and `worlds` for each simulator."""
         self._motion = motion
         self._sizes = sizes
         self._worlds = worlds
@@ -32,23 +32,27 @@ class RayFleet:
     def waiting(self) -> Counter[str]:
         return sum((link.waiting for link in self._links), Counter())
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> tuple[list[MotionChecks], list[Trial]]:
         sizes = self._sizes
         # Every live episode may have a call waiting at the server.
-        server = _actor(MotionServer, max_concurrency=sizes.concurrency + 1).remote(sizes.max_batch)
+        server = _actor(MotionServer, max_concurrency=sizes.concurrency + 1)
+        servers = [server.remote(sizes.max_batch) for _ in self._motion]
         simulators = [_actor(SimulatorActor).remote() for _ in self._worlds]
-        self._links = [HostLink(_actor(Host).remote(server, simulators), desk) for _ in range(sizes.hosts)]
-        _, *trials = await asyncio.gather(
-            result(server.load.remote(self._motion), "motion server"),
-            *map(_try_out, simulators, self._worlds, samples),
+        self._links = [HostLink(_actor(Host).remote(servers, simulators), desk) for _ in range(sizes.hosts)]
+        return await asyncio.gather(
+            asyncio.gather(*map(_load, servers, self._motion)),
+            asyncio.gather(*map(_try_out, simulators, self._worlds, samples)),
         )
-        return trials
 
     async def play(self, job: Job, simulator: int) -> Failure | None:
         return await min(self._links, key=lambda link: len(link.jobs)).play(Play(job, simulator))
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))
+
+
+async def _load(server: Any, setup: MotionSetup) -> MotionChecks:
+    return await result(server.load.remote(setup), "motion server")
 
 
 async def _try_out(simulator: Any, habitat: HabitatSetup | None, sample: Episode) -> Trial:

@@ -20,9 +20,10 @@ _HEARTBEAT_S = 1.0  # keeps the progress display fresh while nothing else is sai
 class Host:
     """The driver is no actor and cannot be called, so it keeps one `exchange` waiting here."""
 
-    def __init__(self, motion_server: Any, simulators: list[Any]) -> None:
+    def __init__(self, motion_servers: list[Any], simulators: list[Any]) -> None:
         self._desk = _RemoteDesk()
-        self._player = Player(self._desk, RemoteMotion(motion_server))
+        self._player = Player(self._desk)
+        self._servers = [RemoteMotion(actor) for actor in motion_servers]
         self._simulators = [RemoteWorlds(actor) for actor in simulators]
         self._episodes: set[asyncio.Task[None]] = set()
 
@@ -41,7 +42,8 @@ class Host:
         return said, +self._player.waiting
 
     async def _play(self, order: Play) -> None:
-        failure = await self._player.play(order.job, self._simulators[order.simulator])
+        motion = self._servers[order.simulator % len(self._servers)]
+        failure = await self._player.play(order.job, motion, self._simulators[order.simulator])
         self._desk.outbox.put(Ended(order.job.job_id, failure))
 
 

@@ -1,4 +1,4 @@
-"""The motion server: one batch of denoising at a time, for every episode of the fleet."""
+"""The motion server: one batch of denoising at a time, for all the episodes that use its device."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import numpy as np
 
 from clawfleet.actors.plumbing import result
 from clawfleet.engine.motion.frames import MotionState
-from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.timing import Service, served, timed
 from clawfleet.schedulers.batching import Batcher
@@ -22,11 +22,12 @@ class MotionServer:
         self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
         self._serving: asyncio.Task[None] | None = None
 
-    async def load(self, setup: MotionSetup) -> None:
+    async def load(self, setup: MotionSetup) -> MotionChecks:
         from clawfleet.engine.generator import Generator  # torch is imported in this process alone
 
         self._threads = setup.threads
         self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
+        return self._generator.checks
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return self._generator.begin(episode)

@@ -29,11 +29,11 @@ def total(stages: Stages, figure: str, *names: str) -> float:
     return sum(stages[name][figure] for name in names if name in stages)
 
 
-def use(stages: Stages, seconds: float, simulators: int, cpu_s: float, cores: int) -> dict[str, float]:
+def use(stages: Stages, seconds: float, launch: Mapping[str, Any], cpu_s: float, cores: int) -> dict[str, float]:
     """The share of `seconds` for which each was busy. `cpu_s` is that of all the run's processes."""
     busy = {
-        "motion": total(stages, "busy_s", "motion"),
-        "simulators": total(stages, "busy_s", "world", "open") / simulators,
+        "motion": total(stages, "busy_s", "motion") / launch["motion_servers"],
+        "simulators": total(stages, "busy_s", "world", "open") / launch["simulators"],
         "cores": cpu_s / cores,
     }
     return {name: round(min(1.0, busy_s / seconds), 4) for name, busy_s in busy.items()}

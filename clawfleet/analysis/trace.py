@@ -12,6 +12,7 @@ from clawfleet.engine.timing import EPISODE
 
 VERSION = 1
 _DEVICES, _EPISODES = 1, 2  # process ids
+_DRIVER, _SERVER, _SIMULATOR, _SLOT = 1, 1000, 10_000, 100_000  # the first thread id of each
 
 
 class Seat(NamedTuple):
@@ -20,6 +21,7 @@ class Seat(NamedTuple):
     name: str
     slot: int  # of the `concurrency` that there are; one episode at a time has it
     simulator: int
+    server: int
 
 
 def write_trace(folder: Path, timeline: Timeline, seats: Mapping[int, Seat], began: float, ready: float) -> Path:
@@ -39,26 +41,27 @@ def _events(timeline: Timeline, seats: Mapping[int, Seat], zero: float, ready: f
         start, end = round((began - zero) * 1e6), round((ended - zero) * 1e6)
         return {"ph": "X", "pid": pid, "tid": tid, "name": name, "ts": start, "dur": end - start, "args": args}
 
-    tracks = {(_DEVICES, 1): "driver", (_DEVICES, 2): "motion server"}
+    tracks = {(_DEVICES, _DRIVER): "driver"}
     for seat in seats.values():
-        tracks[_DEVICES, 3 + seat.simulator] = f"simulator {seat.simulator}"
-        tracks[_EPISODES, 1000 + seat.slot] = f"slot {seat.slot}"
+        tracks[_DEVICES, _SERVER + seat.server] = f"motion server {seat.server}"
+        tracks[_DEVICES, _SIMULATOR + seat.simulator] = f"simulator {seat.simulator}"
+        tracks[_EPISODES, _SLOT + seat.slot] = f"slot {seat.slot}"
     for pid, name in (_DEVICES, "devices"), (_EPISODES, "episodes"):
         yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
     for (pid, tid), name in tracks.items():
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}}
-    yield piece(_DEVICES, 1, "start-up", zero, ready)
+    yield piece(_DEVICES, _DRIVER, "start-up", zero, ready)
     batches = set()
     for row in timeline.rows():
         job, kind, _, began, ended, taken, done, _, batch = row.item()
         stage, seat = KINDS[int(kind)], seats[int(job)]
         if stage == EPISODE:
-            yield piece(_EPISODES, 1000 + seat.slot, seat.name, began, ended)
+            yield piece(_EPISODES, _SLOT + seat.slot, seat.name, began, ended)
             continue
-        yield piece(_EPISODES, 1000 + seat.slot, f"{stage} queue", began, taken)
-        yield piece(_EPISODES, 1000 + seat.slot, stage, taken, done)
+        yield piece(_EPISODES, _SLOT + seat.slot, f"{stage} queue", began, taken)
+        yield piece(_EPISODES, _SLOT + seat.slot, stage, taken, done)
         if stage in ("world", "open"):
-            yield piece(_DEVICES, 3 + seat.simulator, stage, taken, done, episode=seat.name)
-        elif stage == "motion" and taken not in batches:
-            batches.add(taken)
-            yield piece(_DEVICES, 2, "batch", taken, done, calls=int(batch))
+            yield piece(_DEVICES, _SIMULATOR + seat.simulator, stage, taken, done, episode=seat.name)
+        elif stage == "motion" and (seat.server, taken) not in batches:
+            batches.add((seat.server, taken))
+            yield piece(_DEVICES, _SERVER + seat.server, "batch", taken, done, calls=int(batch))

@@ -98,7 +98,7 @@ def _point(config: RunConfig, seconds: float, repeats: int) -> dict[str, Any]:
         raise InputError(f"episodes {config.episodes}: ran out at concurrency {config.concurrency}; give more")
     ledger = driver.ledgers[0]
     launch = ledger.manifest.launches[-1]
-    whole = between(driver.timeline, marks[0], marks[-1], launch["simulators"])
+    whole = between(driver.timeline, marks[0], marks[-1], launch)
     rate = report.spread([(b.steps - a.steps) / (b.at - a.at) for a, b in pairwise(marks)])
     limit = ceiling(whole["stages"], marks[-1].steps - marks[0].steps, driver.concurrency, usable_cpus())
     # Short episodes end first, so count all the steps played for each ending.

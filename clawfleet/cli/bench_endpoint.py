@@ -26,9 +26,9 @@ def endpoint(
     **flags: Any,
 ) -> None:
     """Load a model server with the benchmark's requests, and find the concurrency that suits it."""
-    from clawfleet.bench.endpoint import measure
-    from clawfleet.bench.endpoint_load import levels
-    from clawfleet.bench.endpoint_report import describe, draw
+    from clawfleet.bench.endpoint.load import levels
+    from clawfleet.bench.endpoint.report import describe, draw
+    from clawfleet.bench.endpoint.sweep import measure
     from clawfleet.bench.report import check_plot
 
     for flag, value, most in ("--max-concurrency", max_concurrency, 1024), ("--rounds", rounds, 100):

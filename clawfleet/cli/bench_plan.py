@@ -34,9 +34,9 @@ def plan(
     **flags: Any,
 ) -> None:
     """Predict a run's wall time from measured costs, and name what limits it."""
-    from clawfleet.bench.plan import plan_run
-    from clawfleet.bench.plan_report import describe, draw
-    from clawfleet.bench.plan_target import Target
+    from clawfleet.bench.plan.predict import plan_run
+    from clawfleet.bench.plan.report import describe, draw
+    from clawfleet.bench.plan.target import Target
     from clawfleet.bench.report import check_plot
     from clawfleet.engine.ports import FleetError
 

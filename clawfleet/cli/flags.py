@@ -39,7 +39,7 @@ FLAGS: dict[str, Any] = {
     "solver_steps": Annotated[
         int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own, 30]")
     ],
-    "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: the first GPU]")],
+    "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: each GPU]")],
     "gpus": Annotated[
         str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")
     ],

@@ -9,7 +9,7 @@ from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.calls import MotionCall, draw_noise
 from clawfleet.engine.motion.selfcheck import start_solver
 from clawfleet.engine.motion.weights import open_weights
-from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
 
 
@@ -22,8 +22,7 @@ class Generator:
         self._seed = weights.seed
         checked = start_solver(weights, setup.precision, setup.device)
         self._solver = checked.solver
-        self.checks = checked.checks  # what the start-up check found, for run.json
-        self.warnings = checked.warnings
+        self.checks = MotionChecks({"device": setup.device, **checked.checks}, checked.warnings)
 
     def begin(self, episode: Episode) -> tuple[frames.MotionState, np.ndarray]:
         return frames.start(self._seed, episode.init_offset, episode.init_yaw)

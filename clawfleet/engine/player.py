@@ -22,13 +22,12 @@ from clawfleet.engine.vlm.messages import Reply
 
 
 class Player:
-    def __init__(self, desk: Desk, motion: Motion) -> None:
+    def __init__(self, desk: Desk) -> None:
         self.waiting: Counter[str] = Counter()  # episodes, by what they wait on
         self._desk = desk
-        self._motion = motion
         self._clients: dict[int, Client] = {}
 
-    async def play(self, job: Job, worlds: Worlds) -> Failure | None:
+    async def play(self, job: Job, motion: Motion, worlds: Worlds) -> Failure | None:
         """None means that the journal now holds the whole episode."""
         stopwatch = Stopwatch(job.job_id, self.waiting, self._desk.note)
         watch = stopwatch.watch
@@ -39,7 +38,7 @@ class Player:
                 endpoint = client and watch(client, "model")
                 recorder = Recorder(job.job_id, watch(self._desk, "journal"), endpoint, past)
                 agent = make_agent(job, recorder)
-                await play(job, past, agent, watch(self._motion, "motion"), watch(worlds, "world"), recorder)
+                await play(job, past, agent, watch(motion, "motion"), watch(worlds, "world"), recorder)
             finally:
                 stopwatch.stop()
                 await worlds.close(job.job_id)

@@ -1,7 +1,7 @@
 """What an episode needs from outside. In-process and Ray versions of each must give the same bits."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -56,6 +56,14 @@ class Trial:
     renderer: str
     world_bytes: int = 0  # for each further live episode
     scene_bytes: int = 0  # for a further scene, at most
+
+
+@dataclass(frozen=True)
+class MotionChecks:
+    """What a motion server found at start-up."""
+
+    results: dict[str, Any]
+    warnings: list[str]
 
 
 class Endpoint(Protocol):

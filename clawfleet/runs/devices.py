@@ -1,4 +1,4 @@
-"""Which GPUs a run renders on, and where its motion server runs. A GPU is its index among the visible ones."""
+"""Which GPUs a run renders on, and where its motion servers run. A GPU is its index among the visible ones."""
 
 import os
 import re
@@ -37,6 +37,19 @@ def motion_device(asked: str | None, default: str, gpus: tuple[int, ...]) -> str
         source = "--device" if asked else "profile key motion.device"
         raise InputError(f"{source} {device}: PyTorch sees {gpu_count()} CUDA devices")
     return f"cuda:{index}"
+
+
+def motion_devices(first: str, named: bool, gpus: tuple[int, ...]) -> list[str]:
+    """Unless one was named, every GPU of the first one's model: on another, a score would depend on placement."""
+    if first == "cpu" or named or not gpus:
+        return [first]
+    return [f"cuda:{index}" for index in gpus if gpu_name(index) == gpu_name(gpus[0])]
+
+
+def gpu_name(index: int) -> str:
+    import torch
+
+    return torch.cuda.get_device_name(index)
 
 
 def gpu_count() -> int:

@@ -5,12 +5,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Protocol
+from typing import Any, Protocol
 
 from clawfleet.analysis.timeline import Timeline
 from clawfleet.analysis.trace import Seat
 from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, EpisodeError, FleetError, Trial
+from clawfleet.engine.ports import Desk, EpisodeError, FleetError, MotionChecks, Trial
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import Outcome, write_rollout
 from clawfleet.engine.tasks.episode import Episode
@@ -32,8 +32,8 @@ class Fleet(Protocol):
     def waiting(self) -> Counter[str]:
         """Live episodes, by what they wait on."""
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
-        """Each simulator tries out its sample."""
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> tuple[list[MotionChecks], list[Trial]]:
+        """Each motion server checks itself, and each simulator tries out its sample."""
 
     async def play(self, job: Job, simulator: int) -> Failure | None: ...
 
@@ -49,6 +49,7 @@ class Driver:
         self.steps = 0  # made since the launch
         self.concurrency = 0  # until the fleet is up
         self.renderers: list[str] = []
+        self.motion_checks: list[dict[str, Any]] = []
         self.timeline = Timeline()
         self.seats: dict[int, Seat] = {}
         self.marks: list[Mark] = []  # when the fleet was up, and when it was done
@@ -64,7 +65,10 @@ class Driver:
         try:
             samples = [self.jobs[job_id or 0] for job_id in map(Placement(scenes, simulators).take, range(simulators))]
             samples[-1] = max(samples[-1], *self.jobs, key=self._mesh_bytes)  # memory has to suit the largest scene
-            trials = await fleet.start(self, [episode for _, episode in samples])
+            checks, trials = await fleet.start(self, [episode for _, episode in samples])
+            self.motion_checks = [check.results for check in checks]
+            for warning in dict.fromkeys(warning for check in checks for warning in check.warnings):
+                _log.warning("%s", warning)
             self.renderers = sorted({trial.renderer for trial in trials})
             # Each simulator holds one scene by now, and may come to hold another.
             free = free_memory() - simulators * max(trial.scene_bytes for trial in trials)
@@ -73,7 +77,7 @@ class Driver:
                 _log.warning("memory allows %d live episodes, not %d; the rest queue", self.concurrency, concurrency)
             queue = Placement(scenes, simulators)
             self.marks.append(Mark.now(self.steps))
-            await asyncio.gather(*(self._work(fleet, queue, n, n % simulators) for n in range(self.concurrency)))
+            await asyncio.gather(*(self._work(fleet, queue, slot, sizes) for slot in range(self.concurrency)))
         except (FleetError, EpisodeError) as error:
             self.stop(str(error))
         finally:
@@ -106,12 +110,13 @@ class Driver:
     def note(self, span: Span) -> None:
         self.timeline.add(span)
 
-    async def _work(self, fleet: Fleet, queue: Placement, slot: int, simulator: int) -> None:
+    async def _work(self, fleet: Fleet, queue: Placement, slot: int, sizes: Sizes) -> None:
+        simulator, servers = slot % sizes.simulators, sizes.motion_servers
         while not queue.empty:
             if (job_id := queue.take(simulator)) is None:
                 await self._job_ended.wait()
                 continue
-            self.seats[job_id] = Seat(self.jobs[job_id][1].key, slot, simulator)
+            self.seats[job_id] = Seat(self.jobs[job_id][1].key, slot, simulator, simulator % servers)
             await self._play(fleet, job_id, simulator)
             queue.release(simulator, job_id)
             self._job_ended.set()  # wakes all who wait now

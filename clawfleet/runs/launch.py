@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from threading import Event
 from typing import Any
@@ -72,7 +72,9 @@ def run_together(
             interrupted = True
             raise
         finally:
-            launch.update(renderers=driver.renderers, concurrency=driver.concurrency)
+            launch.update(
+                renderers=driver.renderers, motion_checks=driver.motion_checks, concurrency=driver.concurrency
+            )
             launch.update(steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
             if driver.steps:
                 launch["timing"] = _timing(driver, plans[0], launch, began)
@@ -109,7 +111,7 @@ def rehearse(config: RunConfig) -> dict[str, Any]:
 
 def _timing(driver: Driver, plan: Plan, launch: dict[str, Any], began: float) -> dict[str, Any]:
     ready, done = driver.marks
-    timing = with_advice(between(driver.timeline, ready, done, launch["simulators"]), ready.at - began, launch, plan)
+    timing = with_advice(between(driver.timeline, ready, done, launch), ready.at - began, launch, plan)
     if plan.config.trace:
         try:
             timing["trace"] = write_trace(plan.output, driver.timeline, driver.seats, began, ready.at).name
@@ -125,6 +127,7 @@ def _sizes(plan: Plan, episodes: int) -> Sizes:
         concurrency=1 if plan.config.serial else plan.config.concurrency,
         width=plan.weights.architecture.hidden_dim,
         on_gpu=plan.device != "cpu",
+        motion_devices=len(plan.devices),
         gpus=len(plan.gpus) if plan.habitat else 0,
         workers_per_gpu=plan.config.workers_per_gpu,
         sharing=plan.config.sharing,
@@ -151,7 +154,7 @@ def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None, wat
             stack.enter_context(local_ray())
             from clawfleet.actors.fleet import RayFleet
 
-            fleet = RayFleet(motion, worlds, sizes)
+            fleet = RayFleet([replace(motion, device=d) for d in plan.devices[: sizes.motion_servers]], worlds, sizes)
         # The loop has a thread of its own: Ctrl-C then lands here and never inside a write, and a caller that
         # already runs a loop, such as a notebook, can call in.
         leave = Event()

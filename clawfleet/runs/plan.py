@@ -22,7 +22,7 @@ from clawfleet.engine.vlm.config import ModelConfig, load_model_config
 from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
-from clawfleet.runs.devices import motion_device, pick_gpus
+from clawfleet.runs.devices import motion_device, motion_devices, pick_gpus
 from clawfleet.runs.flags import check_flags, check_world
 from clawfleet.runs.selection import is_generated, select
 
@@ -96,9 +96,12 @@ class Plan:
 
     @cached_property
     def device(self) -> str:
-        return motion_device(
-            self.config.device, "cuda" if self.generated else self.release.profile.motion.device, self.gpus
-        )
+        return motion_device(self.config.device, self._default_device, self.gpus)
+
+    @cached_property
+    def devices(self) -> list[str]:
+        """One for each motion server."""
+        return motion_devices(self.device, ":" in (self.config.device or self._default_device), self.gpus)
 
     @cached_property
     def habitat(self) -> HabitatSetup | None:
@@ -169,6 +172,10 @@ class Plan:
         habitat, scene_id = self.habitat, episode.scene_id
         replay = replay_sections(self.release, habitat, config.agent_asset, scene_id) if habitat else None
         return Job(job_id=job_id, rules=rules, episode=episode, replay=replay, journal=journal)
+
+    @property
+    def _default_device(self) -> str:
+        return "cuda" if self.generated else self.release.profile.motion.device
 
     def _source(self, choice: Any) -> Any:
         return choice or ("builtin" if self.generated else "release")

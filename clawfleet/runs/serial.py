@@ -10,7 +10,7 @@ from clawfleet.engine.generator import Generator
 from clawfleet.engine.job import Failure, Job
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.player import Player
-from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionSetup, Trial
+from clawfleet.engine.ports import Chunk, ChunkRequest, Desk, EpisodeError, MotionChecks, MotionSetup, Trial
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.timing import served, timed
@@ -29,14 +29,14 @@ class SerialFleet:
     def waiting(self) -> Counter[str]:
         return +self._player.waiting
 
-    async def start(self, desk: Desk, samples: Sequence[Episode]) -> list[Trial]:
-        self._player = Player(desk, self._motion)
+    async def start(self, desk: Desk, samples: Sequence[Episode]) -> tuple[list[MotionChecks], list[Trial]]:
+        self._player = Player(desk)
         self._simulator = Simulator(self._habitat)  # in this thread, which a GL context is bound to
         self._worlds = LocalWorlds(self._simulator)
-        return [Trial(renderer=self._simulator.renderer)]  # one world always fits
+        return [self._motion.checks], [Trial(renderer=self._simulator.renderer)]  # one world always fits
 
     async def play(self, job: Job, simulator: int) -> Failure | None:
-        return await self._player.play(job, self._worlds)
+        return await self._player.play(job, self._motion, self._worlds)
 
     async def close(self) -> None:
         await self._player.close()
@@ -48,6 +48,7 @@ class SerialFleet:
 class LocalMotion:
     def __init__(self, setup: MotionSetup) -> None:
         self._generator = Generator(setup)
+        self.checks = self._generator.checks
         self._threads = setup.threads
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:

@@ -19,9 +19,9 @@ class Mark(NamedTuple):
         return cls(time.monotonic(), cpu_seconds(), steps)
 
 
-def between(timeline: Timeline, first: Mark, last: Mark, simulators: int) -> dict[str, Any]:
+def between(timeline: Timeline, first: Mark, last: Mark, launch: dict[str, Any]) -> dict[str, Any]:
     seconds, stages = last.at - first.at, timeline.stages(first.at, last.at)
-    use = bottleneck.use(stages, seconds, simulators, max(0.0, last.cpu_s - first.cpu_s), usable_cpus())
+    use = bottleneck.use(stages, seconds, launch, max(0.0, last.cpu_s - first.cpu_s), usable_cpus())
     return {
         "playing_s": round(seconds, 3),
         "steps_per_s": round((last.steps - first.steps) / seconds, 4),

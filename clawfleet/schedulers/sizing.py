@@ -13,6 +13,7 @@ class Sizes:
     concurrency: int
     hosts: int
     simulators: int
+    motion_servers: int  # simulator n's episodes use server n % motion_servers
     motion_threads: int
     max_batch: int
 
@@ -24,6 +25,7 @@ def size_fleet(
     concurrency: int | None,
     width: int,
     on_gpu: bool,
+    motion_devices: int = 1,
     gpus: int = 0,
     workers_per_gpu: int | None = None,
     sharing: bool = True,
@@ -43,6 +45,7 @@ def size_fleet(
         concurrency=live if sharing else simulators,
         hosts=max(1, min(cpus // 8, live // 32)),
         simulators=simulators,
+        motion_servers=min(motion_devices, simulators),
         motion_threads=1 if light else cpus,  # never depends on the concurrency, so neither can the bits
         max_batch=256 if on_gpu else 64,
     )

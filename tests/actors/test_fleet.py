@@ -17,6 +17,7 @@ import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.motion.manifest import BUNDLED
 from clawfleet.runs import driver
+from clawfleet.runs.plan import Plan
 from tests.runs.support import CLI, cli, logs_in, model_file, results_in, wait_until
 
 
@@ -60,6 +61,18 @@ def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monke
         flags = {**undisturbed.flags, "serial": False, "concurrency": 2}
         clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
     assert server.peak_in_flight == 1 and results_in(tmp_path) == undisturbed.files
+
+
+def test_each_device_gets_a_motion_server_that_checks_itself(undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "devices", ["cpu", "cpu"])
+    with MockServer(MockSettings()) as server:
+        flags = {**undisturbed.flags, "serial": False, "workers_per_gpu": 2, "trace": True}
+        clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
+    checks = json.loads((tmp_path / "run.json").read_bytes())["launches"][0]["motion_checks"]
+    assert [(check["matches_plain"], check["batch_invariant"]) for check in checks] == [(True, True)] * 2
+    events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
+    assert len({event["tid"] for event in events if event["name"] == "batch"}) == 2
+    assert results_in(tmp_path) == undisturbed.files
 
 
 @contextmanager

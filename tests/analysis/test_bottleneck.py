@@ -26,8 +26,9 @@ def test_queueing_is_kept_apart_from_service_and_a_batch_is_counted_once():
     assert motion["service_s"] == {"total": 202, "p50": 2, "p95": 2, "p99": 2}
     assert [motion[key] for key in ("calls", "busy_s", "cpu_s", "lead_s", "mean_batch")] == [101, 2, 4, 50.5, 101]
     assert timeline.stages(0, 10)["motion"]["mean_batch"] == 51
-    assert bottleneck.use(timeline.stages(0, 5), 4, 1, cpu_s=6, cores=2) == {
-        "motion": 0.5,
+    sizes = {"motion_servers": 2, "simulators": 1}
+    assert bottleneck.use(timeline.stages(0, 5), 4, LAUNCH | sizes, cpu_s=6, cores=2) == {
+        "motion": 0.25,
         "simulators": 0,
         "cores": 0.75,
     }

@@ -9,9 +9,12 @@ import pytest
 from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
 
-from clawfleet.bench import endpoint, endpoint_load, endpoint_requests, mock_provider
-from clawfleet.bench.endpoint_figures import figures, knee
-from clawfleet.bench.endpoint_load import Ending, Level, levels
+from clawfleet.bench import mock_provider
+from clawfleet.bench.endpoint import load as endpoint_load
+from clawfleet.bench.endpoint import requests as endpoint_requests
+from clawfleet.bench.endpoint import sweep as endpoint
+from clawfleet.bench.endpoint.figures import figures, knee
+from clawfleet.bench.endpoint.load import Ending, Level, levels
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli import main
 from clawfleet.engine.vlm import transport

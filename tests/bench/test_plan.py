@@ -6,13 +6,13 @@ from statistics import fmean
 import pytest
 from typer.testing import CliRunner
 
-from clawfleet.bench import plan_measure, plan_stages, plan_trial
-from clawfleet.bench.plan import predict
-from clawfleet.bench.plan_clock import Clock, Worker
-from clawfleet.bench.plan_costs import Costs, read_costs
-from clawfleet.bench.plan_fleet import VirtualFleet
-from clawfleet.bench.plan_target import Target
-from clawfleet.bench.plan_workload import Course, assumed_courses
+from clawfleet.bench.plan import measure, stages, trial
+from clawfleet.bench.plan.clock import Clock, Worker
+from clawfleet.bench.plan.costs import Costs, read_costs
+from clawfleet.bench.plan.fleet import VirtualFleet
+from clawfleet.bench.plan.predict import predict
+from clawfleet.bench.plan.target import Target
+from clawfleet.bench.plan.workload import Course, assumed_courses
 from clawfleet.cli import main
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.tasks.split import builtin_episodes
@@ -175,16 +175,16 @@ def test_lengths_come_from_a_finished_run_only(saved, undisturbed, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, flags, change, cause):
-    monkeypatch.delattr(plan_measure, "measure_costs")
+    monkeypatch.delattr(measure, "measure_costs")
     saved.write_text(json.dumps(json.loads(saved.read_text()) | (change or {})))
     with pytest.raises(InputError, match=cause):
         bench(*flags.split(), *([] if change is None else ["--costs", saved]))
 
 
 def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan_measure, "_STEPS", (4, 4))
-    monkeypatch.setattr(plan_stages, "_LAST_S", 0)
-    monkeypatch.setattr(plan_measure, "try_world", lambda *args: "")  # it only warms a cache
+    monkeypatch.setattr(measure, "_STEPS", (4, 4))
+    monkeypatch.setattr(stages, "_LAST_S", 0)
+    monkeypatch.setattr(measure, "try_world", lambda *args: "")  # it only warms a cache
     flags = ["--episodes", "builtin:2", "--json"]
     first = bench(*flags, "--save-costs", tmp_path / "costs.json")
     assert first.exit_code == 0, first.stderr
@@ -196,4 +196,4 @@ def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatc
 
 def test_a_trial_run_that_fails_says_why(tmp_path):
     with pytest.raises(FleetError, match="trial run failed: error: weight manifest"):
-        plan_trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)
+        trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)

@@ -224,6 +224,9 @@ def test_gpus_are_named_as_the_driver_names_them_and_simulators_take_them_in_tur
     plan = Plan(replace(config, gpus=wanted))
     assert [plan.habitat_on(simulator).device for simulator in range(2 * len(picked))] == [*picked, *picked]
     assert plan.device == f"cuda:{picked[0]}"
+    monkeypatch.setattr(devices, "gpu_name", lambda index: "another" if index == 1 else "one model")
+    assert plan.devices == [f"cuda:{index}" for index in picked if index != 1]
+    assert Plan(replace(config, gpus=wanted, device="cuda:1")).devices == ["cuda:1"]
     for bad in ("3", "7,7", ","):
         with pytest.raises(InputError, match="--gpus"):
             devices.pick_gpus(bad)

@@ -23,7 +23,11 @@ def test_solver_steps_replace_the_manifests(random_weights, asked, used):
     state, _ = frames.start(weights.seed, (0, 0, 0), 0)
     action = Action(skill="turn", cond=30.0, action_name="turn")
     started = generator(weights, solver_steps=asked)
-    assert started.checks["matches_plain"] and started.checks["batch_invariant"] and started.warnings == []
+    assert (
+        started.checks.results["matches_plain"]
+        and started.checks.results["batch_invariant"]
+        and started.checks.warnings == []
+    )
     (chunk,) = started.generate([ChunkRequest(seed=0, episode_key="a", step=0, action=action, state=state)])
     call = MotionCall("turn", 30.0, state.history, draw_noise(0, "a", 0))
     plain = PlainSolver(with_skills(weights, lambda name: {"nfe_steps": used}))

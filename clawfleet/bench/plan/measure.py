@@ -4,9 +4,9 @@ import random
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from clawfleet.bench.plan_costs import Cost, Costs, Setup
-from clawfleet.bench.plan_stages import time_motion, time_worlds
-from clawfleet.bench.plan_trial import trial_run
+from clawfleet.bench.plan.costs import Cost, Costs, Setup
+from clawfleet.bench.plan.stages import time_motion, time_worlds
+from clawfleet.bench.plan.trial import trial_run
 from clawfleet.bench.report import hardware, versions
 from clawfleet.engine.generator import Generator
 from clawfleet.engine.ports import FleetError, MotionSetup

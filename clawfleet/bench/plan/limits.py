@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from clawfleet.bench.plan_fleet import Account, Scenario
+from clawfleet.bench.plan.fleet import Account, Scenario
 
 
 def floors(scenario: Scenario, accounts: Sequence[Account]) -> dict[str, float]:
@@ -31,7 +31,7 @@ def floors(scenario: Scenario, accounts: Sequence[Account]) -> dict[str, float]:
         f"concurrency, mostly {_largest(total)}": sum(total.values()) / sizes.concurrency,
         f"longest episode, mostly {_largest(longest)}": sum(longest.values()),
         f"cores, mostly {_largest(cpu_s)}": sum(cpu_s.values()) / scenario.cores,
-        "motion server": motion_s,
+        "motion server": motion_s / sizes.motion_servers,
         "simulators": total["world"] / sizes.simulators,
         "hosts": (calls + moves) * costs.host_s / sizes.hosts,
         "driver": (calls + moves) * costs.driver_s,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clawfleet.bench.endpoint_load import Ending, Level
+from clawfleet.bench.endpoint.load import Ending, Level
 from clawfleet.bench.report import spread
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply

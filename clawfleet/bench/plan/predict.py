@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from clawfleet.bench.plan_costs import Costs, read_costs
-from clawfleet.bench.plan_fleet import STAGES, Scenario, VirtualFleet
-from clawfleet.bench.plan_limits import floors
-from clawfleet.bench.plan_target import Target
-from clawfleet.bench.plan_workload import assumed_courses, courses_like
+from clawfleet.bench.plan.costs import Costs, read_costs
+from clawfleet.bench.plan.fleet import STAGES, Scenario, VirtualFleet
+from clawfleet.bench.plan.limits import floors
+from clawfleet.bench.plan.target import Target
+from clawfleet.bench.plan.workload import assumed_courses, courses_like
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.plan import Plan
@@ -71,7 +71,7 @@ def predict(scenario: Scenario) -> dict[str, Any]:
         "floors_s": limits,
         "steps_per_s": work["steps"] / playing_s,
         "step_s": {stage: sum(account.spent_s[stage] for account in accounts) / work["steps"] for stage in STAGES},
-        "mean_batch_size": work["moves"] / max(1, fleet.motion.batches_solved),
+        "mean_batch_size": work["moves"] / max(1, sum(server.batches_solved for server in fleet.servers)),
         "throttled": sum(account.throttled for account in accounts),
         "workload": {"episodes": len(accounts), **work},
         "fleet": asdict(scenario.sizes),
@@ -94,6 +94,6 @@ def _measured(plan: Plan, target: Target, say: Callable[[str], None]) -> Costs:
     gpus = max(len(plan.gpus), int(plan.device != "cpu"))
     target.gpus(gpus)  # may refuse
     plan.check_habitat_installed()
-    from clawfleet.bench.plan_measure import measure_costs  # stored costs need no torch
+    from clawfleet.bench.plan.measure import measure_costs  # stored costs need no torch
 
     return measure_costs(plan, gpus, say)

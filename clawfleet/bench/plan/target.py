@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from clawfleet.bench.mock_settings import MockSettings
-from clawfleet.bench.plan_costs import Costs
-from clawfleet.bench.plan_fleet import Scenario
-from clawfleet.bench.plan_workload import Course
+from clawfleet.bench.plan.costs import Costs
+from clawfleet.bench.plan.fleet import Scenario
+from clawfleet.bench.plan.workload import Course
 from clawfleet.errors import InputError
 from clawfleet.schedulers.sizing import size_fleet
 
@@ -51,6 +51,7 @@ class Target:
             concurrency=concurrency,
             width=setup.width,
             on_gpu=setup.device != "cpu" or bool(self.motion_rate),
+            motion_devices=max(1, gpus) if setup.device != "cpu" or self.motion_rate else 1,
             gpus=gpus if setup.world == "habitat" else 0,
         )
         every = range(1, sizes.max_batch + 1)
@@ -72,7 +73,7 @@ class Target:
             yield f"motion makes {self.motion_rate:g} chunks a second at any batch size, as given"
         elif threads != setup.motion_threads:
             yield f"motion scales perfectly from {setup.motion_threads} threads to {threads}"
-        if gpus > 1:
-            yield "one GPU runs all motion" + ("" if setup.world == "habitat" else ", so the others add nothing")
+        if (servers := scenario.sizes.motion_servers) > 1:
+            yield f"each of {servers} GPUs runs motion as quickly as one alone"
         if gpus and setup.world == "habitat":
             yield f"rendering takes as long as on {setup.renderer}, however many simulators share a GPU"

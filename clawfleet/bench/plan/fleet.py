@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from clawfleet.bench.mock_limit import RateLimit
 from clawfleet.bench.mock_settings import MockSettings
-from clawfleet.bench.plan_clock import Clock, Process, Resume, Wait, Work, Worker
-from clawfleet.bench.plan_costs import Costs
-from clawfleet.bench.plan_services import VirtualGate, VirtualMotion
-from clawfleet.bench.plan_workload import Course
+from clawfleet.bench.plan.clock import Clock, Process, Resume, Wait, Work, Worker
+from clawfleet.bench.plan.costs import Costs
+from clawfleet.bench.plan.services import VirtualGate, VirtualMotion
+from clawfleet.bench.plan.workload import Course
 from clawfleet.engine.vlm.client import MAX_BACKOFF_S
 from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR, Placement
 from clawfleet.schedulers.sizing import Sizes
@@ -44,7 +44,7 @@ class VirtualFleet:
         self._scenario, sizes = scenario, scenario.sizes
         self._clock = clock = Clock(scenario.cores)
         self.accounts = [Account(dict.fromkeys(STAGES, 0.0)) for _ in scenario.courses]
-        self.motion = VirtualMotion(clock, scenario.batches)
+        self.servers = [VirtualMotion(clock, scenario.batches) for _ in range(sizes.motion_servers)]
         self._gate, self._limit, self._driver = VirtualGate(clock), RateLimit(), Worker(clock)
         self._hosts = {Worker(clock): 0 for _ in range(sizes.hosts)}  # each one's live episodes
         self._simulators = [Worker(clock) for _ in range(sizes.simulators)]
@@ -110,4 +110,9 @@ class VirtualFleet:
                     account.throttled += 1
                     yield "rate limit", self._clock.sleep(min(hint_s * jitter.uniform(1.0, 1.25), MAX_BACKOFF_S))
             if step < course.moves:
-                yield from (("motion", self.motion.generate), in_world, in_host, in_driver)
+                yield from (
+                    ("motion", self.servers[simulator % len(self.servers)].generate),
+                    in_world,
+                    in_host,
+                    in_driver,
+                )

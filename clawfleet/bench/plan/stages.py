@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from clawfleet.bench.motion_workload import mixed_calls
-from clawfleet.bench.plan_costs import BatchCost, Cost
+from clawfleet.bench.plan.costs import BatchCost, Cost
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.generator import Generator
 from clawfleet.engine.motion.frames import MotionState

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from clawfleet.bench.plan_clock import Clock, Process, Resume, Wait, Work
+from clawfleet.bench.plan.clock import Clock, Process, Resume, Wait, Work
 from clawfleet.schedulers.batching import Batcher
 from clawfleet.schedulers.rate import RatePolicy
 

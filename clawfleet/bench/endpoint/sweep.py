@@ -8,8 +8,8 @@ from typing import Any
 import uvloop
 
 from clawfleet.bench.demo import simulated_model
-from clawfleet.bench.endpoint_figures import failed_share, figures, knee
-from clawfleet.bench.endpoint_load import Level, Load
+from clawfleet.bench.endpoint.figures import failed_share, figures, knee
+from clawfleet.bench.endpoint.load import Level, Load
 from clawfleet.bench.mock import MockSettings
 from clawfleet.bench.report import hardware, versions
 from clawfleet.engine.tasks.split import builtin_episodes
@@ -55,7 +55,7 @@ def measure(
 
 
 async def _sweep(plan: Plan, model: ModelConfig, levels: Sequence[Level], say: Callable[[str], None]) -> dict[str, Any]:
-    from clawfleet.bench.endpoint_requests import agent_requests  # torch, once the input is known to be good
+    from clawfleet.bench.endpoint.requests import agent_requests  # torch, once the input is known to be good
 
     rows: list[dict[str, Any]] = []
     transport, simulated, stopped = Transport(model), False, None
