@@ -14,6 +14,7 @@ PROSE = "The picture shows a room with a floor, pale walls and some furniture. I
 
 _GOAL = re.compile(r'"goal": "([^"]*)"')
 _PROPOSAL = re.compile(r'"proposed_action": "([^"]*)"')
+_LEAST_STEPS = 3  # replies depend on an image's last bit, so a short run's length would depend on the processor
 _IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # the other actions store theirs
 
 _ROOMS = ("living room", "hallway", "bedroom", "kitchen", "dining area", "study")
@@ -60,6 +61,8 @@ def answer(prompt: str, rng: random.Random) -> str:
 def _plan(prompt: str, rng: random.Random) -> dict[str, Any]:
     [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
     action = draw(rng)
+    if action.is_stop and prompt.count('"step": ') < _LEAST_STEPS:
+        return _plan(prompt, rng)
     target = _target(prompt)
     room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
     near, far = rng.sample(_THINGS, 2)

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import random
 import statistics
 import threading
 from collections import Counter
@@ -8,6 +9,7 @@ import aiohttp
 import pytest
 
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.mock_replies import answer
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.prompts import goal_text
 from clawfleet.engine.vlm import client as client_module
@@ -29,6 +31,14 @@ async def replies(settings, questions=QUESTIONS, **fields):
 
 async def texts(settings, questions=QUESTIONS):
     return [reply.text for reply in (await replies(settings, questions))[0]]
+
+
+def test_it_stops_only_after_three_steps():
+    def stops(rows):
+        prompt = "mid_level_goal " + '{"step": 0}' * rows
+        return sum("Stop/Stand" in answer(prompt, random.Random(seed)) for seed in range(500))
+
+    assert stops(0) == stops(2) == 0 < stops(3)
 
 
 async def test_it_leads_the_planner_through_every_skill_and_route_at_a_realistic_cost():
