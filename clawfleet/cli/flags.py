@@ -36,9 +36,7 @@ FLAGS: dict[str, Any] = {
     ],
     "prompts": Annotated[str | None, Option(help="builtin or release.  [default: as the episodes]")],
     "precision": Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")],
-    "solver_steps": Annotated[
-        int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own, 30]")
-    ],
+    "solver_steps": Annotated[int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own]")],
     "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: each GPU]")],
     "gpus": Annotated[
         str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")

@@ -50,9 +50,9 @@ def test_a_later_launch_keeps_the_earlier_trace(tmp_path):
 def test_fewer_solver_steps_change_the_motion_and_are_recorded_and_held_to(tmp_path):
     flags = {"episodes": "builtin:1", "agent": "oracle", "max_steps": 1, "serial": True}
     full = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "full", **flags))
-    cheap = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "cheap", solver_steps=2, **flags))
-    assert set(cheap.differences) - set(full.differences) == {"2 solver steps"}
+    cheap = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "cheap", solver_steps=1, **flags))
+    assert set(cheap.differences) - set(full.differences) == {"1 solver steps"}
     motions = [[v for k, v in results_in(r.output).items() if k.endswith("npz:xb_world_75")] for r in (full, cheap)]
     assert motions[0] != motions[1]
-    with pytest.raises(clawfleet.InputError, match="solver_steps was 2, now None"):
+    with pytest.raises(clawfleet.InputError, match="solver_steps was 1, now None"):
         clawfleet.run(clawfleet.RunConfig(output=cheap.output, resume=True, **flags))
