@@ -64,7 +64,7 @@ def advice(limit: str, busy: Mapping[str, float], launch: Mapping[str, Any], dev
     if limit == "motion":
         ways = ["a GPU (--device cuda)"] * (device == "cpu") + ["--precision bfloat16"] * (precision == "float32")
         return f"try {' or '.join([*ways, '--solver-steps'])}; `clawfleet bench motion --fidelity` shows what they cost"
-    if limit == "world" and busy["simulators"] >= FULL > busy["cores"]:
+    if limit == "world" and busy["cores"] < FULL <= busy["simulators"] and launch["simulators"] < launch["cores"]:
         return "raise --workers-per-gpu, for more simulator processes"
     if limit == "model":
         return "only a quicker server would help"

@@ -54,6 +54,7 @@ def run_together(
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "environment": environment(),
             "serial": plans[0].config.serial,
+            "cores": usable_cpus(),
             "gpus": plans[0].gpus,
             "episodes": len(driver.jobs),
             "wanted_concurrency": sizes.concurrency,

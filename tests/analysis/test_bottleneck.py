@@ -4,7 +4,7 @@ from clawfleet.analysis import bottleneck
 from clawfleet.analysis.timeline import Timeline
 from clawfleet.engine.timing import Service, Span
 
-LAUNCH = {"serial": False, "episodes": 100, "concurrency": 8, "wanted_concurrency": 8}
+LAUNCH = {"serial": False, "episodes": 100, "concurrency": 8, "wanted_concurrency": 8, "simulators": 2, "cores": 4}
 IDLE = {"motion": 0.1, "simulators": 0.1, "cores": 0.1}
 
 
@@ -44,6 +44,7 @@ def test_queueing_is_kept_apart_from_service_and_a_batch_is_counted_once():
         ({"model": (9, 2, 0), "world": (0, 1, 1)}, {}, {}, "rate limit", "will not help"),
         ({"model": (0, 9, 0), "motion": (0, 1, 1)}, {"motion": 0.99}, {}, "motion", "--precision bfloat16"),
         ({"model": (0, 9, 0), "world": (0, 1, 1)}, {"simulators": 0.99}, {}, "world", "--workers-per-gpu"),
+        ({"world": (0, 1, 1)}, {"simulators": 0.99}, {"cores": 2}, "world", "more cores"),
         ({"motion": (9, 1, 0.2), "world": (0, 1, 1)}, {"cores": 0.99, "motion": 1}, {}, "world", "more cores"),
         ({"model": (0, 1, 0), "journal": (0, 5, 0)}, {}, {}, "journal", "--output"),
     ],
