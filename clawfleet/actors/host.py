@@ -5,14 +5,15 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, Store, ToDriver, ToHost
+from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Relay, Settle, Store, ToDriver, ToHost
 from clawfleet.actors.motion_server import RemoteMotion
 from clawfleet.actors.plumbing import Outbox
 from clawfleet.actors.simulator import RemoteWorlds
 from clawfleet.engine.player import Player
 from clawfleet.engine.timing import Span, served
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 
 _HEARTBEAT_S = 1.0  # keeps the progress display fresh while nothing else is said
 
@@ -53,11 +54,14 @@ class _RemoteDesk:
         self.answers: dict[int, asyncio.Future[Answer]] = {}
         self._tickets = itertools.count()
 
-    async def acquire(self, run_id: int) -> None:
-        await self._ask(Acquire(next(self._tickets), run_id))
+    async def acquire(self, run_id: int, ask: Ask) -> int | Reply:
+        return await self._ask(Acquire(next(self._tickets), run_id, ask))
 
-    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None:
-        self.outbox.put(Settle(run_id, outcome))
+    def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None:
+        self.outbox.put(Settle(run_id, ask, outcome))
+
+    async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
+        return await self._ask(Relay(next(self._tickets), run_id, request, occasion))
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         await self._ask(Store(next(self._tickets), job_id, record, ends_step))
@@ -65,7 +69,7 @@ class _RemoteDesk:
     def note(self, span: Span) -> None:
         self.outbox.enclose(span)
 
-    async def _ask(self, message: Acquire | Store) -> None:
+    async def _ask(self, message: Acquire | Relay | Store) -> Any:
         future = self.answers[message.ticket] = asyncio.get_running_loop().create_future()
         self.outbox.put(message)
         answer = await future
@@ -73,3 +77,4 @@ class _RemoteDesk:
             raise answer.error
         if answer.service:
             served(None, answer.service)
+        return answer.value

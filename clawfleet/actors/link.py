@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Coroutine
 from typing import Any
 
-from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Settle, ToDriver, ToHost
+from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Relay, Settle, ToDriver, ToHost
 from clawfleet.actors.plumbing import Outbox, result
 from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import Desk
@@ -63,23 +63,26 @@ class HostLink:
         if isinstance(message, Span):
             self._desk.note(message)
         elif isinstance(message, Settle):
-            self._desk.settle(message.run_id, message.outcome)
+            self._desk.settle(message.run_id, message.ask, message.outcome)
         elif isinstance(message, Ended):
             self._end(message.job_id, message.failure)
         elif isinstance(message, Acquire):
-            self._spawn(self._answer(message.ticket, self._desk.acquire(message.run_id)))
+            self._spawn(self._answer(message.ticket, self._desk.acquire(message.run_id, message.ask)))
+        elif isinstance(message, Relay):
+            relayed = self._desk.relay(message.run_id, message.request, message.occasion)
+            self._spawn(self._answer(message.ticket, relayed))
         else:
             stored = self._desk.store(message.job_id, message.record, message.ends_step)
             self._spawn(self._answer(message.ticket, stored))
 
-    async def _answer(self, ticket: int, work: Awaitable[None]) -> None:
+    async def _answer(self, ticket: int, work: Awaitable[Any]) -> None:
         try:
             with listening() as services:
-                await work
+                value = await work
         except Exception as error:  # raised again in the episode that asked
             self._outbox.put(Answer(ticket, error))
         else:
-            self._outbox.put(Answer(ticket, None, *services))
+            self._outbox.put(Answer(ticket, None, value, *services))
 
     async def _watch(self, traffic: Awaitable[None]) -> None:
         try:

@@ -1,22 +1,34 @@
 """What a host and the driver say to each other. Each side sends all that it has in one call."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from clawfleet.engine.job import Failure, Job
 from clawfleet.engine.timing import Service, Span
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 
 
 @dataclass(frozen=True)
 class Acquire:
     ticket: int
     run_id: int
+    ask: Ask
+
+
+@dataclass(frozen=True)
+class Relay:
+    ticket: int
+    run_id: int
+    request: Request
+    occasion: Occasion
 
 
 @dataclass(frozen=True)
 class Settle:
     run_id: int
+    ask: Ask
     outcome: Reply | Fault | None
 
 
@@ -42,12 +54,13 @@ class Play:
 
 @dataclass(frozen=True)
 class Answer:
-    """A permit or an acknowledgement, or the reason for its refusal."""
+    """A permit, a reply or an acknowledgement, or the reason for its refusal."""
 
     ticket: int
     error: Exception | None
+    value: Any = None
     service: Service | None = None
 
 
-ToDriver = Acquire | Settle | Store | Ended | Span
+ToDriver = Acquire | Relay | Settle | Store | Ended | Span
 ToHost = Play | Answer

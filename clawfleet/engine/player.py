@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from clawfleet.engine.agent.decision import Agent, Model
 from clawfleet.engine.agent.oracle import OracleAgent
@@ -18,6 +19,7 @@ from clawfleet.engine.stopwatch import Stopwatch
 from clawfleet.engine.store.journal import decode
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
 
 
@@ -36,7 +38,7 @@ class Player:
                 past, _ = await asyncio.to_thread(decode, job.journal)
                 client = self._client(job.rules)
                 endpoint = client and watch(client, "model")
-                recorder = Recorder(job.job_id, watch(self._desk, "journal"), endpoint, past)
+                recorder = Recorder(job, watch(self._desk, "journal"), endpoint, past)
                 agent = make_agent(job, recorder)
                 await play(job, past, agent, watch(motion, "motion"), watch(worlds, "world"), recorder)
             finally:
@@ -57,7 +59,8 @@ class Player:
 
     def _client(self, rules: Rules) -> Client | None:
         if rules.model and rules.run_id not in self._clients:
-            self._clients[rules.run_id] = Client(rules.model, _RunGate(self._desk, rules.run_id))
+            gate, relay = _RunGate(self._desk, rules.run_id), partial(self._desk.relay, rules.run_id)
+            self._clients[rules.run_id] = Client(rules.model, gate, relay)
         return self._clients.get(rules.run_id)
 
 
@@ -79,8 +82,8 @@ class _RunGate:
     desk: Desk
     run_id: int
 
-    async def acquire(self) -> None:
-        await self.desk.acquire(self.run_id)
+    async def acquire(self, ask: Ask) -> int | Reply:
+        return await self.desk.acquire(self.run_id, ask)
 
-    def settle(self, outcome: Reply | Fault | None) -> None:
-        self.desk.settle(self.run_id, outcome)
+    def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
+        self.desk.settle(self.run_id, ask, outcome)

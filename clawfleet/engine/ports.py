@@ -12,7 +12,8 @@ from clawfleet.engine.records import Record
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.timing import Span
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 from clawfleet.engine.world.readings import Played, Spawn
 
 
@@ -67,7 +68,7 @@ class MotionChecks:
 
 
 class Endpoint(Protocol):
-    async def ask(self, request: Request) -> Reply: ...
+    async def ask(self, request: Request, occasion: Occasion) -> Reply: ...
 
 
 class Motion(Protocol):
@@ -95,9 +96,12 @@ class Journal(Protocol):
 class Desk(Protocol):
     """The driver, as the episodes see it: one gate for each run, and the only writer of files."""
 
-    async def acquire(self, run_id: int) -> None: ...
+    async def acquire(self, run_id: int, ask: Ask) -> int | Reply: ...
 
-    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None: ...
+    def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None: ...
+
+    async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
+        """One exchange with the run's file queue."""
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None: ...
 

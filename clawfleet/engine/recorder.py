@@ -5,17 +5,18 @@ import hashlib
 from collections import Counter, deque
 
 from clawfleet.engine.agent.decision import Stage
+from clawfleet.engine.job import Job
 from clawfleet.engine.ports import Desk, Endpoint, EpisodeError
 from clawfleet.engine.records import Call, Log, Record, Step
 from clawfleet.engine.store.journal import encode
-from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 
 
 class Recorder:
     """Both the episode's `Journal` and its agent's `Model`."""
 
-    def __init__(self, job_id: int, desk: Desk, endpoint: Endpoint | None, past: Log | None) -> None:
-        self._job_id = job_id
+    def __init__(self, job: Job, desk: Desk, endpoint: Endpoint | None, past: Log | None) -> None:
+        self._job = job
         self._desk = desk
         self._endpoint = endpoint
         self._answered = deque(past.calls if past else ())
@@ -26,7 +27,7 @@ class Recorder:
         ends_step = isinstance(record, Step)
         # A call's record is quicker to encode than to hand to a thread.
         data = encode(record) if isinstance(record, Call) else await asyncio.to_thread(encode, record)
-        await self._desk.store(self._job_id, data, ends_step)
+        await self._desk.store(self._job.job_id, data, ends_step)
         if ends_step:
             self._step += 1
             self._attempts.clear()
@@ -41,11 +42,12 @@ class Recorder:
             return call.reply
         if self._endpoint is None:
             raise EpisodeError("the agent asked a question, but the run has no model")
+        occasion = Occasion(episode=self._job.episode.key, step=self._step, stage=stage, attempt=self._attempts[stage])
         call = Call(
-            reply=await self._endpoint.ask(request),
+            reply=await self._endpoint.ask(request, occasion),
             step=self._step,
             stage=stage,
-            attempt=self._attempts[stage],
+            attempt=occasion.attempt,
             prompt_chars=len(prompt),
             prompt_sha256=digest,
         )

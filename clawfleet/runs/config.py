@@ -39,3 +39,5 @@ class RunConfig:
     resume: bool = False
     extend: bool = False
     trace: bool = False
+    budget: str | float | None = None  # dollars, or a text such as "$20" or "5M tokens"
+    cache: str | Path | None = None

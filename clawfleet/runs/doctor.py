@@ -10,7 +10,7 @@ import uvloop
 from clawfleet.engine.agent.actions import walk
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
-from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError, MotionSetup
+from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
@@ -105,10 +105,9 @@ def _frame(simulator: int, plan: Plan) -> Outcome:
 def _weights(plan: Plan) -> Outcome:
     from clawfleet.engine.generator import Generator
 
-    setup = MotionSetup(manifest=plan.weights, precision=plan.config.precision, device=plan.device, threads=1)
     episode = plan.episodes[0]
     try:
-        generator = Generator(setup)
+        generator = Generator(plan.motion(threads=1))
         state, _ = generator.begin(episode)
         (chunk,) = generator.generate([ChunkRequest(seed=0, episode_key="", step=0, action=walk(), state=state)])
     except RuntimeError as error:  # such as a full GPU

@@ -16,7 +16,8 @@ from clawfleet.engine.store.rollout import Outcome, write_rollout
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.timing import Span, served, timed
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.ledger import Ledger
 from clawfleet.runs.machine import free_memory
@@ -45,7 +46,7 @@ class Driver:
 
     def __init__(self, ledgers: Sequence[Ledger]) -> None:
         self.ledgers = ledgers
-        self.gates = [RunGate(each.plan.model.retry_deadline_s if each.plan.model else 0.0) for each in ledgers]
+        self.gates = [RunGate(each.plan.model) for each in ledgers]
         self.steps = 0  # made since the launch
         self.concurrency = 0  # until the fleet is up
         self.renderers: list[str] = []
@@ -88,11 +89,14 @@ class Driver:
         for gate in self.gates:
             gate.stop(cause)
 
-    async def acquire(self, run_id: int) -> None:
-        await self.gates[run_id].acquire()
+    async def acquire(self, run_id: int, ask: Ask) -> int | Reply:
+        return await self.gates[run_id].acquire(ask)
 
-    def settle(self, run_id: int, outcome: Reply | Fault | None) -> None:
-        self.gates[run_id].settle(outcome)
+    def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None:
+        self.gates[run_id].settle(ask, outcome)
+
+    async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
+        return Fault("config", "this model has no file queue")
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         run_id, episode = self.jobs[job_id]

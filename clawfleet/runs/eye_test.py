@@ -23,8 +23,8 @@ async def eye_test(model: ModelConfig) -> tuple[Reply, set[str], set[str]]:
     shown = random.sample(list(COLORS), 2)
     halves = np.array([[COLORS[name] for name in shown]], np.uint8)
     image = halves.repeat(EGO_SIZE, axis=0).repeat(EGO_SIZE // 2, axis=1)
-    patience_s = min(model.retry_deadline_s, _PATIENCE_S)
-    client = Client(model.model_copy(update={"retry_deadline_s": patience_s}), RunGate(patience_s))
+    model = model.model_copy(update={"retry_deadline_s": min(model.retry_deadline_s, _PATIENCE_S)})
+    client = Client(model, RunGate(model))
     try:
         reply = await client.ask((_QUESTION, Image(encode_png(image))))
     finally:

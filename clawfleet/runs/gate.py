@@ -7,7 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import FATAL, RETRIED, Fault
+from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.schedulers.rate import RatePolicy
 
@@ -16,7 +18,8 @@ _QUIET_S = 30.0  # between two warnings about retries
 
 
 class RunGate:
-    def __init__(self, deadline_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, model: ModelConfig | None, clock: Callable[[], float] = time.monotonic) -> None:
+        deadline_s = model.retry_deadline_s if model else 0.0
         self.stopped: str | None = None  # the cause
         self.simulated = False
         self._deadline_s = deadline_s
@@ -30,18 +33,19 @@ class RunGate:
     def held(self) -> int:
         return len(self._queue)
 
-    async def acquire(self) -> None:
+    async def acquire(self, ask: Ask) -> int:
         permit = asyncio.get_running_loop().create_future()
         self._queue.append(permit)
         self._dispatch()
         await permit
+        return 0
 
-    def settle(self, outcome: Reply | Fault | None) -> None:
+    def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         if isinstance(outcome, Reply):
             self._policy.answered()
             self.simulated |= outcome.simulated
         elif outcome is not None and outcome.kind in RETRIED:
-            self._retry_or_stop(outcome)
+            self._retry_or_stop(ask, outcome)
         else:
             self._policy.abandoned()
             if outcome is not None and outcome.kind in FATAL:
@@ -53,9 +57,9 @@ class RunGate:
         self.stopped = self.stopped or cause
         self._dispatch()
 
-    def _retry_or_stop(self, fault: Fault) -> None:
+    def _retry_or_stop(self, ask: Ask, fault: Fault) -> None:
         wait_s = fault.wait_s and min(fault.wait_s, self._deadline_s)
-        self._policy.failed(fault.request_id, throttled=fault.kind == "throttled", wait_s=wait_s)
+        self._policy.failed(ask.request_id, throttled=fault.kind == "throttled", wait_s=wait_s)
         if self._policy.is_out:
             self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}")
         elif not self.stopped and self._clock() - self._warned_at >= _QUIET_S:

@@ -16,7 +16,7 @@ import uvloop
 from clawfleet.actors.local_ray import local_ray
 from clawfleet.analysis.results import RunResult
 from clawfleet.analysis.trace import write_trace
-from clawfleet.engine.ports import FleetError, MotionSetup
+from clawfleet.engine.ports import FleetError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver, Fleet
 from clawfleet.runs.ledger import manifest_for, open_ledger
@@ -136,14 +136,7 @@ def _sizes(plan: Plan, episodes: int) -> Sizes:
 
 
 def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None, watch: Watch | None) -> None:
-    config = plan.config
-    motion = MotionSetup(
-        manifest=plan.weights,
-        precision=config.precision,
-        device=plan.device,
-        threads=sizes.motion_threads,
-        solver_steps=config.solver_steps,
-    )
+    config, motion = plan.config, plan.motion(sizes.motion_threads)
     worlds = [plan.habitat_on(simulator) for simulator in range(sizes.simulators)]
     with ExitStack() as stack:
         fleet: Fleet

@@ -8,6 +8,7 @@ from typing import Any
 from clawfleet.engine.job import Job, Rules
 from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
+from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.release import paper
 from clawfleet.engine.release.profile import PAPER, SKILLS, Agent, Benchmark
 from clawfleet.engine.release.prompts import ReleasePrompts
@@ -142,6 +143,15 @@ class Plan:
     @property
     def without_gpu(self) -> bool:
         return not self.generated and not self.gpus and (self.config.gpus or "").lower() != "none"
+
+    def motion(self, threads: int) -> MotionSetup:
+        return MotionSetup(
+            manifest=self.weights,
+            precision=self.config.precision,
+            device=self.device,
+            threads=threads,
+            solver_steps=self.config.solver_steps,
+        )
 
     def habitat_on(self, simulator: int) -> HabitatSetup | None:
         """Simulators take the GPUs in turn."""

@@ -2,22 +2,27 @@ import asyncio
 
 import pytest
 
+from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply
 from clawfleet.runs.gate import RunGate
+from tests.engine.vlm.loopback import FIELDS, QUESTION
+
+ASK = Ask.of(QUESTION, Occasion())
 
 
 async def throttled_gate():
     """One request may be in flight, and one is."""
-    gate = RunGate(60)
-    await gate.acquire()
-    gate.settle(Fault("throttled", "slow down", wait_s=0.01))
-    await gate.acquire()
+    gate = RunGate(ModelConfig(**FIELDS))
+    await gate.acquire(ASK)
+    gate.settle(ASK, Fault("throttled", "slow down", wait_s=0.01))
+    await gate.acquire(ASK)
     return gate
 
 
 async def queue_up(gate, count):
-    tasks = [asyncio.create_task(gate.acquire()) for _ in range(count)]
+    tasks = [asyncio.create_task(gate.acquire(ASK)) for _ in range(count)]
     await asyncio.sleep(0)
     return tasks
 
@@ -26,10 +31,10 @@ async def test_permits_go_in_order_and_skip_the_cancelled():
     gate = await throttled_gate()
     cancelled, second, third = await queue_up(gate, 3)
     cancelled.cancel()
-    gate.settle(None)
+    gate.settle(ASK, None)
     await second
     assert not third.done() and gate.held == 1
-    gate.settle(Reply(text=""))
+    gate.settle(ASK, Reply(text=""))
     await third
 
 
@@ -37,8 +42,8 @@ async def test_permits_go_in_order_and_skip_the_cancelled():
 async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
     gate = await throttled_gate()
     (waiting,) = await queue_up(gate, 1)
-    gate.settle(Fault(kind, "the cause"))
-    for permit in (waiting, gate.acquire()):
+    gate.settle(ASK, Fault(kind, "the cause"))
+    for permit in (waiting, gate.acquire(ASK)):
         with pytest.raises(Fault, match="the cause") as caught:
             await permit
         assert caught.value.kind == "stopped"
@@ -46,6 +51,6 @@ async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
 
 async def test_one_unservable_request_stops_nobody_else():
     gate = await throttled_gate()
-    gate.settle(Fault("request", "too long"))
-    await gate.acquire()
+    gate.settle(ASK, Fault("request", "too long"))
+    await gate.acquire(ASK)
     assert gate.stopped is None

@@ -3,46 +3,49 @@
 import asyncio
 import random
 import time
-import uuid
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from clawfleet.engine.timing import Service, served
 from clawfleet.engine.vlm.chat import encode_request
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED, Fault
-from clawfleet.engine.vlm.gate import Gate
-from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.vlm.gate import Ask, Gate
+from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 from clawfleet.engine.vlm.transport import Transport
 
 FIRST_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 8.0
 
+Relay = Callable[[Request, Occasion], Awaitable[Reply | Fault]]  # one exchange with a file queue
+
 
 class Client:
     """Serves any number of episodes at once, on one event loop."""
 
-    def __init__(self, config: ModelConfig, gate: Gate) -> None:
+    def __init__(self, config: ModelConfig, gate: Gate, relay: Relay | None = None) -> None:
+        self._relay = relay
         self._config = config
         self._gate = gate
         self._transport = Transport(config)
 
-    async def ask(self, request: Request) -> Reply:
+    async def ask(self, request: Request, occasion: Occasion | None = None) -> Reply:
         """Throttling is retried until the gate stops the model, and transient faults for `retry_deadline_s`."""
-        body, request_id = encode_request(self._config, request), uuid.uuid4().hex
+        body, ask = encode_request(self._config, request), Ask.of(request, occasion or Occasion())
         faults: list[str] = []
         left_s = self._config.retry_deadline_s  # time at the gate is not taken from it: that depends on the concurrency
         while True:
-            outcome, took_s = await self._try(body, request_id)
+            outcome, took_s = await self._try(body, ask)
             if isinstance(outcome, Reply):
                 return replace(outcome, faults=faults)
             if outcome.kind not in RETRIED:
                 raise outcome
             wait_s = retry_wait(len(faults), outcome.wait_s)
-            if outcome.kind == "transient":
-                left_s -= took_s if "transient" in faults else 0
+            if outcome.kind != "throttled":
+                left_s -= took_s if set(faults) - {"throttled"} else 0
                 if left_s <= 0:
                     note = f"still failing after {self._config.retry_deadline_s:g} s (retry_deadline_s)"
-                    raise Fault("transient", f"{outcome.message}; {note}", outcome.wait_s)
+                    raise Fault(outcome.kind, f"{outcome.message}; {note}", outcome.wait_s)
                 wait_s = min(wait_s, left_s)  # the last try comes at the deadline
                 left_s -= wait_s
             else:  # the gate holds requests for the rest of a long hint, and lets go if the model is stopped
@@ -53,15 +56,14 @@ class Client:
     async def close(self) -> None:
         await self._transport.close()
 
-    async def _try(self, body: bytes, request_id: str) -> tuple[Reply | Fault, float]:
-        await self._gate.acquire()
+    async def _try(self, body: bytes, ask: Ask) -> tuple[Reply | Fault, float]:
+        if isinstance(permit := await self._gate.acquire(ask), Reply):
+            return permit, 0.0
         outcome, sent = None, time.monotonic()
         try:
             outcome = await self._transport.send(body)
-            if isinstance(outcome, Fault):
-                outcome.request_id = request_id
         finally:
-            self._gate.settle(outcome)
+            self._gate.settle(ask, outcome)
         ended = time.monotonic()
         return served(outcome, Service(sent, ended)), ended - sent
 

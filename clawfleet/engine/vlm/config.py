@@ -12,6 +12,7 @@ from yarl import URL
 
 from clawfleet.engine.form import Form
 from clawfleet.engine.userfiles import read_object
+from clawfleet.engine.vlm.price import Price
 from clawfleet.errors import InputError
 
 OPENAI_URL = "https://api.openai.com/v1"
@@ -21,6 +22,8 @@ _RESERVED = ("model", "messages", "stream")  # the client's own parts of a reque
 _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s"),
+    *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
+    *("price", "revision"),
 }
 # Some gateways take a key in the body.
 _CREDENTIAL = re.compile(
@@ -48,6 +51,15 @@ class ModelConfig(Form):
     timeout_s: Annotated[Seconds, Field(gt=0)] = 600.0
     retry_deadline_s: Annotated[Seconds, Field(gt=0)] = 120.0
     attempt_backoff_s: Seconds = 0.0
+    requests_per_minute: Annotated[float, Field(gt=0)] | None = None  # these three are for each endpoint
+    tokens_per_minute: Annotated[float, Field(gt=0)] | None = None
+    max_in_flight: Annotated[int, Field(gt=0)] | None = None
+    price: Price | None = None
+    revision: Name | None = None
+
+    @property
+    def endpoint_count(self) -> int:
+        return 1
 
     @property
     def endpoint(self) -> URL:

@@ -3,7 +3,8 @@
 from typing import Literal
 
 Kind = Literal[
-    "transient",  # network, timeout, 5xx, a cut or foreign body: retry
+    "transient",  # network, 5xx, a cut or foreign body: retry
+    "timeout",  # sent, but not answered in time: retry
     "throttled",  # rate limit: wait, then retry
     "auth",  # the key is refused: stop the model
     "quota",  # out of money or daily quota: stop the model
@@ -11,7 +12,7 @@ Kind = Literal[
     "request",  # this request alone cannot be served: leave its episode unfinished
     "stopped",  # raised by the gate once the model has been stopped
 ]
-RETRIED: frozenset[Kind] = frozenset({"transient", "throttled"})
+RETRIED: frozenset[Kind] = frozenset({"transient", "timeout", "throttled"})
 FATAL: frozenset[Kind] = frozenset({"auth", "quota", "config"})
 
 
@@ -23,7 +24,6 @@ class Fault(Exception):
         self.kind = kind
         self.message = message
         self.wait_s = wait_s
-        self.request_id = ""  # the same for every try of one request
 
     def __str__(self) -> str:
         return self.message

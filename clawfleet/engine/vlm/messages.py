@@ -13,6 +13,16 @@ Request = tuple[str | Image, ...]  # the parts of one user message
 
 
 @dataclass(frozen=True, kw_only=True)
+class Occasion:
+    """Where in a run a request is made."""
+
+    episode: str = ""  # its key
+    step: int = 0
+    stage: str = "unknown"
+    attempt: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """An answer, usable or not. Every field is JSON, since the journal keeps it."""
 
@@ -23,6 +33,9 @@ class Reply:
     truncated: bool = False
     model: str | None = None
     fingerprint: str | None = None
+    revision: str | None = None  # the model config's
+    tier: str | None = None  # the service tier that the provider says it used
+    reused: bool = False  # it came from the response cache, and cost nothing
     simulated: bool = False  # it came from the simulated provider
     latency_s: float = 0.0  # of the request that was answered
     faults: list[str] = field(default_factory=list)  # the kind of each fault that came before it

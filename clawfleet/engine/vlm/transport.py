@@ -104,7 +104,7 @@ class Transport:
         if isinstance(error, aiohttp.ConnectionTimeoutError):
             return Fault("transient", f"cannot connect within {_CONNECT_S:g} s")
         if isinstance(error, asyncio.TimeoutError):
-            return Fault("transient", f"no answer within {self._timeout_s:g} s (timeout_s)")
+            return Fault("timeout", f"no answer within {self._timeout_s:g} s (timeout_s)")
         return Fault("transient", f"the connection failed: {type(error).__name__}: {error}")
 
     def _scrubbed(self, message: str) -> str:

@@ -14,6 +14,8 @@ class Usage:
     visible_output_tokens: int
     reasoning_tokens: int
     total_tokens: int
+    cached_tokens: int = 0  # of the input, read from the provider's prefix cache
+    cache_write_tokens: int = 0  # of the input, written to it
 
 
 def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:

@@ -26,12 +26,13 @@ class RecordingGate:
         self.acquired = 0
         self.outcomes = []
 
-    async def acquire(self):
+    async def acquire(self, ask):
         if self.acquired == self.limit:
             raise Fault("stopped", "the gate has closed")
         self.acquired += 1
+        return 0
 
-    def settle(self, outcome):
+    def settle(self, ask, outcome):
         self.outcomes.append(outcome)
 
 

@@ -126,10 +126,10 @@ async def test_time_spent_throttled_does_not_count_against_a_later_fault(server)
 
 async def test_time_in_the_gates_queue_does_not_count_against_a_request(server):
     class SlowGate(RecordingGate):
-        async def acquire(self):
+        async def acquire(self, ask):
             if self.acquired == 1:
                 await asyncio.sleep(1.1)
-            await super().acquire()
+            return await super().acquire(ask)
 
     server.script("server_error", "server_error")
     async with connected(server.base_url, SlowGate(), retry_deadline_s=1) as client:
@@ -142,7 +142,9 @@ async def test_a_transient_fault_is_retried_to_the_same_reply(server, fault):
         clean = await client.ask(QUESTION)  # leaves a kept-alive connection for the fault to strike
         server.script(fault)
         retried = await client.ask(QUESTION)
-    assert replace(retried, latency_s=0) == replace(clean, latency_s=0, faults=["transient"])
+    assert replace(retried, latency_s=0) == replace(
+        clean, latency_s=0, faults=["timeout" if fault == "hang" else "transient"]
+    )
 
 
 async def test_faults_use_none_of_the_five_attempts(server):
