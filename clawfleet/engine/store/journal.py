@@ -20,7 +20,7 @@ from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.world.readings import Contact, Played, Poses, Spawn, View
 from clawfleet.errors import InputError
 
-VERSION = 1
+VERSION = 2  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _BLOCK = 1 << 16
 
@@ -113,8 +113,8 @@ def _plain(value: Any) -> Any:
 
 def _record(row: Json) -> Record:
     version, kind = row.pop("version"), row.pop("record")
-    if version != VERSION:
-        raise ValueError(f"version {version} was written by a newer clawfleet; this one reads version {VERSION}")
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"version {version} was written by a newer clawfleet; this one reads up to {VERSION}")
     if kind == "call":
         return _build(Call, row, reply=lambda r: Reply(**r))
     if kind == "step":
