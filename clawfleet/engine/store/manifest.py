@@ -10,7 +10,7 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
-VERSION = 1
+VERSION = 2  # each version only adds fields, whose defaults mean what the one before did
 NAME = "run.json"
 
 
@@ -52,14 +52,14 @@ class RunManifest(BaseModel):
     episodes: list[Episode]
 
     def write(self, output: Path) -> None:
-        replace_json(output / NAME, self.model_dump(mode="json"))
+        replace_json(output / NAME, self.model_dump(mode="json") | {"version": VERSION})
 
 
 def read_manifest(output: Path) -> RunManifest:
     path = output / NAME
     row = read_object(path, "run")
-    if (version := row.get("version")) != VERSION:
-        raise InputError(f"run {path}: version: {version!r} is unknown; this clawfleet reads version {VERSION}")
+    if (version := row.get("version")) not in range(1, VERSION + 1):
+        raise InputError(f"run {path}: version: {version!r} is unknown; this clawfleet reads up to {VERSION}")
     try:
         manifest = RunManifest.model_validate(row)
     except ValidationError as error:
