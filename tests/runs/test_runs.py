@@ -253,8 +253,8 @@ def test_a_second_run_on_one_folder_is_refused(twin):
 
 
 def test_a_newer_run_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"version": 2}')
-    with pytest.raises(clawfleet.InputError, match="version: 2 is unknown"):
+    (tmp_path / "run.json").write_text('{"version": 3}')
+    with pytest.raises(clawfleet.InputError, match="version: 3 is unknown"):
         clawfleet.load_run(tmp_path)
 
 
