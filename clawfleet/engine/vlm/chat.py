@@ -12,7 +12,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.failures import REFUSAL_REASONS, classify, status_within
 from clawfleet.engine.vlm.faults import RETRIED, Fault
 from clawfleet.engine.vlm.hints import wait_hint
-from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.messages import Image, Reply, Request, joined
 from clawfleet.engine.vlm.nesting import too_deep
 
 SIMULATED_FINGERPRINT = "clawfleet-simulated"
@@ -24,7 +24,7 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 def encode_request(config: ModelConfig, request: Request) -> bytes:
     body: dict[str, Any] = {
         "model": config.model,
-        "messages": [{"role": "user", "content": [_part(part) for part in request]}],
+        "messages": [{"role": "user", "content": [_part(part) for part in joined(request)]}],
         config.max_tokens_parameter: config.max_tokens,
     }
     if config.send_temperature:

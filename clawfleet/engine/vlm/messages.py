@@ -9,7 +9,18 @@ class Image:
     png: bytes
 
 
-Request = tuple[str | Image, ...]  # the parts of one user message
+Request = tuple[str | Image, ...]  # the parts of one user message; of two leading texts, the first never changes
+
+
+def joined(request: Request) -> Request:
+    """Each run of adjacent texts as one text, which is how a request is sent unless it has a cache breakpoint."""
+    parts: list[str | Image] = []
+    for part in request:
+        if isinstance(part, str) and parts and isinstance(parts[-1], str):
+            parts[-1] += part
+        else:
+            parts.append(part)
+    return tuple(parts)
 
 
 @dataclass(frozen=True, kw_only=True)

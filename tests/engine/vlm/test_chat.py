@@ -30,6 +30,11 @@ def test_a_request_is_one_user_message_of_any_parts():
     }
 
 
+def test_adjacent_texts_are_sent_as_one():
+    config, image = ModelConfig(**FIELDS), Image(b"png")
+    assert encode_request(config, ("a", "b", image, "c", "d")) == encode_request(config, ("ab", image, "cd"))
+
+
 def test_a_request_carries_only_what_is_configured():
     options = {"response_format": {"type": "json_object"}, "reasoning_effort": "low"}
     switches = {"send_temperature": False, "max_tokens_parameter": "max_completion_tokens", "extra_body": {"top_k": 1}}
