@@ -21,6 +21,7 @@ def health(log: Log) -> dict[str, float]:
         "truncations": sum(reply.truncated for reply in replies),
         "refusals": sum(reply.refused for reply in replies),
         "faults_retried": sum(len(reply.faults) for reply in replies),
+        "timeouts": sum(reply.faults.count("timeout") for reply in replies),
         "falls": int(heights[0] - min(heights) > FALL_M),
         "chunks": len(log.moves),
         "batches": sum(1 / move.batch_size for move in log.moves),  # this episode's share of each

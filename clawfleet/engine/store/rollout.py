@@ -1,20 +1,26 @@
 """A finished episode's folder, in the release's layout. It appears whole or not at all."""
 
 import shutil
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from clawfleet.engine.metrics.health import health
 from clawfleet.engine.metrics.score import score
+from clawfleet.engine.metrics.tally import Tally, tally, usage_in
 from clawfleet.engine.records import Log
+from clawfleet.engine.store import journal
 from clawfleet.engine.store.files import json_bytes, sync_folder, write_synced
 from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
-HEALTH_VERSION = 1
+HEALTH_VERSION = 2  # version 1 has no tallies and no count of timeouts
+_TALLIES = TypeAdapter(list[Tally])
 _STEP_FILES = {"planner": "percept_mid_low", "verifier": "verifier"}
 
 
@@ -22,10 +28,11 @@ _STEP_FILES = {"planner": "percept_mid_low", "verifier": "verifier"}
 class Outcome:
     metrics: dict[str, Any] | None  # None when the run has metrics off
     health: dict[str, float]
+    tallies: list[Tally] = field(default_factory=list)
 
     @classmethod
     def of(cls, log: Log) -> "Outcome":
-        return cls(score(log) if log.start.metrics else None, health(log))
+        return cls(score(log) if log.start.metrics else None, health(log), tally(log.calls))
 
 
 def rollout_path(output: Path, episode: Episode) -> Path:
@@ -41,7 +48,8 @@ def write_rollout(output: Path, log: Log) -> Outcome:
             if exchange.error:
                 row["error"] = exchange.error
             files[f"step{step.step:03d}_{_STEP_FILES[exchange.stage]}.json"] = json_bytes(row)
-    files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health})
+    tallies = [*map(asdict, outcome.tallies)]
+    files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health, "tallies": tallies})
 
     folder = rollout_path(output, log.start.episode)
     draft = folder.with_name(f".{folder.name}.draft")
@@ -65,11 +73,25 @@ def read_rollout(output: Path, episode: Episode, metrics: bool) -> Outcome | Non
     """None when the folder is absent or damaged, and has to be written again from the journal."""
     folder = rollout_path(output, episode)
     try:
-        counts = read_object(folder / "health.json", "rollout").get("counts")
+        row = read_object(folder / "health.json", "rollout")
         scores = read_object(folder / "metrics.json", "rollout") if metrics else None
     except InputError:
         return None
+    counts = row.get("counts")
     replayable = all((folder / name).is_file() and (folder / name).stat().st_size for name in REPLAY_FILES)
-    if replayable and isinstance(counts, dict) and "steps" in counts and (scores is None or "success" in scores):
-        return Outcome(scores, counts)
-    return None
+    if not (replayable and isinstance(counts, dict) and "steps" in counts and (scores is None or "success" in scores)):
+        return None
+    with suppress(ValidationError):
+        return Outcome(scores, counts, _TALLIES.validate_python(row.get("tallies")))
+    return _recounted(journal.journal_path(output, episode), scores, counts)
+
+
+def _recounted(path: Path, scores: dict[str, Any] | None, counts: dict[str, float]) -> Outcome:
+    """Where the journal has been deleted, the cost metric still has the tokens, though not how they were billed."""
+    with suppress(InputError):
+        if (log := journal.read(path)[0]) and log.finished:
+            return Outcome(scores, health(log) | counts, tally(log.calls))
+    with suppress(KeyError, TypeError, ValueError):
+        if scores and (calls := int(counts["calls"])):
+            return Outcome(scores, counts, [Tally(calls=calls, usage=usage_in(scores["cost"]), estimated=True)])
+    return Outcome(scores, counts)
