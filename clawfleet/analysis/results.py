@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from clawfleet.analysis import bill
 from clawfleet.analysis.metrics_file import checked
 from clawfleet.analysis.release_tree import load_tree, survey
 from clawfleet.analysis.run_result import RunResult
@@ -17,6 +18,8 @@ from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 
 SUMMARY = "metrics_summary.json"
+
+_MIXED = "the model changed during the run"
 
 
 def load_run(output: str | Path) -> RunResult:
@@ -72,6 +75,9 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
     summary = summarise(list(episodes.values())) if episodes else None
     if summary and simulated:
         summary["simulated"] = True
+    tallies, price = bill.answered(output, manifest, outcomes), bill.recorded_price(output, manifest)
+    servers = bill.served_by(tallies)
+    mixed = bill.is_mixed(servers)
     return RunResult(
         output=output,
         name=manifest.settings.name,
@@ -83,12 +89,16 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
         health=health,
         motion={"chunks": chunks, "batches": batches, "mean_batch_size": chunks / batches if batches else None},
         simulated=simulated,
-        comparable=manifest.comparable and not simulated,
-        differences=manifest.differences,
+        comparable=manifest.comparable and not simulated and not mixed,
+        differences=[*manifest.differences, *([_MIXED] if mixed else [])],
         timing=next((launch["timing"] for launch in reversed(manifest.launches) if "timing" in launch), None),
+        bill=bill.as_json(bill.priced(tallies, price), price) if tallies else None,
+        mixed=mixed,
+        served_by=servers,
     )
 
 
 def _totals(rows: list[dict[str, float]]) -> dict[str, float]:
-    totals = {key: round(math.fsum(row.get(key, 0) for row in rows), 6) for key in (rows[0] if rows else ())}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    totals = {key: round(math.fsum(row.get(key, 0) for row in rows), 6) for key in keys}
     return {key: int(total) if total.is_integer() else total for key, total in totals.items()}

@@ -1,6 +1,6 @@
 """What is known of a run, whoever wrote it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,11 @@ class RunResult:
     comparable: bool  # with the paper's tables
     differences: list[str]  # from the paper's set-up
     timing: dict[str, Any] | None = None  # of the last launch that made a step
+    bill: dict[str, Any] | None = None  # of every answered call, in unfinished episodes too; None if there is none
+    mixed: bool = False  # the replies' model name, fingerprint or revision changed
+    served_by: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # each model, fingerprint and revision, with its calls
 
     @property
     def complete(self) -> bool:
