@@ -1,0 +1,96 @@
+"""What a reader must know about each row of the tables."""
+
+from collections.abc import Sequence
+
+from clawfleet.analysis.bottleneck import sentences
+from clawfleet.analysis.markup import markdown, printable, some
+from clawfleet.analysis.run_result import RunResult
+from clawfleet.analysis.screening import Verdict
+
+_HEALTH = {
+    "planner_fallbacks": "planner fallbacks",
+    "verifier_fallbacks": "verifier fallbacks",
+    "broken_replies_read_as_stop": "broken replies read as Stop",
+    "truncations": "truncations",
+    "refusals": "refusals",
+    "verifier_overrides": "verifier overrides",
+    "faults_retried": "faults retried",
+    "timeouts": "timeouts",
+    "falls": "falls out of the world",
+}
+_OUTAGE = "The release scores an outage as a fallback: a blind walk (planner) or an unchecked action (verifier)."
+_MANY = 3  # from this many rows on, what holds for all is said once
+
+
+def marks(result: RunResult, verdict: Verdict | None) -> list[str]:
+    held = {"simulated": result.simulated, "stopped early": verdict, "partial": not result.complete}
+    return [mark for mark, holds in held.items() if holds]
+
+
+def label(result: RunResult, verdict: Verdict | None) -> str:
+    found = marks(result, verdict)
+    return markdown(result.name) + (f" ({', '.join(found)})" if found else "")
+
+
+def notes(results: Sequence[RunResult], verdicts: Sequence[Verdict | None]) -> list[str]:
+    """A paragraph for each run, after one for all."""
+    many = len(results) >= _MANY
+    differences = _common([result.differences for result in results]) if many else []
+    remarks = [_remarks(result, verdict, differences) for result, verdict in zip(results, verdicts, strict=True)]
+    shared = _common(remarks) if many else []
+    if differences:
+        shared.insert(0, f"Not comparable with the paper: {', '.join(differences)}.")
+    paragraphs = [(f"All {len(results)} runs:", shared)] if shared else []
+    for result, verdict, lines in zip(results, verdicts, remarks, strict=True):
+        paragraphs.append((_heading(result, verdict), [line for line in lines if line not in shared]))
+    return ["\n- ".join(map(printable, [heading, *lines])) for heading, lines in paragraphs]
+
+
+def _common(lists: Sequence[list[str]]) -> list[str]:
+    return [item for item in lists[0] if all(item in other for other in lists)]
+
+
+def _heading(result: RunResult, verdict: Verdict | None) -> str:
+    if result.planned is None:
+        found = len(result.episodes) + len(result.unfinished)
+        done = f"{len(result.episodes)} of {found} rollouts found are scored"
+    else:
+        done = f"{result.planned - len(result.unfinished)} of {result.planned} episodes finished"
+    return f"{label(result, verdict)}: {done}, in {result.output}"
+
+
+def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> list[str]:
+    """`said` are the differences from the paper that have been given for all runs."""
+    lines = []
+    if verdict:
+        lines.append(
+            f"Stopped early: {markdown(verdict.reason)}. Only the first {verdict.length} episodes of the screening "
+            f"order are scored. Over all {result.planned} that rate lies in {verdict.low:.1f}-{verdict.high:.1f}%; "
+            "unlike those in the tables, this interval allows for the stop."
+        )
+    elif result.unfinished:
+        lines.append(f"Incomplete: {result.cause}")
+        bias = " Short episodes finish first, so a partial score is biased." if result.episodes else ""
+        lines.append(f"Not scored: {some(list(result.unfinished))}.{bias}")
+    if result.simulated:
+        lines.append("Replies came from the simulated provider, which never looks at the image.")
+    if said:
+        if further := [difference for difference in result.differences if difference not in said]:
+            lines.append(f"Also unlike the paper: {', '.join(further)}.")
+    elif not result.comparable:
+        standing = "Not known to be comparable" if result.planned is None else "Not comparable"
+        lines.append(f"{standing} with the paper: {', '.join(result.differences) or 'simulated replies'}.")
+    elif result.complete:
+        lines.append("Comparable with the paper: its episodes, scenes, body, weights, prompts and settings.")
+    return [*lines, *_health(result), *(sentences(result.timing) if result.timing else ())]
+
+
+def _health(result: RunResult) -> list[str]:
+    lines, health = [], result.health
+    if counts := [f"{words} {health[key]}" for key, words in _HEALTH.items() if health.get(key)]:
+        lines.append(f"In {health['steps']} steps: {', '.join(counts)}.")
+    if result.planned is None and (health["planner_fallbacks"] or health["verifier_fallbacks"]):
+        lines.append(f"{_OUTAGE} Fallbacks that got no reply at all: {health['fallbacks_without_reply']}.")
+    if unchecked := health.get("unchecked_steps"):
+        lines.append(f"Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")
+    return lines

@@ -1,0 +1,126 @@
+"""Early stopping: which models need no more episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from clawfleet.analysis.rates import SEATED, SUCCESS, Metrics
+from clawfleet.analysis.sequences import Lead, rate_bounds
+from clawfleet.engine.form import Form
+from clawfleet.engine.tasks.episode import SEATS, Episode
+from clawfleet.errors import InputError
+
+
+class EarlyStop(Form):
+    metric: str = "nav_sr_20cm"
+    width: Annotated[float, Field(ge=0, le=100)] = 10  # of the whole interval, in points; 0 never stops for it
+    behind: bool = True  # stop a model that is clearly behind another
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    min_episodes: Annotated[int, Field(ge=0)] = 0
+    seed: int = 0  # of the order
+
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _is_a_success_rate(cls, name: Any) -> str:
+        for key, column in SUCCESS.items():
+            if str(name).strip().lower() in (key, column.lower()):
+                return key
+        raise ValueError(f"expected one of {', '.join(SUCCESS)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """Its fields are what `run.json` records. The interval is for the rate over all the planned episodes."""
+
+    reason: str
+    judged: list[str]  # episode keys: a prefix of the order
+    estimate: float  # percent
+    low: float
+    high: float
+
+    @property
+    def length(self) -> int:
+        return len(self.judged)
+
+
+@dataclass
+class _Arm:
+    outcomes: dict[str, bool] = field(default_factory=dict)
+    prefix: int = 0  # episodes of the order that are finished, with no gap
+    counted: list[int] = field(default_factory=list)  # the outcomes of those that count toward the metric
+    stop: tuple[int, int] | None = None  # the earliest: how many were counted, and the rival's place or _NARROW
+
+
+_NARROW = -1
+
+
+class Screen:
+    """A verdict depends on which outcomes have been recorded, never on the order in which they came.
+
+    No arm waits for another. So a slower rival that catches up can move a verdict to a shorter prefix.
+    """
+
+    def __init__(self, rule: EarlyStop, episodes: Sequence[Episode], arms: Sequence[str]) -> None:
+        self._rule, self._keys, self._names = rule, [episode.key for episode in episodes], list(arms)
+        self._counts = [rule.metric not in SEATED or episode.object_category in SEATS for episode in episodes]
+        self._lengths = [place + 1 for place, counts in enumerate(self._counts) if counts]  # of the prefix, at each
+        if not self._lengths:
+            raise InputError(f"early_stop: metric: no episode counts toward {rule.metric}")
+        self._arms = {name: _Arm() for name in arms}
+        self._leads = {pair: Lead(len(self._lengths)) for pair in permutations(arms, 2) if rule.behind}
+        self._enough = len(self._leads) / (1 - rule.confidence)  # every pair, both ways, shares one error rate
+
+    def record(self, arm: str, episode_key: str, metrics: Metrics) -> None:
+        """`metrics` is the episode's `metrics.json`. It may bring about a verdict on any arm."""
+        own = self._arms[arm]
+        own.outcomes[episode_key] = bool(metrics["success"][self._rule.metric])
+        while own.prefix < len(self._keys) and (key := self._keys[own.prefix]) in own.outcomes:
+            own.prefix += 1
+            if self._counts[own.prefix - 1]:
+                own.counted.append(own.outcomes[key])
+                self._look(arm)
+
+    def verdict(self, arm: str) -> Verdict | None:
+        """None while the arm should go on, and once it has finished every episode, since nothing is then left out."""
+        own = self._arms[arm]
+        if not own.stop or own.prefix == len(self._keys):
+            return None
+        seen, rival = own.stop
+        low, high = self._bounds(own, seen)
+        why = f"known to within {high - low:.1f} points" if rival == _NARROW else f"behind {self._names[rival]}"
+        return Verdict(
+            reason=f"{SUCCESS[self._rule.metric]} is {why}",
+            judged=self._keys[: self._lengths[seen - 1]],
+            estimate=100 * sum(own.counted[:seen]) / seen,
+            low=low,
+            high=high,
+        )
+
+    def _look(self, name: str) -> None:
+        own = self._arms[name]
+        seen = len(own.counted)
+        if self._rule.width and self._may_stop(own, seen, _NARROW):
+            low, high = self._bounds(own, seen)
+            if high - low <= self._rule.width:
+                own.stop = seen, _NARROW
+        for other, theirs in self._arms.items() if self._leads else ():
+            if other != name and len(theirs.counted) >= seen:
+                self._bet(name, other, seen)
+                self._bet(other, name, seen)
+
+    def _bet(self, leader: str, trailer: str, seen: int) -> None:
+        ahead, behind = self._arms[leader], self._arms[trailer]
+        if behind.stop and behind.stop[0] < seen:
+            return
+        evidence = self._leads[leader, trailer].add(ahead.counted[seen - 1] - behind.counted[seen - 1])
+        if evidence >= self._enough and self._may_stop(behind, seen, rival := self._names.index(leader)):
+            behind.stop = seen, rival
+
+    def _may_stop(self, arm: _Arm, seen: int, rival: int) -> bool:
+        return self._lengths[seen - 1] >= self._rule.min_episodes and (not arm.stop or (seen, rival) < arm.stop)
+
+    def _bounds(self, arm: _Arm, seen: int) -> tuple[float, float]:
+        return rate_bounds(sum(arm.counted[:seen]), seen, len(self._lengths), 1 - self._rule.confidence)

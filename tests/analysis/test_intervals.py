@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+from clawfleet.analysis.intervals import difference_interval, rate_interval
+
+
+def scenes_of(*sizes):
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+@pytest.mark.parametrize("hits", [0, 1, 13, 30])
+def test_one_scene_gives_the_exact_binomial_interval(hits):
+    found, exact = rate_interval(np.arange(30) < hits, scenes_of(30)), binomtest(hits, 30).proportion_ci()
+    assert (found.low, found.high, found.scenes) == pytest.approx((100 * exact.low, 100 * exact.high, 1), abs=1e-5)
+
+
+def test_scenes_that_succeed_or_fail_whole_count_as_one_episode_each():
+    scenes = scenes_of(*[20] * 5)
+    found, exact = rate_interval(scenes < 2, scenes), binomtest(2, 5).proportion_ci()
+    assert (found.low, found.high) == pytest.approx((100 * exact.low, 100 * exact.high))
+
+
+def test_no_successes_and_no_disagreement_leave_more_room_in_five_scenes_than_in_a_hundred():
+    few, many = scenes_of(*[20] * 5), np.arange(100)
+    assert rate_interval(np.zeros(100), few).high > 15 > 4 > rate_interval(np.zeros(100), many).high > 3
+    assert difference_interval(np.zeros(100), few).high > 10 > 3 > difference_interval(np.zeros(100), many).high > 2
+
+
+def test_one_slight_collision_does_not_narrow_the_interval():
+    scenes, shares = scenes_of(*[20] * 5), np.zeros(100)
+    none = rate_interval(shares, scenes).high
+    shares[0] = 0.01
+    assert rate_interval(shares, scenes).high > 0.75 * none
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from([-1, 0, 1, 0.5, 1e-9]), st.sampled_from("abc")), min_size=1, max_size=30))
+def test_an_interval_holds_its_estimate_whatever_the_order_and_mirrors(rows):
+    values, scenes = np.array([x for x, _ in rows]), [scene for _, scene in rows]
+    rate, difference = rate_interval(abs(values), scenes), difference_interval(values, scenes)
+    assert 0 <= rate.low <= rate.estimate <= rate.high <= 100 and rate.low < rate.high
+    assert -100 <= difference.low <= difference.estimate <= difference.high <= 100 and difference.low < difference.high
+    assert rate_interval(abs(values)[::-1], scenes[::-1]) == pytest.approx(rate)
+    assert difference_interval(-values, scenes).low == pytest.approx(-difference.high)
