@@ -35,6 +35,12 @@ FLAGS: dict[str, Any] = {
         str | None, Option(help="builtin, release, or a weight manifest.  [default: as the episodes]")
     ],
     "prompts": Annotated[str | None, Option(help="builtin or release.  [default: as the episodes]")],
+    "history": Annotated[
+        int | None, Option(help="Earlier steps that the planner reads of.  [default: the profile's, 10]")
+    ],
+    "images": Annotated[int, Option(help="The latest ego images in each request.")],
+    "verifier": Annotated[bool, Option(help="Have risky actions reviewed by a second call.")],
+    "mid_level_goal": Annotated[bool, Option(help="Have the planner set itself an aim for the next few seconds.")],
     "precision": Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")],
     "solver_steps": Annotated[int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own]")],
     "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: each GPU]")],

@@ -64,9 +64,10 @@ async def _resume(job: Job, past: Log, agent: Agent, worlds: Worlds) -> tuple[Mo
     spawn = await worlds.open(job.job_id, job.episode, past.start.initial_xb_world_75, past.start.metrics)
     state, view = past.start.state, spawn.view
     for step, seen, move in zip(past.steps, past.views, past.moves, strict=False):
-        if (await agent.decide(replace(seen, png=b""))).action != step.decision.action:
+        if (await agent.decide(replace(seen, png=view.png or b""))).action != step.decision.action:
             raise EpisodeError(f"step {step.step}: the agent no longer decides as the journal says")
-        played = await worlds.play(job.job_id, move.chunk, step is past.steps[-1])
+        # Only the images that a request still to come can hold are drawn again.
+        played = await worlds.play(job.job_id, move.chunk, len(past.steps) - step.step <= job.rules.views_needed)
         if not np.array_equal(played.view.body_points, move.played.view.body_points):
             drift = np.abs(played.view.body_points - move.played.view.body_points).max()
             raise EpisodeError(f"step {step.step}: the replayed body is {drift:.2g} m from where the journal has it")

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from clawfleet.engine.agent.decision import Model
+from clawfleet.engine.agent.planner import PlannerAgent
+from clawfleet.engine.agent.prompts import goal_text, own_wording
+from clawfleet.engine.agent.variant import Variant
+from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.tasks.episode import Episode
@@ -18,11 +23,36 @@ class Rules:
     model: ModelConfig | None
     prompts: ReleasePrompts | None  # None is clawfleet's own wording
     instruction_version: str
-    max_history: int
+    max_history: int  # the profile's
+    variant: Variant
     seed: int
     max_steps: int
     metrics: bool
     scoring: Scoring
+
+    @property
+    def views_needed(self) -> int:
+        """How many of the latest ego images a decision can depend on."""
+        return self.variant.images
+
+    def goal(self, category: str) -> str:
+        return self.prompts.goal(category) if self.prompts else goal_text(category, self.instruction_version)
+
+    def wording(self) -> Wording:
+        return (self.prompts.wording if self.prompts else own_wording)(self.variant.mid_level_goal)
+
+    def planner(self, model: Model, category: str, split: bool) -> PlannerAgent:
+        """With `split`, the part of its prompt that never changes is a text of its own."""
+        wording = self.wording()
+        return PlannerAgent(
+            model,
+            self.goal(category),
+            wording=wording,
+            max_history=self.max_history,
+            variant=self.variant,
+            prefix=wording.fixed_prefix() if split else "",
+            backoff_s=self.model.attempt_backoff_s if self.model else 0,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,6 @@ from functools import partial
 
 from clawfleet.engine.agent.decision import Agent, Model
 from clawfleet.engine.agent.oracle import OracleAgent
-from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
 from clawfleet.engine.agent.random_agent import RandomAgent
 from clawfleet.engine.episode import play
 from clawfleet.engine.job import Failure, Job, Rules
@@ -64,17 +62,11 @@ class Player:
         return self._clients.get(rules.run_id)
 
 
-def make_agent(job: Job, model: Model) -> Agent:
+def make_agent(job: Job, model: Model, split: bool = False) -> Agent:
     rules, category = job.rules, job.episode.object_category
     if not rules.model:
         return OracleAgent(job.episode) if rules.agent == "oracle" else RandomAgent(rules.seed, job.episode.key)
-    return PlannerAgent(
-        model,
-        rules.prompts.goal(category) if rules.prompts else goal_text(category, rules.instruction_version),
-        wording=rules.prompts.wording() if rules.prompts else OWN_WORDING,
-        max_history=rules.max_history,
-        backoff_s=rules.model.attempt_backoff_s,
-    )
+    return rules.planner(model, category, split)
 
 
 @dataclass

@@ -25,6 +25,10 @@ class RunConfig:
     world: str | None = None  # "bullet" or "habitat"
     weights: str | Path | None = None  # "builtin", "release", or the path of a weight manifest
     prompts: str | None = None  # "builtin" or "release"
+    history: int | None = None  # earlier steps that the planner reads of; None is the profile's
+    images: int = 1  # the latest ego images in each request
+    verifier: bool = True
+    mid_level_goal: bool = True
     precision: str = "float32"  # or "bfloat16"
     solver_steps: int | None = None  # None is the weights' own
     device: str | None = None  # of the motion server: "cpu", "cuda" or "cuda:N"

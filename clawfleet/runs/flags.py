@@ -15,6 +15,8 @@ _CHOICES = {
 _RANGES = {
     "seed": (0, 2**63 - 1),
     "max_steps": (1, MAX_STEPS),
+    "history": (0, MAX_STEPS),
+    "images": (1, 100),
     "solver_steps": (1, 1000),
     "concurrency": (1, 100_000),
     "workers_per_gpu": (1, 256),
@@ -22,6 +24,7 @@ _RANGES = {
     "offset": (0, 10**9),
     "limit": (0, 10**9),
 }
+_PLANNER_ONLY = ("history", "images", "verifier", "mid_level_goal")
 _HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
 
 
@@ -32,6 +35,12 @@ def check_flags(config: RunConfig) -> None:
     for name, (low, high) in _RANGES.items():
         if _given(config, name) and not (type(value := getattr(config, name)) is int and low <= value <= high):
             raise InputError(f"{_flag(name)}: expected a whole number from {low} to {high}, found {value!r}")
+    for name in ("verifier", "mid_level_goal"):
+        if not isinstance(value := getattr(config, name), bool):
+            raise InputError(f"--{name.replace('_', '-')}: expected true or false, found {value!r}")
+    for name in _PLANNER_ONLY:
+        if config.agent != "planner" and _given(config, name):
+            raise InputError(f"{_flag(name)}: is a setting of the planner, not of --agent {config.agent}")
     if config.agent == "planner" and not config.model_config:
         raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
     for name in ("model_config", "prompts"):
@@ -64,4 +73,4 @@ def _given(config: RunConfig, name: str) -> bool:
 
 
 def _flag(name: str) -> str:
-    return "--no-sharing" if name == "sharing" else f"--{name.replace('_', '-')}"
+    return f"--{'no-' if getattr(RunConfig, name) is True else ''}{name.replace('_', '-')}"

@@ -5,12 +5,14 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+from clawfleet.engine.agent.history import MIN_WINDOW
+from clawfleet.engine.agent.variant import Variant
 from clawfleet.engine.job import Job, Rules
 from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.release import paper
-from clawfleet.engine.release.profile import PAPER, SKILLS, Agent, Benchmark
+from clawfleet.engine.release.profile import PAPER, SKILLS, Agent, Benchmark, Rendering
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.release.replay import replay_sections
@@ -20,11 +22,13 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.userfiles import read_object, user_path
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.vlm.messages import Request
 from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.devices import motion_device, motion_devices, pick_gpus
 from clawfleet.runs.flags import check_flags, check_world
+from clawfleet.runs.samples import SampleRequests
 from clawfleet.runs.selection import is_generated, select
 
 
@@ -70,8 +74,17 @@ class Plan:
         if self.config.agent != "planner" or self._source(self.config.prompts) == "builtin":
             return None
         prompts = self.release.prompts()
-        prompts.wording()
+        prompts.wording(self.config.mid_level_goal)
         return prompts
+
+    @cached_property
+    def variant(self) -> Variant:
+        """Asking for the profile's own history is the same as not asking."""
+        config = self.config
+        history = None if config.history == max(self._max_history, MIN_WINDOW) else config.history
+        return Variant(
+            history=history, images=config.images, verifier=config.verifier, mid_level_goal=config.mid_level_goal
+        )
 
     @cached_property
     def weights(self) -> Manifest:
@@ -165,23 +178,37 @@ class Plan:
                     f"episodes {self.config.episodes}: need {module}, which this Python lacks; {BUILD_ADVICE}"
                 )
 
-    def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
+    def sample_requests(self) -> SampleRequests:
+        height, width = (Rendering() if self.generated else self.release.profile.rendering).ego_resolution
+        return SampleRequests(self.rules(), (height, width))
+
+    def largest_request(self) -> Request:
+        return self.sample_requests().largest
+
+    def rules(self, run_id: int = 0) -> Rules:
         config = self.config
-        rules = Rules(
+        return Rules(
             run_id=run_id,
             agent=config.agent,
             model=self.model,
             prompts=self.prompts,
             instruction_version=self.benchmark.instruction_version,
-            max_history=(Agent() if self.generated else self.release.profile.agent).max_history,
+            max_history=self._max_history,
+            variant=self.variant,
             seed=config.seed,
             max_steps=self.max_steps,
             metrics=config.metrics,
             scoring=self.scoring,
         )
+
+    def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
         habitat, scene_id = self.habitat, episode.scene_id
-        replay = replay_sections(self.release, habitat, config.agent_asset, scene_id) if habitat else None
-        return Job(job_id=job_id, rules=rules, episode=episode, replay=replay, journal=journal)
+        replay = replay_sections(self.release, habitat, self.config.agent_asset, scene_id) if habitat else None
+        return Job(job_id=job_id, rules=self.rules(run_id), episode=episode, replay=replay, journal=journal)
+
+    @property
+    def _max_history(self) -> int:
+        return (Agent() if self.generated else self.release.profile.agent).max_history
 
     @property
     def _default_device(self) -> str:

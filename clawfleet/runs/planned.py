@@ -1,6 +1,8 @@
 """The `run.json` that a plan calls for: its settings, and how they differ from the paper's."""
 
-from clawfleet.engine.agent.prompts import OWN_WORDING, goal_text
+from dataclasses import asdict
+
+from clawfleet.engine.agent.variant import IMAGES_NOTE
 from clawfleet.engine.release import paper
 from clawfleet.engine.release.profile import Benchmark
 from clawfleet.engine.store.manifest import RunManifest, Settings
@@ -26,16 +28,16 @@ def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
         seed=config.seed,
         max_steps=plan.max_steps,
         metrics=config.metrics,
+        **asdict(plan.variant),
     )
     differences = _differences(plan, episodes)
     return RunManifest(settings=settings, episodes=episodes, differences=differences, comparable=not differences)
 
 
 def _prompts(plan: Plan) -> dict[str, str]:
-    if plan.prompts:
-        return {"name": "release", "digest": plan.prompts.digest()}
-    goals = [goal_text(category, plan.benchmark.instruction_version) for category in CATEGORIES]
-    return {"name": "builtin", "digest": OWN_WORDING.digest(goals)}
+    rules = plan.rules()
+    texts = [rules.goal(category) for category in CATEGORIES] + ([IMAGES_NOTE] if plan.variant.images > 1 else [])
+    return {"name": "release" if plan.prompts else "builtin", "digest": rules.wording().digest(texts)}
 
 
 def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
@@ -54,4 +56,4 @@ def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
         f"{config.solver_steps} solver steps": config.solver_steps not in (None, plan.weights.architecture.nfe_steps),
     }
     world = paper.differences(plan.inputs) if plan.inputs else ["generated houses"]
-    return [*world, *(difference for difference, holds in checks.items() if holds)]
+    return [*world, *plan.variant.differences(), *(difference for difference, holds in checks.items() if holds)]

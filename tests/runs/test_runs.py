@@ -13,9 +13,9 @@ from filelock import FileLock
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.agent import prompts
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.store import journal
-from clawfleet.runs import planned
 from clawfleet.runs.launch import run_together
 from tests.runs.support import logs_in, model_file, record_ends, results_in, wait_until
 
@@ -242,7 +242,7 @@ def test_a_run_is_never_overwritten_or_mixed(twin, undisturbed, server, tmp_path
 
 def test_a_run_does_not_resume_under_another_wording(twin, undisturbed, monkeypatch):
     shutil.copytree(undisturbed.output, twin.output)
-    monkeypatch.setattr(planned, "OWN_WORDING", replace(planned.OWN_WORDING, fallback_goal="Wander."))
+    monkeypatch.setattr(prompts, "OWN_WORDING", replace(prompts.OWN_WORDING, fallback_goal="Wander."))
     with pytest.raises(clawfleet.InputError, match=r"prompts\.digest was"):
         clawfleet.run(replace(twin, resume=True))
 

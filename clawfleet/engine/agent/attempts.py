@@ -5,7 +5,7 @@ from typing import Any
 
 from clawfleet.engine.agent.decision import Exchange, Model, Stage
 from clawfleet.engine.agent.extraction import extract_object
-from clawfleet.engine.vlm.messages import Image, Reply
+from clawfleet.engine.vlm.messages import Reply, Request
 
 ATTEMPTS = 5
 
@@ -17,14 +17,15 @@ class Answer:
     inner: bool = False
 
 
-async def consult(model: Model, stage: Stage, prompt: str, image: Image, backoff_s: float) -> Answer:
+async def consult(model: Model, stage: Stage, request: Request, backoff_s: float) -> Answer:
     """Sends the same request until a reply holds an object. A fault is no attempt, and passes through."""
     # History can quote half a surrogate pair from an earlier reply, which UTF-8 cannot carry.
-    prompt = prompt.encode(errors="replace").decode()
+    request = tuple(part.encode(errors="replace").decode() if isinstance(part, str) else part for part in request)
+    prompt = "".join(part for part in request if isinstance(part, str))
     for attempt in range(ATTEMPTS):
         if attempt:
             await model.pause(backoff_s * 2 ** (attempt - 1))
-        reply = await model.ask(stage, (prompt, image))
+        reply = await model.ask(stage, request)
         if found := extract_object(reply.text):
             return Answer(Exchange(stage=stage, prompt=prompt, response=found.fields), found.fields, found.inner)
     error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"

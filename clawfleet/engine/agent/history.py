@@ -8,6 +8,7 @@ from typing import Any
 
 from clawfleet.engine.agent.actions import text_of
 from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.variant import MID_LEVEL_FIELDS
 from clawfleet.engine.agent.verifier import objects
 from clawfleet.engine.agent.wording import Wording
 
@@ -15,13 +16,14 @@ MIN_WINDOW = 10  # the protocol raises any smaller `max_history` to this
 
 
 class History:
-    def __init__(self, wording: Wording, max_history: int = MIN_WINDOW) -> None:
-        window = min(max(max_history, MIN_WINDOW), sys.maxsize)
+    def __init__(self, wording: Wording, window: int, mid_level_goal: bool) -> None:
+        window = min(window, sys.maxsize)
         self.steps = 0
         self.aim = ""  # the latest mid-level goal
         self.rows: deque[dict[str, Any]] = deque(maxlen=window)
         self._actions: deque[str] = deque(maxlen=window)
         self._wording = wording
+        self._hidden = () if mid_level_goal else MID_LEVEL_FIELDS
 
     def add(self, plan: Mapping[str, Any], review: Mapping[str, Any], proposed: Action, final: Action) -> None:
         """Records a step from the planner's and the verifier's replies, filling what the planner left empty."""
@@ -46,7 +48,7 @@ class History:
             names = {"proposed": proposed.action_name, "final": final.action_name}
             rejection = self._wording.rejection if text_of(reason) else self._wording.bare_rejection
             row["verifier_rejection"] = _clip(rejection.format(**names, reason=text_of(reason)), 240)
-        self.rows.append(row)
+        self.rows.append({key: value for key, value in row.items() if key not in self._hidden})
         self._actions.append(_clip(final.text, 80))
         self.steps += 1
 

@@ -1,47 +1,89 @@
 """The benchmark's agent: a planner proposes an action, and a verifier reviews the risky ones."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from clawfleet.engine.agent.actions import parse_action, walk
 from clawfleet.engine.agent.attempts import Answer, consult
 from clawfleet.engine.agent.decision import Action, Decision, Model
-from clawfleet.engine.agent.history import History
+from clawfleet.engine.agent.history import MIN_WINDOW, History
 from clawfleet.engine.agent.prompts import OWN_WORDING
+from clawfleet.engine.agent.variant import BASELINE, IMAGES_NOTE, Variant
 from clawfleet.engine.agent.verifier import Route, final_action, pick_route
 from clawfleet.engine.agent.wording import Wording
-from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.messages import Image, Request
 from clawfleet.engine.world.readings import View
 
 
 class PlannerAgent:
-    """Sees the ego image and its own history, and nothing else of the view.
+    """Sees ego images and its own history, and nothing else of the view.
 
     State changes only once a step's last reply is in, so a step that a fault interrupts can be asked again.
     """
 
     def __init__(
-        self, model: Model, goal: str, *, backoff_s: float, wording: Wording = OWN_WORDING, max_history: int = 10
+        self,
+        model: Model,
+        goal: str,
+        *,
+        backoff_s: float,
+        wording: Wording = OWN_WORDING,
+        max_history: int = MIN_WINDOW,
+        variant: Variant = BASELINE,
+        prefix: str = "",
     ) -> None:
-        self.history = History(wording, max_history)
+        """A planner prompt that starts with `prefix` is passed as two texts, for a prefix cache to break between."""
+        window = max(max_history, MIN_WINDOW) if variant.history is None else variant.history
+        self.history = History(wording, window, variant.mid_level_goal)
         self.turning_to_sit = False  # the turn-for-sit gate: only the first turn of a run of them is verified
         self._model = model
         self._goal = goal
         self._backoff_s = backoff_s
         self._wording = wording
+        self._verifies = variant.verifier
+        self._prefix = prefix
+        self._earlier: deque[Image] = deque(maxlen=variant.images - 1)
 
     async def decide(self, view: View) -> Decision:
         if view.png is None:
             raise ValueError("the planner needs a rendered view")
-        image = Image(view.png)
-        planned = await self._plan(image)
+        images = [*self._earlier, Image(view.png)]
+        decision = await self._decide(images)
+        self._earlier.append(images[-1])
+        return decision
+
+    def planner_request(self, images: list[Image]) -> Request:
+        inputs = {
+            "goal": self._goal,
+            "current_ego_view_image": _note(images) or self._wording.image_note,
+            "current_step": self.history.steps,
+            "history": list(self.history.rows),
+        }
+        prompt = self._wording.planner_prompt(inputs)
+        rest = prompt.removeprefix(self._prefix)
+        splits = rest != prompt and rest.strip() and self._prefix.strip()  # some providers refuse a blank text
+        return (self._prefix, rest, *images) if splits else (prompt, *images)
+
+    def verifier_request(self, route: Route, proposed: Action, info: dict[str, Any], images: list[Image]) -> Request:
+        inputs: dict[str, Any] = {"goal": self._goal, "proposed_action": proposed.action_name}
+        if note := _note(images):
+            inputs["current_ego_view_image"] = note
+        if info:
+            inputs["additional_info"] = info
+        if route == "stop_after_sit":
+            inputs["recent_actions"] = self.history.recent_actions()
+        return (self._wording.verifier_prompt(route, proposed, inputs), *images)
+
+    async def _decide(self, images: list[Image]) -> Decision:
+        planned = await consult(self._model, "planner", self.planner_request(images), self._backoff_s)
         if planned.fields is None:
             return self._walk_on(planned)
 
         plan = planned.fields
         proposed = parse_action(plan)
         info = plan["additional_info"] if isinstance(plan.get("additional_info"), dict) else {}
-        route = pick_route(proposed, info)
+        route = pick_route(proposed, info) if self._verifies else None
         wants_sit_turn = route == "turn_for_sit"
         if wants_sit_turn and self.turning_to_sit:
             route = None
@@ -50,7 +92,8 @@ class PlannerAgent:
         review: dict[str, Any] = {"reason": self._wording.unrouted_reason}
         unverified = False
         if route:
-            verified = await self._verify(route, proposed, info, image)
+            request = self.verifier_request(route, proposed, info, images)
+            verified = await consult(self._model, "verifier", request, self._backoff_s)
             exchanges.append(verified.exchange)
             unverified = verified.fields is None
             review = {"reason": self._wording.verifier_fallback_reason} if verified.fields is None else verified.fields
@@ -68,24 +111,6 @@ class PlannerAgent:
             exchanges=exchanges,
         )
 
-    async def _plan(self, image: Image) -> Answer:
-        inputs = {
-            "goal": self._goal,
-            "current_ego_view_image": self._wording.image_note,
-            "current_step": self.history.steps,
-            "history": list(self.history.rows),
-        }
-        return await consult(self._model, "planner", self._wording.planner_prompt(inputs), image, self._backoff_s)
-
-    async def _verify(self, route: Route, proposed: Action, info: dict[str, Any], image: Image) -> Answer:
-        inputs: dict[str, Any] = {"goal": self._goal, "proposed_action": proposed.action_name}
-        if info:
-            inputs["additional_info"] = info
-        if route == "stop_after_sit":
-            inputs["recent_actions"] = self.history.recent_actions()
-        prompt = self._wording.verifier_prompt(route, proposed, inputs)
-        return await consult(self._model, "verifier", prompt, image, self._backoff_s)
-
     def _walk_on(self, failed: Answer) -> Decision:
         """The protocol's step when the planner gave nothing usable: a slow walk, unverified."""
         action = walk("slow")
@@ -99,3 +124,7 @@ class PlannerAgent:
         self.history.add(plan, {"reason": self._wording.planner_fallback_reason}, action, action)
         exchange = replace(failed.exchange, error=f"{failed.exchange.error}; fell back to {action.action_name}")
         return Decision(action=action, proposed=action, visible_state="", fallback="planner", exchanges=[exchange])
+
+
+def _note(images: list[Image]) -> str | None:
+    return IMAGES_NOTE.format(count=len(images)) if len(images) > 1 else None

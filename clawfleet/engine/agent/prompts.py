@@ -1,6 +1,8 @@
 """clawfleet's own wording: the goal, the planner's prompt and the lines that history shows."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from clawfleet.engine.agent.verifier_prompts import IDENTITY, verifier_prompt
@@ -8,12 +10,16 @@ from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.tasks.episode import SEATS
 from clawfleet.errors import InputError
 
-_ROLE = """\
+_TWO_LEVELS = """\
 Your job is to plan, on two time scales. The mid-level goal is an aim for the next two or three seconds, such as "go \
-through the doorway on the left". The low-level action is the single half-second move that serves it now. You get no \
-map, position or sense of touch: only the present image and your own notes from your latest steps. Use the notes to \
-remember where you have been and what you tried. They say what you intended, which may not be what happened, so \
-whenever notes and image disagree, believe the image."""
+through the doorway on the left". The low-level action is the single half-second move that serves it now."""
+
+_ONE_LEVEL = "Your job is to choose the single half-second move that best serves the task now."
+
+_SENSES = """\
+You get no map, position or sense of touch: only the present image and your own notes from your latest steps. Use the \
+notes to remember where you have been and what you tried. They say what you intended, which may not be what happened, \
+so whenever notes and image disagree, believe the image."""
 
 _ACTIONS = """\
 ACTIONS. Each lasts half a second. Left and right are your own, the same as in the image.
@@ -46,7 +52,9 @@ rooms. Prefer places that your notes do not mention, and try the stairs once a f
 - Once you see the target, keep it. Bring it to the middle of the image, go round whatever is in between, and close \
 in until your body touches it. Any object of the right kind will do.
 - Keep a goal until it is reached or proves impossible. Changing it at every step leads in circles.
-- If the task is only to reach the target, stop when you touch it, and no sooner.
+- If the task is only to reach the target, stop when you touch it, and no sooner."""
+
+_SITTING = """\
 - If the task is also to sit, follow this routine:
   1. Walk up to a free side of the seat until your legs touch its edge.
   2. Turn your back on it: 180 degrees in all, as two turns of 90 to the same side. Set "turn_for_sit": true in \
@@ -87,10 +95,8 @@ Answer with one JSON object and nothing else. Use these keys, in this order, and
 {
   "visible_state": "<Two or three short sentences on the image. First: is the target in view, and if so on which side \
 and how far? Then the kind of room, its openings, and what lies in your lane.>",
-  "mid_level_progress_analysis": "<Compare the image with your notes. Did the last action do what you meant it to? Is \
-the last mid-level goal reached, still under way, or blocked?>",
-  "mid_level_goal": "<Your aim for the next two or three seconds, in one sentence that names a visible landmark.>",
-  "low_level_action_reasoning": "<Why this action, with this side and amount, serves that aim and touches nothing that \
+%(mid_level)s\
+  "low_level_action_reasoning": "<Why this action, with this side and amount, serves %(aim)s and touches nothing that \
 it should not.>",
   "action_id": <an integer from 0 to 7>,
   "action_name": "<the action with its parameters filled in>",
@@ -100,8 +106,19 @@ Leave additional_info empty, except in the sitting routine: there it is {"turn_f
 your back to the seat, and {"stop_after_sit": true} on the final stop.
 """
 
+_MID_LEVEL_SCHEMA = """\
+  "mid_level_progress_analysis": "<Compare the image with your notes. Did the last action do what you meant it to? Is \
+the last mid-level goal reached, still under way, or blocked?>",
+  "mid_level_goal": "<Your aim for the next two or three seconds, in one sentence that names a visible landmark.>",
+"""
+
 # All that never changes comes first, where a provider's prefix cache can reuse it.
-_PREFIX = "\n\n".join((IDENTITY, _ROLE, _ACTIONS, _GOALS, _CHOOSING, _NAMING))
+_PREFIX = "\n\n".join((IDENTITY, f"{_TWO_LEVELS} {_SENSES}", _ACTIONS, f"{_GOALS}\n{_SITTING}", _CHOOSING, _NAMING))
+_SUFFIX = _SCHEMA % {"mid_level": _MID_LEVEL_SCHEMA, "aim": "that aim"}
+_ONE_LEVEL_PREFIX = "\n\n".join(
+    (IDENTITY, f"{_ONE_LEVEL} {_SENSES}", _ACTIONS, f"SITTING\n{_SITTING}", _CHOOSING, _NAMING)
+)
+_ONE_LEVEL_SUFFIX = _SCHEMA % {"mid_level": "", "aim": "the task"}
 
 
 def asks_to_sit(instruction_version: str) -> bool:
@@ -118,8 +135,8 @@ def goal_text(category: str, instruction_version: str = "v1") -> str:
     return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEATS else goal
 
 
-def planner_prompt(inputs: dict[str, Any]) -> str:
-    return f"{_PREFIX}\n\n{json.dumps(inputs, indent=2, ensure_ascii=False)}\n\n{_SCHEMA}"
+def planner_prompt(inputs: dict[str, Any], prefix: str = _PREFIX, suffix: str = _SUFFIX) -> str:
+    return f"{prefix}\n\n{json.dumps(inputs, indent=2, ensure_ascii=False)}\n\n{suffix}"
 
 
 OWN_WORDING = Wording(
@@ -137,3 +154,10 @@ OWN_WORDING = Wording(
     fallback_goal="Keep searching for the target.",
     fallback_reasoning="A slow walk is the default.",
 )
+_ONE_LEVEL_WORDING = replace(
+    OWN_WORDING, planner_prompt=partial(planner_prompt, prefix=_ONE_LEVEL_PREFIX, suffix=_ONE_LEVEL_SUFFIX)
+)
+
+
+def own_wording(mid_level_goal: bool) -> Wording:
+    return OWN_WORDING if mid_level_goal else _ONE_LEVEL_WORDING

@@ -1,6 +1,8 @@
 """Every word that the agent shows to a model, apart from the goal. The protocol around it is fixed."""
 
 import hashlib
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +26,9 @@ _ROW_TEXTS = (
     "action_name",
     "verifier_rejection",
 )
+_FIRST = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
+SAMPLE_INPUTS = (_FIRST, _FIRST | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]})
+MID_LEVEL = re.compile(r"mid[-_ ]level\w*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +52,18 @@ class Wording:
     def parts(self) -> dict[str, list[str]]:
         """Sample texts that between them hold every word, by the name of the part."""
         lines = {name: value for name, value in vars(self).items() if isinstance(value, str)}
-        inputs = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
-        later = inputs | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]}
-        parts = {"planner": [self.planner_prompt(inputs), self.planner_prompt(later)]}
+        parts = {"planner": [self.planner_prompt(inputs) for inputs in SAMPLE_INPUTS]}
         for route, proposals in _PROPOSALS.items():
             flags = {"goal": "é", "proposed_action": "", "additional_info": {route: True}, "recent_actions": ""}
             parts[f"{route} verifier"] = [self.verifier_prompt(route, action, flags) for action in proposals]
         return parts | {"image note": [lines.pop("image_note")], "history phrases": list(lines.values())}
+
+    def fixed_prefix(self) -> str:
+        """What every planner prompt starts with: all that precedes the input JSON."""
+        first, later = SAMPLE_INPUTS
+        other = later | {"goal": "?", "current_ego_view_image": "?"}
+        shared = os.path.commonprefix([self.planner_prompt(first), self.planner_prompt(other)])
+        return shared.removesuffix('{\n  "goal": "')
 
     def digest(self, goals: list[str]) -> str:
         """Changes with any word, so that a resumed run cannot mix two wordings."""

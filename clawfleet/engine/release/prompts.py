@@ -11,6 +11,7 @@ from pathlib import Path
 from clawfleet.engine.agent.prompts import asks_to_sit
 from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.release.importer import PrivateCopy
+from clawfleet.engine.release.one_level import LayoutError, without_mid_level
 from clawfleet.engine.release.probe import ProtocolError, read_wording
 from clawfleet.engine.release.root import PACKAGE
 from clawfleet.engine.tasks.episode import CATEGORIES
@@ -41,9 +42,9 @@ class ReleasePrompts:
     verifier_version: str = "v3"
     instruction_version: str = "v1"
 
-    def wording(self) -> Wording:
+    def wording(self, mid_level_goal: bool = True) -> Wording:
         """Loaded once in each process."""
-        return _load(self).wording
+        return _load(self).wording if mid_level_goal else _one_level(self)
 
     def goal(self, category: str) -> str:
         return _load(self).goal(category)
@@ -83,6 +84,16 @@ def _load(prompts: ReleasePrompts) -> _Loaded:
     for category in CATEGORIES:
         goal(category)
     return _Loaded(wording, goal)
+
+
+@cache
+def _one_level(prompts: ReleasePrompts) -> Wording:
+    try:
+        return without_mid_level(prompts.wording())
+    except LayoutError as error:
+        raise InputError(
+            f"--no-mid-level-goal: cannot take it out of the planner prompt in {prompts.package} ({error}); {_ADVICE}"
+        ) from None
 
 
 def _goal(code: PrivateCopy, category: str, version: str) -> str:

@@ -31,6 +31,10 @@ class Settings(BaseModel, frozen=True):
     seed: int
     max_steps: int
     metrics: bool
+    history: int | None = None  # None is the profile's
+    images: int = 1
+    verifier: bool = True
+    mid_level_goal: bool = True
 
     @property
     def name(self) -> str:

@@ -1,0 +1,124 @@
+"""The planner's settings in whole runs, and the requests that a plan foresees."""
+
+import io
+import json
+import shutil
+from dataclasses import replace
+
+import PIL.Image
+import pytest
+
+import clawfleet
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.store import journal
+from clawfleet.engine.vlm.client import Client
+from clawfleet.engine.vlm.messages import Image
+from clawfleet.runs.ledger import manifest_for
+from clawfleet.runs.plan import Plan
+from tests.engine.agent.scripted import prompt_input
+from tests.runs.support import logs_in, model_file, record_ends, results_in
+
+
+@pytest.fixture
+def config(tmp_path):
+    with MockServer(MockSettings()) as server:
+        model = model_file(tmp_path, server.base_url)
+        yield clawfleet.RunConfig(output=tmp_path / "run", model_config=model, episodes="builtin:1", serial=True)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    requests, ask = [], Client.ask
+    monkeypatch.setattr(
+        Client, "ask", lambda self, request, *rest: requests.append(request) or ask(self, request, *rest)
+    )
+    return requests
+
+
+def cut(output, records):
+    """Leaves the first episode as a kill would after so many records, and returns its log."""
+    path = min(output.glob("journal/*"))
+    shutil.rmtree(output / path.name.removesuffix(".jsonl.gz"))
+    path.write_bytes(path.read_bytes()[: record_ends(path.read_bytes())[records - 1]])
+    return journal.read(path)[0]
+
+
+def text_in(request):
+    return "".join(part for part in request if isinstance(part, str))
+
+
+def images_in(request):
+    return [part.png for part in request if isinstance(part, Image)]
+
+
+def test_a_resumed_episode_sends_the_very_same_images(config, sent):
+    config = replace(config, images=3, max_steps=5, verifier=False)
+    clawfleet.run(config)
+    whole, files = list(sent), results_in(config.output)
+    assert [len(set(images_in(request))) for request in whole] == [1, 2, 3, 3, 3]
+    for records in (3, 8, 9):  # after step 0; within step 3; after it
+        log = cut(config.output, records)
+        sent.clear()
+        assert clawfleet.run(replace(config, resume=True)).complete
+        assert sent and sent == whole[len(log.calls) :] and results_in(config.output) == files
+
+
+def test_settings_are_recorded_and_listed_and_cannot_change(config):
+    config = replace(config, history=0, images=2, verifier=False, mid_level_goal=False, max_steps=1)
+    clawfleet.run(config)
+    manifest = json.loads((config.output / "run.json").read_bytes())
+    assert [manifest["settings"][key] for key in ("history", "images", "verifier", "mid_level_goal")] == [0, 2, 0, 0]
+    assert {"history 0", "2 images", "no verifier", "no mid-level goal"} < set(manifest["differences"])
+    assert {call.stage for log in logs_in(config.output) for call in log.calls} == {"planner"}
+    for name, value in {"history": 20, "images": 5, "verifier": True, "mid_level_goal": True}.items():
+        with pytest.raises(clawfleet.InputError, match=f"{name} was {getattr(config, name)}, now {value}"):
+            clawfleet.run(replace(config, resume=True, **{name: value}))
+
+
+def test_a_run_from_before_the_settings_resumes(config, undisturbed):
+    shutil.copytree(undisturbed.output, config.output)
+    manifest = json.loads((config.output / "run.json").read_bytes()) | {"version": 1}
+    for name in ("history", "images", "verifier", "mid_level_goal"):
+        del manifest["settings"][name]
+    (config.output / "run.json").write_text(json.dumps(manifest))
+    assert cut(config.output, 4).steps
+    assert clawfleet.run(replace(config, resume=True, **undisturbed.flags)).complete
+    assert results_in(config.output) == undisturbed.files
+
+
+def test_the_profiles_own_history_is_no_difference(config):
+    assert manifest_for(Plan(replace(config, history=10))) == manifest_for(Plan(config))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"history": -1}, "--history: expected a whole number from 0"),
+        ({"images": 0}, "--images: expected a whole number from 1"),
+        ({"verifier": "false"}, "--verifier: expected true or false, found 'false'"),
+        ({"agent": "random", "model_config": None, "verifier": False}, "--no-verifier: is a setting of the planner"),
+    ],
+)
+def test_a_bad_setting_is_refused(config, flags, cause):
+    with pytest.raises(clawfleet.InputError, match=cause):
+        Plan(replace(config, **flags))
+
+
+def test_samples_grow_with_the_step_up_to_the_settings(config):
+    samples = Plan(replace(config, history=20, images=5)).sample_requests()
+    requests = [samples.planner(step) for step in (0, 3, 50)]
+    assert [(len(prompt_input(text_in(r))["history"]), len(set(images_in(r)))) for r in requests] == [
+        *((0, 1), (3, 4), (20, 5))
+    ]
+    assert len(images_in(samples.verifier)) == 5 and "final_action_name" in text_in(samples.verifier)
+    assert Plan(replace(config, verifier=False)).sample_requests().verifier is None
+
+
+def test_the_largest_request_has_every_row_at_its_limits(config):
+    largest = Plan(replace(config, history=100, images=10)).largest_request()
+    rows = prompt_input(text_in(largest))["history"]
+    assert len(rows) == 99 and len(images_in(largest)) == 10
+    assert {tuple(len(text) for text in list(row.values())[1:]) for row in rows} == {(220, 220, 160, 180, 80, 240)}
+    png = images_in(largest)[0]
+    assert PIL.Image.open(io.BytesIO(png)).size == (448, 448) and 150_000 < len(png) < 350_000
+    assert len(images_in(Plan(replace(config, images=10, max_steps=2)).largest_request())) == 2
