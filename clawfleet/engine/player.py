@@ -37,7 +37,7 @@ class Player:
                 client = self._client(job.rules)
                 endpoint = client and watch(client, "model")
                 recorder = Recorder(job, watch(self._desk, "journal"), endpoint, past)
-                agent = make_agent(job, recorder)
+                agent = make_agent(job, recorder, split=True)
                 await play(job, past, agent, watch(motion, "motion"), watch(worlds, "world"), recorder)
             finally:
                 stopwatch.stop()

@@ -56,6 +56,7 @@ def test_a_resumed_episode_sends_the_very_same_images(config, sent):
     clawfleet.run(config)
     whole, files = list(sent), results_in(config.output)
     assert [len(set(images_in(request))) for request in whole] == [1, 2, 3, 3, 3]
+    assert len({request[0] for request in whole}) == 1 and all(request[1].startswith("{") for request in whole)
     for records in (3, 8, 9):  # after step 0; within step 3; after it
         log = cut(config.output, records)
         sent.clear()

@@ -62,7 +62,7 @@ class Wording:
         """What every planner prompt starts with: all that precedes the input JSON."""
         first, later = SAMPLE_INPUTS
         other = later | {"goal": "?", "current_ego_view_image": "?"}
-        shared = os.path.commonprefix([self.planner_prompt(first), self.planner_prompt(other)])
+        shared = os.path.commonprefix([self.planner_prompt(first), self.planner_prompt(other)])  # noqa: RUF071 (texts)
         return shared.removesuffix('{\n  "goal": "')
 
     def digest(self, goals: list[str]) -> str:

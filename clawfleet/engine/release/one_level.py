@@ -1,4 +1,4 @@
-"""A release's planner prompt without the mid-level goal. It goes by layout, since the sentences are not ours to keep."""
+"""A release's planner prompt without the mid-level goal. It goes by layout: the sentences are not ours to keep."""
 
 import json
 import re

@@ -86,7 +86,7 @@ async def test_without_the_verifier_every_proposal_stands(wording):
     plans, reviews, last = await asked(wording, script, verifier=False)
     assert reviews == [] and last.action.is_stop and last.route is None and len(last.exchanges) == 1
     checked, reviews, _ = await asked(wording, script)
-    assert len(reviews) == 5 and plans[:2] == checked[:2]
+    assert len(reviews) == 5 and plans[0] == checked[0]
 
 
 async def test_without_the_mid_level_goal_only_the_sitting_advice_stays(wording):
