@@ -1,4 +1,4 @@
-"""One run's gate: permits in the order they were asked for, under the rate policy."""
+"""One model's gate, for all hosts and runs: permits in the order they were asked for, under the rate policy."""
 
 import asyncio
 import logging
@@ -6,48 +6,68 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, cast
 
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import FATAL, RETRIED, Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.usage import normalize_usage
+from clawfleet.schedulers.endpoint import Ending, Limits
 from clawfleet.schedulers.rate import RatePolicy
 
 _log = logging.getLogger(__name__)
 _QUIET_S = 30.0  # between two warnings about retries
+_BYTES_PER_TOKEN, _IMAGE_TOKENS = 4, 500  # a first guess, which the policy scales by the usage that it sees
 
 
 class RunGate:
     def __init__(self, model: ModelConfig | None, clock: Callable[[], float] = time.monotonic) -> None:
-        deadline_s = model.retry_deadline_s if model else 0.0
+        limits = Limits(**{each.name: getattr(model, each.name) for each in fields(Limits)}) if model else Limits()
         self.stopped: str | None = None  # the cause
         self.simulated = False
-        self._deadline_s = deadline_s
+        self._name = model.model if model else ""
+        self._deadline_s = limits.retry_deadline_s
         self._clock = clock
-        self._policy = RatePolicy(deadline_s, clock)
-        self._queue: deque[asyncio.Future[None]] = deque()
+        self._policy = RatePolicy(limits, clock, model.endpoint_count if model else 1)
+        self._queue: deque[tuple[Ask, asyncio.Future[int]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._warned_at = -math.inf
 
     @property
     def held(self) -> int:
-        return len(self._queue)
+        return sum(not permit.cancelled() for _, permit in self._queue)
+
+    @property
+    def room(self) -> float:
+        """How many requests it would now allow in flight: 1 or more, and infinite while nothing limits them."""
+        return self._policy.room
+
+    def report(self) -> dict[str, Any]:
+        """Counts of requests, in all and by endpoint, with each endpoint's present limits."""
+        return self._policy.report()
 
     async def acquire(self, ask: Ask) -> int:
-        permit = asyncio.get_running_loop().create_future()
-        self._queue.append(permit)
+        permit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._queue.append((ask, permit))
         self._dispatch()
-        await permit
-        return 0
+        try:
+            return await permit
+        except asyncio.CancelledError:
+            if permit.done() and not permit.cancelled() and not permit.exception():  # granted, but too late
+                self.settle(ask, None)
+            raise
 
     def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         if isinstance(outcome, Reply):
-            self._policy.answered()
+            usage = normalize_usage(outcome.usage)
+            self._policy.end(ask.request_id, "answered", tokens=usage.total_tokens if usage else None)
             self.simulated |= outcome.simulated
         elif outcome is not None and outcome.kind in RETRIED:
             self._retry_or_stop(ask, outcome)
         else:
-            self._policy.abandoned()
+            self._policy.end(ask.request_id, "abandoned")
             if outcome is not None and outcome.kind in FATAL:
                 self.stop(outcome.message)
         self._dispatch()
@@ -58,27 +78,30 @@ class RunGate:
         self._dispatch()
 
     def _retry_or_stop(self, ask: Ask, fault: Fault) -> None:
-        wait_s = fault.wait_s and min(fault.wait_s, self._deadline_s)
-        self._policy.failed(ask.request_id, throttled=fault.kind == "throttled", wait_s=wait_s)
+        self._policy.end(ask.request_id, cast(Ending, fault.kind), wait_s=fault.wait_s)
         if self._policy.is_out:
             self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}")
         elif not self.stopped and self._clock() - self._warned_at >= _QUIET_S:
             self._warned_at = self._clock()
-            _log.warning("%s; retrying until nothing has been answered for %g s", fault.message, self._deadline_s)
+            _log.warning(
+                "%s: %s; retrying until nothing has been answered for %g s", self._name, fault.message, self._deadline_s
+            )
 
     def _dispatch(self) -> None:
         if self._timer:
             self._timer.cancel()
         while self._queue:
-            if not self.stopped and (delay := self._policy.delay()):
-                if math.isfinite(delay):  # else a request in flight has to end first
-                    self._timer = asyncio.get_running_loop().call_later(delay, self._dispatch)
-                return
-            permit = self._queue.popleft()
+            ask, permit = self._queue[0]
             if permit.cancelled():
-                continue
-            if self.stopped:
+                pass
+            elif self.stopped:
                 permit.set_exception(Fault("stopped", self.stopped))
+            elif delay := self._policy.delay(ask.request_id):
+                if math.isfinite(delay):  # else a request in flight has to end first
+                    # uvloop rounds to milliseconds, and would spin through anything less.
+                    self._timer = asyncio.get_running_loop().call_later(max(delay, 1e-3), self._dispatch)
+                return
             else:
-                self._policy.sent()
-                permit.set_result(None)
+                tokens = ask.text_bytes / _BYTES_PER_TOKEN + ask.images * _IMAGE_TOKENS
+                permit.set_result(self._policy.send(ask.request_id, tokens))
+            self._queue.popleft()

@@ -12,11 +12,9 @@ from tests.engine.vlm.loopback import FIELDS, QUESTION
 ASK = Ask.of(QUESTION, Occasion())
 
 
-async def throttled_gate():
+async def full_gate():
     """One request may be in flight, and one is."""
-    gate = RunGate(ModelConfig(**FIELDS))
-    await gate.acquire(ASK)
-    gate.settle(ASK, Fault("throttled", "slow down", wait_s=0.01))
+    gate = RunGate(ModelConfig(**FIELDS, max_in_flight=1))
     await gate.acquire(ASK)
     return gate
 
@@ -28,7 +26,7 @@ async def queue_up(gate, count):
 
 
 async def test_permits_go_in_order_and_skip_the_cancelled():
-    gate = await throttled_gate()
+    gate = await full_gate()
     cancelled, second, third = await queue_up(gate, 3)
     cancelled.cancel()
     gate.settle(ASK, None)
@@ -40,7 +38,7 @@ async def test_permits_go_in_order_and_skip_the_cancelled():
 
 @pytest.mark.parametrize("kind", ["auth", "quota", "config"])
 async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
-    gate = await throttled_gate()
+    gate = await full_gate()
     (waiting,) = await queue_up(gate, 1)
     gate.settle(ASK, Fault(kind, "the cause"))
     for permit in (waiting, gate.acquire(ASK)):
@@ -50,7 +48,7 @@ async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
 
 
 async def test_one_unservable_request_stops_nobody_else():
-    gate = await throttled_gate()
+    gate = await full_gate()
     gate.settle(ASK, Fault("request", "too long"))
     await gate.acquire(ASK)
     assert gate.stopped is None

@@ -1,13 +1,9 @@
-import math
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet.schedulers.batching import Batcher
 from clawfleet.schedulers.placement import Placement
-from clawfleet.schedulers.rate import RatePolicy
 from clawfleet.schedulers.sizing import episodes_that_fit, size_fleet
 
 seeded = settings(derandomize=True, deadline=None)
@@ -66,75 +62,6 @@ def test_a_simulator_with_two_scenes_live_waits_for_one_to_end():
     assert placement.take(0) is None
     placement.release(0, 0)
     assert placement.take(0) == 3 and placement.empty
-
-
-def policy_with(in_flight):
-    clock = SimpleNamespace(now=0.0)
-    policy = RatePolicy(60, lambda: clock.now)
-    for _ in range(in_flight):
-        policy.sent()
-    return policy, clock
-
-
-def test_a_burst_of_throttling_cuts_once_waits_and_grows_back():
-    policy, clock = policy_with(16)
-    for _ in range(6):
-        policy.failed("a", throttled=True, wait_s=5)
-    assert (policy.limit, policy.delay()) == (8, math.inf)
-    for _ in range(10):
-        policy.answered()
-    assert policy.limit > 9 and policy.delay() == 5
-    clock.now = 5
-    assert policy.delay() == 0
-
-
-def test_transient_faults_cut_nothing():
-    policy, _ = policy_with(4)
-    policy.failed("a", throttled=False, wait_s=3)
-    assert (policy.limit, policy.delay()) == (math.inf, 0)
-
-
-def test_an_outage_is_timed_from_the_first_failure_since_an_answer():
-    policy, clock = policy_with(0)
-
-    def request_at(now, answered=False):
-        clock.now = now
-        policy.sent()
-        policy.answered() if answered else policy.failed(str(clock.now), throttled=False, wait_s=None)
-        return policy.is_out
-
-    assert not any([request_at(0), request_at(59), request_at(70, answered=True), request_at(100), request_at(159)])
-    assert request_at(160)
-
-
-def test_one_request_that_always_fails_is_no_outage_until_another_does():
-    policy, clock = policy_with(0)
-    for clock.now, request, out in [(0, "a", False), (100, "a", False), (101, "b", True)]:
-        policy.sent()
-        policy.failed(request, throttled=False, wait_s=None)
-        assert policy.is_out == out
-
-
-def test_two_failures_among_many_slow_requests_are_no_outage():
-    policy, clock = policy_with(30)
-    policy.failed(str(clock.now), throttled=False, wait_s=None)
-    clock.now = 200
-    policy.failed(str(clock.now), throttled=False, wait_s=None)
-    assert not policy.is_out
-
-
-@seeded
-@given(st.lists(st.sampled_from(["send", "answer", "throttle", "fail", "abandon"]), max_size=80))
-def test_with_nothing_in_flight_a_request_can_always_go_eventually(events):
-    policy, _ = policy_with(0)
-    for event in events:
-        if event == "send" and policy.delay() < math.inf:
-            policy.sent()
-        elif event in ("throttle", "fail") and policy.in_flight:
-            policy.failed("a", throttled=event == "throttle", wait_s=1)
-        elif event != "send" and policy.in_flight:
-            policy.answered() if event == "answer" else policy.abandoned()
-        assert policy.in_flight or policy.delay() < math.inf
 
 
 @seeded

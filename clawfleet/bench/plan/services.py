@@ -1,18 +1,22 @@
 """The gate and the motion server on the virtual clock: thin shells around the real policies, as in a run."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
 
 from clawfleet.bench.plan.clock import Clock, Process, Resume, Wait, Work
 from clawfleet.schedulers.batching import Batcher
+from clawfleet.schedulers.endpoint import Limits
 from clawfleet.schedulers.rate import RatePolicy
 
 
 class VirtualGate:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._policy = RatePolicy(math.inf, lambda: clock.now)
+        self._policy = RatePolicy(Limits(), lambda: clock.now)
+        self._names = map(str, itertools.count())
+        self._flying: deque[str] = deque()
         self._queue: deque[Resume] = deque()
         self._holding = False
 
@@ -21,21 +25,22 @@ class VirtualGate:
         self._dispatch()
 
     def settle(self, throttled_s: float) -> None:
-        """0 for an answer, or else the provider's hint."""
+        """0 for an answer, or else the provider's hint. A refusal comes at once, so it is the newest request's."""
         if throttled_s:
-            self._policy.failed("", throttled=True, wait_s=throttled_s)
+            self._policy.end(self._flying.pop(), "throttled", wait_s=throttled_s)
         else:
-            self._policy.answered()
+            self._policy.end(self._flying.popleft(), "answered")
         self._dispatch()
 
     def _dispatch(self) -> None:
         while self._queue and not self._holding:
-            if delay := self._policy.delay():
+            if delay := self._policy.delay(""):
                 if math.isfinite(delay):  # else a request in flight has to end first
                     self._holding = True
-                    self._clock.sleep(delay)(self._release)
+                    self._clock.sleep(max(delay, 1e-6))(self._release)
                 return
-            self._policy.sent()
+            self._flying.append(next(self._names))
+            self._policy.send(self._flying[-1])
             self._queue.popleft()()
 
     def _release(self) -> None:
