@@ -6,11 +6,14 @@ import socket
 import threading
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import uvloop
 from aiohttp import web
 
 from clawfleet.bench.mock_provider import Provider
+from clawfleet.bench.mock_queue import QueueWorker
 from clawfleet.bench.mock_settings import FAULTS, ODDITIES, MockSettings
 from clawfleet.errors import InputError
 
@@ -21,21 +24,32 @@ _BACKLOG = 4096  # a whole split may connect at once
 
 
 class MockServer:
-    """A context manager that serves from its own thread. Port 0 takes a free one.
+    """A context manager that serves from its own thread, on a free port if given 0, and works any `queue_dir`.
 
     Entering it again after it has stopped brings it back on the same port, with its counts.
     """
 
-    def __init__(self, settings: MockSettings, port: int = 0) -> None:
+    def __init__(self, settings: MockSettings, port: int = 0, queue_dir: Path | None = None) -> None:
         if not 0 <= port <= 65535:
             raise InputError(f"simulated provider: port must be from 0 to 65535, not {port}")
         self.port = port
+        self.queue_dir = queue_dir
         self._provider = Provider(settings)
         self._cleanup = ExitStack()
 
     @property
     def base_url(self) -> str:
         return f"http://{_HOST}:{self.port}/v1"
+
+    def model_fields(self, backend: str) -> dict[str, Any]:
+        """The keys of a model config that lead to this server by that backend, but for the API key."""
+        root = self.base_url.removesuffix("/v1")
+        places: dict[str, dict[str, Any]] = {
+            "openai_compatible": {"base_url": self.base_url},
+            "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
+            "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
+        }
+        return {"backend": backend} | places.get(backend, {"base_url": root})
 
     @property
     def settings(self) -> MockSettings:
@@ -48,7 +62,7 @@ class MockServer:
 
     @property
     def counts(self) -> Counter[str]:
-        """`requests`, `replies`, each fault and oddity by name, and the three token totals of the replies."""
+        """`requests`, `replies`, each fault and oddity by name, and the token totals of the replies."""
         return self._provider.counts.copy()
 
     @property
@@ -64,6 +78,11 @@ class MockServer:
     def __enter__(self) -> "MockServer":
         with ExitStack() as stack:
             try:
+                if self.queue_dir:
+                    (self.queue_dir / "pending").mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"simulated provider: queue {self.queue_dir}: {error.strerror}") from None
+            try:
                 listener = stack.enter_context(socket.create_server((_HOST, self.port)))
             except OSError as error:
                 cause = os.strerror(error.errno or 0)
@@ -77,6 +96,10 @@ class MockServer:
             stack.callback(loop.call_soon_threadsafe, loop.stop)
             runner = asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
             stack.callback(lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result())
+            if self.queue_dir:
+                worker = QueueWorker(self.queue_dir, self.base_url, self.settings.api_key)
+                asyncio.run_coroutine_threadsafe(worker.start(), loop).result()
+                stack.callback(lambda: asyncio.run_coroutine_threadsafe(worker.stop(), loop).result())
             self._cleanup = stack.pop_all()
         return self
 

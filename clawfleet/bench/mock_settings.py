@@ -17,6 +17,9 @@ class MockSettings:
     latency_sigma: float = 0.4  # the standard deviation of its logarithm
     slots: int | None = None  # requests served at once; the rest queue
     requests_per_s: float | None = None  # beyond this, and a burst of one second's worth, it answers 429
+    wait_hints: bool = True  # whether a 429 says when to come back
+    context_tokens: int | None = None  # a longer prompt gets 400
+    reported_model: str | None = None  # the name that replies give, if not the one asked for
     api_key: str | None = field(default=None, repr=False)  # required of every request, if given
     revoke_after: int | None = None  # every request after this many gets 401
     faults: Mapping[str, float] = field(default_factory=dict)  # name: share of tries; a retry draws again
@@ -29,6 +32,8 @@ class MockSettings:
             _require(0 < self.requests_per_s < math.inf, "requests_per_s", "above 0 and finite", self.requests_per_s)
         if self.slots is not None:
             _require(self.slots >= 1, "slots", "1 or more", self.slots)
+        if self.context_tokens is not None:
+            _require(self.context_tokens >= 1, "context_tokens", "1 or more", self.context_tokens)
         if self.revoke_after is not None:
             _require(self.revoke_after >= 0, "revoke_after", "0 or more", self.revoke_after)
         if self.api_key is not None and not self.api_key.strip():

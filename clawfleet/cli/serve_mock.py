@@ -3,12 +3,14 @@
 import json
 import sys
 from contextlib import suppress
+from pathlib import Path
 from threading import Event
 from typing import Annotated
 
 from typer import Option
 
 from clawfleet.bench.mock_settings import FAULTS, ODDITIES, MockSettings
+from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 
 
@@ -19,7 +21,11 @@ def serve_mock(
     latency_sigma: Annotated[
         float, Option(help="Spread of the logarithm of the latency.")
     ] = MockSettings.latency_sigma,
+    slots: Annotated[int | None, Option(help="Requests served at once; the rest queue.")] = None,
     rate_limit: Annotated[float | None, Option(help="Requests a second; the rest get 429.")] = None,
+    wait_hints: Annotated[bool, Option(help="Whether a 429 says when to come back.")] = True,
+    context_tokens: Annotated[int | None, Option(help="A longer prompt gets 400.")] = None,
+    queue: Annotated[Path | None, Option(metavar="DIR", help="Also answer the file queue in this folder.")] = None,
     require_key: Annotated[str | None, Option(help="A made-up key; any other gets 401.")] = None,
     revoke_after: Annotated[int | None, Option(help="Answer 401 after this many requests.")] = None,
     fault: Annotated[
@@ -30,20 +36,23 @@ def serve_mock(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the base URL as JSON.")] = False,
 ) -> None:
-    """Serve a simulated model in the OpenAI wire format, until Ctrl-C. Prints its base URL."""
+    """Serve a simulated model in the wire format of every backend, until Ctrl-C. Prints its base URL."""
     from clawfleet.bench.mock import MockServer
 
     settings = MockSettings(
         seed=seed,
         latency_s=latency,
         latency_sigma=latency_sigma,
+        slots=slots,
         requests_per_s=rate_limit,
+        wait_hints=wait_hints,
+        context_tokens=context_tokens,
         api_key=require_key,
         revoke_after=revoke_after,
         faults=_shares("--fault", fault),
         oddities=_shares("--oddity", oddity),
     )
-    with MockServer(settings, port) as server, suppress(KeyboardInterrupt):
+    with MockServer(settings, port, queue and user_path(queue)) as server, suppress(KeyboardInterrupt):
         print(json.dumps({"base_url": server.base_url}) if as_json else server.base_url, flush=True)
         print("The simulated provider is serving. Ctrl-C stops it.", file=sys.stderr)
         Event().wait()

@@ -9,7 +9,7 @@ from clawfleet.engine.generator import Generator
 from clawfleet.engine.player import make_agent
 from clawfleet.engine.ports import Chunk, ChunkRequest, MotionSetup
 from clawfleet.engine.simulator import Simulator
-from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.vlm.messages import Reply, Request, joined
 from clawfleet.runs.plan import Plan
 
 _STEPS = 6  # from each episode, so that even a small sweep sees many houses and goals
@@ -24,7 +24,7 @@ class _Notebook:
 
     async def ask(self, stage: Stage, request: Request) -> Reply:
         self.asked.append(request)
-        return Reply(text=answer(str(request[0]), self._rng))
+        return Reply(text=answer(str(joined(request)[0]), self._rng))
 
     async def pause(self, seconds: float) -> None:
         """Nobody is waited for."""

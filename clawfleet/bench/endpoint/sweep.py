@@ -13,7 +13,6 @@ from clawfleet.bench.endpoint.load import Level, Load
 from clawfleet.bench.mock import MockSettings
 from clawfleet.bench.report import hardware, versions
 from clawfleet.engine.tasks.split import builtin_episodes
-from clawfleet.engine.vlm.chat import encode_request
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply
@@ -41,6 +40,8 @@ def measure(
         plan = Plan(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
         model, prompts = plan.model, "release" if plan.prompts else "builtin"
         assert model
+        if model.backend == "filesystem_queue" or model.endpoint_count > 1:
+            raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")
         to = f"{model.model}, each with an image and a full prompt" if model_config else "the simulated provider"
         say(f"This makes up to {total:,} requests to {to}. Ctrl-C stops it.")
         found = uvloop.run(_sweep(plan, model, levels, say))
@@ -65,7 +66,7 @@ async def _sweep(plan: Plan, model: ModelConfig, levels: Sequence[Level], say: C
         requests = await stack.enter_async_context(aclosing(agent_requests(plan)))
         for level in levels:
             # Made beforehand, so that drawing them delays no request.
-            bodies = [encode_request(model, await anext(requests)) for _ in range(level.requests)]
+            bodies = [transport.encode(await anext(requests)) for _ in range(level.requests)]
             try:
                 endings = await load.hold(level.concurrency, bodies)
             except Fault as fault:

@@ -5,11 +5,12 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from clawfleet.engine.timing import Service, served
-from clawfleet.engine.vlm.chat import encode_request
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED, Fault
+from clawfleet.engine.vlm.file_queue import FileQueue
 from clawfleet.engine.vlm.gate import Ask, Gate
 from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 from clawfleet.engine.vlm.transport import Transport
@@ -18,24 +19,25 @@ FIRST_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 8.0
 
 Relay = Callable[[Request, Occasion], Awaitable[Reply | Fault]]  # one exchange with a file queue
+_Send = Callable[[int], Awaitable[Reply | Fault]]  # one try, at the endpoint of this index
 
 
 class Client:
     """Serves any number of episodes at once, on one event loop."""
 
     def __init__(self, config: ModelConfig, gate: Gate, relay: Relay | None = None) -> None:
-        self._relay = relay
         self._config = config
         self._gate = gate
-        self._transport = Transport(config)
+        self._line = (relay or FileQueue(config).send) if config.backend == "filesystem_queue" else Transport(config)
 
     async def ask(self, request: Request, occasion: Occasion | None = None) -> Reply:
         """Throttling is retried until the gate stops the model, and transient faults for `retry_deadline_s`."""
-        body, ask = encode_request(self._config, request), Ask.of(request, occasion or Occasion())
+        ask = Ask.of(request, occasion or Occasion())
+        send = self._sender(request, ask.occasion)
         faults: list[str] = []
         left_s = self._config.retry_deadline_s  # time at the gate is not taken from it: that depends on the concurrency
         while True:
-            outcome, took_s = await self._try(body, ask)
+            outcome, took_s = await self._try(send, ask)
             if isinstance(outcome, Reply):
                 return replace(outcome, faults=faults)
             if outcome.kind not in RETRIED:
@@ -54,14 +56,22 @@ class Client:
             await asyncio.sleep(wait_s)
 
     async def close(self) -> None:
-        await self._transport.close()
+        if isinstance(self._line, Transport):
+            await self._line.close()
 
-    async def _try(self, body: bytes, ask: Ask) -> tuple[Reply | Fault, float]:
+    def _sender(self, request: Request, occasion: Occasion) -> _Send:
+        if isinstance(line := self._line, Transport):
+            return partial(line.send, line.encode(request))
+        return lambda index: line(request, occasion)
+
+    async def _try(self, send: _Send, ask: Ask) -> tuple[Reply | Fault, float]:
         if isinstance(permit := await self._gate.acquire(ask), Reply):
             return permit, 0.0
         outcome, sent = None, time.monotonic()
         try:
-            outcome = await self._transport.send(body)
+            outcome = await send(permit)
+            if isinstance(outcome, Reply):
+                outcome = replace(outcome, revision=self._config.revision)
         finally:
             self._gate.settle(ask, outcome)
         ended = time.monotonic()

@@ -1,52 +1,62 @@
 """The model config: the release's JSON, with further optional keys."""
 
 import difflib
-import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from yarl import URL
 
 from clawfleet.engine.form import Form
 from clawfleet.engine.userfiles import read_object
+from clawfleet.engine.vlm.backends import BACKENDS, BackendName, check_settings
+from clawfleet.engine.vlm.environment import api_key, from_environment
 from clawfleet.engine.vlm.price import Price
+from clawfleet.engine.vlm.secrets import split_credentials
 from clawfleet.errors import InputError
 
-OPENAI_URL = "https://api.openai.com/v1"
+NO_JSON_MODE = "no JSON mode"
 
-_LATER_BACKENDS = ("azure_openai", "filesystem_queue")
-_RESERVED = ("model", "messages", "stream")  # the client's own parts of a request
+_QUEUE_TIMEOUT_S = 900.0
+_RESERVED = ("model", "messages", "contents", "stream")  # the client's own parts of a request
 _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
-    *("timeout_s", "retry_deadline_s", "attempt_backoff_s"),
+    *("azure_endpoint", "azure_endpoint_env", "api_version_env", "queue_dir"),
+    *("timeout_s", "retry_deadline_s", "attempt_backoff_s", "poll_interval_s"),
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
     *("price", "revision"),
 }
-# Some gateways take a key in the body.
-_CREDENTIAL = re.compile(
-    r"key|token|.*(api.?key|secret|password|authorization|(access|auth|api|session).?token).*", re.IGNORECASE
-)
+# Stored runs have these whatever their values. Any other is in an identity only when it is not its default.
+_ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
 
 Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
 
 
 class ModelConfig(Form):
-    backend: Literal["openai_compatible"]
+    backend: BackendName
     model: Name
     model_env: str | None = None
-    base_url: Annotated[str | None, Field(repr=False)] = None  # it may hold a password
+    base_url: Annotated[str | tuple[str, ...] | None, Field(repr=False)] = None  # it may hold a password
     api_key: SecretStr | None = None
-    api_key_env: Annotated[str | None, Field(repr=False)] = "OPENAI_API_KEY"  # a key may be pasted here by mistake
+    api_key_env: Annotated[str | None, Field(repr=False)] = None  # a key may be pasted here by mistake
+    azure_endpoint: Annotated[str | None, Field(repr=False)] = None
+    azure_endpoint_env: Annotated[str | None, Field(repr=False)] = None
+    api_version: Annotated[str | None, Field(pattern=r"^[0-9A-Za-z._-]*$")] = None
+    api_version_env: str | None = None
+    queue_dir: str | None = None
+    poll_interval_s: Annotated[float, Field(gt=0, le=3600)] = 1.0
     max_tokens: Annotated[int, Field(gt=0, lt=2**31)]
     max_tokens_parameter: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     temperature: Annotated[float, Field(ge=0)]
     send_temperature: bool = True
     response_format: dict[str, Any] | None
     reasoning_effort: str | None = None
+    reasoning_budget_tokens: Annotated[int | None, Field(ge=-1, lt=2**31)] = None  # 0 is off, -1 the model's choice
+    reasoning_budget_parameter: Annotated[str, Field(pattern=r"^\w+(\.\w+){0,3}$")] = "thinking_token_budget"  # vLLM's
+    cache_breakpoint: bool = False
+    service_tier: Literal["flex"] | None = None
     extra_body: Annotated[dict[str, Any] | None, Field(repr=False)] = None
     timeout_s: Annotated[Seconds, Field(gt=0)] = 600.0
     retry_deadline_s: Annotated[Seconds, Field(gt=0)] = 120.0
@@ -58,42 +68,56 @@ class ModelConfig(Form):
     revision: Name | None = None
 
     @property
-    def endpoint_count(self) -> int:
-        return 1
+    def base_urls(self) -> list[URL]:
+        """With any credentials that they hold. A file queue has one, which is empty."""
+        given = self.base_url or self.azure_endpoint or BACKENDS[self.backend].default_url
+        return [URL(url) for url in ((given,) if isinstance(given, str) else given)]
 
     @property
     def endpoint(self) -> URL:
-        """Where requests go, with any credentials that `base_url` holds."""
-        base = URL(self.base_url or OPENAI_URL)
-        return base.with_path(base.raw_path.rstrip("/") + "/chat/completions", encoded=True).with_query(base.query)
+        """The first of the base URLs."""
+        return self.base_urls[0]
+
+    @property
+    def endpoint_count(self) -> int:
+        return len(self.base_url) if isinstance(self.base_url, tuple) else 1
 
     @property
     def body_secrets(self) -> list[str]:
-        return _split(self.extra_body or {})[1]
+        return split_credentials(self.extra_body or {})[1]
 
     def identity(self) -> dict[str, Any]:
         """Every setting that can change an answer. A new field counts unless it is listed as exempt."""
-        settings = self.model_dump(exclude=_NOT_IDENTITY) | {"extra_body": _split(self.extra_body or {})[0]}
+        settings = self.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
+        settings |= self.model_dump(include=_ALWAYS_IDENTITY)
+        settings["extra_body"] = split_credentials(self.extra_body or {})[0]
         # Null and empty send the same request.
         return settings | {key: settings[key] or None for key in ("response_format", "reasoning_effort", "extra_body")}
 
-    @field_validator("base_url")
+    def request_changes(self) -> list[str]:
+        """How its requests differ from those that the release would make with the same settings."""
+        json_mode = (self.response_format or {}).get("type") == "json_object"
+        changes = {
+            "prompt split at a cache breakpoint": self.cache_breakpoint,
+            f"{self.service_tier} tier": self.service_tier,
+            NO_JSON_MODE: json_mode and self.backend == "anthropic",
+        }
+        return [change for change, holds in changes.items() if holds]
+
+    @model_validator(mode="before")
     @classmethod
-    def _is_http(cls, value: str | None) -> str | None:
-        if value is None:
-            return None
-        value = value.strip()
-        try:
-            url = URL(value)
-            host = (url.raw_host or "").encode("idna")  # as the resolver will, which refuses an empty label
-            usable = url.scheme in ("http", "https") and bool(host) and url.port != 0 and " " not in value
-        except ValueError:  # its text may quote a password
-            usable = False
-        if not usable:
-            raise ValueError("expected an http or https URL, such as http://127.0.0.1:8000/v1")
-        if url.path.rstrip("/").endswith("/chat/completions"):
-            raise ValueError("leave /chat/completions off the end")
-        return value
+    def _waits_longer_for_a_queue(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"timeout_s": _QUEUE_TIMEOUT_S} | fields if fields.get("backend") == "filesystem_queue" else fields
+
+    @field_validator("base_url", "azure_endpoint", mode="before")
+    @classmethod
+    def _is_http(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return None if value is None else _http_url(value)
+        urls = tuple(map(_http_url, value))
+        if not urls or len({url.rstrip("/") for url in urls}) < len(urls):
+            raise ValueError("expected one or more URLs, each given once")
+        return urls
 
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
@@ -116,54 +140,32 @@ class ModelConfig(Form):
 
 
 def load_model_config(path: Path) -> ModelConfig:
-    """Reads the file, and resolves the model's name and key from the environment."""
+    """Reads the file, and resolves what it leaves to the environment."""
     fields = read_object(path, "model config")
     try:
-        return _resolve(fields)
+        config = ModelConfig.model_validate(fields | from_environment(fields, path.parent))
+        check_settings(config)
+        return config.model_copy(update={"api_key": api_key(config)})
     except ValidationError as error:
         raise InputError(f"model config {path}: {_first_problem(error)}") from None
     except ValueError as error:
         raise InputError(f"model config {path}: {error}") from None
 
 
-def _resolve(fields: dict[str, Any]) -> ModelConfig:
-    if fields.get("backend") in _LATER_BACKENDS:
-        raise ValueError(f"backend: {fields['backend']} is not supported yet; use openai_compatible")
-    if isinstance(fields.get("model_env"), str) and (name := _variable(fields["model_env"])):
-        fields = fields | {"model": name}
-    config = ModelConfig.model_validate(fields)
-    return config.model_copy(update={"api_key": _key(config)})
-
-
-def _key(config: ModelConfig) -> SecretStr | None:
-    variable = config.api_key_env or "OPENAI_API_KEY"
-    given = config.api_key.get_secret_value().strip() if config.api_key else ""
-    key = given or _variable(variable)
-    # A name in another style may be a key in the wrong field, and is not repeated.
-    source = f"${variable}" if variable.isidentifier() and variable.isupper() else "the variable that api_key_env names"
-    if not key and not config.base_url:
-        raise ValueError(f"api_key: OpenAI needs a key; set {source}, or give the base_url of another server")
-    if not (key.isascii() and key.isprintable()):
-        raise ValueError(f"api_key: {'it' if given else source} holds a character that cannot go in an HTTP header")
-    return SecretStr(key) if key else None
-
-
-def _split(body: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The body without its credentials, and those."""
-    plain, secrets = {}, []
-    for name, value in body.items():
-        if isinstance(value, dict):
-            plain[name], inner = _split(value)
-            secrets += inner
-        elif isinstance(value, str) and _CREDENTIAL.fullmatch(name):
-            secrets.append(value)
-        else:
-            plain[name] = value
-    return plain, secrets
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
+def _http_url(value: Any) -> str:
+    text = value.strip() if isinstance(value, str) else ""
+    try:
+        url = URL(text)
+        host = (url.raw_host or "").encode("idna")  # as the resolver will, which refuses an empty label
+        usable = url.scheme in ("http", "https") and bool(host) and url.port != 0 and " " not in text
+    except ValueError:  # its text may quote a password
+        usable = False
+    if not usable:
+        raise ValueError("expected an http or https URL, such as http://127.0.0.1:8000/v1")
+    for ending in ("/chat/completions", "/messages"):
+        if url.path.rstrip("/").endswith(ending):
+            raise ValueError(f"leave {ending} off the end")
+    return text
 
 
 def _first_problem(error: ValidationError) -> str:

@@ -8,14 +8,18 @@ from clawfleet.engine.vlm.faults import Kind
 REFUSAL_REASONS = (
     *("content_filter", "refusal"),
     *("safety", "prohibited_content", "recitation", "blocklist", "spii", "image_safety"),
+    *("image_prohibited_content", "image_recitation", "language", "escalation", "model_armor"),
 )
+TRUNCATION_REASONS = ("length", "max_tokens", "model_length", "model_context_window_exceeded", "continuation")
 
 _REFUSAL_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
+_FILTERED = (*_REFUSAL_CODES, "content filtering policy")  # Anthropic gives no code
 _MODERATED = ("flagged_input", "requires moderation")  # OpenRouter's 403
 # Gemini's daily quota shows only in a quotaId with "PerDay"; its text may suggest a wait of seconds.
-_SPENT = ("insufficient_quota", "perday", "credit balance", "billing_hard_limit")
+_SPENT = ("insufficient_quota", "perday", "credit balance", "billing_hard_limit", "billing_error", "api usage limits")
+_BAD_KEY = ("api_key_invalid",)  # Gemini says so with a 400
 _TOO_LONG = (
-    *("context_length_exceeded", "context length", "context size", "context window"),
+    *("context_length_exceeded", "context length", "context size", "context window", "context limit"),
     *("maximum model length", "prompt is too long", "exceeds the maximum number of tokens"),
 )
 _NAMED_CODES = {
@@ -24,6 +28,9 @@ _NAMED_CODES = {
     "invalid_api_key": 401,
     "model_not_found": 404,
     "context_length_exceeded": 400,
+    "rate_limit_error": 429,
+    "authentication_error": 401,
+    "billing_error": 402,
     **dict.fromkeys(_REFUSAL_CODES, 400),
 }
 
@@ -39,7 +46,7 @@ def classify(status: int, body: str, *, retry_after: bool) -> Kind | Literal["re
         return "transient"
     if status == 402:  # with a time to come back, it is OpenRouter's cap on spending in flight
         return "throttled" if retry_after else "quota"
-    if (status == 400 and says(_REFUSAL_CODES)) or (status == 403 and says(_MODERATED)):
+    if (status == 400 and says(_FILTERED)) or (status == 403 and says(_MODERATED)):
         return "refusal"
     if status in (400, 403, 429) and says(_SPENT):
         return "quota"
@@ -47,7 +54,7 @@ def classify(status: int, body: str, *, retry_after: bool) -> Kind | Literal["re
         return "throttled"
     if status == 413 or (status == 400 and says(_TOO_LONG)):
         return "request"
-    return "auth" if status in (401, 403) else "config"
+    return "auth" if status in (401, 403) or says(_BAD_KEY) else "config"
 
 
 def status_within(code: Any) -> int:

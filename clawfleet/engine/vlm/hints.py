@@ -9,20 +9,23 @@ from email.utils import parsedate_to_datetime
 MAX_WAIT_S = 60.0  # coming back early costs one more refusal, while a wild hint would stall a run
 
 _DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
+_RETRY_DELAY = re.compile(r"""retryDelay["']: ?["']([\d.]{1,19}s)""")  # Gemini's, in the details of an error
 _UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
-def wait_hint(headers: Mapping[str, str], now: float, *, throttled: bool) -> float | None:
-    """Seconds, from the first usable header. Names are in lower case; `now` is Unix time."""
-    hints = _hints(headers, now, throttled)
+def wait_hint(headers: Mapping[str, str], now: float, *, throttled: bool, body: str = "") -> float | None:
+    """Seconds, from the first usable hint. Headers' names are in lower case; `now` is Unix time."""
+    hints = _hints(headers, now, throttled, body)
     return next((min(hint, MAX_WAIT_S) for hint in hints if 0 <= hint < math.inf), None)
 
 
-def _hints(headers: Mapping[str, str], now: float, throttled: bool) -> Iterator[float]:
+def _hints(headers: Mapping[str, str], now: float, throttled: bool, body: str) -> Iterator[float]:
     """NaN stands for a header that is absent or unreadable."""
     yield _number(headers.get("retry-after-ms", "")) / 1000
     yield _number(headers.get("retry-after", ""))
     yield _http_date(headers.get("retry-after", "")) - now
+    if delay := _RETRY_DELAY.search(body):
+        yield _duration(delay[1])
     if not throttled:
         return  # the reset times come with every response, and say nothing about an outage
     # With requests to spare, the limit that was hit is the one on tokens.

@@ -1,5 +1,6 @@
 """What goes to a model and what comes back, whatever the transport."""
 
+import base64
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,10 @@ from typing import Any
 @dataclass(frozen=True)
 class Image:
     png: bytes
+
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.png).decode()
 
 
 Request = tuple[str | Image, ...]  # the parts of one user message; of two leading texts, the first never changes
@@ -38,7 +43,7 @@ class Reply:
     """An answer, usable or not. Every field is JSON, since the journal keeps it."""
 
     text: str
-    usage: dict[str, Any] | None = None  # as the provider gave it
+    usage: dict[str, Any] | None = None  # as the provider gave it; Anthropic's and Gemini's under OpenAI's names
     finish_reason: str | None = None
     refused: bool = False
     truncated: bool = False

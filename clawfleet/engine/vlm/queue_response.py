@@ -3,9 +3,15 @@
 import re
 from typing import Any
 
+from clawfleet.engine.vlm.failures import classify, status_within
 from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.hints import wait_hint
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.nesting import too_deep
+from clawfleet.engine.vlm.wire import as_object, first_object, reply
 
+# As the providers' SDKs begin an exception's text: "Error code: 429 - ..." or "429 RESOURCE_EXHAUSTED. ...".
+_STATUS = re.compile(r"(?:[\w.]{1,60}: )?(?:Error code: |HTTP )?([45]\d\d)\b")
 _COUNT = re.compile(r"\b(prompt_tokens|completion_tokens|num_reasoning_tokens|total_tokens)=(\d{1,18})")
 _TOP_LEVEL_USAGE = (
     *("prompt_tokens", "completion_tokens", "num_reasoning_tokens", "total_tokens"),
@@ -17,19 +23,27 @@ _RENAMED = {"completion_tokens": "output_tokens", "num_reasoning_tokens": "reaso
 
 
 def read_queue_response(response: Any) -> Reply | Fault:
-    """`response` is the parsed file. A worker's error is a fault, never an answer."""
-    if not isinstance(response, dict):
+    """`response` is the parsed file. A worker's error is a fault, unless it passes on the provider's refusal."""
+    if not isinstance(response, dict) or too_deep(response):
         return Fault("transient", "the worker's response is not a JSON object")
-    if response.get("error"):
-        return Fault("transient", "the worker failed: " + " ".join(str(response["error"]).split())[:400])
-    return Reply(text=str(response.get("content") or _first_choice(response) or ""), usage=_usage(response) or None)
+    if error := response.get("error"):
+        kind = classify(_status(error), str(error), retry_after=False)
+        if kind == "refusal":
+            return reply(response, "", "content_filter", _usage(response))
+        words = as_object(error).get("message") or error
+        return Fault(kind, f"the worker failed: {words}", wait_hint({}, 0.0, throttled=False, body=str(error)))
+    choice = first_object(response.get("choices"))
+    message = as_object(choice.get("message"))
+    text = str(response.get("content") or message.get("content") or "")
+    reason, refused = response.get("finish_reason") or choice.get("finish_reason"), bool(message.get("refusal"))
+    return reply(response, text, reason, _usage(response), refused=refused, tier=response.get("service_tier"))
 
 
-def _first_choice(response: dict[str, Any]) -> Any:
-    try:
-        return response["choices"][0]["message"]["content"]
-    except (LookupError, TypeError):
-        return None
+def _status(error: Any) -> int:
+    if isinstance(error, dict):
+        return status_within(error.get("code") or error.get("type"))
+    match = _STATUS.match(str(error))
+    return status_within(match and match[1])
 
 
 def _usage(response: dict[str, Any]) -> dict[str, Any]:

@@ -22,26 +22,43 @@ def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
     """None unless the provider counted both input and output."""
     if not usage:
         return None
-    given = _count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
-    visible = _count(usage, "output_tokens", "visible_output_tokens", "candidates_token_count")
-    reasoning = _count(usage, "reasoning_tokens", "num_reasoning_tokens", "thoughts_token_count", "thinking_tokens")
+    given = count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
+    visible = count(usage, "output_tokens", "visible_output_tokens", "candidates_token_count")
+    reasoning = count(usage, "reasoning_tokens", "num_reasoning_tokens", "thoughts_token_count", "thinking_tokens")
     if reasoning is None:
         details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-        reasoning = (_count(details, "reasoning_tokens") if isinstance(details, Mapping) else None) or 0
-    output = _count(usage, "completion_tokens") if visible is None else visible + reasoning
+        reasoning = count(details, "reasoning_tokens") or 0
+    output = count(usage, "completion_tokens") if visible is None else visible + reasoning
     if given is None or output is None:
         return None
+    parts = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    cached = min(given, count(parts, "cached_tokens") or count(usage, "cached_content_token_count") or 0)
+    written = count(parts, "cache_write_tokens", "cache_creation_tokens") or 0  # the latter is LiteLLM's
     return Usage(
         input_tokens=given,
         visible_output_tokens=max(0, output - reasoning),
         reasoning_tokens=reasoning,
-        total_tokens=_count(usage, "total_tokens", "total_token_count") or given + output,
+        total_tokens=count(usage, "total_tokens", "total_token_count") or given + output,
+        cached_tokens=cached,
+        cache_write_tokens=min(given - cached, written),
     )
 
 
-def _count(usage: Mapping[str, Any], *keys: str) -> int | None:
+def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_write: int = 0) -> dict[str, Any]:
+    """Counts under OpenAI's names, which have one meaning only: each total takes in its details."""
+    return {
+        "prompt_tokens": given,
+        "completion_tokens": output,
+        "total_tokens": given + output,
+        "prompt_tokens_details": {"cached_tokens": cached, "cache_write_tokens": cache_write},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }
+
+
+def count(usage: Any, *keys: str) -> int | None:
+    """The first of these fields that holds a count."""
     for key in keys:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
-            if 0 <= (count := int(usage[key])) <= _MAX_COUNT:
-                return count
+            if 0 <= (number := int(usage[key])) <= _MAX_COUNT:
+                return number
     return None

@@ -18,6 +18,12 @@ def completion(content="{}", finish_reason="stop", **message):
     return {"choices": [{"message": {"content": content, **message}, "finish_reason": finish_reason}]}
 
 
+def as_recorded(usage):
+    """The counts that the release has too."""
+    names = ("input_tokens", "visible_output_tokens", "reasoning_tokens", "total_tokens")
+    return usage and {name: getattr(usage, name) for name in names}
+
+
 class RecordingGate:
     """Permits `limit` requests, then stops the model."""
 
@@ -37,7 +43,7 @@ class RecordingGate:
 
 
 @asynccontextmanager
-async def connected(base_url, gate=None, **fields):
+async def connected(base_url=None, gate=None, **fields):
     """A client, whose every permit must have come back by the end."""
     gate = gate or RecordingGate()
     client = Client(ModelConfig(**FIELDS | fields, base_url=base_url), gate)

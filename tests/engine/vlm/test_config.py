@@ -32,7 +32,7 @@ def load(tmp_path, monkeypatch):
 def test_the_examples_load(name, endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     config = load_model_config(ROOT / "configs" / "models" / f"{name}.json")
-    assert str(config.endpoint) == f"{endpoint}/v1/chat/completions"
+    assert str(config.endpoint) == f"{endpoint}/v1"
     assert (config.api_key and config.api_key.get_secret_value() == KEY) or name != "openai"
 
 
@@ -46,8 +46,6 @@ def test_the_releases_vllm_config_loads_unchanged():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"backend": "azure_openai", "azure_endpoint": "x"}, "azure_openai is not supported yet"),
-        ({"backend": "filesystem_queue", "queue_dir": "x"}, "filesystem_queue is not supported yet"),
         ({"backend": ["x"], "zzz": 1}, "backend: input should be 'openai_compatible'"),
         ({"max_tokens": ABSENT, "max_token": 5}, "unknown key 'max_token'; did you mean 'max_tokens'?"),
         ({"apikey": KEY}, "did you mean 'api_key'?"),

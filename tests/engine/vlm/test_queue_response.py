@@ -1,11 +1,10 @@
-from dataclasses import asdict
-
 import pytest
 
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.queue_response import read_queue_response
 from clawfleet.engine.vlm.usage import normalize_usage
 from tests.data import protocol_cases
+from tests.engine.vlm.loopback import as_recorded
 
 
 @protocol_cases("queue_responses")
@@ -15,7 +14,7 @@ def test_responses_are_read_as_recorded(case):
         assert case["expected"] == {"ok": False}
     else:
         usage = normalize_usage(outcome.usage)
-        assert case["expected"] == {"ok": True, "text": outcome.text, "normalized": usage and asdict(usage)}
+        assert case["expected"] == {"ok": True, "text": outcome.text, "normalized": as_recorded(usage)}
 
 
 def test_counts_at_the_top_level_are_not_renamed():

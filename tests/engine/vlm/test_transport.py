@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from clawfleet.engine.vlm import transport
+from clawfleet.engine.vlm import network, transport
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from tests.engine.vlm.loopback import QUESTION, RecordingGate, completion, connected, serving
@@ -121,7 +121,7 @@ async def test_a_large_request_is_sent_whole_with_its_length():
 
 
 async def test_a_proxy_carries_the_request(monkeypatch):
-    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
 
     async def proxy(request):
         return web.json_response(completion(f"{request.url} {request.headers['Proxy-Authorization']}"))
@@ -134,7 +134,7 @@ async def test_a_proxy_carries_the_request(monkeypatch):
 
 @pytest.mark.parametrize("form", ["socks5://a:hunter2@{}", "http://a:hunter2@{}x"])
 async def test_an_unusable_proxy_variable_is_a_wrong_configuration(monkeypatch, form):
-    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
     async with serving(echo) as url:
         monkeypatch.setenv("HTTP_PROXY", form.format(URL(url).authority))
         fault = await first_fault(url)
@@ -158,4 +158,4 @@ def test_the_proxy_is_chosen_from_the_variables(monkeypatch, url, proxy):
     monkeypatch.setenv("HTTPS_PROXY", "https://secure.example")
     monkeypatch.setenv("all_proxy", "plain.example:3128")
     monkeypatch.setenv("NO_PROXY", ".lab.example")
-    assert transport.proxy_for(URL(url)) == proxy
+    assert network.proxy_for(URL(url)) == proxy

@@ -1,15 +1,14 @@
-from dataclasses import asdict
-
 import pytest
 
 from clawfleet.engine.vlm.usage import Usage, normalize_usage
 from tests.data import protocol_cases
+from tests.engine.vlm.loopback import as_recorded
 
 
 @protocol_cases("usage")
 def test_usage_is_normalised_as_recorded(case):
     normalized = [normalize_usage(call["usage"]) for call in case["calls"]]
-    assert [usage and asdict(usage) for usage in normalized] == case["expected"]["normalized"]
+    assert [*map(as_recorded, normalized)] == case["expected"]["normalized"]
 
 
 @pytest.mark.parametrize("junk", [-1, None, "many", float("nan"), float("inf"), 10**400, [3], {}])

@@ -1,0 +1,87 @@
+"""What sets each backend apart, other than its wire format."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from clawfleet.engine.vlm.config import ModelConfig
+
+BackendName = Literal["openai_compatible", "azure_openai", "anthropic", "gemini", "filesystem_queue"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    title: str
+    keys: tuple[str, ...]  # those of the model config that not every backend has a use for
+    key_variables: tuple[str, ...] = ()  # the first that is set counts
+    key_header: str = "Authorization"
+    default_url: str = ""
+    version: str = ""  # the last segment of the base URL, which the provider's SDK adds by itself
+    path: str = ""
+
+
+_HTTP = ("api_key", "api_key_env", "send_temperature", "reasoning_effort", "extra_body", "cache_breakpoint")
+_CHAT = (*_HTTP, "max_tokens_parameter", "service_tier")
+
+BACKENDS: dict[str, Backend] = {
+    "openai_compatible": Backend(
+        title="OpenAI",
+        keys=(*_CHAT, "base_url", "reasoning_budget_tokens", "reasoning_budget_parameter"),
+        key_variables=("OPENAI_API_KEY",),
+        default_url="https://api.openai.com/v1",
+        path="/chat/completions",
+    ),
+    "azure_openai": Backend(
+        title="Azure",
+        keys=(*_CHAT, "azure_endpoint", "azure_endpoint_env", "api_version", "api_version_env"),
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        key_header="api-key",
+        version="openai",
+        path="/deployments/{model}/chat/completions",
+    ),
+    "anthropic": Backend(
+        title="Anthropic",
+        keys=(*_HTTP, "base_url", "reasoning_budget_tokens", "api_version"),
+        key_variables=("ANTHROPIC_API_KEY",),
+        default_url="https://api.anthropic.com",
+        version="v1",
+        path="/messages",
+    ),
+    "gemini": Backend(
+        title="Gemini",
+        keys=(*_HTTP, "base_url", "reasoning_budget_tokens", "service_tier"),
+        key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        key_header="x-goog-api-key",
+        default_url="https://generativelanguage.googleapis.com",
+        version="v1beta",
+        path="/models/{model}:generateContent",
+    ),
+    "filesystem_queue": Backend(
+        title="The file queue", keys=("queue_dir", "poll_interval_s", "reasoning_budget_tokens")
+    ),
+}
+
+
+def check_settings(config: "ModelConfig") -> None:
+    """Raises `ValueError` for a setting that would not be sent, since that would change a score unseen."""
+    backend, budget = BACKENDS[config.backend], config.reasoning_budget_tokens
+    for key, value in config.model_dump(exclude_defaults=True).items():
+        if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
+            advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
+            raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
+    if config.backend == "filesystem_queue" and not config.queue_dir:
+        raise ValueError("queue_dir: required, but missing")
+    if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
+        schema = wanted.get("json_schema")
+        if wanted.get("type") not in ("json_object", "text") and not (
+            isinstance(schema, dict) and schema.get("schema")
+        ):
+            raise ValueError("response_format: expected the type json_object, or json_schema with its schema")
+    if budget is None:
+        return
+    if config.endpoint.host == "api.openai.com":
+        raise ValueError("reasoning_budget_tokens: OpenAI has no such setting; use reasoning_effort")
+    if config.backend == "gemini" and config.reasoning_effort:
+        raise ValueError("reasoning_budget_tokens: Gemini takes this or reasoning_effort, not both")
+    if config.backend == "anthropic" and budget > 0 and not 1024 <= budget < config.max_tokens:
+        raise ValueError("reasoning_budget_tokens: Anthropic takes 0, -1, or from 1,024 to less than max_tokens")
