@@ -4,10 +4,10 @@ Each is a textbook interval at an effective sample size, as in Korn and Graubard
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, ndtri, stdtrit
 
 ALPHA = 0.05
@@ -26,7 +26,7 @@ class Interval(NamedTuple):
     scenes: int
 
 
-def rate_interval(values: Sequence[float], scenes: Sequence[str], alpha: float = ALPHA) -> Interval:
+def rate_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
     """Clopper and Pearson's, for values from 0 to 1."""
     x, scene = np.asarray(values, float), np.unique(scenes, return_inverse=True)[1]
     mean = math.fsum(x) / len(x)
@@ -40,7 +40,7 @@ def rate_interval(values: Sequence[float], scenes: Sequence[str], alpha: float =
     return _in_percent(mean, low, high, scene)
 
 
-def difference_interval(values: Sequence[float], scenes: Sequence[str], alpha: float = ALPHA) -> Interval:
+def difference_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
     """Bonett and Price's, for paired differences from -1 to 1. Runs that always agree still get some width."""
     x, scene = np.asarray(values, float), np.unique(scenes, return_inverse=True)[1]
     mean, z = math.fsum(x) / len(x), -ndtri(alpha / 2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from clawfleet.analysis.bottleneck import sentences
+from clawfleet.analysis import bill, bottleneck
 from clawfleet.analysis.markup import markdown, printable, some
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.analysis.screening import Verdict
@@ -19,11 +19,17 @@ _HEALTH = {
     "falls": "falls out of the world",
 }
 _OUTAGE = "The release scores an outage as a fallback: a blind walk (planner) or an unchecked action (verifier)."
+_SIMULATED = "Replies came from the simulated provider, which never looks at the image."
 _MANY = 3  # from this many rows on, what holds for all is said once
 
 
 def marks(result: RunResult, verdict: Verdict | None) -> list[str]:
-    held = {"simulated": result.simulated, "stopped early": verdict, "partial": not result.complete}
+    held = {
+        "simulated": result.simulated,
+        "mixed": result.mixed,
+        "stopped early": verdict,
+        "partial": not result.complete,
+    }
     return [mark for mark, holds in held.items() if holds]
 
 
@@ -40,9 +46,12 @@ def notes(results: Sequence[RunResult], verdicts: Sequence[Verdict | None]) -> l
     shared = _common(remarks) if many else []
     if differences:
         shared.insert(0, f"Not comparable with the paper: {', '.join(differences)}.")
-    paragraphs = [(f"All {len(results)} runs:", shared)] if shared else []
+    paragraphs = [(f"Each of the {len(results)} runs:", shared)] if shared else []
+    if many and _SIMULATED not in shared and any(result.simulated for result in results):
+        paragraphs.append(("Each run that is marked simulated:", [_SIMULATED]))
+    said = {line for _, lines in paragraphs for line in lines}
     for result, verdict, lines in zip(results, verdicts, remarks, strict=True):
-        paragraphs.append((_heading(result, verdict), [line for line in lines if line not in shared]))
+        paragraphs.append((_heading(result, verdict), [line for line in lines if line not in said]))
     return ["\n- ".join(map(printable, [heading, *lines])) for heading, lines in paragraphs]
 
 
@@ -73,7 +82,7 @@ def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> lis
         bias = " Short episodes finish first, so a partial score is biased." if result.episodes else ""
         lines.append(f"Not scored: {some(list(result.unfinished))}.{bias}")
     if result.simulated:
-        lines.append("Replies came from the simulated provider, which never looks at the image.")
+        lines.append(_SIMULATED)
     if said:
         if further := [difference for difference in result.differences if difference not in said]:
             lines.append(f"Also unlike the paper: {', '.join(further)}.")
@@ -82,7 +91,8 @@ def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> lis
         lines.append(f"{standing} with the paper: {', '.join(result.differences) or 'simulated replies'}.")
     elif result.complete:
         lines.append("Comparable with the paper: its episodes, scenes, body, weights, prompts and settings.")
-    return [*lines, *_health(result), *(sentences(result.timing) if result.timing else ())]
+    timing = bottleneck.sentences(result.timing) if result.timing else []
+    return [*lines, *_health(result), *bill.sentences(result), *timing]
 
 
 def _health(result: RunResult) -> list[str]:

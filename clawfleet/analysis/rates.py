@@ -21,9 +21,19 @@ SUCCESS = {
 }
 SEATED = ("interact_sr", "geo_interact_sr")  # over seat episodes only
 COLLISION = "collision_step_percent"
+COLUMNS = SUCCESS | {COLLISION: "Coll. %"}
+ONE_SCENE = "^ From one scene: it says nothing of how the rate would vary between scenes."
 _SEAT_KEY = re.compile(rf"_({'|'.join(SEATS)})(_r\d+|/rollout_\d+)?$")  # our keys, and the release's folders
 
 Metrics = dict[str, Any]
+
+
+def rate_named(name: str, among: dict[str, str]) -> str:
+    """From its key or its column, in any case."""
+    for key, column in among.items():
+        if name.strip().lower() in (key, column.lower()):
+            return key
+    raise ValueError(f"expected one of {', '.join(among)}")
 
 
 def value(metrics: Metrics, rate: str) -> float | None:

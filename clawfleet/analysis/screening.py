@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from clawfleet.analysis.rates import SEATED, SUCCESS, Metrics
+from clawfleet.analysis.rates import SEATED, SUCCESS, Metrics, rate_named
 from clawfleet.analysis.sequences import Lead, rate_bounds
 from clawfleet.engine.form import Form
 from clawfleet.engine.tasks.episode import SEATS, Episode
@@ -25,10 +25,7 @@ class EarlyStop(Form):
     @field_validator("metric", mode="before")
     @classmethod
     def _is_a_success_rate(cls, name: Any) -> str:
-        for key, column in SUCCESS.items():
-            if str(name).strip().lower() in (key, column.lower()):
-                return key
-        raise ValueError(f"expected one of {', '.join(SUCCESS)}")
+        return rate_named(str(name), SUCCESS)
 
 
 @dataclass(frozen=True, kw_only=True)

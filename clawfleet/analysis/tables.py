@@ -7,7 +7,7 @@ from typing import Any
 from clawfleet.analysis.intervals import Interval
 from clawfleet.analysis.markup import markdown_table
 from clawfleet.analysis.notes import label, notes
-from clawfleet.analysis.rates import SUCCESS, extremes, intervals
+from clawfleet.analysis.rates import ONE_SCENE, SUCCESS, extremes, intervals
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.analysis.stopped import as_judged, recorded_verdict
 
@@ -41,7 +41,6 @@ _INTERVAL_TABLES = {
         place.rpartition(".")[2]: column for column, (place, _) in _TABLES["Body and scene"].items() if "%" in column
     },
 }
-_ONE_SCENE = "^ From one scene: it says nothing of how the rate would vary between scenes."
 
 
 def render(results: Sequence[RunResult]) -> str:
@@ -61,7 +60,7 @@ def render(results: Sequence[RunResult]) -> str:
         for title, rates in _INTERVAL_TABLES.items():
             add(title, rates.values(), ([_interval(own.get(rate)) for rate in rates] for own in found))
         if any(interval.scenes == 1 for own in found for interval in own.values()):
-            blocks.append(_ONE_SCENE)
+            blocks.append(ONE_SCENE)
         cases = (None if verdict else _cases(result) for result, verdict in zip(results, verdicts, strict=True))
         add(
             "Success (%), worst and best case: the unfinished episodes all fail, or all succeed",

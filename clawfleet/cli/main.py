@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clawfleet import __version__
-from clawfleet.cli import assets, bench, config, demo, doctor, metrics, prepare_hssd, run, serve_mock, verify
+from clawfleet.cli import assets, bench, compare, config, demo, doctor, metrics, prepare_hssd, run, serve_mock, verify
 from clawfleet.errors import InputError
 
 # Typer's own tracebacks can show local variables, and a key may be among them.
@@ -19,6 +19,7 @@ app.command()(doctor.doctor)
 app.command()(verify.verify)
 app.command()(demo.demo)
 app.command()(metrics.metrics)
+app.command()(compare.compare)
 app.command()(config.config)
 app.command()(assets.assets)
 app.command()(prepare_hssd.prepare_hssd)

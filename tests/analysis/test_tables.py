@@ -67,7 +67,7 @@ def test_a_sweeps_table_has_every_row_and_says_once_what_all_share(run):
         ["b (simulated)", "2", "100.0"],
         ["dead key (partial)", "0", "n/a"],
     ]
-    assert [text.count(words) for words in ("generated houses", "no verifier", "timeouts 4")] == [1, 1, 1]
+    assert [text.count(words) for words in ("generated houses", "no verifier", "timeouts 4", "never looks")] == [1] * 4
 
 
 def test_a_run_that_was_stopped_early_is_scored_on_its_judged_prefix(run):
