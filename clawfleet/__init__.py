@@ -7,14 +7,16 @@ from clawfleet.errors import InputError
 
 if TYPE_CHECKING:
     from clawfleet.analysis.results import RunResult, load_run
+    from clawfleet.engine.agent.interface import Agent, Choice, Observation
     from clawfleet.runs.config import RunConfig
     from clawfleet.runs.launch import run
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunConfig", "RunResult", "load_run", "run"]
+__all__ = ["Agent", "Choice", "InputError", "Observation", "RunConfig", "RunResult", "load_run", "run"]
 
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
 _HOMES = {
+    **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.interface"),
     "RunConfig": "runs.config",
     "run": "runs.launch",
     "RunResult": "analysis.results",

@@ -15,8 +15,8 @@ Command = Callable[..., None]
 # By the name of the field that each fills.
 FLAGS: dict[str, Any] = {
     "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
-    "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the planner asks.")],
-    "agent": Annotated[str, Option(help="planner, or a baseline with no model: oracle or random.")],
+    "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the agent asks.")],
+    "agent": Annotated[str, Option(help="planner, oracle, random, or your own: MODULE:CLASS or FILE.py:CLASS.")],
     "scene_id": Annotated[str | None, Option(help="Keep only this scene's episodes.")],
     "episode_id": Annotated[str | None, Option(help="Keep only episodes with this id.")],
     "object_category": Annotated[str | None, Option(help="Keep only this category's episodes.")],
@@ -34,7 +34,9 @@ FLAGS: dict[str, Any] = {
     "weights": Annotated[
         str | None, Option(help="builtin, release, or a weight manifest.  [default: as the episodes]")
     ],
-    "prompts": Annotated[str | None, Option(help="builtin or release.  [default: as the episodes]")],
+    "prompts": Annotated[
+        str | None, Option(help="builtin, release, or a folder of templates.  [default: as the episodes]")
+    ],
     "history": Annotated[
         int | None, Option(help="Earlier steps that the planner reads of.  [default: the profile's, 10]")
     ],

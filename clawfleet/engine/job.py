@@ -5,12 +5,14 @@ from typing import Any
 
 from clawfleet.engine.agent.decision import Model
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import goal_text, own_wording
+from clawfleet.engine.agent.prompts import asks_to_sit, goal_text, own_wording
+from clawfleet.engine.agent.source import AgentSource
+from clawfleet.engine.agent.templates import Templates
 from clawfleet.engine.agent.variant import Variant
 from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.metrics.rules import Scoring
 from clawfleet.engine.release.prompts import ReleasePrompts
-from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.episode import SEATS, Episode
 from clawfleet.engine.vlm.config import ModelConfig
 
 
@@ -20,8 +22,10 @@ class Rules:
 
     run_id: int
     agent: str
+    custom: AgentSource | None  # where the agent is the user's own
     model: ModelConfig | None
     prompts: ReleasePrompts | None  # None is clawfleet's own wording
+    templates: Templates | None  # laid over clawfleet's own wording
     instruction_version: str
     max_history: int  # the profile's
     variant: Variant
@@ -33,13 +37,17 @@ class Rules:
     @property
     def views_needed(self) -> int:
         """How many of the latest ego images a decision can depend on."""
-        return self.variant.images
+        return self.max_steps if self.custom else self.variant.images
 
     def goal(self, category: str) -> str:
-        return self.prompts.goal(category) if self.prompts else goal_text(category, self.instruction_version)
+        goal = self.prompts.goal(category) if self.prompts else goal_text(category, self.instruction_version)
+        sit = category in SEATS and asks_to_sit(self.instruction_version)
+        return self.templates.goal(category, sit, goal) if self.templates else goal
 
     def wording(self) -> Wording:
-        return (self.prompts.wording if self.prompts else own_wording)(self.variant.mid_level_goal)
+        mid_level_goal = self.variant.mid_level_goal
+        wording = self.prompts.wording(mid_level_goal) if self.prompts else own_wording(mid_level_goal)
+        return self.templates.wording(wording, mid_level_goal) if self.templates else wording
 
     def planner(self, model: Model, category: str, split: bool) -> PlannerAgent:
         """With `split`, the part of its prompt that never changes is a text of its own."""

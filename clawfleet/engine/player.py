@@ -1,11 +1,13 @@
 """Plays jobs side by side on one event loop: gives each its agent and recorder, and says how it ended."""
 
 import asyncio
+import random
 import traceback
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+from clawfleet.engine.agent.custom import CustomAgent
 from clawfleet.engine.agent.decision import Agent, Model
 from clawfleet.engine.agent.oracle import OracleAgent
 from clawfleet.engine.agent.random_agent import RandomAgent
@@ -19,6 +21,7 @@ from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.errors import InputError
 
 
 class Player:
@@ -44,7 +47,7 @@ class Player:
                 await worlds.close(job.job_id)
         except FleetError as error:
             return Failure(str(error), fleet_lost=True)
-        except (Fault, EpisodeError) as error:
+        except (Fault, EpisodeError, InputError) as error:
             return Failure(str(error))
         except Exception as error:  # a bug that one episode met must not cost the others their paid calls
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -64,6 +67,9 @@ class Player:
 
 def make_agent(job: Job, model: Model, split: bool = False) -> Agent:
     rules, category = job.rules, job.episode.object_category
+    if rules.custom:
+        seed = random.Random(f"{rules.seed}/{job.episode.key}").getrandbits(32)
+        return CustomAgent(rules.custom, model, rules.goal(category), seed)
     if not rules.model:
         return OracleAgent(job.episode) if rules.agent == "oracle" else RandomAgent(rules.seed, job.episode.key)
     return rules.planner(model, category, split)

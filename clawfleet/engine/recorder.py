@@ -41,7 +41,7 @@ class Recorder:
                 raise EpisodeError(f"step {call.step}: the {stage} prompt is not the one that the journal answers")
             return call.reply
         if self._endpoint is None:
-            raise EpisodeError("the agent asked a question, but the run has no model")
+            raise EpisodeError("the agent asked a question, but the run has no model; give --model-config")
         occasion = Occasion(episode=self._job.episode.key, step=self._step, stage=stage, attempt=self._attempts[stage])
         call = Call(
             reply=await self._endpoint.ask(request, occasion),

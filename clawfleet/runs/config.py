@@ -11,7 +11,7 @@ class RunConfig:
     output: str | Path
     episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", or the path of an episode list
     model_config: str | Path | None = None
-    agent: str = "planner"  # or "oracle" or "random", which take no model
+    agent: str = "planner"  # or "oracle" or "random", which take no model, or "MODULE:CLASS" or "FILE.py:CLASS"
     scene_id: str | None = None
     episode_id: str | int | None = None
     object_category: str | None = None
@@ -24,7 +24,7 @@ class RunConfig:
     agent_asset: str | None = None
     world: str | None = None  # "bullet" or "habitat"
     weights: str | Path | None = None  # "builtin", "release", or the path of a weight manifest
-    prompts: str | None = None  # "builtin" or "release"
+    prompts: str | Path | None = None  # "builtin", "release", or the path of a folder of templates
     history: int | None = None  # earlier steps that the planner reads of; None is the profile's
     images: int = 1  # the latest ego images in each request
     verifier: bool = True

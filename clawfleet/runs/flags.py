@@ -6,10 +6,9 @@ from clawfleet.engine.release.profile import MAX_STEPS
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
+BASELINES = ("oracle", "random")
 _CHOICES = {
-    "agent": ("planner", "oracle", "random"),
     "world": ("bullet", "habitat"),
-    "prompts": ("builtin", "release"),
     "precision": ("float32", "bfloat16"),
 }
 _RANGES = {
@@ -29,6 +28,11 @@ _HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
 
 
 def check_flags(config: RunConfig) -> None:
+    if config.agent not in ("planner", *BASELINES) and not (isinstance(config.agent, str) and ":" in config.agent):
+        raise InputError(
+            f"--agent: expected planner or oracle or random, found {config.agent!r}; "
+            "one of your own is MODULE:CLASS or FILE.py:CLASS"
+        )
     for name, choices in _CHOICES.items():
         if _given(config, name) and (value := getattr(config, name)) not in choices:
             raise InputError(f"{_flag(name)}: expected {' or '.join(choices)}, found {value!r}")
@@ -44,7 +48,7 @@ def check_flags(config: RunConfig) -> None:
     if config.agent == "planner" and not config.model_config:
         raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
     for name in ("model_config", "prompts"):
-        if config.agent != "planner" and getattr(config, name):
+        if config.agent in BASELINES and getattr(config, name):
             raise InputError(f"{_flag(name)}: the {config.agent} agent asks no model; leave one of the two out")
     if config.serial and (config.concurrency or 1) > 1:
         raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")

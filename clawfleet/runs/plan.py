@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from clawfleet.engine.agent.history import MIN_WINDOW
+from clawfleet.engine.agent.source import AgentSource, find_agent
+from clawfleet.engine.agent.templates import Templates, read_templates
 from clawfleet.engine.agent.variant import Variant
 from clawfleet.engine.job import Job, Rules
 from clawfleet.engine.metrics.rules import Scoring
@@ -27,7 +29,7 @@ from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, H
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.devices import motion_device, motion_devices, pick_gpus
-from clawfleet.runs.flags import check_flags, check_world
+from clawfleet.runs.flags import BASELINES, check_flags, check_world
 from clawfleet.runs.samples import SampleRequests
 from clawfleet.runs.selection import is_generated, select
 
@@ -70,12 +72,26 @@ class Plan:
 
     @cached_property
     def prompts(self) -> ReleasePrompts | None:
-        """None is clawfleet's own wording."""
-        if self.config.agent != "planner" or self._source(self.config.prompts) == "builtin":
+        """None is clawfleet's own wording, or the user's templates."""
+        if self.config.agent in BASELINES or self._source(self.config.prompts) != "release":
             return None
         prompts = self.release.prompts()
         prompts.wording(self.config.mid_level_goal)
         return prompts
+
+    @cached_property
+    def templates(self) -> Templates | None:
+        source = self._source(self.config.prompts)
+        return None if source in ("builtin", "release") else read_templates(user_path(source))
+
+    @cached_property
+    def custom(self) -> AgentSource | None:
+        """The user's own agent."""
+        if ":" not in self.config.agent:
+            return None
+        source = find_agent(self.config.agent)
+        source.load()
+        return source
 
     @cached_property
     def variant(self) -> Variant:
@@ -182,6 +198,11 @@ class Plan:
         height, width = (Rendering() if self.generated else self.release.profile.rendering).ego_resolution
         return SampleRequests(self.rules(), (height, width))
 
+    def check_wording(self) -> None:
+        """Writes prompts of every kind, so that a mistake in the user's text shows before the run."""
+        if self.prompts or self.templates:
+            self.sample_requests().check()
+
     def largest_request(self) -> Request:
         return self.sample_requests().largest
 
@@ -190,8 +211,10 @@ class Plan:
         return Rules(
             run_id=run_id,
             agent=config.agent,
+            custom=self.custom,
             model=self.model,
             prompts=self.prompts,
+            templates=self.templates,
             instruction_version=self.benchmark.instruction_version,
             max_history=self._max_history,
             variant=self.variant,
@@ -221,7 +244,8 @@ class Plan:
 def prepare(config: RunConfig) -> Plan:
     """The checks that cost little, the quickest first."""
     plan = Plan(config)
-    for part in ("model", "episodes", "inputs", "prompts", "weights", "device"):
+    for part in ("model", "episodes", "inputs", "prompts", "custom", "weights", "device"):
         getattr(plan, part)
+    plan.check_wording()
     plan.check_habitat_installed()
     return plan

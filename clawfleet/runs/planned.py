@@ -14,9 +14,10 @@ from clawfleet.runs.plan import Plan
 def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
     config = plan.config
     settings = Settings(
-        agent=config.agent,
+        agent=plan.custom.name if plan.custom else config.agent,
+        agent_digest=plan.custom.digest if plan.custom else None,
         model=plan.model.identity() if plan.model else None,
-        prompts=_prompts(plan) if plan.model else None,
+        prompts=_prompts(plan) if plan.model or plan.custom else None,
         world="bullet" if plan.generated else "habitat",
         renderer="embedded" if plan.generated else "gpu" if plan.gpus else "default",
         split=SPLIT_FILE.stem if plan.generated else plan.benchmark.split,
@@ -36,8 +37,11 @@ def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
 
 def _prompts(plan: Plan) -> dict[str, str]:
     rules = plan.rules()
-    texts = [rules.goal(category) for category in CATEGORIES] + ([IMAGES_NOTE] if plan.variant.images > 1 else [])
-    return {"name": "release" if plan.prompts else "builtin", "digest": rules.wording().digest(texts)}
+    texts = [rules.goal(category) for category in CATEGORIES]
+    texts += [IMAGES_NOTE] if plan.variant.images > 1 else []
+    texts += [plan.templates.digest()] if plan.templates else []
+    name = "templates" if plan.templates else "release" if plan.prompts else "builtin"
+    return {"name": name, "digest": rules.wording().digest(texts)}
 
 
 def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
@@ -47,9 +51,11 @@ def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
         f"{count:,} of the {paper.EPISODES:,} episodes": not plan.generated and count != paper.EPISODES,
         "several rollouts of an episode": count < len(episodes),
         f"motion weights {plan.weights.name}": plan.weights.digest != paper.WEIGHTS_DIGEST,
-        "built-in prompts": plan.model and not plan.prompts,
+        "built-in prompts": config.agent == "planner" and not plan.prompts and not plan.templates,
+        "own prompt templates": plan.templates,
+        f"own agent {plan.custom and plan.custom.name}": plan.custom,
         f"drifted prompts ({', '.join(drift)})": drift,
-        f"{config.agent} baseline": not plan.model,
+        f"{config.agent} baseline": not plan.model and not plan.custom,
         "temperature above 0": plan.model and plan.model.temperature,
         f"at most {plan.max_steps} steps": plan.max_steps != Benchmark().max_steps,
         config.precision: config.precision != "float32",

@@ -9,10 +9,13 @@ import numpy as np
 from clawfleet.engine.agent.actions import side_step, walk
 from clawfleet.engine.agent.decision import Model
 from clawfleet.engine.agent.planner import PlannerAgent
+from clawfleet.engine.agent.variant import IMAGES_NOTE
+from clawfleet.engine.agent.wording import MID_LEVEL
 from clawfleet.engine.job import Rules
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.engine.vlm.messages import Image, Request
 from clawfleet.engine.world.png import encode_png
+from clawfleet.errors import InputError
 
 # Prose, since a tokenizer makes far more or fewer tokens of filler.
 _PROSE = (
@@ -51,6 +54,23 @@ class SampleRequests:
         step = self._rules.max_steps - 1
         return self._agent(step, longest=True).planner_request(self._images(step))
 
+    def check(self) -> None:
+        """Raises `InputError` if the wording fails on a likely input, or does not follow the settings."""
+        rules, frames = self._rules, [Image(b"")] * 2
+        rules.wording().parts()
+        planned = _text(self._agent(_REJECTED_EVERY).planner_request(frames))
+        reviewed = _text(self._agent(0).verifier_request("walk", walk(), {}, frames))
+        if not rules.variant.mid_level_goal and (left := MID_LEVEL.search(planned)):
+            raise InputError(
+                f"--no-mid-level-goal: planner.jinja still says {left[0]!r}; put that in {{% if mid_level_goal %}}"
+            )
+        if (
+            rules.prompts
+            and rules.variant.images > 1
+            and any(IMAGES_NOTE.format(count=2) not in t for t in (planned, reviewed))
+        ):
+            raise InputError("--images: the release's prompts no longer show their input, so cannot explain the images")
+
     def _agent(self, step: int, longest: bool = False) -> PlannerAgent:
         rules = self._rules
         category = max(CATEGORIES, key=lambda category: len(rules.goal(category)))
@@ -67,6 +87,10 @@ class SampleRequests:
 
     def _images(self, step: int) -> list[Image]:
         return [_image(number, self._size) for number in range(min(step + 1, self._rules.variant.images))]
+
+
+def _text(request: Request) -> str:
+    return "".join(part for part in request if isinstance(part, str))
 
 
 @cache

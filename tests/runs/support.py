@@ -1,6 +1,7 @@
 """Model configs, command lines, and ways to compare and damage a run's folder."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -46,6 +47,14 @@ def record_ends(data):
     while end := journal.decode(data[: ends[0] - 1])[1]:
         ends.insert(0, end)
     return ends
+
+
+def cut(output, records):
+    """Leaves the first episode as a kill would after so many records, and returns its log."""
+    path = min(output.glob("journal/*"))
+    shutil.rmtree(output / path.name.removesuffix(".jsonl.gz"))
+    path.write_bytes(path.read_bytes()[: record_ends(path.read_bytes())[records - 1]])
+    return journal.read(path)[0]
 
 
 def wait_until(condition, seconds=300):

@@ -10,13 +10,12 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.store import journal
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.plan import Plan
 from tests.engine.agent.scripted import prompt_input
-from tests.runs.support import logs_in, model_file, record_ends, results_in
+from tests.runs.support import cut, logs_in, model_file, results_in
 
 
 @pytest.fixture
@@ -33,14 +32,6 @@ def sent(monkeypatch):
         Client, "ask", lambda self, request, *rest: requests.append(request) or ask(self, request, *rest)
     )
     return requests
-
-
-def cut(output, records):
-    """Leaves the first episode as a kill would after so many records, and returns its log."""
-    path = min(output.glob("journal/*"))
-    shutil.rmtree(output / path.name.removesuffix(".jsonl.gz"))
-    path.write_bytes(path.read_bytes()[: record_ends(path.read_bytes())[records - 1]])
-    return journal.read(path)[0]
 
 
 def text_in(request):

@@ -49,10 +49,6 @@ class ReleasePrompts:
     def goal(self, category: str) -> str:
         return _load(self).goal(category)
 
-    def digest(self) -> str:
-        """Changes with any word that a model can see."""
-        return self.wording().digest([self.goal(category) for category in CATEGORIES])
-
     def drift(self) -> list[str]:
         """The parts whose wording is not the paper's. Goals are held against those of the same instruction version."""
         parts = self.wording().parts() | {"goals": [self.goal(category) for category in CATEGORIES]}

@@ -18,6 +18,7 @@ class Settings(BaseModel, frozen=True):
     """Everything that can change a result. A run is resumed only under the same."""
 
     agent: str
+    agent_digest: str | None = None  # of the source of a user's own
     model: dict[str, Any] | None
     prompts: dict[str, str] | None  # name and digest
     world: str

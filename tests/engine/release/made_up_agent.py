@@ -1,6 +1,7 @@
 """A tiny package with the release's API and our own words. clawfleet's planner does its work."""
 
 from clawfleet.engine.release.prompts import ReleasePrompts
+from clawfleet.engine.tasks.episode import CATEGORIES
 
 _AGENT = """
 import asyncio
@@ -92,3 +93,8 @@ def made_up_prompts(root, old="", new="", **options):
         (package / name).parent.mkdir(parents=True, exist_ok=True)
         (package / name).write_text(text.replace(old, new))
     return ReleasePrompts(root=root, package=package, **options)
+
+
+def digest(prompts):
+    """As `run.json` records it."""
+    return prompts.wording().digest([prompts.goal(category) for category in CATEGORIES])

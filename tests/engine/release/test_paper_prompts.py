@@ -14,6 +14,7 @@ from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.errors import InputError
 from tests.data import RELEASE, RELEASE_CODE, needs_release, needs_release_code, protocol_cases
 from tests.engine.agent.scripted import ScriptedModel, view
+from tests.engine.release.made_up_agent import digest
 
 pytestmark = needs_release_code
 PAPER = ReleasePrompts(root=RELEASE, package=RELEASE_CODE)
@@ -45,7 +46,7 @@ def test_goals_are_those_of_loaded_episodes_and_nothing_drifts(version):
     for category in "bed", "couch", "toilet", "chair", "potted_plant", "tv":
         episode = episodes.load_episode(scene_id="102344094", object_category=category)
         assert prompts.goal(category) == episodes.apply_instruction_version(episode, version).instruction
-    assert prompts.drift() == [] and (prompts.digest() == PAPER.digest()) == (version == "v1")
+    assert prompts.drift() == [] and (digest(prompts) == digest(PAPER)) == (version == "v1")
 
 
 def test_loading_imports_nothing_heavy():
@@ -53,8 +54,8 @@ def test_loading_imports_nothing_heavy():
 import sys
 from pathlib import PosixPath
 from clawfleet.engine.release.prompts import ReleasePrompts
-print({PAPER!r}.digest(), *{{"torch", "habitat_sim", "openai", "humanclaw_bench"}} & set(sys.modules))"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [PAPER.digest()]
+print({PAPER!r}.wording().digest([]), *{{"torch", "habitat_sim", "openai", "humanclaw_bench"}} & set(sys.modules))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [PAPER.wording().digest([])]
 
 
 def altered(root, file, old, new):
@@ -80,7 +81,7 @@ def altered(root, file, old, new):
 )
 def test_an_altered_prompt_drifts(tmp_path, file, name, parts):
     prompts = altered(tmp_path, f"agent/{file}", f"\n{name} = ", f"\n{name} = '!' ")
-    assert prompts.drift() == parts and prompts.digest() != PAPER.digest()
+    assert prompts.drift() == parts and digest(prompts) != digest(PAPER)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +97,13 @@ def test_an_altered_phrase_is_followed_and_drifts(tmp_path, field):
     prompts = altered(tmp_path, "agent/planner.py", f'"{start}', f'"!{start}')
     assert getattr(prompts.wording(), field) == f"!{phrase}"
     assert prompts.drift() == ["image note" if field == "image_note" else "history phrases"]
-    assert prompts.digest() != PAPER.digest()
+    assert digest(prompts) != digest(PAPER)
 
 
 @pytest.mark.parametrize(("old", "new", "v0"), [('"TV"', '"telly"', ["goals"]), ("suffix = f", "suffix = '!' f", [])])
 def test_an_altered_goal_drifts_where_it_is_used(tmp_path, old, new, v0):
     prompts = altered(tmp_path, "benchmark/episodes.py", old, new)
-    assert prompts.drift() == ["goals"] and prompts.digest() != PAPER.digest()
+    assert prompts.drift() == ["goals"] and digest(prompts) != digest(PAPER)
     assert replace(prompts, instruction_version="v0").drift() == v0
 
 

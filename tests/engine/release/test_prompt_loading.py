@@ -9,7 +9,7 @@ from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.prompts import OWN_WORDING
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.errors import InputError
-from tests.engine.release.made_up_agent import made_up_prompts
+from tests.engine.release.made_up_agent import digest, made_up_prompts
 
 
 def test_every_word_comes_from_the_package(tmp_path):
@@ -37,7 +37,7 @@ def test_copies_stay_apart_and_leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     one, two = made_up_prompts(tmp_path / "1" / "a"), made_up_prompts(tmp_path / "2" / "a", "'Plan'", "'Think'")
     before = list(sys.path), dict(os.environ), sorted(tmp_path.rglob("*"))
-    assert one.digest() != two.digest()
+    assert digest(one) != digest(two)
     assert [prompts.wording().planner_prompt({}) for prompts in (one, two)] == ["Plan {}", "Think {}"]
     assert (sys.path, os.environ, sorted(tmp_path.rglob("*"))) == before
     assert sys.modules["humanclaw_bench"] is installed and not hasattr(installed, "agent")
@@ -45,7 +45,7 @@ def test_copies_stay_apart_and_leave_no_trace(tmp_path, monkeypatch):
 
 def refusal(prompts):
     with pytest.raises(InputError) as raised:
-        prompts.digest()
+        digest(prompts)
     [line] = str(raised.value).splitlines()
     assert str(prompts.package) in line and line.endswith("--prompts builtin")
     return line

@@ -1,0 +1,152 @@
+"""Finding and importing the class that `--agent MODULE:CLASS` or `--agent FILE.py:CLASS` names."""
+
+import ast
+import hashlib
+import inspect
+import sys
+import traceback
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from clawfleet.engine.agent.interface import Agent
+from clawfleet.engine.userfiles import user_path
+from clawfleet.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSource:
+    """Enough for any process that sees the same files to import the same class."""
+
+    root: Path  # the folder that the module is imported from
+    module: str
+    attribute: str
+    files: tuple[tuple[str, Path], ...]  # by module name: its own, then those of the user's that it imports
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}:{self.attribute}"
+
+    def load(self) -> type[Agent]:
+        """Once in each process. Raises `InputError`."""
+        return _load(self)
+
+    def explain(self, error: BaseException) -> str:
+        """One line, with the last place in the user's code that the error passed through."""
+        own = {str(path) for _, path in self.files}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
+        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        return f"{type(error).__name__}{place}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def find_agent(spec: str) -> AgentSource:
+    """A module is looked for in the working folder, then among those installed."""
+    target, _, attribute = (part.strip() for part in spec.rpartition(":"))
+    within = ""
+    path: Path | None
+    if target.endswith(".py"):
+        path = user_path(target).absolute()
+        root, module = path.parent, path.stem
+        if not path.is_file():
+            raise InputError(f"--agent {spec}: there is no file {path}")
+    elif all(part.isidentifier() for part in target.split(".")):
+        root, module = Path.cwd(), target
+        if not _file(root, module):
+            within = module.partition(".")[0]  # its neighbours are other people's libraries
+            root = _installed_root(within) or root
+        if not (path := _file(root, module)):
+            raise InputError(f"--agent {spec}: there is no module {module} in {Path.cwd()}, or installed")
+    else:
+        raise InputError(f"--agent: expected MODULE:CLASS or FILE.py:CLASS, found {spec!r}")
+    files = tuple(_with_imports(root, {module: path}, module, within).items())
+    return AgentSource(root=root, module=module, attribute=attribute, files=files, digest=_digest(files))
+
+
+def _file(root: Path, module: str) -> Path | None:
+    stem = root.joinpath(*module.split("."))
+    return next((path for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()), None)
+
+
+def _installed_root(package: str) -> Path | None:
+    spec = find_spec(package) if package != "__main__" else None
+    places = spec and [*(spec.submodule_search_locations or ()), spec.origin]
+    return Path(places[0]).parent if places and places[0] else None
+
+
+def _package(module: str, path: Path) -> str:
+    return module if path.name == "__init__.py" else "" if path.stem == module else module.rpartition(".")[0]
+
+
+def _with_imports(root: Path, found: dict[str, Path], module: str, within: str) -> dict[str, Path]:
+    """Adds the modules below `root` that import statements lead to."""
+    path = found[module]
+    try:
+        tree = ast.parse(_read(path))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"agent {path}, line {getattr(error, 'lineno', 1)}: {error.args[0]}") from None
+    package = _package(module, path).split(".")
+    names = [package]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            names += [[*base, *(node.module or "").split("."), alias.name] for alias in node.names]
+    for parts in ([part for part in name if part] for name in names):
+        if parts and parts[0] not in {*sys.stdlib_module_names, "clawfleet"} and within in ("", parts[0]):
+            for name in (".".join(parts[: end + 1]) for end in range(len(parts))):
+                if name not in found and (file := _file(root, name)):
+                    found[name] = file
+                    _with_imports(root, found, name, within)
+    return found
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    except OSError as error:
+        raise InputError(f"agent {path}: {error.strerror}") from None
+
+
+def _digest(files: tuple[tuple[str, Path], ...]) -> str:
+    return hashlib.sha256(ascii([(name, _read(path)) for name, path in files]).encode()).hexdigest()
+
+
+@cache
+def _load(source: AgentSource) -> type[Agent]:
+    if _digest(source.files) != source.digest:
+        raise InputError(f"agent {source.name}: its source has changed since the run began")
+    try:
+        kind = getattr(_execute(source), source.attribute, None)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        raise InputError(f"agent {source.name}: cannot be imported: {source.explain(error)}") from None
+    if not inspect.isclass(kind):
+        raise InputError(f"agent {source.name}: {source.files[0][1]} has no class {source.attribute!r}")
+    if not inspect.iscoroutinefunction(getattr(kind, "act", None)):
+        raise InputError(f"agent {source.name}: needs a method `async def act(self, observation)`")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError as error:
+        raise InputError(f"agent {source.name}: is made with no arguments ({error})") from None
+    return kind
+
+
+def _execute(source: AgentSource) -> ModuleType:
+    """Afresh and under a name of its own: this process may hold an older version, or another file called agent.py."""
+    (name, path), *imported = source.files
+    if str(source.root) not in sys.path:
+        sys.path.insert(0, str(source.root))
+    for stale, _ in imported:
+        sys.modules.pop(stale, None)
+    invalidate_caches()
+    module = ModuleType(f"{name}_{source.digest[:12]}")
+    module.__file__, module.__package__ = str(path), _package(name, path)
+    if module.__package__:
+        import_module(module.__package__)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look there
+    exec(compile(_read(path), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,159 @@
+"""A user's own prompts: a folder of Jinja templates, each of which takes the place of a built-in text."""
+
+import hashlib
+import json
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+from jinja2 import DictLoader, Environment, StrictUndefined, TemplateSyntaxError, meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.verifier import Route
+from clawfleet.engine.agent.wording import Wording
+from clawfleet.errors import InputError
+
+_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only the first is read; a template with another is a slip
+_PLANNER = ("goal", "step", "history", "image_note", "mid_level_goal", "input_json", "builtin")
+_VERIFIER = ("goal", "route", "proposed_action", "additional_info", "recent_actions", "input_json", "builtin")
+_VARIABLES = {
+    "goal": ("target", "sit", "builtin"),
+    "planner": _PLANNER,
+    "verifier": _VERIFIER,
+} | {f"verifier_{route}": _VERIFIER for route in get_args(Route)}
+
+
+@dataclass(frozen=True)
+class Templates:
+    """It holds their text, so a host needs no file. A mistake raises `InputError`, with file and line."""
+
+    folder: Path
+    sources: tuple[tuple[str, str], ...]  # file name and text
+
+    def goal(self, category: str, sit: bool, builtin: str) -> str:
+        return self._render(["goal"], builtin, target=category.replace("_", " "), sit=sit).strip()
+
+    def wording(self, builtin: Wording, mid_level_goal: bool) -> Wording:
+        def planner_prompt(inputs: dict[str, Any]) -> str:
+            return self._render(
+                ["planner"],
+                builtin.planner_prompt(inputs),
+                goal=inputs["goal"],
+                step=inputs["current_step"],
+                history=inputs["history"],
+                image_note=inputs["current_ego_view_image"],
+                mid_level_goal=mid_level_goal,
+                input_json=_dump(inputs),
+            )
+
+        def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any]) -> str:
+            return self._render(
+                [f"verifier_{route}", "verifier"],
+                builtin.verifier_prompt(route, proposed, inputs),
+                goal=inputs["goal"],
+                route=route,
+                proposed_action=proposed.action_name,
+                additional_info=inputs.get("additional_info", {}),
+                recent_actions=inputs.get("recent_actions", ""),
+                input_json=_dump(inputs),
+            )
+
+        return replace(builtin, planner_prompt=planner_prompt, verifier_prompt=verifier_prompt)
+
+    def digest(self) -> str:
+        return hashlib.sha256(ascii(self.sources).encode()).hexdigest()
+
+    def _render(self, stems: list[str], builtin: str, **variables: Any) -> str:
+        """The first of the templates that the folder has."""
+        name = next((name for stem in stems if (name := f"{stem}.jinja") in dict(self.sources)), None)
+        if name is None:
+            return builtin
+        with self._located(name):
+            text = _environment(self).get_template(name).render(builtin=builtin, **variables)
+        if not text.strip():
+            raise InputError(f"prompts {self.folder / name}: gives an empty text")
+        return text
+
+    def _check(self, name: str, known: tuple[str, ...]) -> None:
+        """Finds an unknown variable or part even in a branch that no sample takes."""
+        environment = _environment(self)
+        with self._located(name):
+            tree = environment.parse(dict(self.sources)[name])
+            unknown = meta.find_undeclared_variables(tree) - {*known, *environment.globals}
+        for include in tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
+            part = include.template  # type: ignore[attr-defined]
+            if isinstance(part, nodes.Const) and part.value not in dict(self.sources):
+                cause = f"there is no {part.value!r}; a part is a file _NAME.jinja in the same folder"
+                raise InputError(f"prompts {self.folder / name}, line {include.lineno}: {cause}")
+        unknown -= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "store"}  # set within an `if`
+        for node in tree.find_all(nodes.Name):
+            if node.name in unknown and known:
+                cause = f"{node.name!r} is not a variable here; there are {', '.join(known)}"
+                raise InputError(f"prompts {self.folder / name}, line {node.lineno}: {cause}")
+
+    @contextmanager
+    def _located(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a template can divide by zero, say
+            frames = [
+                frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in dict(self.sources)
+            ]
+            name, line = (frames[-1].filename, frames[-1].lineno) if frames else (name, 1)
+            cause = str(error)
+            if isinstance(error, TemplateSyntaxError):
+                line, cause = error.lineno, str(error.message)
+            raise InputError(f"prompts {self.folder / name}, line {line}: {' '.join(cause.split())}") from None
+
+
+def read_templates(folder: Path) -> Templates:
+    if not folder.is_dir():
+        raise InputError(f"--prompts: expected builtin, release or a folder of templates, found {str(folder)!r}")
+    names = [f"{stem}.jinja" for stem in _VARIABLES]
+    sources = {}
+    for path in sorted(folder.glob("[!.]*")):
+        stem = path.name.partition(".")[0].lower()
+        if path.name in names or (path.name.startswith("_") and path.suffix == ".jinja"):
+            sources[path.name] = _read(path)
+        elif path.suffix == ".jinja" or (stem in _VARIABLES and path.suffix in _SUFFIXES):
+            raise InputError(f"prompts {path}: expected {', '.join(names)}, or _NAME.jinja for a part to include")
+    if not sources.keys() & names:
+        raise InputError(f"prompts {folder}: holds none of {', '.join(names)}")
+    templates = Templates(folder, tuple(sources.items()))
+    for name in sources:
+        templates._check(name, _VARIABLES.get(name.removesuffix(".jinja"), ()))  # a part sees its includer's
+    return templates
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"prompts {path}: {getattr(error, 'strerror', 'is not UTF-8 text')}") from None
+
+
+class _Loader(DictLoader):
+    def get_source(self, environment: Environment, template: str) -> Any:
+        """Names the file, for tracebacks."""
+        return super().get_source(environment, template)[0], template, None
+
+
+@cache
+def _environment(templates: Templates) -> Environment:
+    # Immutable, since `history` is the agent's own memory.
+    return ImmutableSandboxedEnvironment(
+        loader=_Loader(dict(templates.sources)),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def _dump(inputs: dict[str, Any]) -> str:
+    return json.dumps(inputs, indent=2, ensure_ascii=False)
