@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import Counter, deque
 
+from clawfleet.engine.agent.attempts import prompt_of
 from clawfleet.engine.agent.decision import Stage
 from clawfleet.engine.job import Job
 from clawfleet.engine.ports import Desk, Endpoint, EpisodeError
@@ -33,7 +34,7 @@ class Recorder:
             self._attempts.clear()
 
     async def ask(self, stage: Stage, request: Request) -> Reply:
-        prompt = "".join(part for part in request if isinstance(part, str))
+        prompt = prompt_of(request)
         digest = hashlib.sha256(prompt.encode(errors="backslashreplace")).hexdigest()
         if self._answered:
             call = self._answered.popleft()

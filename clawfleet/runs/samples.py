@@ -1,12 +1,12 @@
 """Requests such as a run would send, made with no world and no model: for trying an endpoint, and for pricing a run."""
 
 from functools import cache, cached_property
-from itertools import cycle
 from typing import cast
 
 import numpy as np
 
 from clawfleet.engine.agent.actions import side_step, walk
+from clawfleet.engine.agent.attempts import prompt_of
 from clawfleet.engine.agent.decision import Model
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.variant import IMAGES_NOTE
@@ -58,17 +58,14 @@ class SampleRequests:
         """Raises `InputError` if the wording fails on a likely input, or does not follow the settings."""
         rules, frames = self._rules, [Image(b"")] * 2
         rules.wording().parts()
-        planned = _text(self._agent(_REJECTED_EVERY).planner_request(frames))
-        reviewed = _text(self._agent(0).verifier_request("walk", walk(), {}, frames))
+        planned = prompt_of(self._agent(_REJECTED_EVERY).planner_request(frames))
+        reviewed = prompt_of(self._agent(0).verifier_request("walk", walk(), {}, frames))
         if not rules.variant.mid_level_goal and (left := MID_LEVEL.search(planned)):
             raise InputError(
                 f"--no-mid-level-goal: planner.jinja still says {left[0]!r}; put that in {{% if mid_level_goal %}}"
             )
-        if (
-            rules.prompts
-            and rules.variant.images > 1
-            and any(IMAGES_NOTE.format(count=2) not in t for t in (planned, reviewed))
-        ):
+        note = IMAGES_NOTE.format(count=len(frames))
+        if rules.prompts and rules.variant.images > 1 and not (note in planned and note in reviewed):
             raise InputError("--images: the release's prompts no longer show their input, so cannot explain the images")
 
     def _agent(self, step: int, longest: bool = False) -> PlannerAgent:
@@ -77,9 +74,8 @@ class SampleRequests:
         agent = rules.planner(cast(Model, None), category, split=True)  # it asks nothing
         plan = {field: _PROSE[:size] for field, size in (_LONGEST if longest else _TYPICAL).items()}
         plan["low_level_action_reasoning"] = _PROSE
-        rejected = cycle([True] if longest else [False] * (_REJECTED_EVERY - 1) + [True])
-        for _ in range(step):
-            if next(rejected):
+        for number in range(1, step + 1):
+            if longest or number % _REJECTED_EVERY == 0:
                 agent.history.add(plan, {"verdict": "replace", "reason": _PROSE}, walk("normal"), side_step(0.25))
             else:
                 agent.history.add(plan, {}, walk("normal"), walk("normal"))
@@ -87,10 +83,6 @@ class SampleRequests:
 
     def _images(self, step: int) -> list[Image]:
         return [_image(number, self._size) for number in range(min(step + 1, self._rules.variant.images))]
-
-
-def _text(request: Request) -> str:
-    return "".join(part for part in request if isinstance(part, str))
 
 
 @cache

@@ -10,11 +10,13 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.agent.attempts import prompt_of
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.plan import Plan
 from tests.engine.agent.scripted import prompt_input
+from tests.engine.release.made_up_agent import made_up_prompts
 from tests.runs.support import cut, logs_in, model_file, results_in
 
 
@@ -32,10 +34,6 @@ def sent(monkeypatch):
         Client, "ask", lambda self, request, *rest: requests.append(request) or ask(self, request, *rest)
     )
     return requests
-
-
-def text_in(request):
-    return "".join(part for part in request if isinstance(part, str))
 
 
 def images_in(request):
@@ -99,18 +97,27 @@ def test_a_bad_setting_is_refused(config, flags, cause):
 def test_samples_grow_with_the_step_up_to_the_settings(config):
     samples = Plan(replace(config, history=20, images=5)).sample_requests()
     requests = [samples.planner(step) for step in (0, 3, 50)]
-    assert [(len(prompt_input(text_in(r))["history"]), len(set(images_in(r)))) for r in requests] == [
+    assert [(len(prompt_input(prompt_of(r))["history"]), len(set(images_in(r)))) for r in requests] == [
         *((0, 1), (3, 4), (20, 5))
     ]
-    assert len(images_in(samples.verifier)) == 5 and "final_action_name" in text_in(samples.verifier)
+    assert len(images_in(samples.verifier)) == 5 and "final_action_name" in prompt_of(samples.verifier)
     assert Plan(replace(config, verifier=False)).sample_requests().verifier is None
 
 
 def test_the_largest_request_has_every_row_at_its_limits(config):
     largest = Plan(replace(config, history=100, images=10)).largest_request()
-    rows = prompt_input(text_in(largest))["history"]
+    rows = prompt_input(prompt_of(largest))["history"]
     assert len(rows) == 99 and len(images_in(largest)) == 10
     assert {tuple(len(text) for text in list(row.values())[1:]) for row in rows} == {(220, 220, 160, 180, 80, 240)}
     png = images_in(largest)[0]
     assert PIL.Image.open(io.BytesIO(png)).size == (448, 448) and 150_000 < len(png) < 350_000
     assert len(images_in(Plan(replace(config, images=10, max_steps=2)).largest_request())) == 2
+
+
+def test_several_images_are_refused_if_the_releases_prompts_cannot_explain_them(config, tmp_path):
+    plan = Plan(replace(config, images=2))
+    plan.prompts = made_up_prompts(tmp_path / "whole")
+    plan.check_wording()
+    plan.prompts = made_up_prompts(tmp_path / "drifted", "{action.skill} {input_obj}", "{action.skill}")
+    with pytest.raises(clawfleet.InputError, match="--images: the release's prompts no longer show their input"):
+        plan.check_wording()

@@ -114,7 +114,5 @@ def test_a_mistake_is_reported_before_the_run(planned, files, cause):
 
 
 def test_a_misspelt_source_is_refused(planned):
-    with pytest.raises(
-        clawfleet.InputError, match="expected builtin, release or a folder of templates, found 'relase'"
-    ):
+    with pytest.raises(clawfleet.InputError, match="builtin or release, or a folder of templates, found 'relase'"):
         prepare(replace(planned({"goal.jinja": "a"}).config, prompts="relase"))

@@ -19,9 +19,8 @@ class Answer:
 
 async def consult(model: Model, stage: Stage, request: Request, backoff_s: float) -> Answer:
     """Sends the same request until a reply holds an object. A fault is no attempt, and passes through."""
-    # History can quote half a surrogate pair from an earlier reply, which UTF-8 cannot carry.
-    request = tuple(part.encode(errors="replace").decode() if isinstance(part, str) else part for part in request)
-    prompt = "".join(part for part in request if isinstance(part, str))
+    request = sendable(request)
+    prompt = prompt_of(request)
     for attempt in range(ATTEMPTS):
         if attempt:
             await model.pause(backoff_s * 2 ** (attempt - 1))
@@ -30,6 +29,15 @@ async def consult(model: Model, stage: Stage, request: Request, backoff_s: float
             return Answer(Exchange(stage=stage, prompt=prompt, response=found.fields), found.fields, found.inner)
     error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"
     return Answer(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
+
+
+def sendable(request: Request) -> Request:
+    """A prompt can quote half a surrogate pair from an earlier reply, which UTF-8 cannot carry."""
+    return tuple(part.encode(errors="replace").decode() if isinstance(part, str) else part for part in request)
+
+
+def prompt_of(request: Request) -> str:
+    return "".join(part for part in request if isinstance(part, str))
 
 
 def _flaw(reply: Reply) -> str:

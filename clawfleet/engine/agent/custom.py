@@ -3,6 +3,7 @@
 import asyncio
 
 from clawfleet.engine.agent.actions import parse_action
+from clawfleet.engine.agent.attempts import prompt_of, sendable
 from clawfleet.engine.agent.decision import Decision, Exchange, Model
 from clawfleet.engine.agent.extraction import extract_object
 from clawfleet.engine.agent.interface import Agent, Choice, Observation
@@ -61,8 +62,7 @@ class _Line:
     async def ask(self, *parts: str | bytes) -> str:
         if not parts or not all(isinstance(p, str) or (isinstance(p, bytes) and p.startswith(_PNG)) for p in parts):
             raise TypeError("ask takes texts, and images as the bytes of a PNG")
-        # A quoted reply can hold half a surrogate pair, which UTF-8 cannot carry.
-        request = tuple(p.encode(errors="replace").decode() if isinstance(p, str) else Image(p) for p in parts)
+        request = sendable(tuple(part if isinstance(part, str) else Image(part) for part in parts))
         async with self._turn:
             if self._closed or self._failure:
                 raise _Cut("asked after its step had ended")
@@ -75,9 +75,9 @@ class _Line:
             except Exception as error:
                 self._failure = error
                 raise _Cut from None
-        prompt, found = "".join(part for part in request if isinstance(part, str)), extract_object(text)
+        found = extract_object(text)
         response = found.fields if found and not found.inner else text
-        self.exchanges.append(Exchange(stage="planner", prompt=prompt, response=response))
+        self.exchanges.append(Exchange(stage="planner", prompt=prompt_of(request), response=response))
         return text
 
     async def close(self) -> None:

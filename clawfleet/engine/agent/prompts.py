@@ -1,12 +1,11 @@
 """clawfleet's own wording: the goal, the planner's prompt and the lines that history shows."""
 
-import json
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from clawfleet.engine.agent.verifier_prompts import IDENTITY, verifier_prompt
-from clawfleet.engine.agent.wording import Wording
+from clawfleet.engine.agent.wording import Wording, input_json
 from clawfleet.engine.tasks.episode import SEATS
 from clawfleet.errors import InputError
 
@@ -136,7 +135,7 @@ def goal_text(category: str, instruction_version: str = "v1") -> str:
 
 
 def planner_prompt(inputs: dict[str, Any], prefix: str = _PREFIX, suffix: str = _SUFFIX) -> str:
-    return f"{prefix}\n\n{json.dumps(inputs, indent=2, ensure_ascii=False)}\n\n{suffix}"
+    return f"{prefix}\n\n{input_json(inputs)}\n\n{suffix}"
 
 
 OWN_WORDING = Wording(

@@ -11,6 +11,7 @@ from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 from clawfleet.engine.agent.interface import Agent
 from clawfleet.engine.userfiles import user_path
@@ -132,7 +133,7 @@ def _load(source: AgentSource) -> type[Agent]:
         inspect.signature(kind).bind()
     except TypeError as error:
         raise InputError(f"agent {source.name}: is made with no arguments ({error})") from None
-    return kind
+    return cast(type[Agent], kind)
 
 
 def _execute(source: AgentSource) -> ModuleType:

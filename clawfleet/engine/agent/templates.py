@@ -1,7 +1,6 @@
 """A user's own prompts: a folder of Jinja templates, each of which takes the place of a built-in text."""
 
 import hashlib
-import json
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.verifier import Route
-from clawfleet.engine.agent.wording import Wording
+from clawfleet.engine.agent.wording import Wording, input_json
 from clawfleet.errors import InputError
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only the first is read; a template with another is a slip
@@ -48,7 +47,7 @@ class Templates:
                 history=inputs["history"],
                 image_note=inputs["current_ego_view_image"],
                 mid_level_goal=mid_level_goal,
-                input_json=_dump(inputs),
+                input_json=input_json(inputs),
             )
 
         def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any]) -> str:
@@ -60,7 +59,7 @@ class Templates:
                 proposed_action=proposed.action_name,
                 additional_info=inputs.get("additional_info", {}),
                 recent_actions=inputs.get("recent_actions", ""),
-                input_json=_dump(inputs),
+                input_json=input_json(inputs),
             )
 
         return replace(builtin, planner_prompt=planner_prompt, verifier_prompt=verifier_prompt)
@@ -113,7 +112,7 @@ class Templates:
 
 def read_templates(folder: Path) -> Templates:
     if not folder.is_dir():
-        raise InputError(f"--prompts: expected builtin, release or a folder of templates, found {str(folder)!r}")
+        raise InputError(f"--prompts: expected builtin or release, or a folder of templates, found {str(folder)!r}")
     names = [f"{stem}.jinja" for stem in _VARIABLES]
     sources = {}
     for path in sorted(folder.glob("[!.]*")):
@@ -153,7 +152,3 @@ def _environment(templates: Templates) -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-
-
-def _dump(inputs: dict[str, Any]) -> str:
-    return json.dumps(inputs, indent=2, ensure_ascii=False)

@@ -1,6 +1,7 @@
 """Every word that the agent shows to a model, apart from the goal. The protocol around it is fixed."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable
@@ -29,6 +30,10 @@ _ROW_TEXTS = (
 _FIRST = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
 SAMPLE_INPUTS = (_FIRST, _FIRST | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]})
 MID_LEVEL = re.compile(r"mid[-_ ]level\w*", re.IGNORECASE)
+
+
+def input_json(inputs: dict[str, Any]) -> str:
+    return json.dumps(inputs, indent=2, ensure_ascii=False)
 
 
 @dataclass(frozen=True, kw_only=True)

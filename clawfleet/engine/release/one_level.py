@@ -1,12 +1,11 @@
 """A release's planner prompt without the mid-level goal. It goes by layout: the sentences are not ours to keep."""
 
-import json
 import re
 from dataclasses import replace
 from typing import Any
 
 from clawfleet.engine.agent.variant import MID_LEVEL_FIELDS
-from clawfleet.engine.agent.wording import MID_LEVEL, SAMPLE_INPUTS, Wording
+from clawfleet.engine.agent.wording import MID_LEVEL, SAMPLE_INPUTS, Wording, input_json
 
 _SITTING = re.compile(r"\bsit(ting)?\b|_sit\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=\.) +")
@@ -19,7 +18,7 @@ class LayoutError(Exception):
 
 
 def without_mid_level(wording: Wording) -> Wording:
-    frames = {wording.planner_prompt(inputs).partition(_dump(inputs))[::2] for inputs in SAMPLE_INPUTS}
+    frames = {wording.planner_prompt(inputs).partition(input_json(inputs))[::2] for inputs in SAMPLE_INPUTS}
     if len(frames) != 1:
         raise LayoutError("it is not a fixed text around the input JSON")
     [(head, tail)] = frames
@@ -28,7 +27,7 @@ def without_mid_level(wording: Wording) -> Wording:
         raise LayoutError(f"it speaks of {left[0]!r} in an unexpected place")
 
     def planner_prompt(inputs: dict[str, Any]) -> str:
-        return head + _dump(inputs) + tail
+        return head + input_json(inputs) + tail
 
     return replace(wording, planner_prompt=planner_prompt)
 
@@ -60,7 +59,3 @@ def _schema(text: str) -> str:
         if count != 1:
             raise LayoutError(f"its reply schema does not have one line for {field}")
     return _GOAL.sub("goal", text)
-
-
-def _dump(inputs: dict[str, Any]) -> str:
-    return json.dumps(inputs, indent=2, ensure_ascii=False)
