@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from clawfleet.analysis.markup import markdown
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.metrics.tally import Tally, tally
@@ -83,7 +84,7 @@ def money(dollars: float) -> str:
 
 
 def origin(price: Mapping[str, Any]) -> str:
-    return _text(f"prices from {price['source']}" + (f", as of {price['date']}" if price["date"] else ""))
+    return markdown(f"prices from {price['source']}" + (f", as of {price['date']}" if price["date"] else ""))
 
 
 def _bill(bill: dict[str, Any]) -> list[str]:
@@ -124,10 +125,5 @@ def _savings(bill: dict[str, Any]) -> list[str]:
 
 
 def _server(server: dict[str, Any]) -> str:
-    names = ", ".join(f"{key} {_text(server[key])}" for key in _SERVER if server[key])
+    names = ", ".join(f"{key} {markdown(server[key][:120])}" for key in _SERVER if server[key])
     return f"{names or 'an unnamed model'} ({server['calls']:,} calls)"
-
-
-def _text(words: str) -> str:
-    """A server's or a user's words, kept from acting on a terminal or on Markdown."""
-    return "".join(f"\\{c}" if c in "\\|<>[]*`" else c if c.isprintable() else " " for c in words[:120])

@@ -76,9 +76,14 @@ def price_of(model: "ModelConfig") -> Price | None:
     if model.endpoint_count != 1 or any(key in body for key in _SURCHARGED):
         return None
     price = listed_price(model.endpoint.host or "", model.model, datetime.now(timezone.utc).date().isoformat())
-    tier = str(body.get("service_tier") or body.get("serviceTier") or "auto").lower()
+    tier = requested_tier(model)
     plain = tier in ("auto", "default", "standard", "standard_only", "flex")
     return price if plain or (price and price.priority > 1 and tier in ("priority", "fast")) else None
+
+
+def requested_tier(model: "ModelConfig") -> str:
+    body = model.extra_body or {}
+    return str(body.get("service_tier") or body.get("serviceTier") or model.service_tier or "auto").lower()
 
 
 def listed_price(host: str, name: str, day: str) -> Price | None:
