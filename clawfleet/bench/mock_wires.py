@@ -140,8 +140,7 @@ class Gemini:
         return request.headers.get("x-goog-api-key") == key
 
     def question(self, request: web.Request, fields: Any) -> Question:
-        given = [part.get("inlineData", part) for turn in fields["contents"] for part in turn["parts"]]
-        parts = [_text(part["text"]) if "text" in part else _image(part["mimeType"], part["data"]) for part in given]
+        parts = [self._part(part) for turn in fields["contents"] for part in turn["parts"]]
         marked = [part["type"] for part in parts[:2]] == ["text", "text"]  # there is no mark but the split
         cap = fields.get("generationConfig", {}).get("maxOutputTokens")
         return Question.of(request.match_info["model"], parts, cap, marked=marked, tier=fields.get("serviceTier"))
@@ -168,6 +167,13 @@ class Gemini:
         # Only the details tell a day's quota from a minute's.
         message = _MESSAGES["throttle" if name == "quota" else name]
         return code, {"error": {"code": code, "message": message, "status": status, "details": details}}
+
+    def _part(self, part: Json) -> Json:
+        """Protobuf's JSON has two spellings of each name and two base64 alphabets. Google's SDK uses the others."""
+        if "text" in part:
+            return _text(part["text"])
+        blob = part["inlineData"]
+        return _image(blob.get("mimeType") or blob["mime_type"], blob["data"].replace("-", "+").replace("_", "/"))
 
 
 WIRES: tuple[Wire, ...] = (Chat(), Azure(), Anthropic(), Gemini())

@@ -223,3 +223,9 @@ def test_requests_are_the_agents_own_seeded_and_distinct(tmp_path):
     prompts.wording()  # outside the event loop, as a plan reads it
     [(text, _)] = drawn(tmp_path, 1, prompts)
     assert text.startswith("Plan ")
+
+
+def test_several_urls_are_refused_rather_than_one_of_them_measured(tmp_path):
+    urls = ["http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"]
+    with pytest.raises(InputError, match="one HTTP server"):
+        endpoint.measure(levels(1, 1), print, model_file(tmp_path, urls))

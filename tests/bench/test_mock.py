@@ -167,6 +167,7 @@ def test_a_port_that_is_taken_or_impossible_is_an_input_error():
         ({"latency_s": math.nan}, "latency_s"),
         ({"latency_sigma": 99}, "latency_sigma"),
         ({"requests_per_s": 0}, "requests_per_s"),
+        ({"context_tokens": 0}, "context_tokens"),
         ({"revoke_after": -1}, "revoke_after"),
         ({"api_key": ""}, "api_key"),
         ({"faults": {"hung": 0.1}}, "among server_error.*'hung'"),

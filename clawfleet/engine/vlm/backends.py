@@ -16,7 +16,7 @@ class Backend:
     key_variables: tuple[str, ...] = ()  # the first that is set counts
     key_header: str = "Authorization"
     default_url: str = ""
-    version: str = ""  # the last segment of the base URL, which the provider's SDK adds by itself
+    version: str = ""  # added to a base URL that lacks it
     path: str = ""
 
 
@@ -53,7 +53,7 @@ BACKENDS: dict[str, Backend] = {
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         key_header="x-goog-api-key",
         default_url="https://generativelanguage.googleapis.com",
-        version="v1beta",
+        version="v1beta",  # v1 lacks some models
         path="/models/{model}:generateContent",
     ),
     "filesystem_queue": Backend(

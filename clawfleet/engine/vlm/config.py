@@ -119,6 +119,13 @@ class ModelConfig(Form):
             raise ValueError("expected one or more URLs, each given once")
         return urls
 
+    @field_validator("reasoning_budget_tokens", mode="before")
+    @classmethod
+    def _is_a_count(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("expected a number")
+        return value
+
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
     def _can_be_sent(cls, value: Any) -> Any:
@@ -130,11 +137,11 @@ class ModelConfig(Form):
             raise ValueError("holds a value that cannot be sent as JSON")
         return value
 
-    @field_validator("extra_body")
+    @field_validator("extra_body", "reasoning_budget_parameter")
     @classmethod
-    def _spares_the_request(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
-        for key in _RESERVED:
-            if key in (value or {}):
+    def _spares_the_request(cls, value: Any) -> Any:
+        for key in value.split(".")[:1] if isinstance(value, str) else value or ():
+            if key in _RESERVED:
                 raise ValueError(f"may not set {key!r}")
         return value
 

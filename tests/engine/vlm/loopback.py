@@ -43,10 +43,10 @@ class RecordingGate:
 
 
 @asynccontextmanager
-async def connected(base_url=None, gate=None, **fields):
+async def connected(base_url=None, gate=None, relay=None, **fields):
     """A client, whose every permit must have come back by the end."""
     gate = gate or RecordingGate()
-    client = Client(ModelConfig(**FIELDS | fields, base_url=base_url), gate)
+    client = Client(ModelConfig(**FIELDS | fields, base_url=base_url), gate, relay)
     try:
         yield client
     finally:
@@ -55,13 +55,13 @@ async def connected(base_url=None, gate=None, **fields):
 
 
 @asynccontextmanager
-async def serving(handler):
+async def serving(handler, tls=None):
     """The base URL of a server that gives every request to `handler`."""
     runner = web.ServerRunner(web.Server(handler, handler_cancellation=True), shutdown_timeout=0.05)
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
     try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+        yield f"http{'s' if tls else ''}://127.0.0.1:{runner.addresses[0][1]}/v1"
     finally:
         await runner.cleanup()
 

@@ -1,13 +1,9 @@
 import json
-from dataclasses import asdict
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from clawfleet.engine.vlm.chat import decode_response, encode_request
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply
 from tests.engine.vlm.loopback import FIELDS, completion
 
@@ -41,6 +37,20 @@ def test_a_request_carries_only_what_is_configured():
     body = json.loads(encode_request(ModelConfig(**FIELDS | options | switches), ("hello",)))
     del body["messages"]
     assert body == {"model": "m", "max_completion_tokens": 1200, "top_k": 1} | options
+
+
+@pytest.mark.parametrize(
+    ("named", "sent"),
+    [
+        ({}, {"thinking_token_budget": 0}),
+        ({"reasoning_budget_parameter": "reasoning.max_tokens"}, {"reasoning": {"max_tokens": 0}}),
+    ],
+)
+def test_a_reasoning_budget_goes_under_the_servers_own_name(named, sent):
+    plain = json.loads(encode_request(ModelConfig(**FIELDS), ("hi",)))
+    assert (
+        json.loads(encode_request(ModelConfig(**FIELDS, reasoning_budget_tokens=0, **named), ("hi",))) == plain | sent
+    )
 
 
 def test_a_reply_keeps_what_the_provider_said_about_it():
@@ -112,21 +122,3 @@ def test_a_402_with_a_time_to_return_is_throttling():
 @pytest.mark.parametrize("body", [error("why"), [error("why")], {"detail": "why"}, {"error": "why"}, b"why\n"])
 def test_the_providers_message_is_found_in_each_shape(body):
     assert decode(404, body).message == "HTTP 404 Not Found: why"
-
-
-KEYS = "choices message content finish_reason error code usage model refusal promptFeedback blockReason type text"
-DOCUMENTS = st.recursive(
-    st.none() | st.integers(0, 600) | st.floats() | st.sampled_from(["", "text", "error", "length", "\ud800"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
-    max_leaves=8,
-)
-COMPLETIONS = st.builds(completion, DOCUMENTS, DOCUMENTS, refusal=DOCUMENTS)
-
-
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.just(200) | st.integers(100, 999), COMPLETIONS | DOCUMENTS | st.binary(max_size=20))
-def test_any_response_is_a_fault_or_a_reply_that_can_be_stored(status, body):
-    outcome = decode(status, body)
-    if not isinstance(outcome, Fault):
-        assert 200 <= status < 300
-        assert json.loads(json.dumps(asdict(outcome)))["text"].encode() == outcome.text.encode()

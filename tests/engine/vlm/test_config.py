@@ -3,18 +3,23 @@ import pickle
 
 import pytest
 
+from clawfleet.engine.vlm.backends import BACKENDS
 from clawfleet.engine.vlm.config import load_model_config
+from clawfleet.engine.vlm.transport import Transport
 from clawfleet.errors import InputError
 from tests.data import RELEASE, ROOT, needs_release
 from tests.engine.vlm.loopback import FIELDS
 
 KEY = "sk-test-0123456789abcdef"
 ABSENT = object()
+AZURE = {"backend": "azure_openai", "base_url": ABSENT, "azure_endpoint": "https://lab.example", "api_version": "1"}
+KEY_VARIABLES = [name for backend in BACKENDS.values() for name in backend.key_variables]
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for name in (*KEY_VARIABLES, "AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_VERSION"):
+        monkeypatch.delenv(name, raising=False)
 
     def load(**changes):
         fields = FIELDS | {"base_url": "http://127.0.0.1:8000/v1"} | changes
@@ -43,9 +48,41 @@ def test_the_releases_vllm_config_loads_unchanged():
     assert (config.timeout_s, config.retry_deadline_s, config.attempt_backoff_s) == (600, 120, 0)
 
 
+@needs_release
+def test_the_releases_azure_and_queue_configs_load_unchanged(monkeypatch):
+    variables = {"ENDPOINT": "https://lab.example/", "API_VERSION": "2026-01-01", "API_KEY": KEY, "DEPLOYMENT": "mine"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AZURE_OPENAI_{name}", value)
+    folder = (RELEASE / "configs" / "models").resolve()
+    [azure] = Transport(load_model_config(folder / "azure_openai_o_series.json")).endpoints
+    assert str(azure.url) == "https://lab.example/openai/deployments/mine/chat/completions?api-version=2026-01-01"
+    assert azure.headers["api-key"] == KEY
+    assert load_model_config(folder / "filesystem_queue.json").queue_dir == str(folder / "running" / "vlm_queue")
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
+        ({"backend": "azure_openai"}, "azure_endpoint: Azure needs it; give it, or set $AZURE_OPENAI_ENDPOINT"),
+        (AZURE | {"api_version": ABSENT}, "set $AZURE_OPENAI_API_VERSION"),
+        (AZURE | {"azure_endpoint": ABSENT, "azure_endpoint_env": KEY}, "the variable that azure_endpoint_env names"),
+        (AZURE | {"azure_endpoint": "lab.example"}, "azure_endpoint: expected an http"),
+        (AZURE, "api_key: Azure needs a key; set $AZURE_OPENAI_API_KEY"),
+        (AZURE | {"reasoning_budget_tokens": 512}, "no such setting; use reasoning_effort"),
+        ({"base_url": ABSENT, "reasoning_budget_tokens": 512}, "no such setting; use reasoning_effort"),
+        ({"backend": "filesystem_queue", "base_url": ABSENT}, "queue_dir: required"),
+        ({"backend": "filesystem_queue", "queue_dir": "q"}, "base_url: backend filesystem_queue has no such"),
+        ({"backend": "filesystem_queue", "queue_dir": "q\0"}, "queue_dir: not a usable path"),
+        ({"backend": "anthropic", "service_tier": "flex"}, "service_tier: backend anthropic has no such"),
+        ({"backend": "anthropic", "reasoning_budget_tokens": 512}, "from 1,024"),
+        ({"backend": "anthropic", "api_version": "1\nHost: x"}, "api_version: "),
+        ({"backend": "gemini", "reasoning_budget_tokens": 0, "reasoning_effort": "low"}, "not both"),
+        ({"backend": "gemini", "response_format": {"type": "json_schema"}}, "response_format: expected"),
+        ({"reasoning_budget_tokens": True}, "reasoning_budget_tokens: expected a number"),
+        ({"reasoning_budget_parameter": "messages"}, "reasoning_budget_parameter: may not set 'messages'"),
+        ({"base_url": []}, "base_url: expected one or more"),
+        ({"base_url": ["http://localhost/v1", "http://localhost/v1/"]}, "each given once"),
+        ({"base_url": ["http://localhost/v1", 8001]}, "base_url: expected an http"),
         ({"backend": ["x"], "zzz": 1}, "backend: input should be 'openai_compatible'"),
         ({"max_tokens": ABSENT, "max_token": 5}, "unknown key 'max_token'; did you mean 'max_tokens'?"),
         ({"apikey": KEY}, "did you mean 'api_key'?"),
@@ -93,6 +130,46 @@ def test_the_key_comes_from_the_file_or_else_the_named_variable(load, monkeypatc
     assert load(api_key_env="MY_KEY", api_key="given").api_key.get_secret_value() == "given"
 
 
+def test_a_backend_falls_back_on_its_own_providers_key_only(load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert load(backend="anthropic").api_key is load(backend="gemini").api_key is None
+    assert load(backend="filesystem_queue", base_url=ABSENT, queue_dir="q").api_key is None
+    with pytest.raises(InputError, match="Azure needs a key"):
+        load(**AZURE)
+    for name in ("AZURE_OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(name, name.lower())
+    keys = [
+        load(**fields).api_key.get_secret_value() for fields in (AZURE, {"backend": "anthropic"}, {"backend": "gemini"})
+    ]
+    assert keys == ["azure_openai_api_key", "anthropic_api_key", "gemini_api_key"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "url"),
+    [
+        ({}, "https://api.openai.com/v1/chat/completions"),
+        ({"backend": "anthropic"}, "https://api.anthropic.com/v1/messages"),
+        ({"backend": "anthropic", "base_url": "https://gate.example/a/v1/"}, "https://gate.example/a/v1/messages"),
+        ({"backend": "gemini"}, "https://generativelanguage.googleapis.com/v1beta/models/m:generateContent"),
+        (
+            {"backend": "gemini", "base_url": "https://gate.example/v1", "model": "../a?b"},
+            "https://gate.example/v1/models/..%2Fa%3Fb:generateContent",
+        ),
+        (AZURE, "https://lab.example/openai/deployments/m/chat/completions?api-version=1"),
+    ],
+)
+def test_each_backend_has_its_address(load, fields, url):
+    [endpoint] = Transport(load(**{"base_url": ABSENT, "api_key": KEY} | fields)).endpoints
+    assert str(endpoint.url) == url
+
+
+def test_a_queue_lies_beside_its_config_or_in_the_home_folder(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for given, meant in (("my queue", "my queue"), ("~/q", "home/q")):
+        config = load(backend="filesystem_queue", base_url=ABSENT, queue_dir=given, extra_body={})
+        assert (config.queue_dir, config.timeout_s) == (str(tmp_path.resolve() / meant), 900)
+
+
 def test_a_variable_that_is_set_overrides_the_model(load, monkeypatch):
     monkeypatch.setenv("MY_MODEL", "")
     assert load(model_env="MY_MODEL").model == "m"
@@ -117,5 +194,12 @@ def test_identity_follows_what_can_change_an_answer_and_nothing_else(load):
     assert load(api_key=KEY, base_url="http://localhost/", timeout_s=1, retry_deadline_s=1).identity() == plain
     assert load(extra_body={}, response_format={}, attempt_backoff_s=1).identity() == plain
     changes = {"model": "n", "max_tokens": 9, "temperature": 1, "send_temperature": False, "reasoning_effort": "low"}
+    changes |= {"reasoning_budget_tokens": 0, "cache_breakpoint": True, "service_tier": "flex", "backend": "gemini"}
     for key, value in (changes | {"extra_body": {"top_k": 1}, "response_format": {"type": "text"}}).items():
         assert load(**{key: value}).identity() != plain
+
+
+def test_the_identity_of_a_config_without_the_newer_settings_is_the_one_that_stored_runs_have(load):
+    defaults = {"max_tokens_parameter": "max_tokens", "send_temperature": True, "reasoning_effort": None}
+    config = load(base_url=["http://localhost:1/v1", "http://localhost:2/v1"], cache_breakpoint=False)
+    assert (config.identity(), config.endpoint_count) == (FIELDS | defaults | {"extra_body": None}, 2)

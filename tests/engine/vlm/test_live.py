@@ -10,6 +10,7 @@ import pytest
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import load_model_config
 from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.readiness import wait_until_ready
 from clawfleet.engine.vlm.usage import normalize_usage
 from tests.engine.vlm.loopback import RecordingGate
 
@@ -21,7 +22,9 @@ async def test_a_real_model_receives_the_image_and_reports_its_usage():
     png = io.BytesIO()
     PIL.Image.new("RGB", (448, 448), "blue").save(png, "PNG")
     question = "What color is this image? Answer in JSON."
-    client = Client(load_model_config(Path(CONFIG)), RecordingGate())
+    config = load_model_config(Path(CONFIG))
+    assert await wait_until_ready(config, 300, print) is None
+    client = Client(config, RecordingGate())
     try:
         blind = await client.ask((question,))
         reply = await client.ask((question, Image(png.getvalue())))

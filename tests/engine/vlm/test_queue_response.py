@@ -29,3 +29,17 @@ def test_malformed_choices_give_an_empty_reply(choices):
 
 def test_a_response_that_is_no_object_is_a_fault():
     assert read_queue_response(["{}"]).kind == "transient"
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("AuthenticationError: Error code: 401 - {'error': 'no'}", "auth"),
+        ("429 RESOURCE_EXHAUSTED. {'quotaId': 'RequestsPerDay'}", "quota"),
+        ({"code": 429, "message": "Slow down."}, "throttled"),
+        ("the upload failed after 401 bytes", "transient"),
+        (True, "transient"),
+    ],
+)
+def test_a_workers_error_has_the_kind_of_the_status_that_it_passes_on(error, kind):
+    assert read_queue_response({"error": error}).kind == kind

@@ -1,7 +1,9 @@
 import base64
 import os
+import ssl
 
 import pytest
+import trustme
 from aiohttp import web
 from yarl import URL
 
@@ -11,6 +13,8 @@ from clawfleet.engine.vlm.messages import Image
 from tests.engine.vlm.loopback import QUESTION, RecordingGate, completion, connected, serving
 
 KEY = "sk-test-0123456789abcdef"
+CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+CA_FILE = "a1742729.0"  # by `openssl x509 -hash`, of the subject O=lab, OU=lab
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +74,16 @@ async def test_an_echoed_key_is_scrubbed_even_where_the_message_is_cut(padding):
     assert len(fault.message) < 500
 
 
+@pytest.mark.parametrize("backend", ["azure_openai", "anthropic", "gemini"])
+async def test_no_backends_key_shows_in_a_fault(backend):
+    async def tell_all(request):
+        return web.Response(status=401, text=f"{request.url} {' '.join(request.headers.values())}")
+
+    async with serving(tell_all) as url:
+        fault = await first_fault(url, backend=backend, api_key=KEY)
+    assert "***" in fault.message and KEY not in repr(fault)
+
+
 async def test_a_one_letter_key_does_not_garble_the_message():
     async def deny(request):
         return web.Response(status=401, text="key e has been revoked")
@@ -109,6 +123,47 @@ async def test_an_endless_response_is_cut_off():
 async def test_https_to_a_plain_server_is_a_wrong_configuration():
     async with serving(echo) as url:
         assert (await first_fault(url.replace("http", "https"))).kind == "config"
+
+
+@pytest.fixture
+def private_tls(tmp_path, monkeypatch):
+    """A server's context, whose authority is in a folder as OpenSSL looks it up, and which nothing trusts yet."""
+    for name in CA_VARIABLES:
+        monkeypatch.setenv(name, "")
+    authority = trustme.CA(organization_name="lab", organization_unit_name="lab")
+    authority.cert_pem.write_to_path(tmp_path / CA_FILE)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
+@pytest.mark.parametrize("variable", CA_VARIABLES)
+async def test_a_private_authority_is_trusted_once_a_variable_names_it(private_tls, tmp_path, monkeypatch, variable):
+    async with serving(echo, private_tls) as url:
+        fault = await first_fault(url)
+        assert fault.kind == "config" and "SSL_CERT_FILE" in fault.message
+        monkeypatch.setenv(variable, str(tmp_path if variable.endswith("DIR") else tmp_path / CA_FILE))
+        async with connected(url) as client:
+            assert (await client.ask(QUESTION)).text == "/v1/chat/completions Bearer EMPTY"
+
+
+async def test_a_missing_bundle_is_named(private_tls, tmp_path, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "gone.pem"))
+    async with serving(echo, private_tls) as url:
+        fault = await first_fault(url)
+    assert fault.kind == "config" and "$REQUESTS_CA_BUNDLE" in fault.message
+
+
+async def test_an_https_proxy_may_have_a_private_authority_too(private_tls, tmp_path, monkeypatch):
+    async def proxy(request):
+        return web.json_response(completion("by proxy"))
+
+    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / CA_FILE))
+    async with serving(echo) as url, serving(proxy, private_tls) as proxy_url:
+        monkeypatch.setenv("HTTP_PROXY", proxy_url.removesuffix("/v1"))
+        async with connected(url) as client:
+            assert (await client.ask(QUESTION)).text == "by proxy"
 
 
 @pytest.mark.filterwarnings("error")

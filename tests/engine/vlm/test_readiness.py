@@ -1,0 +1,61 @@
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.vlm import readiness
+from clawfleet.engine.vlm.config import ModelConfig
+from tests.engine.vlm.loopback import FIELDS, serving, until
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(readiness, "POLL_S", 0.005)
+
+
+def wait(base_url, seconds, said):
+    return readiness.wait_until_ready(ModelConfig(**FIELDS, base_url=base_url), seconds, said.append)
+
+
+async def loading(request):
+    return web.Response(status=503)
+
+
+async def test_it_waits_for_a_server_to_listen_and_asks_it_nothing():
+    said = []
+    with MockServer(MockSettings(api_key="not ours")) as server:
+        pass
+    waiting = asyncio.create_task(wait(server.base_url, 60, said))
+    await until(lambda: said)
+    with server:
+        assert await waiting is None
+    assert len(said) == 1 and "cannot connect" in said[0]
+    assert not server.counts
+
+
+async def test_it_waits_for_a_server_that_lists_its_model_while_loading_it():
+    checks = []
+
+    async def llama_cpp(request):
+        checks.append(request.path)
+        return web.Response(status=503 if request.path == "/health" and len(checks) < 6 else 200)
+
+    async with serving(llama_cpp) as url:
+        assert await wait(url, 60, []) is None
+    assert checks == ["/v1/models", "/health"] * 3
+
+
+async def test_it_gives_up_only_if_no_url_is_ready():
+    said = []
+    with MockServer(MockSettings()) as server:
+        async with serving(loading) as url:
+            fault = await wait(url, 0.02, [])
+            assert await wait([url, server.base_url], 0.02, said) is None
+    assert fault.kind == "transient" and "HTTP 503 Service Unavailable; still not ready after 0.02 s" in fault.message
+    assert said[-1].startswith(f"Not waiting any longer for {url}")
+
+
+async def test_it_does_not_wait_for_what_time_cannot_mend():
+    async with serving(loading) as url:
+        assert (await wait(url.replace("http", "https"), 600, [])).kind == "config"

@@ -1,0 +1,168 @@
+"""Each provider's own SDK and our transport put one question to the simulated provider, through a tap."""
+
+import base64
+import json
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.usage import normalize_usage
+from tests.engine.vlm.loopback import connected, serving
+
+KEY = "sk-test-0123456789abcdef"
+PREFIX, REST, PNG = "Réponds: ", "give a mid_level_goal.", b"\x89PNG\xfb\xff\xfe\x00"
+DATA = base64.b64encode(PNG).decode()
+SCHEMA = {"type": "object", "properties": {"action_id": {"type": "integer"}}}
+JSON_MODE = {"type": "json_object"}
+WITH_SCHEMA = {"type": "json_schema", "json_schema": {"name": "plan", "schema": SCHEMA}}
+HEADERS = ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "anthropic-version", "Content-Type")
+
+
+@asynccontextmanager
+async def tapped():
+    seen = []
+
+    async def tap(request):
+        body, headers = await request.read(), {name: request.headers.get(name) for name in HEADERS}
+        seen.append({"target": f"{request.method} {request.raw_path}", "headers": headers, "body": json.loads(body)})
+        given = {name: value for name, value in headers.items() if value}
+        async with session.post(request.raw_path, data=body, headers=given) as response:
+            return web.Response(status=response.status, body=await response.read(), content_type="application/json")
+
+    async def ask(**fields):
+        async with connected(api_key=KEY, **fields) as client:
+            reply = await client.ask((PREFIX, REST, Image(PNG)))
+        return reply.text, normalize_usage(reply.usage)
+
+    with MockServer(MockSettings(api_key=KEY)) as server:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session, serving(tap) as url:
+            yield SimpleNamespace(root=url.removesuffix("/v1"), seen=seen, ask=ask)
+
+
+def texts(mark):
+    if mark is None:
+        return [{"type": "text", "text": PREFIX + REST}]
+    return [{"type": "text", "text": PREFIX, **mark}, {"type": "text", "text": REST}]
+
+
+def canonical(body):
+    """Protobuf's JSON also allows names in snake case and URL-safe base64, and Google's SDK uses some of each."""
+    text = json.dumps(body).replace(base64.urlsafe_b64encode(PNG).decode(), DATA)
+    for name, camel in (
+        ("mime_type", "mimeType"),
+        ("thinking_budget", "thinkingBudget"),
+        ("thinking_level", "thinkingLevel"),
+    ):
+        text = text.replace(name, camel)
+    return json.loads(text)
+
+
+REASONER = {"reasoning_effort": "low", "service_tier": "flex", "response_format": WITH_SCHEMA}
+
+
+@pytest.mark.parametrize("azure", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "mark"),
+    [
+        (
+            {"response_format": JSON_MODE, "extra_body": {"top_k": 1}},
+            {"response_format": JSON_MODE, "extra_body": {"top_k": 1}, "max_tokens": 1200, "temperature": 0},
+            None,
+        ),
+        (
+            REASONER
+            | {"max_tokens_parameter": "max_completion_tokens", "send_temperature": False, "cache_breakpoint": True},
+            REASONER | {"max_completion_tokens": 1200, "prompt_cache_options": {"mode": "explicit"}},
+            {"prompt_cache_breakpoint": {"mode": "explicit"}},
+        ),
+    ],
+)
+async def test_openai(azure, ours, theirs, mark):
+    import openai
+
+    content = [*texts(mark), {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{DATA}"}}]
+    async with tapped() as tap:
+        place = (
+            {"azure_endpoint": f"{tap.root}/", "api_version": "2026-01-01"} if azure else {"base_url": f"{tap.root}/v1"}
+        )
+        backend = "azure_openai" if azure else "openai_compatible"
+        text, usage = await tap.ask(backend=backend, model="my model", **place, **ours)
+        async with (openai.AsyncAzureOpenAI if azure else openai.AsyncOpenAI)(api_key=KEY, **place) as sdk:
+            messages = [{"role": "user", "content": content}]
+            completion = await sdk.chat.completions.create(model="my model", messages=messages, **theirs)
+    assert tap.seen[0] == tap.seen[1]
+    parsed = openai.types.chat.ChatCompletion.model_validate(completion.to_dict())
+    assert (parsed.choices[0].message.content, parsed.usage.total_tokens) == (text, usage.total_tokens)
+    assert not mark or parsed.usage.prompt_tokens_details.cached_tokens == usage.cache_write_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "mark"),
+    [
+        (
+            {"response_format": JSON_MODE, "reasoning_budget_tokens": 0},
+            {"thinking": {"type": "disabled"}, "extra_body": {"temperature": 0}},
+            None,
+        ),
+        (
+            {"send_temperature": False, "reasoning_budget_tokens": 1024, "cache_breakpoint": True},
+            {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+            {"cache_control": {"type": "ephemeral"}},
+        ),
+        (
+            {"send_temperature": False, "reasoning_budget_tokens": -1, "reasoning_effort": "low"}
+            | {"response_format": WITH_SCHEMA},
+            {"thinking": {"type": "adaptive"}}
+            | {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}},
+            None,
+        ),
+    ],
+)
+async def test_anthropic(ours, theirs, mark):
+    import anthropic
+
+    content = [*texts(mark), {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}]
+    async with tapped() as tap:
+        text, usage = await tap.ask(backend="anthropic", base_url=tap.root, **ours)
+        async with anthropic.AsyncAnthropic(api_key=KEY, base_url=tap.root) as sdk:
+            messages = [{"role": "user", "content": content}]
+            message = await sdk.messages.create(model="m", max_tokens=1200, messages=messages, **theirs)
+    assert tap.seen[0] == tap.seen[1]
+    parsed = anthropic.types.Message.model_validate(message.to_dict())
+    assert (parsed.content[0].text, parsed.usage.output_tokens) == (text, usage.visible_output_tokens)
+    assert parsed.usage.input_tokens + parsed.usage.cache_read_input_tokens == usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            {"response_format": JSON_MODE, "reasoning_budget_tokens": 512, "model": "models/m"},
+            {"temperature": 0, "thinking_config": {"thinking_budget": 512}},
+        ),
+        (
+            REASONER
+            | {"send_temperature": False, "cache_breakpoint": True, "extra_body": {"generationConfig": {"seed": 7}}},
+            {"response_json_schema": SCHEMA, "thinking_config": {"thinking_level": "low"}}
+            | {"service_tier": "flex", "seed": 7},
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Inheritance class AiohttpClientSession")
+async def test_gemini(ours, theirs):
+    genai = pytest.importorskip("google.genai", reason="it needs Python 3.11")
+    said = [PREFIX, REST] if ours.get("cache_breakpoint") else [PREFIX + REST]
+    contents = [*said, genai.types.Part.from_bytes(data=PNG, mime_type="image/png")]
+    config = theirs | {"max_output_tokens": 1200, "response_mime_type": "application/json"}
+    async with tapped() as tap:
+        text, usage = await tap.ask(backend="gemini", base_url=tap.root, **ours)
+        place = {"base_url": tap.root, "api_version": "v1beta"}
+        async with genai.Client(api_key=KEY, vertexai=False, http_options=place).aio as sdk:
+            response = await sdk.models.generate_content(model="m", contents=contents, config=config)
+    assert tap.seen[0] == tap.seen[1] | {"body": canonical(tap.seen[1]["body"])}
+    assert (response.text, response.usage_metadata.total_token_count) == (text, usage.total_tokens)
