@@ -8,6 +8,7 @@ from typing import Any
 
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.variant import MID_LEVEL_FIELDS
 from clawfleet.engine.tasks.episode import CATEGORIES
 
 PROSE = "The picture shows a room with a floor, pale walls and some furniture. I would look around before going on."
@@ -55,6 +56,10 @@ def answer(prompt: str, rng: random.Random) -> str:
         return json.dumps(_review(prompt, rng), indent=2)
     if "mid_level_goal" in prompt:
         return json.dumps(_plan(prompt, rng), indent=2)
+    if "low_level_action_reasoning" in prompt:  # the agent setting with no mid-level goal
+        return json.dumps(
+            {key: value for key, value in _plan(prompt, rng).items() if key not in MID_LEVEL_FIELDS}, indent=2
+        )
     return PROSE
 
 

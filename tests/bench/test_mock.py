@@ -11,7 +11,8 @@ import pytest
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.bench.mock_replies import answer
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import goal_text
+from clawfleet.engine.agent.prompts import goal_text, own_wording
+from clawfleet.engine.agent.variant import Variant
 from clawfleet.engine.vlm import client as client_module
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
@@ -39,6 +40,15 @@ def test_it_stops_only_after_three_steps():
         return sum("Stop/Stand" in answer(prompt, random.Random(seed)) for seed in range(500))
 
     assert stops(0) == stops(2) == 0 < stops(3)
+
+
+async def test_it_answers_a_planner_that_has_no_mid_level_goal():
+    with MockServer(MockSettings()) as server:
+        async with connected(server.base_url) as client:
+            model, variant = ClientModel(client), Variant(mid_level_goal=False)
+            agent = PlannerAgent(model, goal_text("bed"), wording=own_wording(False), variant=variant, backoff_s=0)
+            assert (await agent.decide(view())).fallback is None
+    assert "mid_level" not in model.replies[0].text
 
 
 async def test_it_leads_the_planner_through_every_skill_and_route_at_a_realistic_cost():
@@ -148,6 +158,12 @@ async def test_it_stops_cleanly_while_requests_hang():
     await client.close()
     assert server.peak_in_flight == 3
     assert threading.active_count() <= threads
+
+
+def test_a_queue_that_cannot_be_made_is_an_input_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="file: Not a directory"):
+        MockServer(MockSettings(), queue_dir=tmp_path / "file").__enter__()
 
 
 def test_a_port_that_is_taken_or_impossible_is_an_input_error():

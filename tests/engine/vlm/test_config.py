@@ -41,6 +41,13 @@ def test_the_examples_load(name, endpoint, monkeypatch):
     assert (config.api_key and config.api_key.get_secret_value() == KEY) or name != "openai"
 
 
+@pytest.mark.parametrize(("name", "backend"), [("azure", "azure_openai"), ("queue", "filesystem_queue")])
+def test_the_other_examples_load(name, backend, monkeypatch):
+    for variable, value in {"ENDPOINT": "https://lab.example", "API_VERSION": "1", "API_KEY": KEY}.items():
+        monkeypatch.setenv(f"AZURE_OPENAI_{variable}", value)
+    assert load_model_config(ROOT / "configs" / "models" / f"{name}.json").backend == backend
+
+
 @needs_release
 def test_the_releases_vllm_config_loads_unchanged():
     config = load_model_config(RELEASE / "configs" / "models" / "vllm_openai_compatible.json")

@@ -114,6 +114,13 @@ async def test_a_response_that_is_no_answer_is_a_fault_of_one_line(tmp_path, res
     assert fault.kind == kind and fault.message.isprintable()
 
 
+async def test_a_key_that_the_worker_quotes_is_hidden(tmp_path):
+    sending = asyncio.create_task(queue_in(tmp_path).send(QUESTION, PLANNING))
+    leaks = [start + "0123456789abcdef" for start in ("sk-ant-", "AIza", "Bearer ", "/v1?key=")]
+    respond(*await pending(tmp_path), json.dumps({"error": ", ".join(leaks)}))
+    assert (await sending).message.endswith("the worker failed: ***, ***, Bearer ***, /v1?key=***")
+
+
 async def test_a_queue_that_cannot_be_made_is_a_wrong_configuration(tmp_path):
     (tmp_path / "file").touch()
     assert (await queue_in(tmp_path / "file").send(QUESTION, PLANNING)).kind == "config"
