@@ -52,7 +52,7 @@ class Backlog:
         self._longest_s = max(self._longest_s, now - place.at)
         if self._streak >= _STREAK:
             # By Little's law, what was answered within one deadline is the load at which a request takes that long.
-            self._cut(min(self.limit, max(place.load / 16, (self._answers - place.answers) / 4)))
+            self._cut(min(self.limit, max(place.load / 32, (self._answers - place.answers) / 4)))
             self._queues, self._reference = True, None
             self._begin_round()
         elif place.sampled and place.round == self._round:

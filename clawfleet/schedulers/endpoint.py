@@ -47,7 +47,7 @@ class Endpoint:
         """When a request may go; infinite while that hangs on another one ending."""
         if len(self.flights) + 1 > self._most_in_flight:
             return math.inf
-        return max(self._allowance.next_at, self._throttle.next_at)
+        return max(self._allowance.next_at, self._throttle.next_at(len(self.flights)))
 
     @property
     def room(self) -> float:
@@ -71,13 +71,14 @@ class Endpoint:
             self._backlog.dropped(flight.place)
         if ending == "answered":
             self.health.answered()
+            self._throttle.strays.answered()
             self._latency_s += (now - flight.sent.at - self._latency_s) / min(self._counts[ending], 50)
             if tokens:
                 self._allowance.correct(flight.guess, flight.charged, tokens)
         elif ending != "abandoned":
-            self.health.failed(request, now, throttled=ending == "throttled")
+            self.health.failed(request, flight.sent.at, now, throttled=ending == "throttled")
         if ending == "throttled":
-            self._throttle.refused(flight.sent, min(wait_s, self._limits.retry_deadline_s), now)
+            self._throttle.refused(flight.sent, len(self.flights), min(wait_s, self._limits.retry_deadline_s), now)
 
     def report(self) -> dict[str, Any]:
         return {

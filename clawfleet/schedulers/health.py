@@ -15,6 +15,7 @@ class Health:
         self._failing_since = 0.0
         self._first_request = ""
         self._general = False  # the failures are not one request's own
+        self._retried = False  # nor only those of a backlog that was sent before they began
 
     @property
     def is_down(self) -> bool:
@@ -23,10 +24,11 @@ class Health:
     def answered(self) -> None:
         self._failures = self._broken = 0
 
-    def failed(self, request: str, now: float, *, throttled: bool) -> None:
+    def failed(self, request: str, sent_at: float, now: float, *, throttled: bool) -> None:
         if not self._failures:
-            self._failing_since, self._first_request, self._general = now, request, False
+            self._failing_since, self._first_request, self._general, self._retried = now, request, False, False
         self._general |= throttled or request != self._first_request
+        self._retried |= sent_at >= self._failing_since
         self._failures += 1
         self._broken += not throttled
         self.probe_at = now + min(max(now - self._failing_since, _PROBE_S[0]), _PROBE_S[1])
@@ -35,4 +37,5 @@ class Health:
         """Only failures for the whole deadline. A few among many requests still out do not count, nor do refusals
         while a slow answer is on its way."""
         overdue = now - self._failing_since >= self._deadline_s
-        return overdue and self._general and (self._broken > in_flight if in_flight else self._failures > 0)
+        most = self._broken > in_flight if in_flight else self._failures > 0
+        return overdue and most and self._general and self._retried

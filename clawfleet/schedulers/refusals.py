@@ -1,0 +1,64 @@
+"""Two causes of refusals that a slower pace does not cure: a cap on requests in flight, and chance."""
+
+_STRAY_SHARE = 0.02  # of requests: too few to be worth a limit
+_SPARE = 6.0  # refusals close together that may still be strays
+
+
+class CapFinder:
+    """Under a cap, refusals come when the most requests are in flight, and at no other time."""
+
+    def __init__(self) -> None:
+        self.cap: int | None = None
+        self._signs = 0  # such refusals in a row
+        self._proof = 2  # how many it takes; more after each mistake
+        self._doubts = 0.0
+
+    def refused(self, when_sent: int, now: int, peak: int, accepted: int, setting: float) -> None:
+        """The other requests in flight when it was sent and now; then their peak and count since the last refusal."""
+        if self.cap:
+            cap = max(1, min(int(setting) - 1, max(when_sent, now)))
+            unlike = setting == self.cap or cap > 1.2 * self.cap  # refused below it, or accepted well above
+            self.cap, self._doubts = cap, self._doubts * 0.99**accepted + unlike
+            if self._doubts > 2:
+                self.cap, self._proof = None, 2 * self._proof
+        elif when_sent >= max(1, min(peak - 1, 0.85 * peak)):  # our count runs a little ahead of the provider's
+            self._signs += accepted > 0
+            if self._signs >= self._proof:
+                self.cap, self._signs, self._doubts = when_sent, 0, 0.0
+        else:
+            self._signs = 0
+
+
+class Strays:
+    """Refusals that would have come at any pace, as from a provider that is short of capacity."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._share = 0.0  # of requests, once that has been shown
+        self._spare = 1.0  # refusals that may be overlooked now
+        self._best = 0.0  # the highest rate that the provider has kept up between two cuts
+        self._spells: list[int] = []  # requests accepted between the cuts since then
+
+    def answered(self) -> None:
+        self._spare = min(self._spare + max(_STRAY_SHARE, 3 * self._share), _SPARE)
+
+    def overlook(self, *, limited: bool) -> bool:
+        if self._spare < 1 or (limited and not self._share):
+            self._share = 0.0
+            return False
+        self._spare -= 1
+        self.count += 1
+        return True
+
+    def explain(self, accepted: int, span_s: float) -> float | None:
+        """Told of each cut. If scattered refusals have gone on at half the best rate, gives that rate to go back to."""
+        if accepted < 3:
+            return None
+        if (rate := (accepted - 1) / span_s) >= self._best:
+            self._best, self._spells = rate, []
+        self._spells.append(accepted)
+        if len(self._spells) < 5 or rate >= self._best / 2:
+            return None
+        best, self._best = self._best, 0.0
+        self._share, self._spare = len(self._spells) / sum(self._spells), _SPARE
+        return best
