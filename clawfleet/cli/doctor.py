@@ -19,7 +19,7 @@ def doctor(
     video: Video = False,
     **flags: Any,
 ) -> None:
-    """Check all that a run with these flags needs. Asks the model one small question; exit 1 if a check fails."""
+    """Check all that a run with these flags needs. Makes two requests to each endpoint; exit 1 if a check fails."""
     from clawfleet.runs.doctor import examine
 
     findings = []

@@ -3,35 +3,19 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
-
-import uvloop
 
 from clawfleet.engine.agent.actions import walk
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
-from clawfleet.engine.vlm.faults import Fault
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
-from clawfleet.runs.eye_test import eye_test
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.model_checks import Outcome, Status, model_checks
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.trial import try_world
 from clawfleet.runs.warnings import disk_bytes
-
-Status = Literal["ok", "warning", "failed", "skipped"]
-Outcome = tuple[Status, str]
-
-_FAULT_ADVICE = {
-    "transient": "check base_url, and that the server is up",
-    "throttled": "wait, or ask the provider for a higher limit",
-    "auth": "check the key",
-    "quota": "add credit, or wait for the quota to renew",
-    "config": "check base_url, model and the request settings, and that the model takes images",
-    "request": "check that the model takes images",
-}
 
 
 @dataclass(frozen=True)
@@ -54,7 +38,11 @@ def examine(config: RunConfig) -> Iterator[Finding]:
         pass  # `devices` reports it
     checks["weights"] = _weights
     if config.agent == "planner":
-        checks |= {"prompts": _prompts, "model": _model}
+        checks["prompts"] = _prompts
+        try:
+            checks |= model_checks(plan.model) if plan.model else {}
+        except InputError as error:
+            checks["model"] = partial(_fail, error)
     checks |= {"disk": _disk, "output": _output}
 
     causes: dict[str, str] = {}
@@ -123,20 +111,8 @@ def _prompts(plan: Plan) -> Outcome:
     return "ok", "the paper's" if plan.prompts else "built in"
 
 
-def _model(plan: Plan) -> Outcome:
-    assert plan.model
-    try:
-        reply, shown, named = uvloop.run(eye_test(plan.model))
-    except Fault as fault:
-        return "failed", f"{fault}; {_FAULT_ADVICE.get(fault.kind, _FAULT_ADVICE['transient'])}"
-    if reply.simulated:
-        return "warning", "the simulated provider answered, and it never looks at the image"
-    if named == shown:
-        return "ok", f"{plan.model.model} read a test image in {reply.latency_s:.1f} s"
-    advice = (
-        "raise max_tokens" if reply.truncated else "check that the model takes images and that the server sends them"
-    )
-    return "failed", f"shown {' and '.join(sorted(shown))}, the model said {reply.text[:120]!r}; {advice}"
+def _fail(error: InputError, plan: Plan) -> Outcome:
+    raise error
 
 
 def _disk(plan: Plan) -> Outcome:

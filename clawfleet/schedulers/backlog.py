@@ -10,7 +10,7 @@ from statistics import fmean
 
 _LATE = 0.5  # of the deadline, as are the next two
 _AIM = 0.4  # for the longest answer
-_BRIEF = 0.1  # a typical answer this quick has waited too little to matter
+_BRIEF = 0.05  # a typical answer this quick has waited too little to matter
 _STEP = 0.6
 _SAMPLE = 32  # requests
 _STREAK = 4  # timeouts in a row
@@ -66,12 +66,13 @@ class Backlog:
         typical_s = math.exp(fmean(math.log(seconds) for _, seconds in self._sample))
         self._compare(load, typical_s)
         longest = self._longest_s / self._timeout_s
-        if not self._queues or typical_s < _BRIEF * self._timeout_s:
-            self.limit = max(self.limit, load / _STEP + 1, load * min(4, _BRIEF * self._timeout_s / typical_s))
-        elif longest > _LATE:
+        spare = max(_BRIEF * self._timeout_s / typical_s, _AIM / longest)  # by what factor answers could be slower
+        if not self._queues:
+            self.limit = max(self.limit, load / _STEP + 1)
+        elif spare < 1 and longest > _LATE:
             self._cut(min(self.limit, load) * _STEP)
-        else:
-            self.limit = max(self.limit, load * min(2, _AIM / longest))
+        if spare > 1:
+            self.limit = max(self.limit, load * min(spare, 4))
 
     def _compare(self, load: float, typical_s: float) -> None:
         if self._reference:

@@ -13,20 +13,23 @@ class CapFinder:
         self._proof = 2  # how many it takes; more after each mistake
         self._doubts = 0.0
 
-    def refused(self, when_sent: int, now: int, peak: int, accepted: int, setting: float) -> None:
-        """The other requests in flight when it was sent and now; then their peak and count since the last refusal."""
-        if self.cap:
-            cap = max(1, min(int(setting) - 1, max(when_sent, now)))
-            unlike = setting == self.cap or cap > 1.2 * self.cap  # refused below it, or accepted well above
-            self.cap, self._doubts = cap, self._doubts * 0.99**accepted + unlike
-            if self._doubts > 2:
-                self.cap, self._proof = None, 2 * self._proof
-        elif when_sent >= max(1, min(peak - 1, 0.85 * peak)):  # our count runs a little ahead of the provider's
-            self._signs += accepted > 0
-            if self._signs >= self._proof:
-                self.cap, self._signs, self._doubts = when_sent, 0, 0.0
-        else:
+    def suspect(self, others: int, peak: int, accepted: int) -> None:
+        """Told of a refusal under a pace: the others in flight, and their peak and count since the last cut."""
+        if others < max(1, min(peak - 1, 0.85 * peak)):  # our count runs a little ahead of the provider's
             self._signs = 0
+        elif accepted > min(others, 10) or not self._signs:  # else the same requests are still in flight
+            self._signs += 1
+        if self._signs >= self._proof:
+            self.cap, self._signs, self._doubts = others, 0, 0.0
+
+    def revise(self, others: int, allowed: int, progress: float) -> None:
+        """Told of a refusal under the cap, while `allowed` could be in flight."""
+        assert self.cap
+        cap = max(1, min(allowed - 1, others))
+        unlike = allowed == self.cap or cap > 1.2 * self.cap  # refused below it, or accepted well above
+        self.cap, self._doubts = cap, self._doubts * 0.2**progress + unlike
+        if self._doubts > 2:
+            self.cap, self._proof = None, 2 * self._proof
 
 
 class Strays:
@@ -36,11 +39,13 @@ class Strays:
         self.count = 0
         self._share = 0.0  # of requests, once that has been shown
         self._spare = 1.0  # refusals that may be overlooked now
+        self._answered = False  # until then, refusals are most likely the first burst's
         self._best = 0.0  # the highest rate that the provider has kept up between two cuts
         self._spells: list[int] = []  # requests accepted between the cuts since then
 
     def answered(self) -> None:
-        self._spare = min(self._spare + max(_STRAY_SHARE, 3 * self._share), _SPARE)
+        earned = max(_STRAY_SHARE, 3 * self._share) if self._answered else _SPARE / 2
+        self._spare, self._answered = min(self._spare + earned, _SPARE), True
 
     def overlook(self, *, limited: bool) -> bool:
         if self._spare < 1 or (limited and not self._share):

@@ -86,10 +86,13 @@ class Throttle:
         accepted, span_s = sent.number - self._sent_by_cut - 1, max(sent.at - self._cut_at, 1e-3)
         if self._rate == math.inf:  # a burst counts as a second's worth
             earlier = len(self._recent) - (self._sent - sent.number) - 1
-            rate, accepted = max(1, earlier) / max(1.0, now - self._recent[0]), min(accepted, 1)
+            rate, accepted = max(1, earlier) / max(1.0, now - self._recent[0]), 0
         else:
             rate = self._measure(accepted, span_s)
-        self._finder.refused(sent.others, others, sent.peak, accepted, self.cap)
+        if self._finder.cap:
+            self._finder.revise(max(sent.others, others), int(self.cap), self._progress)
+        else:
+            self._finder.suspect(sent.others, sent.peak, accepted)
         self._rate = max(rate, 1 / self._slowest_s)
         self._patience = min(max(2 * self._accepted, _PATIENCE[0]), 3 * self._patience, _PATIENCE[1])
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
@@ -102,8 +105,9 @@ class Throttle:
         weight = 0.0 if overtaken else 0.6
         self._accepted, self._span_s = weight * self._accepted + accepted, weight * self._span_s + span_s
         rate = max(self._accepted, 0.5) / self._span_s
-        self._bursts |= self._raised and not overtaken and accepted > 0
-        self._raised = overtaken and not self._bursts and not self._finder.cap
+        if self._raised:
+            self._bursts = not overtaken and accepted > 0
+        self._raised = self._progress > (1.5 if self._bursts else 1) and not self._finder.cap
         if self._raised:  # less, if the pace began too slow and the provider saved nothing up
             return max(rate, math.sqrt(rate * min(0.95 * self.rate, 8 * rate)))
         return max(min(rate, 0.98 * self.rate), self._rate / 3)

@@ -3,6 +3,7 @@ import base64
 import io
 import json
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 from aiohttp import web
@@ -12,10 +13,12 @@ from typer.testing import CliRunner
 from clawfleet import RunConfig
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli import main
-from clawfleet.runs import doctor, plan, warnings
+from clawfleet.engine.vlm.backends import BACKENDS
+from clawfleet.engine.vlm.faults import Kind
+from clawfleet.runs import doctor, model_checks, plan, warnings
 from clawfleet.runs.eye_test import COLORS
 from tests.data import needs_habitat
-from tests.engine.vlm.loopback import completion, serving
+from tests.engine.vlm.loopback import FIELDS, completion, serving
 from tests.releases import made_up_release, room_release, write_profile
 from tests.runs.support import model_file
 
@@ -24,7 +27,12 @@ def findings(config):
     return {finding.check: finding for finding in doctor.examine(config)}
 
 
-def test_a_sound_set_up_passes_with_one_request_and_writes_nothing(tmp_path):
+def asked(model, **flags):
+    planned = plan.Plan(RunConfig(output=model.parent / "run", episodes="builtin:1", model_config=model, **flags))
+    return {name: check(planned) for name, check in model_checks.model_checks(planned.model).items()}
+
+
+def test_a_sound_set_up_passes_with_two_requests_and_writes_nothing(tmp_path):
     with MockServer(MockSettings()) as server:
         flags = [
             "--episodes",
@@ -39,7 +47,7 @@ def test_a_sound_set_up_passes_with_one_request_and_writes_nothing(tmp_path):
         done = CliRunner().invoke(main.app, ["doctor", "--json", *map(str, flags)])
     statuses = {row["check"]: row["status"] for row in json.loads(done.stdout)["checks"]}
     assert statuses.pop("model") == "warning" and set(statuses.values()) == {"ok"} and "frame" in statuses
-    assert (done.exit_code, server.counts["requests"], (tmp_path / "run").exists()) == (0, 1, False)
+    assert (done.exit_code, server.counts["requests"], (tmp_path / "run").exists()) == (0, 2, False)
 
 
 async def sighted(request):
@@ -67,16 +75,60 @@ def answering(*args, status=200, **kwargs):
         (answering("", finish_reason="length"), "failed", "raise max_tokens"),
         (answering("image input is not supported", status=400), "failed", "takes images"),
         (answering("bad key sk-hidden-0123456789", status=401), "failed", "check the key"),
+        (answering("slow down", status=429), "failed", "a higher limit"),
+        (answering("insufficient_quota", status=429), "failed", "add credit"),
         (answering("down", status=503), "failed", "that the server is up"),
     ],
 )
 async def test_the_model_must_answer_and_see(tmp_path, handler, status, words):
     async with serving(handler) as url:
         model = model_file(tmp_path, url, api_key="sk-hidden-0123456789", retry_deadline_s=0.05)
-        found = await asyncio.to_thread(
-            doctor._model, plan.Plan(RunConfig(output=tmp_path, episodes="builtin:1", model_config=model))
-        )
+        found = (await asyncio.to_thread(asked, model))["model"]
     assert found[0] == status and words in found[1] and "sk-hidden" not in found[1]
+
+
+def test_every_kind_of_fault_has_advice():
+    assert set(model_checks._ADVICE) == set(get_args(Kind)) - {"stopped"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_largest_request_of_each_setting_must_fit(tmp_path, backend):
+    with MockServer(MockSettings(context_tokens=9000), queue_dir=tmp_path / "queue") as server:
+        path = tmp_path / "model.json"
+        path.write_text(json.dumps(FIELDS | {"api_key": "k"} | server.model_fields(backend)))
+        fits, too_long = asked(path)["largest"], asked(path, history=100, images=2)["largest"]
+    assert fits[0] == "ok" and "1 image " in fits[1]
+    assert too_long[0] == "failed" and "2 images" in too_long[1] and "lower --history" in too_long[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (completion() | {"usage": {"prompt_tokens": 512, "completion_tokens": 9}}, "may cut prompts"),
+        (completion("{", finish_reason="length"), "raise max_tokens"),
+    ],
+)
+async def test_a_cut_prompt_or_answer_is_a_warning(tmp_path, body, words):
+    async def handler(request):
+        return web.json_response(body)
+
+    async with serving(handler) as url:
+        status, detail = (await asyncio.to_thread(asked, model_file(tmp_path, url)))["largest"]
+    assert status == "warning" and words in detail
+
+
+def test_each_endpoint_is_tried_and_a_hung_one_only_once(tmp_path):
+    with MockServer(MockSettings(faults={"hang": 1})) as hung, MockServer(MockSettings()) as sound:
+        found = asked(model_file(tmp_path, [hung.base_url, sound.base_url], timeout_s=0.5))
+    statuses = {name: status for name, (status, _) in found.items()}
+    assert statuses == {"model 1": "failed", "largest 1": "skipped", "model 2": "warning", "largest 2": "ok"}
+    assert "raise timeout_s" in found["model 1"][1] and (hung.counts["requests"], sound.counts["requests"]) == (1, 2)
+
+
+def test_a_queue_without_a_worker_says_so(tmp_path):
+    path = tmp_path / "model.json"
+    path.write_text(json.dumps(FIELDS | {"backend": "filesystem_queue", "queue_dir": str(tmp_path), "timeout_s": 0.05}))
+    assert "start a worker" in asked(path)["model"][1]
 
 
 def test_every_failure_is_found_in_one_go_and_says_what_to_do(tmp_path, monkeypatch):
