@@ -15,19 +15,17 @@ class CapFinder:
 
     def suspect(self, others: int, peak: int, accepted: int) -> None:
         """Told of a refusal under a pace: the others in flight, and their peak and count since the last cut."""
-        if others < max(1, min(peak - 1, 0.85 * peak)):  # our count runs a little ahead of the provider's
+        if others < max(1, min(peak - 1, 0.8 * peak)):  # our count runs a little ahead of the provider's
             self._signs = 0
         elif accepted > min(others, 10) or not self._signs:  # else the same requests are still in flight
             self._signs += 1
         if self._signs >= self._proof:
             self.cap, self._signs, self._doubts = others, 0, 0.0
 
-    def revise(self, others: int, allowed: int, progress: float) -> None:
-        """Told of a refusal under the cap, while `allowed` could be in flight."""
-        assert self.cap
-        cap = max(1, min(allowed - 1, others))
-        unlike = allowed == self.cap or cap > 1.2 * self.cap  # refused below it, or accepted well above
-        self.cap, self._doubts = cap, self._doubts * 0.2**progress + unlike
+    def revise(self, others: int, allowed: int, beyond: float) -> None:
+        """Told of a refusal under the cap, while `allowed` could be in flight, `beyond` requests after it was raised."""
+        # A true cap refuses nothing until it is raised, and then at once.
+        self.cap, self._doubts = max(1, min(allowed - 1, others)), 0.7 * self._doubts + (not 0 <= beyond < 10)
         if self._doubts > 2:
             self.cap, self._proof = None, 2 * self._proof
 

@@ -38,6 +38,7 @@ class Throttle:
         self._sent = self._sent_by_cut = self._peak = 0
         self._cut_at = -math.inf
         self._accepted = self._span_s = 0.0  # fading sums over the spells between cuts
+        self._opening_s = 0.0  # what the first rate is measured over, until the second cut; a burst counts as a second
         self._raised = False  # the rate was set above what was measured
         self._bursts = False  # that has failed, so the provider saves up what goes unused
 
@@ -75,25 +76,30 @@ class Throttle:
     def refused(self, sent: Sent, others: int, hint_s: float, now: float) -> None:
         if self.strays.overlook(limited=self._rate < math.inf):
             hint_s *= self.strays.count == 1 or hint_s > _OWN_HINT_S
-        elif sent.number > self._sent_by_cut:  # an earlier one says nothing new
+        elif sent.number > self._sent_by_cut:
             self._cut(sent, others, now)
             # Long enough for the other refusals on their way to arrive, and for the provider to save up a little.
             rest_s = min((3 if self._bursts else 1) / self.rate, self._slowest_s)
             hint_s = max(hint_s, min(now - sent.at, 1.0), sent.at + rest_s - now)
+        elif self._finder.cap:  # sent before the cut: the same excess, but more of it
+            self._finder.cap = max(1, self._finder.cap - 1)
+        elif self._opening_s and self._rate < math.inf:
+            self._rate = max(self._rate - 1 / self._opening_s, 1 / self._opening_s, 1 / self._slowest_s)
+            hint_s = max(hint_s, min(now - sent.at, 1.0))
         self._pace.next_at = max(self._pace.next_at, now + hint_s)
 
     def _cut(self, sent: Sent, others: int, now: float) -> None:
         accepted, span_s = sent.number - self._sent_by_cut - 1, max(sent.at - self._cut_at, 1e-3)
-        if self._rate == math.inf:  # a burst counts as a second's worth
-            earlier = len(self._recent) - (self._sent - sent.number) - 1
-            rate, accepted = max(1, earlier) / max(1.0, now - self._recent[0]), 0
+        if self._rate == math.inf:  # all that were sent lately, less each refusal as it comes
+            self._opening_s = max(1.0, now - self._recent[0])
+            rate, accepted = max(1, len(self._recent) - 2) / self._opening_s, 0
         else:
-            rate = self._measure(accepted, span_s)
+            self._opening_s, rate = 0.0, self._measure(accepted, span_s)
         if self._finder.cap:
-            self._finder.revise(max(sent.others, others), int(self.cap), self._progress)
+            self._finder.revise(max(sent.others, others), int(self.cap), (self._progress - 1) * self._patience)
         else:
+            self._rate = max(rate, 1 / self._slowest_s)
             self._finder.suspect(sent.others, sent.peak, accepted)
-        self._rate = max(rate, 1 / self._slowest_s)
         self._patience = min(max(2 * self._accepted, _PATIENCE[0]), 3 * self._patience, _PATIENCE[1])
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
         if kept_up := self.strays.explain(accepted, span_s):
@@ -105,9 +111,9 @@ class Throttle:
         weight = 0.0 if overtaken else 0.6
         self._accepted, self._span_s = weight * self._accepted + accepted, weight * self._span_s + span_s
         rate = max(self._accepted, 0.5) / self._span_s
-        if self._raised:
+        if self._raised and not self._finder.cap:
             self._bursts = not overtaken and accepted > 0
-        self._raised = self._progress > (1.5 if self._bursts else 1) and not self._finder.cap
+        self._raised = self._progress > (1.3 if self._bursts else 1) and not self._finder.cap
         if self._raised:  # less, if the pace began too slow and the provider saved nothing up
             return max(rate, math.sqrt(rate * min(0.95 * self.rate, 8 * rate)))
         return max(min(rate, 0.98 * self.rate), self._rate / 3)

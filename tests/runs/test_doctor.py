@@ -95,7 +95,8 @@ def test_every_kind_of_fault_has_advice():
 def test_the_largest_request_of_each_setting_must_fit(tmp_path, backend):
     with MockServer(MockSettings(context_tokens=9000), queue_dir=tmp_path / "queue") as server:
         path = tmp_path / "model.json"
-        path.write_text(json.dumps(FIELDS | {"api_key": "k"} | server.model_fields(backend)))
+        key = {} if backend == "filesystem_queue" else {"api_key": "sk-hidden"}
+        path.write_text(json.dumps(FIELDS | key | server.model_fields(backend)))
         fits, too_long = asked(path)["largest"], asked(path, history=100, images=2)["largest"]
     assert fits[0] == "ok" and "1 image " in fits[1]
     assert too_long[0] == "failed" and "2 images" in too_long[1] and "lower --history" in too_long[1]

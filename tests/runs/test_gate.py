@@ -1,13 +1,17 @@
 import asyncio
+import json
 
 import pytest
+from aiohttp import web
 
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply
 from clawfleet.runs.gate import RunGate
-from tests.engine.vlm.loopback import FIELDS, QUESTION
+from tests.engine.vlm.loopback import FIELDS, QUESTION, completion, serving
 
 ASK = Ask.of(QUESTION, Occasion())
 
@@ -23,6 +27,21 @@ async def queue_up(gate, count):
     tasks = [asyncio.create_task(gate.acquire(ASK)) for _ in range(count)]
     await asyncio.sleep(0)
     return tasks
+
+
+async def load(model, episodes, calls):
+    gate = RunGate(model)
+    client = Client(model, gate)
+
+    async def episode():
+        for _ in range(calls):
+            await client.ask(QUESTION)
+
+    try:
+        await asyncio.gather(*(episode() for _ in range(episodes)))
+    finally:
+        await client.close()
+    return gate
 
 
 async def test_permits_go_in_order_and_skip_the_cancelled():
@@ -52,3 +71,46 @@ async def test_one_unservable_request_stops_nobody_else():
     gate.settle(ASK, Fault("request", "too long"))
     await gate.acquire(ASK)
     assert gate.stopped is None
+
+
+async def test_a_permit_granted_as_its_request_is_cancelled_comes_back():
+    gate = await full_gate()
+    (waiting,) = await queue_up(gate, 1)
+    gate.settle(ASK, None)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    await asyncio.wait_for(gate.acquire(ASK), 5)
+
+
+async def test_usage_corrects_the_tokens_that_were_guessed():
+    gate = RunGate(ModelConfig(**FIELDS, tokens_per_minute=6e6))
+    await gate.acquire(ASK)
+    gate.settle(ASK, Reply(text="", usage={"prompt_tokens": 10**7, "completion_tokens": 1}))
+    (waiting,) = await queue_up(gate, 1)
+    await asyncio.sleep(0.03)  # the guess alone would hold it for 5 ms
+    assert gate.held == 1
+    waiting.cancel()
+    assert gate.held == 0
+
+
+async def test_a_model_goes_on_without_a_dead_replica_and_the_warning_names_it(caplog):
+    with MockServer(MockSettings(faults={"drop": 1})) as dead, MockServer(MockSettings()) as sound:
+        model = ModelConfig(**FIELDS | {"model": "two-replicas"}, base_url=(dead.base_url, sound.base_url))
+        gate = await load(model, episodes=8, calls=5)
+    report = gate.report()
+    assert [row["requests"] for row in report["endpoints"]] == [dead.counts["requests"], 40]
+    assert report["endpoints"][0]["down"] and report["transient"] == dead.counts["requests"] < 10
+    assert gate.stopped is None and "127.0.0.1" not in json.dumps(report) and "two-replicas: " in caplog.text
+
+
+async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_limit():
+    slot = asyncio.Semaphore(1)
+
+    async def queueing(request):
+        async with slot:
+            await asyncio.sleep(0.02)
+        return web.json_response(completion())
+
+    async with serving(queueing) as url:
+        gate = await load(ModelConfig(**FIELDS, base_url=url, timeout_s=0.5), episodes=40, calls=1)
+    assert gate.report()["timeouts"] >= 4 and gate.room < 40 and gate.stopped is None

@@ -13,6 +13,7 @@ from clawfleet.schedulers.endpoint import Limits
 from clawfleet.schedulers.rate import RatePolicy
 
 TOKENS = 2000  # of the mean request
+TRIP_S = 0.02  # there and back, so that requests overtake each other and refusals come late
 
 
 @dataclass(kw_only=True)
@@ -66,11 +67,11 @@ class Provider:
 class Run:
     """`episodes` are live until `calls` have been made, so that the last slow episode does not blur the rate."""
 
-    def __init__(self, *providers, episodes, calls, seed=0, trip_s=0.02, **limits):
+    def __init__(self, *providers, episodes, calls, seed=0, **limits):
         self.clock, self.rng = Clock(1), random.Random(seed)
         self.limits = Limits(**{"timeout_s": 600, "retry_deadline_s": 120} | limits)
         self.policy = RatePolicy(self.limits, lambda: self.clock.now, len(providers))
-        self.providers, self.trip_s, self.left = providers, trip_s, calls
+        self.providers, self.left = providers, calls
         self.log = []  # of each try: when it was sent, its endpoint, its ending, its tokens
         self.stopped, self.took_s = False, 0.0
         self._queue, self._names, self._alarm, self._granted = deque(), map(str, itertools.count()), math.inf, {}
@@ -78,8 +79,12 @@ class Run:
             self.clock.start(self._episode())
         self.clock.run()
         self.endings = Counter(ending for _, _, ending, _ in self.log)
-        self.per_s = sum(ending == "answered" and at <= self.took_s for at, _, ending, _ in self.log) / self.took_s
         self.refused = self.endings["throttled"] / len(self.log)
+
+    @property
+    def per_s(self):
+        """Answers a second, until the last call was begun."""
+        return sum(ending == "answered" and at <= self.took_s for at, _, ending, _ in self.log) / self.took_s
 
     def _episode(self):
         clock, rng = self.clock, self.rng
@@ -103,7 +108,7 @@ class Run:
 
     def _exchange(self, provider, tokens):
         clock, rng = self.clock, self.rng
-        yield clock.sleep(self.trip_s * rng.uniform(0.4, 0.6))
+        yield clock.sleep(TRIP_S * rng.uniform(0.4, 0.6))
         if provider.down[0] <= clock.now < provider.down[1]:
             return "transient", None
         ending, hint_s = "throttled", provider.refusal(tokens, clock.now, rng)
@@ -113,7 +118,7 @@ class Run:
             yield clock.sleep(min(seconds, self.limits.timeout_s))
             provider.serving -= 1
             ending = "answered" if seconds < self.limits.timeout_s else "timeout"
-        yield clock.sleep(self.trip_s * rng.uniform(0.4, 0.6))
+        yield clock.sleep(TRIP_S * rng.uniform(0.4, 0.6))
         return ending, hint_s
 
     def _acquire(self, name, tokens, resume):
@@ -136,3 +141,10 @@ class Run:
         if self._alarm <= self.clock.now:
             self._alarm = math.inf
         self._dispatch()
+
+
+def hidden_limit(provider, episodes, seed=0):
+    """The shares of the limit used and of tries refused, over 100 calls an episode or two minutes, if that is more."""
+    limit = min(provider.per_s, provider.cap / (provider.mean_s + TRIP_S))
+    run = Run(provider, episodes=episodes, calls=round(max(100 * episodes, 120 * limit)), seed=seed)
+    return run.per_s / limit, run.refused
