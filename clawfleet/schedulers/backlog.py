@@ -65,11 +65,10 @@ class Backlog:
         load = fmean(load for load, _ in self._sample)
         typical_s = math.exp(fmean(math.log(seconds) for _, seconds in self._sample))
         self._compare(load, typical_s)
-        longest = self._longest_s / self._timeout_s
-        spare = max(_BRIEF * self._timeout_s / typical_s, _AIM / longest)  # by what factor answers could be slower
+        spare = self._timeout_s * max(_BRIEF / typical_s, _AIM / self._longest_s)  # answers could be this much slower
         if not self._queues:
             self.limit = max(self.limit, load / _STEP + 1)
-        elif spare < 1 and longest > _LATE:
+        elif spare < 1 and self._longest_s > _LATE * self._timeout_s:
             self._cut(min(self.limit, load) * _STEP)
         if spare > 1:
             self.limit = max(self.limit, load * min(spare, 4))

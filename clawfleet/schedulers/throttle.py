@@ -51,7 +51,7 @@ class Throttle:
     @property
     def cap(self) -> float:
         cap = self._finder.cap
-        return cap + int(max(1, cap / 20) * self._progress**3) if cap else math.inf
+        return cap + int(self._progress**3 * max(1, cap / 10 * (self._progress - 1))) if cap else math.inf
 
     def next_at(self, others: int) -> float:
         if others >= (self._finder.cap or math.inf) and (count := self._sent - self._sent_by_cut):

@@ -26,6 +26,7 @@ TOKEN_LIMIT = {"by_tokens": True, "burst_s": 10}
         (64, {"latency_s": 10, "per_s": 1, **TOKEN_LIMIT}),
         (16, {"latency_s": 1, "cap": 1}),
         (16, {"latency_s": 0.05, "cap": 4}),
+        (64, {"latency_s": 1, "cap": 50, "hints": "seconds"}),
         (64, {"latency_s": 10, "cap": 12, "hints": "seconds"}),
     ],
     ids=str,
