@@ -11,7 +11,8 @@ from clawfleet.analysis.markup import markdown
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.metrics.tally import Tally, tally
-from clawfleet.engine.store import journal
+from clawfleet.engine.store.calls import read_calls
+from clawfleet.engine.store.journal import journal_path
 from clawfleet.engine.store.manifest import NAME, RunManifest
 from clawfleet.engine.store.rollout import Outcome
 from clawfleet.engine.vlm.price import Price
@@ -34,8 +35,8 @@ def answered(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome
     for episode in manifest.episodes:
         if outcome := outcomes.get(episode.key):
             tallies += outcome.tallies
-        elif log := journal.read(journal.journal_path(output, episode))[0]:
-            tallies += tally(log.calls)
+        else:
+            tallies += tally(read_calls(journal_path(output, episode)))
     return tallies
 
 
