@@ -46,9 +46,8 @@ def recorded_price(output: Path, manifest: RunManifest) -> Price | None:
     try:
         return None if row is None else Price.model_validate(row)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, ("launches", "price", *first["loc"])))
-        raise InputError(f"run {output / NAME}: {place}: {first['msg']}") from None
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"run {output / NAME}: launches: price: {cause}") from None
 
 
 def as_json(spend: Spend, price: Price | None) -> dict[str, Any]:

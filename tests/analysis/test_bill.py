@@ -101,7 +101,7 @@ def test_an_unknown_price_is_not_zero_and_a_damaged_one_is_named(undisturbed, tm
     assert undisturbed.result.bill["dollars"] is None
     [line] = bill.sentences(undisturbed.result)
     assert "unknown" in line and "$" not in line
-    with pytest.raises(InputError, match=r"run\.json: launches\.price\.input"):
+    with pytest.raises(InputError, match=r"run\.json: launches: price: input"):
         clawfleet.load_run(priced_copy(undisturbed.output, tmp_path, PRICE.model_copy(update={"input": -1})))
 
 

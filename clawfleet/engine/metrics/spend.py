@@ -1,6 +1,7 @@
 """What calls cost. Spends add up, and a sum with an unknown part is unknown."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from clawfleet.engine.metrics.tally import Tally
 from clawfleet.engine.records import Call
@@ -34,7 +35,8 @@ class Spend:
 
     def __add__(self, other: "Spend") -> "Spend":
         pairs = ((key, mine, getattr(other, key)) for key, mine in vars(self).items())
-        return replace(self, **{key: None if a is None or b is None else a + b for key, a, b in pairs})
+        sums: dict[str, Any] = {key: None if a is None or b is None else a + b for key, a, b in pairs}
+        return Spend(**sums)
 
     @classmethod
     def of(cls, call: Call, price: Price | None) -> "Spend":

@@ -3,10 +3,10 @@
 import re
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import orjson
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, model_validator
 
 from clawfleet.engine.form import Form
 from clawfleet.engine.vlm.usage import Usage
@@ -53,6 +53,20 @@ class Price(Form):
         """No call of up to this size costs more, on any tier and whatever the prefix cache does."""
         given = max(self.input, self._read, self._write) * input_tokens
         return self.priority * self._dollars(given, self.output * output_tokens, input_tokens)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _names_its_field(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """The files that hold a price name only their own key in an error."""
+        try:
+            return check(value)
+        except ValidationError as error:
+            first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
+            if not first["loc"]:
+                raise ValueError('expected dollars for a million tokens, such as {"input": 2, "output": 10}') from None
+            if first["type"] == "extra_forbidden":
+                raise ValueError(f"unknown key {first['loc'][0]!r}; it takes {', '.join(cls.model_fields)}") from None
+            raise ValueError(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ').lower()}") from None
 
     @property
     def _read(self) -> float:

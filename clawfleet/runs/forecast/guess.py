@@ -18,6 +18,7 @@ Unknown = Callable[[float, float], np.ndarray]  # from a median, and the standar
 _OUTPUT_TOKENS = 400  # visible, in a step: Table 2's geometric mean
 _WITHOUT_VERIFIER, _WITHOUT_GOAL = 247 / 322, 264 / 322  # of that, as in Table 3
 _STAND_IN = Price(input=1, output=5)  # gives dollars their course over an episode, where only a pilot has their level
+# Each server has its own name for this, often inside extra_body, so these search the repr of all the settings.
 _NO_REASONING = re.compile(r"(effort|thinking|budget\w*)': (0|False|'none'|'disabled'|\{'type': 'disabled')", re.I)
 _REASONING = re.compile(r"(effort|thinking|budget|level)\w*': (?!None)", re.I)
 
@@ -60,13 +61,12 @@ class Guess:
         reasoning = reasons * np.minimum(unknown(300, 0.9), budget if budget > 0 else np.inf)  # in a call
         output = steps * unknown(_OUTPUT_TOKENS * shorter, 0.3) + calls * reasoning
         output = np.minimum(output, calls * self._model.max_tokens)
+        dollars = (given - cached) * self._rate(1, 0, 0) + cached * self._rate(1, 1, 0) + output * self._rate(0, 0, 1)
         return {
             "calls": calls,
             "input_tokens": given,
             "output_tokens": output,
-            "dollars": (given - cached) * self._rate(1, 0, 0)
-            + cached * self._rate(1, 1, 0)
-            + output * self._rate(0, 0, 1),
+            "dollars": dollars,
             "seconds": steps * unknown(1, 0.7) + calls * unknown(6, 0.7),  # simulation, and answers
         }
 

@@ -49,7 +49,7 @@ def read_played(plan: Plan, episode: Episode, price: Price | None) -> Played:
     else:
         return Played()
     return Played(
-        steps=int(counts["steps"]),
+        steps=min(int(counts["steps"]), plan.max_steps),
         stopped=counts.get("chunks", 0) < counts["steps"],
         finished=finished,
         seconds=sum(counts.get(key, 0) for key in ("agent_s", "motion_s", "world_s")),
