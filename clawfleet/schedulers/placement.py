@@ -26,7 +26,7 @@ class Placement:
     def empty(self) -> bool:
         return not self._queues
 
-    def take(self, simulator: int) -> int | None:
+    def peek(self, simulator: int) -> int | None:
         """None if no job is left, or if the simulator must first finish one of its scenes."""
         scene = self._current[simulator]
         if scene not in self._queues:
@@ -35,8 +35,13 @@ class Placement:
             takers = Counter(self._current)
             free = [name for name in self._queues if not takers[name]]
             scene = free[0] if free else max(self._queues, key=lambda name: len(self._queues[name]) / takers[name])
-            self._current[simulator] = scene
-        job = self._queues[scene].popleft()
+        return self._queues[scene][0]
+
+    def take(self, simulator: int) -> int | None:
+        if (job := self.peek(simulator)) is None:
+            return None
+        scene = self._current[simulator] = self._scenes[job]
+        self._queues[scene].popleft()
         if not self._queues[scene]:
             del self._queues[scene]
         self._live[simulator][scene] += 1

@@ -1,0 +1,72 @@
+"""A cap on dollars or tokens, and what has been spent and reserved under it."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clawfleet.errors import InputError
+
+_CAP = re.compile(r"(\$?) ?(\d{1,3}(?:,\d{3}){1,5}|\d{0,16})(\.\d{1,16})? ?([kmb]?) ?(usd|dollars?|\$|tokens?|)")
+_SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+
+
+class Cost(NamedTuple):
+    tokens: float = 0
+    dollars: float = 0.0  # 0 with no price, under which no cap in dollars is accepted
+
+
+@dataclass(frozen=True)
+class Cap:
+    amount: float
+    in_dollars: bool
+
+    @classmethod
+    def read(cls, given: object, where: str) -> "Cap":
+        """A bare number is dollars. `5M` alone could be either, and is refused."""
+        text = f"{given:.10f}" if isinstance(given, float) else " ".join(str(given).lower().replace("_", "").split())
+        if (found := _CAP.fullmatch(text)) and (found[2] or found[3]):
+            sign, whole, fraction, scale, unit = found.groups("")
+            amount, tokens = float(whole.replace(",", "") + fraction) * _SCALES[scale], unit.startswith("token")
+            if amount and not (sign and tokens) and (sign or unit or not scale):
+                return cls(amount, in_dollars=not tokens)
+        raise InputError(f"{where}: expected an amount above 0, such as 20usd or 5Mtokens, found {given!r}")
+
+    def of(self, cost: Cost) -> float:
+        return cost.dollars if self.in_dollars else cost.tokens
+
+    def show(self, amount: float) -> str:
+        return f"${amount:,.{2 if amount >= 1 else 4}f}" if self.in_dollars else f"{amount:,.0f} tokens"
+
+
+class Purse:
+    """A request reserves the most that it can cost, so spent and reserved together never pass the cap."""
+
+    def __init__(self, name: str, cap: Cap) -> None:
+        self.name, self.cap = name, cap
+        self.spent = 0.0
+        self._reserved: dict[str, float] = {}
+
+    @property
+    def left(self) -> float:
+        return self.cap.amount - self.spent
+
+    def can_ever_pay(self, most: Cost) -> bool:
+        return self.cap.of(most) <= self.left
+
+    def can_pay_now(self, most: Cost) -> bool:
+        return self.cap.of(most) <= self.left - math.fsum(self._reserved.values())
+
+    def reserve(self, request: str, most: Cost) -> None:
+        self._reserved[request] = self.cap.of(most)
+
+    def pay(self, cost: Cost, request: str = "") -> None:
+        self._reserved.pop(request, None)
+        self.spent += self.cap.of(cost)
+
+    def refusal(self, most: Cost) -> str:
+        show = self.cap.show
+        return (
+            f"{self.name} of {show(self.cap.amount)} is reached: {show(self.spent)} spent, and the next request "
+            f"may cost up to {show(self.cap.of(most))}; raise it to go on"
+        )

@@ -1,0 +1,67 @@
+"""Whose episode starts next, and on which simulator."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR, Placement
+
+
+class Entry(NamedTuple):
+    model: str
+    scene: str
+    wave: int = 0  # a scene's episodes are kept together only within a wave
+
+
+def scenes_per_simulator(models: int) -> int:
+    """Models of unequal speed drift into different scenes, and the slowest must not take all the room."""
+    return SCENES_PER_SIMULATOR * min(models, 2)
+
+
+class Dispatch:
+    """Each model has a queue and a limit of its own. When room is short, the one with the fewest live episodes goes."""
+
+    def __init__(self, entries: Sequence[Entry], limits: Mapping[str, int], total: int, simulators: int) -> None:
+        """A job is its index in `entries`. `limits` has each model's live episodes, and `total` those of all."""
+        self.live: dict[str, set[int]] = {model: set() for model in limits}
+        self._entries, self._limits, self._total = entries, limits, total
+        self._jobs = {model: [job for job, entry in enumerate(entries) if entry.model == model] for model in limits}
+        self._queues = {
+            model: Placement([f"{entries[job].wave}/{entries[job].scene}" for job in jobs], simulators)
+            for model, jobs in self._jobs.items()
+        }
+        self._scenes: list[Counter[str]] = [Counter() for _ in range(simulators)]
+        self._seats: dict[int, tuple[int, int]] = {}  # a live job's simulator, and its place in its model's queue
+
+    def waiting(self) -> list[str]:
+        return [model for model, queue in self._queues.items() if not queue.empty]
+
+    def take(self, admit: Callable[[int], bool], throttled: Callable[[str], bool]) -> tuple[int, int] | None:
+        """A job that `admit` allows, and its simulator. A throttled model gets only room that no other wants."""
+        if len(self._seats) >= self._total:
+            return None
+        models = [model for model in self.waiting() if len(self.live[model]) < self._limits[model]]
+        for model in sorted(models, key=lambda model: (throttled(model), len(self.live[model]))):
+            if (seat := self._seat(model)) and admit(job := self._jobs[model][seat[1]]):
+                self._queues[model].take(seat[0])
+                self._seats[job] = seat
+                self._scenes[seat[0]][self._entries[job].scene] += 1
+                self.live[model].add(job)
+                return job, seat[0]
+        return None
+
+    def release(self, job: int) -> None:
+        (simulator, place), entry = self._seats.pop(job), self._entries[job]
+        self._queues[entry.model].release(simulator, place)
+        self._scenes[simulator] -= Counter([entry.scene])
+        self.live[entry.model].remove(job)
+
+    def _seat(self, model: str) -> tuple[int, int] | None:
+        share, most = math.ceil(self._total / len(self._scenes)), scenes_per_simulator(len(self._limits))
+        for simulator, scenes in sorted(enumerate(self._scenes), key=lambda pair: pair[1].total()):
+            if scenes.total() < share and (place := self._queues[model].peek(simulator)) is not None:
+                loaded = self._entries[self._jobs[model][place]].scene in scenes
+                if loaded or len(scenes) < most or not self.live[model]:  # no model is ever shut out
+                    return simulator, place
+        return None
