@@ -54,6 +54,10 @@ def write_summary(result: RunResult) -> bool:
 
 def _load_own(output: Path) -> RunResult:
     manifest = read_manifest(output)
+    return gather_result(output, manifest, read_outcomes(output, manifest))
+
+
+def read_outcomes(output: Path, manifest: RunManifest) -> dict[str, Outcome]:
     outcomes = {}
     for episode in manifest.episodes:
         if outcome := read_rollout(output, episode, manifest.settings.metrics):
@@ -62,7 +66,7 @@ def _load_own(output: Path) -> RunResult:
             outcomes[episode.key] = outcome
         elif (log := journal.read(journal.journal_path(output, episode))[0]) and log.finished:
             outcomes[episode.key] = Outcome.of(log)
-    return gather_result(output, manifest, outcomes)
+    return outcomes
 
 
 def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome]) -> RunResult:

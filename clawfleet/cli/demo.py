@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from clawfleet.cli.output import AsJson, print_results, run_with_progress
+from clawfleet.cli.evaluate import play
+from clawfleet.cli.output import AsJson, print_results
 
 
 def demo(
@@ -16,7 +17,8 @@ def demo(
 ) -> None:
     """Play the oracle and a simulated model on one fleet, with no key or download."""
     from clawfleet.bench.demo import demo_runs
+    from clawfleet.runs.launch import as_cells
 
     with demo_runs(output or Path(time.strftime("outputs/demo-%Y%m%d-%H%M%S")), episodes) as configs:
-        results = run_with_progress(configs, advice="a demo is not resumed: run it again, into a new folder")
+        results = play(*as_cells(configs), advice="a demo is not resumed: run it again, into a new folder")
     print_results(results, as_json)

@@ -67,6 +67,9 @@ FLAGS: dict[str, Any] = {
     "trace": Annotated[bool, Option("--trace", help="Write trace.json there, a timeline that Perfetto opens.")],
     "budget": Annotated[str | None, Option(metavar="CAP", help="Never spend more in all: 20usd or 5Mtokens, say.")],
     "cache": Annotated[Path | None, Option(metavar="DIR", help="Keep replies there, and reuse them.")],
+    "wait_for_endpoint": Annotated[
+        bool, Option("--wait-for-endpoint", help="Wait up to an hour for a model's server to start.")
+    ],
 }
 
 

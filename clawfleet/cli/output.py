@@ -1,4 +1,4 @@
-"""What the commands share: results on stdout, progress on stderr, and the exit status."""
+"""What the commands share: results on stdout, and the exit status."""
 
 import json
 import sys
@@ -15,24 +15,6 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def run_with_progress(configs: Sequence[RunConfig], advice: str) -> list["RunResult"]:
-    """`advice` says what to do about a run that stopped early."""
-    try:
-        from clawfleet.cli.progress import progress_display
-        from clawfleet.runs.launch import run_together
-
-        with progress_display() as display:
-            results = run_together(configs, display)
-    except KeyboardInterrupt:
-        print(f"interrupted; {advice}", file=sys.stderr)
-        raise typer.Exit(130) from None
-    for result in results:
-        if not result.complete:
-            left = f"{len(result.unfinished)} of {result.planned} episodes are unfinished"
-            print(f"error: {result.cause}\n{left}; {advice}", file=sys.stderr)
-    return results
-
-
 def print_fields(fields: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(fields, indent=2))
@@ -42,13 +24,14 @@ def print_fields(fields: dict[str, Any], as_json: bool) -> None:
 
 
 def print_results(found: "RunResult | list[RunResult]", as_json: bool) -> None:
-    from clawfleet.analysis import tables
+    from clawfleet.analysis import bill, tables
+    from clawfleet.analysis.stopped import recorded_verdict
 
     results = found if isinstance(found, list) else [found]
     if as_json:
         rows = [tables.as_json(result) for result in results]
-        print(json.dumps({"runs": rows} if isinstance(found, list) else rows[0], indent=2))
+        print(json.dumps({"runs": rows, "bill": bill.total(results)} if isinstance(found, list) else rows[0], indent=2))
     else:
         print(tables.render(results))
-    if not all(result.complete for result in results):
+    if not all(result.complete or recorded_verdict(result) for result in results):
         raise typer.Exit(1)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from rich.text import Text
 from clawfleet.runs.progress import Progress, RunProgress
 
 _LOG_EVERY_S = 10.0
+_MOST_RUNS = 20  # a longer view would not fit a terminal
 _SCORES = {"find_sr": "Find", "nav_sr_20cm": "Nav", "interact_sr": "Interact"}
 
 
@@ -40,7 +42,13 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
 
 
 def describe(progress: Progress) -> list[str]:
-    runs = [_describe_run(run) for run in progress.runs]
+    shown = progress.runs
+    if len(shown) > _MOST_RUNS:
+        shown = sorted(shown, key=lambda run: run.done == run.planned)[:_MOST_RUNS]
+    runs = [_describe_run(run) for run in shown]
+    if len(progress.runs) > 1:
+        done, planned = (sum(getattr(run, count) for run in progress.runs) for count in ("done", "planned"))
+        runs.append(f"all {len(progress.runs)} runs: {done}/{planned} episodes")
     if progress.starting:
         return [*runs, "starting the motion server and simulators"]
     parts = [f"{progress.steps_per_s:.1f} steps/s"]
@@ -56,7 +64,8 @@ def _describe_run(run: RunProgress) -> str:
         f"{name} {value:.0f}%" for key, name in _SCORES.items() if (value := run.success_percent[key]) is not None
     ]
     line = f"{run.name}{' (simulated)' if run.simulated else ''}: {run.done}/{run.planned} episodes"
-    return f"{line}, so far {' '.join(scores)}" if scores else line
+    state = textwrap.shorten(run.state, 80, placeholder="...")
+    return ", ".join(filter(None, [line, f"so far {' '.join(scores)}" if scores else "", run.paid, state]))
 
 
 class _Warnings(logging.Handler):

@@ -6,24 +6,26 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from clawfleet.cli.evaluate import DryRun, Estimate, Pilot, evaluate
 from clawfleet.cli.flags import Video, config_flags
-from clawfleet.cli.output import AsJson, print_fields, print_results, run_with_progress
+from clawfleet.cli.output import AsJson
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
-DryRun = Annotated[bool, Option("--dry-run", help="Check files and settings, say what would run, and stop.")]
 
 
 @config_flags()
 def run(
     output: Annotated[Path, Option(metavar="DIR", help="The run's folder.")],
+    estimate: Estimate = False,
+    pilot: Pilot = 0,
     dry_run: DryRun = False,
     as_json: AsJson = False,
     video: Video = False,
     **flags: Any,
 ) -> None:
     """Evaluate an agent and print the paper's tables."""
-    _evaluate(RunConfig(output=output, **flags), dry_run, as_json)
+    _evaluate(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
 
 
 @config_flags(but=("episodes", "scene_id", "offset", "limit", "world", "gpus", "extend"))
@@ -70,11 +72,8 @@ def batch(
     _evaluate(config, dry_run, as_json)
 
 
-def _evaluate(config: RunConfig, dry_run: bool, as_json: bool) -> None:
-    if dry_run:
-        from clawfleet.runs.launch import rehearse
+def _evaluate(config: RunConfig, dry_run: bool, as_json: bool, estimate: bool = False, pilot: int = 0) -> None:
+    from clawfleet.runs.launch import as_cells
 
-        print_fields(rehearse(config), as_json)
-    else:
-        (result,) = run_with_progress([config], advice="the same command with --resume continues the run")
-        print_results(result, as_json)
+    advice = "the same command with --resume continues the run"
+    evaluate(lambda: as_cells([config]), advice, estimate, pilot, dry_run, as_json)

@@ -1,8 +1,11 @@
 """The base of the settings that users type."""
 
+import difflib
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+_NUMBERS = (int, int | None, float, float | None)
 
 
 class Form(BaseModel):
@@ -15,6 +18,21 @@ class Form(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _is_no_flag(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float, float | None):
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in _NUMBERS:
             raise ValueError("expected a number")
         return value
+
+
+def first_problem(error: ValidationError, form: type[Form], otherwise: str = "") -> str:
+    """In a few words. `otherwise` is the advice for an unknown key that is like none of the form's."""
+    # A misspelt key explains the missing one.
+    problem = min(error.errors(), key=lambda p: p["type"] == "missing")
+    key = str(problem["loc"][0]) if problem["loc"] else "a key"
+    if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+        nearest = difflib.get_close_matches(key.lower(), form.model_fields, n=1)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else otherwise or f"use {', '.join(form.model_fields)}"
+        return f"unknown key {key!r}; {advice}"
+    if problem["type"] == "missing":
+        return f"{'.'.join(map(str, problem['loc']))}: required, but missing"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {message[0].lower()}{message[1:]}"

@@ -1,14 +1,17 @@
-"""Reading the JSON files that users write. Needs only the standard library."""
+"""Reading the JSON and TOML files that users write."""
 
 import json
 import os
+import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from clawfleet.errors import InputError
 
 MAX_BYTES = 16 << 20
+_MAX_TOML_BYTES = 1 << 20  # its parser is slow
 
 
 def user_path(path: str | Path) -> Path:
@@ -17,12 +20,25 @@ def user_path(path: str | Path) -> Path:
 
 def read_object(path: Path, what: str) -> dict[str, Any]:
     """The JSON object in `path`; `what` names the kind of file in errors."""
+    return _read(path, what, lambda data: json.loads(data, object_pairs_hook=_without_repeats))
+
+
+def read_toml(path: Path, what: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    return _read(path, what, lambda data: tomllib.loads(data.decode("utf-8-sig")), _MAX_TOML_BYTES)
+
+
+def _read(path: Path, what: str, parse: Callable[[bytes], Any], most: int = MAX_BYTES) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"larger than the limit of {MAX_BYTES >> 20} MiB")
-        value = json.loads(data, object_pairs_hook=_without_repeats)
+            data = file.read(most + 1)
+        if len(data) > most:
+            raise ValueError(f"larger than the limit of {most >> 20} MiB")
+        value = parse(data)
     except OSError as error:
         raise InputError(f"{what} {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:

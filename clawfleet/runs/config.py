@@ -45,3 +45,4 @@ class RunConfig:
     trace: bool = False
     budget: str | float | None = None  # dollars, or a text such as "$20" or "5M tokens"
     cache: str | Path | None = None
+    wait_for_endpoint: bool = False

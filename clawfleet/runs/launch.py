@@ -19,16 +19,20 @@ from clawfleet.analysis.trace import write_trace
 from clawfleet.engine.ports import FleetError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver, Fleet
-from clawfleet.runs.ledger import manifest_for, open_ledger
+from clawfleet.runs.ledger import locked, open_ledger
 from clawfleet.runs.machine import environment, usable_cpus
-from clawfleet.runs.plan import Plan, prepare
+from clawfleet.runs.plan import prepare
 from clawfleet.runs.progress import Meter, Progress
 from clawfleet.runs.timing import between, with_advice
-from clawfleet.runs.warnings import warnings
-from clawfleet.schedulers.sizing import Sizes, size_fleet
+from clawfleet.runs.warnings import warn
+from clawfleet.schedulers.budget import Cap
+from clawfleet.runs.agenda import fleet_for
+from clawfleet.runs.cell import Cell, Terms
+from clawfleet.runs.tills import check_caps
 
 Display = Callable[[Progress], None]
 Watch = Callable[[Driver], bool]  # True ends the run early
+PILOT = "only a pilot has been played"
 _TICK_S = 0.25
 _log = logging.getLogger(__name__)
 
@@ -44,98 +48,104 @@ def run(config: RunConfig) -> RunResult:
 def run_together(
     configs: Sequence[RunConfig], display: Display | None = None, watch: Watch | None = None
 ) -> list[RunResult]:
-    """Several runs on one fleet. They share the first one's world, weights, precision, devices and concurrency."""
-    began, interrupted = time.monotonic(), False
-    plans = [prepare(config) for config in configs]
+    """Several runs on one fleet. They share the first one's world, weights, precision and devices."""
+    began = time.monotonic()
+    return launch(*as_cells(configs), display, watch, began)
+
+
+def as_cells(configs: Sequence[RunConfig]) -> tuple[list[Cell], Terms]:
+    """Runs that share no gate or budget."""
+    cells, caps = [], {}
+    for config in configs:
+        plan = prepare(config)
+        name = plan.model.model if plan.model else config.agent
+        cells.append(Cell(plan, f"{name} {len(cells)}" if cells else name, name))
+        if config.budget is not None:
+            caps[cells[-1].model] = Cap.read(config.budget, "--budget")
+    terms = Terms(folder=cells[0].plan.output, caps=caps)
+    check_caps(cells, terms)
+    return cells, terms
+
+
+def launch(
+    cells: Sequence[Cell],
+    terms: Terms,
+    display: Display | None = None,
+    watch: Watch | None = None,
+    began: float | None = None,
+) -> list[RunResult]:
+    began, interrupted = began or time.monotonic(), False
     with ExitStack() as folders:
-        driver = Driver([folders.enter_context(open_ledger(plan)) for plan in plans])
-        sizes = _sizes(plans[0], len(driver.jobs))
-        launch = {
-            "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "environment": environment(),
-            "serial": plans[0].config.serial,
-            "cores": usable_cpus(),
-            "gpus": plans[0].gpus,
-            "episodes": len(driver.jobs),
-            "wanted_concurrency": sizes.concurrency,
-            **asdict(sizes),
-        }
-        for ledger in driver.ledgers:
-            ledger.begin(launch)
-            for warning in warnings(ledger.plan, ledger.pending, sizes):
-                _log.warning(warning)
+        if terms.overall:
+            refusal = "another job holds its overall budget; to run jobs side by side, give each model a budget instead"
+            folders.enter_context(locked(terms.folder, refusal))
+        driver = Driver(cells, [folders.enter_context(open_ledger(cell.plan)) for cell in cells], terms)
+        entry = _begin(driver)
         try:
             if driver.jobs:
-                _play(driver, plans[0], sizes, display, watch)
+                _play(driver, display, watch)
         except FleetError as error:
             driver.stop(str(error))
         except KeyboardInterrupt:
             interrupted = True
             raise
         finally:
-            launch.update(
-                renderers=driver.renderers, motion_checks=driver.motion_checks, concurrency=driver.concurrency
-            )
-            launch.update(steps=driver.steps, wall_s=round(time.monotonic() - began, 2))
-            if driver.steps:
-                launch["timing"] = _timing(driver, plans[0], launch, began)
-            results = [
-                ledger.close("interrupted" if interrupted else gate.stopped, interrupted)
-                for ledger, gate in zip(driver.ledgers, driver.gates, strict=True)
-            ]
+            results = _end(driver, terms, entry, began, interrupted)
     return results
 
 
-def rehearse(config: RunConfig) -> dict[str, Any]:
-    """A run's own checks, and what it would do. Starts nothing and writes nothing."""
-    plan = prepare(config)
-    manifest = manifest_for(plan)
-    settings, sizes = manifest.settings, _sizes(plan, len(plan.episodes))
-    for warning in warnings(plan, plan.episodes, sizes):
-        _log.warning(warning)
-    return {
-        "output": str(plan.output),
-        "agent": settings.name,
-        "episodes": len(plan.episodes),
-        "first_episode": plan.episodes[0].key,
-        "world": settings.world,
-        "weights": plan.weights.name,
-        "prompts": settings.prompts["name"] if settings.prompts else "none",
-        "gpus": list(plan.gpus),
-        "motion_device": plan.device,
-        "simulators": sizes.simulators,
-        "concurrency": sizes.concurrency,
-        "comparable": manifest.comparable,
-        "differences": manifest.differences,
+def _begin(driver: Driver) -> dict[str, Any]:
+    """Gives each run's `run.json` an entry for this launch, and returns the part that they have in common."""
+    first, sizes = driver.cells[0].plan, driver.sizes
+    entry = {
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "environment": environment(),
+        "serial": first.config.serial,
+        "cores": usable_cpus(),
+        "gpus": first.gpus,
+        "episodes": len(driver.jobs),
+        "wanted_concurrency": sizes.concurrency,
+        **asdict(sizes),
     }
+    for ledger, till in zip(driver.ledgers, driver.gates, strict=True):
+        price = till.costs and till.costs.price
+        ledger.begin(entry | {"price": price and price.model_dump()})
+    warn([(ledger.plan, ledger.pending) for ledger in driver.ledgers], sizes)
+    return entry
 
 
-def _timing(driver: Driver, plan: Plan, launch: dict[str, Any], began: float) -> dict[str, Any]:
-    ready, done = driver.marks
-    timing = with_advice(between(driver.timeline, ready, done, launch), ready.at - began, launch, plan)
+def _end(driver: Driver, terms: Terms, entry: dict[str, Any], began: float, interrupted: bool) -> list[RunResult]:
+    entry.update(renderers=driver.renderers, motion_checks=driver.motion_checks, concurrency=driver.concurrency)
+    entry.update(wall_s=round(time.monotonic() - began, 2))
+    timing = _timing(driver, terms, entry | {"steps": driver.steps}, began) if driver.steps else None
+    results = []
+    for cell, ledger, till in zip(driver.cells, driver.ledgers, driver.gates, strict=True):
+        till.close()
+        own = {
+            "timing": ledger.steps_made and timing,
+            "requests": till.costs and till.gate.report(),
+            "unanswered": till.unanswered.tokens and till.unanswered._asdict(),
+            "early_stop": driver.screener and driver.screener.verdict(cell.label),
+        }
+        ledger.manifest.launches[-1] |= entry | {"steps": ledger.steps_made} | {k: v for k, v in own.items() if v}
+        cause = till.stopped or (PILOT if terms.pilot and not ledger.causes else None)
+        results.append(replace(ledger.close("interrupted" if interrupted else cause, interrupted), name=cell.label))
+    return results
+
+
+def _timing(driver: Driver, terms: Terms, entry: dict[str, Any], began: float) -> dict[str, Any]:
+    (ready, done), plan = driver.marks, driver.cells[0].plan
+    timing = with_advice(between(driver.timeline, ready, done, entry), ready.at - began, entry, plan)
     if plan.config.trace:
         try:
-            timing["trace"] = write_trace(plan.output, driver.timeline, driver.seats, began, ready.at).name
+            timing["trace"] = write_trace(terms.folder, driver.timeline, driver.seats, began, ready.at).name
         except OSError as error:  # the scores are still to be written
             _log.warning("the trace could not be written: %s", error)
     return timing
 
 
-def _sizes(plan: Plan, episodes: int) -> Sizes:
-    return size_fleet(
-        cpus=usable_cpus(),
-        episodes=episodes,
-        concurrency=1 if plan.config.serial else plan.config.concurrency,
-        width=plan.weights.architecture.hidden_dim,
-        on_gpu=plan.device != "cpu",
-        motion_devices=len(plan.devices),
-        gpus=len(plan.gpus) if plan.habitat else 0,
-        workers_per_gpu=plan.config.workers_per_gpu,
-        sharing=plan.config.sharing,
-    )
-
-
-def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None, watch: Watch | None) -> None:
+def _play(driver: Driver, display: Display | None, watch: Watch | None) -> None:
+    plan, sizes = driver.cells[0].plan, driver.sizes
     config, motion = plan.config, plan.motion(sizes.motion_threads)
     worlds = [plan.habitat_on(simulator) for simulator in range(sizes.simulators)]
     with ExitStack() as stack:
@@ -154,13 +164,13 @@ def _play(driver: Driver, plan: Plan, sizes: Sizes, display: Display | None, wat
         leave = Event()
         thread = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="driver"))
         stack.callback(leave.set)
-        thread.submit(uvloop.run, _attend(driver, fleet, sizes, display, watch, leave)).result()
+        thread.submit(uvloop.run, _attend(driver, fleet, display, watch, leave)).result()
 
 
 async def _attend(
-    driver: Driver, fleet: Fleet, sizes: Sizes, display: Display | None, watch: Watch | None, leave: Event
+    driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None, leave: Event
 ) -> None:
-    driving, meter = asyncio.create_task(driver.drive(fleet, sizes)), Meter(driver)
+    driving, meter = asyncio.create_task(driver.drive(fleet)), Meter(driver)
     while not driving.done() and not leave.is_set():
         await asyncio.wait([driving], timeout=_TICK_S)
         if display:

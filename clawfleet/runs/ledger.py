@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from clawfleet.analysis.results import RunResult, gather_result
+from clawfleet.analysis.results import SUMMARY, RunResult, gather_result
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.files import replace_json
 from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
@@ -19,8 +19,6 @@ from clawfleet.runs.plan import Plan
 from clawfleet.runs.planned import planned_manifest
 from clawfleet.runs.warnings import nearest_existing
 
-SUMMARY = "metrics_summary.json"
-
 
 class Ledger:
     def __init__(self, plan: Plan, manifest: RunManifest) -> None:
@@ -29,6 +27,7 @@ class Ledger:
         self.outcomes: dict[str, Outcome] = {}
         self.steps: dict[str, int] = {}  # journalled so far, for each unfinished episode
         self.causes: dict[str, str] = {}
+        self.steps_made = 0  # in this launch
         for episode in manifest.episodes:
             if outcome := read_rollout(plan.output, episode, plan.config.metrics):
                 self.outcomes[episode.key] = outcome
@@ -45,9 +44,10 @@ class Ledger:
 
     def begin(self, launch: dict[str, Any]) -> None:
         self.manifest.launches.append(launch)
-        self.manifest.status, self.manifest.cause = "running", None
-        self.manifest.unfinished = dict.fromkeys(self.steps, "not finished")
-        (self.plan.output / SUMMARY).unlink(missing_ok=True)
+        if self.steps:
+            self.manifest.status, self.manifest.cause = "running", None
+            self.manifest.unfinished = dict.fromkeys(self.steps, "not finished")
+            (self.plan.output / SUMMARY).unlink(missing_ok=True)
         self.manifest.write(self.plan.output)
         (self.plan.output / "journal").mkdir(exist_ok=True)
 
@@ -74,17 +74,22 @@ class Ledger:
 
 @contextmanager
 def open_ledger(plan: Plan) -> Iterator[Ledger]:
-    output = plan.output
+    with locked(plan.output, "another run is writing there"):
+        yield Ledger(plan, manifest_for(plan))
+
+
+@contextmanager
+def locked(output: Path, refusal: str) -> Iterator[None]:
     try:
         output.mkdir(parents=True, exist_ok=True)
         lock = FileLock(output / ".lock").acquire(timeout=0)
     except Timeout:
-        raise InputError(f"output {output}: another run is writing there") from None
+        raise InputError(f"output {output}: {refusal}") from None
     except OSError as error:
         cause = "is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"output {output}: {cause}") from None
     with lock:
-        yield Ledger(plan, manifest_for(plan))
+        yield
 
 
 def manifest_for(plan: Plan) -> RunManifest:

@@ -241,9 +241,11 @@ class Plan:
         return choice or ("builtin" if self.generated else "release")
 
 
-def prepare(config: RunConfig) -> Plan:
-    """The checks that cost little, the quickest first."""
+def prepare(config: RunConfig, like: Plan | None = None) -> Plan:
+    """The checks that cost little, the quickest first. `like` has the same episodes, world and weights, already read."""
     plan = Plan(config)
+    shared = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
+    vars(plan).update({part: value for part, value in vars(like).items() if part in shared} if like else {})
     for part in ("model", "episodes", "inputs", "prompts", "custom", "weights", "device"):
         getattr(plan, part)
     plan.check_wording()

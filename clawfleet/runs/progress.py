@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from clawfleet.analysis.bill import money
 from clawfleet.engine.metrics.summary import summarise
 from clawfleet.runs.driver import Driver
 from clawfleet.runs.ledger import Ledger
@@ -19,6 +20,8 @@ class RunProgress:
     done: int
     planned: int
     success_percent: dict[str, float | None]  # of the episodes that are done
+    paid: str  # empty when nothing is
+    state: str  # empty while it is playing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ class Meter:
 
     def read(self, waiting: Counter[str]) -> Progress:
         driver, rate = self._driver, self._rate()
-        held = Counter({"rate limit": sum(gate.held for gate in driver.gates)})
+        held = Counter({"rate limit": sum(gate.held for gate in {till.gate for till in driver.gates})})
         waiting = waiting - Counter(model=held.total()) + held
         left = sum(
             steps_left(
@@ -72,9 +75,14 @@ class Meter:
         if run_id not in self._scores or self._scores[run_id][0] != done:
             summary = summarise([outcome.metrics for outcome in ledger.outcomes.values() if outcome.metrics])
             self._scores[run_id] = done, summary["high_level_success_percent"]
+        cell, till = self._driver.cells[run_id], self._driver.gates[run_id]
+        state = "waiting for its server" if cell.model in self._driver.awaited else till.stopped
+        paid = money(till.paid.dollars) if till.costs and till.costs.price else f"{till.paid.tokens:,.0f} tokens"
         return RunProgress(
-            name=ledger.manifest.settings.name,
-            simulated=self._driver.gates[run_id].simulated or ledger.manifest.simulated,
+            name=cell.label,
+            simulated=till.simulated or ledger.manifest.simulated,
+            paid=paid if till.paid.tokens else "",
+            state=(state or "") if ledger.steps else "",
             done=done,
             planned=len(ledger.manifest.episodes),
             success_percent=self._scores[run_id][1],

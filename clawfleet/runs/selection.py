@@ -51,11 +51,13 @@ def select(config: RunConfig, split: list[Episode], split_name: str) -> list[Epi
     return [replace(episode, rollout=index) for episode in episodes for index in range(config.n_rollouts)]
 
 
+def is_set_name(episodes: str) -> bool:
+    """Or else it is the path of a list."""
+    return episodes.lower() in _RELEASE_SETS or bool(re.fullmatch(r"builtin(:.*|\W?[0-9]*)", episodes.lower()))
+
+
 def _set_name(config: RunConfig) -> str | None:
-    if not isinstance(config.episodes, str):
-        return None
-    name = config.episodes.lower()
-    return name if name in _RELEASE_SETS or re.fullmatch(r"builtin(:.*|\W?[0-9]*)", name) else None
+    return config.episodes.lower() if isinstance(config.episodes, str) and is_set_name(config.episodes) else None
 
 
 def _list_path(config: RunConfig) -> Path:

@@ -1,5 +1,7 @@
 """What a user should know before a run starts, though it can go ahead."""
 
+import logging
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,10 +11,22 @@ from clawfleet.runs.machine import usable_cpus
 from clawfleet.runs.plan import Plan
 from clawfleet.schedulers.sizing import Sizes
 
+_log = logging.getLogger(__name__)
 STEP_BYTES = 120_000  # journal and rollout files, with the paper's prompts and HSSD's median count of loose objects
 
 
-def warnings(plan: Plan, episodes: Sequence[Episode], sizes: Sizes) -> Iterator[str]:
+def warn(runs: Sequence[tuple[Plan, Sequence[Episode]]], sizes: Sizes) -> None:
+    """`runs` has each plan with the episodes that are left of it. They share a disk."""
+    found = dict.fromkeys(warning for plan, _ in runs for warning in _warnings(plan, sizes))
+    for warning in found:
+        _log.warning("%s", warning)
+    needs, free = zip(*(disk_bytes(plan, episodes) for plan, episodes in runs), strict=True)
+    if sum(needs) > free[0]:
+        folder = os.path.commonpath([plan.output.absolute() for plan, _ in runs])
+        _log.warning("%s may need %.1f GB, but %.1f GB are free", folder, sum(needs) / 1e9, free[0] / 1e9)
+
+
+def _warnings(plan: Plan, sizes: Sizes) -> Iterator[str]:
     config = plan.config
     if plan.prompts and (drift := plan.prompts.drift()):
         yield f"the release's wording has drifted from the paper's ({', '.join(drift)}); scores are not comparable"
@@ -20,9 +34,6 @@ def warnings(plan: Plan, episodes: Sequence[Episode], sizes: Sizes) -> Iterator[
         yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"
     if config.workers_per_gpu and 4 * sizes.simulators <= min(usable_cpus(), sizes.concurrency):
         yield f"physics runs on {sizes.simulators} of {usable_cpus()} cores; leave --workers-per-gpu out to use more"
-    needed, free = disk_bytes(plan, episodes)
-    if needed > free:
-        yield f"{plan.output} may need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free"
 
 
 def disk_bytes(plan: Plan, episodes: Sequence[Episode]) -> tuple[int, int]:

@@ -15,6 +15,12 @@ class Cost(NamedTuple):
     tokens: float = 0
     dollars: float = 0.0  # 0 with no price, under which no cap in dollars is accepted
 
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.tokens + other.tokens, self.dollars + other.dollars)
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(self.tokens * factor, self.dollars * factor)
+
 
 @dataclass(frozen=True)
 class Cap:

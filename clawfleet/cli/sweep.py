@@ -1,0 +1,60 @@
+"""`clawfleet sweep`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from clawfleet.cli.evaluate import DryRun, Estimate, Pilot, evaluate
+from clawfleet.cli.flags import config_flags
+from clawfleet.cli.output import AsJson
+from clawfleet.errors import InputError
+from clawfleet.runs.sweep_config import SweepConfig
+
+_FLAGS = (
+    *("episodes", "limit", "max_steps", "extend", "cache", "wait_for_endpoint", "trace"),
+    *("release", "scene_dataset_config", "weights", "precision"),
+    *("device", "gpus", "workers_per_gpu", "sharing", "concurrency", "serial"),
+)
+
+
+@config_flags(*_FLAGS)
+def sweep(
+    context: Context,
+    file: Annotated[Path, Argument(metavar="FILE", help="A TOML file of models, agent settings and seeds.")],
+    output: Annotated[Path | None, Option(metavar="DIR", help="[default: the file's, or outputs/ITS-NAME]")] = None,
+    only: Annotated[list[str] | None, Option(metavar="MODEL", help="Play this model alone; repeatable.")] = None,
+    budget: Annotated[
+        list[str] | None,
+        Option(metavar="[MODEL=]CAP", help="For all models or one, such as 200usd or qwen=5Mtokens; repeatable."),
+    ] = None,
+    estimate: Estimate = False,
+    pilot: Pilot = 0,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Evaluate models × agent settings × seeds on one fleet. The same command again continues.
+
+    A flag that is given takes the place of the file's value.
+    """
+    from clawfleet.runs.sweep import plan_sweep
+
+    caps = dict(cap.rpartition("=")[::2] for cap in budget or ())
+    if len(caps) < len(budget or ()):
+        raise InputError("--budget: is given twice for the same model, or twice for all")
+    config = SweepConfig(
+        file=file,
+        output=output,
+        only=only or (),
+        budget=caps.pop("", None),
+        model_budgets=caps,
+        flags={name: value for name, value in flags.items() if _is_given(context, name)},
+    )
+    evaluate(lambda: plan_sweep(config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
+
+
+def _is_given(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

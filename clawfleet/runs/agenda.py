@@ -1,0 +1,78 @@
+"""A launch's jobs in the order that they are due, and the fleet that suits them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.runs.cell import Cell
+from clawfleet.runs.forecast.pilot import pilot_episodes
+from clawfleet.runs.ledger import Ledger
+from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.plan import Plan
+from clawfleet.runs.screener import Screener
+from clawfleet.schedulers.dispatch import Entry
+from clawfleet.schedulers.sizing import Sizes, size_fleet
+
+
+class Agenda(NamedTuple):
+    jobs: list[tuple[int, Episode]]  # with its cell's place; a job's id is its own place here
+    entries: list[Entry]
+    limits: dict[str, int]  # each model's live episodes
+    sizes: Sizes
+
+
+def draw_up(cells: Sequence[Cell], ledgers: Sequence[Ledger], screener: Screener | None, pilot: int) -> Agenda:
+    queues = [
+        [(run_id, episode) for episode in _due(ledger, screener, pilot)]
+        for run_id, (cell, ledger) in enumerate(zip(cells, ledgers, strict=True))
+        if not (screener and screener.verdict(cell.label))
+    ]
+    jobs = [job for turn in zip_longest(*queues) for job in turn if job]  # cells take turns, so that each advances
+    first = cells[0].plan
+    # A generated house costs nothing to load, so those jobs keep their order, whose prefixes are fair samples.
+    entries = [
+        Entry(cells[run_id].model, "")
+        if first.generated
+        else Entry(cells[run_id].model, e.scene_id, screener.places[e.key] // screener.wave_size if screener else 0)
+        for run_id, e in jobs
+    ]
+    counts = Counter(entry.model for entry in entries)
+    if screener and not first.config.concurrency:
+        counts &= Counter(cell.model for cell in cells for _ in range(screener.live_episodes))
+    return Agenda(jobs, entries, *fleet_for(first, counts))
+
+
+def fleet_for(plan: Plan, episodes: Mapping[str, int]) -> tuple[dict[str, int], Sizes]:
+    """Each model gets as many live episodes as it would alone, since a slow one would otherwise come to hold them all."""
+    config = plan.config
+    asked = 1 if config.serial else config.concurrency
+    limits = {model: _sizes(plan, count, asked).concurrency for model, count in episodes.items()}
+    together = sum(limits.values()) if config.sharing and not config.serial else asked
+    return limits, _sizes(plan, sum(episodes.values()), together)
+
+
+def _due(ledger: Ledger, screener: Screener | None, pilot: int) -> list[Episode]:
+    """Episodes that have begun go first: their money is spent, and earns nothing until they end."""
+    episodes = ledger.pending
+    if pilot:
+        chosen = set(pilot_episodes(ledger.plan, pilot))
+        episodes = [episode for episode in episodes if episode in chosen]
+    if screener:
+        return sorted(episodes, key=lambda episode: screener.places[episode.key])
+    return sorted(episodes, key=lambda episode: not ledger.steps[episode.key])
+
+
+def _sizes(plan: Plan, episodes: int, concurrency: int | None) -> Sizes:
+    return size_fleet(
+        cpus=usable_cpus(),
+        episodes=episodes,
+        concurrency=concurrency,
+        width=plan.weights.architecture.hidden_dim,
+        on_gpu=plan.device != "cpu",
+        motion_devices=len(plan.devices),
+        gpus=len(plan.gpus) if plan.habitat else 0,
+        workers_per_gpu=plan.config.workers_per_gpu,
+        sharing=plan.config.sharing,
+    )

@@ -1,0 +1,89 @@
+"""What one run's requests cost: at most, as a rule, and so far."""
+
+from pathlib import Path
+
+from clawfleet.analysis.bill import recorded_price, spent
+from clawfleet.analysis.results import read_outcomes
+from clawfleet.engine.metrics.spend import Spend
+from clawfleet.engine.store.manifest import RunManifest, read_manifest
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.price import price_of
+from clawfleet.engine.vlm.usage import Usage
+from clawfleet.errors import InputError
+from clawfleet.schedulers.budget import Cap, Cost
+
+_IMAGE_TOKENS = 9000  # above any provider's count for an ego image; gpt-4o-mini's is 8,500
+_TEMPLATE_TOKENS = 500  # a chat template, and a default system prompt
+_OUTPUT_KEYS = ("max_tokens", "max_completion_tokens", "maxOutputTokens", "n", "best_of", "candidateCount")
+_PAPER_STEP = Usage(input_tokens=5000, visible_output_tokens=400, reasoning_tokens=0, total_tokens=5400)
+_FULL_HISTORY = 10  # prompts grow until this step
+_MEMORY = 0.9  # of the running mean of each stage's cost
+
+
+class Costs:
+    def __init__(self, model: ModelConfig, max_steps: int) -> None:
+        self.price = price_of(model)
+        self._typical_step = min(_FULL_HISTORY, max_steps - 1)
+        self._settled = False
+        self._image_tokens = _IMAGE_TOKENS
+        # A queue's worker may count its reasoning apart.
+        apart = max(0, model.reasoning_budget_tokens or 0) if model.backend == "filesystem_queue" else 0
+        self._output_tokens = model.max_tokens + apart
+        self._stages: dict[str, Cost] = {}
+
+    def most(self, ask: Ask) -> Cost:
+        """No tokeniser makes more tokens of a text than it has bytes."""
+        given = _TEMPLATE_TOKENS + ask.text_bytes + ask.images * self._image_tokens
+        return Cost(given + self._output_tokens, self.price.most(given, self._output_tokens) if self.price else 0.0)
+
+    def of(self, ask: Ask, reply: Reply) -> Cost:
+        """Also learns from it."""
+        spend = Spend.of_reply(reply, ask.text_bytes, self.price)
+        if spend.calls and not spend.estimated_calls:
+            self._output_tokens = max(self._output_tokens, spend.output_tokens)  # a provider may overrun its cap
+            if ask.images and spend.input_tokens:  # all of a run's images have one size
+                self._image_tokens = min(self._image_tokens, spend.input_tokens // ask.images)
+        cost = _cost(spend)
+        mean = self._stages.get(ask.occasion.stage, cost)
+        self._stages[ask.occasion.stage] = mean.times(_MEMORY).plus(cost.times(1 - _MEMORY))
+        self._settled |= ask.occasion.step >= self._typical_step
+        return cost
+
+    @property
+    def step(self) -> Cost:
+        """On the high side: every stage is counted, though the verifier sees only some steps."""
+        seen = Cost(*map(sum, zip(*self._stages.values(), strict=True)))
+        paper = Cost(_PAPER_STEP.total_tokens, self.price.cost(_PAPER_STEP) if self.price else 0.0)
+        return seen if self._settled else Cost(*map(max, seen, paper))
+
+
+def check_cap(cap: Cap, model: ModelConfig, name: str) -> None:
+    if cap.in_dollars and not price_of(model):
+        raise InputError(f"budget: the price of {name} is unknown; add `price` to its model config, or cap tokens")
+    body = model.extra_body or {}
+    inner = body.get("generationConfig")
+    for key in _OUTPUT_KEYS:
+        if key in body or (isinstance(inner, dict) and key in inner):
+            raise InputError(f"budget: extra_body of {name} sets {key}, so max_tokens is no bound on a reply")
+
+
+def charged(manifest: RunManifest, answered: Spend) -> Cost:
+    """With the most that requests which got no answer may have cost."""
+    cost = _cost(answered)
+    for launch in manifest.launches:
+        cost = cost.plus(Cost(**launch.get("unanswered", {})))
+    return cost
+
+
+def charged_in(output: Path, cap: Cap) -> Cost:
+    manifest = read_manifest(output)
+    answered = spent(output, manifest, read_outcomes(output, manifest), recorded_price(output, manifest))
+    if cap.in_dollars and answered.dollars is None:
+        raise InputError(f"budget: {output} counts toward it, but its price is unknown; move it away, or cap tokens")
+    return charged(manifest, answered)
+
+
+def _cost(spend: Spend) -> Cost:
+    return Cost(spend.tokens, spend.dollars or 0.0)

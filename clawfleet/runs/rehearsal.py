@@ -1,0 +1,48 @@
+"""What a launch would do and cost. Starts nothing and writes nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from clawfleet.runs.agenda import fleet_for
+from clawfleet.runs.cell import Cell
+from clawfleet.runs.estimate import Estimate, estimate
+from clawfleet.runs.ledger import manifest_for
+from clawfleet.runs.warnings import warn
+from clawfleet.schedulers.sizing import Sizes
+
+
+def rehearse(cells: Sequence[Cell]) -> list[dict[str, Any]]:
+    """Makes each run's own checks too."""
+    manifests = [manifest_for(cell.plan) for cell in cells]
+    limits, sizes = _fleet(cells)
+    warn([(cell.plan, cell.plan.episodes) for cell in cells], sizes)
+    return [
+        {
+            "output": str(plan.output),
+            "agent": label,
+            "episodes": len(plan.episodes),
+            "first_episode": plan.episodes[0].key,
+            "world": manifest.settings.world,
+            "weights": plan.weights.name,
+            "prompts": manifest.settings.prompts["name"] if manifest.settings.prompts else "none",
+            "gpus": list(plan.gpus),
+            "motion_device": plan.device,
+            "simulators": sizes.simulators,
+            "concurrency": limits[model],
+            "comparable": manifest.comparable,
+            "differences": manifest.differences,
+        }
+        for (plan, model, label), manifest in zip(cells, manifests, strict=True)
+    ]
+
+
+def estimates(cells: Sequence[Cell]) -> list[Estimate]:
+    limits, runs = _fleet(cells)[0], Counter(cell.model for cell in cells)
+    return [replace(estimate(plan, math.ceil(limits[model] / runs[model])), name=label) for plan, model, label in cells]
+
+
+def _fleet(cells: Sequence[Cell]) -> tuple[dict[str, int], Sizes]:
+    return fleet_for(cells[0].plan, Counter(cell.model for cell in cells for _ in cell.plan.episodes))

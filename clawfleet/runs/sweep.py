@@ -1,0 +1,78 @@
+"""Many runs over one episode set, on one fleet. Each is an ordinary run in OUTPUT/MODEL/SETTING/seed-N."""
+
+import difflib
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from clawfleet.analysis.run_result import RunResult
+from clawfleet.engine.store.manifest import NAME
+from clawfleet.engine.userfiles import user_path
+from clawfleet.errors import InputError
+from clawfleet.runs.cell import Absent, Cell, Terms
+from clawfleet.runs.config import RunConfig
+from clawfleet.runs.launch import launch
+from clawfleet.runs.plan import prepare
+from clawfleet.runs.sweep_config import SweepConfig
+from clawfleet.runs.sweep_file import CELL_FLAGS, read_sweep
+from clawfleet.runs.tills import check_caps
+from clawfleet.schedulers.budget import Cap
+
+
+def sweep(config: SweepConfig) -> list[RunResult]:
+    """Plays what is left of every cell, and gives a result for each, named by its model, setting and seed.
+
+    Raises `InputError` for a bad setting or file, before anything starts. Ctrl-C leaves the sweep resumable.
+    """
+    began = time.monotonic()
+    return launch(*plan_sweep(config), began=began)
+
+
+def plan_sweep(config: SweepConfig) -> tuple[list[Cell], Terms]:
+    path = user_path(config.file)
+    file = read_sweep(path)
+    output = user_path(config.output or file.output or Path("outputs", path.stem))
+    only = _known([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
+    budgets = zip(_known(config.model_budgets, file.models, "--budget"), config.model_budgets.values(), strict=True)
+    for flag in config.flags:
+        if flag in CELL_FLAGS or flag not in RunConfig.__dataclass_fields__:
+            raise InputError(f"flags: {flag!r} is not one that a sweep's cells share")
+
+    cells: list[Cell] = []
+    labels: dict[Path, str] = {}
+    for model, setting, seed in product(file.models, file.settings, file.seeds):
+        folder = output / model / setting / f"seed-{seed}"
+        parts = [model, *[setting] * (len(file.settings) > 1), *[f"seed {seed}"] * (len(file.seeds) > 1)]
+        label = labels[folder] = " ".join(parts)
+        if not only or model in only:
+            flags = {**file.flags, **config.flags, **file.settings[setting]}
+            run = RunConfig(output=folder, model_config=file.models[model], seed=seed, resume=True, **flags)
+            try:
+                cells.append(Cell(prepare(run, like=cells[0].plan if cells else None), model, label))
+            except InputError as error:
+                raise InputError(f"sweep {path}: {label}: {error}") from None
+    if file.early_stop and not cells[0].plan.config.metrics:
+        raise InputError(f"sweep {path}: early_stop: needs metrics, which are off")
+
+    terms = Terms(
+        folder=output,
+        caps=file.caps | {model: Cap.read(cap, f"--budget {model}") for model, cap in budgets},
+        overall=file.overall if config.budget is None else Cap.read(config.budget, "--budget"),
+        labels=labels,
+        early_stop=file.early_stop,
+    )
+    check_caps(cells, terms)
+    return cells, terms
+
+
+def _known(names: Iterable[str], models: Iterable[str], flag: str) -> list[str]:
+    by_lower = {model.lower(): model for model in models}
+    for name in names:
+        if name.strip().lower() not in by_lower:
+            nearest = difflib.get_close_matches(name, by_lower.values(), n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(by_lower.values())}"
+            raise InputError(f"{flag} {name}: the sweep has no such model; {advice}")
+    return [by_lower[name.strip().lower()] for name in names]

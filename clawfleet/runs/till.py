@@ -1,0 +1,109 @@
+"""The way of one run's requests: the cache, then its budgets, then its model's gate."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.runs.costs import Costs
+from clawfleet.runs.gate import RunGate
+from clawfleet.schedulers.budget import Cost, Purse
+
+_log = logging.getLogger(__name__)
+
+
+class Till:
+    def __init__(
+        self, gate: RunGate, costs: Costs | None, purses: Sequence[Purse], cache: Cache | None, freed: asyncio.Event
+    ) -> None:
+        """`costs` is None for an agent with no model. All tills that share a purse share `freed`."""
+        self.gate, self.costs, self.purses = gate, costs, purses
+        self.paid = Cost()  # by the run, in all its launches
+        self.unanswered = Cost()  # in this launch: the most that requests with no answer may have cost
+        self.simulated = False
+        self.cause: str | None = None  # why this run alone was stopped
+        self._cache, self._freed = cache, freed
+        self._files = ThreadPoolExecutor(1, "cache")
+        self._cache_failed = False
+        self._sent: dict[str, Cost] = {}
+
+    @property
+    def stopped(self) -> str | None:
+        return self.cause or self.gate.stopped
+
+    async def acquire(self, ask: Ask) -> int | Reply:
+        self._refuse_if_stopped()
+        if self._cache and (reply := await asyncio.wrap_future(self._files.submit(self._cache.get, ask))):
+            self._count(ask, reply)
+            return reply
+        most = await self._reserve(ask)
+        try:
+            endpoint = await self.gate.acquire(ask)
+            if self.stopped:
+                self.gate.settle(ask, None)
+                self._refuse_if_stopped()
+        except BaseException:
+            self.pay(Cost(), ask.request_id)
+            raise
+        self._sent[ask.request_id] = most
+        return endpoint
+
+    def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
+        most = self._sent.pop(ask.request_id)
+        if isinstance(outcome, Reply):
+            cost = self._count(ask, outcome)
+            if self._cache:
+                self._files.submit(self._keep, self._cache, ask, outcome)
+        else:
+            cost = most if outcome is None or outcome.kind == "timeout" else Cost()
+            self.unanswered = self.unanswered.plus(cost)
+        self.pay(cost, ask.request_id)
+        self.gate.settle(ask, outcome)
+
+    def pay(self, cost: Cost, request: str = "") -> None:
+        self.paid = self.paid.plus(cost)
+        for purse in self.purses:
+            purse.pay(cost, request)
+        self._freed.set()  # wakes all who wait now
+        self._freed.clear()
+
+    def close(self) -> None:
+        """Requests still in flight may be billed too."""
+        while self._sent:
+            self.unanswered = self.unanswered.plus(self._sent.popitem()[1])
+        self._files.shutdown()
+
+    async def _reserve(self, ask: Ask) -> Cost:
+        assert self.costs
+        while True:
+            self._refuse_if_stopped()
+            most = self.costs.most(ask)
+            if all(purse.can_pay_now(most) for purse in self.purses):
+                for purse in self.purses:
+                    purse.reserve(ask.request_id, most)
+                return most
+            if empty := [purse for purse in self.purses if not purse.can_ever_pay(most)]:
+                self.gate.stop(empty[0].refusal(most))
+            else:
+                await self._freed.wait()
+
+    def _count(self, ask: Ask, reply: Reply) -> Cost:
+        assert self.costs
+        self.simulated |= reply.simulated
+        return self.costs.of(ask, reply)
+
+    def _refuse_if_stopped(self) -> None:
+        if self.stopped:
+            raise Fault("stopped", self.stopped)
+
+    def _keep(self, cache: Cache, ask: Ask, reply: Reply) -> None:
+        try:
+            cache.put(ask, reply)
+        except OSError as error:  # the journal has the reply, so the run loses nothing
+            if not self._cache_failed:
+                _log.warning("cache %s: %s; some replies are not kept there", cache.folder, error.strerror)
+            self._cache_failed = True
