@@ -1,0 +1,104 @@
+import asyncio
+import random
+
+import pytest
+
+from clawfleet import InputError
+from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Image, Occasion, Reply
+from clawfleet.runs.costs import Costs, check_cap
+from clawfleet.runs.gate import RunGate
+from clawfleet.runs.till import Till
+from clawfleet.runs.tills import affords
+from clawfleet.schedulers.budget import Cap, Cost, Purse
+from tests.engine.vlm.loopback import FIELDS
+from tests.runs.sweeps import PRICE
+
+MODEL = ModelConfig(**FIELDS, price=PRICE)
+
+
+def till_of(*purses, freed=None, cache=None):
+    return Till(RunGate(MODEL), Costs(MODEL, 100), purses, cache, freed or asyncio.Event())
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_no_cap_is_passed_whatever_is_in_flight_lost_or_cancelled(seed):
+    draw, freed = random.Random(seed), asyncio.Event()
+    overall, own = Purse("all", Cap(1.5, True)), Purse("own", Cap(150_000, False))
+    tills = [till_of(own, overall, freed=freed), till_of(overall, freed=freed)]
+    billed = [Cost(), Cost()]
+
+    async def episode(which):
+        while True:
+            ask = Ask.of(("x" * draw.randint(1, 4000), Image(b"")), Occasion())
+            await tills[which].acquire(ask)
+            given, output = draw.randint(1, ask.text_bytes) + 256, draw.randint(0, MODEL.max_tokens)
+            billed[which] = billed[which].plus(Cost(given + output, (2 * given + 10 * output) / 1e6))
+            outcome = None
+            try:
+                for _ in range(draw.randrange(20)):
+                    await asyncio.sleep(0)
+                usage = {"prompt_tokens": given, "completion_tokens": output}
+                lost = Fault("transient", "cut", unanswered=True)
+                outcome = lost if draw.random() < 0.05 else Reply(text="", usage=usage)
+            finally:
+                tills[which].settle(ask, outcome)
+
+    tasks = [asyncio.create_task(episode(number % 2)) for number in range(40)]
+    for task in tasks[:10]:
+        await asyncio.sleep(0)
+        task.cancel()
+    ends = await asyncio.gather(*tasks, return_exceptions=True)
+    assert all(isinstance(end, Fault) and "is reached" in end.message for end in ends[10:])
+    assert billed[0].tokens <= own.spent <= 150_000 and billed[0].dollars + billed[1].dollars <= overall.spent <= 1.5
+    assert overall.left < 0.03  # about one request's most
+
+
+async def test_a_refused_request_costs_nothing_and_one_left_in_flight_its_most():
+    purse = Purse("", Cap(10_000, False))
+    till, ask = till_of(purse), Ask.of(("x" * 100,), Occasion())
+    await till.acquire(ask)
+    till.settle(ask, Fault("transient", "cannot connect"))
+    await till.acquire(ask)
+    till.close()
+    assert (purse.spent, till.unanswered.tokens) == (0, 500 + 100 + 1200)
+
+
+def test_a_new_episode_waits_while_the_live_ones_need_what_is_left():
+    till, other = till_of(Purse("", Cap(250 * 5400, False))), till_of()
+    assert affords(till, 100, [(till, 100), (till, 50), (other, 100)])
+    assert not affords(till, 100, [(till, 100), (till, 51)])
+    till.pay(Cost(249 * 5400))
+    assert affords(till, 100, [(other, 100)])
+
+
+def test_a_cap_is_refused_where_a_reply_has_no_known_bound():
+    with pytest.raises(InputError, match="extra_body of m sets n"):
+        check_cap(Cap(1, False), ModelConfig(**FIELDS, extra_body={"n": 4}), "m")
+
+
+def test_the_cache_tells_apart_all_that_can_change_an_answer(tmp_path):
+    request, reply = ("a", "b", Image(b"c")), Reply(text="\ud800 é", usage={"prompt_tokens": 3})
+    cache, ask = Cache(tmp_path, {"seed": 0}), Ask.of(request, Occasion())
+    cache.put(ask, reply)
+    assert Cache(tmp_path, {"seed": 0}).get(Ask.of(request, Occasion())) == Reply(**vars(reply) | {"reused": True})
+    assert Cache(tmp_path, {"seed": 1}).get(ask) is None
+    for other in (("ab", Image(b"c")), ("a", "b", "c"), ("a", "b", Image(b"d"))):
+        assert cache.get(Ask.of(other, Occasion())) is None
+    for other in ({"episode": "e"}, {"step": 1}, {"stage": "verifier"}, {"attempt": 1}):
+        assert cache.get(Ask.of(request, Occasion(**other))) is None
+
+
+def test_a_damaged_entry_is_a_miss_and_a_newer_cache_is_refused(tmp_path):
+    cache, ask = Cache(tmp_path, {}), Ask.of(("a",), Occasion())
+    cache.put(ask, Reply(text="x"))
+    (entry,) = tmp_path.glob("*/*.json")
+    for damaged in (entry.read_bytes()[:9], b"", b"[]", b'{"text": 3}'):
+        entry.write_bytes(damaged)
+        assert cache.get(ask) is None
+    (tmp_path / "clawfleet-cache.json").write_text('{"version": 2}')
+    with pytest.raises(InputError, match="version: 2 is unknown"):
+        Cache(tmp_path, {})

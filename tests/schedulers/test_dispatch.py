@@ -1,0 +1,56 @@
+import heapq
+import random
+from collections import Counter
+
+import pytest
+
+from clawfleet.schedulers.dispatch import Dispatch, Entry, scenes_per_simulator
+
+
+def play(entries, seconds, limit, total, simulators, watch=lambda live: None):
+    """When each model's last episode ends, on a virtual clock."""
+    dispatch = Dispatch(entries, dict.fromkeys(seconds, limit), total, simulators)
+    now, live, ended, played = 0, [], {}, []
+    while True:
+        while taken := dispatch.take(lambda job: True, lambda model: False):
+            heapq.heappush(live, (now + seconds[entries[taken[0]].model], *taken))
+            watch(live)
+        if not live:
+            assert sorted(played) == list(range(len(entries)))
+            return ended
+        now, job, _ = heapq.heappop(live)
+        dispatch.release(job)
+        played.append(job)
+        ended[entries[job].model] = now
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_job_is_played_once_within_every_limit(seed):
+    draw = random.Random(seed)
+    seconds = {f"m{n}": draw.uniform(1, 30) for n in range(draw.randint(1, 5))}
+    scenes = [(f"s{draw.randrange(9)}", n // 25) for n in range(60)]
+    entries = [Entry(model, *scene) for scene in scenes for model in seconds]
+    limit, total, simulators = draw.randint(1, 20), draw.randint(1, 60), draw.randint(1, 4)
+
+    def watch(live):
+        assert len(live) <= total and max(Counter(entries[job].model for _, job, _ in live).values()) <= limit
+        loaded = Counter(simulator for simulator, _ in {(at, entries[job].scene) for _, job, at in live})
+        assert max(loaded.values()) <= scenes_per_simulator(len(seconds)) + len(seconds) - 1
+
+    play(entries, seconds, limit, total, simulators, watch)
+
+
+@pytest.mark.parametrize("scenes", [1, 12])
+def test_a_slow_model_does_not_hold_up_a_quick_one(scenes):
+    def entries(*models):
+        return [Entry(model, f"s{n * scenes // 120}") for n in range(120) for model in models]
+
+    alone = play(entries("quick"), {"quick": 1}, 16, 16, 2)
+    assert play(entries("slow", "quick"), {"slow": 1000, "quick": 1}, 16, 32, 2)["quick"] == alone["quick"]
+    assert play(entries("slow", "quick"), {"slow": 1000, "quick": 1}, 16, 16, 2)["quick"] <= 2 * alone["quick"]
+
+
+def test_short_room_goes_to_a_throttled_model_last_and_a_refused_job_stays_queued():
+    dispatch = Dispatch([Entry(model, "") for model in "aabb"], {"a": 2, "b": 2}, 4, 1)
+    assert dispatch.take(lambda job: False, lambda model: False) is None
+    assert [dispatch.take(lambda job: True, lambda model: model == "a")[0] for _ in range(4)] == [2, 3, 0, 1]
