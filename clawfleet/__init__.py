@@ -10,15 +10,30 @@ if TYPE_CHECKING:
     from clawfleet.engine.agent.interface import Agent, Choice, Observation
     from clawfleet.runs.config import RunConfig
     from clawfleet.runs.launch import run
+    from clawfleet.runs.sweep import sweep
+    from clawfleet.runs.sweep_config import SweepConfig
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "Choice", "InputError", "Observation", "RunConfig", "RunResult", "load_run", "run"]
+__all__ = [
+    "Agent",
+    "Choice",
+    "InputError",
+    "Observation",
+    "RunConfig",
+    "RunResult",
+    "SweepConfig",
+    "load_run",
+    "run",
+    "sweep",
+]
 
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
 _HOMES = {
     **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.interface"),
     "RunConfig": "runs.config",
     "run": "runs.launch",
+    "SweepConfig": "runs.sweep_config",
+    "sweep": "runs.sweep",
     "RunResult": "analysis.results",
     "load_run": "analysis.results",
 }

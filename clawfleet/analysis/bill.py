@@ -1,13 +1,14 @@
 """What a run has cost and what served it, over every answered call, in unfinished episodes too."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from clawfleet.analysis.markup import markdown
+from clawfleet.analysis.markup import markdown, some
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.metrics.tally import Tally, tally
@@ -78,6 +79,24 @@ def sentences(result: RunResult) -> list[str]:
     return lines
 
 
+def total(results: Sequence[RunResult]) -> dict[str, Any]:
+    """`dollars` is None if any run's is; `known_dollars` sums those of the others."""
+    bills = [result.bill for result in results if result.bill]
+    unpriced = [result.name for result in results if result.bill and result.bill["dollars"] is None]
+    known = round(math.fsum(bill["dollars"] or 0 for bill in bills), 9)
+    counts = {key: sum(bill[key] for bill in bills) for key in ("calls", "input_tokens", "output_tokens")}
+    return {"dollars": None if unpriced else known, "known_dollars": known, "unpriced": unpriced, **counts}
+
+
+def total_sentence(results: Sequence[RunResult]) -> str:
+    bill = total(results)
+    dollars = money(bill["known_dollars"])
+    if bill["unpriced"]:
+        names = some([*map(markdown, bill["unpriced"])])
+        dollars = f"{dollars} and an unknown amount for {names}" if bill["known_dollars"] else "price unknown"
+    return f"Bill for all {len(results)} runs: {dollars}; {_used(bill)}."
+
+
 def money(dollars: float) -> str:
     """A cost above zero never reads as $0.00."""
     return f"${dollars:,.2f}" if dollars >= 0.1 or not dollars else f"${max(dollars, 0.0001):.4f}"
@@ -91,8 +110,7 @@ def _bill(bill: dict[str, Any]) -> list[str]:
     calls = bill["calls"]
     if not calls:
         return ["Bill: nothing; no call reached the model."]
-    reasoning = f" ({bill['reasoning_tokens']:,} of them reasoning)" if bill["reasoning_tokens"] else ""
-    what = f"{bill['input_tokens']:,} input and {bill['output_tokens']:,} output tokens{reasoning} in {calls:,} calls"
+    what = _used(bill)
     if bill["dollars"] is None:
         lines = [f"Bill: {what}. The price is unknown; `price` in the model config gives one."]
     else:
@@ -102,6 +120,12 @@ def _bill(bill: dict[str, Any]) -> list[str]:
     if estimated := bill["estimated_calls"]:
         lines.append(f"The tokens of {estimated:,} calls are estimated, as their usage is not known.")
     return lines
+
+
+def _used(bill: dict[str, Any]) -> str:
+    reasoning = f" ({bill['reasoning_tokens']:,} of them reasoning)" if bill.get("reasoning_tokens") else ""
+    tokens = f"{bill['input_tokens']:,} input and {bill['output_tokens']:,} output tokens"
+    return f"{tokens}{reasoning} in {bill['calls']:,} calls"
 
 
 def _savings(bill: dict[str, Any]) -> list[str]:

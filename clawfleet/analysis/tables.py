@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
+from clawfleet.analysis.bill import total_sentence
 from clawfleet.analysis.intervals import Interval
 from clawfleet.analysis.markup import markdown_table
 from clawfleet.analysis.notes import label, notes
@@ -67,7 +68,8 @@ def render(results: Sequence[RunResult]) -> str:
             SUCCESS.values(),
             cases,
         )
-    return "\n\n".join([*blocks, *notes(results, verdicts)])
+    bills = [total_sentence(results)] if sum(bool(result.bill) for result in results) > 1 else []
+    return "\n\n".join([*blocks, *notes(results, verdicts), *bills])
 
 
 def as_json(result: RunResult) -> dict[str, Any]:

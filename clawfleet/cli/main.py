@@ -7,12 +7,26 @@ from typing import Annotated
 import typer
 
 from clawfleet import __version__
-from clawfleet.cli import assets, bench, compare, config, demo, doctor, metrics, prepare_hssd, run, serve_mock, verify
+from clawfleet.cli import (
+    assets,
+    bench,
+    compare,
+    config,
+    demo,
+    doctor,
+    metrics,
+    prepare_hssd,
+    run,
+    serve_mock,
+    sweep,
+    verify,
+)
 from clawfleet.errors import InputError
 
 # Typer's own tracebacks can show local variables, and a key may be among them.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
+app.command()(sweep.sweep)
 app.command()(run.rollout)
 app.command()(run.batch)
 app.command()(doctor.doctor)

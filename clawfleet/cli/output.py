@@ -1,13 +1,9 @@
 """What the commands share: results on stdout, and the exit status."""
 
 import json
-import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-
-from clawfleet.runs.config import RunConfig
 
 if TYPE_CHECKING:
     from clawfleet.analysis.results import RunResult

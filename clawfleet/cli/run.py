@@ -13,7 +13,6 @@ from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
 
-
 @config_flags()
 def run(
     output: Annotated[Path, Option(metavar="DIR", help="The run's folder.")],

@@ -1,6 +1,5 @@
 """`clawfleet sweep`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 

@@ -45,7 +45,7 @@ def draw_up(cells: Sequence[Cell], ledgers: Sequence[Ledger], screener: Screener
 
 
 def fleet_for(plan: Plan, episodes: Mapping[str, int]) -> tuple[dict[str, int], Sizes]:
-    """Each model gets as many live episodes as it would alone, since a slow one would otherwise come to hold them all."""
+    """Each model gets as many live episodes as it would alone: a slow one would otherwise come to hold them all."""
     config = plan.config
     asked = 1 if config.serial else config.concurrency
     limits = {model: _sizes(plan, count, asked).concurrency for model, count in episodes.items()}

@@ -27,6 +27,6 @@ class Terms:
     pilot: int = 0  # play only so many episodes of each cell
 
     def absent(self, cells: Sequence[Cell]) -> dict[Path, str]:
-        """A sweep's other runs, each with its model. They count toward its budgets, even if its file has dropped them."""
+        """A sweep's other runs, each with its model. They count toward its budgets, in its file or not."""
         found = {path.parent: path.parents[2].name for path in self.folder.glob(f"*/*/seed-*/{NAME}") if self.labels}
         return {folder: model for folder, model in found.items() if all(folder != cell.plan.output for cell in cells)}

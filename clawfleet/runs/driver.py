@@ -178,7 +178,9 @@ class Driver:
             return False
         if till.stopped or not till.purses:
             return True
-        live = [(self.gates[self.jobs[job][0]], self._steps_left(job)) for jobs in dispatch.live.values() for job in jobs]
+        live = [
+            (self.gates[self.jobs[job][0]], self._steps_left(job)) for jobs in dispatch.live.values() for job in jobs
+        ]
         return affords(till, self._steps_left(job_id), live)
 
     def _steps_left(self, job_id: int) -> int:

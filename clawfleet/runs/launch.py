@@ -17,18 +17,17 @@ from clawfleet.actors.local_ray import local_ray
 from clawfleet.analysis.results import RunResult
 from clawfleet.analysis.trace import write_trace
 from clawfleet.engine.ports import FleetError
+from clawfleet.runs.cell import Cell, Terms
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver, Fleet
 from clawfleet.runs.ledger import locked, open_ledger
 from clawfleet.runs.machine import environment, usable_cpus
 from clawfleet.runs.plan import prepare
 from clawfleet.runs.progress import Meter, Progress
+from clawfleet.runs.tills import check_caps
 from clawfleet.runs.timing import between, with_advice
 from clawfleet.runs.warnings import warn
 from clawfleet.schedulers.budget import Cap
-from clawfleet.runs.agenda import fleet_for
-from clawfleet.runs.cell import Cell, Terms
-from clawfleet.runs.tills import check_caps
 
 Display = Callable[[Progress], None]
 Watch = Callable[[Driver], bool]  # True ends the run early
@@ -167,9 +166,7 @@ def _play(driver: Driver, display: Display | None, watch: Watch | None) -> None:
         thread.submit(uvloop.run, _attend(driver, fleet, display, watch, leave)).result()
 
 
-async def _attend(
-    driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None, leave: Event
-) -> None:
+async def _attend(driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None, leave: Event) -> None:
     driving, meter = asyncio.create_task(driver.drive(fleet)), Meter(driver)
     while not driving.done() and not leave.is_set():
         await asyncio.wait([driving], timeout=_TICK_S)

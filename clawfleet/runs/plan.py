@@ -242,7 +242,7 @@ class Plan:
 
 
 def prepare(config: RunConfig, like: Plan | None = None) -> Plan:
-    """The checks that cost little, the quickest first. `like` has the same episodes, world and weights, already read."""
+    """The checks that cost little, the quickest first. `like` has read the same episodes, world and weights."""
     plan = Plan(config)
     shared = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
     vars(plan).update({part: value for part, value in vars(like).items() if part in shared} if like else {})

@@ -3,16 +3,13 @@
 import difflib
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from clawfleet.analysis.run_result import RunResult
-from clawfleet.engine.store.manifest import NAME
 from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
-from clawfleet.runs.cell import Absent, Cell, Terms
+from clawfleet.runs.cell import Cell, Terms
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.launch import launch
 from clawfleet.runs.plan import prepare

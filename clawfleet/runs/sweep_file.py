@@ -95,7 +95,9 @@ def _read(table: dict[str, Any], folder: Path) -> SweepFile:
             for name, row in models.items()
             if row.budget is not None
         },
-        settings={name: _flags(_checked(_Setting, row, f"settings.{name}: "), folder) for name, row in settings.items()},
+        settings={
+            name: _flags(_checked(_Setting, row, f"settings.{name}: "), folder) for name, row in settings.items()
+        },
         seeds=top.seeds,
         flags=_flags(top, folder),
         output=folder / user_path(top.output) if top.output else None,

@@ -59,7 +59,7 @@ class Till:
             if self._cache:
                 self._files.submit(self._keep, self._cache, ask, outcome)
         else:
-            cost = most if outcome is None or outcome.kind == "timeout" else Cost()
+            cost = most if outcome is None or outcome.unanswered else Cost()
             self.unanswered = self.unanswered.plus(cost)
         self.pay(cost, ask.request_id)
         self.gate.settle(ask, outcome)

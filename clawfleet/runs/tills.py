@@ -49,7 +49,9 @@ def affords(new: Till, new_steps: int, live: Sequence[tuple[Till, int]]) -> bool
     """
     for purse in new.purses:
         if sharing := [(till, steps) for till, steps in live if purse in till.purses]:
-            needs = (steps * purse.cap.of(till.costs.step) for till, steps in [*sharing, (new, new_steps)] if till.costs)
+            needs = (
+                steps * purse.cap.of(till.costs.step) for till, steps in [*sharing, (new, new_steps)] if till.costs
+            )
             if sum(needs) > purse.left:
                 return False
     return True

@@ -12,13 +12,17 @@ from clawfleet.cli import main, run
 from clawfleet.engine.release import paper
 from clawfleet.engine.release import root as roots
 from clawfleet.engine.release.root import HOME_VARIABLE
-from clawfleet.runs import devices
-from clawfleet.runs.launch import rehearse
+from clawfleet.runs import devices, rehearsal
+from clawfleet.runs.launch import as_cells
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.plan import Plan
 from tests.data import RELEASE, needs_release
 from tests.releases import DEFAULTS, add_second_room, made_up_release, write, write_profile
 from tests.runs.support import model_file
+
+
+def rehearse(config):
+    return rehearsal.rehearse(as_cells([config])[0])[0]
 
 
 @pytest.fixture

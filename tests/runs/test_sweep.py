@@ -140,7 +140,9 @@ def test_early_stopping_leaves_a_marked_partial_run_that_can_be_finished(tmp_pat
     file = write_sweep(tmp_path, "m", "[early_stop]\nwidth = 60", episodes=12, steps=1)
     status, printed, _ = command("sweep", file)
     played = server.counts["requests"]
-    assert status == 0 and "stopped early, partial" in printed and not list(tmp_path.glob("out/**/metrics_summary.json"))
+    assert (
+        status == 0 and "stopped early, partial" in printed and not list(tmp_path.glob("out/**/metrics_summary.json"))
+    )
     assert command("sweep", file)[0] == 0 and server.counts["requests"] == played
     status, printed, _ = command("sweep", write_sweep(tmp_path, "m", episodes=12, steps=1))
     assert status == 0 and "partial" not in printed and server.counts["requests"] > played

@@ -14,7 +14,9 @@ def test_tokens_as_people_write_them(given):
     assert Cap.read(given, "") == Cap(5e6, in_dollars=False)
 
 
-@pytest.mark.parametrize("given", ["5M", "1,5", "$5 tokens", "", "0", -1, "20 eur", True, float("inf"), "nan", "9" * 99])
+@pytest.mark.parametrize(
+    "given", ["5M", "1,5", "$5 tokens", "", "0", -1, "20 eur", True, float("inf"), "nan", "9" * 99]
+)
 def test_anything_else_is_refused(given):
     with pytest.raises(InputError, match="--budget: expected an amount"):
         Cap.read(given, "--budget")

@@ -17,13 +17,17 @@ FATAL: frozenset[Kind] = frozenset({"auth", "quota", "config"})
 
 
 class Fault(Exception):
-    """`message` is one line, free of keys. `wait_s` is the provider's hint of when to come back."""
+    """`message` is one line, free of keys. `wait_s` is the provider's hint of when to come back.
 
-    def __init__(self, kind: Kind, message: str, wait_s: float | None = None) -> None:
-        super().__init__(kind, message, wait_s)
+    `unanswered` means that the model may have done the work, and the provider may bill it.
+    """
+
+    def __init__(self, kind: Kind, message: str, wait_s: float | None = None, unanswered: bool = False) -> None:
+        super().__init__(kind, message, wait_s, unanswered)
         self.kind = kind
         self.message = message
         self.wait_s = wait_s
+        self.unanswered = unanswered or kind == "timeout"
 
     def __str__(self) -> str:
         return self.message
