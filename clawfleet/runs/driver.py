@@ -57,7 +57,7 @@ class Driver:
     def __init__(self, cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -> None:
         self.cells, self.ledgers = cells, ledgers
         self.gates = open_tills(cells, ledgers, terms)
-        self.screener = terms.early_stop and Screener(terms.early_stop, terms, cells, ledgers, self.gates)
+        self.screener = Screener(terms.early_stop, terms, cells, ledgers, self.gates) if terms.early_stop else None
         self.jobs, self._entries, self._limits, self.sizes = draw_up(cells, ledgers, self.screener, terms.pilot)
         self.steps = 0  # made since the launch
         self.concurrency = 0  # until the fleet is up

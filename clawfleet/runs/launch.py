@@ -54,7 +54,8 @@ def run_together(
 
 def as_cells(configs: Sequence[RunConfig]) -> tuple[list[Cell], Terms]:
     """Runs that share no gate or budget."""
-    cells, caps = [], {}
+    cells: list[Cell] = []
+    caps = {}
     for config in configs:
         plan = prepare(config)
         name = plan.model.model if plan.model else config.agent

@@ -33,7 +33,8 @@ def open_tills(cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -
 
     tills = []
     for cell, ledger in zip(cells, ledgers, strict=True):
-        plan, costs = cell.plan, cell.plan.model and Costs(cell.plan.model, cell.plan.max_steps)
+        plan = cell.plan
+        costs = Costs(plan.model, plan.max_steps) if plan.model else None
         cache = Cache(user_path(plan.config.cache), _cache_scope(ledger)) if plan.config.cache and costs else None
         till = Till(gates[cell.model], costs, own.get(cell.model, []) + overall if costs else [], cache, freed)
         if costs:
