@@ -66,7 +66,7 @@ def answer(prompt: str, rng: random.Random) -> str:
 def _plan(prompt: str, rng: random.Random) -> dict[str, Any]:
     [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
     action = draw(rng)
-    if action.is_stop and prompt.count('"step": ') < _LEAST_STEPS:
+    if action.is_stop and _step(prompt) < _LEAST_STEPS:
         return _plan(prompt, rng)
     target = _target(prompt)
     room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
@@ -87,6 +87,11 @@ def _plan(prompt: str, rng: random.Random) -> dict[str, Any]:
         "action_name": action.action_name,
         "additional_info": {flag: True} if flag else {},
     }
+
+
+def _step(prompt: str) -> int:
+    found = re.search(r'"current_step": (\d{1,9})', prompt)
+    return int(found[1]) if found else prompt.count('"step": ')
 
 
 def _review(prompt: str, rng: random.Random) -> dict[str, Any]:

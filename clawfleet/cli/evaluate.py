@@ -21,7 +21,7 @@ Estimate = Annotated[bool, Option("--estimate", help="Say what it would take in 
 Pilot = Annotated[
     int, Option(min=0, metavar="N", help="Play N episodes, which count toward the run; then estimate, and stop.")
 ]
-Planning = Callable[[], tuple[list["Cell"], "Terms"]]
+Planning = Callable[[bool], tuple[list["Cell"], "Terms"]]  # told whether it can do without keys
 
 
 def evaluate(planning: Planning, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
@@ -29,7 +29,7 @@ def evaluate(planning: Planning, advice: str, estimate: bool, pilot: int, dry_ru
     if dry_run and (estimate or pilot):
         raise InputError("--dry-run: cannot go with --estimate or --pilot; leave one out")
     began = time.monotonic()
-    cells, terms = planning()
+    cells, terms = planning(estimate and not pilot)
     if dry_run:
         _rehearse(cells, bool(terms.labels), as_json)
     elif estimate or pilot:

@@ -1,6 +1,7 @@
 """`clawfleet run`, and the release's two other ways to ask for a run: `rollout` and `batch`."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -75,4 +76,4 @@ def _evaluate(config: RunConfig, dry_run: bool, as_json: bool, estimate: bool = 
     from clawfleet.runs.launch import as_cells
 
     advice = "the same command with --resume continues the run"
-    evaluate(lambda: as_cells([config]), advice, estimate, pilot, dry_run, as_json)
+    evaluate(partial(as_cells, [config]), advice, estimate, pilot, dry_run, as_json)

@@ -1,5 +1,6 @@
 """`clawfleet sweep`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,7 +52,7 @@ def sweep(
         model_budgets=caps,
         flags={name: value for name, value in flags.items() if _is_given(context, name)},
     )
-    evaluate(lambda: plan_sweep(config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
+    evaluate(partial(plan_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
 
 
 def _is_given(context: Context, name: str) -> bool:

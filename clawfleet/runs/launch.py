@@ -52,12 +52,12 @@ def run_together(
     return launch(*as_cells(configs), display, watch, began)
 
 
-def as_cells(configs: Sequence[RunConfig]) -> tuple[list[Cell], Terms]:
+def as_cells(configs: Sequence[RunConfig], keyless: bool = False) -> tuple[list[Cell], Terms]:
     """Runs that share no gate or budget."""
     cells: list[Cell] = []
     caps = {}
     for config in configs:
-        plan = prepare(config)
+        plan = prepare(config, keyless=keyless)
         name = plan.model.model if plan.model else config.agent
         cells.append(Cell(plan, f"{name} {len(cells)}" if cells else name, name))
         if config.budget is not None:

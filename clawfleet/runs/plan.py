@@ -37,7 +37,9 @@ from clawfleet.runs.selection import is_generated, select
 class Plan:
     """Each part is read on first use, and raises `InputError` if it cannot be. So `doctor` can try them one by one."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, keyless: bool = False) -> None:
+        """A `keyless` plan asks for no API key, and is good only for an estimate."""
+        self._keyless = keyless
         check_flags(config)
         self.config = config
         self.output = user_path(config.output)
@@ -61,7 +63,7 @@ class Plan:
         if not self.config.model_config:
             return None
         path = user_path(self.config.model_config)
-        model = load_model_config(path)
+        model = load_model_config(path, self._keyless)
         if not self.generated:
             vlm, because = self.release.profile.vlm, f"profile {self.release.profile_file}"
             for key in set(vlm.required_model_config_fields) - set(read_object(path, "model config")):
@@ -241,9 +243,9 @@ class Plan:
         return choice or ("builtin" if self.generated else "release")
 
 
-def prepare(config: RunConfig, like: Plan | None = None) -> Plan:
+def prepare(config: RunConfig, like: Plan | None = None, keyless: bool = False) -> Plan:
     """The checks that cost little, the quickest first. `like` has read the same episodes, world and weights."""
-    plan = Plan(config)
+    plan = Plan(config, keyless)
     shared = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
     vars(plan).update({part: value for part, value in vars(like).items() if part in shared} if like else {})
     for part in ("model", "episodes", "inputs", "prompts", "custom", "weights", "device"):

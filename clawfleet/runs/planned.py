@@ -5,6 +5,7 @@ from dataclasses import asdict
 from clawfleet.engine.agent.variant import IMAGES_NOTE
 from clawfleet.engine.release import paper
 from clawfleet.engine.release.profile import Benchmark
+from clawfleet.engine.release.published import request_differences
 from clawfleet.engine.store.manifest import RunManifest, Settings
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.split import SPLIT_FILE
@@ -62,4 +63,10 @@ def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
         f"{config.solver_steps} solver steps": config.solver_steps not in (None, plan.weights.architecture.nfe_steps),
     }
     world = paper.differences(plan.inputs) if plan.inputs else ["generated houses"]
-    return [*world, *plan.variant.differences(), *(difference for difference, holds in checks.items() if holds)]
+    requests = request_differences(plan.model) if plan.model else []
+    return [
+        *world,
+        *plan.variant.differences(),
+        *requests,
+        *(difference for difference, holds in checks.items() if holds),
+    ]

@@ -28,7 +28,7 @@ def sweep(config: SweepConfig) -> list[RunResult]:
     return launch(*plan_sweep(config), began=began)
 
 
-def plan_sweep(config: SweepConfig) -> tuple[list[Cell], Terms]:
+def plan_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[Cell], Terms]:
     path = user_path(config.file)
     file = read_sweep(path)
     output = user_path(config.output or file.output or Path("outputs", path.stem))
@@ -48,7 +48,7 @@ def plan_sweep(config: SweepConfig) -> tuple[list[Cell], Terms]:
             flags = {**file.flags, **config.flags, **file.settings[setting]}
             run = RunConfig(output=folder, model_config=file.models[model], seed=seed, resume=True, **flags)
             try:
-                cells.append(Cell(prepare(run, like=cells[0].plan if cells else None), model, label))
+                cells.append(Cell(prepare(run, cells[0].plan if cells else None, keyless), model, label))
             except InputError as error:
                 raise InputError(f"sweep {path}: {label}: {error}") from None
     if file.early_stop and not cells[0].plan.config.metrics:

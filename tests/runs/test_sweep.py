@@ -13,6 +13,7 @@ from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli.main import app
 from clawfleet.engine.vlm import readiness
 from clawfleet.runs.ledger import locked
+from tests.data import ROOT
 from tests.runs.support import results_in
 from tests.runs.sweeps import PRICE, dollars, write_model, write_sweep
 
@@ -170,3 +171,14 @@ def test_a_flag_takes_the_place_of_the_files_value_and_a_changed_cell_is_refused
     with pytest.raises(InputError, match="the price of m is unknown"):
         command("sweep", file, "--budget", "5")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_hosted_model_is_priced_with_no_key_and_set_against_its_published_row(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    model = ROOT / "configs/models/paper/gpt-5.5.json"
+    run = ["run", "--episodes", "builtin:9", "--model-config", model, "--output", tmp_path / "out", "--json"]
+    assert json.loads(command(*run, "--estimate")[1])["total"]["in_all"]["dollars"]["low"] > 0
+    with pytest.raises(InputError, match="needs a key"):
+        command(*run, "--dry-run")
+    monkeypatch.setenv("OPENAI_API_KEY", "x")
+    assert "reasoning_budget_tokens not sent (GPT-5.5: 512)" in json.loads(command(*run, "--dry-run")[1])["differences"]

@@ -4,7 +4,9 @@ import random
 import pytest
 
 from clawfleet import InputError
+from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.vlm import client
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
@@ -102,3 +104,15 @@ def test_a_damaged_entry_is_a_miss_and_a_newer_cache_is_refused(tmp_path):
     (tmp_path / "clawfleet-cache.json").write_text('{"version": 2}')
     with pytest.raises(InputError, match="version: 2 is unknown"):
         Cache(tmp_path, {})
+
+
+@pytest.mark.parametrize(("fault", "billed"), [("hang", True), ("cut", True), ("drop", True), ("server_error", False)])
+async def test_a_request_whose_answer_is_lost_counts_against_the_budget(fault, billed, monkeypatch):
+    monkeypatch.setattr(client, "FIRST_BACKOFF_S", 0.001)
+    till = till_of()
+    with MockServer(MockSettings()) as server:
+        server.script(fault)
+        asker = client.Client(MODEL.model_copy(update={"base_url": server.base_url, "timeout_s": 1.0}), till)
+        await asker.ask(("x" * 100,))
+        await asker.close()
+    assert till.unanswered.tokens == 1800 * billed == till.paid.tokens - server.counts["total_tokens"]

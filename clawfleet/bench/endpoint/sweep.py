@@ -38,7 +38,7 @@ def measure(
         path = model_config or stack.enter_context(simulated_model(settings))
         episodes = f"builtin:{len(builtin_episodes())}"
         plan = Plan(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
-        model, prompts = plan.model, "release" if plan.prompts else "builtin"
+        model, prompts = plan.model, "templates" if plan.templates else "release" if plan.prompts else "builtin"
         assert model
         if model.backend == "filesystem_queue" or model.endpoint_count > 1:
             raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")

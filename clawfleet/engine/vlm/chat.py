@@ -52,7 +52,7 @@ def _read(document: Json) -> Reply | Fault | None:
     if choice.get("error") or (reason in _ABANDONED and document.get("error")):
         return None
     if reason in _ABANDONED:
-        return Fault("transient", f"the server gave up on the request (finish reason {reason})")
+        return Fault("transient", f"the server gave up on the request (finish reason {reason})", unanswered=True)
     if isinstance(message, dict) or reason:
         content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))
         text = text_of(content) or content  # Mistral answers in typed parts, its thinking among them

@@ -1,6 +1,5 @@
 """The model config: the release's JSON, with further optional keys."""
 
-import difflib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,7 @@ import orjson
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from yarl import URL
 
-from clawfleet.engine.form import Form
+from clawfleet.engine.form import Form, first_problem
 from clawfleet.engine.userfiles import read_object
 from clawfleet.engine.vlm.backends import BACKENDS, BackendName, check_settings
 from clawfleet.engine.vlm.environment import api_key, from_environment
@@ -119,13 +118,6 @@ class ModelConfig(Form):
             raise ValueError("expected one or more URLs, each given once")
         return urls
 
-    @field_validator("reasoning_budget_tokens", mode="before")
-    @classmethod
-    def _is_a_count(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError("expected a number")
-        return value
-
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
     def _can_be_sent(cls, value: Any) -> Any:
@@ -146,15 +138,16 @@ class ModelConfig(Form):
         return value
 
 
-def load_model_config(path: Path) -> ModelConfig:
-    """Reads the file, and resolves what it leaves to the environment."""
+def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
+    """Reads the file, and resolves what it leaves to the environment. A `keyless` one cannot be asked."""
     fields = read_object(path, "model config")
     try:
         config = ModelConfig.model_validate(fields | from_environment(fields, path.parent))
         check_settings(config)
-        return config.model_copy(update={"api_key": api_key(config)})
+        return config.model_copy(update={"api_key": None if keyless else api_key(config)})
     except ValidationError as error:
-        raise InputError(f"model config {path}: {_first_problem(error)}") from None
+        problem = first_problem(error, ModelConfig, "options for the server go in extra_body")
+        raise InputError(f"model config {path}: {problem}") from None
     except ValueError as error:
         raise InputError(f"model config {path}: {error}") from None
 
@@ -173,17 +166,3 @@ def _http_url(value: Any) -> str:
         if url.path.rstrip("/").endswith(ending):
             raise ValueError(f"leave {ending} off the end")
     return text
-
-
-def _first_problem(error: ValidationError) -> str:
-    # The backend decides what the other keys mean, and a misspelt key explains the missing one.
-    problem = min(error.errors(), key=lambda p: (p["type"] == "missing", p["loc"] != ("backend",)))
-    key = str(problem["loc"][0]) if problem["loc"] else "a key"
-    if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(key, ModelConfig.model_fields, n=1)
-        advice = f"did you mean {nearest[0]!r}?" if nearest else "options for the server go in extra_body"
-        return f"unknown key {key!r}; {advice}"
-    if problem["type"] == "missing":
-        return f"{key}: required, but missing"
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"{key}: {message[0].lower()}{message[1:]}"

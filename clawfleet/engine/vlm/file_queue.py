@@ -42,7 +42,9 @@ class FileQueue:
             kind: Kind = "config" if error.errno in _MISCONFIGURED else "transient"
             outcome = Fault(kind, f"cannot write a request: {error.strerror}")
         if isinstance(outcome, Fault):
-            return Fault(outcome.kind, scrubbed(f"queue {self._folder}: {outcome.message}"), outcome.wait_s)
+            return Fault(
+                outcome.kind, scrubbed(f"queue {self._folder}: {outcome.message}"), outcome.wait_s, outcome.unanswered
+            )
         return replace(outcome, latency_s=time.monotonic() - started)
 
     async def _exchange(self, request: Request, occasion: Occasion) -> Reply | Fault:

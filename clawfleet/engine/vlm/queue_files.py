@@ -75,7 +75,9 @@ def _read(path: Path) -> Reply | Fault | None:
     """None while it is unreadable: over NFS a name can arrive before its content."""
     try:
         if path.stat().st_size > MAX_RESPONSE_BYTES:
-            return Fault("request", f"the response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB")
+            return Fault(
+                "request", f"the response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB", unanswered=True
+            )
         response = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None

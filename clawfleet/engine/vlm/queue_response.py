@@ -25,7 +25,7 @@ _RENAMED = {"completion_tokens": "output_tokens", "num_reasoning_tokens": "reaso
 def read_queue_response(response: Any) -> Reply | Fault:
     """`response` is the parsed file. A worker's error is a fault, unless it passes on the provider's refusal."""
     if not isinstance(response, dict) or too_deep(response):
-        return Fault("transient", "the worker's response is not a JSON object")
+        return Fault("transient", "the worker's response is not a JSON object", unanswered=True)
     if error := response.get("error"):
         kind = classify(_status(error), str(error), retry_after=False)
         if kind == "refusal":

@@ -68,7 +68,11 @@ class Transport:
             async for piece in response.content.iter_any():
                 received += piece
                 if len(received) > MAX_RESPONSE_BYTES:
-                    raise Fault("request", f"the response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB")
+                    raise Fault(
+                        "request",
+                        f"the response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB",
+                        unanswered=True,
+                    )
             headers = {name.lower(): value for name, value in response.headers.items()}
         if isinstance(outcome := self._wire.decode_response(response.status, headers, received, time.time()), Fault):
             raise outcome
@@ -102,7 +106,9 @@ class Transport:
 
     def _fault(self, endpoint: Endpoint, error: Exception) -> Fault:
         fault = error if isinstance(error, Fault) else self._network_fault(error, bool(endpoint.proxy))
-        return Fault(fault.kind, f"{endpoint.shown}: {scrubbed(fault.message, endpoint.secrets)}", fault.wait_s)
+        return Fault(
+            fault.kind, f"{endpoint.shown}: {scrubbed(fault.message, endpoint.secrets)}", fault.wait_s, fault.unanswered
+        )
 
     def _network_fault(self, error: Exception, proxied: bool) -> Fault:
         if isinstance(error, aiohttp.InvalidURL):
@@ -121,4 +127,4 @@ class Transport:
             return Fault("transient", f"cannot connect within {_CONNECT_S:g} s")
         if isinstance(error, asyncio.TimeoutError):
             return Fault("timeout", f"no answer within {self._config.timeout_s:g} s (timeout_s)")
-        return Fault("transient", f"the connection failed: {type(error).__name__}: {error}")
+        return Fault("transient", f"the connection failed: {type(error).__name__}: {error}", unanswered=True)

@@ -55,7 +55,7 @@ def decode(
         return outcome
     error = first_object(document.get("choices")).get("error") or document.get("error")
     if succeeded and not error:
-        return Fault("transient", f"HTTP {status}, but no reply of a model: {_words(document, body)}")
+        return Fault("transient", f"HTTP {status}, but no reply of a model: {_words(document, body)}", unanswered=True)
     said = as_object(error) or document  # older vLLM and FastAPI put the message at the top
     meant = status_within(said.get("code") or said.get("type")) if succeeded else status
     text = body.decode(errors="replace")
