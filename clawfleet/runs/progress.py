@@ -20,8 +20,8 @@ class RunProgress:
     done: int
     planned: int
     success_percent: dict[str, float | None]  # of the episodes that are done
-    paid: str  # empty when nothing is
-    state: str  # empty while it is playing
+    paid: str = ""  # empty when nothing is
+    state: str = ""  # empty while it is playing
 
 
 @dataclass(frozen=True, kw_only=True)
