@@ -4,6 +4,8 @@ import math
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -52,20 +54,68 @@ class Backend:
             return lambda x: functional.linear(x, weight, bias)
         if self.dtype == torch.bfloat16:
             if has_bfloat16():
-                return _packed(weight, bias, gelu)
+                return self._quickest(weight, bias, gelu)
             # The same roundings as the instructions make, several times sooner than oneDNN's emulation of them.
             wide = replace(self, dtype=torch.float32).linear(weight, bias, gelu=gelu)
             return lambda x: wide(x.float()).bfloat16()
         if can_pack() and not self.narrow:
-            return _packed(weight, bias, gelu)
+            return self._quickest(weight, bias, gelu)
         return _call_by_call(weight, bias, gelu)
 
+    def _quickest(self, weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
+        """GELU's bits come from a table of oneDNN's, so that layer stays with it."""
+        packed = _pack(weight)
+        if self.narrow or gelu or not can_stream(*weight.shape, self.dtype):
+            return _by_onednn(packed, bias, gelu)
+        alone, threaded = _streamed(packed, bias), _by_onednn(packed, bias)
+        return lambda x: alone(x) if torch.get_num_threads() == 1 else threaded(x)
 
-def _packed(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+@cache
+def can_stream(outputs: int, inputs: int, dtype: torch.dtype) -> bool:
+    """Whether the streaming kernel runs on this processor, and gives oneDNN's bits for such a weight."""
+    if not can_pack() or not find_spec("numba"):  # the motion benchmark also runs without it
+        return False
+    from clawfleet.engine.motion import streaming
+
+    wide = dtype == torch.float32
+    if outputs % streaming.PANEL or inputs % 2 or not streaming.compiles_for("avx512f" if wide else "avx512bf16"):
+        return False
+    if not wide and torch.cpu._is_amx_tile_supported():  # oneDNN's tiles are far quicker
+        return False
+    noise = torch.randn(outputs + 20, inputs, generator=torch.Generator().manual_seed(0)).to(dtype)
+    weight, x, half = noise[:outputs], noise[outputs:], inputs // 2
+    # In ten rows the two halves of a sum cancel. What is left is rounding, which tells one order from another.
+    weight[:, half:], x[:10, half:] = weight[:, :half].flip(1), -x[:10, :half].flip(1)
+    packed, bias = _pack(weight), weight[:, 0] * 1e-5
+    return torch.equal(_streamed(packed, bias)(x), _by_onednn(packed, bias)(x))
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+def _by_onednn(packed: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
     multiply = torch.ops.mkldnn._linear_pointwise.default
     activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
     return lambda x: multiply(x, packed, bias, activation, [], algorithm)
+
+
+def _streamed(packed: Tensor, bias: Tensor) -> Linear:
+    from clawfleet.engine.motion import streaming
+
+    (outputs, inputs), address, bias = packed.shape, torch.ops.mkldnn.data_ptr(packed), bias.float()
+    multiply = streaming.multiply if packed.dtype == torch.float32 else streaming.multiply_bfloat16
+
+    def linear(x: Tensor) -> Tensor:
+        x, (*leading, width), rows = x.contiguous(), x.shape, x.numel() // inputs
+        if x.dtype != packed.dtype or width != inputs or rows % streaming.ROWS:  # the kernel trusts its addresses
+            raise ValueError(f"cannot multiply {x.dtype} {tuple(x.shape)} by {packed.dtype} {(outputs, inputs)}")
+        y = x.new_empty(*leading, outputs)
+        multiply(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)
+        return y
+
+    return linear
 
 
 def _call_by_call(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
