@@ -45,7 +45,8 @@ class RayFleet:
         )
 
     async def play(self, job: Job, simulator: int) -> Failure | None:
-        return await min(self._links, key=lambda link: len(link.jobs)).play(Play(job, simulator))
+        link = min(self._links, key=lambda link: len(link.jobs))
+        return await link.play(Play(job, simulator, self._sizes.server_of(simulator)))
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))

@@ -1,8 +1,9 @@
 """An episode host: one coroutine for each episode, all of them only awaiting."""
 
 import asyncio
+import gc
 import itertools
-from collections import Counter
+import pickle
 from typing import Any
 
 from clawfleet.actors.messages import Acquire, Answer, Ended, Play, Relay, Settle, Store, ToDriver, ToHost
@@ -27,9 +28,10 @@ class Host:
         self._servers = [RemoteMotion(actor) for actor in motion_servers]
         self._simulators = [RemoteWorlds(actor) for actor in simulators]
         self._episodes: set[asyncio.Task[None]] = set()
+        gc.freeze()
 
-    async def exchange(self, messages: list[ToHost]) -> tuple[list[ToDriver], Counter[str]]:
-        """Returns when there is something to say, or when the next call takes its place."""
+    async def exchange(self, messages: list[ToHost]) -> bytes:
+        """Returns when there is something to say, or when the next call takes its place: messages, and who waits."""
         for message in messages:
             if isinstance(message, Play):
                 task = asyncio.create_task(self._play(message))
@@ -40,11 +42,10 @@ class Host:
         heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._desk.outbox.wake)
         said = await self._desk.outbox.drain()
         heartbeat.cancel()
-        return said, +self._player.waiting
+        return pickle.dumps((said, +self._player.waiting))
 
     async def _play(self, order: Play) -> None:
-        motion = self._servers[order.simulator % len(self._servers)]
-        failure = await self._player.play(order.job, motion, self._simulators[order.simulator])
+        failure = await self._player.play(order.job, self._servers[order.server], self._simulators[order.simulator])
         self._desk.outbox.put(Ended(order.job.job_id, failure))
 
 

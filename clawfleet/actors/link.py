@@ -1,6 +1,7 @@
 """The driver's end of one host: sends it jobs, and serves its episodes at the desk."""
 
 import asyncio
+import pickle
 from collections import Counter
 from collections.abc import Awaitable, Coroutine
 from typing import Any
@@ -14,6 +15,8 @@ from clawfleet.engine.timing import Span, listening
 # A Ray call costs milliseconds of CPU, so a busy host's messages are left to gather.
 _PACE_S_PER_EPISODE = 0.0005
 _MAX_PACE_S = 0.03
+_QUEUE_SHARE = 0.25  # of an episode's wait for its simulator: a delay before that only shortens the wait
+_MAX_QUEUE_S = 0.6
 _GRACE_S = 0.005  # for an answer to come, and spare an empty call
 
 
@@ -27,6 +30,7 @@ class HostLink:
         self._calls: asyncio.Queue[Awaitable[Any]] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lost: Failure | None = None
+        self._queue_s = 0.0
         self._spawn(self._watch(self._send()))
         self._spawn(self._watch(self._receive()))
 
@@ -48,20 +52,23 @@ class HostLink:
     async def _send(self) -> None:
         while True:
             self._calls.put_nowait(self._host.exchange.remote(await self._outbox.drain()))
-            await asyncio.sleep(min(_PACE_S_PER_EPISODE * (len(self.jobs) - 1), _MAX_PACE_S))
+            pace_s = min(_PACE_S_PER_EPISODE * (len(self.jobs) - 1), _MAX_PACE_S)
+            await asyncio.sleep(max(pace_s, _QUEUE_SHARE * self._queue_s))
 
     async def _receive(self) -> None:
         while True:
             grace = asyncio.get_running_loop().call_later(_GRACE_S, self._outbox.wake)
             call = await self._calls.get()
             grace.cancel()
-            messages, self.waiting = await result(call, "episode host")
+            messages, self.waiting = pickle.loads(await result(call, "episode host"))
             for message in messages:
                 self._handle(message)
 
     def _handle(self, message: ToDriver) -> None:
         if isinstance(message, Span):
             self._desk.note(message)
+            if message.stage == "world":
+                self._queue_s = min(message.service.began - message.began, _MAX_QUEUE_S)
         elif isinstance(message, Settle):
             self._desk.settle(message.run_id, message.ask, message.outcome)
         elif isinstance(message, Ended):

@@ -25,6 +25,10 @@ _ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the motion server is told its device
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our actors when another program fills the machine
     "RAY_max_direct_call_object_size": str(1 << 20),  # an ego image then skips the object store
+    "RAY_enable_metrics_collection": "0",  # nothing reads these three, and they are kept for every call
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "5",  # at Ray's 15, a motion server could not give way to the simulators
     "OMP_NUM_THREADS": "1",  # the motion server sets its own
     "OPENBLAS_NUM_THREADS": "1",
 }

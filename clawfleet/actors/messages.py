@@ -50,6 +50,7 @@ class Ended:
 class Play:
     job: Job
     simulator: int
+    server: int
 
 
 @dataclass(frozen=True)

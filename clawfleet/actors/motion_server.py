@@ -1,19 +1,25 @@
 """The motion server: one batch of denoising at a time, for all the episodes that use its device."""
 
 import asyncio
+import gc
+import os
+import pickle
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from clawfleet.actors.plumbing import result
+from clawfleet.actors.lots import Lots
+from clawfleet.actors.plumbing import blame, result
 from clawfleet.engine.motion.frames import MotionState
-from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionChecks, MotionSetup
+from clawfleet.engine.ports import Chunk, ChunkRequest, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.timing import Service, served, timed
+from clawfleet.engine.timing import Service, timed
 from clawfleet.schedulers.batching import Batcher
 
 _Answer = asyncio.Future[tuple[Chunk, Service]]
+_NICENESS = 10
 
 
 class MotionServer:
@@ -26,20 +32,26 @@ class MotionServer:
         from clawfleet.engine.generator import Generator  # torch is imported in this process alone
 
         self._threads = setup.threads
+        if setup.threads > 1:  # they fill every core. Simulators go first: only motion gains from a longer queue.
+            self._device.submit(os.nice, _NICENESS)
         self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
+        gc.freeze()  # a full collection would go through all that PyTorch has built
         return self._generator.checks
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return self._generator.begin(episode)
 
+    async def serve(self, lot: bytes) -> bytes:
+        return pickle.dumps(await asyncio.gather(*map(self.generate, pickle.loads(lot)), return_exceptions=True))
+
     async def generate(self, request: ChunkRequest) -> tuple[Chunk, Service]:
         answer: _Answer = asyncio.get_running_loop().create_future()
         self._batcher.add(request.action.skill, (request, answer))
         if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._serve())
+            self._serving = asyncio.create_task(self._work())
         return await answer
 
-    async def _serve(self) -> None:
+    async def _work(self) -> None:
         while batch := self._batcher.take():
             requests = [request for request, _ in batch]
             solving = self._device.submit(timed, self._solve, requests, batch=len(batch), threads=self._threads)
@@ -52,15 +64,15 @@ class MotionServer:
                 else:
                     answer.set_exception(chunk)
 
-    def _solve(self, requests: list[ChunkRequest]) -> list[Chunk | EpisodeError]:
+    def _solve(self, requests: list[ChunkRequest]) -> Sequence[Chunk | Exception]:
         """A batch that raises is halved, which frees memory and leaves a bad call on its own."""
         try:
             return self._generator.generate(requests)
         except Exception as error:
             if len(requests) == 1:
-                return [EpisodeError(f"the motion server raised {type(error).__name__}: {error}")]
+                return [blame("motion server", error)]
         half = len(requests) // 2
-        return self._solve(requests[:half]) + self._solve(requests[half:])
+        return [*self._solve(requests[:half]), *self._solve(requests[half:])]
 
 
 class RemoteMotion:
@@ -68,9 +80,10 @@ class RemoteMotion:
 
     def __init__(self, server: Any) -> None:
         self._server = server
+        self._lots = Lots(server.serve.remote, "motion server")
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return await result(self._server.begin.remote(episode), "motion server")
 
     async def generate(self, request: ChunkRequest) -> Chunk:
-        return served(*await result(self._server.generate.remote(request), "motion server"))
+        return await self._lots.call(request)

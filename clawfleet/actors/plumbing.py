@@ -52,8 +52,13 @@ async def result(reference: Awaitable[Any], actor: str) -> Any:
     try:
         return await reference
     except RayTaskError as error:
-        if isinstance(error.cause, EpisodeError | FleetError):
-            raise error.cause from None
-        raise EpisodeError(f"the {actor} raised {type(error.cause).__name__}: {error.cause}") from None
+        raise blame(actor, error.cause) from None
     except RayError as error:
         raise FleetError(f"the {actor} died: {str(error).strip().splitlines()[-1]}") from None
+
+
+def blame(actor: str, error: BaseException) -> EpisodeError | FleetError:
+    """What an episode is told of an error in an actor."""
+    if isinstance(error, EpisodeError | FleetError):
+        return error
+    return EpisodeError(f"the {actor} raised {type(error).__name__}: {error}")

@@ -13,9 +13,13 @@ class Sizes:
     concurrency: int
     hosts: int
     simulators: int
-    motion_servers: int  # simulator n's episodes use server n % motion_servers
+    motion_servers: int
     motion_threads: int
     max_batch: int
+
+    def server_of(self, simulator: int) -> int:
+        """The motion server that this simulator's episodes use."""
+        return simulator % self.motion_servers
 
 
 def size_fleet(

@@ -111,7 +111,7 @@ class VirtualFleet:
                     yield "rate limit", self._clock.sleep(min(hint_s * jitter.uniform(1.0, 1.25), MAX_BACKOFF_S))
             if step < course.moves:
                 yield from (
-                    ("motion", self.servers[simulator % len(self.servers)].generate),
+                    ("motion", self.servers[self._scenario.sizes.server_of(simulator)].generate),
                     in_world,
                     in_host,
                     in_driver,
