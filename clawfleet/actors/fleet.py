@@ -36,7 +36,7 @@ class RayFleet:
         sizes = self._sizes
         # Every live episode may have a call waiting at the server.
         server = _actor(MotionServer, max_concurrency=sizes.concurrency + 1)
-        servers = [server.remote(sizes.max_batch) for _ in self._motion]
+        servers = [server.remote(sizes.max_batch, sizes.motion_gives_way) for _ in self._motion]
         simulators = [_actor(SimulatorActor).remote() for _ in self._worlds]
         self._links = [HostLink(_actor(Host).remote(servers, simulators), desk) for _ in range(sizes.hosts)]
         return await asyncio.gather(

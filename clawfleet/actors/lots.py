@@ -15,6 +15,7 @@ from clawfleet.engine.timing import Service, served
 
 Answer = tuple[Any, Service] | Exception
 _Call = tuple[Any, asyncio.Future[Answer]]
+_FADING = 0.8  # for each lot, so that one of quick calls does not make the next too long
 
 
 class Lots:
@@ -30,7 +31,7 @@ class Lots:
         self._ahead, self._seconds = ahead, seconds
         self._waiting: deque[_Call] = deque()
         self._under_way: set[asyncio.Task[None]] = set()
-        self._call_s = 1.0  # of the slowest call in the last lot
+        self._call_s = 1.0  # of the slowest recent call
 
     async def call(self, request: Any) -> Any:
         answer = await self.post(request)
@@ -48,9 +49,12 @@ class Lots:
     def _dispatch(self) -> None:
         while self._waiting and len(self._under_way) < self._ahead:
             size = int(min(len(self._waiting), max(1, self._seconds / self._call_s)))
-            task = asyncio.create_task(self._deliver([self._waiting.popleft() for _ in range(size)]))
-            self._under_way.add(task)
-            task.add_done_callback(self._delivered)
+            self._start([self._waiting.popleft() for _ in range(size)])
+
+    def _start(self, lot: list[_Call]) -> None:
+        task = asyncio.create_task(self._deliver(lot))
+        self._under_way.add(task)
+        task.add_done_callback(self._delivered)
 
     async def _deliver(self, lot: list[_Call]) -> None:
         try:
@@ -58,8 +62,8 @@ class Lots:
             answers = pickle.loads(await result(sent, self._actor))
         except Exception as error:  # raised again in each episode
             answers = [error] * len(lot)
-        services = [answer[1] for answer in answers if not isinstance(answer, Exception)]
-        self._call_s = max([1e-3, *(service.ended - service.began for service in services)])
+        if services := [answer[1] for answer in answers if not isinstance(answer, Exception)]:
+            self._call_s = max(1e-3, _FADING * self._call_s, *(each.ended - each.began for each in services))
         for (_, future), answer in zip(lot, answers, strict=True):
             if not future.cancelled():
                 future.set_result(answer)

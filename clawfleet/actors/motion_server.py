@@ -23,17 +23,17 @@ _NICENESS = 10
 
 
 class MotionServer:
-    def __init__(self, max_batch: int) -> None:
+    def __init__(self, max_batch: int, gives_way: bool = False) -> None:
         self._batcher: Batcher[tuple[ChunkRequest, _Answer]] = Batcher(max_batch)
         self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
+        if gives_way:
+            self._device.submit(os.nice, _NICENESS)  # the threads that it starts inherit that
         self._serving: asyncio.Task[None] | None = None
 
     async def load(self, setup: MotionSetup) -> MotionChecks:
         from clawfleet.engine.generator import Generator  # torch is imported in this process alone
 
         self._threads = setup.threads
-        if setup.threads > 1:  # they fill every core. Simulators go first: only motion gains from a longer queue.
-            self._device.submit(os.nice, _NICENESS)
         self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
         gc.freeze()  # a full collection would go through all that PyTorch has built
         return self._generator.checks

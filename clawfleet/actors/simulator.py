@@ -22,6 +22,7 @@ _LOT_S = 0.4
 class SimulatorActor:
     def start(self, habitat: HabitatSetup | None, sample: Episode) -> Trial:
         self._simulator = Simulator(habitat)
+        self._threads = None if habitat else 1  # a software renderer has its own
         trial = self._simulator.try_out(sample)
         gc.freeze()  # a full collection would go through all that Numba and SciPy have built
         return trial
@@ -31,7 +32,7 @@ class SimulatorActor:
 
     def _call(self, method: str, *args: Any) -> Answer:
         try:
-            return timed(getattr(self._simulator, method), *args)
+            return timed(getattr(self._simulator, method), *args, threads=self._threads)
         except Exception as error:
             return blame("simulator", error)
 

@@ -19,7 +19,7 @@ from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 from clawfleet.runs.driver import Driver
 from clawfleet.runs.launch import run_together
-from clawfleet.runs.machine import usable_cpus, used_memory
+from clawfleet.runs.machine import usable_cpus, used_memory, versions
 from clawfleet.runs.plan import prepare
 from clawfleet.runs.timing import Mark, between
 
@@ -59,7 +59,7 @@ def sweep(
             "repeats": repeats,
         },
         "hardware": report.hardware(),
-        "versions": report.versions("torch", "ray", "numpy"),
+        "versions": versions("torch", "ray", "numpy"),
     }
 
 

@@ -20,6 +20,7 @@ from clawfleet.engine.motion.selfcheck import Checked, start_solver
 from clawfleet.engine.motion.solver import PRECISIONS
 from clawfleet.engine.motion.tiling import cut, padding
 from clawfleet.engine.motion.weights import Weights
+from clawfleet.runs.machine import versions
 
 PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
 LEAST_SECONDS = 0.3  # a repeat solves again until it has lasted so long
@@ -60,7 +61,7 @@ def machine(device: str) -> dict[str, Any]:
     }
     if device != "cpu":
         hardware["gpu"] = torch.cuda.get_device_name(device)
-    return {"hardware": hardware, "versions": report.versions("torch", "numpy")}
+    return {"hardware": hardware, "versions": versions("torch", "numpy")}
 
 
 def start(weights: Weights, precision: str, device: str) -> Checked:

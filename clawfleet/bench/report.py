@@ -1,17 +1,15 @@
 """What every benchmark reports beside its figures, and its table and plot. Needs only the standard library."""
 
 import os
-import platform
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from clawfleet import __version__
 from clawfleet.errors import InputError
+from clawfleet.runs.machine import processor, usable_cpus
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -25,19 +23,7 @@ def show_spread(figure: dict[str, float], form: str = ".3g") -> str:
 
 
 def hardware() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {"cpu": names[0] if names else platform.machine(), "cores": cores}
-
-
-def versions(*libraries: str) -> dict[str, str]:
-    return {
-        "clawfleet": __version__,
-        "python": platform.python_version(),
-        **{name: version(name) for name in libraries},
-    }
+    return {"cpu": processor(), "cores": usable_cpus()}
 
 
 def heading(result: dict[str, Any]) -> str:

@@ -1,16 +1,19 @@
 """The cost of a world: a step by stage, opening one, and keeping it alive."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import psutil
 
 from clawfleet.bench import report
 from clawfleet.bench.world_workload import Script, write_scripts
+from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.stopwatch import STAGES
+from clawfleet.runs.machine import versions
 from clawfleet.runs.plan import Plan
 
 
@@ -21,7 +24,10 @@ def measure(plan: Plan, steps: int, repeats: int) -> dict[str, Any]:
     totals = [dict.fromkeys([*STAGES, "step", "step_cpu", "open"], 0.0) for _ in range(repeats)]
     loads, growths = [], []
     began = time.perf_counter()
-    with _worlds(plan) as (make, renderer):
+    with ExitStack() as stack:
+        simulator = Simulator(plan.habitat_on(0))
+        stack.callback(simulator.shut_down)
+        make = partial(simulator.new_world, contacts=plan.config.metrics)
         for scene in scenes:
             group = [script for script in scripts if script.episode.scene_id == scene]
             with closing(_open(make, group[0])) as first:  # it keeps the scene loaded
@@ -31,8 +37,8 @@ def measure(plan: Plan, steps: int, repeats: int) -> dict[str, Any]:
             began = time.perf_counter()
     counts = {name: len(scripts) * (1 if name == "open" else steps) for name in totals[0]}
     return {
-        "hardware": report.hardware() | {"renderer": renderer},
-        "versions": report.versions("numpy", "numba", *([] if plan.habitat else ["pybullet"])),
+        "hardware": report.hardware() | {"renderer": simulator.renderer if plan.habitat else "embedded"},
+        "versions": versions("numpy", "numba", *([] if plan.habitat else ["pybullet"])),
         "world": "habitat" if plan.habitat else "bullet",
         "workload": {
             **{"episodes": len(scripts), "scenes": len(scenes), "steps": steps, "repeats": repeats},
@@ -43,22 +49,6 @@ def measure(plan: Plan, steps: int, repeats: int) -> dict[str, Any]:
         "further_scene_s": report.spread(loads[1:]) if loads[1:] else None,
         "further_world_mb": growths[0] / 1e6,  # later worlds reuse the memory that these gave back
     }
-
-
-@contextmanager
-def _worlds(plan: Plan) -> Iterator[tuple[Callable[[Episode], Any], str]]:
-    """Gives a maker of worlds, and the renderer's name."""
-    contacts = plan.config.metrics
-    if setup := plan.habitat_on(0):
-        from clawfleet.engine.world.habitat.habitat import Habitat
-
-        with closing(Habitat(setup)) as habitat:
-            yield lambda e: habitat.open(e.scene_id, e.object_category, contacts=contacts), habitat.renderer
-    else:
-        from clawfleet.engine.tasks.houses import house
-        from clawfleet.engine.world.embedded import EmbeddedWorld
-
-        yield lambda e: EmbeddedWorld(house(e.scene_id), e.object_category, contacts=contacts), "embedded"
 
 
 def _open(make: Callable[[Episode], Any], script: Script) -> Any:

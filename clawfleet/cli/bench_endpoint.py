@@ -1,12 +1,12 @@
 """`clawfleet bench endpoint`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from clawfleet.cli.bench_shared import Plot, say
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson
 from clawfleet.errors import InputError
@@ -21,7 +21,7 @@ def endpoint(
     rounds: Annotated[int, Option(help="Timed repeats at each concurrency, at most 100.")] = 3,
     prompts: Annotated[str, Option(help="builtin, or release for the paper's wording.")] = "builtin",
     seed: Annotated[int, Option(help="Of the requests. A server may have cached those of a seed used before.")] = 0,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
@@ -37,7 +37,7 @@ def endpoint(
     check_plot(plot)
     result = measure(
         levels(max_concurrency, rounds),
-        lambda line: print(line, file=sys.stderr, flush=True),
+        say,
         model_config,
         seed,
         prompts=prompts,
@@ -48,5 +48,5 @@ def endpoint(
     if plot and result["levels"]:
         draw(result, plot)
     if result["stopped"]:
-        print(f"error: {result['stopped']}", file=sys.stderr)
+        say(f"error: {result['stopped']}")
         raise Exit(1)

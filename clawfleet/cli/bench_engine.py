@@ -2,12 +2,11 @@
 
 import json
 import re
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
+from clawfleet.cli.bench_shared import Plot, exiting_if_the_fleet_fails, say
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson
 from clawfleet.errors import InputError
@@ -26,14 +25,13 @@ def engine(
     latency: Annotated[float, Option(help="Median seconds of the simulated provider, if no model is given.")] = 0.5,
     seconds: Annotated[float, Option(help="Of the warm-up and of each window, at least.")] = 4.0,
     repeats: Annotated[int, Option(min=1, max=100, help="Windows at each concurrency.")] = 3,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the result: .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Steps a second, queueing and the bottleneck of whole runs, at several concurrencies."""
     from clawfleet.bench import engine_report, report
     from clawfleet.bench.engine import sweep
-    from clawfleet.engine.ports import FleetError
 
     if not _LEVELS.fullmatch(concurrency.strip(" ,")):
         raise InputError(
@@ -44,11 +42,8 @@ def engine(
     report.check_plot(plot)
     levels = sorted({int(level) for level in re.findall("[0-9]+", concurrency)})
     config = RunConfig(output="", episodes=episodes, **flags)
-    try:
-        result = sweep(config, levels, latency, seconds, repeats, lambda line: print(line, file=sys.stderr, flush=True))
-    except FleetError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise Exit(1) from None
+    with exiting_if_the_fleet_fails():
+        result = sweep(config, levels, latency, seconds, repeats, say)
     print(json.dumps(result, indent=2) if as_json else engine_report.describe(result))
     if plot:
         engine_report.draw(result, plot)

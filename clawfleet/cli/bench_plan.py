@@ -1,12 +1,12 @@
 """`clawfleet bench plan`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
+from clawfleet.cli.bench_shared import Plot, exiting_if_the_fleet_fails, say
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson
 from clawfleet.runs.config import RunConfig
@@ -29,7 +29,7 @@ def plan(
     costs: Annotated[Path | None, Option(metavar="FILE", help="Saved costs.  [default: measure this machine]")] = None,
     save_costs: Annotated[Path | None, Option(metavar="FILE", help="Keep the costs for --costs.")] = None,
     seed: Annotated[int, Option(help="Of the sample that is measured, the lengths and the latencies.")] = 0,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
@@ -38,21 +38,14 @@ def plan(
     from clawfleet.bench.plan.report import describe, draw
     from clawfleet.bench.plan.target import Target
     from clawfleet.bench.report import check_plot
-    from clawfleet.engine.ports import FleetError
-
-    def say(line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
 
     check_plot(plot)
     target = Target(latency=latency, rate_limit=rate_limit, cores=cores, gpu_count=gpu_count, motion_rate=motion_rate)
     config = RunConfig(
         output="", agent="random", episodes=episodes, seed=seed, **flags
     )  # an agent with no model to check
-    try:
+    with exiting_if_the_fleet_fails():
         result = plan_run(config, target, say, like=like, costs=costs, save_costs=save_costs, sweep=bool(plot))
-    except FleetError as error:
-        say(f"error: {error}")
-        raise Exit(1) from None
     print(json.dumps(result, indent=2) if as_json else describe(result))
     if plot:
         draw(result, plot)

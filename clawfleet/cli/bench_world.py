@@ -1,11 +1,11 @@
 """`clawfleet bench world`."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from clawfleet.cli.bench_shared import Plot
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson
 from clawfleet.errors import InputError
@@ -24,7 +24,7 @@ def world(
     limit: Annotated[int, Option(min=1, max=256, help="Play the first so many of them.")] = 8,
     steps: Annotated[int, Option(min=1, max=1000, help="Chunks in each episode.")] = 8,
     repeats: Annotated[int, Option(min=1, max=1000, help="Times to play them all.")] = 3,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the result: .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:

@@ -38,12 +38,12 @@ class Generator:
             for request in requests
         ]
         futures = self._solver.solve(calls)
-        return [_place(request, future, len(calls)) for request, future in zip(requests, futures, strict=True)]
-
-
-def _place(request: ChunkRequest, future: np.ndarray, batch_size: int) -> Chunk | EpisodeError:
-    try:
-        state, xb_world_75 = frames.advance(request.state, future)
-    except FloatingPointError:
-        return EpisodeError(f"step {request.step}: the motion for {request.action.action_name} is not finite")
-    return Chunk(xb_world_75=xb_world_75, state=state, batch_size=batch_size)
+        finite = np.isfinite(futures).all((1, 2))
+        futures[~finite] = 0
+        placed = frames.advance_all([request.state for request in requests], futures)
+        return [
+            Chunk(xb_world_75=poses, state=state, batch_size=len(calls))
+            if good
+            else EpisodeError(f"step {request.step}: the motion for {request.action.action_name} is not finite")
+            for request, good, (state, poses) in zip(requests, finite, placed, strict=True)
+        ]

@@ -30,9 +30,12 @@ class Simulator:
             self._habitat = Habitat(habitat)
         self.renderer: str = self._habitat.renderer if habitat else "the embedded renderer"
 
-    def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
+    def new_world(self, episode: Episode, contacts: bool) -> World:
         make = self._habitat.open if self._habitat else _embedded
-        world = self._worlds[job_id] = make(episode.scene_id, episode.object_category, contacts=contacts)
+        return make(episode.scene_id, episode.object_category, contacts=contacts)
+
+    def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
+        world = self._worlds[job_id] = self.new_world(episode, contacts)
         return world.reset(initial)
 
     def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played:

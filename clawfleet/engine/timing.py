@@ -33,7 +33,8 @@ class Span(NamedTuple):
 _services: ContextVar[list[Service]] = ContextVar("services")
 
 
-def timed(work: Callable[..., T], *args: Any, batch: int = 1, threads: int = 1) -> tuple[T, Service]:
+def timed(work: Callable[..., T], *args: Any, batch: int = 1, threads: int | None = 1) -> tuple[T, Service]:
+    """`threads` are those that the work uses, or None for an unknown number."""
     cpu_clock = time.thread_time if threads == 1 else time.process_time  # the latter counts Ray's threads too
     began, cpu = time.monotonic(), cpu_clock()
     value = work(*args)

@@ -1,4 +1,7 @@
-"""What this process may use, which under Slurm or in a container is less than the host has."""
+"""What this process may use, which under Slurm or in a container is less than the host has.
+
+psutil is imported where it is used, since the motion benchmark runs without it.
+"""
 
 import math
 import os
@@ -9,13 +12,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from clawfleet import __version__
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _LIBRARIES = ("torch", "numpy", "scipy", "pybullet", "numba", "pillow", "ray")
+
+
+def processor() -> str:
+    names = [line.split(":")[1].strip() for line in _lines(Path("/proc/cpuinfo")) if line.startswith("model name")]
+    return names[0] if names else platform.machine()
 
 
 def usable_cpus() -> int:
@@ -25,6 +31,8 @@ def usable_cpus() -> int:
 
 
 def free_memory() -> int:
+    import psutil
+
     used = _over_family(lambda process: process.memory_info().rss)
     return min([psutil.virtual_memory().available, *(int(limit) - used for (limit,) in _limits("memory.max"))])
 
@@ -38,18 +46,18 @@ def cpu_seconds() -> float:
     return _over_family(lambda process: sum(process.cpu_times()[:2]))
 
 
+def versions(*libraries: str) -> dict[str, str]:
+    return {"clawfleet": __version__, "python": platform.python_version()} | {name: version(name) for name in libraries}
+
+
 def environment() -> dict[str, Any]:
     """All that the last bit of a trajectory can depend on, besides the run's settings."""
-    names = [line.split(":")[1].strip() for line in _lines(Path("/proc/cpuinfo")) if line.startswith("model name")]
-    return {
-        "processor": names[0] if names else platform.machine(),
-        "clawfleet": __version__,
-        "python": platform.python_version(),
-        **{library: version(library) for library in _LIBRARIES},
-    }
+    return {"processor": processor(), **versions(*_LIBRARIES)}
 
 
-def _over_family(read: Callable[[psutil.Process], Any]) -> Any:
+def _over_family(read: Callable[[Any], Any]) -> Any:
+    import psutil
+
     ours, total = psutil.Process(), 0
     for process in [ours, *ours.children(recursive=True)]:
         with suppress(psutil.Error):

@@ -17,6 +17,11 @@ class Sizes:
     motion_threads: int
     max_batch: int
 
+    @property
+    def motion_gives_way(self) -> bool:
+        """When its threads fill every core, simulators go first: only motion gains from a longer queue."""
+        return self.motion_threads > 1
+
     def server_of(self, simulator: int) -> int:
         """The motion server that this simulator's episodes use."""
         return simulator % self.motion_servers
@@ -35,8 +40,9 @@ def size_fleet(
     sharing: bool = True,
 ) -> Sizes:
     """`on_gpu` is about the motion server, and `gpus` counts those that simulators render on."""
-    live = min(episodes, concurrency or min(16 * cpus, 256))
     light = on_gpu or width <= _SMALL_WIDTH
+    # Enough to fill the cores while a provider takes 4 s to answer. A large network on a CPU fills them sooner.
+    live = min(episodes, concurrency or min((64 if light else 16) * cpus, 256))
     simulators = cpus if light else cpus // 8
     if workers_per_gpu:
         simulators = workers_per_gpu * max(1, gpus)

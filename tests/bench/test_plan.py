@@ -70,6 +70,14 @@ def test_work_slows_only_while_it_wants_more_cores_than_there_are():
     assert ended == pytest.approx({"first": 2.5, "asleep": 3, "queued": 4, "two threads": 5})
 
 
+def test_background_work_has_only_the_cores_that_are_left():
+    clock, ended = Clock(cores=2), {}
+    for name, work, background in ("behind", (3, 6), True), ("short", (1, 1), False), ("long", (3, 3), False):
+        clock.compute(work, lambda name=name: ended.update({name: clock.now}), background)
+    clock.run()
+    assert ended == pytest.approx({"short": 1, "long": 3, "behind": 5})
+
+
 def test_one_episode_at_a_time_takes_the_sum_of_its_parts():
     result = predicted(costs(), episodes=2, concurrency=1)
     assert result["wall_s"] == pytest.approx(10 + 0.5 + 0.1 + 40 * (0.01 + 0.05) + 100 * 0.003 + 1)

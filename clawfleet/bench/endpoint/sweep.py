@@ -11,7 +11,7 @@ from clawfleet.bench.demo import simulated_model
 from clawfleet.bench.endpoint.figures import failed_share, figures, knee
 from clawfleet.bench.endpoint.load import Level, Load
 from clawfleet.bench.mock import MockSettings
-from clawfleet.bench.report import hardware, versions
+from clawfleet.bench.report import hardware
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
@@ -19,6 +19,7 @@ from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.transport import Transport
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
+from clawfleet.runs.machine import versions
 from clawfleet.runs.plan import Plan
 
 SIMULATED_SLOTS = 4

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 Resume = Callable[[], None]
 Wait = Callable[[Resume], None]  # arranges for its argument to be called
@@ -12,17 +13,24 @@ Process = Iterator[Wait]
 Work = tuple[float, float]  # wall and CPU seconds on an idle machine
 
 
+@dataclass
+class _Rank:
+    """The running work of one priority."""
+
+    wanted: float = 0.0  # cores
+    progress: float = 0.0  # the time that has passed for it
+    running: list[tuple[float, int, float, Resume]] = field(default_factory=list)
+
+
 class Clock:
-    """When work wants more cores than there are, all of it slows alike, as under a fair kernel."""
+    """When work wants more cores than there are, all of it slows alike. Background work has the cores that are left."""
 
     def __init__(self, cores: int) -> None:
         self.now = 0.0
         self._cores = cores
-        self._wanted = 0.0  # cores
-        self._progress = 0.0  # the time that has passed for running work
         self._order = itertools.count()
         self._timers: list[tuple[float, int, Resume]] = []
-        self._running: list[tuple[float, int, float, Resume]] = []
+        self._ranks = _Rank(), _Rank()
 
     def start(self, process: Process) -> None:
         def resume() -> None:
@@ -34,27 +42,36 @@ class Clock:
     def sleep(self, seconds: float) -> Wait:
         return lambda resume: heapq.heappush(self._timers, (self.now + seconds, next(self._order), resume))
 
-    def compute(self, work: Work, resume: Resume) -> None:
-        wall_s, cpu_s = work
+    def compute(self, work: Work, resume: Resume, background: bool = False) -> None:
+        (wall_s, cpu_s), rank = work, self._ranks[background]
         cores = cpu_s / wall_s if wall_s else 0.0
-        self._wanted += cores
-        heapq.heappush(self._running, (self._progress + wall_s, next(self._order), cores, resume))
+        rank.wanted += cores
+        heapq.heappush(rank.running, (rank.progress + wall_s, next(self._order), cores, resume))
 
     def run(self) -> None:
         """Until nothing is left to happen."""
-        timers, running = self._timers, self._running
-        while timers or running:
-            speed = self._cores / self._wanted if self._wanted > self._cores else 1.0
-            ends = self.now + max(0.0, running[0][0] - self._progress) / speed if running else math.inf
-            if timers and timers[0][0] < ends:
-                at, _, resume = heapq.heappop(timers)
-                self._progress += (at - self.now) * speed
-                self.now = at
+        while (moving := self._speeds()) or self._timers:
+            wait_s, first = self._timers[0][0] - self.now if self._timers else math.inf, None
+            for rank, speed in moving:
+                if (left_s := max(0.0, rank.running[0][0] - rank.progress) / speed) <= wait_s:
+                    wait_s, first = left_s, rank
+            for rank, speed in moving:
+                rank.progress += wait_s * speed
+            if first:
+                first.progress, _, cores, resume = heapq.heappop(first.running)
+                first.wanted -= cores
+                self.now += wait_s
             else:
-                self._progress, _, cores, resume = heapq.heappop(running)
-                self._wanted -= cores
-                self.now = ends
+                self.now, _, resume = heapq.heappop(self._timers)
             resume()
+
+    def _speeds(self) -> list[tuple[_Rank, float]]:
+        free, moving = float(self._cores), []
+        for rank in self._ranks:
+            if rank.running and free > 0:
+                moving.append((rank, free / max(free, rank.wanted)))
+                free -= rank.wanted
+        return moving
 
 
 class Worker:

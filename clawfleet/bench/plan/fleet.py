@@ -44,7 +44,9 @@ class VirtualFleet:
         self._scenario, sizes = scenario, scenario.sizes
         self._clock = clock = Clock(scenario.cores)
         self.accounts = [Account(dict.fromkeys(STAGES, 0.0)) for _ in scenario.courses]
-        self.servers = [VirtualMotion(clock, scenario.batches) for _ in range(sizes.motion_servers)]
+        self.servers = [
+            VirtualMotion(clock, scenario.batches, sizes.motion_gives_way) for _ in range(sizes.motion_servers)
+        ]
         self._gate, self._limit, self._driver = VirtualGate(clock), RateLimit(), Worker(clock)
         self._hosts = {Worker(clock): 0 for _ in range(sizes.hosts)}  # each one's live episodes
         self._simulators = [Worker(clock) for _ in range(sizes.simulators)]

@@ -7,12 +7,12 @@ from statistics import fmean
 from clawfleet.bench.plan.costs import Cost, Costs, Setup
 from clawfleet.bench.plan.stages import time_motion, time_worlds
 from clawfleet.bench.plan.trial import trial_run
-from clawfleet.bench.report import hardware, versions
+from clawfleet.bench.report import hardware
 from clawfleet.engine.generator import Generator
-from clawfleet.engine.ports import FleetError, MotionSetup
+from clawfleet.engine.ports import FleetError
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.machine import usable_cpus, versions
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.trial import try_world
 from clawfleet.schedulers.sizing import size_fleet
@@ -29,15 +29,7 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
 
     say(f"timing {plan.weights.name} on {plan.device}; other work on this machine would spoil the figures")
     threads = sizes.motion_threads
-    generator = Generator(
-        MotionSetup(
-            manifest=plan.weights,
-            precision=config.precision,
-            device=plan.device,
-            threads=threads,
-            solver_steps=config.solver_steps,
-        )
-    )
+    generator = Generator(plan.motion(threads))
     state, pose = generator.begin(episodes[0])
     motion = time_motion(generator, state, sizes.max_batch, config.seed)
     del generator  # the trial run loads its own
@@ -49,7 +41,7 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
     try_world(plan.habitat_on(0), episodes[0], pose)  # fills the compiler's cache, which only a first run ever pays for
     trial = trial_run(config, episodes, steps)
     moves = sum(len(log.moves) for log in trial.logs)
-    if not moves or not trial.cpu_s["simulators"]:
+    if not moves:
         raise FleetError("the trial run was too short to time; choose more episodes or another --seed")
     exchanges = moves + sum(len(log.calls) for log in trial.logs)
 
@@ -60,9 +52,7 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
     finally:
         simulator.shut_down()
     first_open, opened, step = (_mean(timed[name]) for name in ("first_open", "open", "step"))
-    # In the fleet the same calls also cost their messages, and run beside other processes.
-    opens_s = len(episodes) * (first_open if len(timed["first_open"]) > 1 else opened).cpu_s
-    extra_s = max(0.0, (trial.cpu_s["simulators"] - opens_s) / moves - step.cpu_s)
+    extra_s = max(0.0, trial.steps_cpu_s / moves - step.cpu_s)  # the same calls cost more beside other processes
     return Costs(
         hardware=hardware(),
         versions=versions("torch", "numpy", "ray"),
@@ -82,9 +72,9 @@ def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
         first_open=first_open,
         open=opened,
         step=Cost(wall_s=step.wall_s + extra_s, cpu_s=step.cpu_s + extra_s),
-        host_s=trial.cpu_s["hosts"] / exchanges,
-        driver_s=trial.cpu_s["driver"] / exchanges,
-        start_up_s=max(0.0, trial.start_up_s - opened.wall_s),
+        host_s=trial.hosts_cpu_s / exchanges,
+        driver_s=trial.driver_cpu_s / exchanges,
+        start_up_s=trial.start_up_s,
         shut_down_s=trial.shut_down_s,
     )
 

@@ -49,11 +49,12 @@ class VirtualGate:
 
 
 class VirtualMotion:
-    def __init__(self, clock: Clock, batches: Sequence[Work]) -> None:
+    def __init__(self, clock: Clock, batches: Sequence[Work], background: bool) -> None:
         """`batches` has the cost of each size, from 1 to the largest."""
         self.batches_solved = 0
         self._clock = clock
         self._batches = batches
+        self._background = background
         self._batcher: Batcher[Resume] = Batcher(len(batches))
         self._serving = False
 
@@ -72,4 +73,4 @@ class VirtualMotion:
         self._serving = False
 
     def _solve(self, size: int) -> Wait:
-        return lambda resume: self._clock.compute(self._batches[size - 1], resume)
+        return lambda resume: self._clock.compute(self._batches[size - 1], resume, self._background)

@@ -1,7 +1,6 @@
 """Timing the motion model and the world in this process, each alone on the machine."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
@@ -14,6 +13,7 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.ports import ChunkRequest
 from clawfleet.engine.records import Log
 from clawfleet.engine.simulator import Simulator
+from clawfleet.engine.timing import timed
 
 _REPEATS = 7
 _RUNG_S = 1.5  # a batch size is repeated for about this long
@@ -27,7 +27,7 @@ def time_motion(generator: Generator, state: MotionState, max_batch: int, seed: 
 
     def solve(actions: Sequence[Action]) -> Cost:
         calls = [ChunkRequest(seed=seed, episode_key="", step=n, action=a, state=state) for n, a in enumerate(actions)]
-        return _timed(generator.generate, calls)
+        return _cost(generator.generate, calls)
 
     solve(list({action.skill: action for action in mix}.values()))  # reads every skill's weights once
     rungs: list[BatchCost] = []
@@ -48,7 +48,7 @@ def time_worlds(simulator: Simulator, logs: Sequence[Log]) -> dict[str, list[Cos
     """Plays a run's own chunks again. The episodes of one scene must be next to each other."""
 
     def open_world(job_id: int, log: Log) -> Cost:
-        return _timed(simulator.open, job_id, log.start.episode, log.start.initial_xb_world_75, True)
+        return _cost(simulator.open, job_id, log.start.episode, log.start.initial_xb_world_75, True)
 
     open_world(0, logs[-1])  # pays for imports and compilation
     for move in logs[-1].moves[:1]:
@@ -63,12 +63,11 @@ def time_worlds(simulator: Simulator, logs: Sequence[Log]) -> dict[str, list[Cos
             costs["first_open"].append(opened)
         costs["open"].append(open_world(1, log))
         simulator.close(1)
-        costs["step"] += [_timed(simulator.play, 0, move.chunk, True) for move in log.moves]
+        costs["step"] += [_cost(simulator.play, 0, move.chunk, True) for move in log.moves]
         simulator.close(0)
     return costs | {"first_open": costs["first_open"] or costs["open"]}
 
 
-def _timed(call: Callable[..., object], *args: Any) -> Cost:
-    wall, cpu = time.perf_counter(), time.process_time()
-    call(*args)
-    return Cost(wall_s=time.perf_counter() - wall, cpu_s=time.process_time() - cpu)
+def _cost(call: Callable[..., object], *args: Any) -> Cost:
+    _, service = timed(call, *args, threads=None)
+    return Cost(wall_s=service.ended - service.began, cpu_s=service.cpu_s)

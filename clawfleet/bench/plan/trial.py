@@ -4,35 +4,37 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 
+from clawfleet.analysis.bottleneck import total
 from clawfleet.bench.demo import simulated_model
 from clawfleet.bench.mock import MockSettings
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.records import Log
 from clawfleet.engine.store import journal
+from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.runs.config import RunConfig
+from clawfleet.runs.machine import usable_cpus
 from clawfleet.runs.trial import last_words
 
-_POLL_S = 0.1
+_POLL_S = 0.05
 _PASSED_ON = ("release", "scene_dataset_config", "weights", "precision", "solver_steps", "device", "seed")
-# Ray names a worker after its actor's class. The hosts answer for Ray's own processes.
-_ROLES = {"ray::Simulator": "simulators", "ray::Motion": "motion"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRun:
     logs: list[Log]
-    start_up_s: float  # from the command to the first episode's first record
+    start_up_s: float  # from the command to the first episode's start
     shut_down_s: float  # from the last episode's folder to the exit
-    cpu_s: dict[str, float]  # between the two: of the driver, hosts, simulators and motion
+    steps_cpu_s: float  # of the worlds
+    driver_cpu_s: float
+    hosts_cpu_s: float  # they answer for Ray's own processes, and for the other actors' messages
 
 
 def trial_run(config: RunConfig, episodes: list[Episode], steps: int) -> TrialRun:
@@ -52,7 +54,7 @@ def trial_run(config: RunConfig, episodes: list[Episode], steps: int) -> TrialRu
         began = time.monotonic()
         with errors.open("wb") as file, subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=file) as process:
             try:
-                started, ended, cpu_s = _watch(process, output, episodes)
+                driver_s, ended = _watch(process, output, episodes), time.monotonic()
                 process.wait()
             finally:
                 process.terminate()  # if this one is interrupted; the run then ends its own processes
@@ -60,38 +62,25 @@ def trial_run(config: RunConfig, episodes: list[Episode], steps: int) -> TrialRu
         if process.returncode:
             raise FleetError(f"the trial run failed: {last_words(errors.read_bytes(), 2)}")
         logs = [log for episode in episodes if (log := journal.read(journal.journal_path(output, episode))[0])]
-    return TrialRun(logs=logs, start_up_s=started - began, shut_down_s=shut_down_s, cpu_s=cpu_s)
+        timing = read_manifest(output).launches[-1].get("timing")
+    if not timing:
+        raise FleetError("the trial run made no step")
+    stages, whole_s = timing["stages"], timing["use"]["cores"] * usable_cpus() * timing["playing_s"]
+    return TrialRun(
+        logs=logs,
+        start_up_s=max(0.0, ended - began - timing["playing_s"]),
+        shut_down_s=shut_down_s,
+        steps_cpu_s=total(stages, "cpu_s", "world"),
+        driver_cpu_s=driver_s,
+        hosts_cpu_s=max(0.0, whole_s - driver_s - total(stages, "cpu_s", "motion", "world", "open")),
+    )
 
 
-def _watch(
-    process: subprocess.Popen[bytes], output: Path, episodes: list[Episode]
-) -> tuple[float, float, dict[str, float]]:
-    while process.poll() is None and not any(output.glob("journal/*")):
-        time.sleep(_POLL_S)
-    started, roles = time.monotonic(), {}
-    with suppress(psutil.Error):
-        driver = psutil.Process(process.pid)
-        roles = {driver: "driver"} | {child: _role(child) for child in driver.children(recursive=True)}
-    first = last = _cpu_times(roles)
+def _watch(process: subprocess.Popen[bytes], output: Path, episodes: list[Episode]) -> float:
+    """Returns once every episode has its folder: the driver's CPU seconds since the first record."""
+    driver, seen = psutil.Process(process.pid), []
     while process.poll() is None and not all(rollout_path(output, episode).exists() for episode in episodes):
+        if seen or any(output.glob("journal/*")):
+            seen.append(sum(driver.cpu_times()[:2]))
         time.sleep(_POLL_S)
-        last = last | _cpu_times(roles)
-    cpu_s = dict.fromkeys(("driver", "hosts", *_ROLES.values()), 0.0)
-    for member, before in first.items():
-        cpu_s[roles[member]] += last[member] - before
-    return started, time.monotonic(), cpu_s
-
-
-def _role(process: psutil.Process) -> str:
-    with suppress(psutil.Error):
-        title = " ".join(process.cmdline())
-        return next((role for mark, role in _ROLES.items() if title.startswith(mark)), "hosts")
-    return "hosts"
-
-
-def _cpu_times(processes: dict[psutil.Process, str]) -> dict[psutil.Process, float]:
-    times = {}
-    for process in processes:
-        with suppress(psutil.Error):
-            times[process] = sum(process.cpu_times()[:2])
-    return times
+    return seen[-1] - seen[0] if seen else 0.0

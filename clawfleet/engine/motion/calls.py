@@ -1,6 +1,7 @@
 """What an episode asks of a solver. Needs only numpy."""
 
 import hashlib
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from clawfleet.engine.motion.conditions import Condition
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY
 from clawfleet.errors import InputError
+
+# RandomState's stream is frozen across numpy versions; Generator's is not. Making one takes longer than the draw.
+_STREAM, _DRAWING = np.random.RandomState(), threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,6 @@ class MotionCall:
 def draw_noise(seed: int, episode_key: str, step: int) -> np.ndarray:
     """A step's starting noise, (15, 219) float32: a function of its arguments alone."""
     digest = hashlib.sha256(f"{seed}/{step}/{episode_key}".encode()).digest()
-    # RandomState's stream is frozen across numpy versions; Generator's is not.
-    stream = np.random.RandomState(np.frombuffer(digest, "<u4"))
-    return stream.standard_normal((FUTURE, COLUMNS)).astype(np.float32)
+    with _DRAWING:
+        _STREAM.seed(np.frombuffer(digest, "<u4"))
+        return _STREAM.standard_normal((FUTURE, COLUMNS)).astype(np.float32)

@@ -39,39 +39,56 @@ def start(seed: np.ndarray, init_offset: Sequence[float], init_yaw: float) -> tu
 
 def advance(state: MotionState, future: np.ndarray) -> tuple[MotionState, np.ndarray]:
     """The state after a generated chunk (15, 219), and that chunk's poses in the world, (15, 75) float32."""
-    if not np.isfinite(future).all():
+    return advance_all([state], future[None])[0]
+
+
+def advance_all(states: Sequence[MotionState], futures: np.ndarray) -> list[tuple[MotionState, np.ndarray]]:
+    """For a batch, (chunks, 15, 219): a call to SciPy costs more than one chunk's arithmetic."""
+    if not np.isfinite(futures).all():
         raise FloatingPointError("the motion model generated NaN or infinity")
-    world = place(state, future)
-    return recentre(world[-HISTORY:]), world[:, : POSE.stop].astype(np.float32)
+    worlds = _place(states, futures)
+    return list(zip(_recentre(worlds[:, -HISTORY:]), worlds[..., : POSE.stop].astype(np.float32), strict=True))
 
 
 def recentre(world: np.ndarray) -> MotionState:
     """World frames (N, 219) as seen from the last one: under its translation, square to its hips, on its floor."""
-    joints = world[-1, POSITIONS].reshape(-1, 3)
-    hips = joints[1] - joints[2]
-    rotation = Rotation.from_rotvec(np.arctan2(-hips[2], hips[0]) * _UP).as_matrix()
-    translation = world[-1, TRANSLATION] * [1.0, 0.0, 1.0]
-    floor = float(joints[:, 1].min())
-    history = transform(world, rotation.T, -rotation.T @ translation - floor * _UP)
-    return MotionState(history.astype(np.float32), rotation, translation, floor)
-
-
-def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """Frames (N, 219) turned by a matrix and then shifted, in float64."""
-    moved = frames.astype(float)
-    for columns, offset in (TRANSLATION, shift), (POSITIONS, shift), (VELOCITIES, 0.0):
-        moved[:, columns] = (moved[:, columns].reshape(-1, 3) @ rotation.T + offset).reshape(len(frames), -1)
-    moved[:, ORIENTATION] = (Rotation.from_matrix(rotation) * Rotation.from_rotvec(moved[:, ORIENTATION])).as_rotvec()
-    return moved
+    return _recentre(world[None])[0]
 
 
 def place(state: MotionState, frames: np.ndarray) -> np.ndarray:
     """Generated frames (N, 219) in the world, in float64."""
+    return _place([state], frames[None])[0]
+
+
+def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Frames (..., N, 219) turned by a matrix (..., 3, 3) and then shifted (..., 3), in float64."""
+    moved, (*batch, count, _), shift = frames.astype(float), frames.shape, shift[..., None, :]
+    for columns, offset in (TRANSLATION, shift), (POSITIONS, shift), (VELOCITIES, 0.0):
+        points = moved[..., columns].reshape(*batch, -1, 3)
+        moved[..., columns] = (points @ rotation.swapaxes(-1, -2) + offset).reshape(*batch, count, -1)
+    turns = Rotation.from_matrix(rotation.reshape(-1, 3, 3))
+    turned = turns[np.arange(len(turns)).repeat(count)] * Rotation.from_rotvec(moved[..., ORIENTATION].reshape(-1, 3))
+    moved[..., ORIENTATION] = turned.as_rotvec().reshape(*batch, count, 3)
+    return moved
+
+
+def _recentre(worlds: np.ndarray) -> list[MotionState]:
+    joints = worlds[:, -1, POSITIONS].reshape(len(worlds), -1, 3)
+    angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # a vector loop may round differently
+    rotations = Rotation.from_rotvec(np.array(angles)[:, None] * _UP).as_matrix()
+    translations, floors = worlds[:, -1, TRANSLATION] * [1.0, 0.0, 1.0], joints[..., 1].min(1)
+    back = rotations.swapaxes(1, 2)
+    histories = transform(worlds, back, (-back @ translations[..., None])[..., 0] - floors[:, None] * _UP)
+    return list(map(MotionState, histories.astype(np.float32), rotations, translations, floors.tolist()))
+
+
+def _place(states: Sequence[MotionState], frames: np.ndarray) -> np.ndarray:
     # The rotation is about Y, so the floor can be added after it.
-    return transform(_level_head(frames), state.rotation, state.translation + state.floor * _UP)
+    shifts = np.array([state.translation + state.floor * _UP for state in states])
+    return transform(_level_head(frames), np.array([state.rotation for state in states]), shifts)
 
 
 def _level_head(frames: np.ndarray) -> np.ndarray:
     level = frames.copy()
-    level[:, _NECK_AND_HEAD] = 0
+    level[..., _NECK_AND_HEAD] = 0
     return level

@@ -79,7 +79,7 @@ def can_stream(outputs: int, inputs: int, dtype: torch.dtype) -> bool:
     from clawfleet.engine.motion import streaming
 
     wide = dtype == torch.float32
-    if outputs % streaming.PANEL or inputs % 2 or not streaming.compiles_for("avx512f" if wide else "avx512bf16"):
+    if outputs % streaming.PANEL or inputs % 32 or not streaming.compiles_for("avx512f" if wide else "avx512bf16"):
         return False
     if not wide and torch.cpu._is_amx_tile_supported():  # oneDNN's tiles are far quicker
         return False
@@ -109,7 +109,9 @@ def _streamed(packed: Tensor, bias: Tensor) -> Linear:
 
     def linear(x: Tensor) -> Tensor:
         x, (*leading, width), rows = x.contiguous(), x.shape, x.numel() // inputs
-        if x.dtype != packed.dtype or width != inputs or rows % streaming.ROWS:  # the kernel trusts its addresses
+        if (
+            x.dtype != packed.dtype or width != inputs or rows % streaming.ROWS or not rows
+        ):  # the kernel trusts its addresses
             raise ValueError(f"cannot multiply {x.dtype} {tuple(x.shape)} by {packed.dtype} {(outputs, inputs)}")
         y = x.new_empty(*leading, outputs)
         multiply(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)

@@ -58,3 +58,14 @@ def test_a_chunk_with_a_nan_never_reaches_the_world():
     future[3, 20] = np.nan
     with pytest.raises(FloatingPointError, match="NaN"):
         frames.advance(state, future)
+
+
+def test_a_chunk_is_placed_with_the_same_bits_in_any_batch():
+    random = np.random.default_rng(0)
+    states = [frames.start(standing(), random.normal(size=3), random.uniform(-180, 180))[0] for _ in range(19)]
+    for futures in random.normal(size=(2, 19, 15, 219)).astype(np.float32):
+        together = frames.advance_all(states, futures)
+        for state, future, (after, poses) in zip(states, futures, together, strict=True):
+            alone, alone_poses = frames.advance(state, future)
+            np.testing.assert_equal((vars(after), poses), (vars(alone), alone_poses))
+        states = [after for after, _ in together]

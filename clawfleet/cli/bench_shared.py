@@ -1,0 +1,26 @@
+"""What the benchmark commands share."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Also draw the result: .png, .svg or .pdf.")]
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exiting_if_the_fleet_fails() -> Iterator[None]:
+    from clawfleet.engine.ports import FleetError
+
+    try:
+        yield
+    except FleetError as error:
+        say(f"error: {error}")
+        raise Exit(1) from None

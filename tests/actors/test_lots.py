@@ -1,0 +1,74 @@
+"""Lots, sent to the actors' own methods without Ray between."""
+
+import asyncio
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+from clawfleet.actors.lots import Lots
+from clawfleet.actors.simulator import SimulatorActor
+from clawfleet.engine.ports import EpisodeError, FleetError
+from clawfleet.engine.simulator import Simulator
+from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.engine.timing import Service, listening
+
+
+class Doubler:
+    """Each call is said to take a second."""
+
+    def __init__(self):
+        self.lots, self.under_way, self.most = [], 0, 0
+
+    async def serve(self, lot):
+        self.lots.append(numbers := pickle.loads(lot))
+        self.under_way += 1
+        self.most = max(self.most, self.under_way)
+        for _ in range(9):
+            await asyncio.sleep(0)
+        self.under_way -= 1
+        return pickle.dumps([(2 * n, Service(0, 1)) if n % 7 else EpisodeError(n) for n in numbers])
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_calls_leave_once_in_order_and_within_the_limits_and_each_gets_its_own_answer(seed):
+    rng, actor, calls = random.Random(seed), Doubler(), []
+    ahead, seconds = rng.randint(1, 3), rng.randint(2, 5)
+    lots = Lots(actor.serve, "doubler", ahead, seconds)
+    for number in range(50):
+        calls.append(asyncio.create_task(lots.call(number)))
+        if rng.random() < 0.5:
+            await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    calls[-1].cancel()
+    *answers, _ = await asyncio.gather(*calls, return_exceptions=True)
+    assert [a if n % 7 else a.args for n, a in enumerate(answers)] == [2 * n if n % 7 else (n,) for n in range(49)]
+    assert await lots.call(50) == 100
+    assert [number for lot in actor.lots for number in lot] == list(range(51))
+    assert (actor.most, max(map(len, actor.lots))) == (ahead, seconds)
+
+
+async def test_a_lost_actor_fails_every_call_that_waits_for_it():
+    async def dead(lot):
+        raise FleetError("gone")
+
+    lots = Lots(dead, "actor", 1, 1)
+    errors = await asyncio.gather(*map(lots.call, range(4)), return_exceptions=True)
+    assert [type(error) for error in errors] == [FleetError] * 4
+
+
+async def test_a_call_that_raises_in_a_simulator_harms_no_other_in_its_lot():
+    actor, sent = SimulatorActor(), []
+    actor._simulator, actor._threads = Simulator(), 1
+
+    async def serve(lot):
+        sent.append(lot)
+        return actor.serve(lot)
+
+    lots = Lots(serve, "simulator")
+    calls = ("play", 9, None, False), ("open", 0, builtin_episodes()[0], np.zeros(75, np.float32), False), ("close", 0)
+    with listening() as services:
+        error, spawn, _ = await asyncio.gather(*map(lots.call, calls), return_exceptions=True)
+    assert isinstance(error, EpisodeError) and "the simulator raised KeyError" in str(error)
+    assert spawn.view.png and len(sent) == 1 and len(services) == 2
