@@ -20,6 +20,7 @@ from clawfleet.engine.motion.modes import using_threads
 from clawfleet.engine.motion.solver import find_device
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.errors import InputError
+from clawfleet.runs.machine import usable_cpus
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -31,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         find_device(options.device)
         report.check_plot(options.plot)
-        with using_threads(options.threads or torch.get_num_threads()):
+        with using_threads(options.threads or min(torch.get_num_threads(), usable_cpus())):
             result = _fidelity(options) if options.fidelity else _speed(options)
         describe = motion_report.describe_fidelity if options.fidelity else motion_report.describe_speed
         print(json.dumps(result, indent=2) if options.json else describe(result))
@@ -88,7 +89,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="clawfleet bench motion", description=__doc__)
     add = parser.add_argument
     add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    add("--threads", type=_whole(1, os.cpu_count() or 1), help="for every solver (default: torch's)")
+    add("--threads", type=_whole(1, os.cpu_count() or 1), help="for every solver (default: the usable cores)")
     add("--seed", type=_whole(0, 2**32 - 1), default=0, help="of weights and calls (default: 0)")
     add("--json", action="store_true", help="print the result as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
