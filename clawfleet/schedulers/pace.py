@@ -2,7 +2,9 @@
 
 import math
 
-_SLACK_S = 0.02  # a timer that fires this late costs no throughput
+# A late timer is made up for, but hardly at a slow pace, where a provider may allow no two requests closer together.
+_SLACK_S = 0.1
+_FULL_SLACK_BELOW_S = 0.05  # between requests
 
 
 class Pace:
@@ -10,7 +12,8 @@ class Pace:
         self.next_at = -math.inf
 
     def spend(self, seconds: float, now: float) -> None:
-        self.next_at = max(self.next_at, now - min(_SLACK_S, seconds * 4)) + seconds
+        slack_s = _SLACK_S * min(1, _FULL_SLACK_BELOW_S / seconds) if seconds else 0.0
+        self.next_at = max(self.next_at, now - slack_s) + seconds
 
 
 class Allowance:

@@ -1,5 +1,7 @@
 """Two causes of refusals that a slower pace does not cure: a cap on requests in flight, and chance."""
 
+import math
+
 _STRAY_SHARE = 0.02  # of requests: too few to be worth a limit
 _SPARE = 6.0  # refusals close together that may still be strays
 
@@ -23,7 +25,7 @@ class CapFinder:
             self.cap, self._signs, self._doubts = others, 0, 0.0
 
     def revise(self, others: int, allowed: int, beyond: float) -> None:
-        """Told of a refusal under the cap, while `allowed` could be in flight, `beyond` requests after it was raised."""
+        """Told of a refusal under the cap, `beyond` requests after it was raised to `allowed`."""
         # A true cap refuses nothing until it is raised, and then at once.
         self.cap, self._doubts = max(1, min(allowed - 1, others)), 0.7 * self._doubts + (not 0 <= beyond < 10)
         if self._doubts > 2:
@@ -53,14 +55,14 @@ class Strays:
         self.count += 1
         return True
 
-    def explain(self, accepted: int, span_s: float) -> float | None:
-        """Told of each cut. If scattered refusals have gone on at half the best rate, gives that rate to go back to."""
+    def explain(self, accepted: int, span_s: float, pace: float) -> float | None:
+        """Told of each cut. If scattered refusals have gone on far below the best rate, gives that to go back to."""
         if accepted < 3:
             return None
-        if (rate := (accepted - 1) / span_s) >= self._best:
+        if (rate := (accepted - math.sqrt(accepted)) / span_s) >= self._best:  # a short spell may have been lucky
             self._best, self._spells = rate, []
         self._spells.append(accepted)
-        if len(self._spells) < 5 or rate >= self._best / 2:
+        if len(self._spells) < 5 or pace >= 0.6 * self._best:
             return None
         best, self._best = self._best, 0.0
         self._share, self._spare = len(self._spells) / sum(self._spells), _SPARE

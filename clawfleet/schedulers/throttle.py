@@ -102,7 +102,7 @@ class Throttle:
             self._finder.suspect(sent.others, sent.peak, accepted)
         self._patience = min(max(2 * self._accepted, _PATIENCE[0]), 3 * self._patience, _PATIENCE[1])
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
-        if kept_up := self.strays.explain(accepted, span_s):
+        if kept_up := self.strays.explain(accepted, span_s, self._rate):
             self._restart(kept_up)
 
     def _measure(self, accepted: int, span_s: float) -> float:
