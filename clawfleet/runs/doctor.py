@@ -10,6 +10,7 @@ from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
+from clawfleet.runs.flags import BASELINES
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.machine import usable_cpus
 from clawfleet.runs.model_checks import Outcome, Status, model_checks
@@ -37,8 +38,8 @@ def examine(config: RunConfig) -> Iterator[Finding]:
     except InputError:
         pass  # `devices` reports it
     checks["weights"] = _weights
-    if config.agent == "planner":
-        checks["prompts"] = _prompts
+    if config.agent not in BASELINES:
+        checks |= {"prompts": _prompts} if config.agent == "planner" else {}
         try:
             checks |= model_checks(plan.model) if plan.model else {}
         except InputError as error:

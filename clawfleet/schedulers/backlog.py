@@ -14,6 +14,7 @@ _BRIEF = 0.05  # a typical answer this quick has waited too little to matter
 _STEP = 0.6
 _SAMPLE = 32  # requests
 _STREAK = 4  # timeouts in a row
+_INSTANT_S = 1e-6  # in place of no time at all
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Backlog:
         self._answers = self._streak = self._round = self._cut_round = 0
         self._queues = True  # whether latency follows load; presumed until tried
         self._reference: tuple[float, float] | None = None  # a load, and the typical latency under it
-        self._begin_round()
+        self._sample: list[tuple[int, float]] = []  # load and latency, of this round's first requests
+        self._size = self._unsent = _SAMPLE
+        self._longest_s = _INSTANT_S
 
     def send(self, load: int, now: float) -> Place:
         # The sample is the first sent, since the first answered would be the quickest.
@@ -56,7 +59,7 @@ class Backlog:
             self._queues, self._reference = True, None
             self._begin_round()
         elif place.sampled and place.round == self._round:
-            self._sample.append((max(place.load, load), max(now - place.at, 1e-6)))
+            self._sample.append((max(place.load, load), max(now - place.at, _INSTANT_S)))
             if len(self._sample) >= 0.9 * self._size:  # a hung request or two do not hold up the verdict
                 self._judge()
                 self._begin_round()
@@ -90,5 +93,4 @@ class Backlog:
     def _begin_round(self) -> None:
         self._round += 1
         self._size = self._unsent = int(min(_SAMPLE, 4 * self.limit))
-        self._sample: list[tuple[int, float]] = []  # load and latency
-        self._longest_s = 1e-6
+        self._sample, self._longest_s = [], _INSTANT_S

@@ -27,7 +27,8 @@ class CapFinder:
     def revise(self, others: int, allowed: int, beyond: float) -> None:
         """Told of a refusal under the cap, `beyond` requests after it was raised to `allowed`."""
         # A true cap refuses nothing until it is raised, and then at once.
-        self.cap, self._doubts = max(1, min(allowed - 1, others)), 0.7 * self._doubts + (not 0 <= beyond < 10)
+        self._doubts = 0.7 * self._doubts + (not 0 <= beyond < 10)
+        self.cap = max(1, min(allowed - 1, others), int(0.8 * (self.cap or 0)))
         if self._doubts > 2:
             self.cap, self._proof = None, 2 * self._proof
 

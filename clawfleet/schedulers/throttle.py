@@ -14,7 +14,7 @@ from clawfleet.schedulers.refusals import CapFinder, Strays
 _MARGIN = 0.025  # of the pace, given up at a cut
 _PATIENCE = 6, 200  # requests over which the setting is passed again: few while searching, many once it is known
 _BRISK_PER_S = 8  # requests beyond this rate hasten nothing, or a fast provider's hints would fill the time
-_OWN_HINT_S = 5.0  # a stray's hint up to this long is left to its own request
+_OWN_HINT_S = 5.0  # after the first stray, a hint up to this long is left to its own request
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Throttle:
 
     def send(self, others: int, now: float) -> Sent:
         if self._rate < math.inf:
-            self._progress += min(1, (now - self._recent[-1]) * _BRISK_PER_S) / self._patience
+            # While searching, a long interval counts for several requests, so that a storm of refusals is soon over.
+            steps = max(min(1, (now - self._recent[-1]) * _BRISK_PER_S), 2 / self.rate / self._patience)
+            self._progress += steps / self._patience
         if self._progress > 10:  # far past the limit, and no refusal
             self._restart(math.inf)
         self._pace.spend(1 / self.rate, now)
@@ -75,14 +77,14 @@ class Throttle:
 
     def refused(self, sent: Sent, others: int, hint_s: float, now: float) -> None:
         if self.strays.overlook(limited=self._rate < math.inf):
-            hint_s *= self.strays.count == 1 or hint_s > _OWN_HINT_S
+            hint_s = hint_s if self.strays.count == 1 or hint_s > _OWN_HINT_S else 0.0
         elif sent.number > self._sent_by_cut:
             self._cut(sent, others, now)
             # Long enough for the other refusals on their way to arrive, and for the provider to save up a little.
             rest_s = min((3 if self._bursts else 1) / self.rate, self._slowest_s)
             hint_s = max(hint_s, min(now - sent.at, 1.0), sent.at + rest_s - now)
         elif self._finder.cap:  # sent before the cut: the same excess, but more of it
-            self._finder.cap = max(1, self._finder.cap - 1)
+            self._finder.cap = max(1, self._finder.cap - (others < self._finder.cap))
         elif self._opening_s and self._rate < math.inf:
             self._rate = max(self._rate - 1 / self._opening_s, 1 / self._opening_s, 1 / self._slowest_s)
             hint_s = max(hint_s, min(now - sent.at, 1.0))

@@ -2,6 +2,7 @@ import asyncio
 import base64
 import io
 import json
+from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
 
@@ -124,6 +125,13 @@ def test_each_endpoint_is_tried_and_a_hung_one_only_once(tmp_path):
     statuses = {name: status for name, (status, _) in found.items()}
     assert statuses == {"model 1": "failed", "largest 1": "skipped", "model 2": "warning", "largest 2": "ok"}
     assert "raise timeout_s" in found["model 1"][1] and (hung.counts["requests"], sound.counts["requests"]) == (1, 2)
+
+
+def test_a_custom_agents_model_is_asked_but_not_the_planners_request(tmp_path):
+    agent = f"{Path(__file__).parents[2]}/examples/note_taker.py:NoteTaker"
+    with MockServer(MockSettings()) as server:
+        found = asked(model_file(tmp_path, server.base_url), agent=agent)
+    assert (found["largest"][0], server.counts["requests"]) == ("skipped", 1)
 
 
 def test_a_queue_without_a_worker_says_so(tmp_path):

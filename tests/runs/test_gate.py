@@ -4,6 +4,7 @@ import json
 import pytest
 from aiohttp import web
 
+import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
@@ -12,6 +13,7 @@ from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply
 from clawfleet.runs.gate import RunGate
 from tests.engine.vlm.loopback import FIELDS, QUESTION, completion, serving
+from tests.runs.support import model_file
 
 ASK = Ask.of(QUESTION, Occasion())
 
@@ -71,6 +73,18 @@ async def test_one_unservable_request_stops_nobody_else():
     gate.settle(ASK, Fault("request", "too long"))
     await gate.acquire(ASK)
     assert gate.stopped is None
+
+
+async def test_a_prompt_that_is_too_long_leaves_only_its_episode_unfinished(tmp_path):
+    errors = [{"error": {"message": "too long", "code": "context_length_exceeded"}}]
+
+    async def handler(request):
+        return web.json_response(errors.pop(), status=400) if errors else web.json_response(completion())
+
+    async with serving(handler) as url:
+        flags = {"episodes": "builtin:2", "max_steps": 1, "serial": True, "model_config": model_file(tmp_path, url)}
+        result = await asyncio.to_thread(clawfleet.run, clawfleet.RunConfig(output=tmp_path / "run", **flags))
+    assert len(result.unfinished) == 1 and "too long" in str(result.unfinished)
 
 
 async def test_a_permit_granted_as_its_request_is_cancelled_comes_back():

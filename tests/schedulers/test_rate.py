@@ -48,6 +48,15 @@ def test_a_limit_that_changes_is_followed(before, after):
     assert late.count("answered") >= 0.9 * 150 * after and late.count("throttled") < 0.03 * len(late)
 
 
+def test_the_pace_comes_back_after_a_minute_of_refusals():
+    class Stormy(Provider):
+        def refusal(self, tokens, now, rng):
+            return 0 if 100 < now < 160 else super().refusal(tokens, now, rng)
+
+    run = Run(Stormy(per_s=10), episodes=32, calls=4000)
+    assert sum(ending == "answered" and 300 <= at < 400 for at, _, ending, _ in run.log) >= 900
+
+
 @pytest.mark.parametrize(("share", "hints", "least"), [(0.01, "exact", 0.95), (0.05, "none", 0.85)])
 def test_stray_refusals_cost_little(share, hints, least):
     provider = Provider(strays=share, hints=hints)
