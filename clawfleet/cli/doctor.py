@@ -1,15 +1,19 @@
 """`clawfleet doctor`."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Exit, Option
 
 from clawfleet.cli.flags import Video, config_flags
 from clawfleet.cli.output import AsJson
 from clawfleet.runs.config import RunConfig
+
+if TYPE_CHECKING:
+    from clawfleet.runs.doctor import Finding
 
 
 @config_flags()
@@ -22,8 +26,12 @@ def doctor(
     """Check all that a run with these flags needs. Makes two requests to each endpoint; exit 1 if a check fails."""
     from clawfleet.runs.doctor import examine
 
+    print_findings(examine(RunConfig(output=output, **flags)), as_json)
+
+
+def print_findings(found: Iterable["Finding"], as_json: bool) -> NoReturn:
     findings = []
-    for finding in examine(RunConfig(output=output, **flags)):
+    for finding in found:
         findings.append(finding)
         if not as_json:
             print(f"{finding.status:<8}{finding.check:<14}{finding.detail}", flush=True)

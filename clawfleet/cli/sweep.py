@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from clawfleet.cli.doctor import print_findings
 from clawfleet.cli.evaluate import DryRun, Estimate, Pilot, evaluate
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson
@@ -32,6 +33,9 @@ def sweep(
     estimate: Estimate = False,
     pilot: Pilot = 0,
     dry_run: DryRun = False,
+    doctor: Annotated[
+        bool, Option("--doctor", help="Make `doctor`'s checks for every model and setting, and stop.")
+    ] = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
@@ -52,6 +56,10 @@ def sweep(
         model_budgets=caps,
         flags={name: value for name, value in flags.items() if _is_given(context, name)},
     )
+    if doctor:
+        from clawfleet.runs.doctor import examine_sweep
+
+        print_findings(examine_sweep(plan_sweep(config)[0]), as_json)
     evaluate(partial(plan_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
 
 

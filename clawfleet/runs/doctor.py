@@ -1,7 +1,7 @@
 """Every check of what a run needs, the slow ones too. One that fails does not keep the others from being made."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from clawfleet.engine.agent.actions import walk
@@ -9,8 +9,8 @@ from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
 from clawfleet.errors import InputError
+from clawfleet.runs.cell import Cell
 from clawfleet.runs.config import RunConfig
-from clawfleet.runs.flags import BASELINES
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.machine import usable_cpus
 from clawfleet.runs.model_checks import Outcome, Status, model_checks
@@ -26,9 +26,26 @@ class Finding:
     detail: str
 
 
+Checks = dict[str, Callable[[Plan], Outcome]]
+
+
 def examine(config: RunConfig) -> Iterator[Finding]:
     plan = Plan(config)
-    checks: dict[str, Callable[[Plan], Outcome]] = {"episodes": _episodes, "devices": _devices}
+    return _findings(plan, _fleet_checks(plan) | _agent_checks(plan) | {"disk": _disk, "output": _output})
+
+
+def examine_sweep(cells: Sequence[Cell]) -> Iterator[Finding]:
+    """What the cells share is checked once, and each model with each setting once, whatever the seeds."""
+    yield from _findings(cells[0].plan, _fleet_checks(cells[0].plan))
+    for plan, _, label in cells:
+        checks = _agent_checks(plan) if plan.config.seed == cells[0].plan.config.seed else {}
+        for finding in _findings(plan, checks | {"output": _output}):
+            yield replace(finding, detail=f"{label}: {finding.detail}")
+    yield from _findings(cells[0].plan, {"disk": partial(_disk, runs=len(cells))})
+
+
+def _fleet_checks(plan: Plan) -> Checks:
+    checks: Checks = {"episodes": _episodes, "devices": _devices}
     if not plan.generated:
         checks |= {"habitat": _habitat, "scenes": _scenes}
     try:
@@ -37,15 +54,18 @@ def examine(config: RunConfig) -> Iterator[Finding]:
         checks |= {} if gpus else {"frame": partial(_frame, 0)}
     except InputError:
         pass  # `devices` reports it
-    checks["weights"] = _weights
-    if config.agent not in BASELINES:
-        checks |= {"prompts": _prompts} if config.agent == "planner" else {}
-        try:
-            checks |= model_checks(plan.model) if plan.model else {}
-        except InputError as error:
-            checks["model"] = partial(_fail, error)
-    checks |= {"disk": _disk, "output": _output}
+    return checks | {"weights": _weights}
 
+
+def _agent_checks(plan: Plan) -> Checks:
+    checks: Checks = {"prompts": _prompts} if plan.config.agent == "planner" else {}
+    try:
+        return checks | (model_checks(plan.model) if plan.model else {})
+    except InputError as error:
+        return checks | {"model": partial(_fail, error)}
+
+
+def _findings(plan: Plan, checks: Checks) -> Iterator[Finding]:
     causes: dict[str, str] = {}
     for name, check in checks.items():
         status: Status
@@ -116,8 +136,8 @@ def _fail(error: InputError, plan: Plan) -> Outcome:
     raise error
 
 
-def _disk(plan: Plan) -> Outcome:
-    needed, free = disk_bytes(plan, plan.episodes)
+def _disk(plan: Plan, runs: int = 1) -> Outcome:
+    needed, free = disk_bytes(plan, plan.episodes * runs)
     sizes = f"up to {needed / 1e9:.2f} GB needed, {free / 1e9:.1f} GB free"
     return ("ok", sizes) if needed <= free else ("failed", f"{sizes}; make room, or choose another --output")
 

@@ -12,6 +12,7 @@ from clawfleet import InputError, SweepConfig
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli.main import app
 from clawfleet.engine.vlm import readiness
+from clawfleet.runs import doctor
 from clawfleet.runs.ledger import locked
 from tests.data import ROOT
 from tests.runs.support import results_in
@@ -182,3 +183,13 @@ def test_a_hosted_model_is_priced_with_no_key_and_set_against_its_published_row(
         command(*run, "--dry-run")
     monkeypatch.setenv("OPENAI_API_KEY", "x")
     assert "reasoning_budget_tokens not sent (GPT-5.5: 512)" in json.loads(command(*run, "--dry-run")[1])["differences"]
+
+
+def test_the_doctor_names_the_setting_whose_largest_request_does_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor, "_fleet_checks", lambda plan: {})  # slow, and tested with `doctor` itself
+    with MockServer(MockSettings(context_tokens=12_000)) as server:
+        write_model(tmp_path, "m", server)
+        file = write_sweep(tmp_path, "m", "[settings]\nshort = {}\nlong = { history = 100 }", steps=100)
+        status, printed, _ = command("sweep", file, "--doctor", "--json")
+    (failed,) = (check for check in json.loads(printed)["checks"] if check["status"] == "failed")
+    assert (status, failed["check"]) == (1, "largest") and failed["detail"].startswith("m long: ")
