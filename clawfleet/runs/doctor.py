@@ -127,9 +127,10 @@ def _weights(plan: Plan) -> Outcome:
 
 
 def _prompts(plan: Plan) -> Outcome:
+    plan.check_wording()
     if plan.prompts and (drift := plan.prompts.drift()):
         return "warning", f"{', '.join(drift)}: not the paper's wording; check out commit 13a8b6d of the release"
-    return "ok", "the paper's" if plan.prompts else "built in"
+    return "ok", "your templates" if plan.templates else "the paper's" if plan.prompts else "built in"
 
 
 def _fail(error: InputError, plan: Plan) -> Outcome:

@@ -148,7 +148,7 @@ class Driver:
 
         async def work(job_id: int, simulator: int) -> None:
             slot = heapq.heappop(slots)
-            self.seats[job_id] = Seat(self.jobs[job_id][1].key, slot, simulator, simulator % self.sizes.motion_servers)
+            self.seats[job_id] = Seat(self.jobs[job_id][1].key, slot, simulator, self.sizes.server_of(simulator))
             try:
                 await self._play(fleet, job_id, simulator)
             finally:
