@@ -2,9 +2,11 @@
 
 import json
 import re
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from clawfleet.engine.agent.syntax import whole_objects
 from clawfleet.engine.vlm.nesting import too_deep
 
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
@@ -21,17 +23,16 @@ class Extracted(NamedTuple):
 def extract_object(text: str) -> Extracted | None:
     """The first object that decodes, once thoughts and code fences are gone."""
     text = _without_thoughts(text).replace("```json", "").replace("```", "")
-    for opening in islice(_OPENING.finditer(text), 1 + _SCAN_BUDGET // (1 + len(text))):
-        start = opening.start()
-        try:
-            fields, _ = _DECODER.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError):
-            continue
-        except ValueError:  # an integer too long for Python: the protocol gives up on the whole answer
-            return None
-        # Where the decoder runs out of stack depends on its caller; a fixed limit keeps replays identical.
-        if not too_deep(fields):
-            return Extracted(fields, inner=text.count("{", 0, start) > text.count("}", 0, start))
+    starts = (opening.start() for opening in _OPENING.finditer(text))
+    # The decoder is quickest while there are few false starts. Beyond those, it is given only the sure ones.
+    tried = chain(islice(starts, 1 + _SCAN_BUDGET // (1 + len(text))), whole_objects(text, starts))
+    with suppress(ValueError):  # an integer too long for Python: the protocol gives up on the whole answer
+        for start in tried:
+            with suppress(json.JSONDecodeError, RecursionError):
+                fields, _ = _DECODER.raw_decode(text, start)
+                # Where the decoder runs out of stack depends on its caller; a fixed limit keeps replays identical.
+                if not too_deep(fields):
+                    return Extracted(fields, inner=text.count("{", 0, start) > text.count("}", 0, start))
     return None
 
 

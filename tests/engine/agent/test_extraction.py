@@ -1,13 +1,16 @@
 import json
 import math
+import random
 import re
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.agent import extraction
+from clawfleet.engine.agent import extraction, syntax
 from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.vlm.nesting import too_deep
 from tests.data import close, protocol_cases
 
 
@@ -65,13 +68,61 @@ def test_an_object_is_found_after_a_flood_of_noise(noise):
     assert extract_object(noise * 200_000 + '{"a": 1}').fields == {"a": 1}
 
 
-@pytest.mark.parametrize("opening", ['{"', '{"a":', '{"a":['])
-def test_the_work_spent_on_false_starts_is_bounded(opening, monkeypatch):
-    starts = []
-    decode = extraction._DECODER.raw_decode
-    monkeypatch.setattr(extraction._DECODER, "raw_decode", lambda *args: starts.append(args[1]) or decode(*args))
-    assert extract_object(opening * 200_000) is None
-    assert 0 < len(starts) < 50
+def decodes(text, start):
+    try:
+        return not too_deep(json.JSONDecoder().raw_decode(text, start)[0])
+    except json.JSONDecodeError:
+        return False
+
+
+SOUND = r"""{"a": [1, -0.5e+3, {"{\"": null, "b": "{}"}, [], "\u00e9\n{"], "c": {"d": -Infinity, "": [NaN, true]}}"""
+EDITS = [*PIECES, *"\t\r\x1f\x7f-+.0eEu/é١", "01", "false", "\\u12", "[" * 62, "]" * 62, SOUND, ""]
+
+
+def test_the_linear_pass_finds_just_the_objects_that_decode():
+    rng, whole = random.Random(0), 0
+    deep = [f'{{"a":{"[" * n}{{}}{"]" * n}}}' for n in (62, 63)]
+    for text in [SOUND] * 3000 + deep * 20:
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(text))
+            text = text[:at] + rng.choice(EDITS) + text[at + rng.randrange(3) :]
+        starts = [at for at, char in enumerate(text) if char == "{"]
+        found = list(syntax.whole_objects(text, starts))
+        assert found == [start for start in starts if decodes(text, start)], text
+        whole += 0 in found
+    assert 500 < whole < 2500  # both verdicts are well tried
+
+
+def test_false_starts_however_many_hide_nothing():
+    noise = '{"a" ' * 2000
+    assert extract_object(noise + '{"b": 2}').fields == by_the_letter(noise + '{"b": 2}') == {"b": 2}
+    assert extract_object(noise + '{"n": ' + "1" * 5000 + ' {"b": 2}') is None  # as at the first start
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.sampled_from([*PIECES, '{"', '{"a":[', '"{"', '\\"', '":"']), max_size=6).map("".join))
+@example('{"')
+@example('{"a":')
+@example('{"a":[')
+@example('{":":')
+@example('"{\\"')
+def test_no_text_is_read_more_than_a_few_times_over(piece):
+    text, read, decode = '{"a":[' + piece * 500, [], extraction._DECODER.raw_decode
+
+    def counted(pattern):
+        def match(text, at):
+            read.append((found := pattern.match(text, at)).end() - at)
+            return found
+
+        return SimpleNamespace(match=match)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extraction, "_SCAN_BUDGET", len(text))
+        patch.setattr(extraction._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
+        for name in ("_TOKEN", "_STRETCH"):
+            patch.setattr(syntax, name, counted(getattr(syntax, name)))
+        extract_object(text)
+    assert sum(read) <= 4 * len(text) and len(read) <= 4 * len(text)  # two passes, and the decoder twice
 
 
 def test_the_depth_that_is_accepted_does_not_depend_on_the_stack():
