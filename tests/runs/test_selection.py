@@ -30,6 +30,7 @@ def test_selectors_filter_any_set():
         "builtin:1218", scene_id=PLANT.scene_id, episode_id=int(PLANT.episode_id), object_category="Potted plant"
     )
     assert chosen == [PLANT]
+    assert PLANT in select_episodes("builtin:1218", object_category="potted-plant")
     with pytest.raises(InputError, match="scene_id 'nowhere'"):
         select_episodes("builtin:5", scene_id="nowhere")
 
@@ -57,6 +58,8 @@ def test_a_list_as_people_type_it_keeps_its_order(tmp_path, encoding):
         ('{"episodes": [], "episodes": []}', "'episodes' is given 2 times"),
         ("[" * 100_000, "recursion"),
         ({"episodes": []}, "episodes: expected a list"),
+        ({"Episodes": [row(PLANT)], "n_episodes": 1}, "episodes: missing; is 'Episodes' a misspelling"),
+        ({"episodes": [{"sceneID": "house00"}]}, "scene_id: missing; is 'sceneID' a misspelling"),
         ({"episodes": ["x"]}, r"episodes\[0\]: expected an object"),
         ({"episodes": [{"scene_id": "house00"}]}, r"episodes\[0\].episode_id: missing"),
         ({"episodes": [row(PLANT, episode_id=True)]}, "episode_id: expected text or a number"),

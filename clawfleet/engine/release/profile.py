@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, StringConstraints, ValidationError, ValidationInfo, field_validator
 
 from clawfleet.engine.form import Form
 from clawfleet.engine.skeleton import POSE_JOINTS
@@ -18,7 +18,7 @@ MAX_STEPS = 1000  # step files are numbered with three digits
 SKILLS = ["walk_forward", "side_walk", "step_back", "turn", "step_climb_up", "step_climb_down", "sit", "stand"]
 _BODY = "resources/agent/neutral_beta0_handmerged"
 
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
 Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
 
@@ -165,6 +165,6 @@ def load_profile(path: Path) -> Profile:
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if problem["type"] == "extra_forbidden":
         model: Any = Profile.model_fields[sections[0]].annotation if sections else Profile
-        nearest = difflib.get_close_matches(key, model.model_fields, n=1)
+        nearest = difflib.get_close_matches(key.lower(), model.model_fields, n=1, cutoff=0.7)
         cause = "not a key that clawfleet honours" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
     raise InputError(f"profile {path}: {'.'.join([*sections, key])}: {cause[0].lower()}{cause[1:]}")

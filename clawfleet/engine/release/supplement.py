@@ -1,5 +1,6 @@
 """The baked meshes that HSSD lacks: from a folder, an archive, the cache or the hub."""
 
+import gzip
 import os
 import shutil
 import tarfile
@@ -14,7 +15,20 @@ from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 
 CACHE = "~/.cache/humanclaw-bench/assets"  # the release's own, so that neither program downloads what the other has
+MAX_HEADER_BYTES = 64 << 10  # of an archive, between one mesh and the next; tar writes 512 to 1,536
 _NAMED = "supplemental_objects"
+
+
+class _Rationed(gzip.GzipFile):
+    """tarfile keeps every header, and reads a long name whole, whatever size it claims."""
+
+    ration = MAX_HEADER_BYTES
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self.ration:
+            raise InputError(f"supplement {self.name}: has headers beyond the limit of {MAX_HEADER_BYTES >> 10} KiB")
+        self.ration -= size
+        return super().read(size)
 
 
 def find_supplement(
@@ -65,7 +79,7 @@ def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: Pr
     left = {Path("blobs", f"{pin.sha256}.glb"): pin for pin in manifest.files.values()}
     total = len(left)
     try:
-        with staged(destination) as draft, tarfile.open(archive, "r:gz") as tar:
+        with staged(destination) as draft, _Rationed(archive) as stream, tarfile.open(mode="r:", fileobj=stream) as tar:
             (draft / "blobs").mkdir()
             for member in tar:
                 name, where = Path(member.name), f"supplement {archive}: member {member.name!r}"
@@ -75,6 +89,7 @@ def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: Pr
                 source = tar.extractfile(member) if member.isreg() else None
                 if pin is None or source is None or member.size != pin.size_bytes:
                     raise InputError(f"{where}: expected each listed blob once, as a regular file of its listed size")
+                stream.ration = pin.size_bytes + MAX_HEADER_BYTES
                 with source, (draft / name).open("wb") as file:
                     shutil.copyfileobj(source, file)
                 if fault := pin.fault(draft / name, hashes=True):
@@ -82,7 +97,9 @@ def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: Pr
                 progress("unpacking the supplement", total - len(left), total)
             if left:
                 raise InputError(f"supplement {archive}: member '{min(left)}': missing")
-    except (tarfile.TarError, zlib.error, EOFError) as error:
+    except InputError:
+        raise
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
         raise InputError(f"supplement {archive}: not a whole tar.gz archive: {error}") from None
     except OSError as error:
         if not os.path.isdir(destination / "blobs"):  # noqa: PTH112 (if it is, another process was quicker)

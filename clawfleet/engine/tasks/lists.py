@@ -1,10 +1,11 @@
 """Choosing episodes of a split: by a list in a file, and by the three selectors."""
 
+import difflib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
@@ -15,7 +16,9 @@ def listed_rows(path: Path) -> list[tuple[str, ...]]:
     """Each row's FIELDS."""
     listing = read_object(path, "episode list")
     where = f"episode list {path}"
-    rows = listing.get("episodes")
+    if "episodes" not in listing:
+        raise InputError(f"{where}: episodes: {_missing('episodes', listing)}")
+    rows = listing["episodes"]
     if not isinstance(rows, list) or not rows:
         raise InputError(f"{where}: episodes: expected a list of at least one episode")
     if (count := listing.get("n_episodes")) is not None and _tidy(count) != str(len(rows)):
@@ -51,12 +54,20 @@ def _field(row: Any, field: str, at: str) -> str:
     if not isinstance(row, dict):
         raise InputError(f"{at}: expected an object with {', '.join(FIELDS)}")
     if type(row.get(field)) not in (str, int, float):
-        raise InputError(f"{at}.{field}: {'expected text or a number' if field in row else 'missing'}")
+        raise InputError(f"{at}.{field}: {'expected text or a number' if field in row else _missing(field, row)}")
     return _tidy(row[field])
 
 
+def _missing(key: str, holder: dict[str, Any]) -> str:
+    """Other keys are allowed, so a misspelt one shows only by the right one's absence."""
+    others = {name.lower(): name for name in holder if name not in (*FIELDS, "n_episodes")}
+    nearest = difflib.get_close_matches(key, others, n=1, cutoff=0.7)
+    return "missing" + (f"; is {others[nearest[0]]!r} a misspelling of it?" if nearest else "")
+
+
 def _tidy(value: object) -> str:
-    """As the split spells it: 3 and 3.0 are "3", and "Potted Plant" is "potted_plant"."""
+    """As the split spells it: 3 and 3.0 are "3", and "Potted Plant" and "potted-plant" are "potted_plant"."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "_".join(str(value).lower().split())
+    text = "_".join(str(value).lower().split())
+    return category if (category := text.replace("-", "_")) in CATEGORIES else text

@@ -177,6 +177,18 @@ def test_an_archive_of_anything_but_the_listed_blobs_leaves_nothing(made, member
     assert not list(made.cache.iterdir())
 
 
+@pytest.mark.parametrize("members", [[("x" * 2**20, b"")], [FIRST, *[("blobs", tarfile.DIRTYPE)] * 200, SECOND]])
+def test_an_archive_that_is_mostly_headers_is_refused(made, members):
+    made.pin_archive(tar_gz(members))
+    assert refusal(made).endswith("supplement.tar.gz: has headers beyond the limit of 64 KiB")
+    assert not list(made.cache.iterdir())
+
+
+def test_an_archive_that_is_not_compressed_is_refused(made):
+    made.pin_archive(b"plain text")
+    assert "not a whole tar.gz archive" in refusal(made)
+
+
 def test_an_archive_that_is_cut_short_or_absent_is_refused(made):
     made.pin_archive(made.archive.read_bytes()[:-40])
     assert "not a whole tar.gz archive" in refusal(made)

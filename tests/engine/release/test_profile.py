@@ -25,6 +25,7 @@ def test_the_defaults_are_the_papers_profile():
     [
         ("extends", "paper", "not a key that clawfleet honours"),
         ("physics.frictoin", 0.4, "did you mean 'friction'"),
+        ("physics.FRICTION", 0.4, "did you mean 'friction'"),
         ("physics.backend", "other", "expected 'hp'"),
         ("physics.fps", 60, "expected 30"),
         ("physics.friction", "0,4", "valid number"),
@@ -53,6 +54,10 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, key, value, cause):
 def test_numbers_may_be_typed_as_the_release_takes_them(tmp_path):
     profile = load_profile(write_profile(tmp_path, {"physics.friction": "0.4", "physics.pjsc_substeps": 4.0}))
     assert profile.physics.model_dump_json() == DEFAULTS.physics.model_dump_json()
+
+
+def test_space_around_a_name_or_path_is_dropped(tmp_path):
+    assert load_profile(write_profile(tmp_path, {"benchmark.split": " val "})).benchmark.split == "val"
 
 
 def test_a_joint_left_out_of_the_gains_keeps_the_papers(tmp_path):
