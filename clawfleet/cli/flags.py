@@ -23,6 +23,9 @@ FLAGS: dict[str, Any] = {
     "offset": Annotated[int, Option(help="Then skip this many.")],
     "limit": Annotated[int, Option(help="Then keep this many; 0 is all.")],
     "n_rollouts": Annotated[int, Option(help="Times to play each episode, on other motion noise.")],
+    "shard": Annotated[
+        str | None, Option(metavar="I/N", help="Play only part I of N, counting from 1; `merge` joins the parts.")
+    ],
     "release": Annotated[
         Path | None,
         Option(metavar="DIR", help="The HumanCLAW release.  [default: $HUMANCLAW_BENCH_HOME, or the installed one]"),
@@ -83,6 +86,8 @@ Video = Annotated[bool, Option("--video", "--save-video", hidden=True, callback=
 
 def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Gives a command the named flags, or all but some. It gets them as `**flags`."""
+    if "extend" in but:  # such a command always extends its run, which a shard cannot
+        but = (*but, "shard")
 
     def add(command: Command) -> Command:
         keyword = inspect.Parameter.KEYWORD_ONLY

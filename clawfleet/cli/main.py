@@ -14,10 +14,12 @@ from clawfleet.cli import (
     config,
     demo,
     doctor,
+    merge,
     metrics,
     prepare_hssd,
     run,
     serve_mock,
+    status,
     sweep,
     verify,
 )
@@ -32,6 +34,8 @@ app.command()(run.batch)
 app.command()(doctor.doctor)
 app.command()(verify.verify)
 app.command()(demo.demo)
+app.command()(status.status)
+app.command()(merge.merge)
 app.command()(metrics.metrics)
 app.command()(compare.compare)
 app.command()(config.config)

@@ -18,6 +18,7 @@ class RunConfig:
     offset: int = 0
     limit: int = 0  # 0 is no limit
     n_rollouts: int = 1
+    shard: str | None = None  # "I/N", where I counts from 1
     release: str | Path | None = None
     profile: str | Path | None = None
     scene_dataset_config: str | Path | None = None

@@ -5,6 +5,7 @@ import sys
 from clawfleet.engine.release.profile import MAX_STEPS
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
+from clawfleet.runs.shards import read_shard
 
 BASELINES = ("oracle", "random")
 _CHOICES = {
@@ -50,6 +51,10 @@ def check_flags(config: RunConfig) -> None:
     for name in ("model_config", "prompts"):
         if config.agent in BASELINES and getattr(config, name):
             raise InputError(f"{_flag(name)}: the {config.agent} agent asks no model; leave one of the two out")
+    if config.shard is not None:
+        read_shard(config.shard)
+        if config.extend:
+            raise InputError("--shard: cannot go with --extend; merge the shards, then extend the merged run")
     if config.serial and (config.concurrency or 1) > 1:
         raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")
     if not config.serial and "ray" in sys.modules and sys.modules["ray"].is_initialized():

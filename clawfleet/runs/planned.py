@@ -10,6 +10,8 @@ from clawfleet.engine.store.manifest import RunManifest, Settings
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.split import SPLIT_FILE
 from clawfleet.runs.plan import Plan
+from clawfleet.runs.selection import whole_set
+from clawfleet.runs.shards import cut_shard
 
 
 def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
@@ -33,7 +35,20 @@ def planned_manifest(plan: Plan, episodes: list[Episode]) -> RunManifest:
         **asdict(plan.variant),
     )
     differences = _differences(plan, episodes)
-    return RunManifest(settings=settings, episodes=episodes, differences=differences, comparable=not differences)
+    shard = cut_shard(config.shard, whole_set(config, plan.split.episodes, "the split")) if config.shard else None
+    return RunManifest(
+        settings=settings, episodes=episodes, shard=shard, differences=differences, comparable=not differences
+    )
+
+
+def set_differences(episodes: list[Episode], generated: bool) -> list[str]:
+    """Those that come of which episodes are played."""
+    count = len({episode.folder for episode in episodes})
+    checks = {
+        f"{count:,} of the {paper.EPISODES:,} episodes": not generated and count != paper.EPISODES,
+        "several rollouts of an episode": count < len(episodes),
+    }
+    return [difference for difference, holds in checks.items() if holds]
 
 
 def _prompts(plan: Plan) -> dict[str, str]:
@@ -47,10 +62,8 @@ def _prompts(plan: Plan) -> dict[str, str]:
 
 def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
     config = plan.config
-    count, drift = len({episode.folder for episode in episodes}), plan.prompts.drift() if plan.prompts else []
+    drift = plan.prompts.drift() if plan.prompts else []
     checks = {
-        f"{count:,} of the {paper.EPISODES:,} episodes": not plan.generated and count != paper.EPISODES,
-        "several rollouts of an episode": count < len(episodes),
         f"motion weights {plan.weights.name}": plan.weights.digest != paper.WEIGHTS_DIGEST,
         "built-in prompts": config.agent == "planner" and not plan.prompts and not plan.templates,
         "own prompt templates": plan.templates,
@@ -68,5 +81,6 @@ def _differences(plan: Plan, episodes: list[Episode]) -> list[str]:
         *world,
         *plan.variant.differences(),
         *requests,
+        *set_differences(episodes, plan.generated),
         *(difference for difference, holds in checks.items() if holds),
     ]

@@ -14,6 +14,7 @@ from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
+from clawfleet.runs.shards import cut_shard
 
 _RELEASE_SETS = ("one", "val100", "fullval")
 _VAL100 = "resources/benchmark/val100.json"
@@ -28,6 +29,12 @@ def is_generated(config: RunConfig) -> bool:
 
 
 def select(config: RunConfig, split: list[Episode], split_name: str) -> list[Episode]:
+    whole = whole_set(config, split, split_name)
+    return [whole[place] for place in cut_shard(config.shard, whole).places] if config.shard else whole
+
+
+def whole_set(config: RunConfig, split: list[Episode], split_name: str) -> list[Episode]:
+    """Of all shards together."""
     name, episodes = _set_name(config), split
     if name == "val100":
         episodes = read_list(find_release(config.release) / _VAL100, split, split_name)

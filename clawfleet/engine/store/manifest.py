@@ -42,6 +42,17 @@ class Settings(BaseModel, frozen=True):
         return str(self.model["model"]) if self.model else self.agent
 
 
+class Shard(BaseModel, frozen=True):
+    index: int  # from 1
+    count: int
+    digest: str  # of the whole set
+    places: list[int]  # of the run's episodes in the whole set
+
+    @property
+    def name(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
 class RunManifest(BaseModel):
     version: int = VERSION
     status: Literal["running", "complete", "incomplete", "interrupted"] = "running"
@@ -54,6 +65,7 @@ class RunManifest(BaseModel):
     health: dict[str, int | float] = {}
     launches: list[dict[str, Any]] = []  # the first, then each resume: machine, versions, sizes, time
     unfinished: dict[str, str] = {}  # episode key: cause
+    shard: Shard | None = None
     episodes: list[Episode]
 
     def write(self, output: Path) -> None:

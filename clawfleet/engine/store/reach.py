@@ -1,0 +1,30 @@
+"""How far a journal has got, from its last whole record alone."""
+
+import json
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_HEADER_BYTES = 8  # the same for every record
+
+
+class Reach(NamedTuple):
+    steps: int
+    finished: bool
+
+
+def read_reach(path: Path, max_steps: int) -> Reach | None:
+    """None if it has no whole record. As in `read_calls`, a torn or damaged one is passed over."""
+    data = path.read_bytes() if path.exists() else b""
+    end = len(data)
+    while end and (end := data.rfind(data[:_HEADER_BYTES], 0, end)) >= 0:
+        inflater = zlib.decompressobj(wbits=31)
+        with suppress(zlib.error, KeyError, TypeError, ValueError):
+            row = json.loads(inflater.decompress(memoryview(data)[end:]))
+            if not inflater.eof:
+                continue
+            if row["record"] != "step":
+                return Reach(int(row.get("step", 0)), False)
+            return Reach(row["step"] + 1, row["move"] is None or row["step"] + 1 == max_steps)
+    return None
