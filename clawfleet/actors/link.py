@@ -11,12 +11,8 @@ from clawfleet.actors.plumbing import Outbox, result
 from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import Desk
 from clawfleet.engine.timing import Span, listening
+from clawfleet.schedulers.batching import pace_s
 
-# A Ray call costs milliseconds of CPU, so a busy host's messages are left to gather.
-_PACE_S_PER_EPISODE = 0.0005
-_MAX_PACE_S = 0.03
-_QUEUE_SHARE = 0.25  # of an episode's wait for its simulator: a delay before that only shortens the wait
-_MAX_QUEUE_S = 0.6
 _GRACE_S = 0.005  # for an answer to come, and spare an empty call
 
 
@@ -52,8 +48,7 @@ class HostLink:
     async def _send(self) -> None:
         while True:
             self._calls.put_nowait(self._host.exchange.remote(await self._outbox.drain()))
-            pace_s = min(_PACE_S_PER_EPISODE * (len(self.jobs) - 1), _MAX_PACE_S)
-            await asyncio.sleep(max(pace_s, _QUEUE_SHARE * self._queue_s))
+            await asyncio.sleep(pace_s(len(self.jobs), self._queue_s))
 
     async def _receive(self) -> None:
         while True:
@@ -68,7 +63,7 @@ class HostLink:
         if isinstance(message, Span):
             self._desk.note(message)
             if message.stage == "world":
-                self._queue_s = min(message.service.began - message.began, _MAX_QUEUE_S)
+                self._queue_s = message.service.began - message.began
         elif isinstance(message, Settle):
             self._desk.settle(message.run_id, message.ask, message.outcome)
         elif isinstance(message, Ended):

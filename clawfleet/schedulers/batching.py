@@ -1,9 +1,20 @@
-"""Which waiting motion calls go into the next batch."""
+"""Which waiting motion calls go into the next batch, and how long a host's messages gather."""
 
 from collections import defaultdict
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+_PACE_S_PER_EPISODE, _MAX_PACE_S = 0.0005, 0.03
+_QUEUE_SHARE, _MAX_QUEUE_S = 0.25, 0.6
+
+
+def pace_s(episodes: int, queue_s: float) -> float:
+    """The least time between the driver's calls to a host, each of which costs milliseconds of CPU.
+
+    `queue_s` is how long the host's last episode waited for its simulator: a delay before that only shortens the wait.
+    """
+    return max(min(_PACE_S_PER_EPISODE * (episodes - 1), _MAX_PACE_S), _QUEUE_SHARE * min(queue_s, _MAX_QUEUE_S))
 
 
 class Batcher(Generic[T]):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.schedulers.batching import Batcher
+from clawfleet.schedulers.batching import Batcher, pace_s
 from clawfleet.schedulers.placement import Placement
 from clawfleet.schedulers.sizing import episodes_that_fit, size_fleet
 
@@ -71,6 +71,10 @@ def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes,
     sizes = size_fleet(concurrency=concurrency, **machine)
     assert 1 <= sizes.simulators <= min(cpus, sizes.concurrency) and 1 <= sizes.hosts <= sizes.concurrency <= episodes
     assert sizes.motion_threads == size_fleet(concurrency=1, **machine).motion_threads <= cpus
+
+
+def test_messages_gather_only_among_many_episodes_or_before_a_queue_and_never_for_long():
+    assert pace_s(1, 0) == 0 < pace_s(8, 0) < pace_s(256, 0) < pace_s(8, 0.4) < pace_s(9999, 3600) < 0.2
 
 
 def test_memory_caps_live_episodes_but_always_admits_one():

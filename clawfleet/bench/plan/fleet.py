@@ -13,6 +13,7 @@ from clawfleet.bench.plan.costs import Costs
 from clawfleet.bench.plan.services import VirtualGate, VirtualMotion
 from clawfleet.bench.plan.workload import Course
 from clawfleet.engine.vlm.client import MAX_BACKOFF_S
+from clawfleet.schedulers.batching import pace_s
 from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR, Placement
 from clawfleet.schedulers.sizing import Sizes
 
@@ -53,6 +54,7 @@ class VirtualFleet:
         self._loaded = [deque[str](maxlen=SCENES_PER_SIMULATOR) for _ in self._simulators]
         generated = scenario.costs.setup.world == "bullet"  # the driver keeps those in their order
         self._queue = Placement(["" if generated else course.scene for course in scenario.courses], sizes.simulators)
+        self._queue_s = dict.fromkeys(self._hosts, 0.0)  # each one's last wait for a simulator
         self._idle: list[Resume] = []
 
     def run(self) -> float:
@@ -97,6 +99,7 @@ class VirtualFleet:
         for step in range(course.steps):
             calls = course.calls * (step + 1) // course.steps - course.calls * step // course.steps
             while calls:
+                yield self._to_driver(host)
                 yield "rate limit", self._gate.acquire
                 yield in_host
                 hint_s = math.ceil(1000 * self._limit.wait_s(provider.requests_per_s, self._clock.now)) / 1000
@@ -111,10 +114,15 @@ class VirtualFleet:
                 if hint_s:
                     account.throttled += 1
                     yield "rate limit", self._clock.sleep(min(hint_s * jitter.uniform(1.0, 1.25), MAX_BACKOFF_S))
+                else:
+                    yield self._to_driver(host)
             if step < course.moves:
-                yield from (
-                    ("motion", self.servers[self._scenario.sizes.server_of(simulator)].generate),
-                    in_world,
-                    in_host,
-                    in_driver,
-                )
+                yield "motion", self.servers[self._scenario.sizes.server_of(simulator)].generate
+                began = self._clock.now
+                yield in_world
+                self._queue_s[host] = self._clock.now - began - costs.step.wall_s
+                yield from (in_host, in_driver, self._to_driver(host))
+
+    def _to_driver(self, host: Worker) -> tuple[str, Wait]:
+        """For a permit, or to store a record. Each way waits for half the pace, on average."""
+        return "engine", self._clock.sleep(pace_s(self._hosts[host], self._queue_s[host]))
