@@ -50,7 +50,8 @@ def draw(result: dict[str, Any], path: Path) -> None:
         sweep.plot(list(walls), [seconds / size for seconds in walls.values()], "o-")
         sweep.plot(result["fleet"]["concurrency"], result["wall_s"] / size, "o", label="this prediction")
         sweep.set_xscale("log", base=2)
-        sweep.set_xticks(list(walls), map(str, walls))
+        ticks = [live for live in walls if not max(walls) / 1.4 < live < max(walls)]  # their labels would overlap
+        sweep.set_xticks(ticks, map(str, ticks))
         sweep.set(xlabel="concurrency", ylabel=f"predicted wall time, {unit}", ylim=(0, None))
         sweep.legend(frameon=False)
 

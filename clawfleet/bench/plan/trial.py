@@ -78,7 +78,8 @@ def trial_run(config: RunConfig, episodes: list[Episode], steps: int) -> TrialRu
 
 def _watch(process: subprocess.Popen[bytes], output: Path, episodes: list[Episode]) -> float:
     """Returns once every episode has its folder: the driver's CPU seconds since the first record."""
-    driver, seen = psutil.Process(process.pid), []
+    driver = psutil.Process(process.pid)
+    seen: list[float] = []
     while process.poll() is None and not all(rollout_path(output, episode).exists() for episode in episodes):
         if seen or any(output.glob("journal/*")):
             seen.append(sum(driver.cpu_times()[:2]))

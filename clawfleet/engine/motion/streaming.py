@@ -41,10 +41,10 @@ def _tiles(x: int, weight: int, bias: int, y: int, rows: int, inputs: int, outpu
     panel_bytes, tiles = inputs * PANEL * size, rows // ROWS
     stride = min(_LINE, -(-4 * PANEL // tiles))  # bytes a word, so that a panel's tiles fetch all of the next
     for column in range(0, outputs, PANEL):
-        ahead = weight + panel_bytes
+        ahead, own_bias = weight + panel_bytes, bias + 4 * column
         for row in range(0, rows, ROWS):
             left, result = x + row * inputs * size, y + (row * outputs + column) * size
-            _tile(left, weight, bias + 4 * column, result, inputs, outputs, ahead, stride, size)
+            _tile(left, weight, own_bias, result, inputs, outputs, ahead, stride, size)  # type: ignore[call-arg]
             ahead += stride * inputs * size // 4
         weight += panel_bytes
 
