@@ -39,11 +39,6 @@ class RunGate:
     def held(self) -> int:
         return sum(not permit.cancelled() for _, permit in self._queue)
 
-    @property
-    def room(self) -> float:
-        """How many requests it would now allow in flight: 1 or more, and infinite while nothing limits them."""
-        return self._policy.room
-
     def report(self) -> dict[str, Any]:
         """Counts of requests, in all and by endpoint, with each endpoint's present limits."""
         return self._policy.report()

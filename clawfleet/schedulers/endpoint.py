@@ -39,7 +39,6 @@ class Endpoint:
         self._allowance = Allowance(limits.requests_per_minute, limits.tokens_per_minute)
         self._throttle = Throttle(slowest_s=min(30.0, limits.retry_deadline_s / 4))
         self._backlog = Backlog(limits.timeout_s)
-        self._latency_s = 0.0  # a fading mean
         self._counts: Counter[str] = Counter()
 
     @property
@@ -48,12 +47,6 @@ class Endpoint:
         if len(self.flights) + 1 > self._most_in_flight:
             return math.inf
         return max(self._allowance.next_at, self._throttle.next_at(len(self.flights)))
-
-    @property
-    def room(self) -> float:
-        """A pace counts as the requests that it keeps in flight."""
-        paced = self._latency_s / self._interval_s if self._interval_s else math.inf
-        return min(self._most_in_flight, max(paced, len(self.flights) + 1))
 
     def send(self, request: str, tokens: float, now: float) -> None:
         others = len(self.flights)
@@ -72,7 +65,6 @@ class Endpoint:
         if ending == "answered":
             self.health.answered()
             self._throttle.strays.answered()
-            self._latency_s += (now - flight.sent.at - self._latency_s) / min(self._counts[ending], 50)
             if tokens:
                 self._allowance.correct(flight.guess, flight.charged, tokens)
         elif ending != "abandoned":

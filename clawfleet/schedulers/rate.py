@@ -17,10 +17,6 @@ class RatePolicy:
         self._failed_at: dict[str, Endpoint] = {}
 
     @property
-    def room(self) -> float:
-        return sum(endpoint.room for endpoint in self._up or self._endpoints)
-
-    @property
     def is_out(self) -> bool:
         return all(each.health.is_out(len(each.flights), self._clock()) for each in self._endpoints)
 

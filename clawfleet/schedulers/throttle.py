@@ -14,6 +14,7 @@ from clawfleet.schedulers.refusals import CapFinder, Strays
 _MARGIN = 0.025  # of the pace, given up at a cut
 _PATIENCE = 6, 200  # requests over which the setting is passed again: few while searching, many once it is known
 _BRISK_PER_S = 8  # requests beyond this rate hasten nothing, or a fast provider's hints would fill the time
+_FIRST_BURST, _DOUBLING_S = 4, 0.25  # so that the first refusals are back before every episode has asked
 _OWN_HINT_S = 5.0  # after the first stray, a hint up to this long is left to its own request
 
 
@@ -36,7 +37,7 @@ class Throttle:
         self._progress = 0.0  # since the last cut; 1 when the patience is spent
         self._recent: deque[float] = deque()  # when the latest requests were sent
         self._sent = self._sent_by_cut = self._peak = 0
-        self._cut_at = -math.inf
+        self._cut_at, self._began = -math.inf, math.inf
         self._accepted = self._span_s = 0.0  # fading sums over the spells between cuts
         self._opening_s = 0.0  # what the first rate is measured over, until the second cut; a burst counts as a second
         self._raised = False  # the rate was set above what was measured
@@ -54,6 +55,8 @@ class Throttle:
         return cap + int(self._progress**3 * max(1, cap / 10 * (self._progress - 1))) if cap else math.inf
 
     def next_at(self, others: int) -> float:
+        if not self._sent_by_cut and others >= _FIRST_BURST:
+            return max(self._pace.next_at, self._began + _DOUBLING_S * math.log2((others + 1) / _FIRST_BURST))
         if others >= (self._finder.cap or math.inf) and (count := self._sent - self._sent_by_cut):
             # A try above the cap goes midway between two requests, where a limit on the rate would let it pass.
             return max(self._pace.next_at, self._recent[-1] + (self._recent[-1] - self._cut_at) / count / 2)
@@ -70,7 +73,7 @@ class Throttle:
         self._recent.append(now)
         while len(self._recent) > 32 and self._recent[0] < now - 2:
             self._recent.popleft()
-        self._sent += 1
+        self._sent, self._began = self._sent + 1, min(self._began, now)
         sent = Sent(now, self._sent, others, self._peak)
         self._peak = max(self._peak, others + 1)
         return sent

@@ -12,6 +12,7 @@ from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply
 from clawfleet.runs.gate import RunGate
+from clawfleet.schedulers import throttle
 from tests.engine.vlm.loopback import FIELDS, QUESTION, completion, serving
 from tests.runs.support import model_file
 
@@ -117,7 +118,7 @@ async def test_a_model_goes_on_without_a_dead_replica_and_the_warning_names_it(c
     assert gate.stopped is None and "127.0.0.1" not in json.dumps(report) and "two-replicas: " in caplog.text
 
 
-async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_limit():
+async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_limit(monkeypatch):
     slot = asyncio.Semaphore(1)
 
     async def queueing(request):
@@ -125,6 +126,8 @@ async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_lim
             await asyncio.sleep(0.02)
         return web.json_response(completion())
 
+    monkeypatch.setattr(throttle, "_FIRST_BURST", 40)
     async with serving(queueing) as url:
         gate = await load(ModelConfig(**FIELDS, base_url=url, timeout_s=0.5), episodes=40, calls=1)
-    assert gate.report()["timeouts"] >= 4 and gate.room < 40 and gate.stopped is None
+    (endpoint,) = gate.report()["endpoints"]
+    assert endpoint["timeouts"] >= 4 and endpoint["max_in_flight"] < 40 and gate.stopped is None

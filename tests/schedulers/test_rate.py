@@ -15,6 +15,12 @@ from tests.schedulers.providers import TOKENS, Provider, Run, hidden_limit
 TOKEN_LIMIT = {"by_tokens": True, "burst_s": 10}
 
 
+def limits(policy):
+    """The first endpoint's: requests in flight, and a minute."""
+    endpoint = policy.report()["endpoints"][0]
+    return endpoint["max_in_flight"] or math.inf, endpoint["requests_per_minute"] or math.inf
+
+
 @pytest.mark.parametrize(
     ("episodes", "provider"),
     [
@@ -34,6 +40,12 @@ TOKEN_LIMIT = {"by_tokens": True, "burst_s": 10}
 def test_an_undisclosed_limit_is_held_with_few_refusals(episodes, provider):
     used, refused = hidden_limit(Provider(**provider), episodes)
     assert used >= 0.9 and refused < 0.03
+
+
+@pytest.mark.parametrize("hints", ["none", "exact"])
+def test_a_short_run_is_not_refused_its_whole_first_burst(hints):
+    run = Run(Provider(latency_s=0.2, per_s=10, hints=hints), episodes=128, calls=1200)
+    assert run.per_s >= 9 and run.refused < 0.03
 
 
 @pytest.mark.parametrize(("before", "after"), [(20, 5), (5, 20)])
@@ -76,22 +88,22 @@ def test_a_server_that_only_queues_is_kept_busy_and_within_the_deadline(shared):
 def test_a_slow_provider_gets_its_requests_back(latency_s, sigma):
     provider = Provider(latency_s=latency_s, sigma=sigma)
     run = Run(provider, episodes=32, calls=3200)
-    assert run.per_s >= 0.96 * 32 / provider.mean_s and run.policy.room >= 32
+    assert run.per_s >= 0.96 * 32 / provider.mean_s and limits(run.policy)[0] >= 32
 
 
 @pytest.mark.parametrize("provider", [{}, {"latency_s": 5, "sigma": 2}, {"slots": 8}], ids=str)
 def test_nothing_is_held_back_while_most_answers_are_far_from_the_deadline(provider):
     run = Run(Provider(**provider), episodes=128, calls=1500)
-    assert sum(at == 0 for at, *_ in run.log) == 128 and run.policy.room == math.inf
+    assert sum(at <= 1.26 for at, *_ in run.log) >= 128 and limits(run.policy) == (math.inf, math.inf)
 
 
 def test_declared_limits_are_met_without_a_refusal():
     by_requests = Run(Provider(per_s=5), episodes=32, calls=600, requests_per_minute=300)
     by_tokens = Run(Provider(per_s=5, **TOKEN_LIMIT), episodes=32, calls=1500, tokens_per_minute=300 * TOKENS)
     assert all(run.refused == 0 and run.per_s == pytest.approx(5, rel=0.04) for run in (by_requests, by_tokens))
-    assert by_requests.policy.room == pytest.approx(5 * 1.1, rel=0.2)
+    assert limits(by_requests.policy)[1] == 300
     capped = Run(Provider(cap=3), episodes=32, calls=200, max_in_flight=3)
-    assert (capped.refused, capped.policy.room) == (0, 3)
+    assert (capped.refused, limits(capped.policy)[0]) == (0, 3)
 
 
 def test_each_endpoint_finds_its_own_limit():
@@ -140,10 +152,11 @@ def test_a_hint_holds_every_request_up_to_the_deadline(hint_s, held_s):
 
 
 def test_transient_faults_cut_nothing():
-    policy, _ = policy_with(8)
+    policy, clock = policy_with(8)
     for number in range(4):
         policy.end(str(number), "transient", wait_s=3)
-    assert (policy.room, policy.delay("next")) == (math.inf, 0)
+    clock.now = 0.1
+    assert (*limits(policy), policy.delay("next")) == (math.inf, math.inf, 0)
 
 
 def test_a_retry_goes_elsewhere_though_that_is_busier():
@@ -203,5 +216,5 @@ def test_with_nothing_in_flight_a_request_can_always_go_soon(endpoints, seed):
             flying.append(str(number))
         elif flying:
             policy.end(flying.pop(rng.randrange(len(flying))), rng.choice(endings), wait_s=rng.choice([None, 1]))
-        assert policy.room >= 1 and (flying or policy.delay("next") <= 60)
+        assert flying or policy.delay("next") <= 60
     json.dumps(policy.report(), allow_nan=False)
