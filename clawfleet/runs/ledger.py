@@ -32,7 +32,9 @@ class Ledger:
             if outcome := read_rollout(plan.output, episode, plan.config.metrics):
                 self.outcomes[episode.key] = outcome
                 continue
-            log, _ = journal.recover(journal.journal_path(plan.output, episode))
+            log, _ = journal.recover(path := journal.journal_path(plan.output, episode))
+            if log and log.start.episode.key != episode.key:  # its rollout would be written wherever it says
+                raise InputError(f"journal {path}: is of another episode, {log.start.episode.key!r}")
             if log and log.finished:
                 self.outcomes[episode.key] = write_rollout(plan.output, log)
             else:
@@ -115,6 +117,8 @@ def manifest_for(plan: Plan) -> RunManifest:
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
     changes = list(_changes(stored.settings.model_dump(), wanted.settings.model_dump()))
     if old.keys() != new.keys() and not config.extend:
+        if (was := stored.shard and stored.shard.name) != (now := wanted.shard and wanted.shard.name):
+            changes.append(f"shard was {was}, now {now}")
         changes.append(f"episodes were {len(old)}, now another set of {len(new)} (--extend adds to a run)")
     if changes:
         raise InputError(f"output {output}: cannot resume with other settings: {'; '.join(changes)}")

@@ -51,6 +51,8 @@ def plan_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[Cell], 
                 cells.append(Cell(prepare(run, cells[0].plan if cells else None, keyless), model, label))
             except InputError as error:
                 raise InputError(f"sweep {path}: {label}: {error}") from None
+    if file.early_stop and cells[0].plan.config.shard:
+        raise InputError(f"sweep {path}: early_stop: judges the whole set, so it cannot go with shard")
     if file.early_stop and not cells[0].plan.config.metrics:
         raise InputError(f"sweep {path}: early_stop: needs metrics, which are off")
 

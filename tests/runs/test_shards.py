@@ -10,6 +10,7 @@ import clawfleet
 from clawfleet import InputError, RunConfig
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.release import paper
+from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.runs import merge
@@ -22,6 +23,7 @@ from clawfleet.runs.shards import cut_shard, deal
 from tests.cli.test_commands import invoke
 from tests.runs.folders import edit_run, snapshot
 from tests.runs.support import model_file, results_in
+from tests.runs.sweeps import write_sweep
 
 
 def test_shards_are_disjoint_whole_and_balanced_and_each_cuts_one_scene_at_most():
@@ -90,12 +92,30 @@ def test_merged_shards_are_the_unsharded_run(undisturbed, played, shards, tmp_pa
 
 
 def test_a_resumed_shard_merges_and_a_lost_folder_comes_from_its_journal(undisturbed, played, shards, tmp_path):
-    with pytest.raises(InputError, match="cannot resume"):
+    with pytest.raises(InputError, match=r"cannot resume.*shard was 1/2, now 2/2"):
         clawfleet.run(replace(played[1], output=shards[0], shard="2/2", resume=True))
     assert clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True)).complete
     shutil.rmtree(next(shards[1].glob("*/rollout_00")))
     merge_shards(shards, tmp_path / "all")
     assert results_in(tmp_path / "all") == undisturbed.files and not list(shards[1].glob("*/rollout_00"))
+
+
+def test_a_journal_cannot_lead_out_of_the_folder(played, shards):
+    path = next(shards[0].glob("journal/*"))
+    log, data = journal.read(path)
+    start = replace(log.start, episode=replace(log.start.episode, scene_id="../out"))
+    path.write_bytes(journal.encode(start) + data[len(journal.encode(log.start)) :])
+    shutil.rmtree(next(shards[0].glob("*/rollout_00")))
+    with pytest.raises(InputError, match="is of another episode"):
+        clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True))
+    assert sorted(shards[0].parent.iterdir()) == shards
+
+
+def test_a_sharded_sweep_cannot_stop_early(tmp_path):
+    model_file(tmp_path, "http://127.0.0.1:1/v1")
+    file = write_sweep(tmp_path, ["model"], 'shard = "1/2"\n[early_stop]\nwidth = 60')
+    with pytest.raises(InputError, match="cannot go with shard"):
+        clawfleet.sweep(clawfleet.SweepConfig(file=file))
 
 
 def test_sharded_sweeps_are_merged_cell_by_cell(undisturbed, shards, tmp_path):
