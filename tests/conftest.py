@@ -6,10 +6,13 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.vlm.backends import BACKENDS
 from tests.runs.support import model_file, results_in
 
 # Tests share the cores, and PyTorch's threads would otherwise spin while they wait for each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+for backend in BACKENDS.values():
+    os.environ.pop(backend.url_variable, None)
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

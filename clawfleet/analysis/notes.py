@@ -78,7 +78,7 @@ def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> lis
             "unlike those in the tables, this interval allows for the stop."
         )
     elif result.unfinished:
-        lines.append(f"Incomplete: {result.cause}")
+        lines.append(f"Incomplete: {markdown(result.cause or '')}")
         bias = " Short episodes finish first, so a partial score is biased." if result.episodes else ""
         lines.append(f"Not scored: {some(list(result.unfinished))}.{bias}")
     if result.simulated:

@@ -69,11 +69,13 @@ def read_run(result: RunResult) -> Run:
         return Run(result=result, verdict=None, seed=None, settings=settings, environment={}, plays=plays)
     manifest, verdict = read_manifest(result.output), recorded_verdict(result)
     scored = as_judged(result, verdict).episodes
+    revisions = sorted({server["revision"] for server in result.served_by if server["revision"]})
     return Run(
         result=result,
         verdict=verdict,
         seed=manifest.settings.seed,
-        settings=dict(_flat(manifest.settings.model_dump(exclude={"seed"}))),
+        settings=dict(_flat(manifest.settings.model_dump(exclude={"seed"})))
+        | ({"model.revision": ", ".join(revisions)} if revisions else {}),
         environment=dict(_flat({"environment": manifest.launches[-1].get("environment")} if manifest.launches else {})),
         plays=[
             Play(episode.folder, episode.rollout, rollout_path(result.output, episode), scored[episode.key])

@@ -62,7 +62,7 @@ FLAGS: dict[str, Any] = {
         bool, Option("--metrics/--no-metrics", "--compute-metrics", help="Query contacts and score the episodes.")
     ],
     "concurrency": Annotated[
-        int | None, Option("--concurrency", "--max-parallel", help="Live episodes.  [default: 16 a core, up to 256]")
+        int | None, Option("--concurrency", "--max-parallel", help="Live episodes.  [default: by the cores, up to 256]")
     ],
     "serial": Annotated[bool, Option("--serial", help="One episode at a time in this process, with no Ray.")],
     "resume": Annotated[bool, Option("--resume", help="Continue the run in the output folder from its journal.")],

@@ -57,8 +57,8 @@ def _due(ledger: Ledger, screener: Screener | None, pilot: int) -> list[Episode]
     """Episodes that have begun go first: their money is spent, and earns nothing until they end."""
     episodes = ledger.pending
     if pilot:
-        chosen = set(pilot_episodes(ledger.plan, pilot))
-        episodes = [episode for episode in episodes if episode in chosen]
+        keys = list(screener.places)[:pilot] if screener else [e.key for e in pilot_episodes(ledger.plan, pilot)]
+        episodes = [episode for episode in episodes if episode.key in keys]
     if screener:
         return sorted(episodes, key=lambda episode: screener.places[episode.key])
     return sorted(episodes, key=lambda episode: not ledger.steps[episode.key])

@@ -1,5 +1,6 @@
 """What one run's requests cost: at most, as a rule, and so far."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from clawfleet.analysis.bill import recorded_price, spent
@@ -23,7 +24,9 @@ _MEMORY = 0.9  # of the running mean of each stage's cost
 
 
 class Costs:
-    def __init__(self, model: ModelConfig, max_steps: int) -> None:
+    def __init__(self, model: ModelConfig, max_steps: int, ego_images: bool = True) -> None:
+        """`ego_images` means that all images have one size, as an own agent's may not."""
+        self._ego_images = ego_images
         self.price = price_of(model)
         self._typical_step = min(_FULL_HISTORY, max_steps - 1)
         self._settled = False
@@ -43,13 +46,13 @@ class Costs:
         spend = Spend.of_reply(reply, ask.text_bytes, self.price)
         if spend.calls and not spend.estimated_calls:
             self._output_tokens = max(self._output_tokens, spend.output_tokens)  # a provider may overrun its cap
-            if ask.images and spend.input_tokens:  # all of a run's images have one size
+            if ask.images and self._ego_images:
                 self._image_tokens = min(self._image_tokens, spend.input_tokens // ask.images)
-        cost = _cost(spend)
-        mean = self._stages.get(ask.occasion.stage, cost)
-        self._stages[ask.occasion.stage] = mean.times(_MEMORY).plus(cost.times(1 - _MEMORY))
+        fresh = cost_of(Spend.of_reply(replace(reply, reused=False), ask.text_bytes, self.price))  # a cache runs out
+        mean = self._stages.get(ask.occasion.stage, fresh)
+        self._stages[ask.occasion.stage] = mean.times(_MEMORY).plus(fresh.times(1 - _MEMORY))
         self._settled |= ask.occasion.step >= self._typical_step
-        return cost
+        return cost_of(spend)
 
     @property
     def step(self) -> Cost:
@@ -70,8 +73,8 @@ def check_cap(cap: Cap, model: ModelConfig, name: str) -> None:
 
 
 def charged(manifest: RunManifest, answered: Spend) -> Cost:
-    """With the most that requests which got no answer may have cost."""
-    cost = _cost(answered)
+    """With the most that requests which got no answer, or no usage, may have cost."""
+    cost = cost_of(answered)
     for launch in manifest.launches:
         cost = cost.plus(Cost(**launch.get("unanswered", {})))
     return cost
@@ -85,5 +88,5 @@ def charged_in(output: Path, cap: Cap) -> Cost:
     return charged(manifest, answered)
 
 
-def _cost(spend: Spend) -> Cost:
+def cost_of(spend: Spend) -> Cost:
     return Cost(spend.tokens, spend.dollars or 0.0)

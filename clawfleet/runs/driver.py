@@ -89,8 +89,9 @@ class Driver:
             await fleet.close()
 
     def stop(self, cause: str) -> None:
-        for gate in self._gate_of.values():
-            gate.stop(cause)
+        for till in self.gates:
+            till.gate.stop(cause)
+            till.wake()  # a dead host never gives its reservations back
 
     async def acquire(self, run_id: int, ask: Ask) -> int | Reply:
         return await self.gates[run_id].acquire(ask)

@@ -13,18 +13,16 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.price import Price, price_of
 from clawfleet.runs.forecast.guess import Amounts, Guess
 from clawfleet.runs.forecast.lengths import still_playing, stop_chances
-from clawfleet.runs.forecast.pilot import Played, measured, pilot_episodes, read_played
-from clawfleet.runs.forecast.report import Cost, Estimate, Interval, as_json, render, total
+from clawfleet.runs.forecast.pilot import Played, measured, read_played
+from clawfleet.runs.forecast.report import Cost, Estimate, Interval
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.plan import Plan
-
-__all__ = ["Estimate", "Forecaster", "as_json", "estimate", "pilot_episodes", "render", "total"]
 
 _DRAWS = 2000
 _BILLED = ("input_tokens", "output_tokens", "dollars")
 
 
-def estimate(plan: Plan, concurrency: int) -> Estimate:
+def estimate(plan: Plan, concurrency: float) -> Estimate:
     """`concurrency` is this run's own live episodes. Raises `InputError` if the folder has a run of other settings."""
     if (plan.output / NAME).exists():
         resumed = copy(plan)
@@ -53,7 +51,7 @@ class Forecaster:
         self._plan, self._model, self._price = plan, model, price
         self._guess = Guess(plan, model, price)
 
-    def estimate(self, played: Sequence[Played], concurrency: int) -> Estimate:
+    def estimate(self, played: Sequence[Played], concurrency: float) -> Estimate:
         plan, rng = self._plan, np.random.default_rng(0)
         lengths, stopped = (np.array([getattr(episode, name) for episode in played]) for name in ("steps", "stopped"))
         chances = stop_chances(lengths, stopped, plan.max_steps, plan.variant.verifier, _DRAWS, rng)
@@ -86,12 +84,12 @@ class Forecaster:
             notes=self._notes(pilot, "dollars" in left) if next_steps else ("It is complete.",),
         )
 
-    def _seconds(self, work: np.ndarray, playing: np.ndarray, episodes: int, concurrency: int) -> np.ndarray:
+    def _seconds(self, work: np.ndarray, playing: np.ndarray, episodes: int, concurrency: float) -> np.ndarray:
         """No run ends before its longest episode, and seats stand empty while the last ones end."""
         model = self._model
         seats = min(concurrency, model.max_in_flight * model.endpoint_count if model.max_in_flight else concurrency)
         longest = work / np.maximum(playing.sum(axis=1), 1) * (playing > 0).sum(axis=1)
-        return longest if episodes <= seats else np.maximum(longest, work / seats + longest / 2 * (1 - 1 / seats))
+        return longest if episodes <= seats else np.maximum(longest, work / seats + longest / 2 * max(0, 1 - 1 / seats))
 
     def _seconds_at_limit(self, amounts: Amounts) -> np.ndarray:
         model = self._model

@@ -13,7 +13,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import FATAL, RETRIED, Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.vlm.usage import normalize_usage
+from clawfleet.engine.vlm.usage import billed_usage
 from clawfleet.schedulers.endpoint import Ending, Limits
 from clawfleet.schedulers.rate import RatePolicy
 
@@ -56,7 +56,7 @@ class RunGate:
 
     def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         if isinstance(outcome, Reply):
-            usage = normalize_usage(outcome.usage)
+            usage = billed_usage(outcome.usage)
             self._policy.end(ask.request_id, "answered", tokens=usage.total_tokens if usage else None)
             self.simulated |= outcome.simulated
         elif outcome is not None and outcome.kind in RETRIED:
@@ -75,7 +75,8 @@ class RunGate:
     def _retry_or_stop(self, ask: Ask, fault: Fault) -> None:
         self._policy.end(ask.request_id, cast(Ending, fault.kind), wait_s=fault.wait_s)
         if self._policy.is_out:
-            self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}")
+            advice = "; if the server is only overloaded, set max_in_flight" if fault.kind == "timeout" else ""
+            self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}{advice}")
         elif not self.stopped and self._clock() - self._warned_at >= _QUIET_S:
             self._warned_at = self._clock()
             _log.warning(

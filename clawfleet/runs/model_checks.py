@@ -42,7 +42,8 @@ _LARGEST_ADVICE: dict[Kind, str] = {
     "throttled": f"it may be more than the limit on tokens a minute: ask for a higher one, or {_SMALLER}",
     "timeout": f"raise timeout_s, or {_SMALLER}",
     "config": f"let the server take this many images and tokens (vLLM: --limit-mm-per-prompt), or {_SMALLER}",
-    "request": f"long episodes would be left unfinished: raise the context (vLLM: --max-model-len), or {_SMALLER}",
+    "request": f"long episodes would be left unfinished: raise the context (vLLM: --max-model-len) or the limit on "
+    f"tokens a minute, or {_SMALLER}",
 }
 
 

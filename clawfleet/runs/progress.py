@@ -77,11 +77,11 @@ class Meter:
             self._scores[run_id] = done, summary["high_level_success_percent"]
         cell, till = self._driver.cells[run_id], self._driver.gates[run_id]
         state = "waiting for its server" if cell.model in self._driver.awaited else till.stopped
-        paid = money(till.paid.dollars) if till.costs and till.costs.price else f"{till.paid.tokens:,.0f} tokens"
+        paid = money(till.billed.dollars) if till.costs and till.costs.price else f"{till.billed.tokens:,.0f} tokens"
         return RunProgress(
             name=cell.label,
             simulated=till.simulated or ledger.manifest.simulated,
-            paid=paid if till.paid.tokens else "",
+            paid=paid if till.billed.tokens else "",
             state=(state or "") if ledger.steps else "",
             done=done,
             planned=len(ledger.manifest.episodes),

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from clawfleet.analysis.results import SUMMARY
 from clawfleet.runs.agenda import fleet_for
 from clawfleet.runs.cell import Cell
-from clawfleet.runs.estimate import Estimate, estimate
+from clawfleet.runs.estimate import estimate
+from clawfleet.runs.forecast.report import Estimate
 from clawfleet.runs.ledger import manifest_for
 from clawfleet.runs.warnings import warn
 from clawfleet.schedulers.sizing import Sizes
@@ -40,8 +42,20 @@ def rehearse(cells: Sequence[Cell]) -> list[dict[str, Any]]:
 
 
 def estimates(cells: Sequence[Cell]) -> list[Estimate]:
-    limits, runs = _fleet(cells)[0], Counter(cell.model for cell in cells)
-    return [replace(estimate(plan, math.ceil(limits[model] / runs[model])), name=label) for plan, model, label in cells]
+    """Cells with episodes left share their model's seats, and all share the fleet's."""
+    limits, sizes = _fleet(cells)
+    busy = Counter(cell.model for cell in cells if not (cell.plan.output / SUMMARY).exists())
+    room = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
+    found = []
+    for plan, model, label in cells:
+        allowed = (
+            plan.model.max_in_flight * plan.model.endpoint_count
+            if plan.model and plan.model.max_in_flight
+            else math.inf
+        )
+        seats = min(room * limits[model], allowed) / max(1, busy[model])
+        found.append(replace(estimate(plan, seats), name=label))
+    return found
 
 
 def _fleet(cells: Sequence[Cell]) -> tuple[dict[str, int], Sizes]:

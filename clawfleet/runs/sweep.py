@@ -51,6 +51,10 @@ def plan_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[Cell], 
                 cells.append(Cell(prepare(run, cells[0].plan if cells else None, keyless), model, label))
             except InputError as error:
                 raise InputError(f"sweep {path}: {label}: {error}") from None
+    homes: dict[str, Path] = {}  # one process holds all the agents, and has one module of each name
+    for name, home in (each for cell in cells if cell.plan.custom for each in cell.plan.custom.files[1:]):
+        if homes.setdefault(name, home) != home:
+            raise InputError(f"sweep {path}: two agents import a module {name}: {homes[name]} and {home}; rename one")
     if file.early_stop and cells[0].plan.config.shard:
         raise InputError(f"sweep {path}: early_stop: judges the whole set, so it cannot go with shard")
     if file.early_stop and not cells[0].plan.config.metrics:

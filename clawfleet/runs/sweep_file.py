@@ -21,6 +21,7 @@ CELL_FLAGS = ("output", "model_config", "seed", "resume", "budget")  # the sweep
 MOST_CELLS = 500  # each holds a lock open
 
 _PATHS = ("episodes", "release", "scene_dataset_config", "cache", "weights", "prompts")
+_MISPLACED = "holds for all cells, so it goes above the first table"  # in TOML a key belongs to the table above it
 _F = TypeVar("_F", bound=Form)
 
 
@@ -84,6 +85,9 @@ def _read(table: dict[str, Any], folder: Path) -> SweepFile:
     names = _names([row.name or Path(row.config).stem for row in rows], "models")
     settings = top.settings or {"baseline": {}}
     _names(list(settings), "settings")
+    for name, row in settings.items():
+        if not isinstance(row, dict) and name in _Top.model_fields and name not in SETTING_FLAGS:
+            raise InputError(f"settings: {name}: {_MISPLACED}")
     _names([*map(str, top.seeds)], "seeds")
     if (cells := len(rows) * len(settings) * len(top.seeds)) > MOST_CELLS:
         raise InputError(f"{cells:,} cells are more than the limit of {MOST_CELLS}")
@@ -108,13 +112,12 @@ def _read(table: dict[str, Any], folder: Path) -> SweepFile:
 
 def _checked(form: type[_F], table: Any, where: str) -> _F:
     if not isinstance(table, dict):
-        raise InputError(f"{where}expected a table, found {table!r}")
+        raise InputError(f"{where}expected a table, found {type(table).__name__}")
     try:
         return form.model_validate(table)
     except ValidationError as error:
-        # In TOML a key belongs to the last table above it, which is easily overlooked.
         misplaced = [key for key in table if key not in form.model_fields and key in _Top.model_fields]
-        problem = f"{misplaced[0]}: holds for all cells, so it goes above the first table" if misplaced else None
+        problem = f"{misplaced[0]}: {_MISPLACED}" if misplaced else None
         raise InputError(where + (problem or first_problem(error, form))) from None
 
 
@@ -132,6 +135,8 @@ def _names(names: list[str], where: str) -> list[str]:
 
 def _flags(form: Form, folder: Path) -> dict[str, Any]:
     given = {name: getattr(form, name) for name in _SHARED if name in form.model_fields_set}
+    if empty := [name for name, value in given.items() if value == ""]:
+        raise InputError(f"{empty[0]}: is empty; give a value, or leave it out")
     return {name: str(folder / user_path(value)) if _is_path(name, value) else value for name, value in given.items()}
 
 

@@ -9,6 +9,7 @@ from clawfleet.engine.store.cache import Cache
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.usage import billed_usage
 from clawfleet.runs.costs import Costs
 from clawfleet.runs.gate import RunGate
 from clawfleet.schedulers.budget import Cost, Purse
@@ -22,8 +23,8 @@ class Till:
     ) -> None:
         """`costs` is None for an agent with no model. All tills that share a purse share `freed`."""
         self.gate, self.costs, self.purses = gate, costs, purses
-        self.paid = Cost()  # by the run, in all its launches
-        self.unanswered = Cost()  # in this launch: the most that requests with no answer may have cost
+        self.billed = Cost()  # to the run, in all its launches
+        self.unanswered = Cost()  # in this launch: how much more requests with no answer or usage may have cost
         self.simulated = False
         self.cause: str | None = None  # why this run alone was stopped
         self._cache, self._freed = cache, freed
@@ -55,20 +56,25 @@ class Till:
     def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         most = self._sent.pop(ask.request_id)
         if isinstance(outcome, Reply):
-            cost = self._count(ask, outcome)
+            billed, unsure = self._count(ask, outcome), not billed_usage(outcome.usage)
             if self._cache:
                 self._files.submit(self._keep, self._cache, ask, outcome)
         else:
-            cost = most if outcome is None or outcome.unanswered else Cost()
-            self.unanswered = self.unanswered.plus(cost)
+            billed, unsure = Cost(), outcome is None or outcome.unanswered
+        cost = Cost(*map(max, billed, most)) if unsure else billed
+        self.unanswered = self.unanswered.plus(cost.plus(billed.times(-1)))
+        self.billed = self.billed.plus(billed)
         self.pay(cost, ask.request_id)
         self.gate.settle(ask, outcome)
 
     def pay(self, cost: Cost, request: str = "") -> None:
-        self.paid = self.paid.plus(cost)
         for purse in self.purses:
             purse.pay(cost, request)
-        self._freed.set()  # wakes all who wait now
+        self.wake()
+
+    def wake(self) -> None:
+        """Has all who wait for money look again."""
+        self._freed.set()
         self._freed.clear()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from clawfleet.analysis.bill import spent
 from clawfleet.engine.store.cache import Cache
 from clawfleet.engine.userfiles import user_path
 from clawfleet.runs.cell import Cell, Terms
-from clawfleet.runs.costs import Costs, charged, charged_in, check_cap
+from clawfleet.runs.costs import Costs, charged, charged_in, check_cap, cost_of
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.ledger import Ledger
 from clawfleet.runs.till import Till
@@ -34,11 +34,13 @@ def open_tills(cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -
     tills = []
     for cell, ledger in zip(cells, ledgers, strict=True):
         plan = cell.plan
-        costs = Costs(plan.model, plan.max_steps) if plan.model else None
+        costs = Costs(plan.model, plan.max_steps, not plan.custom) if plan.model else None
         cache = Cache(user_path(plan.config.cache), _cache_scope(ledger)) if plan.config.cache and costs else None
         till = Till(gates[cell.model], costs, own.get(cell.model, []) + overall if costs else [], cache, freed)
         if costs:
-            till.pay(charged(ledger.manifest, spent(plan.output, ledger.manifest, ledger.outcomes, costs.price)))
+            answered = spent(plan.output, ledger.manifest, ledger.outcomes, costs.price)
+            till.billed = cost_of(answered)
+            till.pay(charged(ledger.manifest, answered))
         tills.append(till)
     return tills
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from clawfleet.errors import InputError
 
 _CAP = re.compile(r"(\$?) ?(\d{1,3}(?:,\d{3}){1,5}|\d{0,16})(\.\d{1,16})? ?([kmb]?) ?(usd|dollars?|\$|tokens?|)")
+_BARE_DOLLARS = 100_000  # a larger number with no unit was probably meant as tokens
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 
 
@@ -29,12 +30,12 @@ class Cap:
 
     @classmethod
     def read(cls, given: object, where: str) -> "Cap":
-        """A bare number is dollars. `5M` alone could be either, and is refused."""
+        """A bare number is dollars. `5M` or 5000000 could be either, and is refused."""
         text = f"{given:.10f}" if isinstance(given, float) else " ".join(str(given).lower().replace("_", "").split())
         if (found := _CAP.fullmatch(text)) and (found[2] or found[3]):
             sign, whole, fraction, scale, unit = found.groups("")
             amount, tokens = float(whole.replace(",", "") + fraction) * _SCALES[scale], unit.startswith("token")
-            if amount and not (sign and tokens) and (sign or unit or not scale):
+            if amount and not (sign and tokens) and (sign or unit or (not scale and amount < _BARE_DOLLARS)):
                 return cls(amount, in_dollars=not tokens)
         raise InputError(f"{where}: expected an amount above 0, such as 20usd or 5Mtokens, found {given!r}")
 

@@ -81,6 +81,10 @@ class Throttle:
     def refused(self, sent: Sent, others: int, hint_s: float, now: float) -> None:
         if self.strays.overlook(limited=self._rate < math.inf):
             hint_s = hint_s if self.strays.count == 1 or hint_s > _OWN_HINT_S else 0.0
+        elif sent.number == self._sent_by_cut + 1 and self.rate < math.inf:
+            # Nothing was accepted since the cut, as in a spent window: waiting helps, and a slower pace does not.
+            self._sent_by_cut = self._sent
+            hint_s = max(hint_s, min((now - self._cut_at) / 4, self._slowest_s))
         elif sent.number > self._sent_by_cut:
             self._cut(sent, others, now)
             # Long enough for the other refusals on their way to arrive, and for the provider to save up a little.

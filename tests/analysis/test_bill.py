@@ -156,3 +156,20 @@ def test_timeouts_are_counted(undisturbed):
     log = logs_in(undisturbed.output)[0]
     log.calls = [call(faults=["timeout", "transient", "timeout"]), call(faults=["throttled"])]
     assert health(log)["timeouts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("usage", "dollars"),
+    [
+        (USAGE | {"input_tokens": 0, "output_tokens": 0}, 0.003),
+        (USAGE | {"total_tokens": 2000}, 0.012),
+        (USAGE | {"total_tokens": 2000, "completion_tokens_details": {"reasoning_tokens": 900}}, 0.012),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, 0.0003),  # estimated
+    ],
+)
+def test_a_gateways_odd_usage_is_billed_in_full(usage, dollars):
+    assert Spend.of(call(usage), PRICE).dollars == pytest.approx(dollars)
+
+
+def test_a_refusal_that_came_as_an_error_costs_nothing_and_leaves_the_bill_known():
+    assert (Spend.of(call(None, refused=True), None) + Spend.of(call(USAGE | {"cost": 0.5}), None)).dollars == 0.5

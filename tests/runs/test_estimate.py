@@ -13,9 +13,10 @@ from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.errors import InputError
-from clawfleet.runs.estimate import Forecaster, as_json, estimate, pilot_episodes, render, total
+from clawfleet.runs.estimate import Forecaster, estimate
 from clawfleet.runs.forecast.lengths import still_playing, stop_chances
-from clawfleet.runs.forecast.pilot import Played
+from clawfleet.runs.forecast.pilot import Played, pilot_episodes
+from clawfleet.runs.forecast.report import as_json, render, total
 from clawfleet.runs.plan import Plan
 from tests.runs.support import model_file, record_ends
 

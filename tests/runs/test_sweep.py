@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from threading import Timer
@@ -13,7 +14,10 @@ from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli.main import app
 from clawfleet.engine.vlm import readiness
 from clawfleet.runs import doctor
+from clawfleet.runs.forecast.report import total
 from clawfleet.runs.ledger import locked
+from clawfleet.runs.rehearsal import estimates
+from clawfleet.runs.sweep import plan_sweep
 from tests.data import ROOT
 from tests.runs.support import results_in
 from tests.runs.sweeps import PRICE, dollars, write_model, write_sweep
@@ -193,3 +197,26 @@ def test_the_doctor_names_the_setting_whose_largest_request_does_not_fit(tmp_pat
         status, printed, _ = command("sweep", file, "--doctor", "--json")
     (failed,) = (check for check in json.loads(printed)["checks"] if check["status"] == "failed")
     assert (status, failed["check"]) == (1, "largest") and failed["detail"].startswith("m long: ")
+
+
+@pytest.mark.parametrize(("keys", "flags"), [({"max_in_flight": 2}, {"serial": False}), ({}, {})])
+def test_cells_that_share_seats_are_estimated_to_take_longer(tmp_path, server, keys, flags):
+    write_model(tmp_path, "m", server, **keys)
+
+    def hours(seeds):
+        file = write_sweep(tmp_path, "m", f"seeds = {seeds}", episodes=40)
+        return total(estimates(plan_sweep(SweepConfig(file=file, flags=flags))[0])).hours_left.middle
+
+    assert hours([0, 1, 2, 3]) / hours([0]) == pytest.approx(4, rel=0.1)
+
+
+def test_two_agents_cannot_have_helpers_of_one_name(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for version in ("v1", "v2"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "twin_helper.py").write_text(f"NAME = {version!r}")
+        (tmp_path / version / "agent.py").write_text("import twin_helper\nclass A:\n async def act(self, o): ...")
+    write_model(tmp_path, "m", server)
+    file = write_sweep(tmp_path, "m", '[settings]\na.agent = "v1/agent.py:A"\nb.agent = "v2/agent.py:A"')
+    with pytest.raises(InputError, match="two agents import a module twin_helper"):
+        clawfleet.sweep(SweepConfig(file=file))

@@ -55,6 +55,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ("history", "histroy", "settings.paper: unknown key 'histroy'; did you mean 'history'"),
         ("history = 20", "history = true", "settings.paper: history: expected a number"),
         ("history = 20", "seeds = [1]", "settings.paper: seeds: holds for all cells"),
+        ("[settings.own]", "[settings]\nlimit = 3\n[settings.own]", "settings: limit: holds for all cells"),
+        ('gpus = "0"', 'cache = ""', "cache: is empty"),
         ("settings.own", 'settings."../own"', "cannot name a folder"),
         ('"c-1.5"', '".."', "cannot name a folder"),
         ('"c-1.5"', '"A B"', "models: a b is given 2 times"),

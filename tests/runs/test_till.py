@@ -1,5 +1,6 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Image, Occasion, Reply
 from clawfleet.runs.costs import Costs, check_cap
+from clawfleet.runs.driver import Driver
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.till import Till
 from clawfleet.runs.tills import affords
@@ -44,7 +46,7 @@ async def test_no_cap_is_passed_whatever_is_in_flight_lost_or_cancelled(seed):
                 for _ in range(draw.randrange(20)):
                     await asyncio.sleep(0)
                 usage = {"prompt_tokens": given, "completion_tokens": output}
-                lost = Fault("transient", "cut", unanswered=True)
+                lost = draw.choice([Fault("transient", "cut", unanswered=True), Reply(text="no usage")])
                 outcome = lost if draw.random() < 0.05 else Reply(text="", usage=usage)
             finally:
                 tills[which].settle(ask, outcome)
@@ -109,10 +111,28 @@ def test_a_damaged_entry_is_a_miss_and_a_newer_cache_is_refused(tmp_path):
 @pytest.mark.parametrize(("fault", "billed"), [("hang", True), ("cut", True), ("drop", True), ("server_error", False)])
 async def test_a_request_whose_answer_is_lost_counts_against_the_budget(fault, billed, monkeypatch):
     monkeypatch.setattr(client, "FIRST_BACKOFF_S", 0.001)
-    till = till_of()
+    till = till_of(purse := Purse("", Cap(1e6, False)))
     with MockServer(MockSettings()) as server:
         server.script(fault)
         asker = client.Client(MODEL.model_copy(update={"base_url": server.base_url, "timeout_s": 1.0}), till)
         await asker.ask(("x" * 100,))
         await asker.close()
-    assert till.unanswered.tokens == 1800 * billed == till.paid.tokens - server.counts["total_tokens"]
+    assert till.unanswered.tokens == 1800 * billed == purse.spent - server.counts["total_tokens"]
+
+
+async def test_cached_replies_teach_what_fresh_ones_will_cost(tmp_path):
+    cache, ask = Cache(tmp_path, {}), Ask.of(("a",), Occasion(step=20))
+    cache.put(ask, Reply(text="", usage={"prompt_tokens": 900, "completion_tokens": 100}))
+    till = till_of(purse := Purse("", Cap(150_000, False)), cache=cache)
+    await till.acquire(ask)
+    assert purse.spent == 0 and affords(till, 100, [(till, 50)]) and not affords(till, 100, [(till, 51)])
+
+
+async def test_a_stop_reaches_a_request_that_waits_behind_a_reservation_never_settled():
+    till = till_of(Purse("", Cap(2000, False)))
+    await till.acquire(Ask.of(("a",), Occasion()))
+    waiting = asyncio.create_task(till.acquire(Ask.of(("b",), Occasion())))
+    await asyncio.sleep(0)
+    Driver.stop(SimpleNamespace(gates=[till]), "a host died")
+    with pytest.raises(Fault, match="a host died"):
+        await asyncio.wait_for(waiting, 30)

@@ -15,7 +15,7 @@ def test_tokens_as_people_write_them(given):
 
 
 @pytest.mark.parametrize(
-    "given", ["5M", "1,5", "$5 tokens", "", "0", -1, "20 eur", True, float("inf"), "nan", "9" * 99]
+    "given", ["5M", 50_000_000, "1,5", "$5 tokens", "", "0", -1, "20 eur", True, float("inf"), "nan", "9" * 99]
 )
 def test_anything_else_is_refused(given):
     with pytest.raises(InputError, match="--budget: expected an amount"):

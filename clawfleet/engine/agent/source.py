@@ -139,8 +139,7 @@ def _load(source: AgentSource) -> type[Agent]:
 def _execute(source: AgentSource) -> ModuleType:
     """Afresh and under a name of its own: this process may hold an older version, or another file called agent.py."""
     (name, path), *imported = source.files
-    if str(source.root) not in sys.path:
-        sys.path.insert(0, str(source.root))
+    sys.path[:] = dict.fromkeys([str(source.root), *sys.path])  # first, though another agent's folder came since
     for stale, _ in imported:
         sys.modules.pop(stale, None)
     invalidate_caches()

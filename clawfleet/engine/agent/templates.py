@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.verifier import Route
 from clawfleet.engine.agent.wording import Wording, input_json
+from clawfleet.engine.userfiles import MAX_BYTES
 from clawfleet.errors import InputError
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only the first is read; a template with another is a slip
@@ -131,6 +132,8 @@ def read_templates(folder: Path) -> Templates:
 
 def _read(path: Path) -> str:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"prompts {path}: larger than the limit of {MAX_BYTES >> 20} MiB")
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"prompts {path}: {getattr(error, 'strerror', 'is not UTF-8 text')}") from None

@@ -8,7 +8,7 @@ from clawfleet.engine.metrics.cost import cost_scores
 from clawfleet.engine.records import Call
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.price import SHORT_TOKENS
-from clawfleet.engine.vlm.usage import Usage, normalize_usage
+from clawfleet.engine.vlm.usage import Usage, billed_usage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Tally:
 
     @classmethod
     def of(cls, reply: Reply, prompt_chars: int) -> "Tally":
-        usage = normalize_usage(reply.usage)
+        usage = billed_usage(reply.usage)
         return cls(
             model=reply.model,
             fingerprint=reply.fingerprint,
@@ -36,8 +36,8 @@ class Tally:
             reused=reply.reused,
             estimated=usage is None,
             calls=1,
-            usage=usage or usage_in(cost_scores([(prompt_chars, reply)], 1)),
-            charged=_charged(reply.usage or {}),
+            usage=usage or usage_in(cost_scores([(prompt_chars, replace(reply, usage=None))], 1)),
+            charged=0.0 if reply.refused and not reply.usage else _charged(reply.usage or {}),  # it came as an error
         )
 
 

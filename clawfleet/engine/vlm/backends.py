@@ -16,6 +16,7 @@ class Backend:
     key_variables: tuple[str, ...] = ()  # the first that is set counts
     key_header: str = "Authorization"
     default_url: str = ""
+    url_variable: str = ""  # takes its place, as in the provider's SDK: the key may be a gateway's
     version: str = ""  # added to a base URL that lacks it
     path: str = ""
 
@@ -29,6 +30,7 @@ BACKENDS: dict[str, Backend] = {
         keys=(*_CHAT, "base_url", "reasoning_budget_tokens", "reasoning_budget_parameter"),
         key_variables=("OPENAI_API_KEY",),
         default_url="https://api.openai.com/v1",
+        url_variable="OPENAI_BASE_URL",
         path="/chat/completions",
     ),
     "azure_openai": Backend(
@@ -44,6 +46,7 @@ BACKENDS: dict[str, Backend] = {
         keys=(*_HTTP, "base_url", "reasoning_budget_tokens", "api_version"),
         key_variables=("ANTHROPIC_API_KEY",),
         default_url="https://api.anthropic.com",
+        url_variable="ANTHROPIC_BASE_URL",
         version="v1",
         path="/messages",
     ),
@@ -53,6 +56,7 @@ BACKENDS: dict[str, Backend] = {
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         key_header="x-goog-api-key",
         default_url="https://generativelanguage.googleapis.com",
+        url_variable="GOOGLE_GEMINI_BASE_URL",
         version="v1beta",  # v1 lacks some models
         path="/models/{model}:generateContent",
     ),

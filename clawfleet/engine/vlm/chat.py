@@ -5,11 +5,20 @@ from functools import partial, reduce
 import orjson
 
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.failures import ABANDONED_REASONS
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request
-from clawfleet.engine.vlm.wire import Json, as_object, as_text, decode, first_object, parts_to_send, reply, text_of
-
-_ABANDONED = ("error", "abort")  # finish reasons of OpenRouter and vLLM when the server, not the model, gave up
+from clawfleet.engine.vlm.wire import (
+    Json,
+    as_object,
+    as_text,
+    decode,
+    first_object,
+    merged,
+    parts_to_send,
+    reply,
+    text_of,
+)
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
@@ -26,17 +35,18 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["response_format"] = config.response_format
     if config.reasoning_effort:
         body["reasoning_effort"] = config.reasoning_effort
-    if config.reasoning_budget_tokens is not None:
-        *groups, name = config.reasoning_budget_parameter.split(".")
-        budget: Json = {name: config.reasoning_budget_tokens}
-        body |= reduce(lambda inner, group: {group: inner}, reversed(groups), budget)
     if config.service_tier:
         body["service_tier"] = config.service_tier
     if config.cache_breakpoint:  # the implicit breakpoint would pay to write a prompt that never comes again
         body["prompt_cache_options"] = {"mode": "explicit"}
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
-    return orjson.dumps(body | (config.extra_body or {}))  # key by key, as in OpenAI's SDK
+    body |= config.extra_body or {}  # key by key, as in OpenAI's SDK
+    if config.reasoning_budget_tokens is not None:
+        *groups, name = config.reasoning_budget_parameter.split(".")
+        budget: Json = {name: config.reasoning_budget_tokens}
+        body = merged(body, reduce(lambda inner, group: {group: inner}, reversed(groups), budget))
+    return orjson.dumps(body)
 
 
 def chat_part(part: str | Image) -> Json:
@@ -49,9 +59,9 @@ def _read(document: Json) -> Reply | Fault | None:
     choice = first_object(document.get("choices"))
     message, reason = choice.get("message"), as_text(choice.get("finish_reason"))
     usage = as_object(document.get("usage"))
-    if choice.get("error") or (reason in _ABANDONED and document.get("error")):
+    if choice.get("error") or (reason in ABANDONED_REASONS and document.get("error")):
         return None
-    if reason in _ABANDONED:
+    if reason in ABANDONED_REASONS:
         return Fault("transient", f"the server gave up on the request (finish reason {reason})", unanswered=True)
     if isinstance(message, dict) or reason:
         content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))

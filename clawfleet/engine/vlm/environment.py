@@ -20,6 +20,9 @@ def from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     found = {}
     if name := _variable(fields.get("model_env")):
         found["model"] = name
+    backend = BACKENDS.get(str(fields.get("backend")))
+    if backend and fields.get("base_url") is None and (url := _variable(backend.url_variable)):
+        found["base_url"] = url
     if isinstance(queue := fields.get("queue_dir"), str) and queue:
         try:
             found["queue_dir"] = str((folder / user_path(queue)).resolve())

@@ -10,13 +10,23 @@ REFUSAL_REASONS = (
     *("safety", "prohibited_content", "recitation", "blocklist", "spii", "image_safety"),
     *("image_prohibited_content", "image_recitation", "language", "escalation", "model_armor"),
 )
+ABANDONED_REASONS = ("error", "abort")  # OpenRouter's and vLLM's, when the server, not the model, gave up
 TRUNCATION_REASONS = ("length", "max_tokens", "model_length", "model_context_window_exceeded", "continuation")
 
 _REFUSAL_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
 _FILTERED = (*_REFUSAL_CODES, "content filtering policy")  # Anthropic gives no code
 _MODERATED = ("flagged_input", "requires moderation")  # OpenRouter's 403
 # Gemini's daily quota shows only in a quotaId with "PerDay"; its text may suggest a wait of seconds.
-_SPENT = ("insufficient_quota", "perday", "credit balance", "billing_hard_limit", "billing_error", "api usage limits")
+_SPENT = (
+    "insufficient_quota",
+    "perday",
+    "per day",
+    "per-day",
+    "credit balance",
+    "billing_hard_limit",
+    "billing_error",
+    "api usage limits",
+)
 _BAD_KEY = ("api_key_invalid",)  # Gemini says so with a 400
 _TOO_LONG = (
     *("context_length_exceeded", "context length", "context size", "context window", "context limit"),
@@ -50,8 +60,8 @@ def classify(status: int, body: str, *, retry_after: bool) -> Kind | Literal["re
         return "refusal"
     if status in (400, 403, 429) and says(_SPENT):
         return "quota"
-    if status == 429:
-        return "throttled"
+    if status == 429:  # OpenAI's for one request beyond a minute's tokens, which no wait will mend
+        return "request" if "request too large" in text else "throttled"
     if status == 413 or (status == 400 and says(_TOO_LONG)):
         return "request"
     return "auth" if status in (401, 403) or says(_BAD_KEY) else "config"

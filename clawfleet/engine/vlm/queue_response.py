@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from clawfleet.engine.vlm.failures import classify, status_within
+from clawfleet.engine.vlm.failures import ABANDONED_REASONS, classify, status_within
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.hints import wait_hint
 from clawfleet.engine.vlm.messages import Reply
@@ -26,16 +26,20 @@ def read_queue_response(response: Any) -> Reply | Fault:
     """`response` is the parsed file. A worker's error is a fault, unless it passes on the provider's refusal."""
     if not isinstance(response, dict) or too_deep(response):
         return Fault("transient", "the worker's response is not a JSON object", unanswered=True)
-    if error := response.get("error"):
+    choice = first_object(response.get("choices"))
+    if error := response.get("error") or choice.get("error") or (response.get("object") == "error" and response):
         kind = classify(_status(error), str(error), retry_after=False)
         if kind == "refusal":
             return reply(response, "", "content_filter", _usage(response))
         words = as_object(error).get("message") or error
         return Fault(kind, f"the worker failed: {words}", wait_hint({}, 0.0, throttled=False, body=str(error)))
-    choice = first_object(response.get("choices"))
     message = as_object(choice.get("message"))
     text = str(response.get("content") or message.get("content") or "")
-    reason, refused = response.get("finish_reason") or choice.get("finish_reason"), bool(message.get("refusal"))
+    blocked = as_object(response.get("promptFeedback")).get("blockReason")
+    reason = response.get("finish_reason") or choice.get("finish_reason") or blocked
+    if reason in ABANDONED_REASONS:
+        return Fault("transient", f"the worker's server gave up (finish reason {reason})", unanswered=True)
+    refused = bool(message.get("refusal") or blocked)
     return reply(response, text, reason, _usage(response), refused=refused, tier=response.get("service_tier"))
 
 

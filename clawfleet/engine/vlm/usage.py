@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MAX_COUNT = 2**53  # anything larger is no count, and would overflow the sums that are made of it
@@ -42,6 +42,24 @@ def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
         cached_tokens=cached,
         cache_write_tokens=min(given - cached, written),
     )
+
+
+def billed_usage(usage: Mapping[str, Any] | None) -> Usage | None:
+    """As `normalize_usage`, which the paper's metric fixes, but with two habits of gateways put right.
+
+    Some add other providers' names for the counts, set to 0. Some leave thinking out of all but the total.
+    """
+    found = normalize_usage(usage)
+    if usage and found and not found.input_tokens:
+        kept = {key: value for key, value in usage.items() if value != 0}
+        found = normalize_usage({"completion_tokens": 0} | kept)
+    if not found or not found.input_tokens:
+        return None
+    output = found.total_tokens - found.input_tokens
+    if output <= found.visible_output_tokens + found.reasoning_tokens:
+        return found
+    visible = min(output, count(usage, "completion_tokens") or found.visible_output_tokens)
+    return replace(found, visible_output_tokens=visible, reasoning_tokens=output - visible)
 
 
 def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_write: int = 0) -> dict[str, Any]:

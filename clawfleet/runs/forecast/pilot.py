@@ -35,7 +35,7 @@ class Played:
 
 
 def pilot_episodes(plan: Plan, count: int) -> list[Episode]:
-    """A fair sample. A larger pilot begins with the smaller one, and so does a run that may stop early."""
+    """A fair sample. A larger pilot begins with the smaller one."""
     return screening_order(plan.episodes, plan.config.seed)[:count]
 
 

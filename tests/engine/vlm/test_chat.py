@@ -122,3 +122,20 @@ def test_a_402_with_a_time_to_return_is_throttling():
 @pytest.mark.parametrize("body", [error("why"), [error("why")], {"detail": "why"}, {"error": "why"}, b"why\n"])
 def test_the_providers_message_is_found_in_each_shape(body):
     assert decode(404, body).message == "HTTP 404 Not Found: why"
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Request too large for m on tokens per min", "request"),
+        ("Limit on requests per day (RPD); try in 34s", "quota"),
+    ],
+)
+def test_a_429_that_no_short_wait_mends_is_not_retried(message, kind):
+    assert decode(429, error(message)).kind == kind
+
+
+def test_a_reasoning_budget_survives_other_options_of_its_group():
+    budget = {"reasoning_budget_tokens": 512, "reasoning_budget_parameter": "reasoning.max_tokens"}
+    config = ModelConfig(**FIELDS, **budget, extra_body={"reasoning": {"exclude": True}})
+    assert json.loads(encode_request(config, ("a",)))["reasoning"] == {"exclude": True, "max_tokens": 512}

@@ -210,3 +210,11 @@ def test_the_identity_of_a_config_without_the_newer_settings_is_the_one_that_sto
     defaults = {"max_tokens_parameter": "max_tokens", "send_temperature": True, "reasoning_effort": None}
     config = load(base_url=["http://localhost:1/v1", "http://localhost:2/v1"], cache_breakpoint=False)
     assert (config.identity(), config.endpoint_count) == (FIELDS | defaults | {"extra_body": None}, 2)
+
+
+@pytest.mark.parametrize("backend", ["openai_compatible", "anthropic", "gemini"])
+def test_the_sdks_variable_for_a_gateway_is_honoured_unless_the_file_has_an_address(tmp_path, monkeypatch, backend):
+    monkeypatch.setenv(BACKENDS[backend].url_variable, "http://127.0.0.1:1/gateway")
+    for given, port in (({}, 1), ({"base_url": "http://127.0.0.1:2"}, 2)):
+        (tmp_path / "m.json").write_text(json.dumps(FIELDS | {"backend": backend} | given))
+        assert load_model_config(tmp_path / "m.json").endpoint.port == port

@@ -43,3 +43,19 @@ def test_a_response_that_is_no_object_is_a_fault():
 )
 def test_a_workers_error_has_the_kind_of_the_status_that_it_passes_on(error, kind):
     assert read_queue_response({"error": error}).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("response", "kind"),
+    [
+        ({"choices": [{"message": {"content": ""}, "finish_reason": "error", "error": {"code": 502}}]}, "transient"),
+        ({"choices": [{"message": {"content": "{"}, "finish_reason": "abort"}]}, "transient"),
+        ({"object": "error", "code": 401, "message": "No."}, "auth"),
+    ],
+)
+def test_a_servers_failure_that_a_worker_passes_on_whole_is_no_answer(response, kind):
+    assert read_queue_response(response).kind == kind
+
+
+def test_a_block_reason_is_a_refusal():
+    assert read_queue_response({"promptFeedback": {"blockReason": "OTHER"}}).refused
