@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from clawfleet.analysis import bill
@@ -42,10 +41,7 @@ def load_all(folder: Path) -> RunResult | list[RunResult]:
     tree = survey(folder)
     if not tree.runs:
         return load_tree(tree)
-    runs = [*map(_load_own, tree.runs)]
-    if len({run.name for run in runs}) < len(runs):  # as in a sweep, whose folders tell them apart
-        runs = [replace(run, name=run.output.relative_to(folder).as_posix()) for run in runs]
-    return [*runs, *([load_tree(tree)] if tree.scored else [])]
+    return [*map(_load_own, tree.runs), *([load_tree(tree)] if tree.scored else [])]
 
 
 def write_summary(result: RunResult) -> bool:

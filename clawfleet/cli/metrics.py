@@ -1,12 +1,14 @@
 """`clawfleet metrics`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from clawfleet.cli.output import AsJson, print_results
+from clawfleet.engine.userfiles import user_path
 
 
 def metrics(
@@ -22,4 +24,6 @@ def metrics(
         if write_json and not write_summary(result):
             why = "the run has no metrics" if result.complete else "the run is not complete"
             print(f"{result.output / SUMMARY} was not written: {why}", file=sys.stderr)
+    if isinstance(found, list) and len({run.name for run in found}) < len(found):  # as in a sweep
+        found = [replace(run, name=run.output.relative_to(user_path(folder)).as_posix()) for run in found]
     print_results(found, as_json)

@@ -167,3 +167,12 @@ def test_the_latex_compiles(run, tmp_path):
 def test_bad_input_is_named(undisturbed, args, flaw):
     with pytest.raises(clawfleet.InputError, match=flaw):
         invoke(undisturbed.output, *args)
+
+
+def test_two_revisions_of_a_model_are_not_pooled_as_its_seeds(run):
+    folders = [run(f"r{seed}", first(1, EPISODES[:2]), seed=seed) for seed in (0, 1)]
+    for folder in folders:
+        for path in folder.glob("*/*/health.json"):
+            path.write_text(path.read_text().replace('"revision": null', f'"revision": "{folder.name}"'))
+    other = run("other", first(1, EPISODES[:2]), name="n")
+    assert len(compared(*folders, other)["arms"]) == 3 and "model.revision" in invoke(*folders).stdout

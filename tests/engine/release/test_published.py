@@ -26,6 +26,7 @@ def test_each_row_has_a_config_which_differs_only_where_its_provider_forces_it(m
             'reasoning_effort "low" (GPT-5.5: not sent)',
         ],
         "claude-4.8": ["temperature not sent (Claude-4.8: 0.0)", "no JSON mode"],
+        "gemini-2.5": ["Google has served this name by a later model since 2026-12-01"],
     }
 
 
