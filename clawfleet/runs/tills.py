@@ -64,7 +64,7 @@ def _cache_scope(ledger: Ledger) -> dict[str, Any]:
     """Two servers may give one name to different weights, so the address counts unless a revision says which."""
     model = ledger.plan.model
     assert model
-    addresses = sorted(str(url.with_user(None).with_query(None)).rstrip("/") for url in model.base_urls)
+    addresses = sorted(f"{url.host}:{url.port}{url.path.rstrip('/')}" for url in model.base_urls)
     return {
         "settings": ledger.manifest.settings.model_dump(exclude={"max_steps"}, exclude_defaults=True),
         "served_by": model.revision or [model.queue_dir, *addresses],

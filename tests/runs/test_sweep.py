@@ -47,7 +47,7 @@ def test_five_transports_end_with_the_right_table_bill_and_status_and_finish_onc
             write_model(tmp_path, backend, servers[backend], backend, price=PRICE, **keys)
         servers["gemini"].script("throttle")
         monkeypatch.setenv("SWEEP_KEY", "sk-dead-key")
-        sweep = ["sweep", write_sweep(tmp_path, BACKENDS, steps=3), "--json", "--budget"]
+        sweep = ["sweep", write_sweep(tmp_path, BACKENDS, steps=3), "--json", "--cache", tmp_path / "cache", "--budget"]
 
         status, printed, said = command(*sweep, "anthropic=0.05usd")
         first = json.loads(printed)
