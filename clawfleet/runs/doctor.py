@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from clawfleet.analysis.markup import printable
 from clawfleet.engine.agent.actions import walk
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
@@ -76,7 +77,7 @@ def _findings(plan: Plan, checks: Checks) -> Iterator[Finding]:
             status, detail = (
                 ("failed", str(error)) if first == name else ("skipped", f"needs the {first} check to pass")
             )
-        yield Finding(name, status, "".join(c if c.isprintable() else " " for c in detail))
+        yield Finding(name, status, printable(detail))
 
 
 def _episodes(plan: Plan) -> Outcome:

@@ -86,8 +86,7 @@ class Forecaster:
 
     def _seconds(self, work: np.ndarray, playing: np.ndarray, episodes: int, concurrency: float) -> np.ndarray:
         """No run ends before its longest episode, and seats stand empty while the last ones end."""
-        model = self._model
-        seats = min(concurrency, model.max_in_flight * model.endpoint_count if model.max_in_flight else concurrency)
+        seats = min(concurrency, self._model.most_in_flight)
         longest = work / np.maximum(playing.sum(axis=1), 1) * (playing > 0).sum(axis=1)
         return longest if episodes <= seats else np.maximum(longest, work / seats + longest / 2 * max(0, 1 - 1 / seats))
 

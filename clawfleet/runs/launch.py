@@ -44,12 +44,10 @@ def run(config: RunConfig) -> RunResult:
     return run_together([config])[0]
 
 
-def run_together(
-    configs: Sequence[RunConfig], display: Display | None = None, watch: Watch | None = None
-) -> list[RunResult]:
+def run_together(configs: Sequence[RunConfig], watch: Watch | None = None) -> list[RunResult]:
     """Several runs on one fleet. They share the first one's world, weights, precision and devices."""
     began = time.monotonic()
-    return launch(*as_cells(configs), display, watch, began)
+    return launch(*as_cells(configs), watch=watch, began=began)
 
 
 def as_cells(configs: Sequence[RunConfig], keyless: bool = False) -> tuple[list[Cell], Terms]:

@@ -115,7 +115,7 @@ def manifest_for(plan: Plan) -> RunManifest:
     if stored.settings.model and wanted.settings.model and not _has_answers(output, stored):
         # The server refused the config itself, and it has been mended.
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
-    changes = list(_changes(stored.settings.model_dump(), wanted.settings.model_dump()))
+    changes = list(changed_settings(stored.settings.model_dump(), wanted.settings.model_dump()))
     if old.keys() != new.keys() and not config.extend:
         if (was := stored.shard and stored.shard.name) != (now := wanted.shard and wanted.shard.name):
             changes.append(f"shard was {was}, now {now}")
@@ -130,10 +130,10 @@ def _has_answers(output: Path, manifest: RunManifest) -> bool:
     return any(output.glob("*/rollout_*")) or any(log and log.calls for log in logs)
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in sorted({*old, *new}):
         was, now = old.get(key), new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):
-            yield from _changes(was, now, f"{prefix}{key}.")
+            yield from changed_settings(was, now, f"{prefix}{key}.")
         elif was != now:
             yield f"{prefix}{key} was {was!r}, now {now!r}"

@@ -48,11 +48,7 @@ def estimates(cells: Sequence[Cell]) -> list[Estimate]:
     room = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
     found = []
     for plan, model, label in cells:
-        allowed = (
-            plan.model.max_in_flight * plan.model.endpoint_count
-            if plan.model and plan.model.max_in_flight
-            else math.inf
-        )
+        allowed = plan.model.most_in_flight if plan.model else math.inf
         seats = min(room * limits[model], allowed) / max(1, busy[model])
         found.append(replace(estimate(plan, seats), name=label))
     return found

@@ -11,7 +11,7 @@ from clawfleet.engine.store.liveness import is_live
 from clawfleet.engine.store.manifest import RunManifest, Shard, read_manifest
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import InputError
-from clawfleet.runs.ledger import _changes
+from clawfleet.runs.ledger import changed_settings
 from clawfleet.runs.planned import set_differences
 from clawfleet.runs.shards import recorded_shard, set_digest
 
@@ -73,7 +73,7 @@ def reunite(parts: Sequence[Part]) -> RunManifest:
 def _check(parts: Sequence[Part]) -> None:
     first, seen = parts[0], dict[int, Part]()
     for part in parts:
-        if changes := list(_changes(first.manifest.settings.model_dump(), part.manifest.settings.model_dump())):
+        if changes := list(changed_settings(first.manifest.settings.model_dump(), part.manifest.settings.model_dump())):
             raise InputError(f"{part}: has other settings than {first}: {printable('; '.join(changes))}")
         if part.shard.digest != first.shard.digest:
             raise InputError(f"{part}: was cut from other episodes than {first}, or from another order of them")

@@ -1,5 +1,6 @@
 """The model config: the release's JSON, with further optional keys."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -80,6 +81,11 @@ class ModelConfig(Form):
     @property
     def endpoint_count(self) -> int:
         return len(self.base_url) if isinstance(self.base_url, tuple) else 1
+
+    @property
+    def most_in_flight(self) -> float:
+        """Over all endpoints."""
+        return (self.max_in_flight or math.inf) * self.endpoint_count
 
     @property
     def body_secrets(self) -> list[str]:
