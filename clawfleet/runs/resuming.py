@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from clawfleet.analysis.tasks import TASKS
 from clawfleet.engine.store import journal
+from clawfleet.engine.store.batches import read_batches
 from clawfleet.engine.store.calls import read_calls
 from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
+from clawfleet.engine.store.rollout import read_rollout
+from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.errors import InputError
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.warnings import nearest_existing
@@ -37,7 +41,12 @@ def manifest_for(plan: Plan) -> RunManifest:
     if stored.settings.model and wanted.settings.model and not _has_answers(output, stored):
         # The server refused the config itself, and it has been mended.
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
+    if stored.settings.model and plan.model:  # only the config can tell its own key under an ordinary name
+        model = public_identity(stored.settings.model, plan.model.secrets)
+        stored.settings = stored.settings.model_copy(update={"model": model})
     changes = list(changed_settings(stored.settings.model_dump(), wanted.settings.model_dump()))
+    if plan.model and (others := _other_revisions(output, stored, plan.model.revision)):
+        changes.append(f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {plan.model.revision!r}")
     if old.keys() != new.keys() and not config.extend:
         if (was := stored.shard and stored.shard.name) != (now := wanted.shard and wanted.shard.name):
             changes.append(f"shard was {was}, now {now}")
@@ -51,6 +60,27 @@ def manifest_for(plan: Plan) -> RunManifest:
 def _has_answers(output: Path, manifest: RunManifest) -> bool:
     calls = (read_calls(journal.journal_path(output, episode)) for episode in manifest.episodes)
     return any(output.glob("*/rollout_*")) or any(calls)
+
+
+def _other_revisions(output: Path, manifest: RunManifest, revision: str | None) -> set[str | None]:
+    """The revisions that gave the run's answers so far. Empty if `revision` is one of them."""
+    others = set()
+    for found in _revisions(output, manifest):
+        if found == revision:  # as a rule the first is, so one journal is read
+            return set()
+        others.add(found)
+    return others
+
+
+def _revisions(output: Path, manifest: RunManifest) -> Iterator[str | None]:
+    for episode in manifest.episodes:
+        yield from (call.reply.revision for call in read_calls(journal.journal_path(output, episode)))
+    for batch in read_batches(output):
+        yield from (reply.revision for reply in (batch.replies or {}).values())
+    for episode in manifest.episodes:  # a finished episode's journal may have been deleted
+        with suppress(InputError):  # it is for the ledger to deal with a damaged file
+            if outcome := read_rollout(output, episode, manifest.settings.metrics):
+                yield from (tally.revision for tally in outcome.tallies)
 
 
 def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
 
 from clawfleet.analysis.bill import spent
 from clawfleet.engine.store.cache import Cache
 from clawfleet.engine.userfiles import user_path
+from clawfleet.runs.cache_scope import open_cache
 from clawfleet.runs.cell import Cell, Terms
 from clawfleet.runs.costs import Costs, charged, charged_in, check_cap, cost_of
 from clawfleet.runs.gate import RunGate
@@ -35,7 +35,7 @@ def open_tills(cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -
     for cell, ledger in zip(cells, ledgers, strict=True):
         plan = cell.plan
         costs = Costs(plan.model, plan.max_steps, not plan.custom, plan.image_tokens) if plan.model else None
-        cache = Cache(user_path(plan.config.cache), _cache_scope(ledger)) if plan.config.cache and costs else None
+        cache = _cache(ledger)
         till = Till(gates[cell.model], costs, own.get(cell.model, []) + overall if costs else [], cache, freed)
         if costs:
             answered = spent(plan.output, ledger.manifest, ledger.outcomes, costs.price)
@@ -60,12 +60,9 @@ def affords(new: Till, new_steps: int, live: Sequence[tuple[Till, int]]) -> bool
     return True
 
 
-def _cache_scope(ledger: Ledger) -> dict[str, Any]:
-    """Two servers may give one name to different weights, so the address counts unless a revision says which."""
-    model = ledger.plan.model
-    assert model
-    addresses = sorted(f"{url.host}:{url.port}{url.path.rstrip('/')}" for url in model.base_urls)
-    return {
-        "settings": ledger.manifest.settings.model_dump(exclude={*ledger.plan.uncached}, exclude_defaults=True),
-        "served_by": model.revision or [model.queue_dir, *addresses],
-    }
+def _cache(ledger: Ledger) -> Cache | None:
+    plan = ledger.plan
+    if not (plan.config.cache and plan.model):
+        return None
+    settings = ledger.manifest.settings.model_dump(exclude={*plan.uncached}, exclude_defaults=True)
+    return open_cache(user_path(plan.config.cache), settings, plan.model)

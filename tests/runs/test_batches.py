@@ -312,6 +312,17 @@ async def test_the_cache_is_filled_and_spares_a_batch(server, tmp_path):
     assert ([reply.reused for reply in replies], server.counts["batched"]) == ([True] * 4 + [False] * 2, SCENES)
 
 
+async def test_a_stored_batch_that_holds_a_credential_is_collected_and_rid_of_it(server, tmp_path):
+    await leave_pending(server, tmp_path)
+    [path] = tmp_path.glob("batches/*")
+    record, body = json.loads(path.read_text()), {"hf_token": "made-up-token"}
+    path.write_text(json.dumps(record | {"model": record["model"] | {"extra_body": body}}))
+    change(server, batch_s=0)
+    replies = await Launch(server, tmp_path, extra_body=body).ask()
+    assert all(reply.text for reply in replies) and server.counts["batched"] == SCENES
+    assert "made-up" not in path.read_text()
+
+
 async def test_a_resume_that_would_lose_a_pending_batch_is_refused(server, tmp_path):
     await leave_pending(server, tmp_path)
     for fields, words in [

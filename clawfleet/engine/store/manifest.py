@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from clawfleet.engine.form import validated
 from clawfleet.engine.store.files import replace_json
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
+from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.engine.world.kinds import HABITAT
 from clawfleet.errors import InputError, unknown_version
 
@@ -42,6 +43,12 @@ class Settings(BaseModel, frozen=True):
     mid_level_goal: bool = True
     views: list[str] | None = None  # ReactHuman's cameras
     scoring: dict[str, str] | None = None  # digests of ReactHuman's rule and keywords
+
+    @field_validator("model")
+    @classmethod
+    def _holds_no_credential(cls, model: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A stored run may hold one, which must neither reach a report nor stand in the way of a resume."""
+        return model and public_identity(model)
 
     @property
     def name(self) -> str:

@@ -15,6 +15,7 @@ class Backend:
     batches: str = ""  # "module:class" of its batch API, if it has one, in the `batch` package
     key_variables: tuple[str, ...] = ()  # the first that is set counts
     key_header: str = "Authorization"
+    hosts: tuple[str, ...] = ()  # the vendor's own; they and their subdomains may be sent a key from those variables
     default_url: str = ""
     url_variable: str = ""  # takes its place, as in the provider's SDK: the key may be a gateway's
     version: str = ""  # added to a base URL that lacks it
@@ -31,6 +32,7 @@ BACKENDS: dict[str, Backend] = {
         batches="openai:OpenAiBatches",
         keys=(*_CHAT, "base_url", "reasoning_budget_tokens", "reasoning_budget_parameter"),
         key_variables=("OPENAI_API_KEY",),
+        hosts=("api.openai.com",),
         default_url="https://api.openai.com/v1",
         url_variable="OPENAI_BASE_URL",
         path="/chat/completions",
@@ -42,6 +44,11 @@ BACKENDS: dict[str, Backend] = {
         keys=(*_CHAT, "azure_endpoint", "azure_endpoint_env", "api_version", "api_version_env"),
         key_variables=("AZURE_OPENAI_API_KEY",),
         key_header="api-key",
+        hosts=(
+            *("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"),
+            *("api.cognitive.microsoft.com", "openai.azure.us", "openai.azure.cn"),
+        ),
+        url_variable="AZURE_OPENAI_ENDPOINT",
         version="openai",
         path="/deployments/{model}/chat/completions",
     ),
@@ -51,6 +58,7 @@ BACKENDS: dict[str, Backend] = {
         batches="anthropic:AnthropicBatches",
         keys=(*_HTTP, "base_url", "reasoning_budget_tokens", "api_version"),
         key_variables=("ANTHROPIC_API_KEY",),
+        hosts=("api.anthropic.com",),
         default_url="https://api.anthropic.com",
         url_variable="ANTHROPIC_BASE_URL",
         version="v1",
@@ -63,6 +71,7 @@ BACKENDS: dict[str, Backend] = {
         keys=(*_HTTP, "base_url", "reasoning_budget_tokens", "service_tier"),
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         key_header="x-goog-api-key",
+        hosts=("generativelanguage.googleapis.com",),
         default_url="https://generativelanguage.googleapis.com",
         url_variable="GOOGLE_GEMINI_BASE_URL",
         version="v1beta",  # v1 lacks some models

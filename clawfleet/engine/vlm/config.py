@@ -12,13 +12,15 @@ from clawfleet.engine.form import Form, first_problem
 from clawfleet.engine.userfiles import read_object
 from clawfleet.engine.vlm.backends import BACKENDS, BackendName, check_settings
 from clawfleet.engine.vlm.environment import api_key, from_environment
+from clawfleet.engine.vlm.nesting import too_deep
 from clawfleet.engine.vlm.price import Price
-from clawfleet.engine.vlm.secrets import split_credentials
+from clawfleet.engine.vlm.secrets import Redactor, credentials_in_url, public_identity, split_credentials
 from clawfleet.errors import InputError
 
 NO_JSON_MODE = "no JSON mode"
 
 _QUEUE_TIMEOUT_S = 900.0
+_SHORTEST_REAL_KEY = 20  # a placeholder for a key may well be part of a model's name
 _RESERVED = ("model", "messages", "contents", "stream")  # the client's own parts of a request
 _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
@@ -89,14 +91,17 @@ class ModelConfig(Form):
         return (self.max_in_flight or math.inf) * self.endpoint_count
 
     @property
-    def body_secrets(self) -> list[str]:
-        return split_credentials(self.extra_body or {})[1]
+    def secrets(self) -> list[str]:
+        """Every credential that it holds: the key, and those in its URLs and in `extra_body`."""
+        key = [self.api_key.get_secret_value()] if self.api_key else []
+        in_urls = [secret for url in self.base_urls for secret in credentials_in_url(url)]
+        return [*key, *in_urls, *split_credentials(self.extra_body or {})[1]]
 
     def identity(self) -> dict[str, Any]:
         """Every setting that can change an answer. A new field counts unless it is listed as exempt."""
         settings = self.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
         settings |= self.model_dump(include=_ALWAYS_IDENTITY)
-        settings["extra_body"] = split_credentials(self.extra_body or {})[0]
+        settings = public_identity(settings, self.secrets)
         # Null and empty send the same request.
         return settings | {key: settings[key] or None for key in ("response_format", "reasoning_effort", "extra_body")}
 
@@ -128,6 +133,8 @@ class ModelConfig(Form):
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
     def _can_be_sent(cls, value: Any) -> Any:
+        if isinstance(value, dict) and too_deep(value):
+            raise ValueError("is nested too deeply")
         try:
             intact = orjson.loads(orjson.dumps(value)) == value  # NaN would come back as null
         except orjson.JSONEncodeError:
@@ -151,12 +158,29 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
     try:
         config = ModelConfig.model_validate(fields | from_environment(fields, path.parent))
         check_settings(config)
-        return config.model_copy(update={"api_key": None if keyless else api_key(config)})
+        try:
+            config = config.model_copy(update={"api_key": api_key(config)})
+        except ValueError:
+            if not keyless:
+                raise
+        _check_recorded_fields(config)
+        if keyless:  # its identity has to stay the same, even if `extra_body` repeats the key
+            key = [config.api_key.get_secret_value()] if config.api_key else []
+            return config.model_copy(update={"api_key": None, "extra_body": Redactor(key).data(config.extra_body)})
+        return config
     except ValidationError as error:
         problem = first_problem(error, ModelConfig, "options for the server go in extra_body")
         raise InputError(f"model config {path}: {problem}") from None
     except ValueError as error:
         raise InputError(f"model config {path}: {error}") from None
+
+
+def _check_recorded_fields(config: ModelConfig) -> None:
+    """Raises `ValueError` if a credential also stands in a field that is recorded as it is, such as `model`."""
+    secrets = [secret for secret in config.secrets if len(secret) >= _SHORTEST_REAL_KEY]
+    for name, value in (config.identity() | {"revision": config.revision}).items():
+        if name != "extra_body" and any(secret in str(value) for secret in secrets):
+            raise ValueError(f"{name}: holds one of the config's keys, and would be written to the run's files")
 
 
 def in_batches(config: ModelConfig) -> ModelConfig:

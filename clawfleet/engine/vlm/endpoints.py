@@ -1,6 +1,5 @@
 """Where a model's requests go, and what they bear."""
 
-import base64
 import re
 from urllib.parse import quote
 
@@ -10,7 +9,11 @@ from clawfleet import __version__
 from clawfleet.engine.vlm.anthropic import API_VERSION
 from clawfleet.engine.vlm.backends import BACKENDS
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.environment import how_to_give_a_key
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.network import proxy_for
+from clawfleet.engine.vlm.secrets import Redactor, basic_credentials, credentials_in_url, looks_like_key
 
 _VERSION = re.compile(r"v\d+\w*")
 
@@ -30,9 +33,14 @@ class Endpoint:
 
         self.root, self._base = root, base.with_user(None).with_query(query)
         self.url = self.at(root + backend.path.format(model=quote(config.model.removeprefix("models/"), safe="")))
-        self.shown = str(self.url.with_query(None))
         self.free_urls = self.at(f"{root}/models"), self.at(root.removesuffix("/v1") + "/health")  # never billed
         self.proxy = proxy_for(self.url)
+
+        known = {*config.secrets, *_keys_in_path(config, base), *_proxy_credentials(self.proxy)}
+        known |= {value for value in base.query.values() if looks_like_key(value) and value not in config.model}
+        self._config, self._redactor = config, Redactor(known)
+        # A message can do without the rest of the query too, whereas a reply has to stay as it was given.
+        self.secrets = known | {base.raw_query_string, *(value for value in base.query.values() if len(value) >= 8)}
 
         key = config.api_key.get_secret_value() if config.api_key else ""
         scheme = "Bearer " if backend.key_header == "Authorization" else ""
@@ -43,13 +51,37 @@ class Endpoint:
         }
         if config.backend == "anthropic":
             self.headers["anthropic-version"] = config.api_version or API_VERSION
-        self.secrets = {key, base.password or base.user or "", base.raw_query_string, *config.body_secrets}
-        self.secrets |= {value for value in base.query.values() if len(value) >= 8}
-        if base.user or base.password:  # they take a bearer key's place: there is one Authorization header
-            basic = base64.b64encode(f"{base.user or ''}:{base.password or ''}".encode()).decode()
+        if basic := basic_credentials(base):  # it takes a bearer key's place: there is one Authorization header
             self.headers["Authorization"] = f"Basic {basic}"
-            self.secrets.add(basic)
 
     def at(self, path: str) -> URL:
         """Another path on the same server, already encoded."""
         return self._base.with_path(path, encoded=True).with_query(self._base.query)
+
+    def public(self, address: URL | str) -> str:
+        """An address on this server as it may be shown or recorded: with no query, and no key in its path."""
+        text: str = self._redactor.data(str(address).partition("?")[0])
+        return text
+
+    def public_fault(self, fault: Fault, url: URL | None = None) -> Fault:
+        """The fault of a request to `url`, or else for a reply, with a message that is fit to be shown."""
+        shown = fault.at(self.public(url or self.url), self.secrets)
+        if fault.kind == "auth" and not self._config.api_key:
+            return Fault("auth", f"{shown.message}; no key was sent: {how_to_give_a_key(self._config)}")
+        return shown
+
+    def public_reply(self, reply: Reply) -> Reply:
+        """With any secret masked that the server has echoed, since the journal and the cache keep replies."""
+        return Reply(**{name: self._redactor.data(value) for name, value in vars(reply).items()})
+
+
+def _keys_in_path(config: ModelConfig, base: URL) -> list[str]:
+    """Some gateways take a key as a segment of the path."""
+    return [part for part in base.parts if looks_like_key(part) and part not in config.model]
+
+
+def _proxy_credentials(proxy: str | None) -> list[str]:
+    try:
+        return credentials_in_url(URL(proxy or ""))
+    except ValueError:  # the first request reports it
+        return []

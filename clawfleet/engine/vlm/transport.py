@@ -79,7 +79,7 @@ class Transport:
         response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=endpoint.headers)
         if isinstance(outcome := self.wire.decode_response(*response, time.time()), Fault):
             raise outcome
-        return outcome
+        return endpoint.public_reply(outcome)
 
     async def _request(
         self, endpoint: Endpoint, method: str, url: URL, most_bytes: int = MAX_RESPONSE_BYTES, **options: Any
@@ -109,7 +109,7 @@ class Transport:
             raise Fault("config", "the proxy variable for this URL must name an http or https proxy")
         async with self._opening:
             if not self._session:
-                hops = [hop for each in self.endpoints for hop in (each.shown, each.proxy or "")]
+                hops = [hop for each in self.endpoints for hop in (str(each.url), each.proxy or "")]
                 secure = any(hop.lower().startswith("https:") for hop in hops)
                 tls = await asyncio.to_thread(tls_context) if secure else True
                 self._session = aiohttp.ClientSession(
@@ -124,7 +124,7 @@ class Transport:
 
     def _fault(self, endpoint: Endpoint, error: Exception, url: URL | None = None) -> Fault:
         fault = error if isinstance(error, Fault) else self._network_fault(error, bool(endpoint.proxy))
-        return fault.at(str(url.with_query(None)) if url else endpoint.shown, endpoint.secrets)
+        return endpoint.public_fault(fault, url)
 
     def _network_fault(self, error: Exception, proxied: bool) -> Fault:
         if isinstance(error, aiohttp.InvalidURL):

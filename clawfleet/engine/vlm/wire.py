@@ -63,7 +63,8 @@ def decode(
     if kind == "refusal":
         return reply(document, "", "content_filter", as_object(document.get("usage")))
     wait_s = wait_hint(headers, now, throttled=kind == "throttled", body=text) if kind in RETRIED else None
-    words = f"redirects are not followed; it points to {headers.get('location')}" if 300 <= status < 400 else None
+    target = headers.get("location", "").partition("?")[0]  # the query may be signed
+    words = f"redirects are not followed; it points to {target}" if 300 <= status < 400 else None
     title = f"HTTP {status} {_PHRASES.get(status, '')}".strip()
     return Fault(kind, f"{title}: {words or _words(said, body)}", wait_s)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from clawfleet.engine.store.batches import read_batches
 from clawfleet.engine.vlm.batch.api import batch_api
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.errors import InputError
 from clawfleet.runs.batches.batches import Batches
 from clawfleet.runs.till import Till
@@ -16,6 +17,7 @@ def open_batches(till: Till, model: ModelConfig | None, output: Path) -> Batches
     for batch in read_batches(output) if model else ():
         assert model
         where = f"batch {batch.path(output)}"
+        batch.model = public_identity(batch.model, model.secrets)
         if batch.model != model.identity():
             raise InputError(f"{where}: model: it was submitted with other settings; give another output folder")
         if batch.replies is not None:
@@ -23,7 +25,9 @@ def open_batches(till: Till, model: ModelConfig | None, output: Path) -> Batches
             continue
         if not model.batch:
             raise InputError(f"{where}: it is pending; resume with --batch, or its requests would be paid for twice")
-        if batch.address != batch_api(model.backend)(model).address:
+        api = batch_api(model.backend)(model)
+        batch.address = api.transport.endpoints[0].public(batch.address)
+        if batch.address != api.address:
             raise InputError(f"{where}: address: it is pending at {batch.address}; resume with that base URL")
         pending.append(batch)
     return Batches(till, model, output, pending) if model and model.batch else None

@@ -73,7 +73,7 @@ def test_the_releases_azure_and_queue_configs_load_unchanged(monkeypatch):
         (AZURE | {"api_version": ABSENT}, "set $AZURE_OPENAI_API_VERSION"),
         (AZURE | {"azure_endpoint": ABSENT, "azure_endpoint_env": KEY}, "the variable that azure_endpoint_env names"),
         (AZURE | {"azure_endpoint": "lab.example"}, "azure_endpoint: expected an http"),
-        (AZURE, "api_key: Azure needs a key; set $AZURE_OPENAI_API_KEY"),
+        (AZURE | {"azure_endpoint": "https://lab.openai.azure.com"}, "Azure needs a key; set $AZURE_OPENAI_API_KEY"),
         (AZURE | {"reasoning_budget_tokens": 512}, "no such setting; use reasoning_effort"),
         ({"base_url": ABSENT, "reasoning_budget_tokens": 512}, "no such setting; use reasoning_effort"),
         ({"backend": "filesystem_queue", "base_url": ABSENT}, "queue_dir: required"),
@@ -131,22 +131,22 @@ def test_the_key_comes_from_the_file_or_else_the_named_variable(load, monkeypatc
     assert load().api_key is None
     monkeypatch.setenv("OPENAI_API_KEY", "default")
     monkeypatch.setenv("MY_KEY", f"{KEY}\n")
-    assert load().api_key.get_secret_value() == "default"
+    assert load(base_url=ABSENT).api_key.get_secret_value() == "default"
     assert load(api_key_env="MY_KEY").api_key.get_secret_value() == KEY
     assert load(api_key_env="MY_KEY", api_key="given").api_key.get_secret_value() == "given"
 
 
 def test_a_backend_falls_back_on_its_own_providers_key_only(load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    assert load(backend="anthropic").api_key is load(backend="gemini").api_key is None
     assert load(backend="filesystem_queue", base_url=ABSENT, queue_dir="q").api_key is None
-    with pytest.raises(InputError, match="Azure needs a key"):
-        load(**AZURE)
+    others = [AZURE | {"azure_endpoint": "https://lab.openai.azure.com"}]
+    others += [{"backend": backend, "base_url": ABSENT} for backend in ("anthropic", "gemini")]
+    for fields in others:
+        with pytest.raises(InputError, match="needs a key"):
+            load(**fields)
     for name in ("AZURE_OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
         monkeypatch.setenv(name, name.lower())
-    keys = [
-        load(**fields).api_key.get_secret_value() for fields in (AZURE, {"backend": "anthropic"}, {"backend": "gemini"})
-    ]
+    keys = [load(**fields).api_key.get_secret_value() for fields in others]
     assert keys == ["azure_openai_api_key", "anthropic_api_key", "gemini_api_key"]
 
 
@@ -192,7 +192,7 @@ def test_secrets_survive_pickling_but_show_nowhere(load):
 def test_a_key_in_the_extra_body_is_a_secret_too(load):
     config = load(extra_body={"api_key": KEY, "headers": {"X-Auth-Token": KEY}, "eos_token": "</s>"})
     assert config.identity()["extra_body"] == {"headers": {}, "eos_token": "</s>"}
-    assert config.body_secrets == [KEY, KEY] and KEY not in repr(config)
+    assert config.secrets == [KEY, KEY] and KEY not in repr(config)
 
 
 def test_identity_follows_what_can_change_an_answer_and_nothing_else(load):

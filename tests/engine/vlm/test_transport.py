@@ -37,7 +37,7 @@ async def echo(request):
 @pytest.mark.parametrize(
     ("suffix", "fields", "seen"),
     [
-        ("", {"api_key": KEY}, f"/v1/chat/completions Bearer {KEY}"),
+        ("", {"api_key": "mine"}, "/v1/chat/completions Bearer mine"),
         ("/", {}, "/v1/chat/completions Bearer EMPTY"),
         ("/?api-version=1", {}, "/v1/chat/completions?api-version=1 Bearer EMPTY"),
     ],

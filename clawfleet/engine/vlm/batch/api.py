@@ -55,7 +55,7 @@ class BatchApi(ABC):
 
     @property
     def address(self) -> str:
-        return str(self._url("").with_query(None)).rstrip("/")
+        return self._endpoint.public(self._url("")).rstrip("/")
 
     @abstractmethod
     def entry(self, label: str, body: bytes) -> bytes:
@@ -132,7 +132,7 @@ class BatchApi(ABC):
         return self._fault(url, Fault("transient", "the response is not that of a batch API", unanswered=True))
 
     def _fault(self, url: URL, fault: Fault) -> Fault:
-        return fault.at(str(url.with_query(None)), self._endpoint.secrets)
+        return self._endpoint.public_fault(fault, url)
 
     def _read(self, status: int, body: Any) -> Reply | Fault:
         """As if the request had been sent alone."""
@@ -140,7 +140,7 @@ class BatchApi(ABC):
         outcome: Reply | Fault = self.transport.wire.decode_response(status, {}, text, time.time())
         if isinstance(outcome, Fault):
             return outcome
-        return replace(outcome, tier="batch", revision=self._config.revision)
+        return replace(self._endpoint.public_reply(outcome), tier="batch", revision=self._config.revision)
 
 
 def batch_api(backend: str) -> type[BatchApi]:

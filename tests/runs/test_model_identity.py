@@ -1,0 +1,133 @@
+"""What makes a model the same one, on a resume and in the cache. Its credentials do not, and are written nowhere."""
+
+import gzip
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import clawfleet
+from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import Occasion, Reply
+from clawfleet.runs.cache_scope import open_cache
+from clawfleet.runs.plan import Plan
+from clawfleet.runs.resuming import manifest_for
+from tests.commands import invoke
+from tests.engine.vlm.loopback import FIELDS
+from tests.runs.support import cut, model_file
+from tests.runs.sweeps import write_model, write_sweep
+
+STORED = Path(__file__).parents[1] / "stored" / "v3"
+ASK = Ask.of(("Where next?",), Occasion())
+
+
+def credentials(mark):
+    """Made-up ones, each of which holds `mark`."""
+    body = {"fallbacks": [{"api_key": f"{mark}-1"}], "hf_token": f"{mark}-2", "aws_access_key_id": f"{mark}-3"}
+    return {"api_key": f"{mark}-0", "extra_body": body | {"user": f"{mark}-0"}}
+
+
+def files_holding(text, folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    return [p for p in files if text.encode() in (gzip.decompress if p.suffix == ".gz" else bytes)(p.read_bytes())]
+
+
+def test_no_credential_reaches_a_sweeps_folder_its_cache_its_report_or_the_terminal(tmp_path):
+    with MockServer(MockSettings(reported_model="m for made-up-0 and made-up-2", revoke_after=3)) as server:
+        url = f"{server.base_url}?key=made-up-4"
+        write_model(tmp_path, "m", server, base_url=url, **credentials("made-up"))
+        swept = invoke("sweep", write_sweep(tmp_path, "m", 'cache = "out/cache"', steps=1), "--concurrency", 1)
+    reported = invoke("report", tmp_path / "out", "--output", tmp_path / "out" / "report")
+    assert (swept.exit_code, reported.exit_code) == (1, 0) and "401" in swept.output
+    assert files_holding("m for *** and ***", tmp_path / "out" / "cache")
+    assert "made-up" not in swept.output + reported.output and not files_holding("made-up", tmp_path / "out")
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The config that resumes a stored run, but for its model."""
+    output = shutil.copytree(STORED, tmp_path / "run")
+    images = json.loads((output / "run.json").read_bytes())["settings"]["images"]
+    return clawfleet.RunConfig(
+        output=output, episodes="builtin:1", max_steps=2, images=images, serial=True, resume=True
+    )
+
+
+def test_a_stored_run_that_holds_credentials_resumes_and_is_rid_of_them(stored, tmp_path):
+    manifest = json.loads((stored.output / "run.json").read_bytes())
+    manifest["settings"]["model"]["extra_body"] = credentials("made-up")["extra_body"]
+    (stored.output / "run.json").write_text(json.dumps(manifest))
+    cut(stored.output, 4)
+    with MockServer(MockSettings()) as server:
+        fields = credentials("made-up")
+        fields["extra_body"]["hf_token"] = "made-up-anew"
+        assert clawfleet.run(replace(stored, model_config=model_file(tmp_path, server.base_url, **fields))).complete
+    assert not files_holding("made-up", stored.output)
+
+
+@pytest.mark.parametrize("lost", ["journal", "house00_ep6_chair"])
+def test_a_revision_may_not_be_named_once_a_call_has_been_answered(stored, tmp_path, lost):
+    shutil.rmtree(stored.output / lost)
+    config = replace(stored, model_config=model_file(tmp_path, "http://127.0.0.1:1/v1", revision="b"))
+    with pytest.raises(clawfleet.InputError, match=r"model\.revision was None, now 'b'"):
+        manifest_for(Plan(config))
+
+
+def test_a_resume_keeps_to_the_revision_that_answered(tmp_path):
+    with MockServer(MockSettings(revoke_after=0)) as server:
+
+        def run(revision):
+            model = model_file(tmp_path, server.base_url, revision=revision)
+            flags = {"episodes": "builtin:1", "max_steps": 2, "serial": True, "resume": True}
+            return clawfleet.run(clawfleet.RunConfig(output=tmp_path / "run", model_config=model, **flags))
+
+        assert not run("misspelt").complete
+        server.settings = MockSettings(revoke_after=server.counts["requests"] + 1)
+        assert not run("a").complete and server.counts["replies"] == 1
+        server.settings = MockSettings()
+        for other in ("b", None):
+            with pytest.raises(clawfleet.InputError, match=rf"model\.revision was 'a', now {other!r}"):
+                run(other)
+        result = run("a")
+    assert result.complete and not result.mixed
+
+
+def cache_of(folder, url, **fields):
+    model = ModelConfig(**FIELDS, base_url=url, **fields)
+    return open_cache(folder, {"model": model.identity()}, model)
+
+
+@pytest.mark.parametrize(
+    ("query", "is_same"),
+    [
+        ("?deployment=green&region=eu", False),
+        ("", False),
+        ("/?region=eu&deployment=blue", True),
+        ("?deployment=blue&region=eu&api-key=made-up-anew", True),
+    ],
+)
+def test_a_urls_query_is_in_the_cache_key_but_for_its_credentials(tmp_path, query, is_same):
+    url = "http://127.0.0.1:1/v1"
+    cache_of(tmp_path, f"{url}?deployment=blue&region=eu&api-key=made-up").put(ASK, Reply(text="blue"))
+    assert bool(cache_of(tmp_path, url + query).get(ASK)) == is_same
+
+
+def test_a_new_credential_keeps_the_caches_replies(tmp_path):
+    cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up")).put(ASK, Reply(text="kept"))
+    assert cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up-anew")).get(ASK).text == "kept"
+
+
+@pytest.mark.parametrize(
+    ("body", "in_stored_key"),
+    [(None, None), ({"api_key": "made-up-1", "hf_token": "made-up-2"}, {"hf_token": "made-up-2"})],
+)
+def test_a_stored_cache_keeps_its_hits(tmp_path, body, in_stored_key):
+    model = ModelConfig(**FIELDS).identity() | {"extra_body": in_stored_key}
+    Cache(tmp_path, {"settings": {"model": model}, "served_by": [None, "127.0.0.1:1/v1"]}).put(ASK, Reply(text="kept"))
+    assert cache_of(tmp_path, "http://127.0.0.1:1/v1?key=made-up", extra_body=body).get(ASK).text == "kept"
