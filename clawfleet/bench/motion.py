@@ -19,7 +19,7 @@ from clawfleet.engine.motion.manifest import BUNDLED, MAX_STEPS, Architecture, l
 from clawfleet.engine.motion.modes import using_threads
 from clawfleet.engine.motion.solver import find_device
 from clawfleet.engine.motion.weights import load_weights
-from clawfleet.errors import InputError
+from clawfleet.errors import InputError, RunError
 from clawfleet.runs.machine import usable_cpus
 
 
@@ -41,6 +41,9 @@ def main(argv: list[str] | None = None) -> int:
     except (InputError, OSError, torch.cuda.OutOfMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -1,5 +1,6 @@
-"""What the motion benchmark solves: seeded random weights, and calls in a realistic mix of skills."""
+"""What the motion benchmark solves: seeded random weights, and calls in the published mix of skills."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +13,21 @@ from clawfleet.engine.motion.manifest import COLUMNS, HISTORY, Architecture, Man
 from clawfleet.engine.motion.network import Control, MotionDiT
 from clawfleet.engine.motion.weights import save_weights
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
+from clawfleet.engine.workload import SKILL_SHARES, STOP
 
 Script = list[tuple[str, Condition]]  # the skill calls of one chain
 
-# skill: (calls in 64, a typical condition). An estimate for a navigating agent. Every skill is present, which is the
-# costly case: each brings its own control branch through memory, however few its calls.
-MIX: dict[str, tuple[int, Condition]] = {
-    "walk_forward": (28, (0.0, 0.4, 0.0)),
-    "turn": (19, 45.0),
-    "side_walk": (5, 0.25),
-    "step_back": (4, 0.3),
-    "sit": (3, 0.45),
-    "step_climb_up": (2, (0.28, 0.3)),
-    "stand": (2, None),
-    "step_climb_down": (1, (0.2, 0.4)),
+TYPICAL_CONDITIONS: dict[str, Condition] = {
+    "walk_forward": (0.0, 0.4, 0.0),
+    "turn": 45.0,
+    "side_walk": 0.25,
+    "step_back": 0.3,
+    "sit": 0.45,
+    "step_climb_up": (0.28, 0.3),
+    "step_climb_down": (0.2, 0.4),
+    "stand": None,
 }
-_DECLARED_SHARE = 3
+_DECLARED_SHARE = 0.05
 
 
 def save_random_weights(folder: Path, architecture: Architecture, seed: int = 0) -> Path:
@@ -47,21 +47,38 @@ def save_random_weights(folder: Path, architecture: Architecture, seed: int = 0)
 
 
 def mixed_calls(count: int, seed: int = 0) -> list[MotionCall]:
-    """Calls in the proportions of MIX, shuffled. From eight calls up, every skill has at least one."""
-    # Seats by highest average: a skill's first call outranks all second ones.
-    turns = sorted((taken / share, -share, skill) for skill, (share, _) in MIX.items() for taken in range(count))
+    """Calls in the proportions of the published run, shuffled. A Stop asks for no motion, so it is left out."""
+    return _calls(_apportion(count), seed)
+
+
+def calls_of_every_skill(count: int, seed: int = 0) -> list[MotionCall]:
+    """One call of each of the paper's eight skills, as far as `count` goes, and the rest in the published mix."""
+    firsts = list(TYPICAL_CONDITIONS)[:count]
+    return _calls(firsts + _apportion(count - len(firsts)), seed)
+
+
+def _apportion(count: int) -> list[str]:
+    """By the Sainte-Laguë method, which rounds each skill's share to a whole number of calls."""
+    shares = {skill: share for skill, share in SKILL_SHARES.items() if skill != STOP}
+    turns = sorted(((taken + 0.5) / share, skill) for skill, share in shares.items() for taken in range(count))
+    return [skill for _, skill in turns[:count]]
+
+
+def _calls(skills: Sequence[str], seed: int) -> list[MotionCall]:
     random = np.random.default_rng(seed)
     calls = []
-    for index in random.permutation(count):
-        skill = turns[index][2]
+    for index in random.permutation(len(skills)).tolist():
+        skill = skills[index]
         history = (_rest_history() + random.normal(0, 0.05, (HISTORY, COLUMNS))).astype(np.float32)
-        calls.append(MotionCall(skill, MIX[skill][1], history, draw_noise(seed, "benchmark", int(index))))
+        calls.append(MotionCall(skill, TYPICAL_CONDITIONS[skill], history, draw_noise(seed, "benchmark", index)))
     return calls
 
 
 def chain_scripts(manifest: Manifest, chains: int, chunks: int, seed: int = 0) -> list[Script]:
-    """Chains start with the manifest's skills in turn, and go on at random in the proportions of MIX."""
-    by_network = {network: MIX[name] for name, (network, _) in PAPER_SKILLS.items()}
+    """Chains start with the manifest's skills in turn, and go on at random in the published proportions."""
+    by_network = {
+        network: (SKILL_SHARES[name], TYPICAL_CONDITIONS[name]) for name, (network, _) in PAPER_SKILLS.items()
+    }
     mix = [
         by_network[network] if isinstance(network, str) else (_DECLARED_SHARE, [p.default for p in network.parameters])
         for network in (skill.network for skill in manifest.skills.values())

@@ -9,8 +9,9 @@ from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.calls import MotionCall, draw_noise
 from clawfleet.engine.motion.selfcheck import start_solver
 from clawfleet.engine.motion.weights import open_weights
-from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, MotionChecks, MotionSetup
+from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, FleetError, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.errors import RunError
 
 
 class Generator:
@@ -20,7 +21,10 @@ class Generator:
         torch.set_num_threads(setup.threads)
         weights = open_weights(setup.manifest).with_steps(setup.solver_steps)
         self._seed = weights.seed
-        checked = start_solver(weights, setup.precision, setup.device)
+        try:
+            checked = start_solver(weights, setup.precision, setup.device)
+        except RunError as error:
+            raise FleetError(str(error)) from None
         self._solver = checked.solver
         self.checks = MotionChecks({"device": setup.device, **checked.checks}, checked.warnings)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from clawfleet.bench import motion, motion_speed
-from clawfleet.bench.motion_workload import MIX, mixed_calls, save_random_weights
+from clawfleet.bench.motion_workload import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls, save_random_weights
 from clawfleet.engine.motion import selfcheck
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
 from clawfleet.engine.motion.weights import load_weights
@@ -43,7 +43,11 @@ def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
     rates = {name: timing["chunks_per_s"] for name, timing in result["solvers"].items()}
     assert result["speedup"] == {name: rates[name] / rates["plain"] for name in ("float32", "bfloat16")}
     assert result["max_error"]["float32"] < 1e-5 < result["max_error"]["bfloat16"] < 3e-2
-    assert result["hardware"]["threads"] == 1 and result["workload"]["skills"] == dict.fromkeys(MIX, 1)
+    assert result["hardware"]["threads"] == 1 and result["workload"]["skills"] == {
+        "walk_forward": 5,
+        "turn": 2,
+        "side_walk": 1,
+    }
     assert b"plain solver" in run.stderr
 
 
@@ -80,7 +84,7 @@ def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, ca
         manifests.append(load_manifest(Path(capsys.readouterr().out.strip())))
     assert manifests[0].digest == manifests[1].digest != manifests[2].digest
     weights = load_weights(manifests[0])
-    for network in weights.base(rounded=False), *map(weights.control, MIX):
+    for network in weights.base(rounded=False), *map(weights.control, TYPICAL_CONDITIONS):
         assert all(parameter.any() for parameter in network.parameters())
 
 
@@ -103,7 +107,9 @@ def test_bad_input_exits_with_2(tiny, tmp_path, capsys):
         assert words.split()[0] in line
 
 
-def test_a_batch_of_64_has_the_stated_mix_and_no_two_calls_alike():
+def test_a_batch_of_64_has_the_published_mix_and_no_two_calls_alike():
     calls = mixed_calls(64)
-    assert Counter(call.skill for call in calls) == {skill: share for skill, (share, _) in MIX.items()}
+    expected = {"walk_forward": 39, "turn": 18, "side_walk": 5, "sit": 1, "step_back": 1}
+    assert Counter(call.skill for call in calls) == expected
+    assert {call.skill for call in calls_of_every_skill(8)} == set(TYPICAL_CONDITIONS)
     assert len(np.unique([call.noise[0, 0] for call in calls])) == 64

@@ -5,7 +5,7 @@ import pytest
 
 from clawfleet.bench import motion
 from clawfleet.bench.motion_fidelity import distances
-from clawfleet.bench.motion_workload import MIX, chain_scripts
+from clawfleet.bench.motion_workload import TYPICAL_CONDITIONS, chain_scripts
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 
@@ -48,5 +48,5 @@ def test_it_prints_both_tables_and_draws_them(tmp_path, capsys):
 def test_every_skill_starts_a_chain_and_the_rest_follows_the_seed():
     manifest = load_manifest(BUNDLED)
     scripts = chain_scripts(manifest, 8, 6)
-    assert {script[0][0] for script in scripts} == set(MIX)
+    assert {script[0][0] for script in scripts} == set(TYPICAL_CONDITIONS)
     assert scripts == chain_scripts(manifest, 8, 6) != chain_scripts(manifest, 8, 6, seed=1)

@@ -1,8 +1,9 @@
 """The solver for a CPU: the calls of many episodes together, whatever their skills."""
 
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from itertools import groupby, pairwise
+from concurrent.futures import CancelledError, Executor
+from contextlib import nullcontext
+from itertools import groupby
 from threading import Event
 
 import numpy as np
@@ -11,18 +12,20 @@ from torch import Tensor
 
 from clawfleet.engine.motion.calls import MotionCall
 from clawfleet.engine.motion.folded import Group, Trunk
-from clawfleet.engine.motion.kernels import can_pack
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE
-from clawfleet.engine.motion.modes import side_by_side, using_threads
+from clawfleet.engine.motion.modes import side_by_side, single_threads, using_threads
 from clawfleet.engine.motion.solver import Field, Rule, Solver, stack
 
-_MOST_WORKERS = 4  # each reads the weights for itself, and takes turns at Python's lock
-_SHARE = 16  # calls for each thread; the activations of more fall out of its cache
-_READING = 0.6  # the time to read a base or a branch for one pass, over that of one call's arithmetic
+LARGEST_SHARE = 16  # calls; the activations of more fall out of a core's cache
 
 
 class BatchedSolver(Solver):
-    """A call's result is the same to the bit in any batch."""
+    """A call's result is the same to the bit in any batch.
+
+    No operation is divided among threads, so their number cannot change a sum's order.
+    """
+
+    batched = True  # if false, no kernel is given two calls at once, for kernels whose bits depend on that
 
     def _apply(self, rule: Rule, calls: Sequence[MotionCall]) -> np.ndarray:
         """Threads take shares of the batch, so they meet once; within a share they would meet after every kernel."""
@@ -33,32 +36,44 @@ class BatchedSolver(Solver):
             conditions = [self._branches[call.skill].encode(call.condition) for call in calls]
         results, over = np.empty((len(calls), FUTURE, COLUMNS), np.float32), Event()
 
+        threads = 1 if self._backend.narrow else torch.get_num_threads()
+        workers = max(1, min(threads, len(calls)))
+
         def solve_share(share: list[int]) -> None:
             kinds = groupby(share, lambda index: (self._trunks[calls[index].skill], skills[index].nfe_steps))
-            for (trunk, steps), members in kinds:
-                indices = list(members)
-                batch = [calls[index] for index in indices]
-                field = self._field(trunk, batch, torch.stack([conditions[index] for index in indices]), over)
-                results[indices] = rule(field, stack(call.noise for call in batch), steps).numpy()
+            with single_threads(1) if threads >= 2 * workers else nullcontext() as spare:
+                for (trunk, steps), members in kinds:
+                    indices = list(members)
+                    batch, vectors = [calls[index] for index in indices], [conditions[index] for index in indices]
+                    field = self._field(trunk, batch, torch.stack(vectors), over, spare)
+                    results[indices] = rule(field, stack(call.noise for call in batch), steps).numpy()
 
-        threads, workers, shares = (1, 1, 1) if self._backend.narrow else _staff(len(calls), torch.get_num_threads())
         try:
-            side_by_side(solve_share, self._divide(calls, order, shares), workers, threads)
+            side_by_side(solve_share, self._divide(order, workers), workers)
         finally:
             over.set()  # if this raises, as on Ctrl-C, shares that are under way stop at their next pass
         return results
 
-    def _divide(self, calls: Sequence[MotionCall], order: list[int], count: int) -> list[list[int]]:
-        """Runs of `order` that take about equally long."""
-        if count == 1:
-            return [order]
-        names = [calls[index].skill for index in order]
-        costs = np.array([self._manifest.skills[name].nfe_steps for name in names], float)
-        costs[1:] *= [1 + _READING * ((a != b) + (self._trunks[a] is not self._trunks[b])) for a, b in pairwise(names)]
-        owners = (costs.cumsum() - costs / 2) * count // costs.sum()
-        return [np.array(order)[owners == share].tolist() for share in range(count)]
+    def _divide(self, order: list[int], workers: int) -> list[list[int]]:
+        """Runs of `order`, which the workers take in turn.
 
-    def _field(self, trunk: Trunk, batch: list[MotionCall], conditions: Tensor, over: Event) -> Field:
+        The compiled kernels are nearly as quick on one call as on many. So their shares shrink towards the end, and
+        the workers finish together even if another process has held one of them up.
+        """
+        if self.batched and self._backend.narrow and self.kernels == "pytorch":
+            return [order]
+        largest = LARGEST_SHARE if self.batched else 1
+        parts = 2 * workers if self.kernels == "compiled" and workers > 1 else workers
+        shares = []
+        while order:
+            size = min(largest, -(-len(order) // parts))
+            taken, order = order[: size * workers], order[size * workers :]
+            shares += [taken[start : start + size] for start in range(0, len(taken), size)]
+        return shares
+
+    def _field(
+        self, trunk: Trunk, batch: list[MotionCall], conditions: Tensor, over: Event, spare: Executor | None
+    ) -> Field:
         groups: list[Group] = []
         for name, members in groupby(call.skill for call in batch):
             start = groups[-1][1].stop if groups else 0
@@ -69,15 +84,6 @@ class BatchedSolver(Solver):
         def field(x: Tensor, tau: float) -> Tensor:
             if over.is_set():
                 raise CancelledError
-            return trunk.velocity(history, x, trunk.rows[tau], groups)
+            return trunk.velocity(history, x, trunk.rows[tau], groups, spare)
 
         return field
-
-
-def _staff(calls: int, threads: int) -> tuple[int, int, int]:
-    """Threads for each worker, workers, and shares. A worker pays for itself from two calls up."""
-    if not can_pack():  # BLAS makes the products, so their threads must not vary with the batch
-        return threads, 1, 1
-    most = max(1, min(_MOST_WORKERS, calls // 2))
-    workers = max(count for count in range(1, most + 1) if threads % count == 0)
-    return threads // workers, workers, workers * max(1, calls // (_SHARE * threads))

@@ -3,7 +3,8 @@
 The tables replace the adaLN layers, which are 41% of the weights. Condition and history are embedded once a chunk.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import replace
 from typing import cast
@@ -18,6 +19,8 @@ from clawfleet.engine.motion.network import NORM_EPS, Block, Control, MotionDiT
 
 # A row of the tables. As a tensor of shape (1,) on the device it is data, so one CUDA graph serves every pass.
 Time = int | Tensor
+# (calls, tokens, width), and the block's six rows of a table -> its result
+BlockFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Clock:
@@ -36,14 +39,15 @@ class Clock:
 
 
 class FoldedBlock:
-    def __init__(self, block: Block, backend: Backend, *, last: bool) -> None:
-        self._heads = block.attn.heads
-        self._first = HISTORY if last else 0  # nothing reads the last layer's history tokens
+    """A block as a series of operations, for any device, precision and shape. It gives the tokens from `first` on."""
+
+    def __init__(self, block: Block, backend: Backend, first: int) -> None:
+        self._heads, self._first = block.attn.heads, first
         self._qkv, self._proj = _fold(block.attn.qkv, backend), _fold(block.attn.proj, backend)
         self._up, self._down = _fold(block.mlp[0], backend, gelu=True), _fold(block.mlp[2], backend)
 
-    def __call__(self, x: Tensor, modulation: Sequence[Tensor]) -> Tensor:
-        shift1, scale1, gate1, shift2, scale2, gate2 = modulation
+    def __call__(self, x: Tensor, modulation: Tensor) -> Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind()
         y = self._proj(attend(self._qkv(_modulate(x, shift1, scale1)), self._heads, self._first))
         torch.addcmul(x[:, self._first :] if self._first else x, gate1, y, out=y)
         return y.addcmul_(gate2, self._down(self._up(_modulate(y, shift2, scale2))))
@@ -59,7 +63,7 @@ class Branch:
         del control.ctrl_blocks, control.zero_linears  # leaves the encoder
         self._control = deepcopy(control)
 
-    def __call__(self, layer: int, x: Tensor, modulation: Sequence[Tensor]) -> Tensor:
+    def __call__(self, layer: int, x: Tensor, modulation: Tensor) -> Tensor:
         return self._outputs[layer](self._blocks[layer](x, modulation))
 
     def encode(self, condition: Condition) -> Tensor:
@@ -88,28 +92,49 @@ class Trunk:
     def embed(self, history: Tensor) -> Tensor:
         return self._input(history).add_(self._positions[0])
 
-    def velocity(self, embedded_history: Tensor, x: Tensor, time: Time, groups: Sequence[Group]) -> Tensor:
+    def velocity(
+        self, embedded_history: Tensor, x: Tensor, time: Time, groups: Sequence[Group], spare: Executor | None = None
+    ) -> Tensor:
+        """A `spare` thread runs each of the base's blocks while this one runs the control blocks."""
         z = torch.cat([embedded_history, self._input(x).add_(self._positions[1])], 1).to(self._dtype)
-        vectors, controls = _look_up(self._table, time), [_look_up(branch.table, time) for branch, _, _ in groups]
+        vectors = _look_up(self._table, time).split(6)
+        controls = [_look_up(branch.table, time).split(6) for branch, _, _ in groups]
         for layer, block in enumerate(self._blocks):
-            six = slice(6 * layer, 6 * layer + 6)
-            before, z = z, block(z, vectors[six])
-            for (branch, rows, conditions), control in zip(groups, controls, strict=True):
-                z[rows].add_(branch(layer, before[rows] + conditions, control[six]))
-        prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time)))
+            started = spare and spare.submit(torch.inference_mode()(block), z, vectors[layer])
+            changes = [
+                (rows, branch(layer, z[rows] + conditions, control[layer]))
+                for (branch, rows, conditions), control in zip(groups, controls, strict=True)
+            ]
+            z = started.result() if started else block(z, vectors[layer])
+            for rows, change in changes:
+                z[rows].add_(change)
+        prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time).unbind()))
         return prediction.sub_(x).div_(self._time_left[time]) if self._predicts_frames else prediction
 
 
-def _look_up(table: Tensor, time: Time) -> tuple[Tensor, ...]:
-    return (table[time] if isinstance(time, int) else table.index_select(0, time)[0]).unbind()
+def _look_up(table: Tensor, time: Time) -> Tensor:
+    return table[time] if isinstance(time, int) else table.index_select(0, time)[0]
 
 
 def _fold(layer: nn.Module, backend: Backend, *, gelu: bool = False) -> Linear:
     return backend.linear(layer.get_parameter("weight"), layer.get_parameter("bias"), gelu=gelu)
 
 
-def _fold_blocks(blocks: nn.ModuleList, backend: Backend) -> list[FoldedBlock]:
-    return [FoldedBlock(cast(Block, block), backend, last=block is blocks[-1]) for block in blocks]
+def _fold_blocks(blocks: nn.ModuleList, backend: Backend) -> list[BlockFunction]:
+    """Nothing reads the last layer's history tokens, so it leaves them out."""
+    return [_fold_block(cast(Block, block), backend, HISTORY if block is blocks[-1] else 0) for block in blocks]
+
+
+def _fold_block(block: Block, backend: Backend, first: int) -> BlockFunction:
+    if backend.kernels == "compiled" and backend.dtype == torch.float32:
+        from clawfleet.engine.motion import compiled
+
+        modules = block.attn.qkv, block.attn.proj, block.mlp[0], block.mlp[2]
+        layers = [(module.get_parameter("weight"), module.get_parameter("bias")) for module in modules]
+        inner, width = layers[2][0].shape
+        if compiled.Block.fits(width, inner, block.attn.heads):
+            return compiled.Block(layers, block.attn.heads, first)
+    return FoldedBlock(block, backend, first)
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -16,21 +16,25 @@ Linear = Callable[[Tensor], Tensor]  # (calls, tokens, inputs) -> (calls, tokens
 _TYPICAL_ROWS = 320  # oneDNN chooses a packed layout for this many, and then multiplies any number
 
 
-def can_pack() -> bool:
+def has_bfloat16() -> bool:
+    """Whether this CPU has x86 instructions that multiply in bfloat16, and oneDNN can use them."""
     return (
         platform.machine().lower() in ("x86_64", "amd64")
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-    )
-
-
-def has_bfloat16() -> bool:
-    """Whether this CPU has x86 instructions that multiply in bfloat16."""
-    return (
-        can_pack()
         and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+@cache
+def can_compile() -> bool:
+    """Whether the compiled float32 kernels run here."""
+    if not find_spec("numba"):  # the motion benchmark also runs without it
+        return False
+    from clawfleet.engine.motion.compiled import compiles_for
+
+    return compiles_for("avx2") and compiles_for("fma")
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,17 @@ class Backend:
 
     device: torch.device
     dtype: torch.dtype
-    narrow: bool  # the matrices are so small that starting a oneDNN call (50 µs) takes longer than the product
+    narrow: bool  # the matrices are so small that PyTorch's products are quick enough, and nothing need be compiled
+    portable: bool = False  # keeps to PyTorch's ordinary operations
+
+    @property
+    def kernels(self) -> str:
+        """What makes the products: `pytorch`, `onednn` or `compiled`."""
+        if self.portable or self.device.type != "cpu":
+            return "pytorch"
+        if self.dtype == torch.bfloat16 and has_bfloat16():
+            return "onednn"
+        return "compiled" if not self.narrow and can_compile() else "pytorch"
 
     def put(self, tensor: Tensor) -> Tensor:
         """A copy, never a view of a weight file."""
@@ -52,38 +66,32 @@ class Backend:
             if gelu:
                 return lambda x: functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
             return lambda x: functional.linear(x, weight, bias)
+        if self.kernels == "onednn":
+            packed = _pack(weight)
+            if self.narrow or gelu or not can_stream(*weight.shape):  # GELU's bits come from a table of oneDNN's
+                return _by_onednn(packed, bias, gelu)
+            return _streamed(packed, bias)
         if self.dtype == torch.bfloat16:
-            if has_bfloat16():
-                return self._quickest(weight, bias, gelu)
             # The same roundings as the instructions make, several times sooner than oneDNN's emulation of them.
             wide = replace(self, dtype=torch.float32).linear(weight, bias, gelu=gelu)
             return lambda x: wide(x.float()).bfloat16()
-        if can_pack() and not self.narrow:
-            return self._quickest(weight, bias, gelu)
-        return _call_by_call(weight, bias, gelu)
+        if self.kernels == "compiled":
+            from clawfleet.engine.motion import compiled
 
-    def _quickest(self, weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
-        """GELU's bits come from a table of oneDNN's, so that layer stays with it."""
-        packed = _pack(weight)
-        if self.narrow or gelu or not can_stream(*weight.shape, self.dtype):
-            return _by_onednn(packed, bias, gelu)
-        alone, threaded = _streamed(packed, bias), _by_onednn(packed, bias)
-        return lambda x: alone(x) if torch.get_num_threads() == 1 else threaded(x)
+            return compiled.Linear(weight, bias, gelu)
+        return _call_by_call(weight, bias, gelu)
 
 
 @cache
-def can_stream(outputs: int, inputs: int, dtype: torch.dtype) -> bool:
-    """Whether the streaming kernel runs on this processor, and gives oneDNN's bits for such a weight."""
-    if not can_pack() or not find_spec("numba"):  # the motion benchmark also runs without it
+def can_stream(outputs: int, inputs: int) -> bool:
+    """Whether the bfloat16 streaming kernel runs on this processor, and gives oneDNN's bits for such a weight."""
+    if not has_bfloat16() or not can_compile() or torch.cpu._is_amx_tile_supported():  # AMX's tiles are far quicker
         return False
-    from clawfleet.engine.motion import streaming
+    from clawfleet.engine.motion import compiled, streaming
 
-    wide = dtype == torch.float32
-    if outputs % streaming.PANEL or inputs % 32 or not streaming.compiles_for("avx512f" if wide else "avx512bf16"):
+    if outputs % streaming.PANEL or inputs % 32 or not compiled.compiles_for("avx512bf16"):
         return False
-    if not wide and torch.cpu._is_amx_tile_supported():  # oneDNN's tiles are far quicker
-        return False
-    noise = torch.randn(outputs + 20, inputs, generator=torch.Generator().manual_seed(0)).to(dtype)
+    noise = torch.randn(outputs + 20, inputs, generator=torch.Generator().manual_seed(0)).bfloat16()
     weight, x, half = noise[:outputs], noise[outputs:], inputs // 2
     # In ten rows the two halves of a sum cancel. What is left is rounding, which tells one order from another.
     weight[:, half:], x[:10, half:] = weight[:, :half].flip(1), -x[:10, :half].flip(1)
@@ -106,7 +114,6 @@ def _streamed(packed: Tensor, bias: Tensor) -> Linear:
     from clawfleet.engine.motion import streaming
 
     (outputs, inputs), address, bias = packed.shape, torch.ops.mkldnn.data_ptr(packed), bias.float()
-    multiply = streaming.multiply if packed.dtype == torch.float32 else streaming.multiply_bfloat16
 
     def linear(x: Tensor) -> Tensor:
         x, (*leading, width), rows = x.contiguous(), x.shape, x.numel() // inputs
@@ -115,7 +122,7 @@ def _streamed(packed: Tensor, bias: Tensor) -> Linear:
         ):  # the kernel trusts its addresses
             raise ValueError(f"cannot multiply {x.dtype} {tuple(x.shape)} by {packed.dtype} {(outputs, inputs)}")
         y = x.new_empty(*leading, outputs)
-        multiply(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)
+        streaming.multiply(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)
         return y
 
     return linear

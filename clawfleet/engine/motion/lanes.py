@@ -1,10 +1,36 @@
 """A queue of work on a device. All that the tiled solver needs of CUDA is here."""
 
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def describe_gpu(device: str) -> dict[str, Any]:
+    """What decides a GPU's bits, for `run.json` and reports. Empty for the CPU."""
+    if device == "cpu":
+        return {}
+    card = torch.cuda.get_device_properties(device)
+    return {
+        "gpu": card.name,
+        "gpu_memory_bytes": card.total_memory,
+        "compute_capability": f"{card.major}.{card.minor}",
+        "driver": _driver_version(),
+        "cuda": torch.version.cuda,
+    }
+
+
+def _driver_version() -> str | None:
+    """None if `nvidia-smi` is absent or fails. A machine's GPUs all have the same driver."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        words = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return words[0] if words else None
 
 
 class Lane:

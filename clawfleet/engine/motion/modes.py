@@ -23,16 +23,21 @@ def using_threads(count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T], workers: int, threads_each: int = 1) -> list[R]:
-    """`work` on every item, by workers that each have so many of PyTorch's threads."""
-    with using_threads(threads_each):
+def side_by_side(work: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
+    """`work` on every item, by workers that each have one of PyTorch's threads."""
+    with using_threads(1):
         if workers == 1:
             return [work(item) for item in items]
-        pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
+        pool = single_threads(workers)
         try:
             return list(pool.map(torch.inference_mode()(work), items))  # each thread has its own mode
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def single_threads(count: int) -> ThreadPoolExecutor:
+    """Threads that do not divide a PyTorch operation any further. Use them within `using_threads(1)`."""
+    return ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
 
 
 @contextmanager

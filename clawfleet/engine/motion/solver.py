@@ -23,12 +23,15 @@ Rule = Callable[[Field, Tensor, int], Tensor]  # (field, noise, steps) -> result
 
 class Solver(ABC):
     @torch.inference_mode()
-    def __init__(self, weights: Weights, precision: str = "float32", device: str = "cpu") -> None:
+    def __init__(
+        self, weights: Weights, precision: str = "float32", device: str = "cpu", *, portable: bool = False
+    ) -> None:
         if precision not in PRECISIONS:
             raise InputError(f"precision: expected {' or '.join(PRECISIONS)}, found {precision!r}")
         self._manifest = weights.manifest
         narrow = self._manifest.architecture.narrow
-        self._backend = Backend(find_device(device), PRECISIONS[precision], narrow)
+        self._backend = Backend(find_device(device), PRECISIONS[precision], narrow, portable)
+        self.kernels = self._backend.kernels
 
         skills = self._manifest.skills
         # In bfloat16 the variants have the same matrices, so one base serves every skill.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-TILE = 32  # calls. This size defines a call's bits; another is used only where it gives the same.
-LADDER = (8, 16, TILE, 64, 128)
+TILE = 8  # calls. This size defines a call's bits; another is used only where it gives the same.
+LADDER = (4, TILE, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,23 @@ class Tile:
 
 
 def cut(skills: Sequence[str], sizes: Sequence[int]) -> list[Tile]:
-    """Each skill fills the largest size, and its remainder takes the smallest that holds it.
+    """A skill's calls take the smallest size that holds them, if that adds fewer than `TILE` rows of padding.
 
+    Otherwise they fill the largest size that they can, and the rest are cut in the same way.
     Skills take turns in the result, so that every skill's stream has work before any is given more.
     """
     places = defaultdict(list)
     for index, skill in enumerate(skills):
         places[skill].append(index)
-    largest, queues = max(sizes), []
+    queues = []
     for skill, indices in places.items():
-        parts = [indices[start : start + largest] for start in range(0, len(indices), largest)]
-        queues.append([Tile(skill, min(size for size in sizes if size >= len(part)), part) for part in parts])
+        queue = []
+        while count := len(indices):
+            close = [size for size in sizes if count <= size < count + TILE]
+            size = min(close) if close else max((size for size in sizes if size < count), default=min(sizes))
+            queue.append(Tile(skill, size, indices[:size]))
+            indices = indices[size:]
+        queues.append(queue)
     return [tile for turn in zip_longest(*queues) for tile in turn if tile]
 
 

@@ -12,6 +12,9 @@ ARCHITECTURES = {
     "bundled": Architecture(hidden_dim=64, num_layers=2, num_heads=2, nfe_steps=2, prediction="sample"),
     # No size is a multiple of a vector register.
     "ragged": Architecture(hidden_dim=42, num_layers=2, num_heads=3, mlp_ratio=1.5, nfe_steps=1),
+    # Wide enough for the compiled kernels: with one head, and with sizes that only their linear layer takes.
+    "one head": Architecture(hidden_dim=128, num_layers=2, num_heads=1, nfe_steps=1),
+    "wide and ragged": Architecture(hidden_dim=138, num_layers=2, num_heads=3, mlp_ratio=1.5, nfe_steps=1),
     # Two layers have every product that ten have: a whole one, and the trimmed last.
     "paper": Architecture(num_layers=2, nfe_steps=1),
 }

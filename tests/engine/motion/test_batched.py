@@ -1,15 +1,16 @@
 import threading
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import mixed_calls
+from clawfleet.bench.motion_workload import calls_of_every_skill
 from clawfleet.engine.motion import kernels
-from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.batched import LARGEST_SHARE, BatchedSolver
 from clawfleet.engine.motion.folded import Trunk
 from clawfleet.engine.motion.manifest import load_manifest
 from clawfleet.engine.motion.modes import no_tf32
@@ -22,7 +23,7 @@ from tests.engine.motion.cases import refusal, with_skills
 @cache
 def plain_futures(weights):
     solver = PlainSolver(weights)
-    return [solver.solve(call) for call in mixed_calls(8)]
+    return [solver.solve(call) for call in calls_of_every_skill(8)]
 
 
 @pytest.fixture
@@ -30,12 +31,12 @@ def solver_for(monkeypatch):
     """Builds a solver on one of the CPU's kernel paths, whichever this machine would choose."""
 
     def build(weights, path):
-        if path == "bfloat16-packed" and not (kernels.can_pack() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        if path == "bfloat16-packed" and not (
+            torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        ):
             pytest.skip("oneDNN can neither run nor emulate bfloat16 on this CPU")
         monkeypatch.setattr(kernels, "has_bfloat16", lambda: path == "bfloat16-packed")
-        if path == "float32-unpacked":
-            monkeypatch.setattr(kernels, "can_pack", lambda: False)
-        return BatchedSolver(weights, path.partition("-")[0])
+        return BatchedSolver(weights, path.partition("-")[0], portable=path.endswith("portable"))
 
     return build
 
@@ -54,15 +55,18 @@ def one_thread():
         ("golden", "float32", 70),
         ("bundled", "float32", 70),
         ("ragged", "float32", 33),
+        ("one head", "float32", 33),
+        ("wide and ragged", "float32", 33),
+        ("wide and ragged", "bfloat16-widened", 33),
         ("paper", "float32", 64),
-        ("paper", "float32-unpacked", 8),
+        ("paper", "float32-portable", 8),
         ("bundled", "bfloat16-widened", 33),
         ("bundled", "bfloat16-packed", 33),
         ("paper", "bfloat16-packed", 9),
     ],
 )
 def test_a_call_has_the_same_bits_in_any_batch(random_weights, solver_for, size, path, count):
-    solver, calls = solver_for(random_weights(size), path), mixed_calls(count)
+    solver, calls = solver_for(random_weights(size), path), calls_of_every_skill(count)
     together = solver.solve(calls)
     assert together.dtype == np.float32 and np.isfinite(together).all()
     random = np.random.default_rng(0)
@@ -73,28 +77,44 @@ def test_a_call_has_the_same_bits_in_any_batch(random_weights, solver_for, size,
         np.testing.assert_array_equal(solver.solve([calls[index]])[0], together[index])
 
 
-@pytest.mark.parametrize(("size", "precision"), [("bundled", "float32"), ("paper", "float32"), ("paper", "bfloat16")])
-def test_the_number_of_threads_changes_no_bit(random_weights, size, precision):
-    if size == "paper" and not kernels.can_pack():
-        pytest.skip("promised only with oneDNN's kernels")
-    results, calls = [], mixed_calls(9)
-    for threads in 1, 2, 6:  # 6 makes three shares of two threads
+@pytest.mark.parametrize(
+    ("size", "precision", "portable"),
+    [
+        ("bundled", "float32", False),
+        ("one head", "float32", True),
+        ("wide and ragged", "float32", False),
+        ("paper", "float32", False),
+        ("paper", "bfloat16", False),
+    ],
+)
+def test_the_number_of_threads_changes_no_bit(random_weights, size, precision, portable):
+    results, calls = [], calls_of_every_skill(9)
+    for threads in 1, 2, 6:  # given two or more, a lone call has a spare thread for the base's blocks
         torch.set_num_threads(threads)
-        solver = BatchedSolver(random_weights(size), precision)
+        solver = BatchedSolver(random_weights(size), precision, portable=portable)
         results.append(np.concatenate([solver.solve(calls), solver.solve(calls[:1])]))
         assert torch.get_num_threads() == threads
         np.testing.assert_array_equal(results[-1], results[0])
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_shares_hold_every_call_once_and_none_is_larger_than_those_checked(random_weights, portable):
+    solver = BatchedSolver(random_weights("one head"), portable=portable)
+    for count, workers in product(range(100), (1, 2, 3, 64)):
+        shares = solver._divide(list(range(count)), workers)
+        assert [index for share in shares for index in share] == list(range(count))
+        assert all(0 < len(share) <= LARGEST_SHARE for share in shares)
+
+
 def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, monkeypatch):
     torch.set_num_threads(2)
     solver, passes = BatchedSolver(random_weights("paper").only("turn").with_steps(50)), []
-    calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(5)]
+    calls = [replace(call, skill="turn", condition=30.0) for call in calls_of_every_skill(2)]
     begun, ended, others = threading.Event(), threading.Event(), set(threading.enumerate())
 
-    def velocity(trunk, history, x, time, groups):
-        passes.append(len(x))
-        if len(x) == 2:
+    def velocity(trunk, history, x, time, groups, spare):
+        passes.append(np.array_equal(x[0], calls[0].noise))
+        if np.array_equal(x[0], calls[0].noise):
             begun.wait(10)
             raise MemoryError
         begun.set()
@@ -107,7 +127,7 @@ def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, m
     ended.set()
     for thread in set(threading.enumerate()) - others:
         thread.join()
-    assert sorted(passes) == [2, 3] and torch.get_num_threads() == 2
+    assert sorted(passes) == [False, True] and torch.get_num_threads() == 2
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
@@ -115,16 +135,19 @@ def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, m
 def test_a_started_solver_keeps_no_weight_file_mapped(manifest_path, precision):
     checked = start_solver(open_weights(load_manifest(manifest_path)), precision, "cpu")
     assert str(manifest_path.parent) not in Path("/proc/self/maps").read_text()
-    assert np.isfinite(checked.solver.solve(mixed_calls(8))).all()
+    assert np.isfinite(checked.solver.solve(calls_of_every_skill(8))).all()
 
 
 @pytest.mark.parametrize(
     ("size", "path"),
-    [("bundled", "float32"), ("ragged", "float32"), ("paper", "float32"), ("paper", "float32-unpacked")],
+    [
+        *((size, "float32") for size in ("bundled", "ragged", "one head", "wide and ragged", "paper")),
+        ("paper", "float32-portable"),
+    ],
 )
 def test_float32_agrees_with_the_plain_solver(random_weights, solver_for, size, path):
     weights = random_weights(size)
-    found = solver_for(weights, path).solve(mixed_calls(8))
+    found = solver_for(weights, path).solve(calls_of_every_skill(8))
     np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=1e-5)
 
 
@@ -135,14 +158,14 @@ def test_float32_agrees_with_the_plain_solver(random_weights, solver_for, size, 
 def test_bfloat16_is_within_its_own_resolution_of_the_plain_solver(random_weights, solver_for, size, path, gain):
     weights = random_weights(size)
     expected = np.array(plain_futures(weights))
-    errors = (solver_for(weights, path).solve(mixed_calls(8)) - expected).std(axis=(1, 2)) / expected.std()
+    errors = (solver_for(weights, path).solve(calls_of_every_skill(8)) - expected).std(axis=(1, 2)) / expected.std()
     assert errors.min() > 1e-4 and errors.max() < gain * torch.finfo(torch.bfloat16).eps
 
 
 def test_skills_with_different_step_counts_share_a_batch(random_weights):
     steps = {"turn": 3, "sit": 5, "side_walk": 1}
     weights = with_skills(random_weights("bundled"), lambda name: {"nfe_steps": steps.get(name, 2)})
-    plain, calls = PlainSolver(weights), mixed_calls(12)
+    plain, calls = PlainSolver(weights), calls_of_every_skill(12)
     found = BatchedSolver(weights).solve(calls)
     np.testing.assert_allclose(found, [plain.solve(call) for call in calls], rtol=0, atol=1e-5)
     changed = (found != BatchedSolver(random_weights("bundled")).solve(calls)).any(axis=(1, 2))
@@ -154,7 +177,7 @@ def test_skills_with_different_step_counts_share_a_batch(random_weights):
 )
 def test_a_nan_stays_in_its_own_call(random_weights, solver_for, size, path):
     solver = solver_for(random_weights(size), path)
-    calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(7)]
+    calls = [replace(call, skill="turn", condition=30.0) for call in calls_of_every_skill(7)]
     clean = solver.solve(calls)
     calls[1] = replace(calls[1], noise=np.full((15, 219), np.nan))
     calls[3] = replace(calls[3], history=np.full((5, 219), np.inf))
@@ -165,7 +188,7 @@ def test_a_nan_stays_in_its_own_call(random_weights, solver_for, size, path):
 
 
 def test_read_only_inputs_are_accepted_and_left_alone(random_weights):
-    (call,), (twin,) = mixed_calls(1), mixed_calls(1)
+    (call,), (twin,) = calls_of_every_skill(1), calls_of_every_skill(1)
     call.noise.flags.writeable = call.history.flags.writeable = False
     BatchedSolver(random_weights("golden")).solve([call])
     assert np.array_equal(call.noise, twin.noise) and np.array_equal(call.history, twin.history)
@@ -180,7 +203,7 @@ def test_reduced_float32_precision_is_off_during_a_solve_and_back_after(random_w
     monkeypatch.setattr(torch, "baddbmm", lambda *a: seen.add(torch.get_float32_matmul_precision()) or multiply(*a))
     torch.set_float32_matmul_precision("high")
     try:
-        solver.solve(mixed_calls(1))
+        solver.solve(calls_of_every_skill(1))
         assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "high")
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -199,7 +222,7 @@ def test_tf32_chosen_by_the_newer_switch_is_off_too():
 
 
 def test_wrong_usage_is_refused_in_one_line(random_weights):
-    weights, (call,) = random_weights("golden"), mixed_calls(1)
+    weights, (call,) = random_weights("golden"), calls_of_every_skill(1)
     assert "float32 or bfloat16, found 'float16'" in refusal(BatchedSolver, weights, "float16")
     solver = BatchedSolver(weights)
     assert "no 'fly' among walk_forward" in refusal(solver.solve, [replace(call, skill="fly")])
@@ -210,5 +233,5 @@ def test_wrong_usage_is_refused_in_one_line(random_weights):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
 def test_cuda_agrees_with_the_plain_solver(random_weights, precision, tolerance):
     weights = random_weights("paper")
-    found = start_solver(weights, precision, "cuda").solver.solve(mixed_calls(8))
+    found = start_solver(weights, precision, "cuda").solver.solve(calls_of_every_skill(8))
     np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=tolerance)

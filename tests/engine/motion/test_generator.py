@@ -3,10 +3,10 @@ import torch
 
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.generator import Generator
-from clawfleet.engine.motion import frames
+from clawfleet.engine.motion import folded, frames
 from clawfleet.engine.motion.calls import MotionCall, draw_noise
 from clawfleet.engine.motion.plain import PlainSolver
-from clawfleet.engine.ports import ChunkRequest, MotionSetup
+from clawfleet.engine.ports import ChunkRequest, FleetError, MotionSetup
 from tests.engine.motion.cases import assert_same_frames, refusal, with_skills
 
 
@@ -32,6 +32,13 @@ def test_solver_steps_replace_the_manifests(random_weights, asked, used):
     call = MotionCall("turn", 30.0, state.history, draw_noise(0, "a", 0))
     plain = PlainSolver(with_skills(weights, lambda name: {"nfe_steps": used}))
     assert_same_frames(chunk.xb_world_75, frames.advance(state, plain.solve(call))[1])
+
+
+def test_a_solver_that_fails_its_check_ends_the_run(random_weights, monkeypatch):
+    attend = folded.attend
+    monkeypatch.setattr(folded, "attend", lambda *arguments: 2 * attend(*arguments))
+    with pytest.raises(FleetError, match="fails its check"):
+        generator(random_weights("golden"))
 
 
 @pytest.mark.parametrize("steps", [0, -1, 1001])

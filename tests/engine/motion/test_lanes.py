@@ -1,11 +1,12 @@
 """The order of a lane's CUDA calls, against a record of them. Real capture is tested in test_tiled.py."""
 
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import pytest
 import torch
 
-from clawfleet.engine.motion.lanes import Lane
+from clawfleet.engine.motion.lanes import Lane, describe_gpu
 
 
 @pytest.fixture
@@ -35,3 +36,18 @@ def test_a_capture_that_fails_is_ended(log):
     with pytest.raises(RuntimeError, match="not capturable"):
         Lane(torch.device("cuda")).capture(work)
     assert log[-1] == "capture_end"
+
+
+@pytest.mark.parametrize(
+    ("script", "driver"), [("echo 550.54.15; echo 550.54.15", "550.54.15"), ("echo Failed; exit 9", None), (None, None)]
+)
+def test_a_gpu_is_described_with_its_driver_if_nvidia_smi_gives_it(monkeypatch, tmp_path, script, driver):
+    card = SimpleNamespace(name="NVIDIA A40", total_memory=2**35, major=8, minor=6)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {"cuda:1": card}.get)
+    monkeypatch.setattr(torch.version, "cuda", "12.4")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if script:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    known = {"gpu": "NVIDIA A40", "gpu_memory_bytes": 2**35, "compute_capability": "8.6", "cuda": "12.4"}
+    assert describe_gpu("cuda:1") == known | {"driver": driver}

@@ -1,12 +1,17 @@
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import mixed_calls
-from clawfleet.engine.motion import folded, selfcheck
+from clawfleet.bench.motion_workload import calls_of_every_skill
+from clawfleet.engine.motion import compiled, folded, kernels, selfcheck
 from clawfleet.engine.motion.lanes import Lane
+from clawfleet.engine.motion.modes import using_threads
+from clawfleet.engine.motion.plain import PlainSolver
 from clawfleet.engine.motion.selfcheck import start_solver, start_tiled
+from clawfleet.errors import RunError
 from tests.engine.motion.cases import each_device, refusal
 
 
@@ -33,19 +38,63 @@ def test_a_sound_cpu_solver_passes(random_weights, precision):
     assert 0 < checked.checks["error"] < checked.checks["tolerance"] / 5
 
 
-@pytest.mark.parametrize(
-    ("change", "expected", "words"),
-    [
-        (lambda y: y * 1.1, (False, True, False), "from the plain solver's"),
-        (lambda y: y * torch.nan, (False, True, False), "is not finite"),
-        (lambda y: y * (1 + 1e-5 * len(y)), (True, False, False), "depends on its batch"),
-    ],
-)
-def test_a_wrong_kernel_is_recorded_and_warned_of(random_weights, monkeypatch, change, expected, words):
-    spoil_attention(monkeypatch, change)
-    checked = start_solver(random_weights("golden"), "float32", "cpu")
+@pytest.mark.parametrize("start", [start_solver, start_tiled])
+@pytest.mark.parametrize(("factor", "words"), [(1.1, "from the plain solver's"), (torch.nan, "is not finite")])
+def test_a_solver_that_is_wrong_in_every_form_is_refused(random_weights, monkeypatch, start, factor, words):
+    spoil_attention(monkeypatch, lambda y: y * factor)
+    with pytest.raises(RunError, match=f"fails its check on cpu.*{words}"):
+        start(random_weights("golden"), "float32", "cpu")
+
+
+def test_weights_that_give_no_finite_velocity_are_refused_as_input(random_weights, monkeypatch):
+    monkeypatch.setattr(PlainSolver, "velocity", lambda *_: np.full((15, 219), np.inf))
+    line = refusal(start_solver, random_weights("golden"), "float32", "cpu")
+    assert "manifest.json: skills.walk_forward: its velocity is not finite" in line
+
+
+def assert_batch_invariant(solver):
+    calls = calls_of_every_skill(24)
+    np.testing.assert_array_equal(solver.solve(calls), [solver.solve([call])[0] for call in calls])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize("least", [2, 5, 16])
+def test_kernels_that_depend_on_the_batch_are_given_one_call_at_a_time(random_weights, monkeypatch, threads, least):
+    """However many threads would divide the check's batches into shares too small to show it."""
+    spoil_attention(monkeypatch, lambda y: y * (1 + 1e-5) if len(y) >= least else y)
+    with using_threads(threads):
+        checked = start_solver(random_weights("wide and ragged"), "float32", "cpu")
+        assert_batch_invariant(checked.solver)
+    assert verdict(checked) == (True, True, False) and not checked.checks["batched"]
     (warning,) = checked.warnings
-    assert verdict(checked) == expected and words in warning
+    assert "one call at a time" in warning and "depends on its batch" in checked.checks["fallback_cause"]
+
+
+def test_onednn_is_tried_on_every_size_of_share(random_weights, monkeypatch):
+    linear = kernels.Backend.linear  # the products are PyTorch's, so that this runs on any processor
+    monkeypatch.setattr(kernels, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(
+        kernels.Backend, "linear", lambda backend, *a, **k: linear(replace(backend, portable=True), *a, **k)
+    )
+    spoil_attention(monkeypatch, lambda y: y * 1.02 if len(y) == 11 else y)
+    checks = start_solver(random_weights("golden"), "bfloat16", "cpu").checks
+    assert (checks["kernels"], checks["batched"]) == ("onednn", False)
+
+
+@pytest.mark.skipif(not kernels.can_compile(), reason="needs AVX2")
+def test_wrong_compiled_kernels_give_way_to_pytorchs(random_weights, monkeypatch):
+    monkeypatch.setattr(compiled.Block, "__call__", lambda block, x, modulation: x[:, block._first :].clone())
+    checked = start_solver(random_weights("one head"), "float32", "cpu")
+    assert verdict(checked) == (True, True, False)
+    assert (checked.checks["kernels"], checked.checks["batched"]) == ("pytorch", True)
+    assert "from the plain solver's" in checked.warnings[0]
+
+
+def test_a_tile_whose_rows_differ_gives_way_to_tiles_of_one(random_weights, monkeypatch):
+    spoil_attention(monkeypatch, lambda y: y * (1 + 1e-5 * torch.arange(len(y))[:, None, None]))
+    checked = start_tiled(random_weights("golden"), "float32", "cpu")
+    assert verdict(checked) == (True, True, False) and checked.checks["tiles"] == [1]
+    assert_batch_invariant(checked.solver)
 
 
 @each_device
@@ -85,7 +134,7 @@ def test_bad_graphs_are_dropped_with_a_warning(random_weights, monkeypatch, capt
     (warning,) = checked.warnings
     assert "without CUDA graphs" in warning and "\n" not in warning
     assert cause in warning and cause in checked.checks["graph_failure"]
-    assert checked.solver.solve(mixed_calls(9)).shape == (9, 15, 219)
+    assert checked.solver.solve(calls_of_every_skill(9)).shape == (9, 15, 219)
 
 
 def test_an_absent_device_is_refused_in_one_line(random_weights):

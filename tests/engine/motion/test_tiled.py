@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import mixed_calls
+from clawfleet.bench.motion_workload import calls_of_every_skill
 from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.folded import Trunk
 from clawfleet.engine.motion.lanes import Lane
@@ -51,7 +51,7 @@ def test_tiles_give_the_recorded_futures(folder, device):
 )
 def test_tiles_agree_with_the_plain_solver_at_mixed_step_counts(random_weights, device, size, precision, tolerance):
     weights = with_skills(random_weights(size), lambda name: {"nfe_steps": 3 if name == "turn" else 2})
-    plain, calls = PlainSolver(weights, device), mixed_calls(20)
+    plain, calls = PlainSolver(weights, device), calls_of_every_skill(20)
     found = tiled(weights, device, [2, 4], precision).solve(calls)
     np.testing.assert_allclose(found, [plain.solve(call) for call in calls], rtol=0, atol=tolerance)
 
@@ -59,7 +59,7 @@ def test_tiles_agree_with_the_plain_solver_at_mixed_step_counts(random_weights, 
 @each_device
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_fixed_tile_gives_a_call_the_same_bits_in_any_batch(random_weights, device, precision):
-    solver, calls = tiled(random_weights("bundled"), device, [4], precision), mixed_calls(40)
+    solver, calls = tiled(random_weights("bundled"), device, [4], precision), calls_of_every_skill(40)
     together, random = solver.solve(calls), np.random.default_rng(0)
     for length in 0, 1, 1, 3, 9, 40:
         chosen = random.permutation(40)[:length]
@@ -70,7 +70,7 @@ def test_a_fixed_tile_gives_a_call_the_same_bits_in_any_batch(random_weights, de
 def test_on_a_cpu_any_ladder_and_mix_give_the_batched_solvers_bits(random_weights, seed):
     weights, random = random_weights("bundled"), np.random.default_rng(seed)
     solver = tiled(weights, "cpu", random.choice(range(1, 12), 3, replace=False).tolist())
-    calls = mixed_calls(64, seed)[: random.integers(1, 64)]
+    calls = calls_of_every_skill(64, seed)[: random.integers(1, 64)]
     calls = [replace(call, condition=random.uniform(-90, 90)) if call.skill == "turn" else call for call in calls]
     np.testing.assert_array_equal(solver.solve(calls), BatchedSolver(weights).solve(calls))
 
@@ -86,14 +86,14 @@ def test_the_network_sees_only_the_ladders_shapes_and_time_as_data(random_weight
     solver = tiled(random_weights("golden"), "cpu", [2, 8])
     captured = set(seen)
     for count in 1, 7, 50:
-        solver.solve(mixed_calls(count))
+        solver.solve(calls_of_every_skill(count))
     assert seen == captured and {shape[:2] for shape in seen} == {(2, torch.Tensor), (8, torch.Tensor)}
 
 
 @each_device
 def test_a_nan_or_a_refused_call_leaves_nothing_behind(random_weights, device):
     solver = tiled(random_weights("golden"), device, [4])
-    calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(6)]
+    calls = [replace(call, skill="turn", condition=30.0) for call in calls_of_every_skill(6)]
     clean = solver.solve(calls)
     found = solver.solve([calls[0], replace(calls[1], history=np.full((5, 219), np.nan)), *calls[2:]])
     assert np.isnan(found[1]).all()
