@@ -11,6 +11,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.secrets import is_credential_parameter
+from clawfleet.engine.vlm.wire import finish_fault
 
 # Stored caches have entries whose key leaves out only these fields of `extra_body`, and hashes any other credential.
 _LEFT_OUT_OF_STORED_KEYS = re.compile(
@@ -26,20 +27,22 @@ def open_cache(folder: Path, settings: dict[str, Any], model: ModelConfig) -> Ca
     served_by = model.revision or [model.queue_dir, *sorted(map(_address, model.base_urls))]
     scope = {"settings": settings, "served_by": served_by}
     stored = settings["model"] | {"extra_body": _as_in_stored_keys(model.extra_body or {}) or None}
-    if stored == settings["model"]:
-        return Cache(folder, scope)
-    return _CacheWithFallback(folder, scope, scope | {"settings": settings | {"model": stored}})
+    fallback = (
+        Cache(folder, scope | {"settings": settings | {"model": stored}}) if stored != settings["model"] else None
+    )
+    return _RunCache(folder, scope, fallback)
 
 
-class _CacheWithFallback(Cache):
-    """Also finds the replies that were stored under a second scope."""
+class _RunCache(Cache):
+    """Also finds the replies that were stored under a second scope, and passes over a fault that was stored as one."""
 
-    def __init__(self, folder: Path, scope: dict[str, Any], fallback_scope: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, scope: dict[str, Any], fallback: Cache | None) -> None:
         super().__init__(folder, scope)
-        self._fallback = Cache(folder, fallback_scope)
+        self._fallback = fallback
 
     def get(self, ask: Ask) -> Reply | None:
-        return super().get(ask) or self._fallback.get(ask)
+        reply = super().get(ask) or (self._fallback.get(ask) if self._fallback else None)
+        return None if reply and not reply.refused and finish_fault(reply.finish_reason) else reply
 
 
 def _address(url: URL) -> str:

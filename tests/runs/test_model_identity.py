@@ -118,6 +118,14 @@ def test_a_urls_query_is_in_the_cache_key_but_for_its_credentials(tmp_path, quer
     assert bool(cache_of(tmp_path, url + query).get(ASK)) == is_same
 
 
+def test_a_fault_that_a_stored_cache_holds_as_a_reply_is_asked_again(tmp_path):
+    cache = cache_of(tmp_path, "http://127.0.0.1:1/v1")
+    cache.put(ASK, Reply(text="{", finish_reason="network_error"))
+    assert cache.get(ASK) is None
+    cache.put(ASK, Reply(text="", finish_reason="OTHER", refused=True))
+    assert cache.get(ASK).refused
+
+
 def test_a_new_credential_keeps_the_caches_replies(tmp_path):
     cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up")).put(ASK, Reply(text="kept"))
     assert cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up-anew")).get(ASK).text == "kept"

@@ -3,11 +3,30 @@
 from functools import partial
 
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.vlm.usage import chat_usage, count
-from clawfleet.engine.vlm.wire import Json, as_object, decode, json_schema, native_body, parts_to_send, reply, text_of
+from clawfleet.engine.vlm.wire import (
+    Json,
+    as_object,
+    decode,
+    finish_fault,
+    json_schema,
+    native_body,
+    parts_to_send,
+    reply,
+    text_of,
+)
 
-API_VERSION = "2026-10-21"
+_API_VERSION = "2026-10-21"
+_SAMPLING_API_VERSION = "2023-06-01"  # the last that takes these settings; the next refuses them at any value
+_SAMPLING = {"temperature", "top_p", "top_k"}
+
+
+def api_version(config: ModelConfig) -> str:
+    """The config's, or else the newest that accepts its requests."""
+    sets_sampling = config.send_temperature or _SAMPLING & (config.extra_body or {}).keys()
+    return config.api_version or (_SAMPLING_API_VERSION if sets_sampling else _API_VERSION)
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
@@ -38,10 +57,12 @@ def _block(part: str | Image) -> Json:
     return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": part.base64}}
 
 
-def _read(document: Json) -> Reply | None:
+def _read(document: Json) -> Reply | Fault | None:
     content, reason = document.get("content"), document.get("stop_reason")
     if document.get("error") or not (isinstance(content, list) or reason):
         return None
+    if fault := finish_fault(reason):
+        return fault
     usage = as_object(document.get("usage"))
     return reply(document, text_of(content), reason, _usage(usage), tier=usage.get("service_tier"))
 

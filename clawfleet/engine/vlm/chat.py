@@ -5,7 +5,6 @@ from functools import partial, reduce
 import orjson
 
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.failures import ABANDONED_REASONS
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.vlm.wire import (
@@ -13,6 +12,7 @@ from clawfleet.engine.vlm.wire import (
     as_object,
     as_text,
     decode,
+    finish_fault,
     first_object,
     merged,
     parts_to_send,
@@ -59,10 +59,11 @@ def _read(document: Json) -> Reply | Fault | None:
     choice = first_object(document.get("choices"))
     message, reason = choice.get("message"), as_text(choice.get("finish_reason"))
     usage = as_object(document.get("usage"))
-    if choice.get("error") or (reason in ABANDONED_REASONS and document.get("error")):
+    fault = finish_fault(choice.get("finish_reason"), choice)
+    if choice.get("error") or (fault and document.get("error")):  # the error's code tells more
         return None
-    if reason in ABANDONED_REASONS:
-        return Fault("transient", f"the server gave up on the request (finish reason {reason})", unanswered=True)
+    if fault:
+        return fault
     if isinstance(message, dict) or reason:
         content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))
         text = text_of(content) or content  # Mistral answers in typed parts, its thinking among them

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from yarl import URL
 
 from clawfleet import __version__
-from clawfleet.engine.vlm.anthropic import API_VERSION
+from clawfleet.engine.vlm.anthropic import api_version
 from clawfleet.engine.vlm.backends import BACKENDS
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.environment import how_to_give_a_key
@@ -50,7 +50,7 @@ class Endpoint:
             "User-Agent": f"clawfleet/{__version__}",
         }
         if config.backend == "anthropic":
-            self.headers["anthropic-version"] = config.api_version or API_VERSION
+            self.headers["anthropic-version"] = api_version(config)
         if basic := basic_credentials(base):  # it takes a bearer key's place: there is one Authorization header
             self.headers["Authorization"] = f"Basic {basic}"
 

@@ -10,6 +10,7 @@ from clawfleet.engine.vlm.wire import (
     Json,
     as_object,
     decode,
+    finish_fault,
     first_object,
     json_schema,
     native_body,
@@ -17,8 +18,6 @@ from clawfleet.engine.vlm.wire import (
     reply,
     text_of,
 )
-
-_SUSPENDED = "PUP_LIMITED_DISABLED"  # a finish reason that is about the account, not the request
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
@@ -50,8 +49,8 @@ def _read(document: Json) -> Reply | Fault | None:
     reason, content = blocked or candidate.get("finishReason"), candidate.get("content")
     if document.get("error") or not (reason or content):
         return None
-    if reason == _SUSPENDED:
-        return Fault("auth", f"the account is limited or disabled (finish reason {_SUSPENDED})")
+    if not blocked and (fault := finish_fault(reason)):  # a blocked prompt is a refusal, whatever the reason
+        return fault
     text = text_of(as_object(content).get("parts"))
     return reply(document, text, reason, _usage(usage), refused=bool(blocked), tier=usage.get("serviceTier"))
 

@@ -1,16 +1,37 @@
-"""The proxy and the certificate authorities that the environment names."""
+"""How a connection is made: TCP keep-alive, and the proxy and certificate authorities that the environment names."""
 
 import ipaddress
 import os
+import socket
 import ssl
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
 from clawfleet.engine.vlm.faults import Fault
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
+# Seconds, seconds and probes. The system's default is two hours of silence; Azure's NAT forgets after four minutes.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}  # the second is macOS's
+
+
+class KeepAliveConnector(aiohttp.TCPConnector):
+    """Probes a connection while a model thinks, so that a NAT keeps it open, and a lost one is noticed."""
+
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        if connection.transport and (sock := connection.transport.get_extra_info("socket")):
+            with suppress(OSError):  # the request itself reports a socket that has just closed
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for name, value in _KEEP_ALIVE.items():
+                    if hasattr(socket, name):
+                        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return connection
 
 
 def proxy_for(url: URL) -> str | None:

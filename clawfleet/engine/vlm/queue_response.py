@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from clawfleet.engine.vlm.failures import ABANDONED_REASONS, classify, status_within
+from clawfleet.engine.vlm.failures import classify, status_within
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.hints import wait_hint
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.nesting import too_deep
-from clawfleet.engine.vlm.wire import as_object, first_object, reply
+from clawfleet.engine.vlm.wire import as_object, error_outcome, finish_fault, first_object, reply
 
 # As the providers' SDKs begin an exception's text: "Error code: 429 - ..." or "429 RESOURCE_EXHAUSTED. ...".
 _STATUS = re.compile(r"(?:[\w.]{1,60}: )?(?:Error code: |HTTP )?([45]\d\d)\b")
@@ -28,17 +28,15 @@ def read_queue_response(response: Any) -> Reply | Fault:
         return Fault("transient", "the worker's response is not a JSON object", unanswered=True)
     choice = first_object(response.get("choices"))
     if error := response.get("error") or choice.get("error") or (response.get("object") == "error" and response):
-        kind = classify(_status(error), str(error), retry_after=False)
-        if kind == "refusal":
-            return reply(response, "", "content_filter", _usage(response))
-        words = as_object(error).get("message") or error
-        return Fault(kind, f"the worker failed: {words}", wait_hint({}, 0.0, throttled=False, body=str(error)))
+        sign = classify(_status(error), str(error), retry_after=False)
+        words, wait_s = as_object(error).get("message") or error, wait_hint({}, 0.0, throttled=False, body=str(error))
+        return error_outcome(sign, response, _usage(response), "the worker failed", str(words), wait_s)
     message = as_object(choice.get("message"))
     text = str(response.get("content") or message.get("content") or "")
     blocked = as_object(response.get("promptFeedback")).get("blockReason")
     reason = response.get("finish_reason") or choice.get("finish_reason") or blocked
-    if reason in ABANDONED_REASONS:
-        return Fault("transient", f"the worker's server gave up (finish reason {reason})", unanswered=True)
+    if not blocked and (fault := finish_fault(reason, choice)):
+        return fault
     refused = bool(message.get("refusal") or blocked)
     return reply(response, text, reason, _usage(response), refused=refused, tier=response.get("service_tier"))
 

@@ -16,7 +16,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.endpoints import Endpoint
 from clawfleet.engine.vlm.faults import Fault, Kind
 from clawfleet.engine.vlm.messages import Reply, Request
-from clawfleet.engine.vlm.network import tls_context
+from clawfleet.engine.vlm.network import KeepAliveConnector, tls_context
 from clawfleet.engine.vlm.wire import MAX_RESPONSE_BYTES
 
 _CONNECT_S = 30.0
@@ -114,7 +114,7 @@ class Transport:
                 tls = await asyncio.to_thread(tls_context) if secure else True
                 self._session = aiohttp.ClientSession(
                     # The gate is the only limit.
-                    connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S, ssl=tls),
+                    connector=KeepAliveConnector(limit=0, keepalive_timeout=_KEEPALIVE_S, ssl=tls),
                     timeout=aiohttp.ClientTimeout(
                         total=self._config.timeout_s, sock_connect=_CONNECT_S, ceil_threshold=math.inf
                     ),

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.failures import REFUSAL_REASONS, TRUNCATION_REASONS, classify, status_within
+from clawfleet.engine.vlm.failures import FILTER_DOWN, ErrorSign, classify, finish_meaning, status_within
 from clawfleet.engine.vlm.faults import RETRIED, Fault
 from clawfleet.engine.vlm.hints import wait_hint
 from clawfleet.engine.vlm.messages import Reply, Request, joined
@@ -59,26 +59,59 @@ def decode(
     said = as_object(error) or document  # older vLLM and FastAPI put the message at the top
     meant = status_within(said.get("code") or said.get("type")) if succeeded else status
     text = body.decode(errors="replace")
-    kind = classify(meant, text, retry_after="retry-after" in headers)
-    if kind == "refusal":
-        return reply(document, "", "content_filter", as_object(document.get("usage")))
-    wait_s = wait_hint(headers, now, throttled=kind == "throttled", body=text) if kind in RETRIED else None
+    sign = classify(meant, text, retry_after="retry-after" in headers)
+    throttled = sign.meaning == "throttled"
+    wait_s = wait_hint(headers, now, throttled=throttled, body=text) if sign.meaning in RETRIED else None
     target = headers.get("location", "").partition("?")[0]  # the query may be signed
     words = f"redirects are not followed; it points to {target}" if 300 <= status < 400 else None
     title = f"HTTP {status} {_PHRASES.get(status, '')}".strip()
-    return Fault(kind, f"{title}: {words or _words(said, body)}", wait_s)
+    usage = as_object(document.get("usage"))
+    return error_outcome(sign, document, usage, title, words or _words(said, body), wait_s)
+
+
+def error_outcome(
+    sign: ErrorSign, document: Json, usage: Json, title: str, words: str, wait_s: float | None
+) -> Reply | Fault:
+    """A fault, unless the error is the provider's way to report a refusal or a truncation."""
+    match sign.meaning:
+        case "answer" | "refusal" | "truncated":
+            return reply(document, "", "length" if sign.meaning == "truncated" else "content_filter", usage)
+        case kind:  # the note comes first, since a long message is clipped
+            return Fault(kind, f"{title} ({sign.note}): {words}" if sign.note else f"{title}: {words}", wait_s)
+
+
+def finish_fault(reason: Any, choice: Json | None = None) -> Fault | None:
+    """The fault that a finish reason shows, with what else the `choice` of a chat completion says of it."""
+    choice = choice or {}
+    # OpenRouter may report "stop" where its provider gave up. It knows more providers' reasons than we do.
+    if finish_meaning(native := choice.get("native_finish_reason"), unknown="answer") == "transient":
+        reason = native
+    match finish_meaning(reason):
+        case "refusal" if _filter_failed(as_object(choice.get("content_filter_results"))):
+            return Fault("transient", FILTER_DOWN, unanswered=True)
+        case "answer" | "refusal" | "truncated":
+            return None
+        case "auth":
+            return Fault("auth", f"the account is limited or disabled (finish reason {reason})")
+        case kind:
+            return Fault(kind, f"the server gave up on the request (finish reason {reason})", unanswered=True)
+
+
+def _filter_failed(results: Json) -> bool:
+    """Azure's: its filter reports an error of its own, and has flagged nothing."""
+    return bool(results.get("error")) and not any(as_object(each).get("filtered") for each in results.values())
 
 
 def reply(
     document: Json, text: Any, reason: Any, usage: Json | None, *, refused: bool = False, tier: Any = None
 ) -> Reply:
-    fingerprint, ending = as_text(document.get("system_fingerprint")), (as_text(reason) or "").lower()
+    fingerprint, ending = as_text(document.get("system_fingerprint")), finish_meaning(reason)
     return Reply(
         text=as_text(text) or "",
         usage=usage or None,
         finish_reason=as_text(reason),
-        refused=refused or ending.startswith(REFUSAL_REASONS),
-        truncated=ending in TRUNCATION_REASONS,
+        refused=refused or ending == "refusal",
+        truncated=ending == "truncated",
         model=as_text(document.get("model") or document.get("modelVersion")),
         fingerprint=fingerprint,
         tier=(as_text(tier) or "").lower() or None,

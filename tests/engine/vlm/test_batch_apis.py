@@ -91,7 +91,12 @@ async def test_anthropic():
     import anthropic
     from anthropic.types.messages import MessageBatch, MessageBatchIndividualResponse
 
-    async with tapped("anthropic") as tap, anthropic.AsyncAnthropic(api_key=KEY, base_url=tap.root) as sdk:
+    async with (
+        tapped("anthropic") as tap,
+        anthropic.AsyncAnthropic(
+            api_key=KEY, base_url=tap.root, default_headers={"anthropic-version": "2023-06-01"}
+        ) as sdk,
+    ):
         await sdk.messages.batches.list(limit=1)
         batch = await sdk.messages.batches.create(requests=[{"custom_id": LABEL, "params": tap.body}])
         listed = MessageBatch.model_validate((await sdk.messages.batches.list()).data[0].to_dict())

@@ -64,7 +64,7 @@ def test_a_reply_keeps_what_the_provider_said_about_it():
     ("body", "text"),
     [
         (completion(None, reasoning_content='{"action_id": 1}'), ""),
-        (completion("hi", "a_reason_from_the_future"), "hi"),
+        (completion("hi", "eos"), "hi"),
         (completion("hi", None), "hi"),
         (completion("half \ud83d"), "half ?"),
         (completion([{"type": "thinking", "text": "hm"}, {"type": "text", "text": "hi"}]), "hi"),

@@ -44,7 +44,23 @@ def test_the_examples_load(name, endpoint, monkeypatch):
 def test_the_other_examples_load(name, backend, monkeypatch):
     for variable, value in {"ENDPOINT": "https://lab.example", "API_VERSION": "1", "API_KEY": KEY}.items():
         monkeypatch.setenv(f"AZURE_OPENAI_{variable}", value)
-    assert load_model_config(ROOT / "configs" / "models" / f"{name}.json").backend == backend
+    config = load_model_config(ROOT / "configs" / "models" / f"{name}.json")
+    assert config.backend == backend
+    assert name != "azure" or not config.send_temperature  # its deployment may be a reasoning model's
+
+
+@pytest.mark.parametrize(
+    ("fields", "version"),
+    [
+        ({}, "2023-06-01"),
+        ({"send_temperature": False, "extra_body": {"top_k": 1}}, "2023-06-01"),
+        ({"send_temperature": False}, "2026-10-21"),
+        ({"api_version": "2030-01-01"}, "2030-01-01"),
+    ],
+)
+def test_anthropic_is_asked_in_a_version_that_takes_the_sampling_settings(load, fields, version):
+    [endpoint] = Transport(load(backend="anthropic", **fields)).endpoints
+    assert endpoint.headers["anthropic-version"] == version
 
 
 @needs_release

@@ -128,7 +128,8 @@ async def test_anthropic(ours, theirs, mark):
     content = [*texts(mark), {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}]
     async with tapped() as tap:
         text, usage = await tap.ask(backend="anthropic", base_url=tap.root, **ours)
-        async with anthropic.AsyncAnthropic(api_key=KEY, base_url=tap.root) as sdk:
+        version = {"anthropic-version": "2023-06-01"} if ours.get("send_temperature", True) else {}
+        async with anthropic.AsyncAnthropic(api_key=KEY, base_url=tap.root, default_headers=version) as sdk:
             messages = [{"role": "user", "content": content}]
             message = await sdk.messages.create(model="m", max_tokens=1200, messages=messages, **theirs)
     assert tap.seen[0] == tap.seen[1]

@@ -1,9 +1,11 @@
 import base64
 import os
+import socket
 import ssl
 
 import pytest
 import trustme
+import uvloop
 from aiohttp import web
 from yarl import URL
 
@@ -89,6 +91,28 @@ async def test_a_one_letter_key_does_not_garble_the_message():
 
     async with serving(deny) as url:
         assert (await first_fault(url, api_key="e")).message.endswith("key *** has been revoked")
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="the option has another name here")
+def test_a_connection_is_probed_while_the_model_thinks(private_tls, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / CA_FILE))
+    connect, options = network.KeepAliveConnector.connect, []
+
+    async def inspect(*args, **keywords):
+        connection = await connect(*args, **keywords)
+        sock = connection.transport.get_extra_info("socket")
+        is_on = sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        options.append((is_on, sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)))
+        return connection
+
+    async def ask():
+        for tls in (None, private_tls):
+            async with serving(echo, tls) as url, connected(url) as client:
+                await client.ask(QUESTION)
+
+    monkeypatch.setattr(network.KeepAliveConnector, "connect", inspect)
+    uvloop.run(ask())
+    assert options == [(1, 60)] * 2
 
 
 async def test_a_redirect_is_not_followed():

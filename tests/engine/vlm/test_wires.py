@@ -58,14 +58,6 @@ def test_a_refusal_is_one_outcome_however_it_comes():
     assert {(reply.text, reply.refused, reply.truncated) for reply in replies} == {("", True, False)}
 
 
-def test_an_unknown_ending_is_an_ordinary_answer():
-    replies = (
-        decode(gemini, 200, candidate([{"text": "a"}], "NEW")),
-        decode(anthropic, 200, message([{"text": "a"}], "new")),
-    )
-    assert {(reply.text, reply.refused, reply.truncated) for reply in replies} == {("a", False, False)}
-
-
 @pytest.mark.parametrize(
     ("wire", "status", "body", "kind"),
     [
