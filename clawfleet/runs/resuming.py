@@ -45,8 +45,10 @@ def manifest_for(plan: Plan) -> RunManifest:
         model = public_identity(stored.settings.model, plan.model.secrets)
         stored.settings = stored.settings.model_copy(update={"model": model})
     changes = list(changed_settings(stored.settings.model_dump(), wanted.settings.model_dump()))
-    if plan.model and (others := _other_revisions(output, stored, plan.model.revision)):
-        changes.append(f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {plan.model.revision!r}")
+    # A config that names no revision states no change. If earlier replies have one, the run is marked as mixed.
+    revision = plan.model.revision if plan.model else None
+    if revision and (others := _other_revisions(output, stored, revision)):
+        changes.append(f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {revision!r}")
     if old.keys() != new.keys() and not config.extend:
         if (was := stored.shard and stored.shard.name) != (now := wanted.shard and wanted.shard.name):
             changes.append(f"shard was {was}, now {now}")
@@ -62,7 +64,7 @@ def _has_answers(output: Path, manifest: RunManifest) -> bool:
     return any(output.glob("*/rollout_*")) or any(calls)
 
 
-def _other_revisions(output: Path, manifest: RunManifest, revision: str | None) -> set[str | None]:
+def _other_revisions(output: Path, manifest: RunManifest, revision: str) -> set[str | None]:
     """The revisions that gave the run's answers so far. Empty if `revision` is one of them."""
     others = set()
     for found in _revisions(output, manifest):

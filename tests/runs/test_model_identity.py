@@ -91,9 +91,8 @@ def test_a_resume_keeps_to_the_revision_that_answered(tmp_path):
         server.settings = MockSettings(revoke_after=server.counts["requests"] + 1)
         assert not run("a").complete and server.counts["replies"] == 1
         server.settings = MockSettings()
-        for other in ("b", None):
-            with pytest.raises(clawfleet.InputError, match=rf"model\.revision was 'a', now {other!r}"):
-                run(other)
+        with pytest.raises(clawfleet.InputError, match=r"model\.revision was 'a', now 'b'"):
+            run("b")
         result = run("a")
     assert result.complete and not result.mixed
 
