@@ -218,3 +218,12 @@ def test_with_nothing_in_flight_a_request_can_always_go_soon(endpoints, seed):
             policy.end(flying.pop(rng.randrange(len(flying))), rng.choice(endings), wait_s=rng.choice([None, 1]))
         assert flying or policy.delay("next") <= 60
     json.dumps(policy.report(), allow_nan=False)
+
+
+def test_a_whole_split_at_once_times_nothing_out_on_a_small_server_and_soon_fills_a_large_one():
+    small = Run(Provider(latency_s=4, slots=4), episodes=1218, calls=1500)
+    assert small.endings == {"answered": 1500}
+    large = Run(Provider(latency_s=11), episodes=1218, calls=3000)
+    assert large.took_s < 60  # with 256 in flight it would take 130 s
+    declared = Run(Provider(latency_s=100), episodes=600, calls=600, max_in_flight=600)
+    assert max(sent for sent, *_ in declared.log) < 5
