@@ -20,7 +20,11 @@ def scenes_per_simulator(models: int) -> int:
 
 
 class Dispatch:
-    """Each model has a queue and a limit of its own. When room is short, the one with the fewest live episodes goes."""
+    """Each model has a queue and a limit of its own. When room is short, the one with the fewest live episodes goes.
+
+    The emptiest simulator draws next. But when all of a model's episodes start at once, no later draw can even out the
+    simulators, so each is filled to its share in turn, from scenes that fit, in whatever order they become ready.
+    """
 
     def __init__(self, entries: Sequence[Entry], limits: Mapping[str, int], total: int, simulators: int) -> None:
         """A job is its index in `entries`. `limits` has each model's live episodes, and `total` those of all."""
@@ -34,6 +38,9 @@ class Dispatch:
         self._scenes: dict[int, Counter[str]] = defaultdict(Counter)
         self._seats: dict[int, tuple[int, int]] = {}  # a live job's simulator, and its place in its model's queue
         self._shares: dict[int, int] = {}
+        all_at_once = len(limits) == 1 and len(entries) <= min(total, *limits.values())
+        self._packs = all_at_once and len({entry.scene for entry in entries}) > 1
+        self._filling: int | None = None  # the simulator that took the last job
         self.resize(dict.fromkeys(range(simulators), total))
 
     def resize(self, seats: Mapping[int, int]) -> None:
@@ -55,7 +62,8 @@ class Dispatch:
         models = [model for model in self.waiting() if len(self.live[model]) < self._limits[model]]
         for model in sorted(models, key=lambda model: (throttled(model), len(self.live[model]))):
             if (seat := self._seat(model)) and admit(job := self._jobs[model][seat[1]]):
-                self._queues[model].take(seat[0])
+                self._queues[model].take(seat[0], self._room_to_fill(seat[0]))
+                self._filling = seat[0] if self._packs else None
                 self._seats[job] = seat
                 self._scenes[seat[0]][self._entries[job].scene] += 1
                 self.live[model].add(job)
@@ -69,11 +77,16 @@ class Dispatch:
         self._scenes[simulator] -= Counter([entry.scene])
         self.live[entry.model].remove(job)
 
+    def _room_to_fill(self, simulator: int) -> int | None:
+        return self._shares[simulator] - self._scenes[simulator].total() if self._packs else None
+
     def _seat(self, model: str) -> tuple[int, int] | None:
         most = scenes_per_simulator(len(self._limits))
-        for simulator in sorted(self._shares, key=lambda simulator: self._scenes[simulator].total()):
+        for simulator in sorted(self._shares, key=lambda each: (each != self._filling, self._scenes[each].total())):
             scenes = self._scenes[simulator]
-            if scenes.total() < self._shares[simulator] and (place := self._queues[model].peek(simulator)) is not None:
+            if scenes.total() >= self._shares[simulator]:
+                continue
+            if (place := self._queues[model].peek(simulator, self._room_to_fill(simulator))) is not None:
                 loaded = self._entries[self._jobs[model][place]].scene in scenes
                 if loaded or len(scenes) < most or not self.live[model]:  # no model is ever shut out
                     return simulator, place

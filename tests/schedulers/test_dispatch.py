@@ -1,4 +1,5 @@
 import heapq
+import math
 import random
 from collections import Counter
 
@@ -55,6 +56,33 @@ def test_long_episodes_do_not_pile_up_on_one_simulator(scenes):
     entries = [Entry("m", f"s{n * scenes // 160}") for n in range(160)]
     ended = play(entries, {"m": 1}, 4, 4, 4, length=lambda job: 1 if job % 4 else 20)["m"]
     assert ended <= (40 * 20 + 120) / 4 + 20  # an even share and one long episode; dealt in turn, they would take 800
+
+
+@pytest.mark.parametrize("simulators", [35, 41, 46, 50, 56, 64, 128])
+@pytest.mark.parametrize("at_a_time", [1, 7, 128])
+def test_a_whole_split_starts_at_once_in_even_shares_however_the_simulators_come_up(simulators, at_a_time):
+    counts = random.Random(simulators).sample([30] * 35 + [28] * 6, 41)
+    entries = [Entry("m", f"s{scene}") for scene, count in enumerate(counts) for _ in range(count)]
+    dispatch, share, placed = Dispatch(entries, {"m": 1218}, 1218, 0), math.ceil(1218 / simulators), {}
+    for up in (*range(at_a_time, simulators, at_a_time), simulators):
+        dispatch.resize(dict.fromkeys(range(up), share if up < simulators else 1218))
+        while taken := dispatch.take(lambda job: True, lambda model: False):
+            placed[taken[0]] = taken[1]
+    assert len(placed) == 1218 and max(Counter(placed.values()).values()) == share
+    assert max(Counter(at for at, _ in {(at, entries[job].scene) for job, at in placed.items()}).values()) <= 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scenes_of_any_sizes_are_all_played_when_every_episode_may_start_at_once(seed):
+    draw = random.Random(seed)
+    entries = [Entry("m", f"s{scene}") for scene in range(draw.randint(2, 12)) for _ in range(draw.randint(1, 15))]
+    simulators = draw.randint(1, 15)
+
+    def watch(live):
+        assert max(Counter(at for *_, at in live).values()) <= math.ceil(len(entries) / simulators)
+        assert max(Counter(at for at, _ in {(at, entries[job].scene) for _, job, at in live}).values()) <= 2
+
+    play(entries, {"m": 1}, len(entries), len(entries), simulators, watch, lambda job: draw.randint(1, 100))
 
 
 def test_short_room_goes_to_a_throttled_model_last_and_a_refused_job_stays_queued():
