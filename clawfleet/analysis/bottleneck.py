@@ -5,6 +5,8 @@ from typing import Any
 
 Stages = Mapping[str, Mapping[str, Any]]
 FULL = 0.85  # a device that is busy for this share of the time has no room left
+_FELT = 0.1  # of the episodes' time; a full motion server that takes less than this only has small batches
+_LONG_QUEUE = 0.25  # of the episodes' time, spent waiting for a simulator
 
 
 def shares(stages: Stages) -> dict[str, float]:
@@ -40,11 +42,19 @@ def use(stages: Stages, seconds: float, launch: Mapping[str, Any], cpu_s: float,
 
 
 def bottleneck(stages: Stages, busy: Mapping[str, float]) -> str:
+    """A motion server is busy whenever it has one call, and its batches grow as needed, so being busy proves little."""
+    spent = shares(stages)
+    queued = spent["world"] * _queued_part(stages, "world", "open")
+    queue_at_simulators = queued > spent["motion"]
+    if queue_at_simulators and busy["simulators"] >= FULL:
+        return "world"
     if busy["cores"] >= FULL:  # then every stage queues, whichever of them takes the cores
         return "motion" if total(stages, "cpu_s", "motion") > total(stages, "cpu_s", "world", "open") else "world"
-    if max(busy["motion"], busy["simulators"]) >= FULL:
-        return "motion" if busy["motion"] > busy["simulators"] else "world"
-    return next(iter(shares(stages)))
+    if queue_at_simulators and queued >= max(_LONG_QUEUE, spent["rate limit"], spent["journal"]):
+        return "world"  # some simulators are full, or all were for a part of the run
+    if busy["motion"] >= FULL and spent["motion"] >= _FELT:
+        return "motion"
+    return "world" if busy["simulators"] >= FULL else next(iter(spent))
 
 
 def advice(limit: str, busy: Mapping[str, float], launch: Mapping[str, Any], device: str, bfloat16_pays: bool) -> str:
@@ -57,15 +67,16 @@ def advice(limit: str, busy: Mapping[str, float], launch: Mapping[str, Any], dev
         return "requests were held back or retried, so a higher --concurrency will not help; a higher rate limit would"
     if limit == "journal":
         return "put --output on a local disk that syncs quickly"
-    if max(busy.values()) < FULL and launch["concurrency"] < launch["episodes"]:
+    if limit == "world" and (more := _more_simulators(busy, launch)):
+        return more
+    fullest = max(share for name, share in busy.items() if name != "motion" or limit == "motion")
+    if fullest < FULL and launch["concurrency"] < launch["episodes"]:
         if launch["concurrency"] < launch["wanted_concurrency"]:
-            return "more memory would allow more live episodes"
+            return f"more {'nodes' if launch.get('nodes') else 'memory'} would allow more live episodes"
         return "raise --concurrency" + (", for as long as the server has room" if limit == "model" else "")
     if limit == "motion":
         ways = ["a GPU (--device cuda)"] * (device == "cpu") + ["--precision bfloat16"] * bfloat16_pays
         return f"try {' or '.join([*ways, '--solver-steps'])}; `clawfleet bench motion --fidelity` shows what they cost"
-    if limit == "world" and busy["cores"] < FULL <= busy["simulators"] and launch["simulators"] < launch["cores"]:
-        return "raise --workers-per-gpu, for more simulator processes"
     if limit == "model":
         return "only a quicker server would help"
     return "more cores would help"
@@ -82,3 +93,27 @@ def sentences(timing: Mapping[str, Any]) -> list[str]:
         f"Bottleneck: {timing['bottleneck']}; {timing['advice']}.",
         *trace,
     ]
+
+
+def _queued_part(stages: Stages, *names: str) -> float:
+    """Of the time that episodes spent in those stages."""
+    queue_s, service_s = (
+        sum(stages[name][part]["total"] for name in names if name in stages) for part in ("queue_s", "service_s")
+    )
+    return queue_s / (queue_s + service_s or 1.0)
+
+
+def _more_simulators(busy: Mapping[str, float], launch: Mapping[str, Any]) -> str | None:
+    """How to get more of them, if episodes share simulators while some core has none."""
+    nodes = [node for node in launch.get("nodes") or [launch] if 0 < node["simulators"] < node["cores"]]
+    if not nodes or launch["concurrency"] <= launch["simulators"] or busy["simulators"] < FULL <= busy["cores"]:
+        return None
+    limited_by = nodes[0].get("simulators_limited_by")
+    if limited_by == "GPU memory":
+        return (
+            "more free GPU memory, or another GPU, would allow more simulators; "
+            "if nvidia-smi shows room, raise --workers-per-gpu"
+        )
+    if limited_by == "memory":
+        return "more memory would allow more simulators; if some is still free, raise --workers-per-gpu"
+    return "raise --workers-per-gpu, for more simulator processes"

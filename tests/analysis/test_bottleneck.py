@@ -53,3 +53,47 @@ def test_the_bottleneck_is_named_with_the_setting_that_would_help(calls, busy, l
     assert bottleneck.bottleneck(stages(**calls), IDLE | busy) == limit
     assert setting in bottleneck.advice(limit, IDLE | busy, LAUNCH | launch, "cpu", True)
     assert "bfloat16" not in bottleneck.advice(limit, IDLE | busy, LAUNCH | launch, "cpu", False)
+
+
+GPU_NODE = LAUNCH | {"episodes": 1218, "concurrency": 256, "wanted_concurrency": 256, "simulators": 8, "cores": 64}
+QUEUE_AT_SIMULATORS = {"model": (0, 19, 0), "motion": (0.1, 0.2, 0.2), "world": (36, 1.8, 1.8)}
+
+
+def advised(calls, busy, launch):
+    limit = bottleneck.bottleneck(stages(**calls), IDLE | busy)
+    return limit, bottleneck.advice(limit, IDLE | busy, GPU_NODE | launch, "cuda:0", True)
+
+
+@pytest.mark.parametrize("simulators_busy", [0.97, 0.6], ids=["all of them busy", "only some of them busy"])
+@pytest.mark.parametrize(
+    ("limited_by", "setting"),
+    [
+        ("--workers-per-gpu", "raise --workers-per-gpu"),
+        ("GPU memory", "more free GPU memory"),
+        ("memory", "more memory"),
+    ],
+)
+def test_a_gpu_kept_busy_by_tiny_batches_is_not_blamed_for_a_queue_at_the_simulators(
+    simulators_busy, limited_by, setting
+):
+    busy = {"motion": 0.99, "simulators": simulators_busy, "cores": 0.15}
+    limit, advice = advised(QUEUE_AT_SIMULATORS, busy, {"simulators_limited_by": limited_by})
+    assert limit == "world" and setting in advice and "--workers-per-gpu" in advice and "--precision" not in advice
+
+
+def test_motion_threads_that_take_every_idle_core_are_not_blamed_for_a_queue_at_the_simulators():
+    calls = QUEUE_AT_SIMULATORS | {"motion": (0.1, 0.2, 12)}
+    limit, advice = advised(calls, {"motion": 0.99, "simulators": 0.98, "cores": 0.95}, {})
+    assert limit == "world" and "raise --workers-per-gpu" in advice
+
+
+def test_a_busy_gpu_that_episodes_hardly_wait_for_leaves_room_for_more_of_them():
+    calls = QUEUE_AT_SIMULATORS | {"world": (0.2, 1.8, 1.8)}
+    limit, advice = advised(calls, {"motion": 0.99, "simulators": 0.3}, {"simulators": 64})
+    assert limit == "model" and "raise --concurrency" in advice
+
+
+def test_a_clusters_simulators_are_judged_against_its_nodes_cores():
+    node = {"cores": 64, "simulators": 20, "simulators_limited_by": "GPU memory"}
+    launch = {"cores": 4, "simulators": 40, "simulators_limited_by": "cores", "nodes": [node, node]}
+    assert "GPU memory" in advised(QUEUE_AT_SIMULATORS, {"simulators": 0.97}, launch)[1]
