@@ -9,6 +9,7 @@ from typer import Option
 from clawfleet.cli.bench_shared import Plot
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, say
+from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
 
@@ -17,14 +18,23 @@ from clawfleet.runs.config import RunConfig
     *("weights", "precision", "solver_steps", "device", "release", "scene_dataset_config"),
 )
 def plan(
-    episodes: Annotated[
-        str, Option(metavar="SET", help="As for `run`; fullval is the paper's split.")
-    ] = "builtin:1218",
-    latency: Annotated[float, Option(help="The provider's median seconds to a reply.")] = 4.0,
+    episodes: Annotated[str | None, Option(metavar="SET", help="As for `run`.  [default: builtin:1218]")] = None,
+    latency: Annotated[
+        float | None, Option(help="The provider's median seconds to a reply.  [default: the published workload's]")
+    ] = None,
     rate_limit: Annotated[float | None, Option(help="The provider's requests a second.  [default: no limit]")] = None,
     cores: Annotated[int | None, Option(help="Of the machine to predict for.  [default: as measured]")] = None,
     gpu_count: Annotated[int | None, Option(help="Of the machine to predict for.  [default: as measured]")] = None,
     motion_rate: Annotated[float | None, Option(help="Chunks a second of a GPU that was not measured.")] = None,
+    memory: Annotated[float | None, Option(metavar="GIB", help="Free memory.  [default: no limit]")] = None,
+    gpu_memory: Annotated[float | None, Option(metavar="GIB", help="Free on each GPU.  [default: no limit]")] = None,
+    world_ratio: Annotated[
+        float | None,
+        Option(help="Measure nothing: the paper's split, at this many times the release's world speed."),
+    ] = None,
+    within: Annotated[
+        float | None, Option(metavar="MINUTES", help="Also find the lowest motion rate that takes no longer.")
+    ] = None,
     like: Annotated[Path | None, Option(metavar="DIR", help="A finished run, for its episodes' lengths.")] = None,
     costs: Annotated[Path | None, Option(metavar="FILE", help="Saved costs.  [default: measure this machine]")] = None,
     save_costs: Annotated[Path | None, Option(metavar="FILE", help="Keep the costs for --costs.")] = None,
@@ -40,8 +50,21 @@ def plan(
     from clawfleet.bench.report import check_plot
 
     check_plot(plot)
-    target = Target(latency=latency, rate_limit=rate_limit, cores=cores, gpu_count=gpu_count, motion_rate=motion_rate)
-    config = RunConfig(output="", agent="random", episodes=episodes, seed=seed, **flags)  # it has no model to check
+    if world_ratio is not None and (episodes or costs):
+        raise InputError(f"{'--costs' if costs else '--episodes'}: --world-ratio settles it; leave one of the two out")
+    target = Target(
+        latency=Target.latency if latency is None else latency,
+        rate_limit=rate_limit,
+        cores=cores,
+        gpu_count=gpu_count,
+        motion_rate=motion_rate,
+        memory=memory,
+        gpu_memory=gpu_memory,
+        world_ratio=world_ratio,
+        within=within,
+    )
+    # The random agent has no model to check.
+    config = RunConfig(output="", agent="random", episodes=episodes or "builtin:1218", seed=seed, **flags)
     result = plan_run(config, target, say, like=like, costs=costs, save_costs=save_costs, sweep=bool(plot))
     print(json.dumps(result, indent=2) if as_json else describe(result))
     if plot:

@@ -64,7 +64,7 @@ FLAGS: dict[str, Any] = {
         bool, Option("--metrics/--no-metrics", "--compute-metrics", help="Query contacts and score the episodes.")
     ],
     "concurrency": Annotated[
-        int | None, Option("--concurrency", "--max-parallel", help="Live episodes.  [default: by the cores, up to 256]")
+        int | None, Option("--concurrency", "--max-parallel", help="Live episodes.  [default: by cores and memory]")
     ],
     "serial": Serial,
     "resume": Annotated[bool, Option("--resume", help="Continue the run in the output folder from its journal.")],

@@ -7,10 +7,10 @@ action_transitions.csv, capabilities.csv and cost_summary.csv). Shares and means
 totals. It is one run of one model, on the release's evaluator, and its hardware is not stated.
 """
 
+import math
 import random
 
 EPISODES = 1218
-SCENES = 41
 STEPS = 73_642
 MAX_STEPS = 100
 EPISODES_AT_LIMIT = 378  # the others ended with a Stop
@@ -48,6 +48,11 @@ NEXT_SKILL_SHARES: dict[str | None, dict[str, float]] = {
     "step_climb_up": _shares(3.59, 11.72, 6.05, 0, 3.78, 74.86, 0, 0),
     "step_climb_down": _shares(22.73, 12.50, 1.14, 0, 1.14, 0, 62.50, 0),
 }
+
+
+def median_call_s(sigma: float) -> float:
+    """The median of a log-normal call time, with that spread of its logarithm, that gives a step its model time."""
+    return MODEL_STEP_S / (1 + VERIFIED_SHARE) / math.exp(sigma**2 / 2)
 
 
 def next_skill(last: str | None, rng: random.Random) -> str:

@@ -133,7 +133,7 @@ class ReactPlan(Plan):
         images = self.variant.images * recipe.width * recipe.height / _EGO_PIXELS
         return RequestSizes(np.array([chars]), np.array([images]), 0, len(self.prompt.before))
 
-    def sizes(self, episodes: int, concurrency: int | None) -> Sizes:
+    def sizes(self, episodes: int, concurrency: int | None, models: int = 1) -> Sizes:
         live = min(episodes, concurrency or _CONCURRENCY)
         simulators = min(live, 1 if self.config.serial else usable_cpus()) * self.executes
         return Sizes(concurrency=live, simulators=simulators, hosts=0, motion_servers=0, motion_threads=0, max_batch=0)

@@ -52,7 +52,7 @@ def fleet_for(cells: Sequence[Cell], episodes: Mapping[str, int]) -> tuple[dict[
     if batched := _batched(cells) & episodes.keys():  # their calls wait together
         limits |= {model: episodes[model] for model in batched}
         together = sum(limits.values())
-    return limits, plan.sizes(sum(episodes.values()), together)
+    return limits, plan.sizes(sum(episodes.values()), together, len(episodes))
 
 
 def _batched(cells: Sequence[Cell]) -> set[str]:

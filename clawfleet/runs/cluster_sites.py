@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 from clawfleet.actors.fleet import Site
 from clawfleet.actors.freight import deliver
 from clawfleet.actors.nodes import live_nodes, visit
-from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError, Trial
+from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError
 from clawfleet.engine.world.habitat.setup import DEFAULT_DEVICE
 from clawfleet.runs.driver import Driver
 from clawfleet.runs.machine import free_memory
-from clawfleet.runs.sites import seats_in
+from clawfleet.runs.sites import Seats
 from clawfleet.runs.survey import survey, world_files
 from clawfleet.schedulers.roles import Role, Roles, Survey
-from clawfleet.schedulers.sizing import Sizes, size_fleet
+from clawfleet.schedulers.sizing import Demand, Gpu, Machine, default_concurrency, gpu_of_each_simulator, size_fleet
 
 _log = logging.getLogger(__name__)
 _POLL_S = 2.0
@@ -33,6 +34,7 @@ class ClusterSites:
         self._render_on_gpu = bool(self._plan.habitat) and self._plan.cluster_gpus != "none"
         self._nodes: dict[str, dict[str, Any]] = {}  # all that have been seen
         self._left_out: list[str] = []
+        self._simulators = 0  # of all the nodes so far
 
     async def watch(self) -> AsyncIterator[Sequence[Site]]:
         found = await self._newcomers()
@@ -77,7 +79,9 @@ class ClusterSites:
             return None
         if seen.lacks:
             _log.warning("node %s only makes motion: %s", self._name(node), seen.lacks)
-        sizes, motion = self._sizes(seen.cores, role), plan.motion(self._sizes(roles.motion_cores, role).motion_threads)
+        machine, demand = self._machine(seen, role), self._demand()
+        sizes = size_fleet(machine, demand)
+        motion = plan.motion(size_fleet(Machine(cpus=roles.motion_cores), demand).motion_threads)
         try:
             if role.devices:
                 with visit(node) as run:
@@ -86,35 +90,45 @@ class ClusterSites:
             self._leave_out(node, str(error))
             return None
 
-        async def seats(trials: Sequence[Trial]) -> int:
+        async def read_free_bytes() -> float:
             try:
                 with visit(node) as run:
-                    return seats_in(await run(free_memory), trials, self._driver)
-            except _OUT_OF_REACH:  # the posts there will find out why
-                return len(trials)
+                    return float(await run(free_memory))
+            except _OUT_OF_REACH:  # its actors will find out why
+                return seen.free_bytes
 
-        gpus = role.gpus or [DEFAULT_DEVICE]
+        def most_each() -> int:
+            share = self._driver.sizes.concurrency / self._simulators
+            by_cores = math.inf if plan.config.concurrency else default_concurrency(seen.cores, demand)
+            return math.ceil(min(share, by_cores / sizes.simulators))
+
+        gpus = [role.gpus[place] for place in gpu_of_each_simulator(machine, demand, sizes)] or [DEFAULT_DEVICE]
         samples = self._driver.samples(sizes.simulators) if role.simulates else []
+        self._simulators += len(samples)
         return Site(
             node=node,
             motion=[replace(motion, device=device) for device in role.devices],
             worlds=[(plan.world_on(n, gpus), sample) for n, sample in enumerate(samples)],
-            seats=seats,
+            seats=Seats(machine, demand, sizes, read_free_bytes, most_each),
             gives_way=sizes.motion_gives_way,
-            facts={"name": self._name(node), "cores": seen.cores, "gpus": [*seen.gpus.values()], **seen.environment},
+            facts={
+                "name": self._name(node),
+                "cores": seen.cores,
+                "gpus": [*seen.gpus.values()],
+                "simulators_limited_by": sizes.simulators_limited_by,
+                **seen.environment,
+            },
         )
 
-    def _sizes(self, cores: int, role: Role) -> Sizes:
-        config = self._plan.config
-        return size_fleet(
-            cpus=cores,
-            episodes=self._driver.sizes.concurrency,
-            concurrency=None,
-            width=self._plan.weights.architecture.hidden_dim,
-            on_gpu=self._on_gpu,
-            gpus=len(role.gpus),
-            workers_per_gpu=config.workers_per_gpu,
-        )
+    def _machine(self, seen: Survey, role: Role) -> Machine:
+        gpus = [Gpu(seen.gpu_free_bytes[index], f"cuda:{index}" in role.devices) for index in role.gpus]
+        return Machine(cpus=seen.cores, free_bytes=seen.free_bytes, gpus=gpus, motion_devices=len(role.devices))
+
+    def _demand(self) -> Demand:
+        """Of one node, which is sized as if it had to play the run alone."""
+        driver = self._driver
+        asked = self._plan.config.concurrency if self._plan.config.sharing else None
+        return self._plan.demand(driver.sizes.concurrency, asked and driver.sizes.concurrency, len(driver.gate_of))
 
     def _name(self, node: str) -> str:
         return f"{self._nodes[node]['NodeManagerAddress']}/{node[:6]}"

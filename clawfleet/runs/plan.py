@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +21,12 @@ from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, DEFAULT_DEVICE, H
 from clawfleet.engine.world.kinds import BULLET, HABITAT, WorldSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
-from clawfleet.runs.machine import usable_cpus
+from clawfleet.runs.machine import free_gpu_memory, free_memory, open_files_limit, usable_cpus
 from clawfleet.runs.planned import planned_manifest
 from clawfleet.runs.samples import RequestSizes, SampleRequests
 from clawfleet.runs.sources import Sources
-from clawfleet.schedulers.sizing import MOST_LIVE, Sizes, size_fleet
+from clawfleet.schedulers.dispatch import scenes_per_simulator
+from clawfleet.schedulers.sizing import Demand, Gpu, Machine, Sizes, episodes_in, size_fleet
 
 if TYPE_CHECKING:
     from clawfleet.runs.driver import Driver, Fleet
@@ -114,19 +116,42 @@ class Plan(Sources):
     def request_sizes(self) -> RequestSizes:
         return self.sample_requests().sizes()
 
-    def sizes(self, episodes: int, concurrency: int | None) -> Sizes:
-        """On a cluster, each node's simulators and motion servers are sized as it is found."""
-        return size_fleet(
+    @cached_property
+    def machine(self) -> Machine:
+        """As it was before anything started."""
+        return self.read_machine()
+
+    def read_machine(self) -> Machine:
+        gpus = self.gpus if self.habitat else ()
+        free = zip(gpus, free_gpu_memory(gpus), strict=True)
+        return Machine(
             cpus=usable_cpus(),
-            episodes=episodes,
-            concurrency=concurrency or (MOST_LIVE if self.config.address else None),
-            width=self.weights.architecture.hidden_dim,
-            on_gpu=self.device != "cpu",
+            free_bytes=free_memory(),
+            gpus=[Gpu(free_bytes, f"cuda:{index}" in self.devices) for index, free_bytes in free],
             motion_devices=len(self.devices),
-            gpus=len(self.gpus) if self.habitat else 0,
-            workers_per_gpu=self.config.workers_per_gpu,
-            sharing=self.config.sharing or bool(self.config.address),
+            open_files=open_files_limit(),
         )
+
+    def demand(self, episodes: int, concurrency: int | None, models: int = 1) -> Demand:
+        played = {episode.scene_id for episode in self.episodes}
+        return Demand(
+            episodes=episodes,
+            width=self.weights.architecture.hidden_dim,
+            motion_on_gpu=self.device != "cpu",
+            mesh_bytes=[scene.mesh_bytes for name, scene in self.scenes.items() if name in played],
+            scenes_per_simulator=scenes_per_simulator(models),
+            concurrency=concurrency,
+            workers_per_gpu=self.config.workers_per_gpu,
+            sharing=self.config.sharing,
+        )
+
+    def sizes(self, episodes: int, concurrency: int | None, models: int = 1) -> Sizes:
+        """On a cluster this machine runs the hosts, and each node's other actors are sized as it is found."""
+        demand = self.demand(episodes, concurrency, models)
+        if self.config.address:
+            in_hosts = max(1, int(episodes_in(self.machine.free_bytes)))
+            demand = replace(demand, concurrency=concurrency or in_hosts, sharing=True)
+        return size_fleet(self.machine, demand)
 
     def own_fleet(self, driver: "Driver", stack: ExitStack) -> "Fleet | None":
         """None is the fleet of hosts, motion servers and simulators."""

@@ -8,7 +8,7 @@ from clawfleet.engine.release.scenes import read_scenes
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.runs.devices import gpu_name, pick_gpus
-from clawfleet.runs.machine import environment, usable_cpus
+from clawfleet.runs.machine import environment, free_gpu_memory, free_memory, usable_cpus
 from clawfleet.schedulers.roles import Survey
 
 
@@ -16,11 +16,14 @@ def survey(
     declared_cpus: int, gpus: str, habitat: HabitatSetup | None, files: dict[str, str], scenes: list[str]
 ) -> Survey:
     """`files` is the driver's `world_files` for those scenes."""
+    picked = pick_gpus(gpus)
     return Survey(
         cores=min(usable_cpus(), declared_cpus),
         environment=environment(),
-        gpus={index: gpu_name(index) for index in pick_gpus(gpus)},
+        gpus={index: gpu_name(index) for index in picked},
         lacks=_lacks(habitat, files, scenes) if habitat else None,
+        free_bytes=free_memory(),
+        gpu_free_bytes=dict(zip(picked, free_gpu_memory(picked), strict=True)) if habitat else {},
     )
 
 

@@ -1,8 +1,9 @@
 """Which nodes of a cluster make motion, and which simulate."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Kind = tuple[tuple[str, str], ...]
 
@@ -15,6 +16,8 @@ class Survey:
     environment: dict[str, str]  # the processor and library versions
     gpus: dict[int, str]  # the name of each that may be used
     lacks: str | None = None  # why it cannot open the run's scenes
+    free_bytes: float = math.inf
+    gpu_free_bytes: dict[int, int] = field(default_factory=dict)  # of each that may render
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,94 @@
-"""How many actors, threads and live episodes suit a machine."""
+"""How many actors, threads and live episodes suit a machine's cores, memory and GPU memory."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Literal, NamedTuple
 
-MOST_LIVE = 256  # episodes, unless more are asked for
+from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR
+
+_MB = 1_000_000
+
+# GPU memory. Every figure here is an assumption: none has been measured on a GPU.
+GPU_CONTEXT_BYTES = 200 * _MB  # a simulator's GL context, frame buffers, light maps and humanoid
+GPU_BYTES_PER_MESH_BYTE = 2.0  # geometry is uploaded as it is, and Basis textures grow to a byte for each pixel
+GPU_EPISODE_BYTES = 1 * _MB  # an episode has physics of its own, but is drawn with its scene's meshes
+GPU_MOTION_BYTES = 3000 * _MB  # a motion server's CUDA context, graphs, and 1.4 GB of weights
+GPU_SHARE = 0.9  # of the free GPU memory; the rest allows for errors in the figures above
+
+# Main memory, as expected before anything has started. Simulators then measure their scenes and episodes.
+HABITAT_PROCESS_BYTES = 700 * _MB  # a simulator with no scene
+BYTES_PER_MESH_BYTE = 4.0  # a loaded scene, for each byte of its mesh files; HSSD's mean scene has 128 MB of those
+HABITAT_EPISODE_BYTES = 30 * _MB
+_EMBEDDED_PROCESS_BYTES = 300 * _MB
+_EMBEDDED_EPISODE_BYTES = 32 * _MB
+_SMALL_MOTION_BYTES = 400 * _MB
+_LARGE_MOTION_BYTES = 2000 * _MB
+_HOST_PROCESS_BYTES = 150 * _MB
+_HOST_EPISODE_BYTES = 4 << 20  # an episode's image, request and history in its host
+_RAY_BYTES = 500 * _MB
+_EPISODES_SHARE = 0.7  # of the memory that the actors and their scenes leave
+
 _SMALL_WIDTH = 128  # a network up to this wide is bound by per-operation overhead, and gains nothing from threads
-_SIMULATORS_PER_GPU = 8  # each keeps its scenes' meshes and textures there
-_MEMORY_SHARE = 0.7  # of what is free once the actors are up
-_HOST_BYTES = 4 << 20  # an episode's image, request and history in its host
+_EPISODES_TO_KEEP_BUSY = 16  # a simulator: the published 19 s of model time a step, over a world step of 1.2 s
+_FILES_PER_EPISODE = 2  # its request's socket, and as much again for idle connections and the host's own files
+
+SimulatorLimit = Literal["cores", "memory", "GPU memory", "live episodes", "--workers-per-gpu"]
+
+
+class Gpu(NamedTuple):
+    """One that simulators render on."""
+
+    free_bytes: float
+    makes_motion: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """What a run may use, before any of its actors has started."""
+
+    cpus: int
+    free_bytes: float = math.inf
+    gpus: Sequence[Gpu] = ()
+    motion_devices: int = 1
+    open_files: int = 1024  # for each process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a run asks of a machine."""
+
+    episodes: int
+    width: int  # of the motion network
+    motion_on_gpu: bool = False
+    mesh_bytes: Sequence[int] = ()  # of each Habitat scene; generated houses have none
+    scenes_per_simulator: int = SCENES_PER_SIMULATOR
+    concurrency: int | None = None
+    workers_per_gpu: int | None = None
+    sharing: bool = True
+
+    @property
+    def light_motion(self) -> bool:
+        """Whether one core is enough for a motion server."""
+        return self.motion_on_gpu or self.width <= _SMALL_WIDTH
+
+    def scenes_held(self, simulators: int, live: int) -> list[int]:
+        """The mesh bytes of the scenes that so many simulators hold at most, taking the largest first."""
+        each = min(self.scenes_per_simulator if self.sharing else 1, len(self.mesh_bytes))
+        copies = min(simulators * each, max(simulators, live))
+        return list(islice(cycle(sorted(self.mesh_bytes, reverse=True)), copies))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    concurrency: int
+    concurrency: int  # as wanted; `episodes_that_fit` may allow fewer
     hosts: int
     simulators: int
     motion_servers: int
     motion_threads: int
     max_batch: int
+    simulators_limited_by: SimulatorLimit = "cores"
 
     @property
     def motion_gives_way(self) -> bool:
@@ -28,39 +100,117 @@ class Sizes:
         return simulator % self.motion_servers
 
 
-def size_fleet(
-    *,
-    cpus: int,
-    episodes: int,
-    concurrency: int | None,
-    width: int,
-    on_gpu: bool,
-    motion_devices: int = 1,
-    gpus: int = 0,
-    workers_per_gpu: int | None = None,
-    sharing: bool = True,
-) -> Sizes:
-    """`on_gpu` is about the motion server, and `gpus` counts those that simulators render on."""
-    light = on_gpu or width <= _SMALL_WIDTH
-    # Enough to fill the cores while a provider takes 4 s to answer. A large network on a CPU fills them sooner.
-    live = min(episodes, concurrency or min((64 if light else 16) * cpus, MOST_LIVE))
-    simulators = cpus if light else cpus // 8
-    if workers_per_gpu:
-        simulators = workers_per_gpu * max(1, gpus)
-    elif concurrency and not sharing:
-        simulators = concurrency
-    elif gpus:
-        simulators = gpus * max(1, min(simulators // gpus, _SIMULATORS_PER_GPU))
-    simulators = max(1, min(live, simulators))
+class Measured(NamedTuple):
+    """The memory that simulators found they need."""
+
+    episode_bytes: float
+    scene_bytes: float
+
+
+def size_fleet(machine: Machine, demand: Demand) -> Sizes:
+    """A number that the user asked for is taken as it is, whatever the memory."""
+    live = min(demand.episodes, demand.concurrency or default_concurrency(machine.cpus, demand))
+    limits: dict[SimulatorLimit, int] = {"live episodes": live}
+    if demand.workers_per_gpu:
+        limits["--workers-per-gpu"] = demand.workers_per_gpu * max(1, len(machine.gpus))
+    elif demand.sharing or not demand.concurrency:
+        # A large network on the CPU takes about as long as a Habitat step, and many times an embedded one.
+        cores_each = 1 if demand.light_motion else 2 if demand.mesh_bytes else 8
+        most = limits["cores"] = max(1, machine.cpus // cores_each)
+        limits["memory"] = _simulators_in_memory(machine, demand, live, most)
+        if machine.gpus:
+            limits["GPU memory"] = sum(_simulators_on(gpu, machine, demand, live, most) for gpu in machine.gpus)
+    limited_by = min(limits, key=limits.__getitem__)
+    simulators = max(1, limits[limited_by])
+    live = live if demand.sharing else simulators
     return Sizes(
-        concurrency=live if sharing else simulators,
-        hosts=max(1, min(cpus // 8, live // 32)),
+        concurrency=live,
+        hosts=_hosts(machine, live),
         simulators=simulators,
-        motion_servers=min(motion_devices, simulators),
-        motion_threads=1 if light else cpus,  # never depends on the concurrency, so neither can the bits
-        max_batch=256 if on_gpu else 64,
+        motion_servers=min(machine.motion_devices, simulators),
+        motion_threads=1 if demand.light_motion else machine.cpus,  # never by the concurrency, so neither are the bits
+        max_batch=256 if demand.motion_on_gpu else 64,
+        simulators_limited_by=limited_by,
     )
 
 
-def episodes_that_fit(free_bytes: int, world_bytes: int) -> int:
-    return max(1, int(_MEMORY_SHARE * free_bytes / (world_bytes + _HOST_BYTES)))
+def default_concurrency(cpus: int, demand: Demand) -> int:
+    """Enough to fill the cores while a provider takes 4 s to answer. A large network on a CPU fills them sooner."""
+    return (64 if demand.light_motion else 16) * cpus
+
+
+def gpu_of_each_simulator(machine: Machine, demand: Demand, sizes: Sizes) -> list[int]:
+    """Places in `machine.gpus`. Simulators take the GPUs in turn, and pass over one that is full."""
+    places, count = range(len(machine.gpus)), sizes.simulators
+    if demand.workers_per_gpu or not places:
+        return list(islice(cycle(places), count))
+    room = [_simulators_on(gpu, machine, demand, sizes.concurrency, count) for gpu in machine.gpus]
+    fitting = [place for turn in range(count) for place in places if turn < room[place]]
+    emptiest = max(places, key=lambda place: _gpu_budget(machine.gpus[place]))
+    return list(islice(cycle(fitting or [emptiest]), count))
+
+
+def episodes_that_fit(machine: Machine, demand: Demand, sizes: Sizes, measured: Measured | None = None) -> int:
+    """The live episodes that memory allows once every actor is up and holds its scenes. It is at least one.
+
+    It starts from what was free before the run, so the answer does not depend on how much has started since.
+    """
+    if not demand.sharing:
+        return sizes.simulators
+    fit = _episodes_in_memory(machine, demand, sizes.simulators, sizes.concurrency, measured)
+    if machine.gpus and not demand.workers_per_gpu:
+        places = gpu_of_each_simulator(machine, demand, sizes)
+        spare = sum(
+            _gpu_budget(machine.gpus[place]) - _gpu_bytes(demand, places.count(place), sizes.concurrency)
+            for place in set(places)
+        )
+        fit = min(fit, max(spare / GPU_EPISODE_BYTES, _EPISODES_TO_KEEP_BUSY * sizes.simulators))
+    return int(max(1, min(fit, sizes.concurrency * sizes.simulators)))
+
+
+def episodes_in(spare_bytes: float, episode_bytes: float = 0) -> float:
+    """The live episodes that so much memory holds, each with its part of a host."""
+    return _EPISODES_SHARE * spare_bytes / (episode_bytes + _HOST_EPISODE_BYTES)
+
+
+def _hosts(machine: Machine, live: int) -> int:
+    return max(1, min(machine.cpus // 8, live // 32), math.ceil(live * _FILES_PER_EPISODE / machine.open_files))
+
+
+def _episodes_in_memory(
+    machine: Machine, demand: Demand, simulators: int, live: int, measured: Measured | None = None
+) -> float:
+    scenes = demand.scenes_held(simulators, live)
+    if demand.mesh_bytes:
+        process_bytes, episode_bytes = HABITAT_PROCESS_BYTES, HABITAT_EPISODE_BYTES
+    else:
+        process_bytes, episode_bytes = _EMBEDDED_PROCESS_BYTES, _EMBEDDED_EPISODE_BYTES
+    small_motion = demand.width <= _SMALL_WIDTH and not demand.motion_on_gpu
+    taken = (
+        _RAY_BYTES
+        + _hosts(machine, live) * _HOST_PROCESS_BYTES
+        + min(machine.motion_devices, simulators) * (_SMALL_MOTION_BYTES if small_motion else _LARGE_MOTION_BYTES)
+        + simulators * process_bytes
+        + (len(scenes) * measured.scene_bytes if measured else sum(scenes) * BYTES_PER_MESH_BYTE)
+    )
+    return episodes_in(machine.free_bytes - taken, measured.episode_bytes if measured else episode_bytes)
+
+
+def _simulators_in_memory(machine: Machine, demand: Demand, live: int, most: int) -> int:
+    """As many as leave room for the episodes that keep them busy."""
+    each = _EPISODES_TO_KEEP_BUSY if demand.sharing else 1
+    counts = range(1, most + 1)
+    return sum(_episodes_in_memory(machine, demand, count, live) >= min(live, each * count) for count in counts)
+
+
+def _simulators_on(gpu: Gpu, machine: Machine, demand: Demand, live: int, most: int) -> int:
+    episodes_bytes = live / len(machine.gpus) * GPU_EPISODE_BYTES if demand.sharing else 0
+    return sum(_gpu_bytes(demand, count, live) + episodes_bytes <= _gpu_budget(gpu) for count in range(1, most + 1))
+
+
+def _gpu_bytes(demand: Demand, simulators: int, live: int) -> float:
+    return simulators * GPU_CONTEXT_BYTES + sum(demand.scenes_held(simulators, live)) * GPU_BYTES_PER_MESH_BYTE
+
+
+def _gpu_budget(gpu: Gpu) -> float:
+    return GPU_SHARE * gpu.free_bytes - gpu.makes_motion * GPU_MOTION_BYTES

@@ -126,10 +126,12 @@ def test_batch_costs_are_interpolated_and_never_improve_past_the_last():
     assert [measured.batch(size)[0] for size in (1, 3, 8, 20, 64, 128)] == pytest.approx([1, 2, 4.5, 10.5, 32.5, 65])
 
 
-def test_assumed_episodes_are_as_long_as_the_papers():
+def test_assumed_episodes_are_as_long_as_the_published_ones():
     courses = assumed_courses(["a"] * 1218, 100, 0)
-    assert fmean(course.steps for course in courses) == pytest.approx(78.5, abs=2)
-    assert sum(course.calls for course in courses) / sum(course.steps for course in courses) == pytest.approx(1.6, 0.01)
+    assert fmean(course.steps for course in courses) == pytest.approx(60.5, abs=2)
+    assert sum(course.calls for course in courses) / sum(course.steps for course in courses) == pytest.approx(
+        1.67, 0.01
+    )
 
 
 @pytest.fixture
@@ -147,6 +149,31 @@ def test_the_output_is_labelled_and_states_what_it_assumes(saved, tmp_path):
     assert list(walls) == ["1", "2", "4", "6"] and walls["1"] > walls["2"] > walls["6"]
     assert "Predicted: " in (tmp_path / "plot.svg").read_text()
     assert "assumes" not in bench("--costs", saved, "--episodes", "builtin:1").stdout
+
+
+def test_the_papers_split_is_predicted_with_a_runs_sizing_and_nothing_measured(monkeypatch):
+    monkeypatch.delattr(measure, "measure_costs")
+
+    def plan(*flags):
+        node = ["--world-ratio", 3, "--cores", 64, "--motion-rate", 150, "--max-steps", 1]
+        return bench(*node, *flags).stdout
+
+    text = plan("--memory", 256, "--gpu-memory", 40)
+    assert text.startswith("Predicted: ") and "1,218 episodes" in text and "Not measured" in text
+    assert "concurrency 1218," in text and "(limited by GPU memory)" in text
+    small = json.loads(plan("--memory", 32, "--json"))
+    assert small["fleet"]["simulators_limited_by"] == "memory" and small["fleet"]["concurrency"] < 400
+    assert small["costs"]["step"]["wall_s"] == pytest.approx(1.22)
+
+
+def test_the_lowest_motion_rate_meets_the_time_and_the_next_below_does_not(saved):
+    def plan(rate, *flags):
+        run = ["--costs", saved, "--episodes", "builtin:40", "--max-steps", 10, "--latency", 0.1, "--cores", 16]
+        return json.loads(bench(*run, "--motion-rate", rate, *flags, "--json").stdout)
+
+    lowest = plan(150, "--within", 0.7)["lowest_motion_rate"]
+    assert plan(lowest)["wall_s"] <= 42 < plan(lowest - 1)["wall_s"]
+    assert plan(150, "--within", 0.1)["lowest_motion_rate"] is None
 
 
 def test_lengths_come_from_a_finished_run_only(saved, undisturbed, tmp_path):
@@ -168,6 +195,12 @@ def test_lengths_come_from_a_finished_run_only(saved, undisturbed, tmp_path):
         ("--gpu-count 0", {"setup": SETUP | {"gpus": 1}}, "the costs are for a GPU"),
         ("--gpu-count 0 --motion-rate 9", None, "is for a GPU"),
         ("--latency nan", None, "--latency: expected 0 to 3,600"),
+        ("--world-ratio 3 --cores 4", None, "give --cores and --motion-rate"),
+        ("--world-ratio 3", {}, "--costs: --world-ratio settles it"),
+        ("--world-ratio 3 --cores 4 --motion-rate 9 --solver-steps 2", None, "--world-ratio settles it"),
+        ("--within 60", None, "give --motion-rate"),
+        ("--gpu-memory 40", None, "has no GPU"),
+        ("--memory 0", None, "--memory: expected"),
         ("--cores 0", None, "--cores"),
         ("--concurrency 0", None, "--concurrency"),
         ("--like . --max-steps 3", None, "leave one of the two out"),

@@ -1,10 +1,8 @@
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet.schedulers.batching import Batcher, pace_s
 from clawfleet.schedulers.placement import Placement
-from clawfleet.schedulers.sizing import episodes_that_fit, size_fleet
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -64,37 +62,5 @@ def test_a_simulator_with_two_scenes_live_waits_for_one_to_end():
     assert placement.take(0) == 3 and placement.empty
 
 
-@seeded
-@given(st.integers(1, 256), st.integers(1, 1218), st.none() | st.integers(1, 2000), st.sampled_from([64, 512]))
-def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes, concurrency, width):
-    machine = {"cpus": cpus, "episodes": episodes, "width": width, "on_gpu": False}
-    sizes = size_fleet(concurrency=concurrency, **machine)
-    assert 1 <= sizes.simulators <= min(cpus, sizes.concurrency) and 1 <= sizes.hosts <= sizes.concurrency <= episodes
-    assert sizes.motion_threads == size_fleet(concurrency=1, **machine).motion_threads <= cpus
-
-
 def test_messages_gather_only_among_many_episodes_or_before_a_queue_and_never_for_long():
     assert pace_s(1, 0) == 0 < pace_s(8, 0) < pace_s(256, 0) < pace_s(8, 0.4) < pace_s(9999, 3600) < 0.2
-
-
-def test_memory_caps_live_episodes_but_always_admits_one():
-    assert 10 < episodes_that_fit(1 << 30, 40 << 20) < 1024 / 40
-    assert episodes_that_fit(-5, 40 << 20) == 1
-
-
-@pytest.mark.parametrize(
-    ("flags", "simulators", "live"),
-    [
-        ({"gpus": 1}, 8, 256),
-        ({"gpus": 8}, 32, 256),
-        ({"gpus": 64}, 64, 256),
-        ({"gpus": 2, "workers_per_gpu": 3}, 6, 256),
-        ({"gpus": 0, "workers_per_gpu": 3}, 3, 256),
-        ({"gpus": 2, "workers_per_gpu": 3, "sharing": False}, 6, 6),
-        ({"gpus": 2, "workers_per_gpu": 3, "sharing": False, "concurrency": 4}, 4, 4),
-        ({"gpus": 1, "sharing": False, "concurrency": 12}, 12, 12),
-    ],
-)
-def test_gpus_and_workers_set_the_simulators_and_without_sharing_the_live_episodes(flags, simulators, live):
-    sizes = size_fleet(**{"cpus": 32, "episodes": 1218, "concurrency": None, "width": 512, "on_gpu": True} | flags)
-    assert (sizes.simulators, sizes.concurrency) == (simulators, live)

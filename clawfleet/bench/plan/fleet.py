@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from clawfleet.bench.mock_limit import RateLimit
 from clawfleet.bench.mock_settings import MockSettings
-from clawfleet.bench.plan.clock import Clock, Process, Resume, Wait, Work, Worker
+from clawfleet.bench.plan.clock import Clock, Process, Wait, Work, Worker
 from clawfleet.bench.plan.costs import Costs
 from clawfleet.bench.plan.services import VirtualGate, VirtualMotion
 from clawfleet.bench.plan.workload import Course
 from clawfleet.engine.vlm.client import MAX_BACKOFF_S
 from clawfleet.schedulers.batching import pace_s
-from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR, Placement
+from clawfleet.schedulers.dispatch import Dispatch, Entry
+from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR
 from clawfleet.schedulers.sizing import Sizes
 
 STAGES = ("model", "rate limit", "motion", "world", "engine")
@@ -26,7 +27,8 @@ class Scenario:
     courses: Sequence[Course]
     provider: MockSettings  # its seed, latency and rate limit
     cores: int
-    sizes: Sizes
+    sizes: Sizes  # with the concurrency that memory allows
+    wanted_concurrency: int
     batches: Sequence[Work]  # the cost of each size, from 1 to sizes.max_batch
 
 
@@ -53,34 +55,31 @@ class VirtualFleet:
         self._simulators = [Worker(clock) for _ in range(sizes.simulators)]
         self._loaded = [deque[str](maxlen=SCENES_PER_SIMULATOR) for _ in self._simulators]
         generated = scenario.costs.setup.world == "bullet"  # the driver keeps those in their order
-        self._queue = Placement(["" if generated else course.scene for course in scenario.courses])
+        entries = [Entry("", "" if generated else course.scene) for course in scenario.courses]
+        self._dispatch = Dispatch(entries, {"": scenario.wanted_concurrency}, sizes.concurrency, sizes.simulators)
         self._queue_s = dict.fromkeys(self._hosts, 0.0)  # each one's last wait for a simulator
-        self._idle: list[Resume] = []
 
     def run(self) -> float:
         """Seconds from the first episode's start to the last one's end."""
-        for slot in range(self._scenario.sizes.concurrency):
-            self._clock.start(self._work(slot % len(self._simulators)))
+        self._start_jobs()
         self._clock.run()
         return max(account.ended_s for account in self.accounts)
 
-    def _work(self, simulator: int) -> Process:
-        clock = self._clock
-        while not self._queue.empty:
-            if (job := self._queue.take(simulator)) is None:
-                yield self._idle.append
-                continue
-            host, account = min(self._hosts, key=self._hosts.__getitem__), self.accounts[job]
-            self._hosts[host] += 1
-            for stage, wait in self._episode(job, host, simulator):
-                began = clock.now
-                yield wait
-                account.spent_s[stage] += clock.now - began
-            account.ended_s = clock.now
-            self._hosts[host] -= 1
-            self._queue.release(simulator, job)
-            while self._idle:
-                clock.sleep(0)(self._idle.pop())
+    def _start_jobs(self) -> None:
+        while taken := self._dispatch.take(lambda job: True, lambda model: False):
+            self._clock.start(self._play(*taken))
+
+    def _play(self, job: int, simulator: int) -> Process:
+        clock, host, account = self._clock, min(self._hosts, key=self._hosts.__getitem__), self.accounts[job]
+        self._hosts[host] += 1
+        for stage, wait in self._episode(job, host, simulator):
+            began = clock.now
+            yield wait
+            account.spent_s[stage] += clock.now - began
+        account.ended_s = clock.now
+        self._hosts[host] -= 1
+        self._dispatch.release(job)
+        self._start_jobs()
 
     def _episode(self, job: int, host: Worker, simulator: int) -> Iterator[tuple[str, Wait]]:
         course, account = self._scenario.courses[job], self.accounts[job]

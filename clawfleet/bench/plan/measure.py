@@ -15,7 +15,6 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.runs.machine import usable_cpus, versions
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.trial import try_world
-from clawfleet.schedulers.sizing import size_fleet
 
 _EPISODES = 12
 _FROM_A_SCENE = 2
@@ -25,7 +24,7 @@ _TRIAL_MOTION_S = 30.0
 
 def measure_costs(plan: Plan, gpus: int, say: Callable[[str], None]) -> Costs:
     config, width, episodes = plan.config, plan.weights.architecture.hidden_dim, _sample(plan)
-    sizes = size_fleet(cpus=usable_cpus(), episodes=1, concurrency=1, width=width, on_gpu=plan.device != "cpu")
+    sizes = plan.sizes(1, 1)
 
     say(f"timing {plan.weights.name} on {plan.device}; other work on this machine would spoil the figures")
     threads = sizes.motion_threads

@@ -9,28 +9,30 @@ _UNITS = (("h", 3600), ("min", 60), ("s", 1))
 
 
 def describe(result: dict[str, Any]) -> str:
-    work, target, fleet, setup = result["workload"], result["target"], result["fleet"], result["costs"]["setup"]
-    lengths = f"as in {result['lengths_from']}" if result["lengths_from"] else "assumed; see --like"
+    work, target, fleet = result["workload"], result["target"], result["fleet"]
+    lengths = (
+        f"as in {result['lengths_from']}" if result["lengths_from"] else "as in the published workload; see --like"
+    )
     limit = f"at most {target['rate_limit']:g} requests a second" if target["rate_limit"] else "no rate limit"
     step = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result["step_s"].items())
     floors = [(stage, _duration(seconds)) for stage, seconds in result["floors_s"].items()]
+    short = " (limited by memory)" * (fleet["concurrency"] < fleet["wanted_concurrency"])
     lines = [
         _title(result),
         "",
         f"episodes: {work['steps'] / work['episodes']:.1f} steps each, "
         f"{work['calls'] / work['steps']:.2f} requests a step ({lengths})",
-        f"provider: median {target['latency']:g} s, {limit}",
-        f"machine: cores {target['cores']}, GPUs {target['gpu_count']}, concurrency {fleet['concurrency']}, "
-        f"simulators {fleet['simulators']}, hosts {fleet['hosts']}",
+        f"provider: median {target['latency']:.3g} s, {limit}",
+        f"machine: cores {target['cores']}, GPUs {target['gpu_count']}, concurrency {fleet['concurrency']}{short}, "
+        f"simulators {fleet['simulators']} (limited by {fleet['simulators_limited_by']}), hosts {fleet['hosts']}",
         f"predicted: {result['steps_per_s']:.1f} steps a second, mean batch {result['mean_batch_size']:.1f}",
+        *_lowest_rate(result),
         f"a mean step, with queueing: {step}",
         *(f"assumes: {assumption}" for assumption in result["assumptions"]),
         "",
         table([("stage", "alone would take"), *floors]),
         "",
-        f"Measured: {setup['weights']}, {setup['precision']}, {setup['solver_steps']} steps, on {setup['device']}; "
-        f"{setup['world']} with {setup['renderer']}",
-        heading(result),
+        *_origin_of_costs(result),
         "",
         table([("cost", "wall ms", "CPU ms"), *_cost_rows(result["costs"])]),
     ]
@@ -60,6 +62,22 @@ def _title(result: dict[str, Any]) -> str:
     count = result["workload"]["episodes"]
     episodes = f"{count:,} episodes" if count > 1 else "one episode"
     return f"Predicted: {_duration(result['wall_s'])} for {episodes}; limit: {result['limit']}"
+
+
+def _lowest_rate(result: dict[str, Any]) -> list[str]:
+    minutes, rate = result["target"]["within"], result["lowest_motion_rate"]
+    if not minutes:
+        return []
+    found = f"{rate:g} chunks a second" if rate else f"none up to {result['target']['motion_rate']:g} chunks a second"
+    return [f"lowest motion rate for {minutes:g} min: {found}"]
+
+
+def _origin_of_costs(result: dict[str, Any]) -> list[str]:
+    if not result["hardware"]:
+        return ["Not measured: these costs are published, given or assumed."]
+    setup = result["costs"]["setup"]
+    motion = f"{setup['weights']}, {setup['precision']}, {setup['solver_steps']} steps, on {setup['device']}"
+    return [f"Measured: {motion}; {setup['world']} with {setup['renderer']}", heading(result)]
 
 
 def _cost_rows(costs: dict[str, Any]) -> list[tuple[str, str, str]]:

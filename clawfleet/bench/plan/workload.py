@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from clawfleet.engine import workload
 from clawfleet.engine.release.profile import MAX_STEPS
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import read_rollout, rollout_path
 from clawfleet.errors import InputError
 
-STOP_SHARE = 0.005  # of steps. It gives 78.8 steps in 100; the median model of the paper's Table 2 takes 78.5
-VERIFIED_SHARE = 0.6  # of steps: about the simulated provider's. The paper gives no figure
 _MOST_CALLS = 10  # in a step: five attempts at each of two stages
 
 
@@ -26,11 +25,12 @@ class Course:
 
 
 def assumed_courses(scenes: Sequence[str], max_steps: int, seed: int) -> list[Course]:
+    """Drawn from the published workload."""
     rng, courses = random.Random(f"{seed}/courses"), []
     for scene in scenes:
-        moves = next((step for step in range(max_steps) if rng.random() < STOP_SHARE), max_steps)
-        steps = min(moves + 1, max_steps)
-        verified = sum(rng.random() < VERIFIED_SHARE for _ in range(steps))
+        skills = workload.draw_episode(rng, max_steps)
+        steps, moves = len(skills), len(skills) - (skills[-1] == workload.STOP)
+        verified = sum(rng.random() < workload.VERIFIED_SHARE for _ in range(steps))
         courses.append(Course(scene=scene, steps=steps, moves=moves, calls=steps + verified))
     return courses
 
