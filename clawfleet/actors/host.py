@@ -28,6 +28,7 @@ from clawfleet.actors.plumbing import Outbox
 from clawfleet.actors.post import Supervised
 from clawfleet.actors.simulator import RemoteWorlds, simulator_lots
 from clawfleet.engine.player import Player
+from clawfleet.engine.ports import Motion, Worlds
 from clawfleet.engine.timing import Span, served
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
@@ -67,10 +68,12 @@ class Host(Supervised):
         return pickle.dumps((said, +self._player.waiting))
 
     async def _play(self, order: Play) -> None:
-        motion = RemoteMotion(order.server.actor, self._line(order.server, server_lots), order.attempt)
-        worlds = RemoteWorlds(self._line(order.simulator, simulator_lots), order.attempt)
-        failure = await self._box.follow(order.attempt, self._player.play(order.job, motion, worlds))
+        failure = await self._box.follow(order.attempt, self._player.play(order.job, *self._ports(order)))
         self._desk.outbox.put(Ended(order.job.job_id, failure))
+
+    def _ports(self, order: Play) -> tuple[Motion, Worlds]:
+        motion = RemoteMotion(order.server.actor, self._line(order.server, server_lots), order.attempt)
+        return motion, RemoteWorlds(self._line(order.simulator, simulator_lots), order.attempt)
 
     def _line(self, address: Address, open_line: Callable[[Address], Lots]) -> Lots:
         if address.post not in self._lines or self._lines[address.post][0] != address:

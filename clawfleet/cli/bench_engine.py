@@ -1,7 +1,8 @@
-"""`clawfleet bench engine`."""
+"""`clawfleet bench engine` and `clawfleet bench driver`."""
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,6 +11,7 @@ from clawfleet.cli.bench_shared import Plot
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, say
 from clawfleet.cli.usage import not_nan
+from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 from clawfleet.runs.config import RunConfig
 
@@ -47,3 +49,21 @@ def engine(
     print(json.dumps(result, indent=2) if as_json else engine_report.describe(result))
     if plot:
         engine_report.draw(result, plot)
+
+
+@config_flags("seed")
+def driver(
+    episodes: Annotated[int, Option(min=1, max=1218, help="To play, each to its end.")] = 192,
+    concurrency: Annotated[int | None, Option(min=1, help="Live episodes.  [default: all of them]")] = None,
+    folder: Annotated[
+        Path | None, Option(metavar="DIR", help="Write on this folder's filesystem.  [default: the temporary folder]")
+    ] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """The most steps a second that the driver can serve, when the model, motion and worlds take no time."""
+    from clawfleet.bench.driver import describe, measure
+
+    config = RunConfig(output="", episodes=f"builtin:{episodes}", concurrency=concurrency or episodes, **flags)
+    result = measure(config, folder and user_path(folder))
+    print(json.dumps(result, indent=2) if as_json else describe(result))

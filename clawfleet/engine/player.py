@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from clawfleet.engine.agent.custom import CustomAgent
 from clawfleet.engine.agent.decision import Agent, Model
@@ -21,7 +22,7 @@ from clawfleet.engine.stopwatch import Stopwatch
 from clawfleet.engine.store.journal import decode
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.gate import Ask, Gate
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.errors import InputError
 
@@ -29,9 +30,10 @@ Protocol = Callable[[Recorder, Log | None, Stopwatch], Awaitable[None]]
 
 
 class Player:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, connect: Callable[[Rules, Gate], Any] | None = None) -> None:
+        """`connect` makes what stands in for a run's model `Client`, in a benchmark."""
         self.waiting: Counter[str] = Counter()  # episodes, by what they wait on
-        self._desk = desk
+        self._desk, self._connect = desk, connect
         self._clients: dict[int, Client] = {}
 
     async def play(self, job: Job, motion: Motion, worlds: Worlds) -> Failure | None:
@@ -74,7 +76,8 @@ class Player:
     def _client(self, rules: Rules) -> Client | None:
         if rules.model and rules.run_id not in self._clients:
             gate, relay = _RunGate(self._desk, rules.run_id), partial(self._desk.relay, rules.run_id)
-            self._clients[rules.run_id] = Client(rules.model, gate, relay)
+            client = self._connect(rules, gate) if self._connect else Client(rules.model, gate, relay)
+            self._clients[rules.run_id] = client
         return self._clients.get(rules.run_id)
 
 
