@@ -2,16 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from clawfleet.analysis.bottleneck import Stages, total
 from clawfleet.bench import report
+from clawfleet.bench.command import ACTORS, title
 from clawfleet.bench.demo import simulated_model
 from clawfleet.bench.mock import MockSettings
 from clawfleet.engine.ports import FleetError
@@ -23,6 +26,7 @@ from clawfleet.runs.machine import usable_cpus, used_memory, versions
 from clawfleet.runs.plan import prepare
 from clawfleet.runs.timing import Mark, between
 
+ROLES = ("driver", *ACTORS, "other")  # of processes; the others are Ray's own
 _LEAST_STEPS = 3  # in a window
 _MEMORY_EVERY_S = 5.0
 
@@ -68,6 +72,7 @@ class Windows:
 
     def __init__(self, seconds: float, repeats: int) -> None:
         self.marks: list[Mark] = []
+        self.cpu_s: list[dict[str, float]] = []  # at each mark
         self.peak_bytes = 0
         self._seconds, self._repeats = seconds, repeats
         self._weighed_at = 0.0
@@ -81,6 +86,7 @@ class Windows:
         last = (self.marks or driver.marks)[-1]
         if now - last.at >= self._seconds and driver.steps - last.steps >= max(driver.concurrency, _LEAST_STEPS):
             self.marks.append(Mark.now(driver.steps))
+            self.cpu_s.append(cpu_by_role())
         return self.done
 
     @property
@@ -100,7 +106,9 @@ def _point(config: RunConfig, seconds: float, repeats: int) -> dict[str, Any]:
     launch = ledger.manifest.launches[-1]
     whole = between(driver.timeline, marks[0], marks[-1], launch)
     rate = report.spread([(b.steps - a.steps) / (b.at - a.at) for a, b in pairwise(marks)])
-    limit = ceiling(whole["stages"], marks[-1].steps - marks[0].steps, driver.concurrency, usable_cpus())
+    steps = marks[-1].steps - marks[0].steps
+    cpu_s = {role: windows.cpu_s[-1][role] - windows.cpu_s[0][role] for role in ROLES}
+    limit = ceiling(whole["stages"], steps, driver.concurrency, usable_cpus())
     # Short episodes end first, so count all the steps played for each ending.
     per_episode = min(driver.steps / len(ledger.outcomes) if ledger.outcomes else math.inf, ledger.plan.max_steps)
     return {
@@ -109,6 +117,8 @@ def _point(config: RunConfig, seconds: float, repeats: int) -> dict[str, Any]:
         "episodes_per_hour": 3600 * whole["steps_per_s"] / per_episode,
         "ceiling_steps_per_s": limit,
         "efficiency": whole["steps_per_s"] / limit,
+        "overhead_ms": overhead(cpu_s, whole["stages"], steps),
+        "work_ms": 1e3 * total(whole["stages"], "cpu_s", "motion", "world", "open") / steps,
         "bottleneck": whole["bottleneck"],
         "use": whole["use"],
         "stages": whole["stages"],
@@ -124,3 +134,19 @@ def ceiling(stages: Stages, steps: int, concurrency: int, cores: int) -> float:
     motion_s = total(stages, "cpu_s", "motion")
     latency_s = total(stages, "busy_s", "model") + world_s + min(motion_s, total(stages, "busy_s", "motion"))
     return steps / max(latency_s / concurrency, (world_s + motion_s) / cores)
+
+
+def cpu_by_role() -> dict[str, float]:
+    """CPU seconds so far. The driver's include those of the simulated provider, which is one of its threads."""
+    seconds: dict[str, float] = dict.fromkeys(ROLES, 0.0) | {"driver": time.process_time()}
+    for process in psutil.Process().children(recursive=True):
+        role = next((role for role, begins in ACTORS.items() if title(process).startswith(begins)), "other")
+        with suppress(psutil.Error):
+            seconds[role] += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def overhead(cpu_s: Mapping[str, float], stages: Stages, steps: int) -> dict[str, float]:
+    """Milliseconds of CPU time a step that each kind of process spent on anything but motion and worlds."""
+    work_s = {"motion server": total(stages, "cpu_s", "motion"), "simulator": total(stages, "cpu_s", "world", "open")}
+    return {role: 1e3 * (cpu_s[role] - work_s.get(role, 0.0)) / steps for role in ROLES}

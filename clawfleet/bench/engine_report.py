@@ -33,11 +33,16 @@ def describe(result: dict[str, Any]) -> str:
         for name, stage in point["stages"].items():
             times = (f"{1e3 * stage[part][p]:,.1f}" for part in ("queue_s", "service_s") for p in _POINTS)
             stages.append([str(point["concurrency"]), name, str(stage["calls"]), *times])
+    costs = [["live", "motion and worlds", *points[0]["overhead_ms"]]]
+    for point in points:
+        parts = point["work_ms"], *point["overhead_ms"].values()
+        costs.append([str(point["concurrency"]), *(f"{part:.1f}" for part in parts)])
     best = max(points, key=lambda point: point["steps_per_s"]["median"])
     return "\n\n".join(
         [
             f"{report.heading(result)}\n{_title(result)}",
             report.table(rows),
+            f"CPU milliseconds a step: the work, and what each kind of process adds\n{report.table(costs)}",
             f"Milliseconds a call\n{report.table(stages)}",
             f"Most steps a second at concurrency {best['concurrency']}, where the bottleneck is {best['bottleneck']}.",
         ]
