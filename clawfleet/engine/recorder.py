@@ -30,10 +30,9 @@ class Recorder:
         self._attempts = Counter(call.stage for call in self._answered if call.step == self._step)
 
     async def append(self, record: Record) -> None:
-        ends_step, thumbnails = isinstance(record, Step), self._job.rules.thumbnails
-        # A call's record is quicker to encode than to hand to a thread.
-        data = encode(record) if isinstance(record, Call) else await asyncio.to_thread(encode, record, thumbnails)
-        await self._desk.store(self._job.job_id, data, ends_step)
+        ends_step = isinstance(record, Step)
+        # Encoding takes under a millisecond and mostly holds the GIL, so a thread would only add to its cost.
+        await self._desk.store(self._job.job_id, encode(record, self._job.rules.thumbnails), ends_step)
         if ends_step:
             self._step += 1
             self._attempts.clear()

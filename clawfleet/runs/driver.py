@@ -1,9 +1,12 @@
 """The driver: the jobs of any number of runs, their tills, and the only writer of their files."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -32,6 +35,8 @@ from clawfleet.schedulers.placement import Placement
 
 _log = logging.getLogger(__name__)
 _ENDPOINT_WAIT_S = 3600.0
+# Threads, which start as they are needed. At 200 steps a second, 64 suffice for a disk that takes 0.1 s to sync.
+_JOURNAL_WRITERS, _PUBLISHERS = 64, 8
 
 
 class Fleet(Protocol):
@@ -75,8 +80,16 @@ class Driver:
         self._models = {cell.model: cell.plan.model for cell in cells if cell.plan.model}
         self._queues = {name: FileQueue(model) for name, model in self._models.items() if model.queue_dir}
         self._dispatcher = Dispatcher(self, self._entries, limits)
+        # Each has a pool of its own, so that no live episode's record waits behind a finished episode's files.
+        self._journal_writers = ThreadPoolExecutor(_JOURNAL_WRITERS, "journal")
+        self._publishers = ThreadPoolExecutor(_PUBLISHERS, "publish")
 
     async def drive(self, fleet: Fleet) -> None:
+        """Every write that has begun is over when this returns or raises."""
+        with _old_objects_frozen(), self._journal_writers, self._publishers:
+            await self._drive(fleet)
+
+    async def _drive(self, fleet: Fleet) -> None:
         waits = [asyncio.create_task(self._await_endpoint(model)) for model in self.awaited]
         try:
             await fleet.start(self)
@@ -123,7 +136,7 @@ class Driver:
         ledger = self.ledgers[run_id]
         path = journal.journal_path(ledger.plan.output, episode)
         try:
-            writing = asyncio.get_running_loop().run_in_executor(None, timed, journal.append, path, record)
+            writing = asyncio.wrap_future(self._journal_writers.submit(timed, journal.append, path, record))
             served(*await asyncio.shield(writing))
         except OSError as error:
             raise EpisodeError(self._disk_failed(run_id, error)) from None
@@ -155,7 +168,8 @@ class Driver:
         try:
             failure = await fleet.play(await asyncio.to_thread(self._job, job_id), simulator)
             if failure is None:
-                outcome = ledger.outcomes[episode.key] = await asyncio.to_thread(ledger.plan.publish, episode)
+                publishing = asyncio.wrap_future(self._publishers.submit(ledger.plan.publish, episode))
+                outcome = ledger.outcomes[episode.key] = await publishing
                 if not ledger.steps.pop(episode.key):  # a ReactHuman scene's one step has no record of its own
                     ledger.steps_made += 1
                     self.steps += 1
@@ -191,3 +205,13 @@ class Driver:
         cause = f"cannot write to {self.ledgers[run_id].plan.output}: {error.strerror or error}"
         self.gates[run_id].gate.stop(cause)
         return cause
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Reading a journal sets off full garbage collections, which would each go through every imported module."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

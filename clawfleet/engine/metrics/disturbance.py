@@ -12,19 +12,22 @@ def disturbance_scores(
 ) -> dict[str, Any]:
     """Frames count from the episode's first. A track is an object's (T, 3) positions, NaN where unknown."""
     touched: dict[int, set[str]] = defaultdict(set)
-    touching: dict[int, list[set[str]]] = defaultdict(list)
+    touching: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for frame, name in touches:
         touched[frame].add(name)
     for frame, a, b in pairs:
-        touching[frame].append({a, b})
+        touching[frame].append((a, b))
 
     first_frame: dict[str, int] = {}
     for frame in sorted({*touched, *touching}):
         reached = touched[frame]
         while True:
-            first_frame = dict.fromkeys(sorted(reached), frame) | first_frame
-            reached = {name for pair in touching[frame] if not pair.isdisjoint(first_frame) for name in pair}
-            if reached <= first_frame.keys():
+            for name in reached:
+                first_frame.setdefault(name, frame)
+            reached = {
+                b if a in first_frame else a for a, b in touching[frame] if (a in first_frame) != (b in first_frame)
+            }
+            if not reached:
                 break
 
     lengths = [

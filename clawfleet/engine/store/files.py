@@ -3,12 +3,15 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from clawfleet.errors import InputError
+
+_WRITERS = 16
 
 
 def require_folder(path: Path, what: str) -> Path:
@@ -29,6 +32,23 @@ def write_synced(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_all_synced(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Returns once every file and its name are on disk.
+
+    The files are written side by side, so that a local filesystem commits many at once, and the waits for a network
+    filesystem overlap.
+    """
+    names = list(files)
+
+    def write_share(first: int) -> None:
+        for name in names[first::_WRITERS]:
+            write_synced(folder / name, files[name])
+
+    with ThreadPoolExecutor(_WRITERS, "write") as pool:
+        list(pool.map(write_share, range(min(len(names), _WRITERS))))
+    sync_folder(folder)
 
 
 def sync_folder(path: Path) -> None:

@@ -1,15 +1,14 @@
 """The journal's format: JSON Lines, each line a gzip member of its own, so that a torn record spoils no other."""
 
 import base64
-import gzip
 import json
 import os
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from clawfleet.engine.agent.decision import Action, Decision, Exchange
 from clawfleet.engine.metrics.rules import Scoring
@@ -23,6 +22,7 @@ from clawfleet.errors import InputError, unknown_version
 
 VERSION = 3  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
+_GZIP = 31  # as `wbits`
 _BLOCK = 1 << 16
 MAX_RECORD_BYTES = 256 << 20  # unpacked; a step has some 50 KB
 
@@ -38,7 +38,7 @@ def encode(record: Record, thumbnails: bool = True) -> bytes:
     row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
     plain = partial(_plain, left_out=("png",) if thumbnails else ("png", "thumbnail"))
     line = json.dumps(row, default=plain, separators=(",", ":")) + "\n"
-    return gzip.compress(line.encode(), compresslevel=1, mtime=0)
+    return isal_zlib.compress(line.encode(), 2, _GZIP)  # as small as zlib's level 1, in a sixth of the time
 
 
 def append(path: Path, data: bytes) -> None:
@@ -98,12 +98,12 @@ def version_problem(version: Any) -> str | None:
 
 
 def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
-    inflater, parts = zlib.decompressobj(wbits=31), []
+    inflater, parts = isal_zlib.decompressobj(wbits=_GZIP), []
     for at in range(start, len(data), _BLOCK):
         block = data[at : at + _BLOCK]
         try:
             parts.append(inflater.decompress(block))
-        except zlib.error:
+        except isal_zlib.error:
             return None
         if sum(map(len, parts)) > MAX_RECORD_BYTES:
             raise ValueError(f"the record at byte {start} is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB")

@@ -14,7 +14,7 @@ from clawfleet.engine.metrics.score import score
 from clawfleet.engine.metrics.tally import Tally, tally, usage_in
 from clawfleet.engine.records import Log
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.files import json_bytes, sync_folder, write_synced
+from clawfleet.engine.store.files import json_bytes, write_all_synced
 from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
@@ -60,14 +60,12 @@ def write_folder(folder: Path, outcome: Outcome, files: dict[str, bytes]) -> Out
     """`files` are the task's own."""
     tallies = [*map(asdict, outcome.tallies)]
     files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health, "tallies": tallies})
+    if outcome.metrics:
+        files["metrics.json"] = json_bytes(outcome.metrics)
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    for name, data in files.items():
-        write_synced(draft / name, data)
-    if outcome.metrics:
-        write_synced(draft / "metrics.json", json_bytes(outcome.metrics))
-    sync_folder(draft)
+    write_all_synced(draft, files)
     if folder.exists():  # it has lost a file; anything that the user added stays
         for path in draft.iterdir():
             path.replace(folder / path.name)

@@ -1,5 +1,9 @@
 import hashlib
+import itertools
 import json
+import os
+import stat
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +13,7 @@ from clawfleet.engine.agent.actions import stop
 from clawfleet.engine.agent.decision import Decision, Exchange
 from clawfleet.engine.metrics.score import as_released, score
 from clawfleet.engine.records import Log, Step
-from clawfleet.engine.store import rollout
+from clawfleet.engine.store import files, rollout
 from tests.data import GOLDEN
 from tests.runs.support import logs_in
 
@@ -73,7 +77,7 @@ def test_a_stop_at_the_first_step_gives_empty_arrays_and_keeps_odd_text(log, tmp
 
 
 def test_a_write_that_fails_at_the_last_file_leaves_no_rollout(log, tmp_path, monkeypatch):
-    write = rollout.write_synced
+    write = files.write_synced
 
     def fail_on_metrics(path, data):
         if path.name == "metrics.json":
@@ -81,12 +85,38 @@ def test_a_write_that_fails_at_the_last_file_leaves_no_rollout(log, tmp_path, mo
         write(path, data)
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(rollout, "write_synced", fail_on_metrics)
+        patch.setattr(files, "write_synced", fail_on_metrics)
         rollout.write_rollout(tmp_path, log)
     assert not rollout.rollout_path(tmp_path, log.start.episode).exists()
     outcome = rollout.write_rollout(tmp_path, log)
     assert rollout.read_rollout(tmp_path, log.start.episode, metrics=True) == outcome
     assert [path.name for path in tmp_path.glob("*/*")] == ["rollout_00"]
+
+
+def test_a_folder_gets_its_name_only_after_all_its_bytes_and_entries_are_synced(log, tmp_path, monkeypatch):
+    folder, synced, sync = rollout.rollout_path(tmp_path, log.start.episode), {}, os.fsync
+
+    def state(file):
+        facts = os.stat(file)
+        return facts.st_ino, sorted(os.listdir(file)) if stat.S_ISDIR(facts.st_mode) else facts.st_size
+
+    def note(descriptor):
+        inode, contents = state(descriptor)
+        sync(descriptor)
+        if not folder.exists():
+            synced[inode] = contents
+
+    monkeypatch.setattr(os, "fsync", note)
+    rollout.write_rollout(tmp_path, log)
+    assert synced == dict(map(state, [folder, *folder.iterdir()])) and len(synced) > 9
+
+
+def test_files_wait_for_the_disk_side_by_side_and_each_is_written(tmp_path, monkeypatch):
+    contents, together = {str(number): bytes([number]) for number in range(48)}, threading.Barrier(4, timeout=60)
+    arrivals = itertools.count()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: next(arrivals) < 4 and together.wait())
+    files.write_all_synced(tmp_path, contents)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == contents
 
 
 def test_an_unfinished_episode_has_no_score(log):
