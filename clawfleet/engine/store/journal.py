@@ -3,11 +3,14 @@
 import base64
 import json
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 from isal import isal_zlib
 
 from clawfleet.engine.agent.decision import Action, Decision, Exchange
@@ -23,6 +26,7 @@ from clawfleet.errors import InputError, unknown_version
 VERSION = 3  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _GZIP = 31  # as `wbits`
+_MOVE_KEY = b',"move":'
 _BLOCK = 1 << 16
 MAX_RECORD_BYTES = 256 << 20  # unpacked; a step has some 50 KB
 
@@ -34,11 +38,9 @@ def journal_path(output: Path, episode: Episode) -> Path:
 
 
 def encode(record: Record, thumbnails: bool = True) -> bytes:
-    # Not orjson: a model's reply may hold NaN, huge integers or lone surrogates, and must come back as it was.
     row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
     plain = partial(_plain, left_out=("png",) if thumbnails else ("png", "thumbnail"))
-    line = json.dumps(row, default=plain, separators=(",", ":")) + "\n"
-    return isal_zlib.compress(line.encode(), 2, _GZIP)  # as small as zlib's level 1, in a sixth of the time
+    return isal_zlib.compress(_line(row, plain), 2, _GZIP)  # as small as zlib's level 1, in a sixth of the time
 
 
 def append(path: Path, data: bytes) -> None:
@@ -57,7 +59,7 @@ def decode(data: bytes) -> tuple[Log | None, int]:
     while member := _member(data, end):
         line, end = member
         try:
-            record = _record(json.loads(line))
+            record = _record(_row(line))
         except (AttributeError, KeyError, TypeError):
             raise ValueError(f"what ends at byte {end} is not a record") from None
         if log is None and isinstance(record, Start):
@@ -112,7 +114,33 @@ def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
     return None
 
 
+def _line(row: Json, plain: Callable[[Any], Any]) -> bytes:
+    """Only a step's move, which is most of its bytes, goes through the quicker orjson.
+
+    A model's reply may hold NaN, huge integers or lone surrogates, which orjson would refuse or change.
+    """
+    dumps = partial(json.dumps, default=plain, separators=(",", ":"))
+    if row.get("move"):
+        with suppress(orjson.JSONEncodeError):
+            move = orjson.dumps(row["move"], plain, orjson.OPT_PASSTHROUGH_DATACLASS)
+            if b"null" not in move:  # which is what orjson makes of NaN and infinity
+                rest = dumps({name: value for name, value in row.items() if name != "move"}).encode()
+                return b"".join([rest[:-1], _MOVE_KEY, move, b"}\n"])
+    return dumps(row).encode() + b"\n"
+
+
+def _row(line: bytes) -> Any:
+    """Both parts parse only if the line was split at the record's own last key, and the move holds no NaN."""
+    rest, found, move = line.partition(_MOVE_KEY)
+    if found and move.endswith(b"}\n"):
+        with suppress(ValueError):
+            return json.loads(rest + b"}") | {"move": orjson.loads(memoryview(move)[:-2])}
+    return json.loads(line)
+
+
 def _plain(value: Any, left_out: tuple[str, ...]) -> Any:
+    if isinstance(value, tuple):  # a named one
+        return list(value)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, np.ndarray):

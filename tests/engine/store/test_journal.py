@@ -1,23 +1,24 @@
 import gzip
 import json
+import math
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from clawfleet.engine.records import Call
 from clawfleet.engine.store import journal
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.world.readings import Contact
 from clawfleet.errors import InputError
 from tests.runs.support import record_ends
 
 TEXT = st.text(st.characters(exclude_categories=()))  # lone surrogates too
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
-    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["png", "dtype", "base64", "a"]), inner),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["png", "dtype", "base64", "a", "move"]), inner),
     max_leaves=8,
 )
 
@@ -42,7 +43,7 @@ def test_it_is_ordinary_gzipped_json_lines(data):
 
 def test_a_record_cut_at_any_byte_is_dropped_and_the_rest_is_kept(data, monkeypatch):
     log = journal.decode(data)[0]
-    monkeypatch.setattr(journal, "json", SimpleNamespace(loads=bytes))  # each whole record is then parsed only once
+    monkeypatch.setattr(journal, "_row", bytes)  # each whole record is then parsed only once
     monkeypatch.setattr(journal, "_record", cache(lambda line, read=journal._record: read(json.loads(line))))
     whole = 0
     for index, end in enumerate(record_ends(data)):
@@ -93,6 +94,29 @@ def test_whatever_a_model_says_comes_back_as_it_was(data, text, value):
     back = journal.decode(b"".join(map(journal.encode, [log.start, call, step])))[0]
     said = [back.calls[0].reply.text, back.calls[0].reply.usage["x"], back.steps[0].decision.visible_state]
     assert json.dumps(said) == json.dumps([text, value, value])
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(name=TEXT | st.just('a,"move":null}'), height=st.floats(), thumbnails=st.booleans())
+@example(name="stage", height=math.nan, thumbnails=True)
+@example(name="\ud83d", height=1e-7, thumbnails=True)
+def test_whatever_a_world_reports_comes_back_as_it_was(data, name, height, thumbnails):
+    log = journal.decode(data)[0]
+    move, contact = log.moves[0], Contact(0, "pelvis", name, True, height, -0.0)
+    step = replace(log.steps[0], move=replace(move, played=replace(move.played, contacts=[contact])))
+    record = journal.encode(step, thumbnails)
+    ours = journal.decode(journal.encode(log.start) + record)[0].moves[0].played.contacts
+    anyones = json.loads(gzip.decompress(record))["move"]["played"]["contacts"]
+    assert json.dumps(ours) == json.dumps(anyones) == json.dumps([contact])
+
+
+def test_a_key_named_move_in_a_reply_is_not_taken_for_the_steps_own(data):
+    log, said = journal.decode(data)[0], {"a": 0, "move": 10**30}
+    call = replace(log.calls[0], reply=Reply(text="", usage=said))
+    step = replace(log.steps[0], decision=replace(log.steps[0].decision, visible_state=said))
+    back = journal.decode(b"".join(map(journal.encode, [log.start, call, step])))[0]
+    assert back.calls[0].reply.usage == back.steps[0].decision.visible_state == said
+    assert back.moves[0].played.contacts == log.moves[0].played.contacts
 
 
 @pytest.mark.parametrize(

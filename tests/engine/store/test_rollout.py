@@ -97,8 +97,8 @@ def test_a_folder_gets_its_name_only_after_all_its_bytes_and_entries_are_synced(
     folder, synced, sync = rollout.rollout_path(tmp_path, log.start.episode), {}, os.fsync
 
     def state(file):
-        facts = os.stat(file)
-        return facts.st_ino, sorted(os.listdir(file)) if stat.S_ISDIR(facts.st_mode) else facts.st_size
+        facts = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+        return facts.st_ino, len(list(os.scandir(file))) if stat.S_ISDIR(facts.st_mode) else facts.st_size
 
     def note(descriptor):
         inode, contents = state(descriptor)
