@@ -4,11 +4,11 @@ import asyncio
 import gc
 import itertools
 import os
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clawfleet.actors import channel
 from clawfleet.actors.lots import Lots
 from clawfleet.actors.messages import (
     Acquire,
@@ -21,7 +21,7 @@ from clawfleet.actors.messages import (
     Settle,
     Store,
     ToDriver,
-    ToHost,
+    Waiting,
 )
 from clawfleet.actors.motion_server import RemoteMotion, server_lots
 from clawfleet.actors.plumbing import Outbox
@@ -33,12 +33,13 @@ from clawfleet.engine.timing import Span, served
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply, Request
+from clawfleet.schedulers.batching import message_pace_s, pace_s
 
-_HEARTBEAT_S = 1.0  # keeps the progress display fresh while nothing else is said
+_HEARTBEAT_S = 0.5  # keeps the progress display fresh
 
 
 class Host(Supervised):
-    """The driver is no actor and cannot be called, so it keeps one `exchange` waiting here."""
+    """It gets its jobs by calls of `begin`. All else passes over a socket, which `serve` connects."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,26 +54,33 @@ class Host(Supervised):
         os.environ.update({name: value for name, value in environment.items() if not name.startswith("RAY_")})
         os.chdir(folder)
 
-    async def exchange(self, messages: list[ToHost]) -> bytes:
-        """Returns when there is something to say, or when the next call takes its place: messages, and who waits."""
-        for message in messages:
-            if isinstance(message, Play):
-                task = asyncio.create_task(self._play(message))
-                self._episodes.add(task)
-                task.add_done_callback(self._episodes.discard)
-            else:
-                self._desk.answers.pop(message.ticket).set_result(message)
-        heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._desk.outbox.wake)
-        said = await self._desk.outbox.drain()
-        heartbeat.cancel()
-        return pickle.dumps((said, +self._player.waiting))
+    async def serve(self, socket_path: str) -> None:
+        """Returns when the driver closes the socket."""
+        desk = self._desk
+        self._connection = channel.connect(socket_path)  # stays open after an error, so that Ray reports it first
+        messages = channel.exchange(self._connection.dup(), desk.outbox, desk.answer, desk.pace_s)
+        await channel.first_to_end(messages, self._report_waiting())
+
+    async def begin(self, orders: list[Play]) -> None:
+        """These come through Ray, since they hold actor handles."""
+        for order in orders:
+            task = asyncio.create_task(self._play(order))
+            self._episodes.add(task)
+            task.add_done_callback(self._episodes.discard)
+
+    async def _report_waiting(self) -> None:
+        while True:
+            self._desk.outbox.put(Waiting(+self._player.waiting))
+            await asyncio.sleep(_HEARTBEAT_S)
 
     async def _play(self, order: Play) -> None:
         failure = await self._box.follow(order.attempt, self._player.play(order.job, *self._ports(order)))
         self._desk.outbox.put(Ended(order.job.job_id, failure))
 
     def _ports(self, order: Play) -> tuple[Motion, Worlds]:
-        motion = RemoteMotion(order.server.actor, self._line(order.server, server_lots), order.attempt)
+        lots = self._line(order.server, server_lots)
+        lots.pace_s = lambda: pace_s(len(self._episodes), self._desk.queue_s)
+        motion = RemoteMotion(order.server.actor, lots, order.attempt)
         return motion, RemoteWorlds(self._line(order.simulator, simulator_lots), order.attempt)
 
     def _line(self, address: Address, open_line: Callable[[Address], Lots]) -> Lots:
@@ -84,8 +92,16 @@ class Host(Supervised):
 class _RemoteDesk:
     def __init__(self) -> None:
         self.outbox: Outbox[ToDriver] = Outbox()
-        self.answers: dict[int, asyncio.Future[Answer]] = {}
+        self.queue_s = 0.0  # the latest wait for a simulator
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._tickets = itertools.count()
+
+    def answer(self, answer: Answer) -> None:
+        if not (future := self._answers.pop(answer.ticket)).cancelled():
+            future.set_result(answer)
+
+    def pace_s(self) -> float:
+        return message_pace_s(self.queue_s)
 
     async def acquire(self, run_id: int, ask: Ask) -> int | Reply:
         return await self._ask(Acquire(next(self._tickets), run_id, ask))
@@ -101,12 +117,14 @@ class _RemoteDesk:
 
     def note(self, span: Span) -> None:
         self.outbox.enclose(span)
+        if span.stage == "world":
+            self.queue_s = span.service.began - span.began
 
     def drifted(self, job_id: int, metres: float) -> None:
         self.outbox.enclose(Drift(job_id, metres))
 
     async def _ask(self, message: Acquire | Relay | Store) -> Any:
-        future = self.answers[message.ticket] = asyncio.get_running_loop().create_future()
+        future = self._answers[message.ticket] = asyncio.get_running_loop().create_future()
         self.outbox.put(message)
         answer = await future
         if answer.error:

@@ -1,20 +1,31 @@
 """The driver's end of one host: sends it jobs, and serves its episodes at the desk."""
 
 import asyncio
-import pickle
+import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from clawfleet.actors.messages import HOST, Acquire, Answer, Drift, Ended, Play, Relay, Settle, Store, ToDriver, ToHost
+from clawfleet.actors import channel
+from clawfleet.actors.messages import (
+    HOST,
+    Acquire,
+    Answer,
+    Drift,
+    Ended,
+    Play,
+    Relay,
+    Settle,
+    Store,
+    ToDriver,
+    Waiting,
+)
+from clawfleet.actors.nodes import scratch_folder
 from clawfleet.actors.plumbing import Outbox, result
 from clawfleet.engine.job import Failure
 from clawfleet.engine.ports import ActorLost, Desk
 from clawfleet.engine.timing import Span, listening
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.schedulers.batching import pace_s
-
-_GRACE_S = 0.005  # for an answer to come, and spare an empty call
 
 
 class HostLink:
@@ -26,19 +37,17 @@ class HostLink:
         self._on_step = on_step
         self._permits: dict[str, Acquire] = {}  # granted and not yet settled, by request
         self._writes: set[asyncio.Task[None]] = set()
-        self._outbox: Outbox[ToHost] = Outbox()
-        self._calls: asyncio.Queue[Awaitable[Any]] = asyncio.Queue()
+        self._outbox: Outbox[Answer] = Outbox()
+        self._orders: Outbox[Play] = Outbox()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lost: Failure | None = None
-        self._queue_s = 0.0
-        self._spawn(self._send())
         self._receiving = asyncio.create_task(self._receive())
 
     async def play(self, order: Play) -> Failure | None:
         if self._lost:
             return self._lost
         ended = self.jobs[order.job.job_id] = asyncio.get_running_loop().create_future()
-        self._outbox.put(order)
+        self._orders.put(order)
         try:
             return await ended
         finally:
@@ -46,6 +55,7 @@ class HostLink:
 
     async def close(self) -> None:
         self._receiving.cancel()
+        await asyncio.wait([self._receiving])
         await self._wind_up()
 
     async def _wind_up(self) -> None:
@@ -54,20 +64,20 @@ class HostLink:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _send(self) -> None:
+    async def _send_orders(self) -> None:
         while True:
-            self._calls.put_nowait(self._host.exchange.remote(await self._outbox.drain()))
-            await asyncio.sleep(pace_s(len(self.jobs), self._queue_s))
+            await result(self._host.begin.remote(await self._orders.drain()), HOST)
+
+    async def _exchange(self, listener: socket.socket) -> None:
+        await channel.exchange(await channel.accept(listener), self._outbox, self._handle)
 
     async def _receive(self) -> None:
         try:
-            while True:
-                grace = asyncio.get_running_loop().call_later(_GRACE_S, self._outbox.wake)
-                call = await self._calls.get()
-                grace.cancel()
-                messages, self.waiting = pickle.loads(await result(call, HOST))
-                for message in messages:
-                    self._handle(message)
+            with channel.listen(scratch_folder()) as listener:
+                # Ray tells of the host's death even if a child of the host keeps the socket open.
+                serving = result(self._host.serve.remote(listener.getsockname()), HOST)
+                await channel.first_to_end(serving, self._exchange(listener), self._send_orders())
+            raise ActorLost(HOST)
         except Exception as error:  # after any fault here, messages may be missing: the host is as good as dead
             await self._wind_up()
             for permit in self._permits.values():
@@ -80,13 +90,13 @@ class HostLink:
     def _handle(self, message: ToDriver) -> None:
         if isinstance(message, Span):
             self._desk.note(message)
-            if message.stage == "world":
-                self._queue_s = message.service.began - message.began
         elif isinstance(message, Settle):
             del self._permits[message.ask.request_id]
             self._desk.settle(message.run_id, message.ask, message.outcome)
         elif isinstance(message, Ended):
             self._end(message.job_id, message.failure)
+        elif isinstance(message, Waiting):
+            self.waiting = message.counts
         elif isinstance(message, Drift):
             self._desk.drifted(message.job_id, message.metres)
         elif isinstance(message, Store):

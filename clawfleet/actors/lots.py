@@ -32,6 +32,8 @@ class Lots:
         seconds: float = math.inf,
         clock_ahead_s: float = 0.0,
     ) -> None:
+        self.pace_s: Callable[[], float] = lambda: 0.0  # gives the least time between two lots
+        self._resting = False
         self._send, self._actor, self._clock_ahead_s = send, actor, clock_ahead_s
         self._ahead, self._seconds = ahead, seconds
         self._waiting: deque[_Call] = deque()
@@ -54,9 +56,16 @@ class Lots:
         return answer
 
     def _dispatch(self) -> None:
-        while self._waiting and len(self._under_way) < self._ahead:
+        while self._waiting and len(self._under_way) < self._ahead and not self._resting:
             size = int(min(len(self._waiting), max(1, self._seconds / self._call_s)))
             self._start([self._waiting.popleft() for _ in range(size)])
+            if seconds := self.pace_s():
+                self._resting = True
+                asyncio.get_running_loop().call_later(seconds, self._rested)
+
+    def _rested(self) -> None:
+        self._resting = False
+        self._dispatch()
 
     def _start(self, lot: list[_Call]) -> None:
         task = asyncio.create_task(self._deliver(lot))

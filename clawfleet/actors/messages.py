@@ -1,5 +1,6 @@
-"""What a host and the driver say to each other. Each side sends all that it has in one call."""
+"""What a host and the driver say to each other. Each side sends all that it has at once."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,13 @@ class Drift:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """A host's live episodes, by what they wait on."""
+
+    counts: Counter[str]
+
+
+@dataclass(frozen=True)
 class Address:
     post: str
     actor: Any
@@ -79,5 +87,4 @@ class Answer:
     service: Service | None = None
 
 
-ToDriver = Acquire | Relay | Settle | Store | Ended | Drift | Span
-ToHost = Play | Answer
+ToDriver = Acquire | Relay | Settle | Store | Ended | Drift | Waiting | Span

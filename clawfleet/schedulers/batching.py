@@ -1,4 +1,4 @@
-"""Which waiting motion calls go into the next batch, and how long a host's messages gather."""
+"""Which waiting motion calls go into the next batch, and how long a host's calls and messages gather."""
 
 from collections import defaultdict
 from typing import Generic, TypeVar
@@ -7,14 +7,23 @@ T = TypeVar("T")
 
 _PACE_S_PER_EPISODE, _MAX_PACE_S = 0.0005, 0.03
 _QUEUE_SHARE, _MAX_QUEUE_S = 0.25, 0.6
+_LONG_QUEUE_S, _MESSAGE_SHARE, _MAX_MESSAGE_PACE_S = 0.25, 0.02, 0.1
 
 
 def pace_s(episodes: int, queue_s: float) -> float:
-    """The least time between the driver's calls to a host, each of which costs milliseconds of CPU.
+    """The least time between a host's calls to a motion server, each of which costs milliseconds of CPU.
 
     `queue_s` is how long the host's last episode waited for its simulator: a delay before that only shortens the wait.
     """
     return max(min(_PACE_S_PER_EPISODE * (episodes - 1), _MAX_PACE_S), _QUEUE_SHARE * min(queue_s, _MAX_QUEUE_S))
+
+
+def message_pace_s(queue_s: float) -> float:
+    """The least time between a host's sends to the driver. Messages are cheap, so they gather only beside a long queue.
+
+    A step sends four or five times, which together take under a tenth of `queue_s`.
+    """
+    return min(_MESSAGE_SHARE * queue_s, _MAX_MESSAGE_PACE_S) if queue_s >= _LONG_QUEUE_S else 0.0
 
 
 class Batcher(Generic[T]):

@@ -49,6 +49,17 @@ async def test_calls_leave_once_in_order_and_within_the_limits_and_each_gets_its
     assert (actor.most, max(map(len, actor.lots))) == (ahead, seconds)
 
 
+async def test_calls_gather_while_a_paced_line_rests_and_the_first_does_not_wait():
+    actor = Doubler()
+    lots = Lots(actor.serve, "doubler")
+    lots.pace_s = lambda: 0.3
+    assert await lots.call(1) == 2
+    second = asyncio.create_task(lots.call(2))
+    for _ in range(9):
+        await asyncio.sleep(0)
+    assert await asyncio.gather(second, lots.call(3)) == [4, 6] and actor.lots == [[1], [2, 3]]
+
+
 async def test_a_lost_actor_fails_every_call_that_waits_for_it():
     async def dead(lot):
         raise ActorLost("actor")
