@@ -1,6 +1,5 @@
 """Joining a Ray cluster as its driver."""
 
-import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -8,7 +7,8 @@ from contextlib import contextmanager
 from unittest import mock
 from urllib.parse import urlsplit
 
-from clawfleet.actors.ray_setup import DRIVER_ENVIRONMENT, WORKER_ENVIRONMENT, quietly
+from clawfleet.actors import ray_compat
+from clawfleet.actors.ray_setup import DRIVER_ENVIRONMENT, WORKER_ENVIRONMENT
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
 
@@ -30,16 +30,11 @@ def joined(address: str) -> Iterator[None]:
     """Ray ends a driver's actors when it leaves or dies, and the cluster stays."""
     knock(address)
     with mock.patch.dict(os.environ, DRIVER_ENVIRONMENT | authentication()):
+        ray_compat.check_internals()
         import ray
 
         try:
-            with quietly():
-                ray.init(
-                    address=address.strip(),
-                    runtime_env={"env_vars": WORKER_ENVIRONMENT},
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                )
+            ray_compat.connect(address.strip(), WORKER_ENVIRONMENT)
         except Exception as error:
             raise FleetError(f"--address {address}: could not join: {' '.join(str(error).split())}") from error
         try:

@@ -1,13 +1,21 @@
-"""Ends Ray's processes if the driver is killed. Left alone, two of them spend a minute reporting the loss."""
+"""Ends Ray's processes and removes their folders if the process that started them is killed.
 
+Left alone, two of them spend a minute reporting the loss.
+"""
+
+import shutil
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 _VARIABLE = "CLAWFLEET_RAY"
+_PATIENCE_S = 10.0  # a process that waits for a stalled disk cannot be killed
 
 
 def marked(mark: str) -> dict[str, str]:
@@ -15,10 +23,10 @@ def marked(mark: str) -> dict[str, str]:
     return {_VARIABLE: mark, "SPT_NOENV": "1"}  # or a worker's title would overwrite it
 
 
-def start_janitor(mark: str) -> subprocess.Popen[bytes]:
+def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[bytes]:
     """It acts when its standard input closes, as that does however this process ends."""
     return subprocess.Popen(
-        [sys.executable, "-m", __name__, mark],
+        [sys.executable, "-m", __name__, mark, *folders],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -40,14 +48,22 @@ def kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def remove(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _bearing(mark: str) -> set[psutil.Process]:
     everyone = psutil.process_iter(["environ"])
     return {process for process in everyone if (process.info["environ"] or {}).get(_VARIABLE) == mark}
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send it to every process of a job
     sys.stdin.buffer.read()
-    ended: set[psutil.Process] = set()
-    while wards := _bearing(sys.argv[1]) - ended:  # one may have started another meanwhile
+    deadline = time.monotonic() + _PATIENCE_S
+    # Until none is left: one may have started another meanwhile, or may still be writing.
+    while (wards := _bearing(sys.argv[1])) and time.monotonic() < deadline:
         kill(wards)
-        ended |= wards
+        time.sleep(0.01)
+    remove(map(Path, sys.argv[2:]))

@@ -1,20 +1,31 @@
-"""What every Ray that clawfleet starts or joins has in common."""
+"""What every Ray that clawfleet starts has in common: its environment, its private folder, and its clean-up."""
 
 import logging
-import signal
-import threading
+import os
+import re
+import secrets
+import socket
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 from unittest import mock
 
+import psutil
+
+from clawfleet.actors import ray_compat
+from clawfleet.actors.janitor import kill, marked, remove, start_janitor, with_descendants
 from clawfleet.engine.ports import FleetError
+from clawfleet.errors import InputError
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _TRIES = 3
-OBJECT_STORE_BYTES = 256 << 20  # the default is 30% of memory; an ego image is 0.2 MB
+_OPEN_FILES = 65_536
+_SHORT_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
+KEEP_LOGS = "CLAWFLEET_KEEP_RAY_LOGS"
 WORKER_ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the motion server is told its device
     "OMP_NUM_THREADS": "1",  # the motion server sets its own
@@ -24,44 +35,125 @@ DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use their node's interpreter
 }
-NODE_ENVIRONMENT = {
-    **WORKER_ENVIRONMENT,
-    **DRIVER_ENVIRONMENT,
-    "RAY_memory_monitor_refresh_ms": "0",  # it would kill our actors when another program fills the machine
-    "RAY_max_direct_call_object_size": str(1 << 20),  # an ego image then skips the object store
-    "RAY_enable_metrics_collection": "0",  # nothing reads these three, and they are kept for every call
-    "RAY_event_stats": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_worker_niceness": "5",  # at Ray's 15, a motion server could not give way to the simulators
-}
 
 
-def persistently(start: Callable[[], T]) -> T:
-    """Ray gives its own agents a fixed 15 s to start, which a busy machine or a cold network disk can exceed."""
-    for _ in range(_TRIES - 1):
-        try:
-            return start()
-        except FleetError as error:
-            from ray.exceptions import AuthenticationError
-
-            if isinstance(error.__cause__, AuthenticationError):
-                raise
-            _log.warning("%s Trying again.", error)
-    return start()
+def node_environment() -> dict[str, str]:
+    """Set it before Ray is imported."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return WORKER_ENVIRONMENT | DRIVER_ENVIRONMENT | ray_compat.node_settings(cores)
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Start Ray, or connect to it, inside this."""
-    from ray._private import node, worker
+def running(start: Callable[[Path], T], parent: Path | None = None) -> Iterator[T]:
+    """Calls `start` with a private folder for Ray, made under `parent` or the temporary directory.
 
+    Afterwards the processes that it started are ended and the folder is removed, even if this process is killed.
+    Ray gives its own agents a fixed 15 s to start, which a busy machine or a cold network disk can exceed, so a start
+    that fails is tried again.
+    """
+    ray_compat.check_internals()
+    from ray.exceptions import AuthenticationError
+
+    _allow_open_files()
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Ray takes SIGTERM over
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
-        # With the dashboard and usage statistics off, Ray still starts an API server, which asks the cloud providers'
-        # metadata addresses where it is running. No option prevents that. Nor is the autoscaler needed.
-        stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
-        stack.enter_context(mock.patch.object(node.Node, "start_monitor"))
-        # It would print a page on standard output for each dead actor, which the fleet reports itself.
-        stack.enter_context(mock.patch.object(worker, "listen_error_messages"))
-        yield
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                started = stack.enter_context(_running_once(start, parent))
+                break
+            except FleetError as error:
+                if not tries_left or isinstance(error.__cause__, AuthenticationError):
+                    raise
+                _log.warning("%s Trying again.", error)
+        yield started
+
+
+@contextmanager
+def _running_once(start: Callable[[Path], T], parent: Path | None) -> Iterator[T]:
+    import ray
+
+    mark = secrets.token_hex(16)
+    with private_folder(parent) as (folder, to_remove), start_janitor(mark, to_remove):
+        others = set(psutil.Process().children())
+        roots: set[psutil.Process] = set()
+        try:
+            # With TMPDIR there, the temporary files of an actor that is killed are removed too.
+            with mock.patch.dict(os.environ, marked(mark), TMPDIR=str(folder)):
+                try:
+                    started = start(folder)
+                except Exception as error:
+                    raise FleetError(f"Ray did not start: {' '.join(str(error).split())}") from error
+            roots = set(psutil.Process().children()) - others
+            yield started
+        finally:
+            family = with_descendants(roots or set(psutil.Process().children()) - others)
+            ray.shutdown()
+            kill(family)  # a worker busy in native code would linger
+            psutil.wait_procs(family, timeout=1)
+
+
+@contextmanager
+def private_folder(parent: Path | None = None) -> Iterator[tuple[Path, list[Path]]]:
+    """Gives a folder for Ray, and the folders that are removed at the end.
+
+    Ray opens its folder to all users, so that lies inside one that only this user can enter. Ray's sockets and command
+    lines need a short and plain path; if the folder has none, it is reached through a link in /tmp.
+    """
+    default = Path(tempfile.gettempdir())  # also fixes Python's choice before TMPDIR is changed for Ray
+    parent = parent or Path(os.environ.get("RAY_TMPDIR") or default)
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        made = [_new_folder(parent.absolute())]
+    except OSError as error:
+        raise InputError(f"cannot make a temporary folder in {parent}: {error.strerror or error}") from None
+    try:
+        folder = made[0] / "ray"
+        folder.mkdir()
+        if not _suits_ray(folder):
+            made.append(_new_short_folder(parent))
+            link = made[1] / "ray"
+            link.symlink_to(folder)
+            folder = link if _suits_ray(link) else made[1] / "local"  # some filesystems hold no sockets
+            folder.mkdir(exist_ok=True)
+        if os.environ.get(KEEP_LOGS) == "1":
+            _log.warning("Ray's logs are kept in %s", folder.resolve())
+            made = [each for each in made if each.resolve() != folder.resolve().parent]
+        yield folder, made
+    finally:
+        remove(made)
+
+
+def _new_folder(parent: Path | str) -> Path:
+    return Path(tempfile.mkdtemp(prefix="clawfleet-", dir=parent))
+
+
+def _new_short_folder(unsuitable: Path) -> Path:
+    for place in _SHORT_PLACES:
+        with suppress(OSError):
+            return _new_folder(place)
+    raise InputError(
+        f"Ray's sockets cannot be in {unsuitable}, and none of {', '.join(_SHORT_PLACES)} can be written; "
+        "set TMPDIR to a local folder whose path has at most 17 characters"
+    )
+
+
+def _suits_ray(folder: Path) -> bool:
+    if len(str(folder)) > ray_compat.LONGEST_FOLDER or not re.fullmatch(r"[\w./-]+", str(folder), re.ASCII):
+        return False
+    try:
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(str(folder / "trial"))
+        (folder / "trial").unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _allow_open_files() -> None:
+    """Ray's processes inherit the limit. A host needs a socket for each request, and the usual limit is 1,024."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

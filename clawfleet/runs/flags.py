@@ -3,6 +3,7 @@
 import sys
 
 from clawfleet.actors.cluster import split_address
+from clawfleet.actors.ray_compat import check_version
 from clawfleet.engine.release.profile import MAX_STEPS
 from clawfleet.engine.world.kinds import HABITAT, HOUSE_WORLDS
 from clawfleet.errors import InputError
@@ -66,6 +67,8 @@ def check_common(config: RunConfig) -> None:
         raise InputError("--concurrency: a serial run plays one episode at a time; leave one of the two out")
     if config.address is not None:
         _check_cluster(config, config.address)
+    if not config.serial:
+        check_version()
     if not config.serial and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise InputError("Ray is already running in this process; call ray.shutdown() first, or run serially")
 
