@@ -46,6 +46,13 @@ class BlackBox:
         finally:
             self._mark(())
 
+    def seal(self, last_words: str) -> None:
+        """For an actor that can do no more work: the record of whom it is working for now stays as it is."""
+        if self._marker is not None:
+            os.write(2, f"\n{' '.join(last_words.split())}\n".encode())
+            os.close(self._marker)
+            self._marker = None
+
     @coroutine
     def follow(self, attempt: int, work: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
         """Awaits `work`, and marks each stretch in which it holds the event loop."""

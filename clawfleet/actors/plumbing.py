@@ -64,3 +64,8 @@ def blame(actor: str, error: BaseException) -> EpisodeError:
     if isinstance(error, FleetError):  # worded for the user already
         return EpisodeError(str(error))
     return EpisodeError(f"the {actor} raised {type(error).__name__}: {error}")
+
+
+def is_unexpected(actor: str, cause: str) -> bool:
+    """Whether an episode's failure came from an error in that actor which clawfleet has no explanation for."""
+    return cause.startswith(f"the {actor} raised ")

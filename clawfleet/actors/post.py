@@ -20,6 +20,7 @@ _PULSE_S = 5.0  # at most; a death is also told by the first call that meets it
 _BOOT_S = 300.0  # at least, for imports, compilation and weights on a slow disk
 _INQUEST_S = 60.0
 _PINGS = 5
+_RETRY_S = 2.0  # doubled each time that a replacement raises as it starts
 
 
 class Supervised:
@@ -46,9 +47,12 @@ class Life:
         self.started: Any = None  # what its post's `boot` gave
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.judged = asyncio.Event()
+        self.attempts: tuple[int, ...] = ()  # that it was condemned for
 
-    def condemn(self, cause: str) -> None:
+    def condemn(self, cause: str, attempts: tuple[int, ...] = ()) -> None:
+        """Without `attempts`, the suspects are those that the actor itself noted."""
         if not self.end.done():
+            self.attempts = attempts
             self.end.set_result(cause)
 
 
@@ -86,6 +90,7 @@ class Post:
         return Address(self.name, life.actor, life.ahead_s)
 
     async def keep(self) -> None:
+        delay_s = _RETRY_S
         while not self.retired:
             life = Life(self.spawn(self))
             serving = asyncio.create_task(self._serve(life))
@@ -101,6 +106,9 @@ class Post:
             self.retired = self.judge(self, death)
             life.judged.set()
             self._changed.set()
+            if refused and not self.retired:  # a GPU may be resetting, or still hold the last actor's memory
+                await asyncio.sleep(delay_s)
+            delay_s = 2 * delay_s if refused else _RETRY_S
 
     async def _serve(self, life: Life) -> bool:
         """Condemns the actor when the time comes. True if it raised as it started."""
@@ -152,11 +160,12 @@ class Post:
     async def _inquest(self, life: Life, refused: bool) -> Death:
         cause = life.end.result()
         if refused:
-            return Death(cause, (), final=True)
+            return Death(cause, (), final=not self.started)  # what has started once may start again
         found = await self._read(life)
         if self.node not in await asyncio.to_thread(live_nodes):
             return Death("its node was lost", (), final=True)
-        return Death(f"{cause}: {found.last_words}" if found.last_words else cause, found.attempts, final=False)
+        cause = f"{cause}: {found.last_words}" if found.last_words else cause
+        return Death(cause, life.attempts or found.attempts, final=False)
 
     async def _read(self, life: Life) -> Findings:
         with suppress(ActorLost, EpisodeError, OSError, asyncio.TimeoutError):  # its node or its files are gone too

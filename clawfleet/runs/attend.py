@@ -14,13 +14,14 @@ from clawfleet.runs.driver import Driver, Fleet
 from clawfleet.runs.progress import Gauge, Progress
 
 Display = Callable[[Progress], None]
-Watch = Callable[[Driver], bool]  # True ends the run early
+# A benchmark's look at the run, which True ends early. A watched run starts no episode until its whole fleet is up.
+Watch = Callable[[Driver], bool]
 _TICK_S = 0.25
 
 
 def attend(driver: Driver, display: Display | None, watch: Watch | None) -> None:
     with ExitStack() as stack:
-        fleet = driver.cells[0].plan.own_fleet(driver, stack) or _fleet(driver, stack)
+        fleet = driver.cells[0].plan.own_fleet(driver, stack) or _fleet(driver, stack, wait_for_all=watch is not None)
         # The loop has a thread of its own: Ctrl-C then lands here and never inside a write, and a caller that
         # already runs a loop, such as a notebook, can call in.
         leave = Event()
@@ -29,7 +30,7 @@ def attend(driver: Driver, display: Display | None, watch: Watch | None) -> None
         thread.submit(uvloop.run, _attend(driver, fleet, display, watch, leave)).result()
 
 
-def _fleet(driver: Driver, stack: ExitStack) -> Fleet:
+def _fleet(driver: Driver, stack: ExitStack, wait_for_all: bool) -> Fleet:
     plan = driver.cells[0].plan
     if plan.config.serial:
         from clawfleet.runs.serial import SerialFleet
@@ -41,7 +42,7 @@ def _fleet(driver: Driver, stack: ExitStack) -> Fleet:
     from clawfleet.runs.sites import this_machine
 
     sites = ClusterSites(driver).watch() if plan.config.address else this_machine(driver)
-    return RayFleet(sites, driver.sizes, plan.config.hang_timeout)
+    return RayFleet(sites, driver.sizes, plan.config.hang_timeout, wait_for_all)
 
 
 async def _attend(driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None, leave: Event) -> None:

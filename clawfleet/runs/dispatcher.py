@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -15,7 +15,6 @@ from clawfleet.schedulers.dispatch import Dispatch, Entry
 if TYPE_CHECKING:
     from clawfleet.runs.driver import Driver, Fleet
 
-_log = logging.getLogger(__name__)
 _REVIEW_S = 1.0  # what a budget affords changes with every reply, not only when an episode ends
 
 
@@ -26,6 +25,9 @@ class Dispatcher:
         self._dispatch = Dispatch(entries, limits, driver.sizes.concurrency, 0)
         self._slots: list[int] = []  # a heap of the trace's free tracks
         self._tasks: set[asyncio.Task[None]] = set()
+        self._ended: list[asyncio.Task[None]] = []  # since the last review
+        self._room: Mapping[int, int] = {}
+        self._steps_owed: Counter[int] | None = None  # by run, of its live episodes; counted once in a review
 
     async def run(self, fleet: "Fleet") -> None:
         try:
@@ -41,8 +43,9 @@ class Dispatcher:
         """False when there is nothing more to wait for."""
         driver, dispatch = self._driver, self._dispatch
         self.changed.clear()
-        for task in [task for task in self._tasks if task.done()]:
-            self._tasks.remove(task)
+        self._steps_owed = None
+        while self._ended:
+            self._tasks.remove(task := self._ended.pop())
             task.result()
         try:
             self._fit(fleet.room())
@@ -58,16 +61,18 @@ class Dispatcher:
         return not dispatch.room and any(not driver.gate_of[model].stopped for model in dispatch.waiting())
 
     def _fit(self, room: Mapping[int, int]) -> None:
-        driver, wanted = self._driver, self._driver.sizes.concurrency
-        self._dispatch.resize(room)
-        if not driver.concurrency and self._dispatch.room < wanted:
-            _log.warning("memory allows %d live episodes, not %d; the rest queue", self._dispatch.room, wanted)
-        driver.concurrency = max(driver.concurrency, self._dispatch.room)
+        if room != self._room:
+            self._room = room
+            self._dispatch.resize(room)
+            self._driver.concurrency = max(self._driver.concurrency, self._dispatch.room)
 
     def _start(self, fleet: "Fleet", job_id: int, simulator: int) -> None:
         driver, dispatch = self._driver, self._dispatch
         slot = heapq.heappop(self._slots) if self._slots else sum(map(len, dispatch.live.values())) - 1
         driver.seats[job_id] = Seat(driver.jobs[job_id][1].key, slot, simulator, fleet.server_of(simulator))
+
+        if self._steps_owed is not None:
+            self._steps_owed[driver.jobs[job_id][0]] += self._steps_left(job_id)
 
         async def work() -> None:
             again = False
@@ -76,9 +81,10 @@ class Dispatcher:
             finally:
                 heapq.heappush(self._slots, slot)
                 dispatch.release(job_id, again)
+                self._ended.append(task)
                 self.changed.set()
 
-        self._tasks.add(asyncio.create_task(work()))
+        self._tasks.add(task := asyncio.create_task(work()))
 
     def _admits(self, job_id: int) -> bool:
         """A stopped run's jobs are let through to be dropped."""
@@ -88,7 +94,11 @@ class Dispatcher:
         model = driver.cells[driver.jobs[job_id][0]].plan.model
         if till.stopped or not till.purses or (model and model.batch):  # a batch holds only what the budget covers
             return True
-        live = [(driver.till_of(job), self._steps_left(job)) for jobs in self._dispatch.live.values() for job in jobs]
+        if self._steps_owed is None:
+            self._steps_owed = Counter()
+            for job in (job for jobs in self._dispatch.live.values() for job in jobs):
+                self._steps_owed[driver.jobs[job][0]] += self._steps_left(job)
+        live = [(driver.gates[run_id], steps) for run_id, steps in self._steps_owed.items()]
         return affords(till, self._steps_left(job_id), live)
 
     def _steps_left(self, job_id: int) -> int:

@@ -34,7 +34,7 @@ class Batcher(Generic[T]):
     """
 
     def __init__(self, max_size: int) -> None:
-        self._max_size = max_size
+        self.max_size = max_size
         self._waiting: list[tuple[str, T]] = []
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Batcher(Generic[T]):
         by_skill = defaultdict(list)
         for index, (skill, _) in enumerate(self._waiting):
             by_skill[skill].append(index)
-        chosen = [index for group in by_skill.values() for index in group][: self._max_size]
+        chosen = [index for group in by_skill.values() for index in group][: self.max_size]
         batch = [self._waiting[index][1] for index in chosen]
         for index in sorted(chosen, reverse=True):
             del self._waiting[index]

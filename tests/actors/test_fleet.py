@@ -17,6 +17,7 @@ import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.motion.manifest import BUNDLED
 from clawfleet.runs import sites
+from clawfleet.runs.launch import run_together
 from clawfleet.runs.plan import Plan
 from tests.runs.support import CLI, alive, cli, logs_in, model_file, results_in, wait_until
 
@@ -59,7 +60,8 @@ def test_each_device_gets_a_motion_server_that_checks_itself(undisturbed, tmp_pa
     monkeypatch.setattr(Plan, "devices", ["cpu", "cpu"])
     with MockServer(MockSettings()) as server:
         flags = {**undisturbed.flags, "serial": False, "workers_per_gpu": 2, "trace": True}
-        clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
+        config = clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags)
+        run_together([config], watch=lambda driver: False)  # a watched run waits for all its actors
     checks = json.loads((tmp_path / "run.json").read_bytes())["launches"][0]["motion_checks"]
     assert [(check["matches_plain"], check["batch_invariant"]) for check in checks] == [(True, True)] * 2
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]

@@ -9,7 +9,7 @@ import pytest
 from clawfleet.actors.motion_server import MotionServer
 from clawfleet.engine.agent import actions
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
-from clawfleet.engine.ports import ChunkRequest, EpisodeError, MotionSetup
+from clawfleet.engine.ports import ActorLost, ChunkRequest, EpisodeError, MotionSetup
 from clawfleet.engine.tasks.split import builtin_episodes
 
 
@@ -64,3 +64,40 @@ async def test_a_batch_that_runs_out_of_memory_is_split_and_gives_the_same_chunk
     for one, (other, _) in zip(expected, await asyncio.gather(*map(server.generate, requests)), strict=True):
         assert one.batch_size > other.batch_size == 1
         np.testing.assert_array_equal(one.xb_world_75, other.xb_world_75)
+
+
+def sticky_error(batch):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def only_nan(batch):
+    return [EpisodeError("the motion is not finite")] * len(batch)
+
+
+@pytest.mark.parametrize("fault", [sticky_error, only_nan])
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+async def test_a_server_that_fails_every_call_blames_no_episode(server, requests, monkeypatch, fault, earlier_calls):
+    await asyncio.gather(*map(server.generate, requests[:earlier_calls]))
+    monkeypatch.setattr(server._generator, "generate", fault)
+    answers = await asyncio.gather(*map(server.generate, requests), return_exceptions=True)
+    assert [type(answer) for answer in answers] == [ActorLost] * len(requests)
+    monkeypatch.undo()
+    with pytest.raises(ActorLost):  # it is never trusted again
+        await server.generate(requests[0])
+
+
+async def test_a_fault_that_passes_costs_nothing(server, requests, monkeypatch):
+    expected, _ = await server.generate(requests[0])
+
+    def fail_once(batch):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr(server._generator, "generate", fail_once)
+    chunk, _ = await server.generate(requests[0])
+    np.testing.assert_array_equal(chunk.xb_world_75, expected.xb_world_75)
+
+
+async def test_the_limit_on_batches_can_be_raised(server, requests):
+    await server.limit_batches(6)
+    assert {chunk.batch_size for chunk, _ in await asyncio.gather(*map(server.generate, requests))} == {6}

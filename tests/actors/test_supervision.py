@@ -5,12 +5,17 @@ import os
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import clawfleet
+from clawfleet.actors.fleet import _still_works
+from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.engine.world.kinds import BULLET
 from clawfleet.schedulers.blame import EPISODE_STRIKES, POST_FAILURES
 from tests.runs.support import CLI, alive, logs_in, model_file, results_in, wait_until
 
@@ -60,12 +65,13 @@ def test_each_actor_is_killed_and_one_hangs_and_the_run_equals_its_twin(undistur
 
 @pytest.fixture
 def sabotaged(undisturbed, tmp_path, monkeypatch):
-    def run(target):
+    def run(target, simulators=1):
         paths = [str(Path(__file__).with_name("sabotage")), str(Path(clawfleet.__file__).parents[1])]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
         monkeypatch.setenv("SABOTAGE", target)
+        monkeypatch.setenv("SABOTAGE_FOLDER", str(tmp_path))
         with MockServer(MockSettings()) as server:
-            flags = {**undisturbed.flags, "serial": False, "workers_per_gpu": 1}
+            flags = {**undisturbed.flags, "serial": False, "workers_per_gpu": simulators}
             model = model_file(tmp_path, server.base_url)
             return clawfleet.run(clawfleet.RunConfig(output=tmp_path / "run", model_config=model, **flags)), server
 
@@ -79,6 +85,32 @@ def test_a_poisonous_episode_is_named_and_its_neighbour_finishes(undisturbed, sa
     assert result.unfinished == {poisonous.key: cause} and len(restarts_in(result.output)) == EPISODE_STRIKES
     found = results_in(result.output)
     assert found and found == {name: bits for name, bits in undisturbed.files.items() if name.startswith(sound.key)}
+
+
+def test_a_lost_gl_context_and_a_sticky_cuda_error_get_new_actors_and_the_run_equals_its_twin(undisturbed, sabotaged):
+    result, server = sabotaged("devices")
+    assert result.complete and results_in(result.output) == undisturbed.files
+    assert server.counts["replies"] == undisturbed.counts["replies"]
+    restarts = sorted(restarts_in(result.output), key=lambda restart: restart["actor"])
+    assert [restart["actor"] for restart in restarts] == ["motion server 0", "motion server 0", "simulator 0"]
+    for restart, words in zip(restarts, ["illegal memory access", "device is busy", "GL_CONTEXT_LOST"], strict=True):
+        assert words in restart["cause"] and restart["outcome"] == "restarted"
+
+
+async def test_a_sound_simulator_passes_the_check_that_follows_an_error_and_keeps_no_world_from_it():
+    simulator, sample = SimulatorActor(), builtin_episodes()[0]
+    simulator.start(BULLET, sample)
+
+    async def serve(lot):
+        return simulator.serve(lot)
+
+    life = SimpleNamespace(actor=SimpleNamespace(serve=SimpleNamespace(remote=serve)))
+    assert await _still_works(life, 7, sample) and not simulator._simulator._worlds
+
+
+def test_a_simulator_that_is_slow_to_start_holds_up_no_episode(undisturbed, sabotaged):
+    result, _ = sabotaged("stall", simulators=2)
+    assert result.complete and results_in(result.output) == undisturbed.files and not restarts_in(result.output)
 
 
 def test_a_simulator_that_aborts_at_every_start_ends_the_run_in_its_own_words(sabotaged):

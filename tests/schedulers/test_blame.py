@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from clawfleet.schedulers.blame import EPISODE_STRIKES, POST_FAILURES, Blame
+from clawfleet.schedulers.blame import EPISODE_STRIKES, POST_DEATHS, POST_FAILURES, Blame
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -37,3 +37,47 @@ def test_a_post_that_every_job_kills_is_given_up():
     blame = Blame()
     verdicts = [blame.died("simulator", [job], "abort") for job in range(POST_FAILURES) for _ in range(EPISODE_STRIKES)]
     assert all(verdicts[:-1]) and not verdicts[-1]
+
+
+def test_a_post_that_dies_in_every_batch_is_given_up_however_many_jobs_there_are():
+    blame = Blame()
+    verdicts = [blame.died("server", [job], "abort") for job in range(POST_DEATHS)]
+    assert all(verdicts[:-1]) and not verdicts[-1]
+
+
+def step(blame, jobs, rounds):
+    for job in [*jobs] * rounds:
+        blame.stepped(job, ["server"])
+
+
+def test_deaths_far_apart_never_cut_the_batches():
+    blame = Blame()
+    for _ in range(20):
+        assert blame.died("server", [0, 1], "killed") and blame.batch_limit("server", 256) == 256
+        step(blame, range(4), rounds=5)
+
+
+def test_batches_that_were_cut_are_restored_once_every_suspect_has_stepped_or_ended():
+    blame = Blame()
+    for _ in range(2):
+        blame.died("server", [0, 1, 2], "killed")
+    step(blame, [0, 1], rounds=100)
+    assert blame.batch_limit("server", 256) == 1
+    blame.cleared(2)
+    step(blame, [0], rounds=1)
+    assert blame.batch_limit("server", 256) == 256
+
+
+def test_batches_that_are_always_too_large_are_tried_ever_more_rarely():
+    blame, deaths, steps = Blame(), 0, 0
+    while steps < 100_000:  # about a whole split
+        batch = range(blame.batch_limit("server", 256))
+        if len(batch) > 128:
+            deaths += 1
+            assert blame.died("server", batch, "killed")
+            for job in batch:
+                blame.cleared(job)
+        else:
+            step(blame, batch, rounds=1)
+            steps += len(batch)
+    assert 2 < deaths <= 5

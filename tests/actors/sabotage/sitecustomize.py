@@ -1,12 +1,69 @@
-"""On a run's PYTHONPATH, this makes its actors abort as SABOTAGE says: `start`, or the key of a poisonous episode."""
+"""On a run's PYTHONPATH, this breaks its actors as SABOTAGE says.
 
+`start`, or the key of a poisonous episode, makes a simulator abort. `stall` keeps one simulator from ever starting.
+`devices` breaks the first simulator and the first motion server for as long as their processes live.
+"""
+
+import builtins
 import os
 import sys
+import time
+from pathlib import Path
 
 
 def abort(words):
     print(words, file=sys.stderr, flush=True)
     os.abort()
+
+
+def is_first(name):
+    """True once in the whole run."""
+    try:
+        Path(os.environ["SABOTAGE_FOLDER"], name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def break_for_good(cls, method, words, after):
+    real, calls, broken = getattr(cls, method), [], []
+
+    def call(*args):
+        calls.append(method)
+        if broken or (len(calls) > after and is_first(method)):
+            broken.append(True)
+            raise RuntimeError(words)
+        return real(*args)
+
+    setattr(cls, method, call)
+
+
+def break_generator(generator):
+    load = generator.__init__
+
+    def load_unless_resetting(*args):
+        if Path(os.environ["SABOTAGE_FOLDER"], "generate").exists() and is_first("resetting"):
+            raise RuntimeError("CUDA-capable device is busy")
+        load(*args)
+
+    generator.__init__ = load_unless_resetting
+    break_for_good(generator, "generate", "CUDA error: an illegal memory access", after=3)
+
+
+def break_devices():
+    from clawfleet.engine.simulator import Simulator
+
+    real_import = builtins.__import__
+
+    def import_and_break(name, *args, **options):  # so that only the motion server imports PyTorch
+        module = real_import(name, *args, **options)
+        if name == "clawfleet.engine.generator":
+            builtins.__import__ = real_import
+            break_generator(module.Generator)
+        return module
+
+    builtins.__import__ = import_and_break
+    break_for_good(Simulator, "play", "GL_CONTEXT_LOST", after=1)
 
 
 def sabotage(target):
@@ -20,6 +77,8 @@ def sabotage(target):
     def open_and_note(self, job_id, episode, *rest):
         if target == "start":
             abort("no graphics context")
+        if target == "stall" and is_first("stall"):
+            time.sleep(3600)
         if episode.key == target:
             poisoned.add(job_id)
         return open_world(self, job_id, episode, *rest)
@@ -29,4 +88,4 @@ def sabotage(target):
 
 
 if any("default_worker.py" in word or "setup_worker.py" in word for word in sys.orig_argv[1:2]):
-    sabotage(os.environ["SABOTAGE"])
+    break_devices() if os.environ["SABOTAGE"] == "devices" else sabotage(os.environ["SABOTAGE"])

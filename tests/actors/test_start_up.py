@@ -1,0 +1,114 @@
+"""How episodes are shared while a large fleet comes up. The actors are stand-ins that start when told to."""
+
+import asyncio
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from clawfleet.actors import fleet as fleet_module
+from clawfleet.actors.fleet import RayFleet, Site
+from clawfleet.actors.messages import SERVER, SIMULATOR
+from clawfleet.actors.post import Life, Post
+from clawfleet.engine.ports import FleetError, MotionChecks, Trial
+from clawfleet.schedulers.dispatch import Dispatch, Entry
+
+EPISODES, SIMULATORS, SERVERS = 1218, 60, 4
+
+
+class StandIn(Post):
+    async def keep(self):
+        pass
+
+    def come_up(self):
+        self.life = Life(None)
+        self.started = MotionChecks({}, []) if self.role == SERVER else Trial(renderer=self.name)
+        self._changed.set()
+
+    def give_up(self):
+        self.retired = "no GPU"
+        self._changed.set()
+
+
+async def settle():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+async def begin(monkeypatch):
+    monkeypatch.setattr(fleet_module, "Post", StandIn)
+    monkeypatch.setattr(fleet_module, "this_node", lambda: "node")
+    fleets = []
+
+    async def begin(seats, servers=SERVERS, **options):
+        async def ask(trials):
+            return seats(len(trials))
+
+        async def sites():
+            yield [Site(node="node", motion=[None] * servers, worlds=[(None, None)] * SIMULATORS, seats=ask)]
+
+        fleets.append(RayFleet(sites(), SimpleNamespace(concurrency=EPISODES, hosts=8, max_batch=256), 300, **options))
+        starting = asyncio.create_task(fleets[-1].start(None))
+        await settle()
+        return fleets[-1], starting, fleets[-1]._posts[SERVER], fleets[-1]._posts[SIMULATOR]
+
+    yield begin
+    for fleet in fleets:
+        await fleet.close()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seats", "each"), [(lambda up: 10_000, (20, 21)), (lambda up: 5 * up, (5,))])
+async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed, seats, each, caplog):
+    fleet, starting, servers, simulators = await begin(seats)
+    dispatch, loads = Dispatch([Entry("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()
+    served = Counter()
+    for post in random.Random(seed).sample(servers + simulators, SERVERS + SIMULATORS):
+        post.come_up()
+        await settle()
+        ready = {n for n, simulator in enumerate(simulators) if simulator.started and servers[n % SERVERS].started}
+        assert set(fleet.room()) == ready and starting.done() == bool(ready)
+        dispatch.resize(fleet.room())
+        while taken := dispatch.take(lambda job: True, lambda model: False):
+            loads[taken[1]] += 1
+            served[fleet.server_of(taken[1])] += 1
+    assert len(loads) == SIMULATORS and set(loads.values()) == set(each)
+    assert loads.total() == min(EPISODES, seats(SIMULATORS)) and min(served.values()) >= 15 * min(each)
+    assert caplog.text.count("memory allows") == (seats(SIMULATORS) < EPISODES)
+
+
+async def test_the_shares_of_actors_that_are_given_up_go_to_the_rest(begin):
+    fleet, _, servers, simulators = await begin(lambda up: 10_000)
+    for post in servers[0], simulators[1]:
+        post.come_up()
+    for post in *servers[1:], simulators[0], *simulators[2:]:
+        post.give_up()
+    await settle()
+    assert fleet.room() == {1: 10_000} and fleet.server_of(1) == 0
+
+
+async def test_losing_the_only_simulator_that_had_memory_leaves_room_for_one(begin):
+    fleet, _, servers, simulators = await begin(lambda up: 1)
+    for post in servers + simulators:
+        post.come_up()
+    await settle()
+    simulators[0].give_up()
+    assert fleet.room() == {1: 1}
+
+
+async def test_a_fleet_with_no_motion_server_says_why_without_waiting_for_its_simulators(begin):
+    _, starting, (server,), _ = await begin(lambda up: up, servers=1)
+    server.give_up()
+    with pytest.raises(FleetError, match="no GPU"):
+        await starting
+
+
+async def test_a_benchmark_waits_for_the_last_actor(begin):
+    _, starting, servers, simulators = await begin(lambda up: 10_000, wait_for_all=True)
+    for post in servers + simulators:
+        assert not starting.done()
+        post.come_up()
+        await settle()
+    await starting
