@@ -58,7 +58,7 @@ def test_a_node_joins_and_the_first_is_lost_and_the_run_equals_its_twin(undistur
 
         def node(name, *flags):
             log = tmp_path / f"{name}.log"
-            process = stack.enter_context(started(log, shared, "node", *flags))
+            process = stack.enter_context(started(log, shared, "node", "--temp-dir", tmp_path, *flags))
             wait_until(lambda: " is up" in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
             return process
