@@ -206,8 +206,9 @@ class RayFleet:
     async def _settle(self, sites: Sequence[asyncio.Task[None]]) -> None:
         await asyncio.gather(*sites)
         seats, wanted = sum(self._seats.values()), self._sizes.concurrency
-        if 0 < seats < wanted:
-            _log.warning("memory allows %d live episodes, not %d; the rest queue", seats, wanted)
+        if 0 < seats < wanted and not any(post.retired for post in self._posts[SIMULATOR]):  # that has its own warning
+            limit = "the nodes' cores and memory allow" if self._nodes else "memory allows"
+            _log.warning("%s %d live episodes, not %d; the rest queue", limit, seats, wanted)
 
     def _open(self, role: str, node: str, make: Callable[[Post], Any], boot: Callable[[Any], Awaitable[Any]]) -> Post:
         name = f"{role} {len(self._posts[role])}"

@@ -108,8 +108,9 @@ async def test_a_sound_simulator_passes_the_check_that_follows_an_error_and_keep
     assert await _still_works(life, 7, sample) and not simulator._simulator._worlds
 
 
-def test_a_simulator_that_is_slow_to_start_holds_up_no_episode(undisturbed, sabotaged):
+def test_a_simulator_that_is_slow_to_start_holds_up_no_episode(undisturbed, sabotaged, tmp_path):
     result, _ = sabotaged("stall", simulators=2)
+    assert not (tmp_path / "alone").exists(), "Ray started its workers one at a time"
     assert result.complete and results_in(result.output) == undisturbed.files and not restarts_in(result.output)
 
 

@@ -1,6 +1,7 @@
 """On a run's PYTHONPATH, this breaks its actors as SABOTAGE says.
 
-`start`, or the key of a poisonous episode, makes a simulator abort. `stall` keeps one simulator from ever starting.
+`start`, or the key of a poisonous episode, makes a simulator abort. `stall` keeps one simulator from ever starting,
+and lets no worker register with Ray until four have been started.
 `devices` breaks the first simulator and the first motion server for as long as their processes live.
 """
 
@@ -23,6 +24,15 @@ def is_first(name):
     except FileExistsError:
         return False
     return True
+
+
+def wait_for_other_workers(count):
+    folder, deadline = Path(os.environ["SABOTAGE_FOLDER"]), time.monotonic() + 60
+    (folder / f"worker-{os.getpid()}").touch()
+    while len(list(folder.glob("worker-*"))) < count and not (folder / "alone").exists():
+        if time.monotonic() > deadline:
+            (folder / "alone").touch()
+        time.sleep(0.05)
 
 
 def break_for_good(cls, method, words, after):
@@ -72,6 +82,8 @@ def sabotage(target):
     from clawfleet.engine.simulator import Simulator
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if target == "stall":
+        wait_for_other_workers(4)  # a host, a motion server and two simulators
     open_world, play, poisoned = Simulator.open, Simulator.play, set()
 
     def open_and_note(self, job_id, episode, *rest):
