@@ -132,7 +132,8 @@ class StandInWorlds:
             contacts=self._contacts(1),
             view=self._view(),
         )
-        pairs = [(frame, *self._names[at : at + 2]) for frame in range(_FRAMES) for at in range(_PAIRS_PER_FRAME)]
+        touching = [*zip(self._names[::2], self._names[1::2], strict=False)][:_PAIRS_PER_FRAME]
+        pairs = [(frame, a, b) for frame in range(_FRAMES) for a, b in touching]
         self._steps = [
             Played(poses=self._poses(_FRAMES), contacts=self._contacts(_FRAMES), pairs=pairs, view=self._view())
             for _ in range(workload.MAX_STEPS)

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from clawfleet.bench import engine_report
-from clawfleet.bench.engine import ceiling
+from clawfleet.bench.engine import ceiling, overhead
 from clawfleet.bench.mock import MockServer, MockSettings
 from tests.runs.support import cli, model_file
 
@@ -15,6 +15,12 @@ def test_the_ceiling_is_set_by_latency_and_then_by_the_cores():
     assert ceiling(stages, steps=10, concurrency=200, cores=4) == 4 / 0.5
 
 
+def test_overhead_is_cpu_time_less_the_work_done():
+    stages = {"motion": {"cpu_s": 2}, "world": {"cpu_s": 4}, "open": {"cpu_s": 1}}
+    cpu_s = {"driver": 1, "host": 3, "motion server": 2.5, "simulator": 7, "other": 0}
+    assert overhead(cpu_s, stages, 1000) == {"driver": 1, "host": 3, "motion server": 0.5, "simulator": 2, "other": 0}
+
+
 def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
     flags = ["--concurrency", "3", "--latency", 0.05, "--seconds", 0, "--repeats", 2]
     done = cli("bench", "engine", *flags, "--json", "--plot", tmp_path / "engine.png")
@@ -23,6 +29,7 @@ def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
     (point,) = result["points"]
     assert result["simulated"] and point["concurrency"] == 3 and point["peak_memory_mb"] > 0
     assert {"model", "motion", "world", "journal"} <= set(point["stages"])
+    assert point["work_ms"] > 0 and point["overhead_ms"]["driver"] > 0
     assert point["stages"]["motion"]["max_batch"] <= 3
     assert "simulated provider" in engine_report.describe(result) and Image.open(tmp_path / "engine.png").width > 900
 

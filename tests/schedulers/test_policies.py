@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.schedulers.batching import Batcher, pace_s
+from clawfleet.schedulers.batching import Batcher, message_pace_s, pace_s
 from clawfleet.schedulers.placement import Placement
 
 seeded = settings(derandomize=True, deadline=None)
@@ -64,3 +64,4 @@ def test_a_simulator_with_two_scenes_live_waits_for_one_to_end():
 
 def test_messages_gather_only_among_many_episodes_or_before_a_queue_and_never_for_long():
     assert pace_s(1, 0) == 0 < pace_s(8, 0) < pace_s(256, 0) < pace_s(8, 0.4) < pace_s(9999, 3600) < 0.2
+    assert message_pace_s(0.1) == 0 < 5 * message_pace_s(1) <= 0.1 and message_pace_s(3600) <= 0.1

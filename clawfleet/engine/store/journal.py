@@ -105,7 +105,7 @@ def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
         block = data[at : at + _BLOCK]
         try:
             parts.append(inflater.decompress(block))
-        except isal_zlib.error:
+        except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
             return None
         if sum(map(len, parts)) > MAX_RECORD_BYTES:
             raise ValueError(f"the record at byte {start} is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB")
