@@ -36,7 +36,7 @@ class BatchedSolver(Solver):
             conditions = [self._branches[call.skill].encode(call.condition) for call in calls]
         results, over = np.empty((len(calls), FUTURE, COLUMNS), np.float32), Event()
 
-        threads = 1 if self._backend.narrow else torch.get_num_threads()
+        threads = 1 if self._backend.architecture.narrow else torch.get_num_threads()
         workers = max(1, min(threads, len(calls)))
 
         def solve_share(share: list[int]) -> None:
@@ -60,7 +60,7 @@ class BatchedSolver(Solver):
         The compiled kernels are nearly as quick on one call as on many. So their shares shrink towards the end, and
         the workers finish together even if another process has held one of them up.
         """
-        if self.batched and self._backend.narrow and self.kernels == "pytorch":
+        if self.batched and self._backend.architecture.narrow and self.kernels == "pytorch":
             return [order]
         largest = LARGEST_SHARE if self.batched else 1
         parts = 2 * workers if self.kernels == "compiled" and workers > 1 else workers

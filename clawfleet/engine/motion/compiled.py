@@ -1,15 +1,16 @@
-"""Float32 kernels for AVX2 and AVX-512, compiled by Numba: a linear layer, and a whole transformer block.
+"""Float32 kernels for AVX2 and AVX-512, compiled by Numba: a linear layer, and a whole stack of transformer blocks.
 
 Every output of a product is one chain of fused multiply-adds, in the order of its inputs. So its bits do not depend
 on the other rows, on the shape of a tile, or on the version of PyTorch.
 
 A weight is stored as panels of `PANEL` output columns. While one panel is multiplied, the next is prefetched, so that
-even a lone call does not wait for memory. The compiled functions take addresses and trust them; `Linear` and `Block`
+even a lone call does not wait for memory. The compiled functions take addresses and trust them; `Linear` and `Stack`
 check every shape. Numba's cache notices changes to one file only, so all that it compiles is in this one.
 """
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from itertools import product
 from typing import Any
 
@@ -19,10 +20,10 @@ from llvmlite import ir
 from numba import carray, njit, types
 from numba.core import cgutils, registry
 from numba.extending import intrinsic
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from clawfleet.engine.motion.manifest import FUTURE, HISTORY
+from clawfleet.engine.motion.manifest import FUTURE, HISTORY, Architecture
 from clawfleet.engine.motion.network import NORM_EPS
 
 
@@ -45,7 +46,7 @@ class Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> None:
         self._outputs, self._inputs = weight.shape
-        self._packed = _aligned([_pack(weight, bias)])
+        self._packed = _pack([(weight, bias)])
         self._finish = _GELU if gelu else _PLAIN
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -59,55 +60,123 @@ class Linear:
         return y[..., : self._outputs].contiguous() if self._outputs % PANEL else y
 
 
-class Block:
-    """A transformer block in one call, which releases the GIL. Its result has the tokens from `first` on."""
-
-    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], heads: int, first: int) -> None:
-        """`layers` has the weight and bias of the attention's two linear layers, and then of the MLP's."""
-        self._inner, self._width = layers[2][0].shape
-        self._heads, self._first = heads, first
-        self._packed = _aligned([_pack(weight, bias) for weight, bias in layers])
-
-    @staticmethod
-    def fits(width: int, inner: int, heads: int) -> bool:
-        """The same answer on every processor: 64 is the widest panel."""
-        return width % 64 == 0 and inner % 64 == 0 and width % (heads * _LANES) == 0
-
-    def __call__(self, x: Tensor, modulation: Tensor) -> Tensor:
-        width, calls = self._width, len(x)
-        for tensor, shape in (x, (calls or 1, _TOKENS, width)), (modulation, (6, width)):
-            if tensor.dtype != torch.float32 or not tensor.is_cpu or tensor.shape != shape:
-                raise ValueError(f"a block takes float32 {shape}, not {tensor.dtype} {tuple(tensor.shape)}")
-        x, modulation, y = x.contiguous(), modulation.contiguous(), x.new_empty(calls, _TOKENS - self._first, width)
-        scratch = x.new_empty(calls * _TOKENS * (width + max(3 * width, self._inner)) + (width + _TOKENS) * _QUERIES)
-        addresses = x.data_ptr(), self._packed.data_ptr(), modulation.data_ptr(), y.data_ptr(), scratch.data_ptr()
-        _block(*addresses, calls, width, self._inner, self._heads, self._first)
-        return y
+def can_stack(architecture: Architecture) -> bool:
+    """Whether `Stack` takes its blocks. The answer is the same on every processor: 64 is the widest panel."""
+    width, inner = architecture.hidden_dim, int(architecture.hidden_dim * architecture.mlp_ratio)
+    return width % 64 == 0 and inner % 64 == 0 and width % (architecture.num_heads * _LANES) == 0
 
 
-def _pack(weight: Tensor, bias: Tensor) -> Tensor:
-    """(panels, inputs + 1, PANEL), padded with zeros. A panel's last row is its bias."""
-    outputs, inputs = weight.shape
-    padded = functional.pad(weight.float(), (0, -inputs % _UNROLL + 1, 0, -outputs % PANEL))
-    padded[:outputs, -1] = bias
-    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
+class Stack:
+    """The blocks of the base, or those of a control branch with the linear layer that follows each."""
+
+    def __init__(self, blocks: nn.ModuleList, outputs: nn.ModuleList | None = None) -> None:
+        layers = []
+        for number, block in enumerate(blocks):
+            layers += [block.get_submodule(name) for name in ("attn.qkv", "attn.proj", "mlp.0", "mlp.2")]
+            layers += [outputs[number]] if outputs else []
+        inner, width = layers[2].get_parameter("weight").shape
+        self._shape = len(blocks), width, inner, blocks[0].get_submodule("attn").heads
+        self._packed = _pack([(layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in layers])
+        self._layer_bytes = self._packed.nbytes // len(blocks)
+        self._is_branch, self._ones = bool(outputs), torch.ones(width)
+
+    def run(self, z: Tensor, vectors: Tensor, controls: Sequence["Control"], spare: Executor | None = None) -> Tensor:
+        """The future tokens after every layer of this base. It overwrites `z`, which is (calls, tokens, width).
+
+        `vectors` has six rows for each block: the shift, 1 + scale and gate of the attention, and those of the MLP.
+        A `spare` thread runs each of the base's blocks while this one runs the control blocks.
+        """
+        (depth, width, inner, heads), calls = self._shape, len(z)
+        _require(z, calls or 1, _TOKENS, width)
+        _require(vectors, 6 * depth, width)
+        groups = []
+        for branch, rows, conditions, own_vectors in controls:
+            start, stop, _ = rows.indices(calls)
+            _require(conditions, max(1, stop - start), 1, width)
+            _require(own_vectors, 6 * depth, width)
+            if branch._shape != self._shape or not branch._is_branch or stop <= start:
+                raise ValueError("a control branch must have the shape of its base, and at least one call")
+            groups.append((branch, start, stop - start, conditions.data_ptr(), own_vectors.data_ptr()))
+
+        # From here on there are only addresses: a PyTorch operation for each block would cost a lone call a tenth.
+        after, conditioned, changed = z.new_empty(3, *z.shape)
+        room = calls * _TOKENS * (width + max(3 * width, inner)) + (width + _TOKENS) * _QUERIES
+        scratch, row, output_bytes = z.new_empty(2 if spare else 1, room), 4 * width, 4 * width * (width + 1)
+        x, y, inputs, outputs = (tensor.data_ptr() for tensor in (z, after, conditioned, changed))
+        own_scratch, base_scratch = scratch[0].data_ptr(), scratch[-1].data_ptr()
+        for layer in range(depth):
+            first = HISTORY if layer == depth - 1 else 0  # nothing reads the last layer's history tokens
+            sizes, kept, six = (width, inner, heads, first), _TOKENS - first, 6 * layer * row
+            base = x, self._weights(layer), vectors.data_ptr() + six, y, base_scratch, calls, *sizes
+            started = spare and spare.submit(_block_holding, (self, z, after, vectors, scratch), *base)
+            for branch, start, count, condition, table in groups:
+                _add_conditions(x + start * _TOKENS * row, condition, inputs, count, width)
+                result = outputs + start * kept * row
+                _block(inputs, branch._weights(layer), table + six, result, own_scratch, count, *sizes)
+            if started:
+                started.result()
+            else:
+                _block(*base)
+            for branch, start, count, _, _ in groups:
+                weight, offset = branch._weights(layer + 1) - output_bytes, start * kept * row
+                _multiply(
+                    outputs + offset, weight, y + offset, count * kept, width, width, _GATED, self._ones.data_ptr()
+                )
+            x, y = y, x
+        return (after if depth % 2 else z).view(-1)[: calls * FUTURE * width].view(calls, FUTURE, width)
+
+    def _weights(self, layer: int) -> int:
+        return self._packed.data_ptr() + layer * self._layer_bytes
 
 
-def _aligned(parts: Sequence[Tensor]) -> Tensor:
-    """The parts end to end, from the start of a cache line. NumPy asks Linux for huge pages for a large array."""
-    sizes = [part.numel() for part in parts]
+# A branch, its rows of the batch, their condition vectors (calls, 1, width), and its vectors.
+Control = tuple[Stack, slice, Tensor, Tensor]
+
+
+def _block_holding(owners: object, *arguments: int) -> None:
+    """Keeps the owners of the addresses alive, even if the thread that asked for the block is interrupted."""
+    _block(*arguments)
+
+
+def _require(tensor: Tensor, *shape: int) -> None:
+    if tensor.dtype != torch.float32 or not tensor.is_cpu or tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(f"expected contiguous float32 {shape}, found {tensor.dtype} {tuple(tensor.shape)}")
+
+
+def _pack(layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Each weight as (panels, inputs + 1, PANEL), padded with zeros. A panel's last row is its bias.
+
+    They lie end to end from the start of a cache line, in an array of NumPy's, which asks Linux for huge pages.
+    """
+    shapes = [
+        (-(-len(weight) // PANEL), weight.shape[1] + -weight.shape[1] % _UNROLL + 1, PANEL) for weight, _ in layers
+    ]
+    sizes = [math.prod(shape) for shape in shapes]
     memory = torch.from_numpy(np.empty(sum(sizes) + _LANES, np.float32))
     memory = memory[-memory.data_ptr() % _LINE // 4 :][: sum(sizes)]
-    for place, part in zip(memory.split(sizes), parts, strict=True):
-        place.view(part.shape).copy_(part)
+    for place, shape, (weight, bias) in zip(memory.split(sizes), shapes, layers, strict=True):
+        panels, (outputs, inputs) = place.view(shape), weight.shape
+        if outputs % PANEL or inputs % _UNROLL:
+            weight = functional.pad(weight, (0, -inputs % _UNROLL, 0, -outputs % PANEL))
+        panels[:, :-1] = weight.unflatten(0, (-1, PANEL)).transpose(1, 2)
+        panels[:, -1] = functional.pad(bias, (0, -outputs % PANEL)).view(-1, PANEL)
     return memory
+
+
+@njit(nogil=True, cache=True)
+def _add_conditions(x: int, conditions: int, y: int, calls: int, width: int) -> None:
+    for row in range(calls * _TOKENS):
+        token, result = _floats(x + 4 * row * width, width), _floats(y + 4 * row * width, width)
+        condition = _floats(conditions + 4 * (row // _TOKENS) * width, width)
+        for column in range(width):
+            result[column] = token[column] + condition[column]
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def _block(
     x: int, weight: int, vectors: int, y: int, scratch: int, calls: int, width: int, inner: int, heads: int, first: int
 ) -> None:
-    """`vectors` is the shift, 1 + scale and gate of the attention, and then those of the MLP."""
+    """x (calls, tokens, width) through one block, into y, which has the tokens from `first` on."""
     row, kept = 4 * width, _TOKENS - first
     plain, gelu, gated, no_gate = np.int64(_PLAIN), np.int64(_GELU), np.int64(_GATED), np.int64(0)  # one compilation
     small = scratch + (width + _TOKENS) * _QUERIES * 4

@@ -3,11 +3,11 @@
 The tables replace the adaLN layers, which are 41% of the weights. Condition and history are embedded once a chunk.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,11 @@ from clawfleet.engine.motion.kernels import Backend, Linear, attend
 from clawfleet.engine.motion.manifest import FUTURE, HISTORY
 from clawfleet.engine.motion.network import NORM_EPS, Block, Control, MotionDiT
 
+if TYPE_CHECKING:
+    from clawfleet.engine.motion.compiled import Stack
+
 # A row of the tables. As a tensor of shape (1,) on the device it is data, so one CUDA graph serves every pass.
 Time = int | Tensor
-# (calls, tokens, width), and the block's six rows of a table -> its result
-BlockFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Clock:
@@ -39,10 +40,11 @@ class Clock:
 
 
 class FoldedBlock:
-    """A block as a series of operations, for any device, precision and shape. It gives the tokens from `first` on."""
+    """A block as a series of operations, for any device, precision and shape."""
 
-    def __init__(self, block: Block, backend: Backend, first: int) -> None:
-        self._heads, self._first = block.attn.heads, first
+    def __init__(self, block: Block, backend: Backend, *, last: bool) -> None:
+        self._heads = block.attn.heads
+        self._first = HISTORY if last else 0  # nothing reads the last layer's history tokens
         self._qkv, self._proj = _fold(block.attn.qkv, backend), _fold(block.attn.proj, backend)
         self._up, self._down = _fold(block.mlp[0], backend, gelu=True), _fold(block.mlp[2], backend)
 
@@ -57,9 +59,12 @@ class Branch:
     """One skill's control branch."""
 
     def __init__(self, control: Control, clock: Clock, backend: Backend) -> None:
-        self._blocks = _fold_blocks(control.ctrl_blocks, backend)
         self.table = clock.table(control.ctrl_blocks, backend)
-        self._outputs = [_fold(layer, backend) for layer in control.zero_linears]
+        if backend.stacked:
+            self.stack = _stack(control.ctrl_blocks, control.zero_linears)
+        else:
+            self._blocks = _fold_blocks(control.ctrl_blocks, backend)
+            self._outputs = [_fold(layer, backend) for layer in control.zero_linears]
         del control.ctrl_blocks, control.zero_linears  # leaves the encoder
         self._control = deepcopy(control)
 
@@ -81,7 +86,9 @@ class Trunk:
     def __init__(self, base: MotionDiT, clock: Clock, backend: Backend) -> None:
         self.rows = clock.rows
         self._dtype = backend.dtype
-        self._blocks, self._table = _fold_blocks(base.blocks, backend), clock.table(base.blocks, backend)
+        self._table = clock.table(base.blocks, backend)
+        self._stack = _stack(base.blocks) if backend.stacked else None
+        self._blocks = [] if backend.stacked else _fold_blocks(base.blocks, backend)
         ends = replace(backend, dtype=torch.float32)
         self._input, self._output = _fold(base.in_fc, ends), _fold(base.final_layer.linear, ends)
         self._positions = ends.put(base.pos_enc.pe[0, : HISTORY + FUTURE]).split([HISTORY, FUTURE])
@@ -97,6 +104,17 @@ class Trunk:
     ) -> Tensor:
         """A `spare` thread runs each of the base's blocks while this one runs the control blocks."""
         z = torch.cat([embedded_history, self._input(x).add_(self._positions[1])], 1).to(self._dtype)
+        if self._stack:
+            controls = [
+                (branch.stack, rows, conditions, _look_up(branch.table, time)) for branch, rows, conditions in groups
+            ]
+            z = self._stack.run(z, _look_up(self._table, time), controls, spare)
+        else:
+            z = self._run_blocks(z, time, groups, spare)
+        prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time).unbind()))
+        return prediction.sub_(x).div_(self._time_left[time]) if self._predicts_frames else prediction
+
+    def _run_blocks(self, z: Tensor, time: Time, groups: Sequence[Group], spare: Executor | None) -> Tensor:
         vectors = _look_up(self._table, time).split(6)
         controls = [_look_up(branch.table, time).split(6) for branch, _, _ in groups]
         for layer, block in enumerate(self._blocks):
@@ -108,8 +126,7 @@ class Trunk:
             z = started.result() if started else block(z, vectors[layer])
             for rows, change in changes:
                 z[rows].add_(change)
-        prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time).unbind()))
-        return prediction.sub_(x).div_(self._time_left[time]) if self._predicts_frames else prediction
+        return z
 
 
 def _look_up(table: Tensor, time: Time) -> Tensor:
@@ -120,21 +137,14 @@ def _fold(layer: nn.Module, backend: Backend, *, gelu: bool = False) -> Linear:
     return backend.linear(layer.get_parameter("weight"), layer.get_parameter("bias"), gelu=gelu)
 
 
-def _fold_blocks(blocks: nn.ModuleList, backend: Backend) -> list[BlockFunction]:
-    """Nothing reads the last layer's history tokens, so it leaves them out."""
-    return [_fold_block(cast(Block, block), backend, HISTORY if block is blocks[-1] else 0) for block in blocks]
+def _fold_blocks(blocks: nn.ModuleList, backend: Backend) -> list[FoldedBlock]:
+    return [FoldedBlock(cast(Block, block), backend, last=block is blocks[-1]) for block in blocks]
 
 
-def _fold_block(block: Block, backend: Backend, first: int) -> BlockFunction:
-    if backend.kernels == "compiled" and backend.dtype == torch.float32:
-        from clawfleet.engine.motion import compiled
+def _stack(blocks: nn.ModuleList, outputs: nn.ModuleList | None = None) -> "Stack":
+    from clawfleet.engine.motion.compiled import Stack  # only now is Numba needed
 
-        modules = block.attn.qkv, block.attn.proj, block.mlp[0], block.mlp[2]
-        layers = [(module.get_parameter("weight"), module.get_parameter("bias")) for module in modules]
-        inner, width = layers[2][0].shape
-        if compiled.Block.fits(width, inner, block.attn.heads):
-            return compiled.Block(layers, block.attn.heads, first)
-    return FoldedBlock(block, backend, first)
+    return Stack(blocks, outputs)
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from clawfleet.engine.motion.manifest import Architecture
+
 Linear = Callable[[Tensor], Tensor]  # (calls, tokens, inputs) -> (calls, tokens, outputs)
 
 _TYPICAL_ROWS = 320  # oneDNN chooses a packed layout for this many, and then multiplies any number
@@ -43,7 +45,7 @@ class Backend:
 
     device: torch.device
     dtype: torch.dtype
-    narrow: bool  # the matrices are so small that PyTorch's products are quick enough, and nothing need be compiled
+    architecture: Architecture
     portable: bool = False  # keeps to PyTorch's ordinary operations
 
     @property
@@ -53,7 +55,17 @@ class Backend:
             return "pytorch"
         if self.dtype == torch.bfloat16 and has_bfloat16():
             return "onednn"
-        return "compiled" if not self.narrow and can_compile() else "pytorch"
+        # A narrow network's products take too little time to be worth the seconds of a compilation.
+        return "compiled" if not self.architecture.narrow and can_compile() else "pytorch"
+
+    @property
+    def stacked(self) -> bool:
+        """Whether whole blocks are compiled, and not only their linear layers."""
+        if self.kernels != "compiled" or self.dtype != torch.float32:
+            return False
+        from clawfleet.engine.motion import compiled
+
+        return compiled.can_stack(self.architecture)
 
     def put(self, tensor: Tensor) -> Tensor:
         """A copy, never a view of a weight file."""
@@ -68,7 +80,9 @@ class Backend:
             return lambda x: functional.linear(x, weight, bias)
         if self.kernels == "onednn":
             packed = _pack(weight)
-            if self.narrow or gelu or not can_stream(*weight.shape):  # GELU's bits come from a table of oneDNN's
+            if (
+                self.architecture.narrow or gelu or not can_stream(*weight.shape)
+            ):  # GELU's bits come from a table of oneDNN's
                 return _by_onednn(packed, bias, gelu)
             return _streamed(packed, bias)
         if self.dtype == torch.bfloat16:

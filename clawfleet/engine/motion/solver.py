@@ -29,8 +29,8 @@ class Solver(ABC):
         if precision not in PRECISIONS:
             raise InputError(f"precision: expected {' or '.join(PRECISIONS)}, found {precision!r}")
         self._manifest = weights.manifest
-        narrow = self._manifest.architecture.narrow
-        self._backend = Backend(find_device(device), PRECISIONS[precision], narrow, portable)
+        architecture = self._manifest.architecture
+        self._backend = Backend(find_device(device), PRECISIONS[precision], architecture, portable)
         self.kernels = self._backend.kernels
 
         skills = self._manifest.skills
@@ -49,7 +49,7 @@ class Solver(ABC):
             return Branch(weights.control(name), bases[rounded[name]][1], self._backend)
 
         # One thread to a network: BLAS's bits depend on how it divides a product among several.
-        loaders = 1 if narrow or device != "cpu" else min(torch.get_num_threads(), _LOADERS)
+        loaders = 1 if architecture.narrow or device != "cpu" else min(torch.get_num_threads(), _LOADERS)
         with no_tf32():
             bases = dict(zip(variants, side_by_side(fold_base, variants, loaders), strict=True))
             branches = side_by_side(fold_control, skills, loaders)

@@ -1,9 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from clawfleet.engine.motion import compiled, kernels
+from clawfleet.engine.motion.manifest import Architecture
+from clawfleet.engine.motion.network import Block
 
 pytestmark = pytest.mark.skipif(not kernels.can_compile(), reason="needs AVX2")
 
@@ -13,24 +19,26 @@ def draw(*shapes, seed=0):
     return [torch.randn(shape, generator=draws) for shape in shapes]
 
 
-def random_block(width, inner, heads, first, gain=1.0):
-    """The compiled block, and the same block in float64."""
-    shapes = (3 * width, width), (width, width), (inner, width), (width, inner)
-    layers = [(w / w.shape[1] ** 0.5, w[:, 0].flip(0)) for w in draw(*shapes)]
-    layers[0] = layers[0][0] * gain, layers[0][1]
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        yield
 
-    def exact(x, modulation):
-        x, (shift1, scale1, gate1, shift2, scale2, gate2) = x.double(), modulation.double()
 
-        def linear(number, x):
-            return functional.linear(x, *(part.double() for part in layers[number]))
+def modules(width, ratio, heads, depth, gain=1):
+    """The blocks of a base, those of a branch, and the branch's linear layers."""
+    architecture = Architecture(hidden_dim=width, mlp_ratio=ratio, num_heads=heads)
+    assert compiled.can_stack(architecture)
+    base, branch = (nn.ModuleList(Block(architecture) for _ in range(depth)) for _ in range(2))
+    base[0].attn.qkv.weight[: 2 * width] *= gain
+    return base, branch, nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
 
-        mixed = kernels.attend(linear(0, torch.layer_norm(x, [width], scale1, shift1, 1e-6)), heads, 0)
-        x = x + gate1 * linear(1, mixed)
-        hidden = functional.gelu(linear(2, torch.layer_norm(x, [width], scale2, shift2, 1e-6)), approximate="tanh")
-        return (x + gate2 * linear(3, hidden))[:, first:]
 
-    return compiled.Block(layers, heads, first), exact
+def in_float64(block, x, vectors):
+    block, (shift1, scale1, gate1, shift2, scale2, gate2) = deepcopy(block).double(), vectors.double()
+    x = x + gate1 * block.attn(torch.layer_norm(x, x.shape[-1:], scale1, shift1, 1e-6))
+    return x + gate2 * block.mlp(torch.layer_norm(x, x.shape[-1:], scale2, shift2, 1e-6))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(512, 1024), (219, 512), (512, 219), (1, 1), (70, 6)])
@@ -50,25 +58,52 @@ def test_gelu_is_accurate_over_its_whole_range():
 
 
 @pytest.mark.parametrize(
-    ("width", "inner", "heads", "first", "gain"),
-    [(512, 1024, 8, 0, 1), (512, 1024, 8, 5, 1), (64, 64, 4, 0, 1), (192, 768, 1, 5, 1), (128, 256, 2, 0, 6)],
+    ("width", "ratio", "heads", "depth", "gain"),
+    [(512, 2, 8, 1, 1), (64, 1, 4, 3, 1), (192, 4, 1, 2, 1), (64, 2, 2, 1, 12)],
 )
-def test_a_block_is_accurate_and_has_the_same_bits_for_any_number_of_calls(width, inner, heads, first, gain):
-    """A gain of 6 spreads the scores over hundreds, beyond the range of float32's exp."""
-    block, exact = random_block(width, inner, heads, first, gain)
-    x, modulation = draw((16, 20, width), (6, width), seed=1)
-    x[1] += 30  # a mean far larger than the spread
-    together, expected = block(x, modulation), exact(x, modulation)
-    assert (together - expected).norm() < 1e-6 * gain**2 * expected.norm()
+def test_a_stack_is_accurate_and_has_the_same_bits_for_any_number_of_calls(width, ratio, heads, depth, gain):
+    """A gain of 12 spreads the attention's scores over hundreds, beyond the range of float32's exp."""
+    blocks, control_blocks, outputs = modules(width, ratio, heads, depth, gain)
+    z, conditions, vectors, control_vectors = draw((16, 20, width), (16, 1, width), *[(6 * depth, width)] * 2)
+    z[1] += 30  # a mean far larger than the spread
+    expected = z.double()
+    for layer, six in enumerate(torch.arange(6 * depth).split(6)):
+        change = in_float64(control_blocks[layer], expected + conditions, control_vectors[six])
+        expected = in_float64(blocks[layer], expected, vectors[six]) + deepcopy(outputs[layer]).double()(change)
+    base, branch = compiled.Stack(blocks), compiled.Stack(control_blocks, outputs)
+
+    def run(count, groups=(slice(None),), spare=None):
+        controls = [(branch, rows, conditions[-count:][rows], control_vectors) for rows in groups]
+        return base.run(z[-count:].clone(), vectors, controls, spare)
+
+    together = run(16)
+    errors = (together - expected[:, 5:]).norm(dim=(1, 2)) / expected[:, 5:].norm(dim=(1, 2))
+    assert errors.max() < 1e-6 * gain
     for count in range(1, 16):
-        assert torch.equal(block(x[-count:], modulation), together[-count:])
+        assert torch.equal(run(count), together[-count:])
+    with ThreadPoolExecutor(1) as spare:
+        assert torch.equal(run(5, [slice(2), slice(2, 5)], spare), together[-5:])
 
 
 def test_the_kernels_are_never_given_a_shape_that_they_would_read_beyond():
-    layer, (block, _) = compiled.Linear(torch.ones(64, 64), torch.ones(64)), random_block(64, 64, 4, 0)
+    layer = compiled.Linear(torch.ones(64, 64), torch.ones(64))
     for x in torch.ones(5, 32), torch.ones(6, 64), torch.ones(0, 64), torch.ones(5, 64).bfloat16():
         with pytest.raises(ValueError, match="cannot multiply"):
             layer(x)
-    for x, vectors in ((1, 15, 64), (6, 64)), ((0, 20, 64), (6, 64)), ((1, 20, 32), (6, 64)), ((1, 20, 64), (5, 64)):
-        with pytest.raises(ValueError, match="a block takes"):
-            block(torch.ones(x), torch.ones(vectors))
+    blocks, control_blocks, outputs = modules(64, 1, 4, 1)
+    base, branch = compiled.Stack(blocks), compiled.Stack(control_blocks, outputs)
+    z, vectors, conditions = torch.ones(2, 20, 64), torch.ones(6, 64), torch.ones(2, 1, 64)
+    for arguments in (
+        (z[:, 5:].clone(), vectors, []),
+        (z[:0], vectors, []),
+        (z[:1].expand(2, -1, -1), vectors, []),
+        (z.bfloat16(), vectors, []),
+        (z, vectors[:5], []),
+        (z, vectors, [(branch, slice(2), conditions[:1], vectors)]),
+        (z, vectors, [(branch, slice(2, 3), conditions[:1], vectors)]),
+        (z, vectors, [(branch, slice(2), conditions, vectors[:5])]),
+        (z, vectors, [(base, slice(2), conditions, vectors)]),
+        (z, vectors, [(compiled.Stack(*modules(128, 1, 4, 1)[1:]), slice(2), conditions, vectors)]),
+    ):
+        with pytest.raises(ValueError, match=r"expected contiguous float32|shape of its base"):
+            base.run(*arguments)

@@ -83,7 +83,7 @@ def test_onednn_is_tried_on_every_size_of_share(random_weights, monkeypatch):
 
 @pytest.mark.skipif(not kernels.can_compile(), reason="needs AVX2")
 def test_wrong_compiled_kernels_give_way_to_pytorchs(random_weights, monkeypatch):
-    monkeypatch.setattr(compiled.Block, "__call__", lambda block, x, modulation: x[:, block._first :].clone())
+    monkeypatch.setattr(compiled.Stack, "run", lambda stack, z, *_: z[:, 5:])
     checked = start_solver(random_weights("one head"), "float32", "cpu")
     assert verdict(checked) == (True, True, False)
     assert (checked.checks["kernels"], checked.checks["batched"]) == ("pytorch", True)

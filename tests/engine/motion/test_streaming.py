@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from clawfleet.engine.motion import kernels, streaming
+from clawfleet.engine.motion.manifest import Architecture
 from clawfleet.engine.motion.modes import using_threads
 
-BACKEND = kernels.Backend(torch.device("cpu"), torch.bfloat16, narrow=False)
+BACKEND = kernels.Backend(torch.device("cpu"), torch.bfloat16, Architecture())
 
 
 @pytest.fixture(autouse=True)
