@@ -3,15 +3,26 @@ PYTHON ?= $(shell for p in python3.11 python3.10 python3; do $$p -c '' 2>/dev/nu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+# `make test-torch26` has an environment of its own, at the HumanCLAW release's versions. To use one that you have,
+# with clawfleet's dependencies and TEST_TOOLS in it: make test-torch26 TORCH26_PYTHON=/path/to/python
+RELEASE_PINS := torch==2.6.0 numpy==1.26.4 scipy==1.15.3 pillow==10.4.0
+TEST_TOOLS := hypothesis pytest pytest-asyncio pytest-timeout
+TORCH26_PYTHON ?= .venv-torch26/bin/python
+
 unexport PYTHONDONTWRITEBYTECODE  # or each process that a test starts would compile PyTorch and Ray again
 
-.PHONY: run test lint bench
+.PHONY: run test test-torch26 lint bench
 
 run: .venv/installed
 	$(BIN)/clawfleet demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
+test-torch26: $(if $(filter .venv-torch26/%,$(TORCH26_PYTHON)),.venv-torch26/installed)
+	@$(TORCH26_PYTHON) -c 'import sys, torch; sys.exit(not torch.__version__.startswith("2.6."))' \
+		|| { echo "TORCH26_PYTHON: $(TORCH26_PYTHON) does not have PyTorch 2.6"; exit 2; }
+	$(TORCH26_PYTHON) -m pytest tests/engine/motion tests/bench/test_motion.py tests/bench/test_motion_fidelity.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,3 +53,9 @@ bench: .venv/installed
 	@echo "Installing into .venv, with the development tools; the first time takes a few minutes."
 	$(INSTALL) '.[dev]' --no-compile
 	@touch .venv/installed $@
+
+.venv-torch26/installed: pyproject.toml
+	@echo "Installing PyTorch 2.6 into .venv-torch26; the first time takes a few minutes."
+	$(PYTHON) -m venv .venv-torch26
+	.venv-torch26/bin/python -m pip install --quiet $(RELEASE_PINS) $(TEST_TOOLS) --editable .
+	@touch $@

@@ -1,4 +1,7 @@
-"""Chunks a second of the batched solver against the plain one, or with --fidelity the error of each cheaper option."""
+"""Chunks a second of the batched solver against the plain one.
+
+With --check, a test and timing of the solver on a device; with --fidelity, the error of each cheaper option.
+"""
 
 import argparse
 import json
@@ -13,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from clawfleet.bench import motion_report, report
+from clawfleet.bench.motion_check import check_device
 from clawfleet.bench.motion_speed import measure_speed, progress
 from clawfleet.bench.motion_workload import save_random_weights
 from clawfleet.engine.motion.manifest import BUNDLED, MAX_STEPS, Architecture, load_manifest
@@ -35,6 +39,7 @@ def main(argv: list[str] | None = None) -> int:
         with using_threads(options.threads or min(torch.get_num_threads(), usable_cpus())):
             result = _fidelity(options) if options.fidelity else _speed(options)
         describe = motion_report.describe_fidelity if options.fidelity else motion_report.describe_speed
+        describe = motion_report.describe_check if options.check else describe
         print(json.dumps(result, indent=2) if options.json else describe(result))
         if options.plot:
             (motion_report.plot_fidelity if options.fidelity else motion_report.plot_speed)(result, options.plot)
@@ -46,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return 1 if options.check and not result["passed"] else 0
 
 
 def _speed(options: argparse.Namespace) -> dict[str, Any]:
@@ -54,8 +59,12 @@ def _speed(options: argparse.Namespace) -> dict[str, Any]:
         if not options.weights:
             progress("writing random weights of paper size (1.4 GB, temporary)")
         path = options.weights or save_random_weights(Path(folder), Architecture(), options.seed)
-        batches = options.batch or [64 if options.device == "cpu" else 256]
-        return measure_speed(load_weights(load_manifest(path)), batches, options.device, options.repeats, options.seed)
+        if options.check:
+            measure, batches = check_device, [8] if options.device == "cpu" else [4, 8, 16, 64, 256]
+        else:
+            measure, batches = measure_speed, [64 if options.device == "cpu" else 256]
+        weights = load_weights(load_manifest(path))
+        return measure(weights, options.batch or batches, options.device, options.repeats, options.seed)
 
 
 def _fidelity(options: argparse.Namespace) -> dict[str, Any]:
@@ -103,6 +112,9 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     speed = [
         add("--batch", type=_several(_whole(1, 1024)), metavar="N,...", help="besides 1 (default: 64; CUDA: 256)"),
         add("--repeats", type=_whole(1, 100), help="default: 3, or 2 of a solve that takes over 10 s"),
+        add(
+            "--check", action="store_true", help="test whole chunks on the device, time it, and exit with 1 if it fails"
+        ),
     ]
     add = parser.add_argument_group("fidelity").add_argument
     add("--fidelity", action="store_true", help="joint and root error of bfloat16 and of fewer solver steps")
@@ -120,6 +132,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"{action.option_strings[0]}: {'not with' if options.fidelity else 'needs'} --fidelity")
     if options.save_weights and (options.fidelity or options.plot):
         parser.error("--save-weights: measures nothing, so it takes neither --fidelity nor --plot")
+    if options.check and (options.save_weights or options.plot):
+        parser.error("--check: takes neither --save-weights nor --plot")
     return options
 
 

@@ -1,6 +1,7 @@
 """The motion benchmarks' results as tables and plots."""
 
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from clawfleet.bench import report
@@ -25,13 +26,31 @@ def describe_speed(result: dict[str, Any]) -> str:
         report.table(rows),
     ]
     for name in PRECISIONS:
-        if tiles := solvers[name]["checks"].get("tiles"):
-            graphs = "with" if solvers[name]["checks"]["graphs"] else "without"
-            lines.append(
-                f"{name}: tiles of {tiles} {graphs} graphs; {solvers[name]['padding']:.0%} of rows are padding"
-            )
+        padding = f"; {solvers[name]['padding']:.0%} of rows are padding" if "padding" in solvers[name] else ""
+        lines.append(f"{name}: {_form(solvers[name]['checks'])}{padding}")
     if not result["hardware"]["bfloat16_instructions"] and "gpu" not in result["hardware"]:
         lines += ["", "This CPU has no x86 bfloat16 instructions: bfloat16 ran on float32 kernels and gains nothing."]
+    return "\n".join(lines)
+
+
+def describe_check(result: dict[str, Any]) -> str:
+    lines = [report.heading(result), "{weights} on {device}".format(**result["workload"])]
+    for name, found in result["precisions"].items():
+        lines += ["", f"{name}: {_verdict(found['passed'])}"]
+        if "checks" in found:
+            lines.append(f"  started in {found['start_up_s']:.1f} s, with {_form(found['checks'])}")
+            lines += [f"  warning: {warning}" for warning in found["warnings"]]
+        for test, passed in found.get("tests", {}).items():
+            error = f" (relative error {found['error']:.1e})" if test == "matches_plain" and found["error"] else ""
+            lines.append(f"  {test.replace('_', ' ')}: {_verdict(passed)}{error}")
+        if "failure" in found:
+            lines.append(f"  {found['failure']}")
+        if "peak_gpu_bytes" in found:
+            lines.append(f"  peak GPU memory: {found['peak_gpu_bytes'] / 1e9:.1f} GB")
+        if "batches" in found:
+            rows = [["batch", "chunks/s (range)", "repeats", "ms/solve", "CPU s/chunk", "padding"]]
+            rows += [[*_cells(timing, timing)[:-1], f"{timing.get('padding', 0):.0%}"] for timing in found["batches"]]
+            lines += ["", indent(report.table(rows), "  ")]
     return "\n".join(lines)
 
 
@@ -76,6 +95,17 @@ def plot_fidelity(result: dict[str, Any], path: Path) -> None:
             axes.set(xlabel="chunk of the chain", ylabel=f"mean error, {_ERRORS[error]}", ylim=(0, None))
             axes.locator_params(axis="x", integer=True)
         panels[0].legend(frameon=False)
+
+
+def _verdict(passed: bool) -> str:
+    return "passed" if passed else "FAILED"
+
+
+def _form(checks: dict[str, Any]) -> str:
+    """The form of the solver that passed its start-up check."""
+    if "tiles" in checks:
+        return f"tiles of {checks['tiles']} {'with' if checks['graphs'] else 'without'} graphs"
+    return f"{checks['kernels']} kernels{'' if checks['batched'] else ', one call at a time'}"
 
 
 def _title(result: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from clawfleet.bench import report
 from clawfleet.bench.motion_workload import mixed_calls
 from clawfleet.engine.motion.calls import MotionCall
 from clawfleet.engine.motion.kernels import has_bfloat16
+from clawfleet.engine.motion.lanes import describe_gpu
 from clawfleet.engine.motion.modes import using_threads
 from clawfleet.engine.motion.plain import PlainSolver
 from clawfleet.engine.motion.selfcheck import Checked, start_solver
@@ -59,9 +60,7 @@ def machine(device: str) -> dict[str, Any]:
         "bfloat16_instructions": has_bfloat16(),
         "threads": torch.get_num_threads(),
     }
-    if device != "cpu":
-        hardware["gpu"] = torch.cuda.get_device_name(device)
-    return {"hardware": hardware, "versions": versions("torch", "numpy")}
+    return {"hardware": hardware | describe_gpu(device), "versions": versions("torch", "numpy")}
 
 
 def start(weights: Weights, precision: str, device: str) -> Checked:
@@ -94,16 +93,29 @@ def _time_fast(
     weights: Weights, precision: str, workloads: list[list[MotionCall]], device: str, repeats: int | None
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The figures of the last and largest batch, with those of all under `batches`."""
-    checked, timings = start(weights, precision, device), []
+    checked = start(weights, precision, device)
+    frames, timings = time_batches(checked, precision, workloads, repeats)
+    return frames, timings[-1] | {
+        "lone_call_ms": timings[0]["latency_ms"],
+        "batches": timings,
+        "checks": checked.checks,
+    }
+
+
+def time_batches(
+    checked: Checked, precision: str, workloads: list[list[MotionCall]], repeats: int | None
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The frames of the last batch, and the figures of each."""
+    timings = []
     for calls in workloads:
         progress(f"batched solver, {precision}: batch of {len(calls)}")
-        for _ in range(2):  # the first pass compiles oneDNN's kernels, the second settles the allocator
+        for _ in range(2):  # the first pass may compile kernels, the second settles the allocator
             checked.solver.velocity(calls, 0.0)
         futures, timing = _timed(lambda turn, calls=calls: checked.solver.solve(calls), repeats)
         if sizes := checked.checks.get("tiles"):
             timing["padding"] = padding(cut([call.skill for call in calls], sizes))
         timings.append(timing)
-    return futures[0], timing | {"lone_call_ms": timings[0]["latency_ms"], "batches": timings, "checks": checked.checks}
+    return futures[0], timings
 
 
 def _timed(solve: Callable[..., np.ndarray], repeats: int | None) -> tuple[list[np.ndarray], dict[str, Any]]:

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clawfleet.bench import motion, motion_speed
+from clawfleet.bench import motion, motion_report, motion_speed
 from clawfleet.bench.motion_workload import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls, save_random_weights
 from clawfleet.engine.motion import selfcheck
+from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
 from clawfleet.engine.motion.weights import load_weights
 from tests.data import ROOT
@@ -77,6 +78,38 @@ def test_the_table_gives_the_tiled_solvers_padding(tiny, capsys, monkeypatch):
     assert "tiles of [8, 32] with graphs; 88% of rows are padding" in capsys.readouterr().out
 
 
+def test_the_check_tests_times_and_reports_the_tiled_solver(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(motion_speed, "start_solver", selfcheck.start_tiled)
+    monkeypatch.setattr(selfcheck, "LADDER", (4, 8))
+    assert motion.main(["--check", "--batch", "12", "--repeats", "1"]) == 0
+    text = capsys.readouterr().out
+    assert text.count(": passed") == 10 and text.count("tiles of [4, 8] with graphs") == text.count(" 75%") == 2
+
+
+def crash(frames):
+    raise RuntimeError("CUDA error: an illegal memory access\nCompile with ...")
+
+
+@pytest.mark.parametrize(
+    ("change", "failed"),
+    [
+        (lambda frames: frames * 1.1, "matches_plain"),
+        (lambda frames: frames + 1e-6 * (len(frames) == 1), "same_bits_alone"),
+        (lambda frames: frames + 0 * frames.sum(), "same_bits_beside_nan"),
+        (lambda frames: np.concatenate([frames[:1] + 1e-6, frames[1:]]), "same_bits_in_reverse_order"),
+        (crash, None),
+    ],
+)
+def test_the_check_finds_faults_that_only_a_whole_solve_shows(tiny, capsys, monkeypatch, change, failed):
+    solve = BatchedSolver.solve
+    monkeypatch.setattr(BatchedSolver, "solve", lambda solver, calls: change(solve(solver, calls)))
+    assert motion.main(["--check", "--repeats", "1", "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    for found in result["precisions"].values():
+        assert not found["tests"][failed] if failed else found["failure"].endswith("an illegal memory access")
+    assert "float32: FAILED" in motion_report.describe_check(result)
+
+
 def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, capsys):
     manifests = []
     for folder, seed in ("a", "0"), ("b", "0"), ("c", "1"):
@@ -100,7 +133,15 @@ def test_bad_input_exits_with_2(tiny, tmp_path, capsys):
         assert motion.main(options) == 2
         (line,) = capsys.readouterr().err.splitlines()
         assert options[1] in line
-    for words in "--batch 0", "--batch 8,", "--chunks 3", "--repeats 2 --fidelity", "--save-weights x --fidelity":
+    for words in (
+        "--batch 0",
+        "--batch 8,",
+        "--chunks 3",
+        "--repeats 2 --fidelity",
+        "--save-weights x --fidelity",
+        "--check --fidelity",
+        "--check --plot x.png",
+    ):
         with pytest.raises(SystemExit, match="2"):
             motion.main(words.split())
         (line,) = capsys.readouterr().err.splitlines()

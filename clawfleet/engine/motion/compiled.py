@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clawfleet.engine.motion.manifest import FUTURE, HISTORY, Architecture
-from clawfleet.engine.motion.network import NORM_EPS
+from clawfleet.engine.motion.network import NORM_EPS, Block
 
 
 def compiles_for(feature: str) -> bool:
@@ -39,6 +39,7 @@ _UNROLL = 4  # inputs for each turn of a tile's loop
 _TOKENS = HISTORY + FUTURE
 _QUERIES = -(-_TOKENS // _LANES) * _LANES  # the tokens, padded to whole vectors
 _PLAIN, _GELU, _GATED = range(3)  # what a tile does with its sums: y = s, y = gelu(s), or y += gate × s
+_int64: Any = np.int64  # Numba would compile a function again for each constant that it is given as a plain int
 
 
 class Linear:
@@ -75,7 +76,7 @@ class Stack:
             layers += [block.get_submodule(name) for name in ("attn.qkv", "attn.proj", "mlp.0", "mlp.2")]
             layers += [outputs[number]] if outputs else []
         inner, width = layers[2].get_parameter("weight").shape
-        self._shape = len(blocks), width, inner, blocks[0].get_submodule("attn").heads
+        self._shape = len(blocks), width, inner, cast(Block, blocks[0]).attn.heads
         self._packed = _pack([(layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in layers])
         self._layer_bytes = self._packed.nbytes // len(blocks)
         self._is_branch, self._ones = bool(outputs), torch.ones(width)
@@ -178,7 +179,7 @@ def _block(
 ) -> None:
     """x (calls, tokens, width) through one block, into y, which has the tokens from `first` on."""
     row, kept = 4 * width, _TOKENS - first
-    plain, gelu, gated, no_gate = np.int64(_PLAIN), np.int64(_GELU), np.int64(_GATED), np.int64(0)  # one compilation
+    plain, gelu, gated, no_gate = _int64(_PLAIN), _int64(_GELU), _int64(_GATED), _int64(0)
     small = scratch + (width + _TOKENS) * _QUERIES * 4
     large = small + calls * _TOKENS * row
 
@@ -206,7 +207,7 @@ def _multiply(x: int, weight: int, y: int, rows: int, inputs: int, outputs: int,
         ahead = weight + panel_bytes
         for row in range(0, rows, ROWS):
             left, result = x + 4 * row * inputs, y + 4 * (row * outputs + column)
-            _layer_tile((left, weight, result, inputs, outputs, finish, gate + 4 * column, ahead, stride))  # type: ignore[call-arg]
+            _layer_tile((left, weight, result, inputs, outputs, finish, gate + 4 * column, ahead, stride))
             ahead += stride * _PARTS * inputs // _UNROLL
         weight += panel_bytes
     return weight
@@ -215,7 +216,7 @@ def _multiply(x: int, weight: int, y: int, rows: int, inputs: int, outputs: int,
 @njit(error_model="numpy")
 def _normalise(x: int, vectors: int, y: int, rows: int, width: int) -> None:
     for row in range(rows):
-        _normalise_row((x + 4 * row * width, vectors, y + 4 * row * width, width))  # type: ignore[call-arg]
+        _normalise_row((x + 4 * row * width, vectors, y + 4 * row * width, width))
 
 
 @njit(error_model="numpy")
@@ -235,12 +236,12 @@ def _attend(qkv: int, y: int, scratch: int, width: int, heads: int, first: int) 
             for key in range(0, _TOKENS, ROWS):
                 keys, part = qkv + (3 * key + 1) * row + 4 * start, scratch + 4 * (start * _QUERIES + query)
                 result = scores + 4 * (key * _QUERIES + query)
-                _strided_tile((keys, 3 * row, 4, part, 4 * _QUERIES, size, result, 4 * _QUERIES))  # type: ignore[call-arg]
-            _softmax((scores + 4 * query,))  # type: ignore[call-arg]
+                _strided_tile((keys, 3 * row, 4, part, 4 * _QUERIES, size, result, 4 * _QUERIES))
+            _softmax((scores + 4 * query,))
         for column in range(start, start + size, _LANES):
             for query in range(0, kept, ROWS):
                 values, result = qkv + 2 * row + 4 * column, y + query * row + 4 * column
-                _strided_tile((scores + 4 * query, 4, 4 * _QUERIES, values, 3 * row, _TOKENS, result, row))  # type: ignore[call-arg]
+                _strided_tile((scores + 4 * query, 4, 4 * _QUERIES, values, 3 * row, _TOKENS, result, row))
 
 
 @intrinsic
