@@ -9,9 +9,11 @@ from typing import Any, Literal
 import orjson
 
 from clawfleet.bench.mock_replies import PROSE, answer
+from clawfleet.engine import workload
 
 _IMAGE_TOKENS = 256  # 448 x 448 pixels in patches of 28
 _CHARS_PER_TOKEN = 4
+_PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +59,11 @@ class Answer:
     cache_write: int = 0
 
     @classmethod
-    def to(cls, question: Question, model: str, rng: random.Random, oddity: str | None) -> "Answer":
-        text = PROSE if oddity == "prose" else answer(question.prompt, rng)
+    def to(
+        cls, question: Question, model: str, rng: random.Random, oddity: str | None, published: bool = False
+    ) -> "Answer":
+        text = PROSE if oddity == "prose" else answer(question.prompt, rng, published)
+        text = text.ljust(_PUBLISHED_REPLY_CHARS) if published else text
         whole = cls(question=question, model=model, text=text, ending="stop")
         limit = question.max_tokens and question.max_tokens * _CHARS_PER_TOKEN
         if oddity == "refusal":

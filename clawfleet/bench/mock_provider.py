@@ -109,7 +109,8 @@ class Provider:
         """The reply, and what it adds to the counts if it is delivered."""
         settings = self.settings
         oddity = event if event in ODDITIES else _draw(self._rng("oddity", question), settings.oddities, ODDITIES)
-        answer = Answer.to(question, settings.reported_model or question.model, self._rng("answer", question), oddity)
+        model = settings.reported_model or question.model
+        answer = Answer.to(question, model, self._rng("answer", question), oddity, settings.published_workload)
         if (hit := self._seen_before(question)) or wire.charges_for_writes:
             answer = answer.with_cache(hit)
         reply: Json = wire.reply(answer) | {"system_fingerprint": SIMULATED_FINGERPRINT}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from clawfleet.bench.mock_reactions import reaction, scene_choice
+from clawfleet.engine import workload
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.variant import MID_LEVEL_FIELDS
@@ -16,6 +17,7 @@ PROSE = "The picture shows a room with a floor, pale walls and some furniture. I
 
 _GOAL = re.compile(r'"goal": "([^"]*)"')
 _PROPOSAL = re.compile(r'"proposed_action": "([^"]*)"')
+_HISTORY_ACTION = re.compile(r'"step": \d+,.*?"action_name": "([^"]*)"', re.DOTALL)
 # A declared skill's entry in the built-in planner prompt: its id, from 8, and its example.
 _DECLARED = re.compile(r"^id ([89]|\d\d): .*\n  .* Example: (.*)$", re.MULTILINE)
 _DECLARED_SHARE = 0.2  # of proposals, so that a short trial meets one
@@ -54,31 +56,76 @@ _PROPOSALS: tuple[tuple[float, Callable[[random.Random], Action], str | None], .
 )
 
 
-def answer(prompt: str, rng: random.Random) -> str:
-    """Prompts are told apart by the field names of their reply schemas, which every wording shares."""
+# In the published workload the verifier never sees these skills, so its overrides are among their steps. For such a
+# step the planner proposes a fast walk, which it otherwise never does, and the verifier replaces every fast walk.
+_REPLACEMENTS = {skill: workload.SKILL_SHARES[skill] for skill in ("turn", "side_walk", "step_back")}
+_REPLACED_SHARE = workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(_REPLACEMENTS.values())
+_OVERRIDDEN = actions.walk("fast")
+_ACTIONS: dict[str, Callable[[random.Random], Action]] = {
+    "walk_forward": lambda rng: actions.walk(rng.choice(("slow", "normal"))),
+    "turn": _turn,
+    "side_walk": _side_step,
+    "sit": lambda rng: actions.sit(rng.choice((0.4, 0.45, 0.55))),
+    "step_back": _step_back,
+    "step_climb_up": lambda rng: actions.climb_up(),
+    "step_climb_down": lambda rng: actions.climb_down(),
+    "stand": lambda rng: actions.stop(),
+}
+
+
+def answer(prompt: str, rng: random.Random, published: bool = False) -> str:
+    """Prompts are told apart by the field names of their reply schemas, which every wording shares.
+
+    With `published`, actions and verdicts follow the published workload.
+    """
     if '{"family": null}' in prompt:
         return json.dumps(scene_choice(prompt, rng))
     if "walking_cmd" in prompt:
         return json.dumps(reaction(rng))
     if "final_action_name" in prompt:
-        return json.dumps(_review(prompt, rng), indent=2)
+        return json.dumps(_review(prompt, rng, published), indent=2)
     if "mid_level_goal" in prompt:
-        return json.dumps(_plan(prompt, rng), indent=2)
+        return json.dumps(_plan(prompt, rng, published), indent=2)
     if "low_level_action_reasoning" in prompt:  # the agent setting with no mid-level goal
         return json.dumps(
-            {key: value for key, value in _plan(prompt, rng).items() if key not in MID_LEVEL_FIELDS}, indent=2
+            {key: value for key, value in _plan(prompt, rng, published).items() if key not in MID_LEVEL_FIELDS},
+            indent=2,
         )
     return PROSE
 
 
-def _plan(prompt: str, rng: random.Random) -> dict[str, Any]:
+def _propose(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
+    """An action, and the flag that goes with it."""
     [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
     action = draw(rng)
     if (declared := _DECLARED.findall(prompt)) and rng.random() < _DECLARED_SHARE:
         number, example = rng.choice(declared)
         action, flag = Action(skill="", cond=None, action_name=example, action_id=int(number)), None
     if action.is_stop and _step(prompt) < _LEAST_STEPS:
-        return _plan(prompt, rng)
+        return _propose(prompt, rng)
+    return action, flag
+
+
+def _propose_as_published(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
+    last = None
+    if names := _HISTORY_ACTION.findall(prompt):
+        proposed = actions.parse_action({"action_name": names[-1]})
+        last = _draw(_REPLACEMENTS, rng) if proposed == _OVERRIDDEN else proposed.skill
+    if last in workload.NEXT_SKILL_SHARES and (last or not _step(prompt)):
+        skill = workload.next_skill(last, rng)
+    else:  # the prompt has no history, or its last action has no published row
+        skill = _draw(workload.SKILL_SHARES, rng)
+    if skill in _REPLACEMENTS and rng.random() < _REPLACED_SHARE:
+        return _OVERRIDDEN, None
+    return _ACTIONS[skill](rng), "stop_after_sit" if (last, skill) == ("sit", workload.STOP) else None
+
+
+def _draw(shares: dict[str, float], rng: random.Random) -> str:
+    return rng.choices(list(shares), list(shares.values()))[0]
+
+
+def _plan(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
+    action, flag = (_propose_as_published if published else _propose)(prompt, rng)
     target = _target(prompt)
     room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
     near, far = rng.sample(_THINGS, 2)
@@ -105,11 +152,15 @@ def _step(prompt: str) -> int:
     return int(found[1]) if found else prompt.count('"step": ')
 
 
-def _review(prompt: str, rng: random.Random) -> dict[str, Any]:
+def _review(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
     match = _PROPOSAL.search(prompt)
     proposed = actions.parse_action({"action_name": match[1]}) if match else actions.walk()
-    sound = rng.random() >= (0.6 if proposed.is_stop else 0.12)
-    final = proposed if sound else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
+    if published:
+        sound = proposed != _OVERRIDDEN
+        final = proposed if sound else _ACTIONS[_draw(_REPLACEMENTS, rng)](rng)
+    else:
+        sound = rng.random() >= (0.6 if proposed.is_stop else 0.12)
+        final = proposed if sound else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
     thing = rng.choice(_THINGS)
     metres = rng.randint(9, 30) / 10 if sound else rng.randint(1, 4) / 10
     observations = {

@@ -14,6 +14,7 @@ BATCH_FAULTS = ("expired", "cancelled", "failed", "incomplete", "server_error", 
 @dataclass(frozen=True, kw_only=True)
 class MockSettings:
     seed: int = 0
+    published_workload: bool = False  # whether actions and verdicts follow it
     latency_s: float = 0.0  # the median of a log-normal
     latency_sigma: float = 0.4  # the standard deviation of its logarithm
     slots: int | None = None  # requests served at once; the rest queue

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Annotated
@@ -11,13 +12,19 @@ from typer import Option
 from clawfleet.bench.mock_settings import BATCH_FAULTS, FAULTS, ODDITIES, MockSettings
 from clawfleet.cli.output import AsJson, say
 from clawfleet.engine.userfiles import user_path
+from clawfleet.engine.workload import median_call_s
 from clawfleet.errors import InputError
 
 
 def serve_mock(
     port: Annotated[int, Option(help="On 127.0.0.1; 0 takes a free one.")] = 8100,
     seed: Annotated[int, Option(help="Of replies, latency and faults.")] = 0,
-    latency: Annotated[float, Option(help="Median seconds to a reply.")] = 0.5,
+    published_workload: Annotated[
+        bool, Option("--published-workload", help="Act, verify and take as long as the model of a published run did.")
+    ] = False,
+    latency: Annotated[
+        float | None, Option(help="Median seconds to a reply.  [default: 0.5, or the published workload's]")
+    ] = None,
     latency_sigma: Annotated[
         float, Option(help="Spread of the logarithm of the latency.")
     ] = MockSettings.latency_sigma,
@@ -46,7 +53,8 @@ def serve_mock(
 
     settings = MockSettings(
         seed=seed,
-        latency_s=latency,
+        published_workload=published_workload,
+        latency_s=0.5 if latency is None else latency,
         latency_sigma=latency_sigma,
         slots=slots,
         requests_per_s=rate_limit,
@@ -60,6 +68,8 @@ def serve_mock(
         batch_queue=batch_queue,
         batch_faults=_shares("--batch-fault", batch_fault),
     )
+    if published_workload and latency is None:
+        settings = replace(settings, latency_s=median_call_s(settings.latency_sigma))
     with MockServer(settings, port, queue and user_path(queue)) as server, suppress(KeyboardInterrupt):
         print(json.dumps({"base_url": server.base_url}) if as_json else server.base_url, flush=True)
         say("The simulated provider is serving. Ctrl-C stops it.")

@@ -1,5 +1,6 @@
 """What a run will cost, before it starts or part of the way through. It makes no request and writes nothing."""
 
+import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -11,7 +12,7 @@ from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store.manifest import NAME
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.price import Price, price_of
-from clawfleet.runs.forecast.guess import Amounts, Guess
+from clawfleet.runs.forecast.guess import CALL_S, TIME_SPREAD, Amounts, Guess
 from clawfleet.runs.forecast.lengths import still_playing, stop_chances
 from clawfleet.runs.forecast.pilot import Played, measured, read_played
 from clawfleet.runs.forecast.report import Cost, Estimate, Interval
@@ -71,6 +72,10 @@ class Forecaster:
         left = {name: np.maximum(amounts[name] - (getattr(ahead, name) or 0), 0) for name in _BILLED if name in amounts}
         limited = self._seconds_at_limit(amounts)
         seconds = np.maximum(self._seconds(amounts["seconds"], playing, len(next_steps), concurrency), limited)
+        if next_steps and not (pilot or plan.generated or plan.config.address):
+            simulators = plan.sizes(len(next_steps), math.ceil(concurrency)).simulators
+            step_s = self._guess.world_step_s * rng.lognormal(0, TIME_SPREAD, _DRAWS)
+            seconds = np.maximum(seconds, playing.sum(axis=1) * step_s / simulators)
         timed = not (self._model.batch and next_steps)
         return Estimate(
             name=self._model.model,
@@ -104,7 +109,8 @@ class Forecaster:
         else:
             steps = " and the paper's step counts" * (self._plan.max_steps > 1)
             basis = f"From the size of the prompts{steps}; a pilot narrows it."
-            notes = [basis, "Hours assume about 6 s for an answer and 1 s to simulate a step."]
+            step_s = self._guess.world_step_s
+            notes = [basis, f"Hours assume about {CALL_S:.0f} s for an answer and {step_s:.2g} s to simulate a step."]
         if self._model.batch:
             notes[1] = "It goes in batches, each of which may take a day."
         if self._price:

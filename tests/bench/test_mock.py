@@ -4,12 +4,14 @@ import random
 import statistics
 import threading
 from collections import Counter
+from itertools import pairwise
 
 import aiohttp
 import pytest
 
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.bench.mock_replies import answer
+from clawfleet.engine import workload
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.prompts import goal_text, own_wording
 from clawfleet.engine.agent.variant import Variant
@@ -40,6 +42,32 @@ def test_it_stops_only_after_three_steps():
         return sum("Stop/Stand" in answer(prompt, random.Random(seed)) for seed in range(500))
 
     assert stops(0) == stops(2) == 0 < stops(3)
+
+
+async def test_the_real_agent_meets_the_published_workload_when_that_is_asked_for():
+    async def episode(client, number):
+        agent = PlannerAgent(ClientModel(client), f"{goal_text('bed')} {number}", wording=own_wording(True))
+        decisions = [await agent.decide(view())]
+        while len(decisions) < 100 and not decisions[-1].action.is_stop:
+            decisions.append(await agent.decide(view()))
+        return decisions
+
+    with MockServer(MockSettings(published_workload=True)) as server:
+        async with connected(server.base_url, RecordingGate(limit=10**6)) as client:
+            episodes = await asyncio.gather(*(episode(client, number) for number in range(25)))
+    steps = [decision for decisions in episodes for decision in decisions]
+    skills, verified = Counter(step.action.skill for step in steps), [step for step in steps if step.route]
+    assert {skill: skills[skill] / len(steps) for skill in workload.SKILLS} == pytest.approx(
+        workload.SKILL_SHARES, abs=0.04
+    )
+    assert len(verified) / len(steps) == pytest.approx(workload.VERIFIED_SHARE, abs=0.04)
+    assert statistics.fmean(step.action != step.proposed for step in verified) == pytest.approx(
+        workload.OVERRIDE_SHARE, abs=0.03
+    )
+    assert sum(decisions[0].action.skill == "turn" for decisions in episodes) > 16  # 89% of first steps, 27% of all
+    after_side_step = [b.action.skill for each in episodes for a, b in pairwise(each) if a.action.skill == "side_walk"]
+    assert after_side_step.count("side_walk") > 0.3 * len(after_side_step)
+    assert server.counts["completion_tokens"] / len(steps) == pytest.approx(workload.OUTPUT_TOKENS, rel=0.05)
 
 
 async def test_it_answers_a_planner_that_has_no_mid_level_goal():

@@ -9,6 +9,7 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.coverage import PRICE, coverage, play_blind, simulated_plan
+from clawfleet.engine import workload
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import rollout_path
@@ -68,6 +69,13 @@ def test_the_free_estimate_follows_the_settings_and_writes_nothing(plan):
     flex = {"price": {"input": 2, "output": 10, "flex": 0.5}, "service_tier": "flex"}
     assert middle("dollars", flex) == pytest.approx(middle("dollars") / 2)
     assert not plan().output.exists()
+
+
+def test_the_free_estimate_of_a_whole_split_covers_the_published_run(plan):
+    found = estimate(plan(episodes="builtin:1218"), 1)
+    assert found.in_all.input_tokens.low < workload.STEPS * workload.INPUT_TOKENS < found.in_all.input_tokens.high
+    assert found.in_all.output_tokens.low < workload.STEPS * workload.OUTPUT_TOKENS < found.in_all.output_tokens.high
+    assert found.hours_left.middle == pytest.approx(workload.STEPS * workload.MODEL_STEP_S / 3600, rel=0.5)
 
 
 def test_hours_follow_the_seats_and_the_rate_limits(plan):

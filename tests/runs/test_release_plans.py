@@ -12,6 +12,7 @@ from clawfleet.engine.release import paper
 from clawfleet.engine.release import root as roots
 from clawfleet.engine.release.root import HOME_VARIABLE
 from clawfleet.runs import devices, rehearsal
+from clawfleet.runs.estimate import estimate
 from clawfleet.runs.launch import as_cells
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.resuming import manifest_for
@@ -38,6 +39,14 @@ def config(tmp_path, monkeypatch):
 
 def keys(config, **changes):
     return [episode.key for episode in Plan(replace(config, **changes)).episodes]
+
+
+def test_the_hours_of_an_estimate_allow_for_episodes_that_share_a_simulator(config):
+    def hours(simulators):
+        plan = Plan(replace(config, n_rollouts=20, workers_per_gpu=simulators))
+        return estimate(plan, len(plan.episodes)).hours_left.middle
+
+    assert hours(1) > 5 * hours(200)
 
 
 def listing(*rows):

@@ -18,7 +18,7 @@ from clawfleet.runs.config import RunConfig
 from clawfleet.runs.plan import Plan
 
 _MEASURED = ("weights", "precision", "solver_steps", "device", "scene_dataset_config")
-_SWEEP = (0.5, 2, 4, 8, 16)
+_SWEEP = (0.125, 0.25, 0.5, 2, 4, 8, 16)
 
 
 def plan_run(

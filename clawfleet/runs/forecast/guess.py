@@ -1,10 +1,11 @@
-"""What steps take before any has been played: from the run's own requests, and the spread of the paper's models."""
+"""What steps take before any has been played: from the run's own requests, the paper's models and a published run."""
 
 import re
 from collections.abc import Callable
 
 import numpy as np
 
+from clawfleet.engine import workload
 from clawfleet.engine.metrics.cost import CHARS_PER_TOKEN
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.price import Price, requested_tier
@@ -16,6 +17,10 @@ Unknown = Callable[[float, float], np.ndarray]  # from a median, and the standar
 
 _OUTPUT_TOKENS = 400  # visible, in a step: Table 2's geometric mean
 _WITHOUT_VERIFIER, _WITHOUT_GOAL = 247 / 322, 264 / 322  # of that, as in Table 3
+CALL_S = workload.MODEL_STEP_S / (1 + workload.VERIFIED_SHARE)
+TIME_SPREAD = 0.7  # the standard deviation of the logarithm: a factor of three at the ends of the interval
+_HABITAT_STEP_S = workload.WORLD_STEP_S / 2  # clawfleet's step takes at most half of the release's
+_OTHER_STEP_S = 1.0
 _STAND_IN = Price(input=1, output=5)  # gives dollars their course over an episode, where only a pilot has their level
 # Each server has its own name for this, often inside extra_body, so these search the repr of all the settings.
 _NO_REASONING = re.compile(r"(effort|thinking|budget\w*)': (0|False|'none'|'disabled'|\{'type': 'disabled')", re.I)
@@ -26,6 +31,7 @@ class Guess:
     def __init__(self, plan: Plan, model: ModelConfig, price: Price | None) -> None:
         self._chars, self._images, self._verifier_chars, self._prefix_chars = plan.request_sizes()
         self._variant, self._model, self._price = plan.variant, model, price or _STAND_IN
+        self.world_step_s = _OTHER_STEP_S if plan.generated else _HABITAT_STEP_S
 
     def typical(self) -> Amounts:
         """Each of shape (max_steps,): what that step takes."""
@@ -40,7 +46,7 @@ class Guess:
 
     def _amounts(self, playing: np.ndarray, unknown: Unknown, coin: Callable[[], np.ndarray]) -> Amounts:
         variant, steps = self._variant, playing.sum(axis=1)
-        verified = np.minimum(unknown(0.6, 0.25), 1) * variant.verifier  # share of steps
+        verified = np.minimum(unknown(workload.VERIFIED_SHARE, 0.25), 1) * variant.verifier  # share of steps
         calls = steps * (1 + verified)
         tokens_per_char = unknown(1 / CHARS_PER_TOKEN, 0.17)
         text = (playing @ self._chars + steps * verified * self._verifier_chars) * tokens_per_char
@@ -60,7 +66,7 @@ class Guess:
             "input_tokens": given,
             "output_tokens": output,
             "dollars": dollars,
-            "seconds": steps * unknown(1, 0.7) + calls * unknown(6, 0.7),  # simulation, and answers
+            "seconds": steps * unknown(self.world_step_s, TIME_SPREAD) + calls * unknown(CALL_S, TIME_SPREAD),
         }
 
     def _rate(self, given: int, cached: int, output: int) -> float:
