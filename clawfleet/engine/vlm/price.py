@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SHORT_TOKENS = 32_000  # no price has a surcharge on prompts up to this, so such calls can be priced as one sum
 
-_TABLE = Path(__file__).with_name("prices.json")  # written by scripts/price_table.py
+_TABLE = Path(__file__).with_name("prices.json")  # written by tools/price_table.py
 _SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
 _SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
 

@@ -1,6 +1,6 @@
 """Rewrites the price table from the installed genai-prices (0.4 or later, MIT), which clawfleet itself does not need.
 
-pip install -U genai-prices && python scripts/price_table.py
+pip install -U genai-prices && python tools/price_table.py
 """
 
 import json
