@@ -1,39 +1,69 @@
-"""The dataset's templates, read once for many simulators."""
+"""The dataset's templates, read once for all the scenes that a process loads."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from clawfleet.engine.ports import EpisodeError
 from clawfleet.engine.world.habitat.library import habitat_sim
+from clawfleet.engine.world.habitat.physics_dataset import PhysicsDataset
 from clawfleet.engine.world.habitat.setup import HabitatSetup
 
 
+def read_dataset(setup: HabitatSetup) -> Any:
+    """A `MetadataMediator`. The simulators that share one must all render, or all not."""
+    mediator = habitat_sim.metadata.MetadataMediator()
+    mediator.active_dataset = str(setup.dataset)
+    return mediator
+
+
 class Catalogue:
-    """Its simulators must all render, or all not."""
-
     def __init__(self, setup: HabitatSetup) -> None:
-        self._setup = setup
-        self._mediator = habitat_sim.metadata.MetadataMediator()
-        self._mediator.active_dataset = str(setup.dataset)
-        self._paths = sorted(self._mediator.object_template_manager.get_template_handles())
-        self._indexed: set[str] = set()
+        self._setup, self._mediator = setup, read_dataset(setup)
+        self._objects = sorted(self._mediator.object_template_manager.get_template_handles())
+        self._stages = sorted(self._mediator.stage_template_manager.get_template_handles())
 
-    def for_scene(self, scene_id: str) -> habitat_sim.metadata.MetadataMediator:
-        if scene_id not in self._indexed:
-            instances = json.loads(self._setup.scene_file(scene_id).read_bytes()).get("object_instances", [])
-            self._index({instance["template_name"] for instance in instances})
-            self._indexed.add(scene_id)
-        return self._mediator
+    @contextmanager
+    def for_studio(self, scene_id: str) -> Iterator[Any]:
+        """The mediator, in which the scene's templates are registered for a while under the names that it uses.
 
-    def _index(self, names: set[str]) -> None:
-        """Registers templates again, under the names that a scene calls them by.
-
-        Habitat finds such a name at once. For any other it takes the first path that holds it, in any case, and among
-        HSSD's 14,537 those searches cost each simulator seconds.
+        Habitat finds such a name at once, whereas its searches among HSSD's 14,537 paths take seconds for each scene.
         """
-        templates, listing = self._mediator.object_template_manager, "\n".join(self._paths).lower()
-        for name in sorted(names):
-            if "." in name or (at := listing.find(name.lower())) < 0:
-                continue
-            path = self._paths[listing.count("\n", 0, at)]
-            if Path(path).name == f"{name}.object_config.json":  # so its objects keep their handles
-                templates.register_template(templates.get_template_by_handle(path), name)
+        templates, (_, objects) = self._mediator.object_template_manager, self._configs(scene_id)
+        # Any other name would give the objects different handles.
+        names = [
+            name for name, path in objects.items() if path.name == f"{name}.object_config.json" and "." not in name
+        ]
+        for name in names:
+            templates.register_template(templates.get_template_by_handle(str(objects[name])), name)
+        try:
+            yield self._mediator
+        finally:
+            for name in names:
+                templates.remove_template_by_handle(name)
+
+    def for_physics(self, scene_id: str) -> HabitatSetup:
+        """The same set-up, with a dataset that holds only what this scene's physics needs."""
+        dataset = PhysicsDataset(self._setup.dataset, self._setup.scene_file(scene_id), *self._configs(scene_id))
+        return replace(self._setup, dataset=dataset.cached())
+
+    def _configs(self, scene_id: str) -> tuple[Path, dict[str, Path]]:
+        """The stage's config file, and the objects' by template name."""
+        path = self._setup.scene_file(scene_id)
+        scene = json.loads(path.read_bytes())
+        stage = scene["stage_instance"]["template_name"]
+        objects = [instance["template_name"] for instance in scene.get("object_instances", [])]
+        return _find([stage], self._stages, path)[stage], _find(objects, self._objects, path)
+
+
+def _find(names: list[str], paths: list[str], scene: Path) -> dict[str, Path]:
+    """As Habitat does, takes for each name the first path that contains it, in upper or lower case."""
+    listing, found = "\n".join(paths).lower(), {}
+    for name in names:
+        if (at := listing.find(name.lower())) < 0:
+            raise EpisodeError(f"scene {scene}: the dataset has no template {name}")
+        found[name] = Path(paths[listing.count("\n", 0, at)])
+    return found

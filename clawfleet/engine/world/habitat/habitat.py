@@ -6,11 +6,11 @@ Use it from one thread, which the GL context is bound to.
 import ctypes
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from clawfleet.engine.ports import EpisodeError, FleetError
-from clawfleet.engine.world.habitat.catalogue import Catalogue
+from clawfleet.engine.world.habitat.catalogue import Catalogue, read_dataset
 from clawfleet.engine.world.habitat.library import habitat_sim, mn
 from clawfleet.engine.world.habitat.setup import BUILD_ADVICE, HabitatSetup
 from clawfleet.engine.world.habitat.stage import EMPTY, Stage, new_simulator
@@ -26,6 +26,7 @@ class Habitat:
             raise FleetError(f"habitat-sim was built without Bullet; {BUILD_ADVICE}")
         self._setup = setup
         self._studios: dict[str, Studio] = {}
+        self._physics: dict[str, tuple[HabitatSetup, Any]] = {}  # for a studio's scene, the reduced dataset
         self._users: Counter[str] = Counter()
         # The first simulator owns the GL context and must outlive the others, so it holds no scene.
         # A colour camera would make it prepare light maps, which takes many seconds in software.
@@ -36,7 +37,7 @@ class Habitat:
             if not _is_patched(self._owner, setup):
                 raise FleetError(f"habitat-sim lacks the half-physics patch; {BUILD_ADVICE}")
             if setup.sharing:
-                self._for_physics, self._for_studios = Catalogue(setup), Catalogue(setup)
+                self._catalogue = Catalogue(setup)
                 stack.pop_all()
 
     def open(self, scene_id: str, category: str | None, *, contacts: bool) -> HabitatWorld:
@@ -47,7 +48,7 @@ class Habitat:
             stack.callback(self._give_back, scene_id)
             stage: Stage = studio
             if setup.sharing:
-                stage = Stage(setup, scene_id, self._for_physics.for_scene(scene_id))
+                stage = self._new_physics(scene_id)
                 stack.callback(stage.close)
             targets = stage.find(setup.goals[scene_id, category]) if category else ()
             if category and not targets:
@@ -70,13 +71,20 @@ class Habitat:
         self._drop_idle_studios()
         self._owner.close()
 
+    def _new_physics(self, scene_id: str) -> Stage:
+        if scene_id not in self._physics:
+            reduced = self._catalogue.for_physics(scene_id)
+            self._physics[scene_id] = reduced, read_dataset(reduced)
+        reduced, mediator = self._physics[scene_id]
+        return Stage(reduced, scene_id, mediator)
+
     def _borrow(self, scene_id: str) -> Studio:
         if self._studios and not self._setup.sharing:
             raise RuntimeError("without sharing, a process holds one world at a time")
         if scene_id not in self._studios:
             self._drop_idle_studios()  # kept until now, since the next episode is often in the same scene
-            catalogue = self._for_studios.for_scene(scene_id) if self._setup.sharing else None
-            self._studios[scene_id] = Studio(self._setup, scene_id, catalogue)
+            with self._catalogue.for_studio(scene_id) if self._setup.sharing else nullcontext() as mediator:
+                self._studios[scene_id] = Studio(self._setup, scene_id, mediator)
         self._users[scene_id] += 1
         return self._studios[scene_id]
 
@@ -88,6 +96,7 @@ class Habitat:
     def _drop_idle_studios(self) -> None:
         for scene_id in [scene_id for scene_id in self._studios if not self._users[scene_id]]:
             self._studios.pop(scene_id).close()
+            self._physics.pop(scene_id, None)
 
 
 def _gl_renderer() -> str:

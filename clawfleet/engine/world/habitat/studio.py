@@ -60,7 +60,11 @@ class Studio(Stage):
         # An object's mark never changes, so the marks of other episodes' targets may stay.
         for name in targets:
             self.objects[name].semantic_id = _FIRST_TARGET_ID + self.objects[name].object_id
-        return np.isin(self._shoot("ids", self.ego_camera()), [self.objects[name].semantic_id for name in targets])
+        # The release copies this camera's pose from the colour camera's node, which stores it as a quaternion. That
+        # rounds it once more, and can move an edge by a pixel.
+        node = self.sim._sensors["ego"]._sensor_object.node
+        node.transformation = self.ego_camera()
+        return np.isin(self._shoot("ids", node.transformation), [self.objects[name].semantic_id for name in targets])
 
     def third_person(self) -> np.ndarray:
         """From behind and above the body, even if a wall is in the way."""
