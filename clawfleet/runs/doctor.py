@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
 
 from clawfleet.analysis.markup import printable
 from clawfleet.engine.agent.actions import walk
@@ -111,7 +113,8 @@ def _frame(simulator: int, plan: Plan) -> Outcome:
     plan.check_habitat_installed()
     episode, _ = plan.episodes[0], plan.scenes
     _, pose = frames.start(load_weights(load_manifest(BUNDLED)).seed, episode.init_offset, episode.init_yaw)
-    return "ok", try_world(plan.world_on(simulator), episode, pose)
+    frame = Path(mkdtemp(prefix="clawfleet-doctor-"), "frame.png")  # kept, for the user to look at
+    return "ok", try_world(plan.world_on(simulator), episode, pose, frame)
 
 
 def _weights(plan: Plan) -> Outcome:

@@ -4,6 +4,7 @@ import io
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -18,9 +19,9 @@ _LIMIT_S = 600
 _EXPLAINED = 3  # the exit status after a line that already says what to do
 
 
-def try_world(world: WorldSetup, episode: Episode, pose: np.ndarray) -> str:
-    """Says what was drawn. Raises `FleetError`, which says what to do."""
-    command, order = [sys.executable, "-m", __name__], pickle.dumps((world, episode, pose))
+def try_world(world: WorldSetup, episode: Episode, pose: np.ndarray, frame: Path | None = None) -> str:
+    """Says what was drawn, and saves it as `frame`. Raises `FleetError`, which says what to do."""
+    command, order = [sys.executable, "-m", __name__], pickle.dumps((world, episode, pose, frame))
     try:
         done = subprocess.run(command, input=order, capture_output=True, timeout=_LIMIT_S)
     except subprocess.TimeoutExpired:
@@ -40,18 +41,22 @@ def last_words(output: bytes, lines: int) -> str:
     return " ".join(" ".join(output.decode(errors="replace").strip().splitlines()[-lines:]).split())
 
 
-def _draw(world: WorldSetup, episode: Episode, pose: np.ndarray) -> str:
+def _draw(world: WorldSetup, episode: Episode, pose: np.ndarray, frame: Path | None) -> str:
     simulator = Simulator(world)
     spawn = simulator.open(0, episode, pose, True)
     simulator.play(0, np.tile(pose, (15, 1)), False)
     renderer = simulator.renderer
     simulator.shut_down()
-    image = np.asarray(Image.open(io.BytesIO(spawn.view.png or b"")))
+    png = spawn.view.png or b""
+    image = np.asarray(Image.open(io.BytesIO(png)))
+    if frame:
+        frame.write_bytes(png)
     if (image == image[0, 0]).all():
         raise EpisodeError(
             f"the first frame of {episode.key} is blank; check the graphics driver and the scene's meshes"
         )
-    return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} on {renderer}, and moved its body"
+    saved = f"; the frame is {frame}" if frame else ""
+    return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} on {renderer}, and moved its body{saved}"
 
 
 if __name__ == "__main__":

@@ -48,6 +48,9 @@ def test_a_sound_set_up_passes_with_two_requests_and_writes_nothing(tmp_path):
     statuses = {row["check"]: row["status"] for row in json.loads(done.stdout)["checks"]}
     assert statuses.pop("model") == "warning" and set(statuses.values()) == {"ok"} and "frame" in statuses
     assert (done.exit_code, server.counts["requests"], (tmp_path / "run").exists()) == (0, 2, False)
+    (detail,) = (row["detail"] for row in json.loads(done.stdout)["checks"] if row["check"] == "frame")
+    with Image.open(detail.partition("the frame is ")[2]) as frame:
+        assert frame.size == (448, 448) and len(frame.getcolors(448 * 448)) > 1
 
 
 async def sighted(request):

@@ -13,6 +13,7 @@ from clawfleet.engine.release.supplement import find_supplement
 from clawfleet.engine.store.files import json_bytes
 from clawfleet.errors import InputError
 
+_HSSD_REVISION = "4369cb9876214c7fbebcf552eb532380e4d287e4"
 _COPIED, _LINKED = ("scenes", "objects"), ("stages", "semantics")
 
 
@@ -116,6 +117,8 @@ def _find_meshes(
 
 
 def _wanted_version(needs: Requirements) -> str:
+    if needs.hssd_version == "hssd-hab-v0.2.5":  # release 0.1.0 names that tag, but its sizes are this revision's
+        return f"; all of hssd/hssd-hab at revision {_HSSD_REVISION} is needed, not its tag v0.2.5"
     return f"; all of {needs.hssd_version} is needed" if needs.hssd_version else ""
 
 
