@@ -1,10 +1,11 @@
 """One stage's attempts at a usable answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from clawfleet.engine.agent.decision import Exchange, Model, Stage
 from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent.parsers import Reading
 from clawfleet.engine.vlm.messages import Reply, Request
 
 ATTEMPTS = 5
@@ -13,20 +14,21 @@ ATTEMPTS = 5
 @dataclass(frozen=True)
 class Answer:
     exchange: Exchange
-    fields: dict[str, Any] | None = None  # None when every attempt was unusable
-    inner: bool = False
+    reading: Reading | None = None  # None when every attempt was unusable
 
 
-async def consult(model: Model, stage: Stage, request: Request, backoff_s: float) -> Answer:
-    """Sends the same request until a reply holds an object. A fault is no attempt, and passes through."""
+async def consult(
+    model: Model, stage: Stage, request: Request, read: Callable[[str], Reading | None], backoff_s: float
+) -> Answer:
+    """Sends the same request until a reply can be read. A fault is no attempt, and passes through."""
     request = sendable(request)
     prompt = prompt_of(request)
     for attempt in range(ATTEMPTS):
         if attempt:
             await model.pause(backoff_s * 2 ** (attempt - 1))
         reply = await model.ask(stage, request)
-        if found := extract_object(reply.text):
-            return Answer(Exchange(stage=stage, prompt=prompt, response=found.fields), found.fields, found.inner)
+        if reading := read(reply.text):
+            return Answer(Exchange(stage=stage, prompt=prompt, response=reading.fields), reading)
     error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"
     return Answer(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
 
@@ -45,4 +47,6 @@ def _flaw(reply: Reply) -> str:
         return "refused"
     if reply.truncated:
         return "cut off at the token limit"
+    if extract_object(reply.text):
+        return "without exactly one valid action"
     return "without a JSON object" if reply.text.strip() else "empty"

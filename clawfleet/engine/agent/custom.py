@@ -7,7 +7,7 @@ from clawfleet.engine.agent.actions import parse_action
 from clawfleet.engine.agent.attempts import prompt_of, sendable
 from clawfleet.engine.agent.decision import Decision, Exchange, Model
 from clawfleet.engine.agent.declared import Declared
-from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent.extraction import after_thinking, extract_object
 from clawfleet.engine.agent.interface import Agent, Choice, Observation, offering
 from clawfleet.engine.agent.source import AgentSource
 from clawfleet.engine.ports import EpisodeError
@@ -85,7 +85,7 @@ class _Line:
             except Exception as error:
                 self._failure = error
                 raise _Cut from None
-        found = extract_object(text)
+        found = extract_object(after_thinking(text))
         response = found.fields if found and not found.inner else text
         self.exchanges.append(Exchange(stage="planner", prompt=prompt_of(request), response=response))
         return text

@@ -7,6 +7,8 @@ from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.world.readings import View
 
 Stage = Literal["planner", "verifier", "react"]
+# Of the release's parser: it read another action than the one that was written, or guessed at an unclear name.
+Misreading = Literal["other_action", "guess"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Decision:
     route: str | None = None  # the verifier's route, if it was asked
     fallback: Stage | None = None  # the stage that ran out of attempts
     salvaged: bool = False  # a broken planner reply whose inner object was read as the reply
+    misreadings: list[Misreading] = field(default_factory=list)  # at most one for each stage
     exchanges: list[Exchange] = field(default_factory=list)
 
 

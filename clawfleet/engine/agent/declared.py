@@ -25,6 +25,11 @@ class DeclaredAction:
         return self.skill.replace("_", " ").capitalize()
 
     @property
+    def spelling(self) -> str:
+        """A pattern for the skill's name in lower case, with or without a separator between its words."""
+        return "[ _-]?".join(letters(self.skill))
+
+    @property
     def form(self) -> str:
         """Such as `Crouch<HEIGHT>`."""
         return self.title + "".join(f"<{parameter.name.upper()}>" for parameter in self._parameters)
@@ -54,7 +59,7 @@ class DeclaredAction:
 
     def read(self, name: str) -> Action:
         """Never fails. A number that is missing is the parameter's default."""
-        text = re.sub(self._spelling, " ", name.lower().replace("\N{MINUS SIGN}", "-"), count=1)  # it may hold digits
+        text = re.sub(self.spelling, " ", name.lower().replace("\N{MINUS SIGN}", "-"), count=1)  # it may hold digits
         places = _BRACKETED.findall(text)
         if len(places) < len(self._parameters):
             places = _NUMBER.findall(text)
@@ -65,10 +70,10 @@ class DeclaredAction:
 
     def is_named(self, name: str) -> bool:
         """Whether the words before the parameters are the skill's name and no more."""
-        return bool(re.match(rf"\W*{self._spelling}[\W_]*?(?:<|\d|$)", name.lower()))
+        return bool(re.match(rf"\W*{self.spelling}[\W_]*?(?:<|\d|$)", name.lower()))
 
     def is_mentioned(self, name: str) -> bool:
-        return bool(re.search(rf"\b{self._spelling}", name.lower()))
+        return bool(re.search(rf"\b{self.spelling}", name.lower()))
 
     def is_well_formed(self, name: str) -> bool:
         pattern = self.title + rf"<{_NUMBER.pattern}>" * len(self._parameters)
@@ -77,10 +82,6 @@ class DeclaredAction:
     @property
     def _parameters(self) -> tuple[Parameter, ...]:
         return self.declaration.parameters
-
-    @property
-    def _spelling(self) -> str:
-        return "[ _-]?".join(letters(self.skill))
 
 
 Declared = tuple[DeclaredAction, ...]

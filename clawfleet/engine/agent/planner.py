@@ -2,16 +2,18 @@
 
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from clawfleet.engine.agent.actions import parse_action, walk
+from clawfleet.engine.agent.actions import walk
 from clawfleet.engine.agent.attempts import Answer, consult
-from clawfleet.engine.agent.decision import Action, Decision, Model
+from clawfleet.engine.agent.decision import Action, Decision, Model, Stage
 from clawfleet.engine.agent.declared import Declared
 from clawfleet.engine.agent.history import MIN_WINDOW, History
+from clawfleet.engine.agent.parsers import ParserName, read_reply
 from clawfleet.engine.agent.prompts import OWN_WORDING
 from clawfleet.engine.agent.variant import BASELINE, IMAGES_NOTE, Variant
-from clawfleet.engine.agent.verifier import Route, final_action, pick_route
+from clawfleet.engine.agent.verifier import Route, pick_route
 from clawfleet.engine.agent.wording import Wording
 from clawfleet.engine.vlm.messages import Image, Request
 from clawfleet.engine.world.readings import View
@@ -34,6 +36,7 @@ class PlannerAgent:
         variant: Variant = BASELINE,
         prefix: str = "",
         declared: Declared = (),
+        parser: ParserName = "release",
     ) -> None:
         """A planner prompt that starts with `prefix` is passed as two texts, for a prefix cache to break between."""
         window = max(max_history, MIN_WINDOW) if variant.history is None else variant.history
@@ -46,6 +49,7 @@ class PlannerAgent:
         self._verifies = variant.verifier
         self._prefix = prefix
         self._declared = declared
+        self._parser = parser
         self._earlier: deque[Image] = deque(maxlen=variant.images - 1)
 
     async def decide(self, view: View) -> Decision:
@@ -78,30 +82,31 @@ class PlannerAgent:
             inputs["recent_actions"] = self.history.recent_actions()
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
+    async def _consult(self, stage: Stage, request: Request) -> Answer:
+        read = partial(read_reply, self._parser, stage, declared=self._declared)
+        return await consult(self._model, stage, request, read, self._backoff_s)
+
     async def _decide(self, images: list[Image]) -> Decision:
-        planned = await consult(self._model, "planner", self.planner_request(images), self._backoff_s)
-        if planned.fields is None:
+        planned = await self._consult("planner", self.planner_request(images))
+        if not (planned.reading and planned.reading.action):
             return self._walk_on(planned)
 
-        plan = planned.fields
-        proposed = parse_action(plan, self._declared)
+        plan, proposed = planned.reading.fields, planned.reading.action
         info = plan["additional_info"] if isinstance(plan.get("additional_info"), dict) else {}
         route = pick_route(proposed, info) if self._verifies else None
         wants_sit_turn = route == "turn_for_sit"
         if wants_sit_turn and self.turning_to_sit:
             route = None
 
-        exchanges = [planned.exchange]
+        answers, action = [planned], proposed
         review: dict[str, Any] = {"reason": self._wording.unrouted_reason}
-        unverified = False
         if route:
-            request = self.verifier_request(route, proposed, info, images)
-            verified = await consult(self._model, "verifier", request, self._backoff_s)
-            exchanges.append(verified.exchange)
-            unverified = verified.fields is None
-            review = {"reason": self._wording.verifier_fallback_reason} if verified.fields is None else verified.fields
+            answers.append(await self._consult("verifier", self.verifier_request(route, proposed, info, images)))
+            if verdict := answers[-1].reading:
+                review, action = verdict.fields, verdict.action or proposed
+            else:
+                review = {"reason": self._wording.verifier_fallback_reason}
 
-        action = final_action(proposed, review, self._declared)
         self.turning_to_sit = wants_sit_turn and action.skill == "turn"
         self.history.add(plan, review, proposed, action)
         return Decision(
@@ -109,9 +114,10 @@ class PlannerAgent:
             proposed=proposed,
             visible_state=plan.get("visible_state"),
             route=route,
-            fallback="verifier" if unverified else None,
-            salvaged=planned.inner,
-            exchanges=exchanges,
+            fallback=None if answers[-1].reading else "verifier",
+            salvaged=planned.reading.inner,
+            misreadings=[each.reading.misreading for each in answers if each.reading and each.reading.misreading],
+            exchanges=[each.exchange for each in answers],
         )
 
     def _walk_on(self, failed: Answer) -> Decision:

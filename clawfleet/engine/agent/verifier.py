@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from clawfleet.engine.agent.actions import parse_action, text_of
+from clawfleet.engine.agent.actions import text_of
 from clawfleet.engine.agent.decision import Action
-from clawfleet.engine.agent.declared import Declared
 
 Route = Literal["turn_for_sit", "stop_after_sit", "walk", "stop", "climb_up"]
 
@@ -32,9 +31,7 @@ def objects(review: Mapping[str, Any]) -> bool:
     return text_of(review.get("verdict")).lower() == "replace"
 
 
-def final_action(proposed: Action, review: Mapping[str, Any], declared: Declared = ()) -> Action:
+def replacement_name(review: Mapping[str, Any]) -> str | None:
     """Anything short of an objection that names its replacement accepts the proposal."""
     name = text_of(review.get("final_action_name"))
-    if objects(review) and name and PLACEHOLDER not in name:
-        return parse_action({"action_id": review.get("final_action_id"), "action_name": name}, declared)
-    return proposed
+    return name if objects(review) and name and PLACEHOLDER not in name else None
