@@ -4,8 +4,8 @@ apt install sweethome3d-furniture && pip install trimesh
 python tools/hssd_stand_in.py RELEASE OUTPUT [SCENE_ID ...]
 
 Each object keeps its config, position, rotation, mass and motion type, and its meshes are chosen by the size of the
-files that they replace. The shapes, their dimensions and the stages are made up, so scores in these scenes mean nothing.
-docs/performance.md lists the assumptions.
+files that they replace. The shapes, their dimensions and the stages are made up, so scores in these scenes mean
+nothing. docs/performance.md lists the assumptions.
 """
 
 import argparse

@@ -16,9 +16,12 @@ from clawfleet.actors.messages import (
     Answer,
     Drift,
     Ended,
+    Keep,
     Play,
+    Question,
     Relay,
     Settle,
+    StopModel,
     Store,
     ToDriver,
     Waiting,
@@ -109,6 +112,12 @@ class _RemoteDesk:
     def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None:
         self.outbox.put(Settle(run_id, ask, outcome))
 
+    async def keep(self, run_id: int, ask: Ask, reply: Reply) -> Reply:
+        return await self._ask(Keep(next(self._tickets), run_id, ask, reply))
+
+    def stop_model(self, run_id: int, cause: str) -> None:
+        self.outbox.put(StopModel(run_id, cause))
+
     async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
         return await self._ask(Relay(next(self._tickets), run_id, request, occasion))
 
@@ -123,7 +132,7 @@ class _RemoteDesk:
     def drifted(self, job_id: int, metres: float) -> None:
         self.outbox.enclose(Drift(job_id, metres))
 
-    async def _ask(self, message: Acquire | Relay | Store) -> Any:
+    async def _ask(self, message: Question) -> Any:
         future = self._answers[message.ticket] = asyncio.get_running_loop().create_future()
         self.outbox.put(message)
         answer = await future

@@ -59,7 +59,8 @@ def _bearing(mark: str) -> set[psutil.Process]:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send it to every process of a job
+    for number in signal.SIGTERM, signal.SIGHUP:  # Slurm and systemd send them to every process of a job
+        signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()
     deadline = time.monotonic() + _PATIENCE_S
     # Until none is left: one may have started another meanwhile, or may still be writing.

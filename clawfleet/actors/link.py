@@ -13,9 +13,12 @@ from clawfleet.actors.messages import (
     Answer,
     Drift,
     Ended,
+    Keep,
     Play,
+    Question,
     Relay,
     Settle,
+    StopModel,
     Store,
     ToDriver,
     Waiting,
@@ -93,6 +96,8 @@ class HostLink:
         elif isinstance(message, Settle):
             del self._permits[message.ask.request_id]
             self._desk.settle(message.run_id, message.ask, message.outcome)
+        elif isinstance(message, StopModel):
+            self._desk.stop_model(message.run_id, message.cause)
         elif isinstance(message, Ended):
             self._end(message.job_id, message.failure)
         elif isinstance(message, Waiting):
@@ -105,7 +110,7 @@ class HostLink:
         else:
             self._spawn(self._answer(message))
 
-    async def _answer(self, message: Acquire | Relay | Store) -> None:
+    async def _answer(self, message: Question) -> None:
         try:
             with listening() as services:
                 value = await self._serve(message)
@@ -114,9 +119,11 @@ class HostLink:
         else:
             self._outbox.put(Answer(message.ticket, None, value, *services))
 
-    async def _serve(self, message: Acquire | Relay | Store) -> Any:
+    async def _serve(self, message: Question) -> Any:
         if isinstance(message, Relay):
             return await self._desk.relay(message.run_id, message.request, message.occasion)
+        if isinstance(message, Keep):
+            return await self._desk.keep(message.run_id, message.ask, message.reply)
         if isinstance(message, Acquire):
             if not isinstance(permit := await self._desk.acquire(message.run_id, message.ask), Reply):
                 self._permits[message.ask.request_id] = message

@@ -36,6 +36,20 @@ class Settle:
 
 
 @dataclass(frozen=True)
+class Keep:
+    ticket: int
+    run_id: int
+    ask: Ask
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class StopModel:
+    run_id: int
+    cause: str
+
+
+@dataclass(frozen=True)
 class Store:
     ticket: int
     job_id: int
@@ -87,4 +101,5 @@ class Answer:
     service: Service | None = None
 
 
-ToDriver = Acquire | Relay | Settle | Store | Ended | Drift | Waiting | Span
+Question = Acquire | Relay | Keep | Store  # each gets an `Answer`
+ToDriver = Question | Settle | StopModel | Ended | Drift | Waiting | Span

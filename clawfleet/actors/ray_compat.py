@@ -43,6 +43,7 @@ _CALLED = {
     f"{_NODE}.check_version_info": (),
     f"{_NODE}.dead_processes": (),
     f"{_NODE}.get_logs_dir_path": (),
+    f"{_NODE}.kill_all_processes": ("allow_graceful",),
     "ray._private.parameter:RayParams": ("node_ip_address", "temp_dir", "gcs_address", "gcs_server_port", "resources"),
     "ray._private.services:get_node_ip_address": (),
     "ray._private.authentication.authentication_token_setup:ensure_token_if_auth_enabled": ("create_token_if_missing",),
@@ -87,7 +88,7 @@ def start_local(folder: Path) -> None:
     from ray._private import ray_constants
 
     # The constant is patched in case the caller imported Ray before the environment was set.
-    with _patched(), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with _patched(), _stop_signals_blocked(), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         # No CPUs are declared or reserved: on a small machine some actors would never be scheduled.
         ray.init(
             "local", num_cpus=0, _temp_dir=str(folder), log_to_driver=False, logging_level=logging.ERROR, **_options()
@@ -103,6 +104,18 @@ def connect(address: str, worker_environment: dict[str, str]) -> None:
         ray.init(
             address, runtime_env={"env_vars": worker_environment}, log_to_driver=False, logging_level=logging.ERROR
         )
+
+
+def shutdown() -> None:
+    """Kills the processes that `start_local` started. Ray would first wait for each to heed a SIGTERM."""
+    import ray
+    from ray._private.node import Node
+
+    kill = Node.kill_all_processes
+    with mock.patch.object(
+        Node, "kill_all_processes", lambda node, **how: kill(node, **how | {"allow_graceful": False})
+    ):
+        ray.shutdown()
 
 
 def has_token() -> bool:
@@ -164,6 +177,19 @@ def _patched() -> Iterator[None]:
         # It would print a page on standard output for each dead actor, which the fleet reports itself.
         stack.enter_context(mock.patch.object(worker, "listen_error_messages"))
         yield
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Ray's processes inherit the mask, to which Ray adds SIGINT.
+
+    A terminal or Slurm signals every process of a job, and the hosts must live until the calls in flight are recorded.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _accepts(function: str, parameters: tuple[str, ...]) -> bool:

@@ -69,8 +69,6 @@ def running(start: Callable[[Path], T], parent: Path | None = None) -> Iterator[
 
 @contextmanager
 def _running_once(start: Callable[[Path], T], parent: Path | None) -> Iterator[T]:
-    import ray
-
     mark = secrets.token_hex(16)
     with private_folder(parent) as (folder, to_remove), start_janitor(mark, to_remove):
         others = set(psutil.Process().children())
@@ -86,7 +84,7 @@ def _running_once(start: Callable[[Path], T], parent: Path | None) -> Iterator[T
             yield started
         finally:
             family = with_descendants(roots or set(psutil.Process().children()) - others)
-            ray.shutdown()
+            ray_compat.shutdown()
             kill(family)  # a worker busy in native code would linger
             psutil.wait_procs(family, timeout=1)
 

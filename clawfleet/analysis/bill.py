@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.form import validated
 from clawfleet.engine.metrics.spend import Spend
@@ -16,11 +18,29 @@ from clawfleet.engine.store.manifest import NAME, RunManifest
 from clawfleet.engine.store.rollout import Outcome
 from clawfleet.engine.vlm.price import Price
 
-SERVER_KEYS = ("model", "fingerprint", "revision")
+SERVER_KEYS = ("model", "provider", "fingerprint", "revision")
+
+
+class _Launch(BaseModel):
+    unscored: list[Tally] = []
 
 
 def spent(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome], price: Price | None) -> Spend:
-    return priced(answered(output, manifest, outcomes), price)
+    return priced([*answered(output, manifest, outcomes), *unscored(output, manifest)], price)
+
+
+def of_run(output: Path, manifest: RunManifest, tallies: Sequence[Tally]) -> dict[str, Any] | None:
+    """The bill of the episodes' calls, which are `tallies`, and of the unscored ones. None if there is no call."""
+    others, price = unscored(output, manifest), recorded_price(output, manifest)
+    if not (tallies or others):
+        return None
+    return as_json(priced([*tallies, *others], price), price) | {"unscored_calls": sum(row.calls for row in others)}
+
+
+def unscored(output: Path, manifest: RunManifest) -> list[Tally]:
+    """Replies that were paid for and are in no journal: those to checks, and those that were discarded or lost."""
+    launches = (validated(_Launch, launch, f"run {output / NAME}: launches") for launch in manifest.launches)
+    return [row for launch in launches for row in launch.unscored]
 
 
 def priced(tallies: Iterable[Tally], price: Price | None) -> Spend:
@@ -52,14 +72,18 @@ def as_json(spend: Spend, price: Price | None) -> dict[str, Any]:
 def served_by(tallies: Iterable[Tally]) -> list[dict[str, Any]]:
     counts: Counter[tuple[str | None, ...]] = Counter()
     for row in tallies:
-        counts[row.model, row.fingerprint, row.revision] += row.calls
-    return [dict(zip(SERVER_KEYS, server, strict=True), calls=calls) for server, calls in counts.most_common()]
+        counts[row.model, row.provider, row.fingerprint, row.revision] += row.calls
+    rows = [dict(zip(SERVER_KEYS, server, strict=True), calls=calls) for server, calls in counts.most_common()]
+    return [{key: value for key, value in row.items() if value or key != "provider"} for row in rows]
 
 
 def is_mixed(servers: list[dict[str, Any]]) -> bool:
-    """A reply with no name or fingerprint, such as a refusal, shows no change. A revision named midway does."""
-    given = [{server[key] for server in servers if server[key] or key == "revision"} for key in SERVER_KEYS]
-    return any(len(values) > 1 for values in given)
+    """A reply with no name, such as a refusal, shows no change. A revision named midway does.
+
+    Fingerprints do not count, since OpenAI serves one model under several at once.
+    """
+    given = [{server[key] for server in servers if server.get(key)} for key in ("model", "provider")]
+    return any(len(values) > 1 for values in [*given, {server["revision"] for server in servers}])
 
 
 def total(results: Sequence[RunResult]) -> dict[str, Any]:

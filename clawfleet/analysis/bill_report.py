@@ -48,6 +48,8 @@ def _bill(bill: dict[str, Any]) -> list[str]:
         sources = ["as the provider charged"] if bill["charged_calls"] else []
         sources += [f"at {origin(bill['price'])}"] if bill["charged_calls"] < calls else []
         lines = [f"Bill: {money(bill['dollars'])} for {what}, {', or else '.join(sources)}."]
+    if unscored := bill.get("unscored_calls"):
+        lines.append(f"Of those calls {unscored:,} are not scored: checks of the set-up, and discarded replies.")
     if estimated := bill["estimated_calls"]:
         lines.append(f"The tokens of {estimated:,} calls are estimated, as their usage is not known.")
     return lines
@@ -82,5 +84,5 @@ def _savings(bill: dict[str, Any]) -> list[str]:
 
 
 def _server(server: dict[str, Any]) -> str:
-    names = ", ".join(f"{key} {markdown(server[key][:120])}" for key in SERVER_KEYS if server[key])
+    names = ", ".join(f"{key} {markdown(server[key][:120])}" for key in SERVER_KEYS if server.get(key))
     return f"{names or 'an unnamed model'} ({server['calls']:,} calls)"

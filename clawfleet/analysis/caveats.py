@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from clawfleet.analysis.arms import Arm
 from clawfleet.analysis.markup import some
+from clawfleet.analysis.notes import damage_sentence
 from clawfleet.analysis.plays import Run
 
 _TEST_BED = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
@@ -41,6 +42,8 @@ def _remarks(run: Run, pooled: bool) -> Iterator[str]:
         yield f"{which}without a scored episode" + (f" ({result.cause})" if result.cause else "")
     elif result.unfinished:
         yield f"{which}partial, without {some([*result.unfinished], 2)}; short episodes finish first, which biases it"
+    if result.damaged:
+        yield f"{which and which.replace(' is ', ' has ')}files {damage_sentence(result.damaged)}"
     if result.simulated:
         yield "replies came from the simulated provider"
     if result.mixed:

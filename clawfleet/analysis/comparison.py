@@ -8,6 +8,7 @@ from typing import Any
 
 from clawfleet.analysis.arms import Arm
 from clawfleet.analysis.caveats import caveats
+from clawfleet.analysis.differences import differing_settings
 from clawfleet.analysis.divergence import divergences
 from clawfleet.analysis.intervals import ALPHA, Interval, difference_interval, mean_interval, rate_interval
 from clawfleet.analysis.notes import marks
@@ -31,7 +32,7 @@ def compare(arms: Sequence[Arm], rates: Sequence[str], all_pairs: bool = False) 
     pairs = [(arm, first) for first, arm in combinations(scored, 2) if all_pairs or first is scored[0]]
     shared = [{rate: _shared(means[a.name][rate], means[b.name][rate]) for rate in rates} for a, b in pairs]
     count = sum(bool(rows) for pair in shared for rows in pair.values())
-    settings = _differing_settings(arms)
+    settings = differing_settings(arms)
     return {
         "task": arms[0].runs[0].result.task,
         "confidence": 1 - ALPHA,
@@ -125,21 +126,3 @@ def _spread(arm: Arm, rate: str) -> Json | None:
     rates = [_scale(rate) * statistics.fmean(column) for column in zip(*rows, strict=True)]
     each = [{"seed": seed, "rollout": rollout, "rate": x} for (seed, rollout, _), x in zip(repeats, rates, strict=True)]
     return {"episodes": len(rows), "min": min(rates), "max": max(rates), "sd": statistics.stdev(rates), "each": each}
-
-
-def _differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
-    """Setting: {arm: value}. An arm that does not record the setting is left out of it."""
-    known = {arm.name: arm.runs[0].settings | arm.runs[0].environment for arm in arms}
-    ours = {arm.name for arm in arms if arm.runs[0].is_ours}
-    for arm in arms:
-        if arm.name in ours:
-            known[arm.name]["seed"] = sorted(run.seed or 0 for run in arm.runs)
-    found = {}
-    for setting in dict.fromkeys(setting for settings in known.values() for setting in settings):
-        values = {
-            name: settings.get(setting) for name, settings in known.items() if name in ours or setting in settings
-        }
-        first, *others = values.values()
-        if any(other != first for other in others):
-            found[setting] = values
-    return found

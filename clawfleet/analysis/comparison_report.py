@@ -1,12 +1,10 @@
 """A comparison in Markdown or LaTeX."""
 
-import json
-import re
 import statistics
 from collections.abc import Iterator
-from typing import Any
 
 from clawfleet.analysis.comparison import Json
+from clawfleet.analysis.differences import settings_table
 from clawfleet.analysis.markup import Table, latex, latex_table, markdown, markdown_table
 from clawfleet.analysis.rates import ONE_SCENE
 from clawfleet.analysis.react.measures import DISTANCES, EXECUTION, OWN_CHOICES
@@ -49,7 +47,7 @@ def _untitled(comparison: Json, every_step: bool) -> Iterator[Table]:
         unit = "points or metres" if DISTANCES.keys() & pair["differences"].keys() else "points"
         yield f"{labels[pair['arm']]} minus {labels[pair['baseline']]}, in {unit}", rows
     if settings := comparison["settings"]:
-        yield _settings(settings, list(labels))
+        yield settings_table(settings, list(labels))
     for pair in pairs:
         if table := _steps(pair, None if every_step else max(3, _LISTED // len(pairs))):
             yield table if comparison["task"] == "humanclaw" else _stepless(*table)
@@ -94,28 +92,6 @@ def _cell(form: str, rate: str, row: Json | None) -> str:
     if not row or ("low" in form and row["low"] is None):
         return "n/a"
     return form.replace("#", ".2f" if rate in DISTANCES else ".1f").format_map(row)
-
-
-def _settings(settings: dict[str, Json], arms: list[str]) -> Table:
-    columns = [
-        [name, *(_setting(values[arm]) if arm in values else "unknown" for arm in arms)]
-        for name, values in settings.items()
-    ]
-    # Whichever are more go down the page.
-    rows = (
-        [["Setting", *arms], *columns]
-        if len(arms) <= max(len(columns), 3)
-        else [*map(list, zip(["Arm", *arms], *columns, strict=True))]
-    )
-    return "Settings that differ", rows
-
-
-def _setting(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_setting, value))
-    if isinstance(value, str):
-        return value[:12] if re.fullmatch("[0-9a-f]{64}", value) else value
-    return "unset" if value is None else json.dumps(value)
 
 
 def _steps(pair: Json, most: int | None) -> Table | None:

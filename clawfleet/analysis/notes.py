@@ -1,7 +1,7 @@
 """What a reader must know about each row of the tables."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from clawfleet.analysis import bill_report, bottleneck
 from clawfleet.analysis.markup import markdown, printable, some
@@ -12,6 +12,8 @@ _HEALTH = {
     "planner_fallbacks": "planner fallbacks",
     "verifier_fallbacks": "verifier fallbacks",
     "broken_replies_read_as_stop": "broken replies read as Stop",
+    "actions_misread": "actions that the release's parser read as another",
+    "actions_guessed": "unclear actions that the release's parser guessed at",
     "truncations": "truncations",
     "refusals": "refusals",
     "verifier_overrides": "verifier overrides",
@@ -96,8 +98,14 @@ def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> lis
     return [*lines, *_health(result), *_disturbances(result), *bill_report.sentences(result), *timing]
 
 
+def damage_sentence(damaged: Mapping[str, str]) -> str:
+    """Plain text."""
+    listed = some([f"{name} ({cause})" for name, cause in damaged.items()])
+    return f"lost or damaged: {listed}; --resume rebuilds what the journals hold"
+
+
 def _disturbances(result: RunResult) -> list[str]:
-    lines = []
+    lines = [f"Files {markdown(damage_sentence(result.damaged))}."] if result.damaged else []
     if causes := Counter(restart["cause"] for restart in result.restarts):
         listed = some([f"{cause} ({count})" for cause, count in causes.most_common()])
         lines.append(f"Actors lost: {len(result.restarts)}; their episodes went on from the journal. Causes: {listed}.")

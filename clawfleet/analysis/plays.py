@@ -16,12 +16,13 @@ from clawfleet.analysis.react.measures import ACTIONS
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.analysis.screening import Verdict
 from clawfleet.analysis.stopped import as_judged, recorded_verdict
-from clawfleet.engine.store.manifest import read_manifest
+from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.store.trajectories import BEFORE, MANIFEST
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
+_MOTION_KEYS = ("kernels", "gpu", "driver", "cuda")
 _FOR_VIDEOS = ("room_light_strength", "third_person_resolution")
 
 
@@ -63,7 +64,7 @@ class Run:
     verdict: Verdict | None
     seed: int | None  # the release seeds nothing
     settings: dict[str, Any]  # by dotted name, without the seed
-    environment: dict[str, Any]
+    circumstances: list[tuple[str, Any]]  # by dotted name: the machine of each launch, and who served the calls
     plays: list[Play]
 
     @property
@@ -75,7 +76,7 @@ def read_run(result: RunResult) -> Run:
     if result.planned is None:
         plays = [_release_play(result.output / key, metrics) for key, metrics in result.episodes.items()]
         settings = _release_settings(plays[0].folder)
-        return Run(result=result, verdict=None, seed=None, settings=settings, environment={}, plays=plays)
+        return Run(result=result, verdict=None, seed=None, settings=settings, circumstances=[], plays=plays)
     manifest, verdict = read_manifest(result.output), recorded_verdict(result)
     scored = as_judged(result, verdict).episodes
     revisions = sorted({server["revision"] for server in result.served_by if server["revision"]})
@@ -85,13 +86,23 @@ def read_run(result: RunResult) -> Run:
         seed=manifest.settings.seed,
         settings=dict(_flat(manifest.settings.model_dump(exclude={"seed"})))
         | ({"model.revision": ", ".join(revisions)} if revisions else {}),
-        environment=dict(_flat({"environment": manifest.launches[-1].get("environment")} if manifest.launches else {})),
+        circumstances=[*_circumstances(manifest, result)],
         plays=[
             Play(episode.folder, episode.rollout, rollout_path(result.output, episode), scored[episode.key])
             for episode in manifest.episodes
             if episode.key in scored
         ],
     )
+
+
+def _circumstances(manifest: RunManifest, result: RunResult) -> Iterator[tuple[str, Any]]:
+    for launch in manifest.launches:
+        yield from _flat({"environment": launch.get("environment")})
+        yield from (("environment.renderer", name) for name in launch.get("renderers", ()))
+        for checks in launch.get("motion_checks", ()):
+            yield from _flat({"motion": {key: checks.get(key) for key in _MOTION_KEYS}})
+    for server in result.served_by:
+        yield from _flat({"served_by": {key: server.get(key) for key in ("model", "provider", "fingerprint")}})
 
 
 def _release_play(folder: Path, metrics: Metrics) -> Play:

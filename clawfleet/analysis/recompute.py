@@ -23,6 +23,7 @@ THRESHOLDS = tuple(field.name for field in fields(Scoring) if field.name in Metr
 _BYTES_PER_PROCESS = 32 << 20  # of journals; fewer are read sooner than a process starts
 
 Thresholds = dict[str, float]
+Rescored = tuple[dict[str, Any], Thresholds]  # the scores, and those thresholds that are not the episode's own
 
 
 def parse_thresholds(settings: Sequence[str]) -> Thresholds:
@@ -44,11 +45,11 @@ def parse_thresholds(settings: Sequence[str]) -> Thresholds:
 def recompute(results: Sequence[RunResult], thresholds: Thresholds, cores: int = 1) -> list[RunResult]:
     journals = [*map(_journals, results)]
     paths = [path for own in journals for path in own.values()]
-    processes = min(cores, sum(path.stat().st_size for path in paths) // _BYTES_PER_PROCESS)
+    processes = min(cores, sum(path.stat().st_size for path in paths if path.exists()) // _BYTES_PER_PROCESS)
     with process_map(processes, chunksize=8) as each:
         found = dict(zip(paths, each(_rescore, paths, repeat(thresholds)), strict=True))
     return [
-        _with_scores(result, {key: found[path] for key, path in own.items()})
+        _with_scores(result, own, {key: found[path] for key, path in own.items()})
         for result, own in zip(results, journals, strict=True)
     ]
 
@@ -59,28 +60,37 @@ def _journals(result: RunResult) -> dict[str, Path]:
     manifest = read_manifest(result.output)
     if not manifest.settings.metrics:
         raise InputError(f"--recompute: {result.output} was run with --no-metrics, so its journals hold no contacts")
-    paths = {e.key: journal.journal_path(result.output, e) for e in manifest.episodes if e.key in result.episodes}
-    for path in paths.values():
-        if not path.is_file():
-            raise InputError(f"--recompute: journal {path} is missing")
-    return paths
+    return {e.key: journal.journal_path(result.output, e) for e in manifest.episodes if e.key in result.episodes}
 
 
-def _rescore(path: Path, thresholds: Any) -> tuple[dict[str, Any], Thresholds]:
-    """The scores, and those thresholds that are not the episode's own."""
-    log = journal.read(path)[0]
+def _rescore(path: Path, thresholds: Any) -> Rescored | str:
+    """A text says why the journal gives no scores."""
+    try:
+        log = journal.decode(path.read_bytes())[0]
+    except (OSError, ValueError) as error:
+        return getattr(error, "strerror", str(error))
     if not log or not log.finished:
-        raise InputError(f"--recompute: journal {path} ends before its episode does")
+        return "it ends before its episode does"
     if journal.journal_path(path.parents[1], log.start.episode) != path:
-        raise InputError(f"--recompute: journal {path} is that of {log.start.episode.key}")
+        return f"it is that of {log.start.episode.key}"
     changed = {name: value for name, value in thresholds.items() if value != getattr(log.start.scoring, name)}
     log.start = replace(log.start, scoring=replace(log.start.scoring, **thresholds))
     return score(log), changed
 
 
-def _with_scores(result: RunResult, scored: dict[str, tuple[dict[str, Any], Thresholds]]) -> RunResult:
+def _with_scores(result: RunResult, paths: dict[str, Path], found: dict[str, Rescored | str]) -> RunResult:
+    """An episode whose journal is lost or damaged is left without a score."""
+    scored = {key: each for key, each in found.items() if not isinstance(each, str)}
+    if lost := {key: each for key, each in found.items() if isinstance(each, str)}:
+        cause = "a journal is lost or damaged, so its episode cannot be scored again"
+        result = replace(
+            result,
+            unfinished=result.unfinished | dict.fromkeys(lost, cause),
+            cause=result.cause or cause,
+            damaged=result.damaged | {paths[key].relative_to(result.output).as_posix(): lost[key] for key in lost},
+        )
     if not scored:
-        return result
+        return replace(result, episodes={}, summary=None)
     changes = list(dict.fromkeys(f"{name}={value}" for _, own in scored.values() for name, value in own.items()))
     episodes = {key: metrics for key, (metrics, _) in scored.items()}
     return replace(

@@ -10,7 +10,7 @@ from typing import Any
 from clawfleet.analysis.metrics_file import checked
 from clawfleet.analysis.run_result import RunResult
 from clawfleet.engine.metrics.summary import summarise
-from clawfleet.engine.store.manifest import NAME
+from clawfleet.engine.store.manifest import NAME, REBUILD_ADVICE, has_journals
 from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
 
@@ -26,6 +26,7 @@ class Tree:
     runs: list[Path] = field(default_factory=list)  # clawfleet's own; the other two lists hold nothing from them
     scored: list[Path] = field(default_factory=list)
     unscored: list[Path] = field(default_factory=list)
+    orphaned: list[Path] = field(default_factory=list)  # runs of ours that have lost their run.json
 
 
 def survey(root: Path) -> Tree:
@@ -38,6 +39,8 @@ def survey(root: Path) -> Tree:
         # Like the release, the walk follows no link; but a link to one of our runs counts.
         tree.runs += [folder / name for name in folders if os.path.lexists(folder / name / NAME)]
         folders[:] = sorted(name for name in folders if folder / name not in tree.runs)
+        if "journal" in folders and has_journals(folder):
+            tree.orphaned.append(folder)
         if _METRICS in files:
             tree.scored.append(folder)
         elif _ROLLOUT.fullmatch(folder.name):
@@ -50,6 +53,8 @@ def load_tree(tree: Tree) -> RunResult:
     def key(folder: Path) -> str:
         return folder.relative_to(tree.root).as_posix()
 
+    if tree.orphaned and not tree.scored:
+        raise InputError(f"run {tree.orphaned[0] / NAME}: is lost; {REBUILD_ADVICE}")
     if not tree.scored:
         hint = f"; its {len(tree.unscored)} rollout folders crashed or were run without --metrics"
         raise InputError(f"run {tree.root}: no {NAME}, and no {_METRICS} below it{hint if tree.unscored else ''}")
@@ -72,6 +77,7 @@ def load_tree(tree: Tree) -> RunResult:
         simulated=simulated,
         comparable=False,
         differences=_doubts(rows),
+        damaged={key(folder / NAME): "it is lost" for folder in tree.orphaned},
     )
 
 

@@ -14,7 +14,8 @@ from clawfleet.analysis.tasks import TASKS
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.files import replace_json
 from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
-from clawfleet.engine.store.rollout import Outcome, read_rollout, rollout_path
+from clawfleet.engine.store.rollout import LOST, Damage, Outcome, inspect_rollout, rollout_path
+from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 
@@ -55,23 +56,54 @@ def write_summary(result: RunResult) -> bool:
 
 def _load_own(output: Path) -> RunResult:
     manifest = read_manifest(output)
-    return gather_result(output, manifest, read_outcomes(output, manifest))
+    return gather_result(output, manifest, *read_episodes(output, manifest))
 
 
 def read_outcomes(output: Path, manifest: RunManifest) -> dict[str, Outcome]:
-    outcomes, form = {}, TASKS[manifest.settings.task].metrics_file
+    return read_episodes(output, manifest)[0]
+
+
+def read_episodes(output: Path, manifest: RunManifest) -> tuple[dict[str, Outcome], dict[str, str]]:
+    """The finished episodes' outcomes, each from its folder or else its journal, and the lost or damaged files."""
+    outcomes, damage = {}, Damage()
     for episode in manifest.episodes:
-        if outcome := read_rollout(output, episode, manifest.settings.metrics):
-            if outcome.metrics:
-                path = rollout_path(output, episode) / "metrics.json"
-                checked(outcome.metrics, path, null_is_absent=False, form=form)
+        outcome, found = check_rollout(output, manifest, episode)
+        damage |= found
+        if not outcome:
+            log, _, cause = journal.salvage(output, episode)
+            damage |= {journal.journal_path(output, episode): cause} if cause else {}
+            outcome = Outcome.of(log) if log and log.finished else None
+        if outcome:
             outcomes[episode.key] = outcome
-        elif (log := journal.read(journal.journal_path(output, episode))[0]) and log.finished:
-            outcomes[episode.key] = Outcome.of(log)
-    return outcomes
+    return outcomes, within(output, damage)
 
 
-def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome]) -> RunResult:
+def check_rollout(output: Path, manifest: RunManifest, episode: Episode) -> tuple[Outcome | None, Damage]:
+    """The outcome in the episode's folder, the folder's lost or damaged files, and its journal if that is lost."""
+    folder, settings = rollout_path(output, episode), manifest.settings
+    outcome, damage = inspect_rollout(output, episode, settings.metrics)
+    if outcome and outcome.metrics:
+        path = folder / "metrics.json"
+        try:
+            checked(outcome.metrics, path, null_is_absent=False, form=TASKS[settings.task].metrics_file)
+        except InputError as error:
+            outcome, damage[path] = None, str(error).removeprefix(f"metrics {path}: ")
+    if not folder.exists():
+        has_ended = manifest.status != "running" and episode.key not in manifest.unfinished
+        return None, {folder: LOST} if has_ended else {}
+    has_journal = episode.episode_id or settings.model  # a baseline's ReactHuman scene has none
+    if has_journal and not (path := journal.journal_path(output, episode)).exists():
+        damage[path] = LOST
+    return outcome, damage
+
+
+def within(output: Path, damage: Damage) -> dict[str, str]:
+    return {path.relative_to(output).as_posix(): cause for path, cause in damage.items()}
+
+
+def gather_result(
+    output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome], damaged: Mapping[str, str] | None = None
+) -> RunResult:
     keys = [episode.key for episode in manifest.episodes]
     episodes = {key: metrics for key in keys if key in outcomes and (metrics := outcomes[key].metrics)}
     unfinished = {key: manifest.unfinished.get(key, "its files are missing") for key in keys if key not in outcomes}
@@ -81,7 +113,7 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
     summary = TASKS[manifest.settings.task].summarise(list(episodes.values())) if episodes else None
     if summary and simulated:
         summary["simulated"] = True
-    tallies, price = bill.answered(output, manifest, outcomes), bill.recorded_price(output, manifest)
+    tallies = bill.answered(output, manifest, outcomes)
     servers = bill.served_by(tallies)
     mixed = bill.is_mixed(servers)
     return RunResult(
@@ -96,10 +128,11 @@ def gather_result(output: Path, manifest: RunManifest, outcomes: Mapping[str, Ou
         health=health,
         motion={"chunks": chunks, "batches": batches, "mean_batch_size": chunks / batches if batches else None},
         simulated=simulated,
-        comparable=manifest.comparable and not simulated and not mixed,
+        comparable=not (manifest.differences or simulated or mixed),
         differences=[*manifest.differences, *([_MIXED] if mixed else [])],
         timing=_last_timing(manifest),
-        bill=bill.as_json(bill.priced(tallies, price), price) if tallies else None,
+        bill=bill.of_run(output, manifest, tallies),
+        damaged=dict(damaged or {}),
         mixed=mixed,
         served_by=servers,
         restarts=[restart for launch in manifest.launches for restart in launch.get("restarts", ())],

@@ -22,12 +22,11 @@ class RunResult:
     task: str = "humanclaw"  # or "react"
     timing: dict[str, Any] | None = None  # of the last launch that made a step
     bill: dict[str, Any] | None = None  # of every answered call, in unfinished episodes too; None if there is none
-    mixed: bool = False  # the replies' model name, fingerprint or revision changed
-    served_by: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # each model, fingerprint and revision, with its calls
+    mixed: bool = False  # the replies' model name, provider or revision changed
+    served_by: list[dict[str, Any]] = field(default_factory=list)  # each of those and fingerprint, with its calls
     restarts: list[dict[str, str]] = field(default_factory=list)  # each lost actor, with its cause and outcome
     drift_m: dict[str, float] = field(default_factory=dict)  # episode key: how far a replay was from its journal
+    damaged: dict[str, str] = field(default_factory=dict)  # the cause, by lost or damaged file within `output`
 
     @property
     def complete(self) -> bool:

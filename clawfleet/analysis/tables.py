@@ -4,10 +4,13 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
+from clawfleet.analysis.arms import Arm
 from clawfleet.analysis.bill_report import total_sentence
+from clawfleet.analysis.differences import differing_settings, settings_table
 from clawfleet.analysis.intervals import Interval
-from clawfleet.analysis.markup import markdown_table
+from clawfleet.analysis.markup import markdown, markdown_table
 from clawfleet.analysis.notes import label, notes
+from clawfleet.analysis.plays import read_run
 from clawfleet.analysis.rates import ONE_SCENE, SUCCESS, extremes, intervals
 from clawfleet.analysis.react.tables import tables as react_tables
 from clawfleet.analysis.run_result import RunResult
@@ -48,7 +51,17 @@ _INTERVAL_TABLES = {
 def render(results: Sequence[RunResult]) -> str:
     blocks = [block for task, tables in _BY_TASK.items() for block in tables([r for r in results if r.task == task])]
     bills = [total_sentence(results)] if sum(bool(result.bill) for result in results) > 1 else []
-    return "\n\n".join([*blocks, *notes(results, [*map(recorded_verdict, results)]), *bills])
+    return "\n\n".join([*blocks, *_differences(results), *notes(results, [*map(recorded_verdict, results)]), *bills])
+
+
+def _differences(results: Sequence[RunResult]) -> list[str]:
+    if len(results) < 2 or len({result.task for result in results}) > 1:
+        return []
+    names = [result.name for result in results]
+    names = names if len(set(names)) == len(names) else [str(result.output) for result in results]
+    settings = differing_settings([Arm(name, [read_run(result)]) for name, result in zip(names, results, strict=True)])
+    title, rows = settings_table(settings, names)
+    return [markdown_table(title, [[*map(markdown, row)] for row in rows])] if settings else []
 
 
 def _tables(results: Sequence[RunResult]) -> list[str]:

@@ -34,7 +34,10 @@ def _stored(path: Path) -> Trail | None:
 
 
 def _journalled(path: Path | None) -> Trail | None:
-    log = journal.read(path)[0] if path else None
+    try:
+        log = journal.read(path)[0] if path else None
+    except InputError:
+        return None
     return trail_of(log) if log and log.finished else None
 
 

@@ -29,8 +29,7 @@ class Command:
                 stdout=subprocess.DEVNULL,
                 stderr=file,
                 start_new_session=True,
-                # A shell's background job ignores Ctrl-C, and hands that down.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_heed_signals,
             )
         self.began = time.monotonic()
         self._family: set[psutil.Process] = set()
@@ -58,10 +57,10 @@ class Command:
     def stop(self, how: signal.Signals) -> None:
         self.family()
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
-            if how == signal.SIGINT:  # Ctrl-C reaches the terminal's whole group
-                os.killpg(self.process.pid, how)
-            else:
+            if how == signal.SIGKILL:
                 self.process.send_signal(how)
+            else:  # a terminal signals its whole group, and Slurm every process of a job
+                os.killpg(self.process.pid, how)
 
     def left_behind(self) -> list[str]:
         """Call it once the driver has ended. Gives the titles of those that outlive it, and ends them."""
@@ -82,6 +81,12 @@ class Command:
             with suppress(OSError, psutil.Error):
                 found += [psutil.Process(pid)] if os.getsid(pid) == self.process.pid else []
         return found
+
+
+def _heed_signals() -> None:
+    """A shell's background job ignores Ctrl-C, and one under nohup SIGHUP. Both hand that down."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:

@@ -48,7 +48,7 @@ def write_model(server: MockServer, folder: Path, **keys: float | str) -> Path:
         "backend": "openai_compatible",
         "model": "planner+verifier",
         "base_url": server.base_url,
-        "api_key": "EMPTY",  # or the user's own would be sent
+        "api_key": "EMPTY",
         "max_tokens": 1200,
         "temperature": 0.0,
         "response_format": {"type": "json_object"},

@@ -74,7 +74,6 @@ class StandInModel:
             text=text,
             usage={"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received},
             finish_reason="stop",
-            model="stand-in",
             fingerprint=SIMULATED_FINGERPRINT,
             simulated=True,
         )

@@ -68,6 +68,8 @@ class Answer:
         limit = question.max_tokens and question.max_tokens * _CHARS_PER_TOKEN
         if oddity == "refusal":
             return replace(whole, text="", ending="content_filter")
+        if oddity == "empty":
+            return replace(whole, text="")
         if oddity == "truncated":  # as a model does in JSON mode when it loses its way: spaces up to the cap
             return replace(
                 whole, text=text[: len(text) // 2].ljust(min(limit or 4096, 1 << 20))[:limit], ending="length"

@@ -32,6 +32,7 @@ class Receipt(NamedTuple):
 
     digest: str
     at: float  # when it arrived, by the monotonic clock
+    flawed: bool = False  # its reply was refused, empty or cut off
 
 
 class Provider:
@@ -46,6 +47,7 @@ class Provider:
         self._fault_rng = random.Random(f"{settings.seed}/faults")
         self._limit = RateLimit()
         self._slots_free_at: list[float] = []  # a heap
+        self._served = {MODEL: None}  # it answers to any name, and lists those that it has been asked by
         self._prefixes: set[int] = set()
         self._batch_apis = [api(Yard(self)) for api in BATCH_APIS]
 
@@ -66,9 +68,8 @@ class Provider:
     async def _models(self, request: web.Request) -> web.Response:
         if not self._authorized(Chat(), request):
             return _error(Chat(), "unauthorized", None)
-        return _json(
-            {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "clawfleet"}]}
-        )
+        entries = [{"id": name, "object": "model", "created": 0, "owned_by": "clawfleet"} for name in self._served]
+        return _json({"object": "list", "data": entries})
 
     async def _complete(self, wire: Wire, request: web.Request) -> web.StreamResponse:
         self.in_flight += 1
@@ -88,6 +89,7 @@ class Provider:
             question = wire.question(request, orjson.loads(body))
         except (ValueError, LookupError, TypeError, AttributeError):
             return self._refuse(wire, "malformed")
+        self._served[question.model] = None
         if settings.context_tokens and question.tokens > settings.context_tokens:
             return self._refuse(wire, "too_long")
         if wait_s := self._limit.wait_s(settings.requests_per_s, time.monotonic()):
@@ -101,6 +103,8 @@ class Provider:
         await self._serve(settings.latency_s * spread, settings.slots)
         if event in FAULTS:
             self.counts[event] += 1
+            if event == "gave_up":
+                return _json(_given_up(reply))
             return await _break(request, event, orjson.dumps(reply))
         self.counts.update(counts)
         return _json(reply)
@@ -116,7 +120,7 @@ class Provider:
         reply: Json = wire.reply(answer) | {"system_fingerprint": SIMULATED_FINGERPRINT}
         if settings.receipts and event not in FAULTS and "usage" in reply:
             reply["usage"]["receipt"] = len(self.receipts)
-            self.receipts.append(Receipt(question.digest, time.monotonic()))
+            self.receipts.append(Receipt(question.digest, time.monotonic(), oddity not in (None, "prose")))
         return reply, {"replies": 1} | ({oddity: 1} if oddity else {}) | answer.totals | answer.cache_counts
 
     def _rng(self, purpose: str, question: Question) -> random.Random:
@@ -175,10 +179,19 @@ class Provider:
         return _error(wire, name, wait_s if self.settings.wait_hints else None)
 
 
+def _given_up(reply: Json) -> Json:
+    """The reply, in any wire format, with the finish reason of a server that has lost its backend."""
+    for part in reply, *reply.get("choices", ()), *reply.get("candidates", ()):
+        part.update({key: "network_error" for key in ("finish_reason", "stop_reason", "finishReason") if key in part})
+    return reply
+
+
 async def _break(request: web.Request, fault: str, body: bytes) -> web.StreamResponse:
     """The faults that are no error message."""
     if fault == "html":
         return web.Response(status=502, text=_GATEWAY_PAGE, content_type="text/html")
+    if fault == "gateway_timeout":
+        return web.Response(status=504, text="upstream request timeout")
     if fault == "hang":
         await asyncio.Event().wait()  # cancelled when the client leaves or the server stops
     response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})

@@ -6,8 +6,19 @@ from dataclasses import dataclass, field
 
 from clawfleet.errors import InputError
 
-FAULTS = ("server_error", "throttle", "quota", "unauthorized", "hang", "drop", "html", "cut")
-ODDITIES = ("prose", "truncated", "refusal")
+FAULTS = (
+    "server_error",
+    "throttle",
+    "quota",
+    "unauthorized",
+    "hang",
+    "drop",
+    "html",
+    "cut",
+    "gateway_timeout",
+    "gave_up",
+)
+ODDITIES = ("prose", "truncated", "refusal", "empty")
 BATCH_FAULTS = ("expired", "cancelled", "failed", "incomplete", "server_error", "throttle", "quota", "hang", "drop")
 
 

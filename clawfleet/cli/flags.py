@@ -42,6 +42,9 @@ FLAGS: dict[str, Any] = {
     "prompts": Annotated[
         str | None, Option(help="builtin, release, or a folder of templates.  [default: as the episodes]")
     ],
+    "parser": Annotated[
+        str | None, Option(help="How replies are read: release or strict.  [default: release with its prompts]")
+    ],
     "history": Annotated[
         int | None, Option(help="Earlier steps that the planner reads of.  [default: the profile's, 10]")
     ],
@@ -55,7 +58,7 @@ FLAGS: dict[str, Any] = {
         str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")
     ],
     "workers_per_gpu": Annotated[
-        int | None, Option(help="Simulator processes on each GPU.  [default: its share of the cores, up to 8]")
+        int | None, Option(help="Simulator processes on each GPU.  [default: by cores, memory and GPU memory]")
     ],
     "sharing": Annotated[bool, Option(help="Let a Habitat process hold many episodes at once.")],
     "seed": Annotated[int, Option(help="Of the motion noise and the random agent.")],

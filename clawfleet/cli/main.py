@@ -28,7 +28,7 @@ from clawfleet.cli import (
     verify,
     video,
 )
-from clawfleet.cli.output import say
+from clawfleet.cli.output import protect_streams, say
 from clawfleet.cli.stops import handle_stops
 from clawfleet.cli.usage import Commands
 from clawfleet.errors import InputError, RunError
@@ -67,6 +67,7 @@ def _options(
 
 
 def main() -> None:
+    protect_streams()
     handle_stops()
     try:
         app(prog_name="clawfleet")

@@ -1,5 +1,6 @@
 """What the commands share: results on stdout, and the exit status."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,23 @@ if TYPE_CHECKING:
     from clawfleet.analysis.results import RunResult
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class _LenientStderr(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def protect_streams() -> None:
+    """No command fails for a character that its terminal lacks, or because nothing reads its progress any more."""
+    if sys.stdout is sys.__stdout__ and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if (own := sys.__stderr__) and sys.stderr is own:
+        raw = _LenientStderr(own.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(raw, own.encoding, "backslashreplace", write_through=True)
 
 
 def say(line: str) -> None:

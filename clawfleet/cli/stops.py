@@ -1,4 +1,4 @@
-"""The first Ctrl-C or SIGTERM stops a command cleanly, and a second Ctrl-C stops it at once."""
+"""The first Ctrl-C, SIGTERM or SIGHUP stops a command cleanly, and a second Ctrl-C stops it at once."""
 
 import os
 import signal
@@ -19,5 +19,6 @@ def handle_stops() -> None:
             os._exit(130)  # as safe as a kill: journals are whole, and the janitor ends the actors
 
     signal.signal(signal.SIGTERM, stop)
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a shell's background job
-        signal.signal(signal.SIGINT, stop)
+    for number in signal.SIGINT, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background job, or under nohup
+            signal.signal(number, stop)

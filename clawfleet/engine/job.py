@@ -5,6 +5,7 @@ from typing import Any
 
 from clawfleet.engine.agent.decision import Model
 from clawfleet.engine.agent.declared import Declared
+from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.prompts import asks_to_sit, goal_text, own_wording
 from clawfleet.engine.agent.source import AgentSource
@@ -36,6 +37,8 @@ class Rules:
     scoring: Scoring
     thumbnails: bool = True  # whether the journal keeps them
     declared: Declared = ()  # the actions on offer beyond the paper's
+    parser: ParserName | None = None  # the planner's
+    caching: bool = False  # whether the run has a response cache
 
     @property
     def views_needed(self) -> int:
@@ -62,6 +65,7 @@ class Rules:
             max_history=self.max_history,
             variant=self.variant,
             declared=self.declared,
+            parser=self.parser or "release",
             prefix=wording.fixed_prefix() if split else "",
             backoff_s=self.model.attempt_backoff_s if self.model else 0,
         )
@@ -74,6 +78,7 @@ class Job:
     episode: Episode
     replay: dict[str, Any] | None  # for the journal's first record
     journal: bytes  # the records so far; empty for a new episode
+    settings_digest: str | None = None  # of the run's, for the journal
 
 
 @dataclass(frozen=True)

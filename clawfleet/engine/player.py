@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from clawfleet.engine.agent.custom import CustomAgent
 from clawfleet.engine.agent.decision import Agent, Model
@@ -20,10 +20,12 @@ from clawfleet.engine.recorder import Recorder
 from clawfleet.engine.records import Log
 from clawfleet.engine.stopwatch import Stopwatch
 from clawfleet.engine.store.journal import decode
+from clawfleet.engine.tasks.episode import CATEGORIES
+from clawfleet.engine.vlm.checks import CheckedClient
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask, Gate
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.errors import InputError
 
 Protocol = Callable[[Recorder, Log | None, Stopwatch], Awaitable[None]]
@@ -34,7 +36,7 @@ class Player:
         """`connect` makes what stands in for a run's model `Client`, in a benchmark."""
         self.waiting: Counter[str] = Counter()  # episodes, by what they wait on
         self._desk, self._connect = desk, connect
-        self._clients: dict[int, Client] = {}
+        self._clients: dict[int, CheckedClient] = {}
 
     async def play(self, job: Job, motion: Motion, worlds: Worlds) -> Failure | None:
         """None means that the journal now holds the whole episode."""
@@ -57,7 +59,8 @@ class Player:
                 client = self._client(job.rules)
                 endpoint = client and stopwatch.watch(client, "model")
                 recorder = Recorder(job, stopwatch.watch(self._desk, "journal"), endpoint, past, self._desk.drifted)
-                await protocol(recorder, past, stopwatch)
+                if not (past and past.finished):  # an actor may have died just after its last record
+                    await protocol(recorder, past, stopwatch)
             finally:
                 stopwatch.stop()
         except ActorLost as error:
@@ -73,11 +76,12 @@ class Player:
         for client in self._clients.values():
             await client.close()
 
-    def _client(self, rules: Rules) -> Client | None:
+    def _client(self, rules: Rules) -> CheckedClient | None:
         if rules.model and rules.run_id not in self._clients:
             gate, relay = _RunGate(self._desk, rules.run_id), partial(self._desk.relay, rules.run_id)
             client = self._connect(rules, gate) if self._connect else Client(rules.model, gate, relay)
-            self._clients[rules.run_id] = client
+            sample = partial(_first_request, rules) if rules.agent == "planner" else None
+            self._clients[rules.run_id] = CheckedClient(client, rules.model, gate, sample, rules.caching)
         return self._clients.get(rules.run_id)
 
 
@@ -93,6 +97,11 @@ def make_agent(job: Job, model: Model, split: bool = False) -> Agent:
     return RandomAgent(rules.seed, job.episode.key, rules.declared)
 
 
+def _first_request(rules: Rules, number: int, image: Image) -> Request:
+    """The planner's at the start of an episode, with each category in turn."""
+    return rules.planner(cast(Model, None), CATEGORIES[number % len(CATEGORIES)], True).planner_request([image])
+
+
 @dataclass
 class _RunGate:
     desk: Desk
@@ -103,3 +112,9 @@ class _RunGate:
 
     def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         self.desk.settle(self.run_id, ask, outcome)
+
+    async def keep(self, ask: Ask, reply: Reply) -> Reply:
+        return await self.desk.keep(self.run_id, ask, reply)
+
+    def stop(self, cause: str) -> None:
+        self.desk.stop_model(self.run_id, cause)

@@ -114,6 +114,11 @@ class Desk(Protocol):
 
     def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None: ...
 
+    async def keep(self, run_id: int, ask: Ask, reply: Reply) -> Reply:
+        """Caches a reply that has passed its checks, and gives the one to use."""
+
+    def stop_model(self, run_id: int, cause: str) -> None: ...
+
     async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
         """One exchange with the run's file queue."""
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from clawfleet.engine.agent.attempts import prompt_of
@@ -31,6 +32,8 @@ class Recorder:
 
     async def append(self, record: Record) -> None:
         ends_step = isinstance(record, Step)
+        if not isinstance(record, Step):
+            record = replace(record, settings_digest=self._job.settings_digest)
         # Encoding takes under a millisecond and mostly holds the GIL, so a thread would only add to its cost.
         await self._desk.store(self._job.job_id, encode(record, self._job.rules.thumbnails), ends_step)
         if ends_step:

@@ -23,6 +23,7 @@ class Start:
     initial_xb_world_75: np.ndarray
     state: MotionState
     spawn: Spawn
+    settings_digest: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,7 @@ class Call:
     prompt_chars: int
     prompt_sha256: str
     reply: Reply
+    settings_digest: str | None = None  # a model config may be mended between the start and the first call
 
 
 @dataclass(frozen=True, kw_only=True)

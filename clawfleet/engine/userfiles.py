@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from clawfleet.errors import InputError
 MAX_BYTES = 16 << 20
 _MAX_TOML_BYTES = 1 << 20  # its parser is slow
 _MAX_TEXT_BYTES = 1 << 20
+_MAX_KEY_PARTS = 32  # the parser's time grows with the square of a dotted key's parts
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{_MAX_KEY_PARTS}}}""")
 
 
 def user_path(path: str | Path) -> Path:
@@ -30,7 +33,14 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    return _read(path, what, lambda data: tomllib.loads(data.decode("utf-8-sig")), _MAX_TOML_BYTES)
+    def parse(data: bytes) -> dict[str, Any]:
+        text = data.decode("utf-8-sig")
+        if found := _LONG_KEY.search(text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ValueError(f"line {line} has a key of more than the limit of {_MAX_KEY_PARTS} dotted parts")
+        return tomllib.loads(text)
+
+    return _read(path, what, parse, _MAX_TOML_BYTES)
 
 
 def read_text(path: Path, what: str, most: int = _MAX_TEXT_BYTES) -> str:

@@ -9,7 +9,7 @@ from clawfleet.runs.config import RunConfig
 # The fields of `RunConfig` that mean something here, besides its output.
 INHERITED = (
     *("model_config", "offset", "limit", "shard", "seed", "concurrency", "serial", "resume", "extend", "trace"),
-    *("budget", "cache", "wait_for_endpoint"),
+    *("budget", "cache", "wait_for_endpoint", "hang_timeout"),
 )
 
 

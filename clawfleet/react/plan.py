@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent.extraction import after_thinking, extract_object
 
 MAX_KEYFRAMES = 100
 REST_LEFT, REST_RIGHT = (0.05, 0.24, -0.48), (0.05, -0.24, -0.48)  # hanging hands
@@ -93,7 +93,7 @@ class Unparseable(ValueError):
 
 
 def parse_plan(text: str) -> Plan:
-    if not (found := extract_object(text)):
+    if not (found := extract_object(after_thinking(text))):
         raise Unparseable("no JSON object")
     if found.inner:
         raise Unparseable("broken JSON")

@@ -140,36 +140,36 @@ class ReactPlan(Plan):
 
     def own_fleet(self, driver: Driver, stack: ExitStack) -> Fleet:
         plans, sizes = [cast(ReactPlan, cell.plan) for cell in driver.cells], driver.sizes
-        return ReactFleet(plans, sizes.concurrency, Troupe(sizes.simulators, self.config.serial, stack))
+        troupe = Troupe(sizes.simulators, self.config.serial, self.config.hang_timeout, stack)
+        return ReactFleet(plans, sizes.concurrency, troupe)
 
     def scene_folder(self, episode: Episode) -> Path:
         return self.scene_set.folder(episode.key).absolute()
 
     def video(self, episode: Episode) -> Path | None:
-        return rollout_path(self.output.absolute(), episode) / VIDEO if self.config.video else None
+        return rollout_path(self.folder.resolve(), episode) / VIDEO if self.config.video else None
 
     def answer(self, episode: Episode) -> Answer:
         spec = self.scene_set.spec(episode.key)
         return Answer.of(spec, self._call(episode)) if self.model else Answer(spec, PLANS[self.config.agent](spec))
 
-    def finished(self, episode: Episode) -> Outcome | None:
+    def is_done(self, episode: Episode, outcome: Outcome) -> bool:
         """A scene that is scored is taken up again, with no call, if it is now to be acted out or filmed."""
-        outcome, video = super().finished(episode), self.video(episode)
-        if not (outcome and outcome.metrics and self.executes):
-            return outcome
-        if outcome.metrics.get("execution") and not (video and not video.is_file()):
-            return outcome
-        if self.model:
-            self._call(episode)  # or it would be paid for twice
-        return None
+        if not (outcome.metrics and self.executes):
+            return True
+        return bool(outcome.metrics.get("execution")) and not ((video := self.video(episode)) and not video.is_file())
+
+    def is_answered(self, episode: Episode) -> bool:
+        return not self.model or bool(read_calls(journal_path(self.folder, episode)))
 
     def publish(self, episode: Episode) -> Outcome:
         answer = self.answer(episode)
         outcome = answer.outcome(self.judge, self.executions.pop(episode.key, None))
-        return write_folder(rollout_path(self.output, episode), outcome, {ANSWER: json_bytes(answer.as_json())})
+        return write_folder(rollout_path(self.folder, episode), outcome, {ANSWER: json_bytes(answer.as_json())})
 
     def _call(self, episode: Episode) -> Call:
-        if not (calls := read_calls(path := journal_path(self.output, episode))):
+        if not (calls := read_calls(journal_path(self.folder, episode))):
+            path = journal_path(self.output, episode)
             raise InputError(f"journal {path}: is missing, and with it the answer to act out or score")
         return calls[0]
 

@@ -53,6 +53,8 @@ async def _attend(driver: Driver, fleet: Fleet, display: Display | None, watch: 
             display(gauge.read(fleet.waiting))
         if watch and watch(driver):
             break
+    if leave.is_set() and not driving.done():
+        await driver.drain()
     driving.cancel()
     with suppress(asyncio.CancelledError):
         await driving

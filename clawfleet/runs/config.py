@@ -26,6 +26,7 @@ class RunConfig:
     world: str | None = None  # "bullet" or "habitat"
     weights: str | Path | None = None  # "builtin", "release", or the path of a weight manifest
     prompts: str | Path | None = None  # "builtin", "release", or the path of a folder of templates
+    parser: str | None = None  # "release" or "strict"; None follows the prompts
     history: int | None = None  # earlier steps that the planner reads of; None is the profile's
     images: int = 1  # the latest ego images in each request
     verifier: bool = True

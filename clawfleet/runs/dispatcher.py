@@ -2,14 +2,12 @@
 
 import asyncio
 import heapq
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from clawfleet.analysis.trace import Seat
 from clawfleet.engine.ports import FleetError
-from clawfleet.runs.tills import affords
 from clawfleet.schedulers.dispatch import Dispatch, Entry
 
 if TYPE_CHECKING:
@@ -27,7 +25,6 @@ class Dispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: list[asyncio.Task[None]] = []  # since the last review
         self._room: Mapping[int, int] = {}
-        self._steps_owed: Counter[int] | None = None  # by run, of its live episodes; counted once in a review
 
     async def run(self, fleet: "Fleet") -> None:
         try:
@@ -43,7 +40,6 @@ class Dispatcher:
         """False when there is nothing more to wait for."""
         driver, dispatch = self._driver, self._dispatch
         self.changed.clear()
-        self._steps_owed = None
         while self._ended:
             self._tasks.remove(task := self._ended.pop())
             task.result()
@@ -70,15 +66,15 @@ class Dispatcher:
         driver, dispatch = self._driver, self._dispatch
         slot = heapq.heappop(self._slots) if self._slots else sum(map(len, dispatch.live.values())) - 1
         driver.seats[job_id] = Seat(driver.jobs[job_id][1].key, slot, simulator, fleet.server_of(simulator))
-
-        if self._steps_owed is not None:
-            self._steps_owed[driver.jobs[job_id][0]] += self._steps_left(job_id)
+        till, key = driver.till_of(job_id), driver.jobs[job_id][1].key
+        till.claim(key, self._steps_left(job_id))
 
         async def work() -> None:
             again = False
             try:
                 again = await driver.play(fleet, job_id, simulator)
             finally:
+                till.release(key)
                 heapq.heappush(self._slots, slot)
                 dispatch.release(job_id, again)
                 self._ended.append(task)
@@ -92,14 +88,9 @@ class Dispatcher:
         if self._entries[job_id].model in driver.awaited:
             return False
         model = driver.cells[driver.jobs[job_id][0]].plan.model
-        if till.stopped or not till.purses or (model and model.batch):  # a batch holds only what the budget covers
+        if till.stopped or (model and model.batch):  # a batch holds only what the budget covers
             return True
-        if self._steps_owed is None:
-            self._steps_owed = Counter()
-            for job in (job for jobs in self._dispatch.live.values() for job in jobs):
-                self._steps_owed[driver.jobs[job][0]] += self._steps_left(job)
-        live = [(driver.gates[run_id], steps) for run_id, steps in self._steps_owed.items()]
-        return affords(till, self._steps_left(job_id), live)
+        return till.affords(self._steps_left(job_id))
 
     def _steps_left(self, job_id: int) -> int:
         run_id, episode = self._driver.jobs[job_id]

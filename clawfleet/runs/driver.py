@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -35,6 +37,7 @@ from clawfleet.schedulers.placement import Placement
 
 _log = logging.getLogger(__name__)
 _ENDPOINT_WAIT_S = 3600.0
+_DRAIN_S = 15.0  # Slurm and Kubernetes kill a job 30 s after SIGTERM
 # Threads, which start as they are needed. At 200 steps a second, 64 suffice for a disk that takes 0.1 s to sync.
 _JOURNAL_WRITERS, _PUBLISHERS = 64, 8
 
@@ -66,7 +69,10 @@ class Driver:
     def __init__(self, cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -> None:
         self.cells, self.ledgers = cells, ledgers
         self.gates = open_tills(cells, ledgers, terms)
-        self.batches = [open_batches(t, c.plan.model, c.plan.output) for c, t in zip(cells, self.gates, strict=True)]
+        self.batches = [
+            open_batches(till, plan.model, plan.output, plan.folder)
+            for (plan, *_), till in zip(cells, self.gates, strict=True)
+        ]
         self.screener = Screener(terms.early_stop, terms, cells, ledgers, self.gates) if terms.early_stop else None
         self.jobs, self._entries, limits, self.sizes = draw_up(cells, ledgers, self.screener, terms.pilot)
         self.steps = 0  # made since the launch
@@ -120,6 +126,22 @@ class Driver:
             till.gate.stop(cause)
             till.wake()
 
+    async def drain(self) -> None:
+        """Sends no more requests, and waits briefly until the replies to those in flight are in their journals."""
+        self.stop("interrupted")
+        deadline = time.monotonic() + _DRAIN_S
+        if calls := sum(till.open_calls for till in self.gates):
+            _log.info("waiting up to %g s for the calls in flight (%d); Ctrl-C stops at once", _DRAIN_S, calls)
+        while any(till.open_calls for till in self.gates) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+    def stop_model(self, run_id: int, cause: str) -> None:
+        self.gates[run_id].gate.stop(cause)
+        self.gates[run_id].wake()
+
+    async def keep(self, run_id: int, ask: Ask, reply: Reply) -> Reply:
+        return await self.gates[run_id].keep(ask, reply)
+
     async def acquire(self, run_id: int, ask: Ask) -> int | Reply:
         return await self.gates[run_id].acquire(ask)
 
@@ -134,14 +156,16 @@ class Driver:
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         run_id, episode = self.jobs[job_id]
         ledger = self.ledgers[run_id]
-        path = journal.journal_path(ledger.plan.output, episode)
+        path = journal.journal_path(ledger.plan.folder, episode)
         try:
             writing = asyncio.wrap_future(self._journal_writers.submit(timed, journal.append, path, record))
             served(*await asyncio.shield(writing))
         except OSError as error:
             raise EpisodeError(self._disk_failed(run_id, error)) from None
+        self.gates[run_id].recorded(episode.key)
         if ends_step:
             ledger.steps[episode.key] += 1
+            self.gates[run_id].claim(episode.key, ledger.plan.max_steps - ledger.steps[episode.key])
             ledger.steps_made += 1
             self.steps += 1
 
@@ -197,13 +221,14 @@ class Driver:
 
     def _job(self, job_id: int) -> Job:
         run_id, episode = self.jobs[job_id]
-        plan = self.ledgers[run_id].plan
-        path = journal.journal_path(plan.output, episode)
-        return plan.job(job_id, run_id, episode, path.read_bytes() if path.exists() else b"")
+        ledger = self.ledgers[run_id]
+        path = journal.journal_path(ledger.plan.folder, episode)
+        job = ledger.plan.job(job_id, run_id, episode, path.read_bytes() if path.exists() else b"")
+        return replace(job, settings_digest=ledger.settings_digest)
 
     def _disk_failed(self, run_id: int, error: OSError) -> str:
         cause = f"cannot write to {self.ledgers[run_id].plan.output}: {error.strerror or error}"
-        self.gates[run_id].gate.stop(cause)
+        self.stop_model(run_id, cause)
         return cause
 
 

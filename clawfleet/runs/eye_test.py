@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from clawfleet.engine.agent.extraction import after_thinking
 from clawfleet.engine.vlm.messages import Image, Request
 from clawfleet.engine.world.camera import EGO_SIZE
 from clawfleet.engine.world.png import encode_png
@@ -23,4 +24,4 @@ def eye_test() -> tuple[Request, set[str]]:
 
 
 def colors_in(answer: str) -> set[str]:
-    return set(re.findall("[a-z]+", answer.rpartition("</think>")[2].lower())) & set(COLORS)
+    return set(re.findall("[a-z]+", after_thinking(answer).lower())) & set(COLORS)

@@ -70,8 +70,9 @@ def count_missing(plan: Plan) -> int:
 def _lacking(ledgers: Sequence[Ledger], taken: set[Path]) -> Iterator[Render]:
     """Adds each folder that it looks at to `taken`."""
     for ledger in ledgers:
+        output = ledger.location
         for episode in ledger.manifest.episodes:
-            if episode.key in ledger.outcomes and (folder := rollout_path(ledger.plan.output, episode)) not in taken:
+            if episode.key in ledger.outcomes and (folder := rollout_path(output, episode)) not in taken:
                 taken.add(folder)
                 if not (task := Render(rollout=folder, output=folder, encoding=_ENCODING, of_run=True)).is_done():
                     yield task

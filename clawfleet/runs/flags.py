@@ -25,7 +25,7 @@ _RANGES = {
 }
 _DAY_S = 86_400
 _NO_IDS = "to choose GPUs, set CUDA_VISIBLE_DEVICES where each node is started"
-_PLANNER_ONLY = ("history", "images", "verifier", "mid_level_goal")
+_PLANNER_ONLY = ("parser", "history", "images", "verifier", "mid_level_goal")
 _HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
 
 
@@ -35,12 +35,11 @@ def check_flags(config: RunConfig) -> None:
             f"--agent: expected planner or oracle or random, found {config.agent!r}; "
             "one of your own is MODULE:CLASS or FILE.py:CLASS"
         )
-    for name, choices in ("world", (*HOUSE_WORLDS, HABITAT)), ("precision", ("float32", "bfloat16")):
+    allowed = {"world": (*HOUSE_WORLDS, HABITAT), "precision": ("float32", "bfloat16"), "parser": ("release", "strict")}
+    for name, choices in allowed.items():
         if _given(config, name) and (value := getattr(config, name)) not in choices:
             raise InputError(f"{_flag(name)}: expected {' or '.join(choices)}, found {value!r}")
     check_common(config)
-    if not (type(config.hang_timeout) in (int, float) and 1 <= config.hang_timeout <= _DAY_S):
-        raise InputError(f"--hang-timeout: expected seconds from 1 to {_DAY_S}, found {config.hang_timeout!r}")
     for name in ("verifier", "mid_level_goal", "thumbnails", "video"):
         if not isinstance(value := getattr(config, name), bool):
             raise InputError(f"--{name.replace('_', '-')}: expected true or false, found {value!r}")
@@ -59,6 +58,8 @@ def check_common(config: RunConfig) -> None:
     for name, (low, high) in _RANGES.items():
         if _given(config, name) and not (type(value := getattr(config, name)) is int and low <= value <= high):
             raise InputError(f"{_flag(name)}: expected a whole number from {low} to {high}, found {value!r}")
+    if not (type(config.hang_timeout) in (int, float) and 1 <= config.hang_timeout <= _DAY_S):
+        raise InputError(f"--hang-timeout: expected seconds from 1 to {_DAY_S}, found {config.hang_timeout!r}")
     if config.shard is not None:
         read_shard(config.shard)
         if config.extend:

@@ -1,6 +1,7 @@
 """From configs to results: checks, folders, a fleet, and a clean end whatever happens."""
 
 import logging
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import Any
 
 from clawfleet.analysis.results import RunResult
 from clawfleet.analysis.trace import write_trace
+from clawfleet.engine.metrics.tally import summed
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.locking import locked
 from clawfleet.runs.attend import Display, Watch, attend
@@ -50,7 +52,7 @@ def as_cells(
     caps = {}
     for config in configs:
         plan = prepare(config, None, keyless)
-        name = plan.model.model if plan.model else config.agent
+        name = plan.model.model if plan.model else plan.custom.name if plan.custom else config.agent
         cells.append(Cell(plan, f"{name} {len(cells)}" if cells else name, name))
         if config.budget is not None:
             caps[cells[-1].model] = Cap.read(config.budget, "--budget")
@@ -121,6 +123,7 @@ def _end(driver: Driver, terms: Terms, entry: dict[str, Any], began: float, inte
             "timing": ledger.steps_made and timing,
             "requests": till.costs and till.gate.report(),
             "unanswered": till.unanswered.tokens and till.unanswered._asdict(),
+            "unscored": [*map(asdict, summed(till.unscored))],
             "early_stop": driver.screener and driver.screener.verdict(cell.label),
         }
         ledger.manifest.launches[-1] |= entry | {"steps": ledger.steps_made} | {k: v for k, v in own.items() if v}
@@ -134,7 +137,8 @@ def _timing(driver: Driver, terms: Terms, entry: dict[str, Any], began: float) -
     timing = with_advice(between(driver.timeline, ready, done, entry), ready.at - began, entry, plan)
     if plan.config.trace:
         try:
-            timing["trace"] = write_trace(terms.folder, driver.timeline, driver.seats, began, ready.at).name
+            folder = plan.folder / os.path.relpath(terms.folder, plan.output)
+            timing["trace"] = write_trace(folder, driver.timeline, driver.seats, began, ready.at).name
         except OSError as error:  # the scores are still to be written
             _log.warning("the trace could not be written: %s", error)
     return timing

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from clawfleet.analysis.results import gather_result, read_outcomes, write_summary
+from clawfleet.analysis.results import check_rollout, gather_result, read_outcomes, write_summary
 from clawfleet.engine.release.staging import staged
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.files import sync_folder, write_synced
 from clawfleet.engine.store.manifest import RunManifest
-from clawfleet.engine.store.rollout import read_rollout, rollout_path, write_rollout
+from clawfleet.engine.store.rollout import rollout_path, write_rollout
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
@@ -64,9 +64,9 @@ def _copy_episode(part: Part, draft: Path, episode: Episode) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         write_synced(copy, path.read_bytes())
         os.utime(copy, ns=(times.st_atime_ns, times.st_mtime_ns))
-    if not read_rollout(draft, episode, part.manifest.settings.metrics):
-        log, _ = journal.read(source)
-        if not (log and log.finished and log.start.episode == episode):
-            raise InputError(f"{part}: has lost the files of {episode.key}; resume it first")
+    outcome, damage = check_rollout(draft, part.manifest, episode)
+    if damage and (log := journal.salvage(part.output, episode).log) and log.finished:
         write_rollout(draft, log)
+    elif not outcome:
+        raise InputError(f"{part}: has lost the files of {episode.key}; resume it first")
     sync_folder(rollout_path(draft, episode))

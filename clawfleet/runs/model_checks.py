@@ -6,11 +6,13 @@ from typing import Literal
 
 import uvloop
 
+from clawfleet.engine.vlm.checks import shortened_to
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, Kind
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply, Request
+from clawfleet.engine.vlm.served import is_named_model
 from clawfleet.engine.vlm.usage import normalize_usage
 from clawfleet.runs.eye_test import colors_in, eye_test
 from clawfleet.runs.gate import RunGate
@@ -21,7 +23,6 @@ Outcome = tuple[Status, str]
 
 _PATIENCE_S = 10.0  # of retries
 _QUEUE_S = 120.0  # a run waits far longer for a file queue's worker
-_MOST_BYTES_PER_TOKEN = 10  # English has about 4
 
 _ADVICE: dict[Kind, str] = {
     "transient": "check the URL, and that the server is up",
@@ -71,6 +72,9 @@ class _Trial:
         if isinstance(reply, Fault):
             return "failed", f"{reply}; {self._advice[reply.kind]}"
         self._answered = True
+        checks_name = reply.model and "model_name" not in self._model.skip_checks
+        if checks_name and not uvloop.run(is_named_model(self._model, reply.model or "")):
+            return "failed", f"the config names {self._model.model}, but the server answers as {reply.model!r:.200}"
         if reply.simulated:
             return "warning", "the simulated provider answered, and it never looks at the image"
         if colors_in(reply.text) == shown:
@@ -91,8 +95,8 @@ class _Trial:
             return "failed", f"{size}: {reply}; {(self._advice | _LARGEST_ADVICE)[reply.kind]}"
         if usage := normalize_usage(reply.usage):
             size = f"{size} ({usage.input_tokens:,} tokens)"
-            if 0 < usage.input_tokens < ask.text_bytes / _MOST_BYTES_PER_TOKEN:
-                return "warning", f"{size}: too few, so the server may cut prompts unasked; raise its context"
+        if shortened_to(self._model, ask.text_bytes, reply):
+            return "failed", f"{size}: too few, so the server shortens prompts; raise its context length"
         if reply.truncated:
             return "warning", f"{size}: the answer was cut short; raise max_tokens, or the server's context"
         return "ok", f"{size} answered in {reply.latency_s:.1f} s"

@@ -13,7 +13,7 @@ from clawfleet.engine.release.profile import Rendering
 from clawfleet.engine.release.replay import replay_sections
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import RunManifest
-from clawfleet.engine.store.rollout import Outcome, read_rollout, write_rollout
+from clawfleet.engine.store.rollout import Outcome, write_rollout
 from clawfleet.engine.store.trajectories import house_sections
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Request
@@ -37,7 +37,11 @@ class Plan(Sources):
 
     task = "humanclaw"
     image_tokens = 0  # the most that an image may take, if it is larger than an ego image
-    uncached: tuple[str, ...] = ("max_steps", "scoring")  # the settings that the response cache's key leaves out
+    uncached: tuple[str, ...] = (
+        "max_steps",
+        "scoring",
+        "parser",
+    )  # the settings that the response cache's key leaves out
 
     @property
     def films(self) -> bool:
@@ -102,6 +106,8 @@ class Plan(Sources):
             scoring=self.scoring,
             thumbnails=config.thumbnails,
             declared=self.declared,
+            parser=self.parser,
+            caching=bool(config.cache),
         )
 
     def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
@@ -157,15 +163,20 @@ class Plan(Sources):
         """None is the fleet of hosts, motion servers and simulators."""
         return None
 
-    def finished(self, episode: Episode) -> Outcome | None:
-        return read_rollout(self.output, episode, self.config.metrics)
+    def is_done(self, episode: Episode, outcome: Outcome) -> bool:
+        """Whether an episode that has this outcome needs nothing more under the present flags."""
+        return True
+
+    def is_answered(self, episode: Episode) -> bool:
+        """Whether an episode whose journal has no last step can still be published with no call."""
+        return False
 
     def publish(self, episode: Episode) -> Outcome:
         """Scores an episode that has just been played, and writes its folder."""
-        log, _ = journal.read(path := journal.journal_path(self.output, episode))
+        log, _ = journal.read(journal.journal_path(self.folder, episode))
         if log is None:
-            raise FileNotFoundError(f"{path} was removed")
-        return write_rollout(self.output, log)
+            raise FileNotFoundError(f"{journal.journal_path(self.output, episode)} was removed")
+        return write_rollout(self.folder, log)
 
 
 Prepare = Callable[[Any, Plan | None, bool], Plan]  # as `prepare`, for a task's own kind of config

@@ -38,6 +38,7 @@ def planned_manifest(plan: "Plan", episodes: list[Episode]) -> RunManifest:
         seed=config.seed,
         max_steps=plan.max_steps,
         metrics=config.metrics,
+        parser=plan.parser,
         **asdict(plan.variant),
     )
     differences = _differences(plan, episodes)
@@ -73,6 +74,7 @@ def _differences(plan: "Plan", episodes: list[Episode]) -> list[str]:
         f"motion weights {plan.weights.name}": plan.weights.digest != paper.WEIGHTS_DIGEST,
         f"declared skills ({', '.join(each.skill for each in plan.declared)})": plan.declared,
         "built-in prompts": config.agent == "planner" and not plan.prompts and not plan.templates,
+        "strict parser": plan.prompts and plan.parser == "strict",
         "own prompt templates": plan.templates,
         f"own agent {plan.custom and plan.custom.name}": plan.custom,
         f"drifted prompts ({', '.join(drift)})": drift,

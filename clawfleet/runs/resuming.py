@@ -10,7 +10,7 @@ from clawfleet.analysis.tasks import TASKS
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.batches import read_batches
 from clawfleet.engine.store.calls import read_calls
-from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
+from clawfleet.engine.store.manifest import NAME, DamagedManifest, RunManifest, has_journals, read_manifest
 from clawfleet.engine.store.rollout import read_rollout
 from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.errors import InputError
@@ -26,12 +26,17 @@ def manifest_for(plan: Plan) -> RunManifest:
     if not os.access(folder, os.W_OK):
         raise InputError(f"output {output}: {folder} cannot be written to")
     if not (output / NAME).exists():
+        if has_journals(output):
+            return _rebuilt(plan)
         if any(output.glob("journal/*")) or any(output.glob("*/rollout_*")):
             raise InputError(f"output {output}: holds episodes but no {NAME}; choose another folder")
         return plan.manifest(plan.episodes)
     if not (config.resume or config.extend):
         raise InputError(f"output {output}: already holds a run; add --resume to continue it, or choose another folder")
-    stored = read_manifest(output)
+    try:
+        stored = read_manifest(output)
+    except DamagedManifest:
+        return _rebuilt(plan)
     if stored.settings.task != plan.task:
         raise InputError(f"output {output}: holds a {TASKS[stored.settings.task].title} run; choose another folder")
     old, new = ({episode.key: episode for episode in episodes} for episodes in (stored.episodes, plan.episodes))
@@ -45,10 +50,7 @@ def manifest_for(plan: Plan) -> RunManifest:
         model = public_identity(stored.settings.model, plan.model.secrets)
         stored.settings = stored.settings.model_copy(update={"model": model})
     changes = list(changed_settings(stored.settings.model_dump(), wanted.settings.model_dump()))
-    # A config that names no revision states no change. If earlier replies have one, the run is marked as mixed.
-    revision = plan.model.revision if plan.model else None
-    if revision and (others := _other_revisions(output, stored, revision)):
-        changes.append(f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {revision!r}")
+    changes += _changed_revision(plan, stored)
     if old.keys() != new.keys() and not config.extend:
         if (was := stored.shard and stored.shard.name) != (now := wanted.shard and wanted.shard.name):
             changes.append(f"shard was {was}, now {now}")
@@ -57,6 +59,34 @@ def manifest_for(plan: Plan) -> RunManifest:
         raise InputError(f"output {output}: cannot resume with other settings: {'; '.join(changes)}")
     renewed = ("episodes", "scene_set", "differences", "comparable")
     return stored.model_copy(update={key: getattr(wanted, key) for key in renewed})
+
+
+def _rebuilt(plan: Plan) -> RunManifest:
+    """A new manifest for a run whose own is lost or damaged, if its journals were written under the same settings."""
+    output, manifest = plan.output, plan.manifest(plan.episodes)
+    where = f"output {output}: holds episodes but no readable {NAME}"
+    if not plan.config.resume:
+        raise InputError(f"{where}; add --resume to continue with the same settings, or choose another folder")
+    paths = {journal.journal_path(output, episode): episode for episode in manifest.episodes}
+    digest = manifest.settings.digest
+    for path in sorted(output.glob("journal/*.jsonl.gz")):
+        if path not in paths:
+            raise InputError(f"{where}, and {path.name} is not among these episodes; give the run's own")
+        log = None if plan.model else journal.salvage(output, paths[path]).log
+        for found in {record.settings_digest for record in ([log.start] if log else read_calls(path))} - {digest}:
+            cause = "was written under other settings" if found else "is too old to record its settings"
+            advice = "give the run's own" if found else f"restore {NAME}"
+            raise InputError(f"{where}, and {path.name} {cause}; {advice}, or choose another folder")
+    if changes := _changed_revision(plan, manifest):
+        raise InputError(f"output {output}: cannot resume with other settings: {changes[0]}")
+    return manifest
+
+
+def _changed_revision(plan: Plan, manifest: RunManifest) -> list[str]:
+    """A config that names no revision states no change. If earlier replies have one, the run is marked as mixed."""
+    revision = plan.model.revision if plan.model else None
+    others = _other_revisions(plan.output, manifest, revision) if revision else set()
+    return [f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {revision!r}"] if others else []
 
 
 def _has_answers(output: Path, manifest: RunManifest) -> bool:

@@ -1,12 +1,15 @@
 """The files and devices that a config names, read and checked before anything is started or written."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from clawfleet.engine.agent.declared import Declared, declared_actions
 from clawfleet.engine.agent.history import MIN_WINDOW
 from clawfleet.engine.agent.interface import offering
+from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.source import AgentSource, find_agent
 from clawfleet.engine.agent.templates import Templates, read_templates
 from clawfleet.engine.agent.variant import Variant
@@ -18,6 +21,7 @@ from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.release.scenes import SceneFiles, read_scenes
 from clawfleet.engine.release.split import Split
+from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.userfiles import read_object, user_path
@@ -33,6 +37,8 @@ from clawfleet.runs.selection import is_generated, select
 class Sources:
     """Each part is read on first use, and raises `InputError` if it cannot be. So `doctor` can try them one by one."""
 
+    held: Path | None = None  # while a launch holds the output folder: a path that follows it if it is renamed
+
     def __init__(self, config: RunConfig, keyless: bool = False) -> None:
         """A `keyless` plan asks for no API key, and is good only for an estimate."""
         self._keyless = keyless
@@ -41,6 +47,11 @@ class Sources:
         self.output = user_path(config.output)
         self.generated = is_generated(config)
         check_world(config, self.generated)
+
+    @property
+    def folder(self) -> Path:
+        """Where a launch reads and writes its files. Messages name `output`."""
+        return self.held or self.output
 
     @cached_property
     def release(self) -> Release:
@@ -86,6 +97,17 @@ class Sources:
     def templates(self) -> Templates | None:
         source = self._source(self.config.prompts)
         return None if source in ("builtin", "release") else read_templates(user_path(source))
+
+    @cached_property
+    def parser(self) -> ParserName | None:
+        """The planner's. Unless one is named, a stored run keeps its own, and a new one follows its prompts."""
+        config = self.config
+        if config.agent != "planner" or config.parser:
+            return cast(ParserName | None, config.parser)
+        with suppress(InputError):
+            if (config.resume or config.extend) and (stored := read_manifest(self.output).settings.parser):
+                return stored
+        return "release" if self.prompts else "strict"
 
     @cached_property
     def custom(self) -> AgentSource | None:

@@ -10,12 +10,13 @@ from typing import Any
 
 from clawfleet.analysis import bill
 from clawfleet.analysis.release_tree import survey
+from clawfleet.analysis.results import check_rollout, within
 from clawfleet.engine.store.batches import read_batches
-from clawfleet.engine.store.journal import journal_path
+from clawfleet.engine.store.journal import checksum_damage, journal_path
 from clawfleet.engine.store.liveness import is_live
-from clawfleet.engine.store.manifest import NAME, RunManifest, read_manifest
+from clawfleet.engine.store.manifest import NAME, REBUILD_ADVICE, RunManifest, read_manifest
 from clawfleet.engine.store.reach import read_reach
-from clawfleet.engine.store.rollout import read_rollout
+from clawfleet.engine.store.rollout import Damage
 from clawfleet.errors import InputError
 from clawfleet.runs.shards import recorded_shard
 
@@ -38,13 +39,19 @@ class Status:
     last_advanced: str | None  # ISO 8601, UTC
     bill: dict[str, Any] | None  # None if no call has been answered
     batches: list[dict[str, Any]]  # those that are pending
+    damaged: dict[str, str]  # the cause, by lost or damaged file
     next: str
 
 
 def find_runs(folder: Path) -> list[Path]:
     """The folder itself, or the runs below it."""
-    if runs := [folder] if os.path.lexists(folder / NAME) else survey(folder).runs:
-        return runs
+    if os.path.lexists(folder / NAME):
+        return [folder]
+    tree = survey(folder)
+    if tree.orphaned:
+        raise InputError(f"run {tree.orphaned[0] / NAME}: is lost; {REBUILD_ADVICE}")
+    if tree.runs:
+        return tree.runs
     cause = "a run is starting there; ask again" if is_live(folder) else f"no {NAME} in it or below it"
     raise InputError(f"run {folder}: {cause}")
 
@@ -53,16 +60,20 @@ def read_status(output: Path) -> Status:
     # Asked on both sides, so that a run that starts or ends meanwhile is not taken for killed.
     was_live, manifest = is_live(output), read_manifest(output)
     live, settings = was_live or is_live(output), manifest.settings
-    outcomes, reaches = {}, []
+    outcomes, reaches, damage = {}, [], Damage()
     for episode in manifest.episodes:
-        if outcome := read_rollout(output, episode, settings.metrics):
+        outcome, found = check_rollout(output, manifest, episode)
+        damage |= found
+        if outcome:
             outcomes[episode.key] = outcome
-        elif reach := read_reach(journal_path(output, episode), settings.max_steps):
+            continue
+        if reach := read_reach(path := journal_path(output, episode), settings.max_steps):
             reaches.append(reach)
+        if not live and (problem := checksum_damage(path)):  # a live run has read its journals
+            damage[path] = problem
     planned, done = len(manifest.episodes), len(outcomes) + sum(reach.finished for reach in reaches)
     state, cause = _state(manifest, live, planned - len(outcomes))
     stopped_early = state == "incomplete" and any(launch.get("early_stop") for launch in manifest.launches[-1:])
-    tallies, price = bill.answered(output, manifest, outcomes), bill.recorded_price(output, manifest)
     shard = recorded_shard(manifest)
     return Status(
         output=str(output),
@@ -77,7 +88,8 @@ def read_status(output: Path) -> Status:
         not_begun=planned - len(outcomes) - len(reaches),
         steps=sum(int(outcome.health["steps"]) for outcome in outcomes.values()) + sum(r.steps for r in reaches),
         last_advanced=_last_advanced(output),
-        bill=bill.as_json(bill.priced(tallies, price), price) if tallies else None,
+        bill=bill.of_run(output, manifest, bill.answered(output, manifest, outcomes)),
+        damaged=within(output, damage),
         batches=[
             {"id": batch.id, "submitted": batch.submitted, "requests": len(batch.requests)}
             for batch in read_batches(output)

@@ -8,6 +8,7 @@ from typing import Any
 
 from clawfleet.analysis.bill_report import money
 from clawfleet.analysis.markup import markdown, markdown_table, printable
+from clawfleet.analysis.notes import damage_sentence
 from clawfleet.runs.status import STATES, Status
 
 _COUNTS = ("planned", "done", "begun", "not_begun", "steps")
@@ -45,6 +46,7 @@ def render(status: dict[str, Any]) -> str:
         "last advanced": _when(status["last_advanced"]),
         "bill so far": _bill(status["bill"]),
         "pending batches": "; ".join(map(_batch, status["batches"])),
+        "files": status.get("damaged") and damage_sentence(status["damaged"]),
         "next": status["next"],
     }
     lines = [printable(f"{name}: {value}") for name, value in fields.items() if value]
@@ -60,6 +62,7 @@ def _table(status: dict[str, Any]) -> list[str]:
         counts = [f"{run[key]:,}" for key in _COUNTS[1:]]
         rows.append([markdown(name), _state(run), *counts, _dollars(run["bill"])])
         causes += [printable(f"{name}: {run['cause']}")] if run["cause"] else []
+        causes += [printable(f"{name}: files {damage_sentence(run['damaged'])}")] if run["damaged"] else []
     return [markdown_table(printable(f"Runs in {status['output']}"), rows), "", *causes, *[""] * bool(causes)]
 
 

@@ -78,7 +78,7 @@ HUMANCLAW = Kind(
     config=RunConfig,
     prepare=prepare,
     flags=tuple(name for name in get_type_hints(RunConfig) if name not in CELL_FLAGS),
-    setting_flags=("history", "images", "verifier", "mid_level_goal", "prompts", "agent"),
+    setting_flags=("history", "images", "verifier", "mid_level_goal", "prompts", "parser", "agent"),
     is_path=_is_path,
 )
 KINDS = {"humanclaw": HUMANCLAW}

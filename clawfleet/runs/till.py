@@ -1,84 +1,143 @@
-"""The way of one run's requests: the cache, then its budgets, then its model's gate."""
+"""The way of one run's requests: the cache, then its budgets, then its model's gate. It counts what they cost."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
 
+from clawfleet.engine.metrics.tally import Tally
 from clawfleet.engine.store.batches import key_of
-from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.store.spending import write_spending
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.gate import Ask
-from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.messages import CHECK, Reply
 from clawfleet.engine.vlm.usage import billed_usage
 from clawfleet.runs.costs import Costs
 from clawfleet.runs.gate import RunGate
+from clawfleet.runs.response_cache import ResponseCache
 from clawfleet.schedulers.budget import Cost, Purse
-
-_log = logging.getLogger(__name__)
 
 
 class Till:
     def __init__(
-        self, gate: RunGate, costs: Costs | None, purses: Sequence[Purse], cache: Cache | None, freed: asyncio.Event
+        self,
+        gate: RunGate,
+        costs: Costs | None,
+        purses: Sequence[Purse],
+        cache: ResponseCache | None,
+        freed: asyncio.Event,
+        folder: Path | None = None,
     ) -> None:
-        """`costs` is None for an agent with no model. All tills that share a purse share `freed`."""
+        """`costs` is None for an agent with no model. All tills that share a purse share `freed`.
+
+        `folder` is the run's, where the most that it may have been charged is recorded.
+        """
         self.gate, self.costs, self.purses = gate, costs, purses
         self.billed = Cost()  # to the run, in all its launches
-        self.unanswered = Cost()  # in this launch: how much more requests with no answer or usage may have cost
+        self.charged = Cost()  # that, and the most that requests with no answer or usage may have cost
+        self.unanswered = Cost()  # the part of the difference that this launch accounts for
+        self.unscored: list[Tally] = []  # this launch's replies that are in no journal
         self.simulated = False
         self.cause: str | None = None  # why this run alone was stopped
         self.collected: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
-        self._cache, self._freed = cache, freed
-        self._files = ThreadPoolExecutor(1, "cache")
-        self._cache_failed = False
+        self._cache, self._freed, self._folder = cache, freed, folder
         self._sent: dict[str, Cost] = {}
+        self._unrecorded: dict[str, Tally] = {}  # by episode: its latest reply, until that is in its journal
+        self._writing = asyncio.Lock()
+        self._reservations = self._reservations_on_disk = 0
 
     @property
     def stopped(self) -> str | None:
         return self.cause or self.gate.stopped
 
+    @property
+    def open_calls(self) -> int:
+        """Those in flight, and those whose reply is on its way to the journal."""
+        return len(self._sent) + len(self._unrecorded)
+
     async def acquire(self, ask: Ask) -> int | Reply:
         self._refuse_if_stopped()
-        if reply := await self.recall(ask):
-            return reply
-        most = await self._reserve(ask)
+        permitted = False
         try:
+            if reply := await self.recall(ask):
+                return reply
+            most = await self._reserve(ask)
             endpoint = await self.gate.acquire(ask)
-            if self.stopped:
-                self.gate.settle(ask, None)
-                self._refuse_if_stopped()
+            self._sent[ask.request_id], permitted = most, True
+            await self._record_reservations()
+            self._refuse_if_stopped()
         except BaseException:
+            if permitted:
+                del self._sent[ask.request_id]
+                self.gate.settle(ask, None)
+            self.abandon(ask)
             self.pay(Cost(), ask.request_id)
             raise
-        self._sent[ask.request_id] = most
         return endpoint
 
     async def recall(self, ask: Ask) -> Reply | None:
-        """A reply that is paid for already."""
+        """A reply that is paid for already. After None, the request must be booked or abandoned."""
         if self.collected and (reply := self.collected.get(key_of(ask))):
             self.book(ask, reply, Cost())
             return reply
-        if self._cache and (reply := await asyncio.wrap_future(self._files.submit(self._cache.get, ask))):
+        if self._cache and ask.occasion.stage != CHECK and (reply := await self._cache.get(ask)):
             self._count(ask, reply)
             return reply
         return None
 
+    def abandon(self, ask: Ask) -> None:
+        if self._cache:
+            self._cache.observe(ask, None)
+
     def settle(self, ask: Ask, outcome: Reply | Fault | None) -> None:
         self.book(ask, outcome, self._sent.pop(ask.request_id))
-        self.gate.settle(ask, outcome)
+        self.gate.settle(ask, None if isinstance(outcome, Fault) and awaits_check(ask, outcome) else outcome)
 
     def book(self, ask: Ask, outcome: Reply | Fault | None, most: Cost) -> None:
         if isinstance(outcome, Reply):
             billed, unsure = self._count(ask, outcome), not billed_usage(outcome.usage)
-            if self._cache:
-                self._files.submit(self._keep, self._cache, ask, outcome)
+            if ask.occasion.stage == CHECK:
+                self.unscored.append(Tally.of(outcome, ask.text_bytes))
+            else:
+                self._discard(ask.occasion.episode)
+                self._unrecorded[ask.occasion.episode] = Tally.of(outcome, ask.text_bytes)
         else:
             billed, unsure = Cost(), outcome is None or outcome.unanswered
+        if self._cache:
+            self._cache.observe(ask, outcome if isinstance(outcome, Reply) else None)
         cost = Cost(*map(max, billed, most)) if unsure else billed
-        self.unanswered = self.unanswered.plus(cost.plus(billed.times(-1)))
-        self.billed = self.billed.plus(billed)
+        self.unanswered = self.unanswered.plus(cost.minus(billed))
+        self.billed, self.charged = self.billed.plus(billed), self.charged.plus(cost)
         self.pay(cost, ask.request_id)
+
+    async def keep(self, ask: Ask, reply: Reply) -> Reply:
+        """Caches a reply that has passed its checks, and gives the one to use."""
+        if self._cache and (reply := await self._cache.keep(ask, reply)).reused:
+            self._discard(ask.occasion.episode)
+        return reply
+
+    def affords(self, steps: int) -> bool:
+        """Whether an episode with so many steps left may start."""
+        return not self.costs or all(purse.affords(steps, self.costs.step) for purse in self.purses)
+
+    def claim(self, episode: str, steps: int) -> None:
+        """A live episode has so many steps left."""
+        if self.costs and self.purses:
+            for purse in self.purses:
+                purse.claim((self, episode), steps, self.costs.step)
+            self.wake()
+
+    def recorded(self, episode: str) -> None:
+        """The episode's journal has all that it was answered."""
+        self._unrecorded.pop(episode, None)
+
+    def release(self, episode: str) -> None:
+        """The episode is no longer live."""
+        self._discard(episode)
+        for purse in self.purses:
+            purse.release((self, episode))
+        self.wake()
 
     def pay(self, cost: Cost, request: str = "") -> None:
         for purse in self.purses:
@@ -93,22 +152,50 @@ class Till:
     def close(self) -> None:
         """Requests still in flight may be billed too."""
         while self._sent:
-            self.unanswered = self.unanswered.plus(self._sent.popitem()[1])
-        self._files.shutdown()
+            most = self._sent.popitem()[1]
+            self.unanswered, self.charged = self.unanswered.plus(most), self.charged.plus(most)
+        for episode in list(self._unrecorded):
+            self._discard(episode)
+        if self._folder and self.charged.tokens:
+            with suppress(OSError):  # under a budget, the file already has at least as much
+                write_spending(self._folder, *self.charged)
+        if self._cache:
+            self._cache.close()
 
     async def _reserve(self, ask: Ask) -> Cost:
         assert self.costs
+        # Other episodes wait for these two kinds, so they cannot wait for those episodes to end.
+        urgent = ask.occasion.stage == CHECK or (self._cache and self._cache.is_probe(ask))
         while True:
             self._refuse_if_stopped()
             most = self.costs.most(ask)
-            if all(purse.can_pay_now(most) for purse in self.purses):
-                for purse in self.purses:
-                    purse.reserve(ask.request_id, most)
-                return most
-            if empty := [purse for purse in self.purses if not purse.can_ever_pay(most)]:
-                self.gate.stop(empty[0].refusal(most))
-            else:
-                await self._freed.wait()
+            if urgent or all(purse.funds((self, ask.occasion.episode)) for purse in self.purses):
+                if all(purse.can_pay_now(most) for purse in self.purses):
+                    for purse in self.purses:
+                        purse.reserve(ask.request_id, most)
+                    return most
+                if empty := [purse for purse in self.purses if not purse.can_ever_pay(most)]:
+                    self.gate.stop(empty[0].refusal(most))
+                    continue
+            await self._freed.wait()
+
+    async def _record_reservations(self) -> None:
+        """One write covers all the requests that have gathered during the one before."""
+        if not (self._folder and self.purses):
+            return
+        number = self._reservations = self._reservations + 1
+        async with self._writing:
+            if self._reservations_on_disk < number and not self.stopped:
+                latest, most = self._reservations, reduce(Cost.plus, self._sent.values(), self.charged)
+                try:
+                    await _finished(asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *most)))
+                    self._reservations_on_disk = latest
+                except OSError as error:
+                    self.gate.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
+
+    def _discard(self, episode: str) -> None:
+        if row := self._unrecorded.pop(episode, None):
+            self.unscored.append(row)
 
     def _count(self, ask: Ask, reply: Reply) -> Cost:
         assert self.costs
@@ -119,10 +206,15 @@ class Till:
         if self.stopped:
             raise Fault("stopped", self.stopped)
 
-    def _keep(self, cache: Cache, ask: Ask, reply: Reply) -> None:
-        try:
-            cache.put(ask, reply)
-        except OSError as error:  # the journal has the reply, so the run loses nothing
-            if not self._cache_failed:
-                _log.warning("cache %s: %s; some replies are not kept there", cache.folder, error.strerror)
-            self._cache_failed = True
+
+def awaits_check(ask: Ask, fault: Fault) -> bool:
+    """Whether the fault stops the model only if a check meets it too."""
+    return fault.maybe_own and ask.occasion.stage != CHECK
+
+
+async def _finished(writing: asyncio.Task[None]) -> None:
+    """Waits for it even when cancelled, so that no second write begins beside it."""
+    try:
+        await asyncio.shield(writing)
+    finally:
+        await asyncio.wait([writing])

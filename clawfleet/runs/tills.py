@@ -1,16 +1,15 @@
-"""Builds each cell's till, with what has been spent already, and says whether the money allows another episode."""
+"""Builds each cell's till, with what has been spent already."""
 
 import asyncio
 from collections.abc import Sequence
 
-from clawfleet.analysis.bill import spent
-from clawfleet.engine.store.cache import Cache
+from clawfleet.analysis import bill
 from clawfleet.engine.userfiles import user_path
-from clawfleet.runs.cache_scope import open_cache
 from clawfleet.runs.cell import Cell, Terms
-from clawfleet.runs.costs import Costs, charged, charged_in, check_cap, cost_of
+from clawfleet.runs.costs import Costs, charged, charged_in, check_cap, cost_of, unaccounted
 from clawfleet.runs.gate import RunGate
 from clawfleet.runs.ledger import Ledger
+from clawfleet.runs.response_cache import ResponseCache, ServerProbe
 from clawfleet.runs.till import Till
 from clawfleet.schedulers.budget import Purse
 
@@ -31,38 +30,32 @@ def open_tills(cells: Sequence[Cell], ledgers: Sequence[Ledger], terms: Terms) -
         for purse in own.get(name, []) + overall:
             purse.pay(charged_in(folder, purse.cap))
 
-    tills = []
+    tills, probes = [], {name: ServerProbe(model) for name, model in models.items() if model}
     for cell, ledger in zip(cells, ledgers, strict=True):
         plan = cell.plan
         costs = Costs(plan.model, plan.max_steps, not plan.custom, plan.image_tokens) if plan.model else None
-        cache = _cache(ledger)
-        till = Till(gates[cell.model], costs, own.get(cell.model, []) + overall if costs else [], cache, freed)
+        purses = own.get(cell.model, []) + overall if costs else []
+        till = Till(gates[cell.model], costs, purses, _cache(ledger, probes.get(cell.model)), freed, plan.folder)
         if costs:
-            answered = spent(plan.output, ledger.manifest, ledger.outcomes, costs.price)
-            till.billed = cost_of(answered)
-            till.pay(charged(ledger.manifest, answered))
+            _count_earlier_launches(till, costs, ledger)
         tills.append(till)
     return tills
 
 
-def affords(new: Till, new_steps: int, live: Sequence[tuple[Till, int]]) -> bool:
-    """Whether the live episodes could still reach their step limits beside a new one. Each comes with its steps left.
-
-    One episode may always start when none is live, so that no money is left unused.
-    """
-    for purse in new.purses:
-        if sharing := [(till, steps) for till, steps in live if purse in till.purses]:
-            needs = (
-                steps * purse.cap.of(till.costs.step) for till, steps in [*sharing, (new, new_steps)] if till.costs
-            )
-            if sum(needs) > purse.left:
-                return False
-    return True
+def _count_earlier_launches(till: Till, costs: Costs, ledger: Ledger) -> None:
+    output, manifest = ledger.plan.output, ledger.manifest
+    tallies = [*bill.answered(output, manifest, ledger.outcomes), *bill.unscored(output, manifest)]
+    answered, earlier_price = bill.priced(tallies, costs.price), bill.recorded_price(output, manifest) or costs.price
+    costs.learn(answered)
+    till.billed = cost_of(answered)
+    till.unanswered = unaccounted(output, manifest, bill.priced(tallies, earlier_price))
+    till.charged = charged(manifest, answered).plus(till.unanswered)
+    till.pay(till.charged)
 
 
-def _cache(ledger: Ledger) -> Cache | None:
+def _cache(ledger: Ledger, probe: ServerProbe | None) -> ResponseCache | None:
     plan = ledger.plan
-    if not (plan.config.cache and plan.model):
+    if not (plan.config.cache and plan.model and probe):
         return None
     settings = ledger.manifest.settings.model_dump(exclude={*plan.uncached}, exclude_defaults=True)
-    return open_cache(user_path(plan.config.cache), settings, plan.model)
+    return ResponseCache(user_path(plan.config.cache), settings, plan.model, probe)

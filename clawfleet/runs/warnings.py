@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.price import price_of
 from clawfleet.runs.machine import usable_cpus
 from clawfleet.runs.plan import Plan
 from clawfleet.schedulers.sizing import Sizes
@@ -32,6 +33,8 @@ def _warnings(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield f"the release's wording has drifted from the paper's ({', '.join(drift)}); scores are not comparable"
     if plan.prompts and not plan.declared and (names := ", ".join(plan.weights.declared)):
         yield f"the release's prompts cannot offer the declared skills ({names}); give --prompts builtin to use them"
+    if plan.model and plan.model.at_vendor and not price_of(plan.model):
+        yield f"the price of {plan.model.model} is unknown, so the bill is in tokens; add `price` to its config"
     if plan.without_gpu:
         yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"
     if config.workers_per_gpu and 4 * sizes.simulators <= min(usable_cpus(), sizes.concurrency):

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +20,9 @@ class Cost(NamedTuple):
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(self.tokens + other.tokens, self.dollars + other.dollars)
+
+    def minus(self, other: "Cost") -> "Cost":
+        return self.plus(other.times(-1))
 
     def times(self, factor: float) -> "Cost":
         return Cost(self.tokens * factor, self.dollars * factor)
@@ -46,13 +51,23 @@ class Cap:
         return f"${amount:,.{2 if amount >= 1 else 4}f}" if self.in_dollars else f"{amount:,.0f} tokens"
 
 
+StepCost = Callable[[], Cost]  # what a step of one run is expected to cost, as of now
+
+
 class Purse:
-    """A request reserves the most that it can cost, so spent and reserved together never pass the cap."""
+    """A request reserves the most that it can cost, so spent and reserved together never pass the cap.
+
+    Live episodes claim the steps that they have left. When the money does not cover all claims, it goes to the
+    episodes that are nearest to their end, so that what is paid for is also scored.
+    """
 
     def __init__(self, name: str, cap: Cap) -> None:
         self.name, self.cap = name, cap
         self.spent = 0.0
         self._reserved: dict[str, float] = {}
+        self._claims: dict[Hashable, tuple[int, StepCost]] = {}  # by episode, the oldest first
+        self._steps: Counter[StepCost] = Counter()  # the sums of the claims
+        self._funded: set[Hashable] | None = None  # until something changes
 
     @property
     def left(self) -> float:
@@ -70,6 +85,37 @@ class Purse:
     def pay(self, cost: Cost, request: str = "") -> None:
         self._reserved.pop(request, None)
         self.spent += self.cap.of(cost)
+        self._funded = None
+
+    def claim(self, episode: Hashable, steps: int, step_cost: StepCost) -> None:
+        """Replaces any earlier claim of that episode."""
+        self._steps[step_cost] += steps - self._claims.get(episode, (0,))[0]
+        self._claims[episode], self._funded = (steps, step_cost), None
+
+    def release(self, episode: Hashable) -> None:
+        steps, step_cost = self._claims.pop(episode)
+        self._steps[step_cost] -= steps
+        self._funded = None
+
+    def affords(self, steps: int, step_cost: StepCost) -> bool:
+        """Whether a new episode could reach its step limit beside the live ones. A first one may always start."""
+        return not self._claims or self._claimed() + steps * self.cap.of(step_cost()) <= self.left
+
+    def funds(self, episode: Hashable) -> bool:
+        """Whether the episode may spend now. The one that is nearest to its end always may."""
+        if episode not in self._claims or self._claimed() <= self.left:
+            return True
+        if self._funded is None:
+            self._funded, left = set(), self.left
+            costs = {step_cost: self.cap.of(step_cost()) for step_cost in self._steps}
+            for each, (steps, step_cost) in sorted(self._claims.items(), key=lambda claim: claim[1][0]):
+                if (left := left - steps * costs[step_cost]) < 0 and self._funded:
+                    break
+                self._funded.add(each)
+        return episode in self._funded
+
+    def _claimed(self) -> float:
+        return sum(steps * self.cap.of(step_cost()) for step_cost, steps in self._steps.items() if steps)
 
     def refusal(self, most: Cost) -> str:
         show = self.cap.show

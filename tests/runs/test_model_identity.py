@@ -1,4 +1,4 @@
-"""What makes a model the same one, on a resume and in the cache. Its credentials do not, and are written nowhere."""
+"""What makes a model the same one, on a resume. Its credentials do not, and are written nowhere."""
 
 import gzip
 import json
@@ -10,20 +10,13 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.store.cache import Cache
-from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.gate import Ask
-from clawfleet.engine.vlm.messages import Occasion, Reply
-from clawfleet.runs.cache_scope import open_cache
 from clawfleet.runs.plan import Plan
 from clawfleet.runs.resuming import manifest_for
 from tests.commands import invoke
-from tests.engine.vlm.loopback import FIELDS
 from tests.runs.support import cut, model_file
 from tests.runs.sweeps import write_model, write_sweep
 
 STORED = Path(__file__).parents[1] / "stored" / "v3"
-ASK = Ask.of(("Where next?",), Occasion())
 
 
 def credentials(mark):
@@ -95,46 +88,3 @@ def test_a_resume_keeps_to_the_revision_that_answered(tmp_path):
             run("b")
         result = run("a")
     assert result.complete and not result.mixed
-
-
-def cache_of(folder, url, **fields):
-    model = ModelConfig(**FIELDS, base_url=url, **fields)
-    return open_cache(folder, {"model": model.identity()}, model)
-
-
-@pytest.mark.parametrize(
-    ("query", "is_same"),
-    [
-        ("?deployment=green&region=eu", False),
-        ("", False),
-        ("/?region=eu&deployment=blue", True),
-        ("?deployment=blue&region=eu&api-key=made-up-anew", True),
-    ],
-)
-def test_a_urls_query_is_in_the_cache_key_but_for_its_credentials(tmp_path, query, is_same):
-    url = "http://127.0.0.1:1/v1"
-    cache_of(tmp_path, f"{url}?deployment=blue&region=eu&api-key=made-up").put(ASK, Reply(text="blue"))
-    assert bool(cache_of(tmp_path, url + query).get(ASK)) == is_same
-
-
-def test_a_fault_that_a_stored_cache_holds_as_a_reply_is_asked_again(tmp_path):
-    cache = cache_of(tmp_path, "http://127.0.0.1:1/v1")
-    cache.put(ASK, Reply(text="{", finish_reason="network_error"))
-    assert cache.get(ASK) is None
-    cache.put(ASK, Reply(text="", finish_reason="OTHER", refused=True))
-    assert cache.get(ASK).refused
-
-
-def test_a_new_credential_keeps_the_caches_replies(tmp_path):
-    cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up")).put(ASK, Reply(text="kept"))
-    assert cache_of(tmp_path, "http://127.0.0.1:1/v1", **credentials("made-up-anew")).get(ASK).text == "kept"
-
-
-@pytest.mark.parametrize(
-    ("body", "in_stored_key"),
-    [(None, None), ({"api_key": "made-up-1", "hf_token": "made-up-2"}, {"hf_token": "made-up-2"})],
-)
-def test_a_stored_cache_keeps_its_hits(tmp_path, body, in_stored_key):
-    model = ModelConfig(**FIELDS).identity() | {"extra_body": in_stored_key}
-    Cache(tmp_path, {"settings": {"model": model}, "served_by": [None, "127.0.0.1:1/v1"]}).put(ASK, Reply(text="kept"))
-    assert cache_of(tmp_path, "http://127.0.0.1:1/v1?key=made-up", extra_body=body).get(ASK).text == "kept"

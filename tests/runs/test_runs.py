@@ -51,7 +51,7 @@ def assert_resumes_to_the_undisturbed(twin, undisturbed, server):
 
 def test_a_run_says_what_it_was_and_loads_again(undisturbed):
     manifest = json.loads((undisturbed.output / "run.json").read_bytes())
-    assert (manifest["version"], manifest["status"], manifest["comparable"]) == (3, "complete", False)
+    assert (manifest["version"], manifest["status"], manifest["comparable"]) == (5, "complete", False)
     assert manifest["simulated"] and undisturbed.result.summary["simulated"]
     assert manifest["motion"]["mean_batch_size"] == 1 and len(manifest["episodes"]) == 2
     assert manifest["health"]["calls"] == undisturbed.counts["replies"]

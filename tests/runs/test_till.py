@@ -15,8 +15,8 @@ from clawfleet.engine.vlm.messages import Image, Occasion, Reply
 from clawfleet.runs.costs import Costs, check_cap
 from clawfleet.runs.driver import Driver
 from clawfleet.runs.gate import RunGate
+from clawfleet.runs.response_cache import ResponseCache, ServerProbe
 from clawfleet.runs.till import Till
-from clawfleet.runs.tills import affords
 from clawfleet.schedulers.budget import Cap, Cost, Purse
 from tests.engine.vlm.loopback import FIELDS
 from tests.runs.sweeps import PRICE
@@ -71,12 +71,41 @@ async def test_a_refused_request_costs_nothing_and_one_left_in_flight_its_most()
     assert (purse.spent, till.unanswered.tokens) == (0, 500 + 100 + 1200)
 
 
-def test_a_new_episode_waits_while_the_live_ones_need_what_is_left():
-    till, other = till_of(Purse("", Cap(250 * 5400, False))), till_of()
-    assert affords(till, 100, [(till, 100), (till, 50), (other, 100)])
-    assert not affords(till, 100, [(till, 100), (till, 51)])
-    till.pay(Cost(249 * 5400))
-    assert affords(till, 100, [(other, 100)])
+async def answered(till, tokens, episode="", step=20):
+    ask = Ask.of(("a",), Occasion(episode=episode, step=step))
+    await till.acquire(ask)
+    till.settle(ask, Reply(text="x", usage={"prompt_tokens": tokens, "completion_tokens": 0}))
+
+
+async def test_a_new_episode_waits_while_the_live_ones_need_what_is_left():
+    till = till_of(Purse("", Cap(251_000, False)))
+    assert till.affords(100)  # the first always may
+    till.claim("a", 100)
+    assert not till.affords(1)  # until a reply has shown what a step costs
+    await answered(till, 1000)
+    till.claim("b", 50)
+    assert till.affords(100) and not till.affords(101)
+    till.release("a")
+    assert till.affords(200)
+
+
+async def test_when_money_runs_short_it_goes_to_the_episode_that_is_nearest_to_its_end():
+    till = till_of(Purse("", Cap(11_000, False)))
+    await answered(till, 1000)
+    till.claim("far", 8), till.claim("near", 3)
+    far = asyncio.create_task(answered(till, 1000, "far"))
+    await asyncio.wait_for(answered(till, 1000, "near"), 30)
+    assert not far.done()
+    till.release("near")
+    await asyncio.wait_for(far, 30)
+
+
+async def test_a_count_beyond_the_bound_raises_the_next_reservation():
+    till = till_of(purse := Purse("", Cap(250_000, False)))
+    with pytest.raises(Fault, match="is reached"):
+        for _ in range(3):
+            await answered(till, 100_000)
+    assert purse.spent == 200_000
 
 
 def test_a_cap_is_refused_where_a_reply_has_no_known_bound():
@@ -108,8 +137,9 @@ def test_a_damaged_entry_is_a_miss_and_a_newer_cache_is_refused(tmp_path):
         Cache(tmp_path, {})
 
 
-@pytest.mark.parametrize(("fault", "billed"), [("hang", True), ("cut", True), ("drop", True), ("server_error", False)])
-async def test_a_request_whose_answer_is_lost_counts_against_the_budget(fault, billed, monkeypatch):
+@pytest.mark.parametrize("fault", ["hang", "cut", "drop", "gateway_timeout", "gave_up", "server_error"])
+async def test_a_request_whose_answer_is_lost_counts_against_the_budget(fault, monkeypatch):
+    billed = fault != "server_error"
     monkeypatch.setattr(client, "FIRST_BACKOFF_S", 0.001)
     till = till_of(purse := Purse("", Cap(1e6, False)))
     with MockServer(MockSettings()) as server:
@@ -121,11 +151,13 @@ async def test_a_request_whose_answer_is_lost_counts_against_the_budget(fault, b
 
 
 async def test_cached_replies_teach_what_fresh_ones_will_cost(tmp_path):
-    cache, ask = Cache(tmp_path, {}), Ask.of(("a",), Occasion(step=20))
-    cache.put(ask, Reply(text="", usage={"prompt_tokens": 900, "completion_tokens": 100}))
+    model, ask = MODEL.model_copy(update={"revision": "r"}), Ask.of(("a",), Occasion(step=20))
+    cache = ResponseCache(tmp_path, {"model": model.identity()}, model, ServerProbe(model))
+    await cache.keep(ask, Reply(text="", usage={"prompt_tokens": 900, "completion_tokens": 100}))
     till = till_of(purse := Purse("", Cap(150_000, False)), cache=cache)
     await till.acquire(ask)
-    assert purse.spent == 0 and affords(till, 100, [(till, 50)]) and not affords(till, 100, [(till, 51)])
+    till.claim("a", 50)
+    assert purse.spent == 0 and till.affords(100) and not till.affords(101)
 
 
 async def test_a_stop_reaches_a_request_that_waits_behind_a_reservation_never_settled():

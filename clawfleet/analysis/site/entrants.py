@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from clawfleet.analysis import bill
 from clawfleet.analysis.arms import Arm
 from clawfleet.analysis.caveats import caveats
+from clawfleet.analysis.differences import differing_settings, settings_table
 from clawfleet.analysis.intervals import Interval
 from clawfleet.analysis.markup import plain
 from clawfleet.analysis.notes import marks, notes
 from clawfleet.analysis.plays import Run
 from clawfleet.analysis.results import read_outcomes
 from clawfleet.analysis.run_result import RunResult
-from clawfleet.analysis.site.blocks import Block, Label, Notes
+from clawfleet.analysis.site.blocks import Block, Cell, Label, Notes, Table
 from clawfleet.analysis.site.spending import Spending
 from clawfleet.analysis.stopped import as_judged
 from clawfleet.engine.store.manifest import read_manifest
@@ -64,4 +65,8 @@ def warnings_of(entrants: Sequence[Entrant]) -> list[str]:
 def note_blocks(entrants: Sequence[Entrant]) -> list[Block]:
     results = [replace(entrant.run.result, name=entrant.label.name) for entrant in entrants]
     paragraphs = (plain(text).split("\n- ") for text in notes(results, [s.run.verdict for s in entrants]))
-    return [Notes(heading.removesuffix(":"), lines, folded=True) for heading, *lines in paragraphs]
+    blocks: list[Block] = [Notes(heading.removesuffix(":"), lines, folded=True) for heading, *lines in paragraphs]
+    if settings := differing_settings([Arm(entrant.label.name, [entrant.run]) for entrant in entrants]):
+        title, (columns, *rows) = settings_table(settings, [entrant.label.name for entrant in entrants])
+        blocks.insert(0, Table(title, columns, [(name, [*map(Cell, values)]) for name, *values in rows]))
+    return blocks

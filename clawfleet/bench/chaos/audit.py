@@ -44,20 +44,40 @@ def journalled(output: Path) -> dict[int, str]:
 
 
 def repeats(
-    receipts: Sequence[Receipt], kept: Mapping[int, str], once_kept: Collection[int], kills: Sequence[Kill]
+    receipts: Sequence[Receipt],
+    kept: Mapping[int, str],
+    once_kept: Collection[int],
+    kills: Sequence[Kill],
+    destroyed: Collection[int] = (),
 ) -> list[dict[str, Any]]:
-    """Each answer that is in no journal, with the kind of kill at which it was in flight, or None.
+    """Each answer that is in no journal, with the kind of fault that excuses that, or None.
 
-    It was in flight if it was never seen on disk, and its episode asked nothing else between it and the kill.
+    It was in flight at a kill if it was never seen on disk, and its episode asked nothing else between it and the kill.
     """
     episodes = {receipts[number].digest: episode for number, episode in kept.items()}
+    checks = _checks(receipts, {*kept, *once_kept, *destroyed}, episodes.keys())
+    answers = [(n, each) for n, each in enumerate(receipts) if n in kept or not (each.flawed or n in checks)]
     found = []
-    for number, (digest, at) in enumerate(receipts):
+    for at, (number, receipt) in enumerate(answers):
         if number in kept:
             continue
-        episode, excuse = episodes.get(digest), None
-        following = next((each for each in receipts[number + 1 :] if episodes.get(each.digest) == episode), None)
-        if following and following.digest == digest and number not in once_kept:
-            excuse = next((kill.kind for kill in kills if at <= kill.ended and kill.began <= following.at), None)
+        episode, excuse = episodes.get(receipt.digest), "damaged_journal" if number in destroyed else None
+        following = next((each for _, each in answers[at + 1 :] if episodes.get(each.digest) == episode), None)
+        if not excuse and following and following.digest == receipt.digest and number not in once_kept:
+            excuse = next((k.kind for k in kills if receipt.at <= k.ended and k.began <= following.at), None)
         found.append({"episode": episode, "receipt": number, "in_flight_at": excuse})
     return found
+
+
+def _checks(receipts: Sequence[Receipt], recorded: Collection[int], of_episodes: Collection[str]) -> set[int]:
+    """Each flawed reply allows one check: a repeat of a request that is on disk, or one that no episode makes."""
+    checks, seen, allowed = set(), set(), 0
+    for number, (digest, _, flawed) in enumerate(receipts):
+        if flawed:
+            allowed += 1
+        elif number in recorded:
+            seen.add(digest)
+        elif allowed and (digest in seen or digest not in of_episodes):
+            checks.add(number)
+            allowed -= 1
+    return checks

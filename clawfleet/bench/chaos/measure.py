@@ -80,7 +80,9 @@ def _round(work: Workload, blows: deque[Blow], output: Path, twin: Path, say: Sa
         except Broken as error:
             stopped.append(str(error))
     ours, twins = audit.results_in(output), audit.results_in(twin)
-    repeated = audit.repeats(server.receipts, audit.journalled(output), ordeal.once_kept, ordeal.kills)
+    repeated = audit.repeats(
+        server.receipts, audit.journalled(output), ordeal.once_kept, ordeal.kills, ordeal.destroyed
+    )
     if stopped:  # what it had yet to play neither differs nor was repeated
         twins = {name: bits for name, bits in twins.items() if name in ours}
         repeated = [row for row in repeated if row["episode"]]

@@ -1,10 +1,12 @@
 """One run from its start to its end, through as many faults as it lasts for."""
 
+import shutil
 import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -14,7 +16,7 @@ from clawfleet.bench.chaos.schedule import LASTING, PASSING, Blow
 from clawfleet.bench.command import POLL_S, Command, alive
 from clawfleet.bench.mock import MockServer
 
-_STOPS = {"sigterm": signal.SIGTERM, "ctrl_c": signal.SIGINT}
+_STOPS = {"sigterm": signal.SIGTERM, "ctrl_c": signal.SIGINT, "sighup": signal.SIGHUP}
 _OUTAGE_S = 3.0
 _ARRIVAL_S = 0.5  # a request that was sent just before a kill reaches the provider after it
 _STALL_S = 300.0
@@ -29,6 +31,7 @@ class Ordeal:
         self.dealt: list[str] = []
         self.kills: list[Kill] = []
         self.once_kept: set[int] = set()
+        self.destroyed: set[int] = set()  # answers that were in a journal when it was damaged
         self.left: list[str] = []
         self.launches = 0
         self._server, self._output = server, output
@@ -69,6 +72,25 @@ class Ordeal:
             self._note_kill(kind, began)
             time.sleep(_OUTAGE_S)
             server.__enter__()
+        elif kind == "refusal_spell":
+            with self._every_reply("refusal"):
+                before = server.counts["refusal"]
+                if not self._until(lambda: server.counts["refusal"] > before, "a request"):
+                    return False
+                time.sleep(max(_OUTAGE_S, 10 * server.settings.latency_s))  # a shorter one looks like a lone refusal
+        elif kind == "broken_setup":
+            self._end_driver(kind, signal.SIGTERM)
+            with self._every_reply("empty"):
+                self._launch()
+                self._bury(0, 1)  # it may need no further call
+            self._launch()
+        elif kind in ("damaged_journal", "lost_run_json"):
+            self._end_driver(kind, signal.SIGTERM)
+            if kind == "damaged_journal":
+                self._damage_journal(blow.chance)
+            else:
+                (self._output / "run.json").unlink()
+            self._launch()
         elif kind in _STOPS or kind.startswith("kill_driver"):
             self._stop_driver(kind, _STOPS.get(kind, signal.SIGKILL))
             if kind == "kill_driver_starting":
@@ -93,12 +115,38 @@ class Ordeal:
             self._note_kill(blow.kind, began)
         return True
 
+    @contextmanager
+    def _every_reply(self, oddity: str) -> Iterator[None]:
+        usual = self._server.settings
+        self._server.settings = replace(usual, oddities={oddity: 1})
+        try:
+            yield
+        finally:
+            self._server.settings = usual
+
+    def _damage_journal(self, chance: float) -> None:
+        """Overwrites 64 bytes in the middle of one, if possible an unfinished episode's."""
+        paths = [path for path in sorted(self._output.glob("journal/*")) if path.stat().st_size]
+        paths = [path for path in paths if not (self._output / path.name.split(".")[0]).exists()] or paths
+        path = paths[int(chance * len(paths))]
+        key = path.name.split(".")[0]
+        self.destroyed |= {number for number, episode in journalled(self._output).items() if episode == key}
+        shutil.rmtree(self._output / key, ignore_errors=True)  # or the run would not need the journal
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(b"x" * 64)
+
     def _stop_driver(self, kind: str, how: signal.Signals) -> None:
+        self._end_driver(kind, how)
+        self._launch()
+
+    def _end_driver(self, kind: str, how: signal.Signals) -> None:
+        """Only SIGKILL excuses a repeated call: the other signals wait for those in flight."""
         began = time.monotonic()
         self._run.stop(how)
         self._bury(0, -how if how == signal.SIGKILL else 130, *([-how] if self._is_complete() else []))
-        self._note_kill(kind, began)
-        self._launch()
+        if how == signal.SIGKILL:
+            self._note_kill(kind, began)
 
     def _is_complete(self) -> bool:
         return (self._output / "metrics_summary.json").exists()

@@ -4,12 +4,17 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-PASSING = {"server_error": 15, "throttle": 10, "drop": 10, "html": 10, "cut": 10, "hang": 5}  # the provider's
+PASSING = {  # the provider's
+    **{"server_error": 10, "throttle": 8, "drop": 8, "html": 6, "cut": 6},
+    **{"hang": 4, "gateway_timeout": 5, "gave_up": 6},
+}
 LASTING = {"quota": 1, "unauthorized": 1}  # these stop the run, which is then resumed
 WEIGHTS = {  # in a hundred faults
     **PASSING,
     **LASTING,
     "outage": 2,
+    "refusal_spell": 3,
+    "broken_setup": 1,
     "kill_simulator": 8,
     "kill_motion_server": 6,
     "kill_host": 6,
@@ -20,6 +25,9 @@ WEIGHTS = {  # in a hundred faults
     "kill_driver_starting": 2,
     "sigterm": 2,
     "ctrl_c": 2,
+    "sighup": 1,
+    "damaged_journal": 1,
+    "lost_run_json": 1,
 }
 
 

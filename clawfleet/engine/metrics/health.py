@@ -14,6 +14,8 @@ def health(log: Log) -> dict[str, float]:
         "planner_fallbacks": sum(d.fallback == "planner" for d in decisions),
         "verifier_fallbacks": sum(d.fallback == "verifier" for d in decisions),
         "broken_replies_read_as_stop": sum(d.salvaged and d.proposed.is_stop for d in decisions),
+        "actions_misread": sum(d.misreadings.count("other_action") for d in decisions),
+        "actions_guessed": sum(d.misreadings.count("guess") for d in decisions),
         "verifier_overrides": sum(d.action != d.proposed for d in decisions),
         "falls": int(heights[0] - min(heights) > FALL_M),
         "chunks": len(log.moves),

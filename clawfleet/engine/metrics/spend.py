@@ -53,7 +53,9 @@ class Spend:
         usage, calls = tally.usage, tally.calls
         output = usage.visible_output_tokens + usage.reasoning_tokens
         listed = price.cost(usage, tally.tier, calls) if price else None
-        dollars = listed if tally.charged is None else tally.charged
+        # A gateway that knows no price, or bills elsewhere, states a cost of 0 for tokens that it has counted.
+        stated = tally.charged is not None and not (tally.charged == 0 and listed and not tally.estimated)
+        dollars = tally.charged if stated else listed
         if tally.reused:
             return cls(reused_calls=calls, reused_tokens=usage.input_tokens + output, saved_by_response_cache=dollars)
 
@@ -73,7 +75,7 @@ class Spend:
             output_tokens=output,
             reasoning_tokens=usage.reasoning_tokens,
             estimated_calls=calls * tally.estimated,
-            charged_calls=calls * (tally.charged is not None),
+            charged_calls=calls * stated,
             flex_calls=calls * flex,
             batch_calls=calls * batch,
             saved_by_prefix_cache=by_prefix,

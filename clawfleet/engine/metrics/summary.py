@@ -34,7 +34,7 @@ def summarise(episodes: Sequence[Row]) -> Row:
         "body_scene": {
             "collision_step_percent": _percent(scenes, "collision_step_fraction"),
             "collision_by_body_group_percent": {group: _percent(by_group, group) for group in GROUPS},
-            "disturbed_objects_per_episode": _mean(s.get("affected_dynamic_object_count", 0) for s in scenes),
+            "disturbed_objects_per_episode": _mean(s.get("affected_dynamic_object_count") for s in scenes),
             "disturbed_object_path_length_mean_m": _ratio(
                 scenes, "affected_object_path_length_sum_m", "mapped_affected_dynamic_object_count"
             ),
@@ -43,7 +43,7 @@ def summarise(episodes: Sequence[Row]) -> Row:
             "motion_jerk_m_s3": _mean(e.get("action_quality", {}).get("motion_jerk_m_s3") for e in physical)
         },
         "cost": {
-            "average_steps": _mean(cost.get("decision_steps", 0) for cost in costs),
+            "average_steps": _mean(cost.get("decision_steps") for cost in costs),
             "input_tokens_per_step": _ratio(costs, "input_tokens", "decision_steps"),
             "visible_output_tokens_per_step": _ratio(costs, "visible_output_tokens", "decision_steps"),
             "token_sources": sorted({str(cost.get("token_source")) for cost in costs}),

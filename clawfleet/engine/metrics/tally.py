@@ -16,6 +16,7 @@ class Tally:
     """Calls that were served and are priced alike."""
 
     model: str | None = None
+    provider: str | None = None
     fingerprint: str | None = None
     revision: str | None = None
     tier: str | None = None
@@ -30,6 +31,7 @@ class Tally:
         usage = billed_usage(reply.usage)
         return cls(
             model=reply.model,
+            provider=reply.provider,
             fingerprint=reply.fingerprint,
             revision=reply.revision,
             tier=reply.tier,
@@ -42,10 +44,14 @@ class Tally:
 
 
 def tally(calls: Iterable[Call]) -> list[Tally]:
+    return summed(Tally.of(call.reply, call.prompt_chars) for call in calls)
+
+
+def summed(single_calls: Iterable[Tally]) -> list[Tally]:
     sums: dict[object, Tally] = {}
-    for index, call in enumerate(calls):
-        new = Tally.of(call.reply, call.prompt_chars)
-        kind = (new.model, new.fingerprint, new.revision, new.tier, new.reused, new.estimated, new.charged is None)
+    for index, new in enumerate(single_calls):
+        server = (new.model, new.provider, new.fingerprint, new.revision)
+        kind = (*server, new.tier, new.reused, new.estimated, new.charged is None, new.charged == 0)
         key = kind if new.usage.input_tokens <= SHORT_TOKENS else index
         sums[key] = _sum(sums[key], new) if key in sums else new
     return list(sums.values())

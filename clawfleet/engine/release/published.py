@@ -44,7 +44,7 @@ def request_differences(model: ModelConfig) -> list[str]:
     """All of `request_changes()`, and with a published row, each setting that is not that row's."""
     changes, sent = model.request_changes(), model.identity()
     if (title := published_row(model)) is None:
-        return changes
+        return changes if model.send_temperature else [*changes, "no temperature sent"]
     row = TABLE_2[title]
     sent["temperature"] = model.temperature if model.send_temperature else None
     published = {

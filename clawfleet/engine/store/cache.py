@@ -1,5 +1,6 @@
 """The response cache: a file for each reply, so that processes can share it with no lock, on any filesystem."""
 
+import copy
 import hashlib
 import json
 from dataclasses import asdict, replace
@@ -23,7 +24,7 @@ class Cache:
     def __init__(self, folder: Path, scope: dict[str, Any]) -> None:
         """`scope` is all that can change an answer, besides the request and where in the run it is made."""
         self.folder = folder
-        self._scope = json.dumps(scope, sort_keys=True, default=str)
+        self._scope = _text(scope)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if not (folder / _MARK).exists():
@@ -33,6 +34,11 @@ class Cache:
             raise InputError(f"cache {folder}: {cause}") from None
         if (version := read_object(folder / _MARK, "cache").get("version")) != VERSION:
             raise InputError(f"cache {folder}: {unknown_version(version, VERSION)}")
+
+    def with_scope(self, scope: dict[str, Any]) -> "Cache":
+        other = copy.copy(self)
+        other._scope = _text(scope)
+        return other
 
     def get(self, ask: Ask) -> Reply | None:
         """An entry that a crash has damaged is a miss."""
@@ -54,6 +60,10 @@ class Cache:
         key = json.dumps([self._scope, ask.digest, at.episode, at.step, at.stage, at.attempt])
         name = hashlib.sha256(key.encode()).hexdigest()
         return self.folder / name[:2] / f"{name[2:]}.json"
+
+
+def _text(scope: dict[str, Any]) -> str:
+    return json.dumps(scope, sort_keys=True, default=str)
 
 
 def _write(path: Path, value: Any) -> None:

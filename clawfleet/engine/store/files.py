@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,20 @@ def require_folder(path: Path, what: str) -> Path:
     return path
 
 
+def set_aside(output: Path, path: Path, keep_bytes: int = 0) -> Path:
+    """Moves a damaged file or folder into the run's `damaged` folder, and leaves a file's first bytes in its place."""
+    name = "-".join(path.relative_to(output).parts)
+    places = (output / "damaged" / (f"{number}-{name}" if number > 1 else name) for number in count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    place.parent.mkdir(exist_ok=True)
+    if keep_bytes:
+        write_synced(place, path.read_bytes())
+        os.truncate(path, keep_bytes)
+    else:
+        path.rename(place)
+    return place
+
+
 def json_bytes(value: Any) -> bytes:
     # backslashreplace writes a lone surrogate as its JSON escape.
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
@@ -35,7 +50,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def write_all_synced(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Returns once every file and its name are on disk.
+    """Returns once every file's contents are on disk.
 
     The files are written side by side, so that a local filesystem commits many at once, and the waits for a network
     filesystem overlap.
@@ -48,7 +63,6 @@ def write_all_synced(folder: Path, files: Mapping[str, bytes]) -> None:
 
     with ThreadPoolExecutor(_WRITERS, "write") as pool:
         list(pool.map(write_share, range(min(len(names), _WRITERS))))
-    sync_folder(folder)
 
 
 def sync_folder(path: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -23,7 +23,7 @@ from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.world.readings import Contact, Played, Poses, Spawn, View
 from clawfleet.errors import InputError, unknown_version
 
-VERSION = 3  # each version only adds fields, whose defaults mean what the one before did
+VERSION = 4  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _GZIP = 31  # as `wbits`
 _MOVE_KEY = b',"move":'
@@ -53,27 +53,23 @@ def append(path: Path, data: bytes) -> None:
         sync_folder(path.parent)
 
 
+class Salvage(NamedTuple):
+    """What a journal holds, up to its first damage. A torn last record is left out, and is no damage."""
+
+    log: Log | None
+    end: int  # the bytes of its sound records
+    damage: str | None
+
+
+class _NewerVersion(ValueError):
+    pass
+
+
 def decode(data: bytes) -> tuple[Log | None, int]:
-    """The log, and how many bytes hold it. A torn last record is left out; any other damage is a ValueError."""
-    log, end = None, 0
-    while member := _member(data, end):
-        line, end = member
-        try:
-            record = _record(_row(line))
-        except (AttributeError, KeyError, TypeError):
-            raise ValueError(f"what ends at byte {end} is not a record") from None
-        if log is None and isinstance(record, Start):
-            log = Log(record)
-        elif log and not log.finished and isinstance(record, Call) and record.step == len(log.steps):
-            log.calls.append(record)
-        elif log and not log.finished and isinstance(record, Step) and record.step == len(log.steps):
-            log.steps.append(record)
-        elif log or not (isinstance(record, Call) and record.stage == "react"):  # which stands alone: see calls.py
-            raise ValueError(f"the record that ends at byte {end} is out of order")
-    if not end and not _GZIP_HEADER.startswith(data[: len(_GZIP_HEADER)].rstrip(b"\0")):
-        raise ValueError("not a compressed journal")
-    if data.find(_GZIP_HEADER, end + 1) != -1:
-        raise ValueError(f"the record at byte {end} is damaged")
+    """The log, and how many bytes hold it. Any damage is a ValueError."""
+    log, end, damage = _scan(data)
+    if damage:
+        raise ValueError(damage)
     return log, end
 
 
@@ -87,12 +83,67 @@ def read(path: Path) -> tuple[Log | None, bytes]:
     return log, data[:end]
 
 
-def recover(path: Path) -> tuple[Log | None, bytes]:
-    """As `read`, and cuts off a torn record so that the file can be appended to."""
-    log, data = read(path)
-    if path.exists():
-        os.truncate(path, len(data))
-    return log, data
+def salvage(output: Path, episode: Episode) -> Salvage:
+    """Raises `InputError` only for a journal that a newer clawfleet wrote."""
+    path = journal_path(output, episode)
+    try:
+        found = _scan(path.read_bytes())
+    except FileNotFoundError:
+        return Salvage(None, 0, None)
+    except OSError as error:
+        return Salvage(None, 0, error.strerror)
+    except _NewerVersion as error:
+        raise InputError(f"journal {path}: {error}") from None
+    if found.log and (other := found.log.start.episode.key) != episode.key:
+        return Salvage(None, 0, f"is of another episode, {other!r:.100}")
+    return found
+
+
+def checksum_damage(path: Path) -> str | None:
+    """Finds damage to the bytes, without the time that parsing them takes."""
+    data, end = path.read_bytes() if path.exists() else b"", 0
+    try:
+        while member := _member(data, end):
+            end = member[1]
+    except ValueError as error:
+        return str(error)
+    return _damage_after(data, end)
+
+
+def _scan(data: bytes) -> Salvage:
+    log, end = None, 0
+    try:
+        while member := _member(data, end):
+            log, end = _extended(log, member[0], end), member[1]
+    except _NewerVersion:
+        raise
+    except ValueError as error:
+        return Salvage(log, end, str(error))
+    return Salvage(log, end, _damage_after(data, end))
+
+
+def _extended(log: Log | None, line: bytes, start: int) -> Log | None:
+    try:
+        record = _record(_row(line))
+    except _NewerVersion:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise ValueError(f"what starts at byte {start} is not a record") from None
+    if log is None and isinstance(record, Start):
+        return Log(record)
+    if log and not log.finished and isinstance(record, Call) and record.step == len(log.steps):
+        log.calls.append(record)
+    elif log and not log.finished and isinstance(record, Step) and record.step == len(log.steps):
+        log.steps.append(record)
+    elif log or not (isinstance(record, Call) and record.stage == "react"):  # which stands alone: see calls.py
+        raise ValueError(f"the record at byte {start} is out of order")
+    return log
+
+
+def _damage_after(data: bytes, end: int) -> str | None:
+    if not end and not _GZIP_HEADER.startswith(data[: len(_GZIP_HEADER)].rstrip(b"\0")):
+        return "not a compressed journal"
+    return f"the record at byte {end} is damaged" if data.find(_GZIP_HEADER, end + 1) != -1 else None
 
 
 def version_problem(version: Any) -> str | None:
@@ -153,7 +204,7 @@ def _plain(value: Any, left_out: tuple[str, ...]) -> Any:
 def _record(row: Json) -> Record:
     version, kind = row.pop("version"), row.pop("record")
     if problem := version_problem(version):
-        raise ValueError(problem)
+        raise (_NewerVersion if isinstance(version, int) and version > VERSION else ValueError)(problem)
     if kind == "call":
         return _build(Call, row, reply=lambda r: Reply(**r))
     if kind == "step":

@@ -1,9 +1,11 @@
 """`run.json`: what a run set out to do, under which settings, and how far it got."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, field_validator, model_validator
 
 from clawfleet.engine.form import validated
 from clawfleet.engine.store.files import replace_json
@@ -13,8 +15,9 @@ from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.engine.world.kinds import HABITAT
 from clawfleet.errors import InputError, unknown_version
 
-VERSION = 4  # each version only adds fields, whose defaults mean what the one before did
+VERSION = 5  # each version only adds fields, whose defaults mean what the one before did
 NAME = "run.json"
+REBUILD_ADVICE = "the run's own command with --resume writes it again"
 
 
 class Settings(BaseModel, frozen=True):
@@ -41,14 +44,27 @@ class Settings(BaseModel, frozen=True):
     images: int = 1
     verifier: bool = True
     mid_level_goal: bool = True
+    parser: Literal["release", "strict"] | None = None  # the planner's
     views: list[str] | None = None  # ReactHuman's cameras
     scoring: dict[str, str] | None = None  # digests of ReactHuman's rule and keywords
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_parser(cls, row: Any) -> Any:
+        """Before version 5 the planner had only the release's."""
+        return {"parser": "release"} | row if isinstance(row, dict) and row.get("agent") == "planner" else row
 
     @field_validator("model")
     @classmethod
     def _holds_no_credential(cls, model: dict[str, Any] | None) -> dict[str, Any] | None:
         """A stored run may hold one, which must neither reach a report nor stand in the way of a resume."""
         return model and public_identity(model)
+
+    @property
+    def digest(self) -> str:
+        """Journals hold it, so that they can be matched to their settings if `run.json` is lost."""
+        text = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @property
     def name(self) -> str:
@@ -88,16 +104,30 @@ class RunManifest(BaseModel):
     episodes: list[Episode]
 
     def write(self, output: Path) -> None:
-        row: dict[str, Any] = self.model_dump(mode="json") | {"version": VERSION}
-        if not self.settings.skills:  # all that version 4 adds; an older clawfleet can then still read the run
-            del row["settings"]["skills"]
-            row["version"] = 3
-        replace_json(output / NAME, row)
+        replace_json(output / NAME, self.model_dump(mode="json") | {"version": VERSION})
+
+
+class DamagedManifest(InputError):
+    """`run.json` cannot be read, but the run has journals, which `--resume` can match to its settings."""
+
+
+def has_journals(output: Path) -> bool:
+    return any(output.glob("journal/*.jsonl.gz"))
 
 
 def read_manifest(output: Path) -> RunManifest:
-    path = output / NAME
-    row = read_object(path, "run")
+    path, version = output / NAME, None
+    try:
+        row = read_object(path, "run")
+        version = row.get("version")
+        return _checked(row, path)
+    except InputError as error:
+        if (isinstance(version, int) and version > VERSION) or not has_journals(output):
+            raise
+        raise DamagedManifest(f"{error}; {REBUILD_ADVICE}") from None
+
+
+def _checked(row: dict[str, Any], path: Path) -> RunManifest:
     if (version := row.get("version")) not in range(1, VERSION + 1):
         raise InputError(f"run {path}: {unknown_version(version, VERSION)}")
     manifest = validated(RunManifest, row, f"run {path}")

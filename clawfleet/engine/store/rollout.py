@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from isal.isal_zlib import crc32
 from pydantic import TypeAdapter, ValidationError
 
 from clawfleet.engine.metrics import trail
@@ -14,7 +15,7 @@ from clawfleet.engine.metrics.score import score
 from clawfleet.engine.metrics.tally import Tally, tally, usage_in
 from clawfleet.engine.records import Log
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.files import json_bytes, write_all_synced
+from clawfleet.engine.store.files import json_bytes, sync_folder, write_all_synced, write_synced
 from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.userfiles import read_object
@@ -23,8 +24,13 @@ from clawfleet.errors import InputError, unknown_version
 HEALTH_VERSION = 2  # version 1 has no tallies and no count of timeouts
 ANSWER = "answer.json"  # an episode of one question has it in place of the step and replay files, and no id
 VIDEO = "execution.mp4"  # and this, if it was filmed
+LOST = "No such file or directory"
+_HEALTH, _METRICS = "health.json", "metrics.json"
+_FILES = TypeAdapter(dict[str, tuple[int, int]])
 _TALLIES = TypeAdapter(list[Tally])
 _STEP_FILES = {"planner": "percept_mid_low", "verifier": "verifier"}
+
+Damage = dict[Path, str]  # the cause, by lost or damaged file
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,16 @@ def write_rollout(output: Path, log: Log) -> Outcome:
 
 def write_folder(folder: Path, outcome: Outcome, files: dict[str, bytes]) -> Outcome:
     """`files` are the task's own."""
-    tallies = [*map(asdict, outcome.tallies)]
-    files["health.json"] = json_bytes({"version": HEALTH_VERSION, "counts": outcome.health, "tallies": tallies})
+    row = {"version": HEALTH_VERSION, "counts": outcome.health, "tallies": [*map(asdict, outcome.tallies)]}
+    row["files"] = {name: [len(data), crc32(data)] for name, data in files.items()}
     if outcome.metrics:
-        files["metrics.json"] = json_bytes(outcome.metrics)
+        files[_METRICS] = json_bytes(outcome.metrics)
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     write_all_synced(draft, files)
+    write_synced(draft / _HEALTH, json_bytes(row))  # last, so that a file which is newer has been changed
+    sync_folder(draft)
     if folder.exists():  # it has lost a file; anything that the user added stays
         for path in draft.iterdir():
             path.replace(folder / path.name)
@@ -77,22 +85,63 @@ def write_folder(folder: Path, outcome: Outcome, files: dict[str, bytes]) -> Out
 
 def read_rollout(output: Path, episode: Episode, metrics: bool) -> Outcome | None:
     """None when the folder is absent or damaged, and has to be written again from the journal."""
+    return _read(output, episode, metrics)[0]
+
+
+def inspect_rollout(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None, Damage]:
+    """As `read_rollout`, with each lost or damaged file of a folder that exists, even one that no score needs."""
     folder = rollout_path(output, episode)
-    try:
-        row = read_object(folder / "health.json", "rollout")
-        scores = read_object(folder / "metrics.json", "rollout") if metrics else None
-    except InputError:
-        return None
-    if isinstance(version := row.get("version"), int) and version > HEALTH_VERSION:
-        raise InputError(f"rollout {folder / 'health.json'}: {unknown_version(version, HEALTH_VERSION)}")
-    counts = row.get("counts")
+    if not folder.exists():
+        return None, {}
+    outcome, damage, listed = _read(output, episode, metrics)
+    if listed:
+        written_ns = (folder / _HEALTH).stat().st_mtime_ns
+        causes = {folder / name: _change(folder / name, *sums, written_ns) for name, sums in listed.items()}
+        damage = {path: cause for path, cause in causes.items() if cause} | damage
+    return outcome, damage
+
+
+def _read(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None, Damage, dict[str, tuple[int, int]]]:
+    """The last is the size and checksum of each file, as it was written."""
+    folder, damage, listed = rollout_path(output, episode), Damage(), {}
     needed, section = (REPLAY_FILES, "success") if episode.episode_id else ((ANSWER,), "scores")
-    whole = all((folder / name).is_file() and (folder / name).stat().st_size for name in needed)
-    if not (whole and isinstance(counts, dict) and "steps" in counts and (scores is None or section in scores)):
-        return None
+
+    def read(name: str, key: str) -> dict[str, Any]:
+        try:
+            row = read_object(folder / name, "rollout")
+        except InputError as error:
+            damage[folder / name] = str(error).removeprefix(f"rollout {folder / name}: ")
+            return {}
+        if not isinstance(row.get(key), dict):
+            damage[folder / name] = f"{key}: missing"
+        return row
+
+    row, scores = read(_HEALTH, "counts"), read(_METRICS, section) if metrics else None
+    if isinstance(version := row.get("version"), int) and version > HEALTH_VERSION:
+        raise InputError(f"rollout {folder / _HEALTH}: {unknown_version(version, HEALTH_VERSION)}")
+    if folder / _HEALTH not in damage and "steps" not in row["counts"]:
+        damage[folder / _HEALTH] = "counts.steps: missing"
+    for path in (folder / name for name in needed):
+        if not (path.is_file() and path.stat().st_size):
+            damage[path] = "it is empty" if path.is_file() else LOST
     with suppress(ValidationError):
-        return Outcome(scores, counts, _TALLIES.validate_python(row.get("tallies")))
-    return _recounted(journal.journal_path(output, episode), scores, counts)
+        listed = {name: sums for name, sums in _FILES.validate_python(row.get("files")).items() if "/" not in name}
+    if damage:
+        return None, damage, listed
+    with suppress(ValidationError):
+        return Outcome(scores, row["counts"], _TALLIES.validate_python(row.get("tallies"))), damage, listed
+    return _recounted(journal.journal_path(output, episode), scores, row["counts"]), damage, listed
+
+
+def _change(path: Path, size: int, checksum: int, written_ns: int) -> str | None:
+    """To be quick, it reads a file only if that has been written to since the folder was."""
+    try:
+        status = path.stat()
+        if status.st_size == size and (status.st_mtime_ns <= written_ns or crc32(path.read_bytes()) == checksum):
+            return None
+    except OSError as error:
+        return LOST if isinstance(error, FileNotFoundError) else error.strerror
+    return "it has changed since it was written"
 
 
 def _recounted(path: Path, scores: dict[str, Any] | None, counts: dict[str, float]) -> Outcome:

@@ -53,7 +53,7 @@ class Client:
                 left_s -= took_s if set(faults) - {"throttled"} else 0
                 if left_s <= 0:
                     note = f"still failing after {self._config.retry_deadline_s:g} s (retry_deadline_s)"
-                    raise Fault(outcome.kind, f"{outcome.message}; {note}", outcome.wait_s)
+                    raise outcome.saying(f"{outcome.message}; {note}")
                 wait_s = min(wait_s, left_s)  # the last try comes at the deadline
                 left_s -= wait_s
             else:  # the gate holds requests for the rest of a long hint, and lets go if the model is stopped

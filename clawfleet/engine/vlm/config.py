@@ -27,7 +27,7 @@ _NOT_IDENTITY = {
     *("azure_endpoint", "azure_endpoint_env", "api_version_env", "queue_dir"),
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s", "poll_interval_s"),
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
-    *("price", "revision", "batch"),
+    *("price", "revision", "batch", "skip_checks"),
 }
 # Stored runs have these whatever their values. Any other is in an identity only when it is not its default.
 _ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
@@ -69,6 +69,7 @@ class ModelConfig(Form):
     max_in_flight: Annotated[int, Field(gt=0)] | None = None
     price: Price | None = None
     revision: Name | None = None
+    skip_checks: tuple[Literal["model_name", "prompt_length", "cut_off"], ...] = ()
 
     @property
     def base_urls(self) -> list[URL]:
@@ -84,6 +85,12 @@ class ModelConfig(Form):
     @property
     def endpoint_count(self) -> int:
         return len(self.base_url) if isinstance(self.base_url, tuple) else 1
+
+    @property
+    def at_vendor(self) -> bool:
+        """Whether all its requests go to a vendor's own hosts, which serve the model or deployment that is named."""
+        own = tuple(f".{host}" for backend in BACKENDS.values() for host in backend.hosts)
+        return all(f".{url.host}".endswith(own) for url in self.base_urls)
 
     @property
     def most_in_flight(self) -> float:

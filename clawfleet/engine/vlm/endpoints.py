@@ -67,7 +67,7 @@ class Endpoint:
         """The fault of a request to `url`, or else for a reply, with a message that is fit to be shown."""
         shown = fault.at(self.public(url or self.url), self.secrets)
         if fault.kind == "auth" and not self._config.api_key:
-            return Fault("auth", f"{shown.message}; no key was sent: {how_to_give_a_key(self._config)}")
+            return shown.saying(f"{shown.message}; no key was sent: {how_to_give_a_key(self._config)}")
         return shown
 
     def public_reply(self, reply: Reply) -> Reply:

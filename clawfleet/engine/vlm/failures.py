@@ -50,6 +50,8 @@ class ErrorSign:
     statuses: tuple[int, ...] | range
     pattern: str = ""
     note: str = ""  # for the user, where the provider's own words do not tell what is wrong or what to change
+    unanswered: bool = False  # the model may have done the work, so the request may be billed
+    maybe_own: bool = False  # it may concern this request alone, which only another request can show
 
 
 _REFUSAL_CODES = (
@@ -66,7 +68,8 @@ FILTER_DOWN = "the provider's content filter failed"
 
 # The first sign that matches counts.
 ERROR_SIGNS = (
-    ErrorSign("transient", (408, 409, 499)),  # with 499, a gateway or Gemini has cancelled the request
+    ErrorSign("transient", (499, 504, 524), unanswered=True),  # a gateway, or Gemini, has stopped waiting for the model
+    ErrorSign("transient", (408, 409)),
     ErrorSign("transient", range(500, 1000)),
     ErrorSign("quota", (402,)),
     ErrorSign("transient", (400,), r"""code["']: ?["']content_filter_error""", FILTER_DOWN),  # Azure
@@ -82,14 +85,16 @@ ERROR_SIGNS = (
     ErrorSign("throttled", (429,)),
     ErrorSign("request", (413,)),
     ErrorSign("request", (400,), _TOO_LONG),
-    ErrorSign("auth", (401, 403)),
+    ErrorSign("auth", (401,)),
     ErrorSign("auth", range(400, 500), "api_key_invalid"),  # Gemini says so with a 400
+    ErrorSign("auth", (403,), maybe_own=True),  # a firewall may object to one request's text
     ErrorSign(
         "config",
         (400,),
         r"(unsupported (parameter|value): )\W*temperature|temperature\W*(is deprecated|extra inputs)",
         "if the model takes no temperature, set send_temperature to false",
     ),
+    ErrorSign("config", (400, 422), maybe_own=True),
 )
 
 _QUEUE_FULL = ("token_limit_exceeded", "request_limit_exceeded", "enqueued")

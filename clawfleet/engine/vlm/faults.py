@@ -22,11 +22,15 @@ FATAL: frozenset[Kind] = frozenset({"auth", "quota", "config"})
 class Fault(Exception):
     """`message` is one line, free of keys. `wait_s` is the provider's hint of when to come back.
 
-    `unanswered` means that the model may have done the work, and the provider may bill it.
+    `unanswered` means that the model may have done the work, and the provider may bill it. `maybe_own` means that the
+    provider's error does not tell whether it would reject any request, or only this one.
     """
 
-    def __init__(self, kind: Kind, message: str, wait_s: float | None = None, unanswered: bool = False) -> None:
-        super().__init__(kind, message, wait_s, unanswered)
+    def __init__(
+        self, kind: Kind, message: str, wait_s: float | None = None, unanswered: bool = False, maybe_own: bool = False
+    ) -> None:
+        super().__init__(kind, message, wait_s, unanswered, maybe_own)
+        self.maybe_own = maybe_own
         self.kind = kind
         self.message = message
         self.wait_s = wait_s
@@ -37,4 +41,7 @@ class Fault(Exception):
 
     def at(self, place: str, secrets: Iterable[str]) -> "Fault":
         """Fit to be shown, if its message quotes a provider."""
-        return Fault(self.kind, f"{place}: {scrubbed(self.message, secrets)}", self.wait_s, self.unanswered)
+        return self.saying(f"{place}: {scrubbed(self.message, secrets)}")
+
+    def saying(self, message: str) -> "Fault":
+        return Fault(self.kind, message, self.wait_s, self.unanswered, self.maybe_own)

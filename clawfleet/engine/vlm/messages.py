@@ -28,6 +28,9 @@ def joined(request: Request) -> Request:
     return tuple(parts)
 
 
+CHECK = "check"  # the stage of a request that only tests whether the model answers; it is never cached or scored
+
+
 @dataclass(frozen=True, kw_only=True)
 class Occasion:
     """Where in a run a request is made."""
@@ -47,7 +50,9 @@ class Reply:
     finish_reason: str | None = None
     refused: bool = False
     truncated: bool = False
+    only_reasoning: bool = False  # the text is empty, but the reasoning field is not
     model: str | None = None
+    provider: str | None = None  # the one that a router such as OpenRouter chose
     fingerprint: str | None = None
     revision: str | None = None  # the model config's
     tier: str | None = None  # the service tier that the provider says it used

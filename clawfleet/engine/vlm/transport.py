@@ -4,6 +4,7 @@ import asyncio
 import io
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -17,11 +18,13 @@ from clawfleet.engine.vlm.endpoints import Endpoint
 from clawfleet.engine.vlm.faults import Fault, Kind
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.network import KeepAliveConnector, tls_context
-from clawfleet.engine.vlm.wire import MAX_RESPONSE_BYTES
+from clawfleet.engine.vlm.wire import MAX_RESPONSE_BYTES, Json, as_object, document_in
 
 _CONNECT_S = 30.0
 _KEEPALIVE_S = 4.0  # vLLM closes an idle connection at 5 s, and aiohttp does not repeat a POST on a stale one
 _STARTING = (502, 503, 504)  # a server that is loading its model, or the gateway in front of one
+_MOST_REDIRECTS = 100
+_LIST_TRIES, _LIST_S = 3, 10.0
 _FAILURES = (Fault, aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 
@@ -45,7 +48,8 @@ class Transport:
     async def send(self, body: bytes, index: int = 0) -> Reply | Fault:
         endpoint, started = self.endpoints[index], time.monotonic()
         try:
-            return replace(await self._post(endpoint, body), latency_s=time.monotonic() - started)
+            reply = await asyncio.wait_for(self._post(endpoint, body), self._config.timeout_s)
+            return replace(reply, latency_s=time.monotonic() - started)
         except _FAILURES as error:
             return self._fault(endpoint, error)
 
@@ -69,6 +73,21 @@ class Transport:
             return self._fault(endpoint, error)
         return None
 
+    async def listed_models(self, index: int) -> list[Json]:
+        """The entries of the server's list of models, or none if it gives no list. Nothing is billed."""
+        endpoint, timeout = self.endpoints[index], aiohttp.ClientTimeout(total=_LIST_S)
+        for tries in range(_LIST_TRIES):
+            await asyncio.sleep(0.2 * tries)
+            with suppress(*_FAILURES):
+                found = await self._request(
+                    endpoint, "GET", endpoint.free_urls[0], headers=endpoint.headers, timeout=timeout
+                )
+                if found.status not in (429, *_STARTING):
+                    document = document_in(found.body)
+                    entries = document.get("data") or document.get("models")
+                    return [*map(as_object, entries)] if isinstance(entries, list) else []
+        return []
+
     async def close(self) -> None:
         if self._session:
             await self._session.close()
@@ -77,6 +96,10 @@ class Transport:
     async def _post(self, endpoint: Endpoint, body: bytes) -> Reply:
         # A stream may pass 1 MiB unwarned.
         response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=endpoint.headers)
+        for _ in range(_MOST_REDIRECTS):
+            if not (url := _result_url(endpoint, response)):
+                break
+            response = await self._request(endpoint, "GET", url, headers=endpoint.headers)
         if isinstance(outcome := self.wire.decode_response(*response, time.time()), Fault):
             raise outcome
         return endpoint.public_reply(outcome)
@@ -144,3 +167,17 @@ class Transport:
         if isinstance(error, asyncio.TimeoutError):
             return Fault("timeout", f"no answer within {self._config.timeout_s:g} s (timeout_s)")
         return Fault("transient", f"the connection failed: {type(error).__name__}: {error}", unanswered=True)
+
+
+def _result_url(endpoint: Endpoint, response: Response) -> URL | None:
+    """Modal answers a long request with 303, and an address on the same server at which to wait for the result."""
+    with suppress(ValueError):
+        if response.status == 303 and (location := response.headers.get("location")):
+            url = endpoint.url.join(URL(location, encoded=True))
+            if (url.scheme, url.host, url.port, url.user) == (*_origin(endpoint.url), None):
+                return url
+    return None
+
+
+def _origin(url: URL) -> tuple[str, str | None, int | None]:
+    return url.scheme, url.host, url.port

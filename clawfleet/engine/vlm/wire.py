@@ -77,7 +77,8 @@ def error_outcome(
         case "answer" | "refusal" | "truncated":
             return reply(document, "", "length" if sign.meaning == "truncated" else "content_filter", usage)
         case kind:  # the note comes first, since a long message is clipped
-            return Fault(kind, f"{title} ({sign.note}): {words}" if sign.note else f"{title}: {words}", wait_s)
+            message = f"{title} ({sign.note}): {words}" if sign.note else f"{title}: {words}"
+            return Fault(kind, message, wait_s, sign.unanswered, sign.maybe_own)
 
 
 def finish_fault(reason: Any, choice: Json | None = None) -> Fault | None:
@@ -106,8 +107,11 @@ def reply(
     document: Json, text: Any, reason: Any, usage: Json | None, *, refused: bool = False, tier: Any = None
 ) -> Reply:
     fingerprint, ending = as_text(document.get("system_fingerprint")), finish_meaning(reason)
+    text, message = as_text(text) or "", as_object(first_object(document.get("choices")).get("message"))
     return Reply(
-        text=as_text(text) or "",
+        text=text,
+        only_reasoning=not text.strip() and bool(message.get("reasoning_content") or message.get("reasoning")),
+        provider=as_text(document.get("provider")),
         usage=usage or None,
         finish_reason=as_text(reason),
         refused=refused or ending == "refusal",

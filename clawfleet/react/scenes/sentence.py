@@ -6,7 +6,7 @@ import uvloop
 from pydantic import ValidationError
 
 from clawfleet.analysis.markup import printable
-from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent.extraction import after_thinking, extract_object
 from clawfleet.engine.form import first_problem
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
@@ -59,7 +59,7 @@ async def _choose(recipe: Recipe, model: ModelConfig) -> Recipe:
     try:
         for attempt in range(ATTEMPTS):
             reply = await client.ask((prompt + correction,), Occasion(stage="scene", attempt=attempt))
-            found = extract_object(reply.text)
+            found = extract_object(after_thinking(reply.text))
             if found and found.fields.get("family", "") is None:
                 raise InputError(f"--describe: {model.model} found no family that fits; they are {', '.join(FAMILIES)}")
             try:

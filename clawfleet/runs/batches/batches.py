@@ -17,7 +17,7 @@ from clawfleet.runs.batches.courier import Courier, Oversize, Parcel, total_of
 from clawfleet.runs.batches.deposit import Deposit
 from clawfleet.runs.batches.patience import Patience
 from clawfleet.runs.costs import pending_cost
-from clawfleet.runs.till import Till
+from clawfleet.runs.till import Till, awaits_check
 from clawfleet.schedulers.budget import Cost
 from clawfleet.schedulers.intake import Intake
 
@@ -61,7 +61,14 @@ class Batches:
         return f"waiting for {which}: {done:,} of {sum(len(batch.requests) for batch in pending):,} requests done"
 
     async def ask(self, request: Request, occasion: Occasion) -> Reply | Fault:
-        key = key_of(ask := await asyncio.to_thread(Ask.of, request, occasion))
+        ask = await asyncio.to_thread(Ask.of, request, occasion)
+        try:
+            return await self._outcome(ask, request)
+        finally:
+            self._till.abandon(ask)
+
+    async def _outcome(self, ask: Ask, request: Request) -> Reply | Fault:
+        key = key_of(ask)
         if key not in self._sent and (reply := await self._till.recall(ask)):
             return reply
         if lost := self._lost.get(self._sent.get(key, "")):
@@ -196,14 +203,16 @@ class Batches:
             self._till.book(call.ask, outcome, most)
         if isinstance(outcome, Fault) and call:
             call.faults.append(outcome.kind)
-            if outcome.kind in FATAL:
+            if outcome.kind in FATAL and not awaits_check(call.ask, outcome):
                 self._till.gate.stop(outcome.message)
             elif outcome.kind in RETRIED and not outcome.unanswered and len(call.faults) < _TRIES:
                 return  # it was not billed, and goes into the next batch
         self._end(key, outcome)
 
     def _lose(self, batch: Batch, cause: str) -> None:
-        advice = f"a resumed run looks for the batch again; to pay for another, delete {batch.path(self._output)}"
+        advice = (
+            f"a resumed run looks for the batch again; to pay for another, delete {batch.path(self._output.resolve())}"
+        )
         lost = self._lost[batch.name] = Fault("stopped", f"{cause}; {advice}")
         self._till.gate.stop(lost.message)
         self._hold()
@@ -217,7 +226,7 @@ class Batches:
     def _as_fault(self, error: Fault | OSError) -> Fault:
         if isinstance(error, Fault):
             return error
-        return Fault("config", f"cannot write to {self._output}: {error.strerror or error}")
+        return Fault("config", f"cannot write to {self._output.resolve()}: {error.strerror or error}")
 
 
 def _places(batches: Iterable[Batch]) -> dict[str, str]:

@@ -16,7 +16,7 @@ class Deposit:
         self.set(spent=spent)
 
     def set(self, *, reserved: Cost = _NOTHING, spent: Cost = _NOTHING) -> None:
-        self._till.pay(spent.plus(self._spent.times(-1)), self._id)
+        self._till.pay(spent.minus(self._spent), self._id)
         self._spent = spent
         for purse in self._till.purses:
             purse.reserve(self._id, reserved)

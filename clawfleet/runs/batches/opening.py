@@ -11,14 +11,19 @@ from clawfleet.runs.batches.batches import Batches
 from clawfleet.runs.till import Till
 
 
-def open_batches(till: Till, model: ModelConfig | None, output: Path) -> Batches | None:
-    """None unless the model's calls go in batches. Either way, the till gets the replies that have come."""
+def open_batches(till: Till, model: ModelConfig | None, output: Path, folder: Path) -> Batches | None:
+    """None unless the model's calls go in batches. Either way, the till gets the replies that have come.
+
+    `folder` is the path by which `output` is written.
+    """
     pending = []
     for batch in read_batches(output) if model else ():
         assert model
         where = f"batch {batch.path(output)}"
         batch.model = public_identity(batch.model, model.secrets)
         if batch.model != model.identity():
+            if batch.replies is not None:  # none of them was scored, or the config could not have been mended
+                continue
             raise InputError(f"{where}: model: it was submitted with other settings; give another output folder")
         if batch.replies is not None:
             till.collected |= batch.replies
@@ -30,4 +35,4 @@ def open_batches(till: Till, model: ModelConfig | None, output: Path) -> Batches
         if batch.address != api.address:
             raise InputError(f"{where}: address: it is pending at {batch.address}; resume with that base URL")
         pending.append(batch)
-    return Batches(till, model, output, pending) if model and model.batch else None
+    return Batches(till, model, folder, pending) if model and model.batch else None

@@ -60,7 +60,10 @@ class Guess:
         reasoning = reasons * np.minimum(unknown(300, 0.9), budget if budget > 0 else np.inf)  # in a call
         output = steps * unknown(_OUTPUT_TOKENS * shorter, 0.3) + calls * reasoning
         output = np.minimum(output, calls * self._model.max_tokens)
-        dollars = (given - cached) * self._rate(1, 0, 0) + cached * self._rate(1, 1, 0) + output * self._rate(0, 0, 1)
+        # From GPT-5.6 on, OpenAI writes each prompt to its cache, at a surcharge, unless it has a breakpoint.
+        written = int(self._model.backend in ("openai_compatible", "azure_openai") and not self._model.cache_breakpoint)
+        fresh = (given - cached) * self._rate(1, 0, 0, written)
+        dollars = fresh + cached * self._rate(1, 1, 0) + output * self._rate(0, 0, 1)
         return {
             "calls": calls,
             "input_tokens": given,
@@ -69,6 +72,7 @@ class Guess:
             "seconds": steps * unknown(self.world_step_s, TIME_SPREAD) + calls * unknown(CALL_S, TIME_SPREAD),
         }
 
-    def _rate(self, given: int, cached: int, output: int) -> float:
+    def _rate(self, given: int, cached: int, output: int, written: int = 0) -> float:
         counts = {"input_tokens": given, "cached_tokens": cached, "visible_output_tokens": output}
-        return self._price.cost(Usage(**counts, reasoning_tokens=0, total_tokens=0), requested_tier(self._model))
+        usage = Usage(**counts, cache_write_tokens=written, reasoning_tokens=0, total_tokens=0)
+        return self._price.cost(usage, requested_tier(self._model))

@@ -43,7 +43,7 @@ def read_played(plan: Plan, episode: Episode, price: Price | None) -> Played:
     ahead, finished = Spend(), True
     if outcome := read_rollout(plan.output, episode, plan.config.metrics):
         counts, tallies = outcome.health, outcome.tallies
-    elif log := journal.read(journal.journal_path(plan.output, episode))[0]:
+    elif log := journal.salvage(plan.output, episode).log:
         counts, tallies = health(log), tally(call for call in log.calls if call.step < len(log.steps))
         ahead, finished = priced(tally(call for call in log.calls if call.step == len(log.steps)), price), log.finished
     else:

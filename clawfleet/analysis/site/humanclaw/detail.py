@@ -58,6 +58,8 @@ def _step(log: Log, step: Step, seen: Moment) -> Moment:
         f"{decision.fallback} fallback": decision.fallback,
         "overridden": decision.action != decision.proposed,
         "broken reply": decision.salvaged,
+        "action misread": "other_action" in decision.misreadings,
+        "action guessed": "guess" in decision.misreadings,
         "truncated": any(call.reply.truncated for call in calls),
         "refused": any(call.reply.refused for call in calls),
     }

@@ -11,6 +11,8 @@ HEALTH = {
     "truncations": "Truncations",
     "refusals": "Refusals",
     "broken_replies_read_as_stop": "Broken replies read as Stop",
+    "actions_misread": "Actions misread",
+    "actions_guessed": "Actions guessed",
     "falls": "Falls",
     "verifier_overrides": "Verifier overrides",
     "repeated_attempts": "Asked again",

@@ -1,0 +1,221 @@
+"""Tells a model's own bad answers from those of a broken set-up or an outage, before any is recorded or cached.
+
+A refusal, or an empty or cut-off reply, proves nothing by itself. It is held back until a further request, a check,
+shows that the model answers others. If none does, the model is stopped, and nothing of it has been scored.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Literal, Protocol
+
+import numpy as np
+
+from clawfleet.engine.agent.extraction import extract_objects
+from clawfleet.engine.vlm.client import Client, retry_wait
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.gate import Ask
+from clawfleet.engine.vlm.messages import CHECK, Image, Occasion, Reply, Request
+from clawfleet.engine.vlm.served import is_named_model
+from clawfleet.engine.vlm.usage import billed_usage
+from clawfleet.engine.vlm.usage import count as count_in
+from clawfleet.engine.world.camera import EGO_SIZE
+from clawfleet.engine.world.png import encode_png
+
+Flaw = Literal["refused", "cut_off", "only_reasoning", "empty"]
+Sample = Callable[[int, Image], Request]  # a typical request of the run, by its number and with that image
+
+_MOST_BYTES_PER_TOKEN = 10  # English has about 4
+_SHORT_TEXT_BYTES = 2000  # the count of a shorter text says too little
+_FIRST_CHECKS = 4  # that must all fail before a model that has not answered yet is stopped
+_FIRST_REQUESTS, _FIRST_WAIT_S = 32, 60.0  # so many are sent before the first answer; the others wait for that long
+
+_BROKEN: dict[Flaw, str] = {
+    "refused": "was a refusal; check the provider's content filter and the account",
+    "cut_off": "was cut off; raise max_tokens, or lower the reasoning budget",
+    "only_reasoning": "had its text in the reasoning field and no content; check the server's reasoning parser",
+    "empty": "was empty; check the server's chat template and reasoning parser, and max_tokens",
+}
+
+
+class RunPort(Protocol):
+    """What the checks need of the driver."""
+
+    async def keep(self, ask: Ask, reply: Reply) -> Reply:
+        """Caches an accepted reply, and gives the one to use."""
+
+    def stop(self, cause: str) -> None: ...
+
+
+def flaw_of(model: ModelConfig, reply: Reply) -> Flaw | None:
+    """Why the reply does not show that the set-up works. Prose does, and so does a whole object before a cut."""
+    if reply.refused:
+        return "refused"
+    if reply.truncated:
+        whole = "cut_off" in model.skip_checks or any(not each.inner for each in extract_objects(reply.text)[:1])
+        return None if whole else "cut_off"
+    return None if reply.text.strip() else "only_reasoning" if reply.only_reasoning else "empty"
+
+
+def shortened_to(model: ModelConfig, text_bytes: int, reply: Reply) -> int | None:
+    """The tokens that the server counted, if they are too few for the prompt's text."""
+    usage = billed_usage(reply.usage)
+    if not usage or text_bytes < _SHORT_TEXT_BYTES or "prompt_length" in model.skip_checks:
+        return None
+    # Some gateways count the cached tokens apart from the others.
+    details = (reply.usage or {}).get("prompt_tokens_details")
+    apart = [count_in(reply.usage, key) for key in ("cache_read_input_tokens", "cache_creation_input_tokens")]
+    tokens = usage.input_tokens + sum(filter(None, [*apart, count_in(details, "cached_tokens")]))
+    return usage.input_tokens if tokens * _MOST_BYTES_PER_TOKEN < text_bytes else None
+
+
+class CheckedClient:
+    """Serves one run's episodes in one process."""
+
+    def __init__(self, client: Client, model: ModelConfig, run: RunPort, sample: Sample | None, caching: bool) -> None:
+        """With no `sample`, a check that cannot repeat an answered request has the doubted one's text."""
+        self._client, self._model, self._run, self._sample, self._caching = client, model, run, sample, caching
+        self._answered: Request | None = None  # the latest request whose reply had no flaw
+        self._names: dict[str, asyncio.Task[bool]] = {}  # that replies gave: whether each is the named model's
+        self._checking = asyncio.Lock()
+        self._passed_at = self._outage_ended_at = -np.inf  # when the latest such check was sent
+        self._asked = self._waiting = 0
+        self._proved = asyncio.Event()  # there has been an answer, or a reason not to wait for one
+        self._idle = asyncio.Event()
+
+    async def ask(self, request: Request, occasion: Occasion) -> Reply:
+        await self._wait_for_first_answer()
+        faults: list[str] = []
+        try:
+            while True:
+                asked_at = time.monotonic()
+                reply = await self._ask_once(request, occasion)
+                flaw = None if reply.reused else flaw_of(self._model, reply)
+                if not flaw or await self._is_models_doing(flaw, request, occasion, asked_at):
+                    break
+                faults += [*reply.faults, "transient"]
+        finally:
+            self._proved.set()
+        if self._caching and not reply.reused:
+            reply = await self._run.keep(Ask.of(request, occasion), reply)
+        return replace(reply, faults=[*faults, *reply.faults]) if faults else reply
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _wait_for_first_answer(self) -> None:
+        """A broken set-up then costs a few calls, and not one for each live episode."""
+        self._asked += 1
+        if self._asked > _FIRST_REQUESTS and not (self._proved.is_set() or self._model.batch):
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._proved.wait(), _FIRST_WAIT_S)
+            self._proved.set()
+
+    async def _ask_once(self, request: Request, occasion: Occasion) -> Reply:
+        """If the provider rejects the request without saying why, a check shows whether it rejects all."""
+        try:
+            return await self._send(request, occasion)
+        except Fault as fault:
+            if not fault.maybe_own:
+                raise
+            received_at = time.monotonic()
+            await self._rest_of_batch()
+            async with self._checking:
+                if self._needs_check(received_at):
+                    await self._send_check(request, occasion, 0)  # if this is rejected too, the gate stops the model
+            raise Fault("request", f"{fault.message}; other requests are accepted") from None
+
+    async def _is_models_doing(self, flaw: Flaw, request: Request, occasion: Occasion, asked_at: float) -> bool:
+        """False if the reply came during an outage that has passed, so that the request must be sent again."""
+        received_at = time.monotonic()
+        await self._rest_of_batch()
+        async with self._checking:
+            if not self._answered or (flaw != "cut_off" and self._needs_check(received_at)):
+                await self._check_until_answered(flaw, request, occasion)
+        return flaw == "cut_off" or self._outage_ended_at < asked_at
+
+    def _needs_check(self, received_at: float) -> bool:
+        """Requests that were sent earlier show nothing, as answers are slower than refusals. A batch has no order."""
+        return not self._answered if self._model.batch else self._passed_at < received_at
+
+    async def _check_until_answered(self, flaw: Flaw, request: Request, occasion: Occasion) -> None:
+        model, began, outage = self._model, time.monotonic(), False
+        for tries in count():
+            sent_at = time.monotonic()
+            found = flaw_of(model, await self._send_check(request, occasion, tries))
+            if self._answered and found in (None, "cut_off"):
+                self._passed_at = sent_at
+                self._outage_ended_at = sent_at if outage else self._outage_ended_at
+                return
+            outage |= found != "cut_off"
+            if not self._answered:
+                if model.batch or tries + 1 == _FIRST_CHECKS:
+                    raise self._stop(f"every reply so far {_BROKEN[flaw]}")
+            elif (left_s := began + model.retry_deadline_s - time.monotonic()) <= 0:
+                period = f"for {model.retry_deadline_s:g} s (retry_deadline_s)"
+                raise self._stop(f"{period}, even to requests that it had answered, every reply {_BROKEN[flaw]}")
+            else:
+                await asyncio.sleep(min(retry_wait(tries, None), left_s))
+
+    async def _send_check(self, request: Request, occasion: Occasion, tries: int) -> Reply:
+        """An answered request and a made-up one take turns, in case the former was answered only by chance."""
+        if self._answered and tries % 2 == 0:
+            check = self._answered
+        elif self._sample:
+            check = self._sample(tries, _plain_image(tries))
+        else:
+            check = tuple(_plain_image(tries) if isinstance(part, Image) else part for part in request)
+        return await self._send(check, replace(occasion, stage=CHECK, attempt=tries))
+
+    async def _send(self, request: Request, occasion: Occasion) -> Reply:
+        self._waiting += 1
+        self._idle.clear()
+        try:
+            reply = await self._client.ask(request, occasion)
+            if not reply.reused:
+                await self._check_server(request, reply)
+                if not flaw_of(self._model, reply):
+                    self._answered = request
+            return reply
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self._idle.set()
+
+    async def _rest_of_batch(self) -> None:
+        """Its other replies are evidence that costs nothing, whereas a check may take a day."""
+        while self._model.batch and self._waiting and not self._answered:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), 1.0)
+
+    async def _check_server(self, request: Request, reply: Reply) -> None:
+        """Stops the model for the faults that one reply is enough to show."""
+        model, name = self._model, reply.model
+        text_bytes = sum(len(part.encode(errors="replace")) for part in request if isinstance(part, str))
+        if tokens := shortened_to(model, text_bytes, reply):
+            raise self._stop(
+                f"the server counted {tokens:,} tokens for a prompt of {text_bytes:,} bytes, so it has shortened it; "
+                'raise its context length, or if it only counts wrongly, set "skip_checks": ["prompt_length"]'
+            )
+        if name and "model_name" not in model.skip_checks:
+            if name not in self._names:
+                self._names[name] = asyncio.create_task(is_named_model(model, name))
+            if not await asyncio.shield(self._names[name]):
+                raise self._stop(
+                    f"the model config names {model.model}, but the server answers as {name[:200]}; serve the former "
+                    'or name the latter, or if they are one model, set "skip_checks": ["model_name"]'
+                )
+
+    def _stop(self, cause: str) -> Fault:
+        self._run.stop(cause)
+        return Fault("config", cause)
+
+
+def _plain_image(seed: int) -> Image:
+    """A wall above a floor, each of one pale colour."""
+    colours = np.random.default_rng(seed).integers(120, 230, (2, 1, 3), np.uint8)
+    return Image(encode_png(colours.repeat(EGO_SIZE // 2, axis=0).repeat(EGO_SIZE, axis=1)))
