@@ -5,6 +5,7 @@ import pytest
 
 import clawfleet
 from clawfleet.engine.metrics.score import as_released
+from clawfleet.engine.metrics.summary import summarise
 from clawfleet.engine.release.importer import PrivateCopy
 from tests.commands import invoke
 from tests.data import GOLDEN, RELEASE, RELEASE_CODE, close, needs_release_code, protocol_cases
@@ -166,3 +167,13 @@ def test_simulated_rollouts_stay_marked_without_their_manifest(undisturbed, tmp_
     (copy(undisturbed.output, tmp_path) / "run.json").unlink()
     result = clawfleet.load_run(tmp_path)
     assert result.simulated and result.summary == undisturbed.result.summary
+
+
+def test_an_episode_with_no_cost_section_is_left_out_of_the_average_steps(tree):
+    row = json.loads((tree / FOLDER / "metrics.json").read_bytes())
+    steps = row.pop("cost")["decision_steps"]
+    (tree / "other").mkdir()
+    (tree / "other" / "metrics.json").write_text(json.dumps(row))
+    result = clawfleet.load_run(tree)
+    for summary in result.summary, summarise([*result.episodes.values()]):
+        assert summary["cost"]["average_steps"] == steps

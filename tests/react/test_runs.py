@@ -7,7 +7,7 @@ import pytest
 import clawfleet
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.errors import InputError
-from clawfleet.react import keywords, prompt, rule
+from clawfleet.react import keywords, prompt, rule, troupe
 from clawfleet.runs.batches import batches
 from tests import commands
 from tests.react.sets import write_set
@@ -209,3 +209,26 @@ def test_a_sweep_file_of_the_wrong_task_is_refused(bench, text, cause):
     (bench.folder / "sweep.toml").write_text(f'models = ["model.json"]\n{text}')
     with pytest.raises(InputError, match=cause):
         invoke("sweep", bench.folder / "sweep.toml", "--dry-run")
+
+
+HANGS = """
+import sys, time
+if any("worker.py" in word for word in sys.orig_argv[1:2]):
+    from clawfleet.react.act import execute
+    execute.execute = lambda *_: time.sleep(3600)
+"""
+
+
+def test_an_execution_that_hangs_leaves_its_scene_unfinished(bench, monkeypatch):
+    (bench.folder / "sitecustomize.py").write_text(HANGS)
+    monkeypatch.setenv("PYTHONPATH", str(bench.folder), prepend=":")
+    monkeypatch.setattr(troupe, "_TRIES", 2)
+    found = bench.run("run", "--agent", "oracle", "--execute", "--limit", 1, "--hang-timeout", 1, status=1)
+    assert "hung for 1 s" in found["run"]["cause"]
+
+
+def test_a_lost_journal_costs_only_its_scenes_execution(bench):
+    bench.run("run", "--serial", "--limit", 2)
+    min((bench.folder / "run").glob("journal/*")).unlink()
+    found = bench.run("run", "--serial", "--limit", 2, "--resume", "--execute")
+    assert len(found["run"]["damaged"]) == 1 and found["run"]["complete"] and bench.answered == 2

@@ -19,13 +19,16 @@ from clawfleet.runs.forecast.lengths import still_playing, stop_chances
 from clawfleet.runs.forecast.pilot import Played, pilot_episodes
 from clawfleet.runs.forecast.report import as_json, render, total
 from clawfleet.runs.plan import Plan
+from clawfleet.runs.warnings import warn
 from tests.runs.support import model_file, record_ends
 
 
 @pytest.fixture
 def plan(tmp_path):
     def make(model=None, **flags):
-        path = model_file(tmp_path, "http://127.0.0.1:1/v1", **{"price": {"input": 2, "output": 10}} | (model or {}))
+        path = model_file(
+            tmp_path, **{"base_url": "http://127.0.0.1:1/v1", "price": {"input": 2, "output": 10}} | (model or {})
+        )
         flags = {"episodes": "builtin:100", "output": tmp_path / "run"} | flags
         return Plan(clawfleet.RunConfig(model_config=path, **flags))
 
@@ -144,3 +147,19 @@ def test_a_pilot_is_a_fair_sample_that_a_larger_one_continues(plan):
     assert len({episode.scene_id for episode in pilot}) > 25 and pilot[:10] == pilot_episodes(whole, 10)
     assert pilot != pilot_episodes(plan(episodes="builtin:1218", seed=1), 60)
     assert sorted(e.key for e in pilot_episodes(whole, 5000)) == sorted(e.key for e in whole.episodes)
+
+
+def test_the_free_estimate_allows_for_cache_writes_that_were_not_asked_for(plan):
+    def dollars(cache_write, **fields):
+        price = {"input": 2, "output": 0, "cached_input": 0, "cache_write": cache_write}
+        return estimate(plan({"price": price, **fields}), 1).in_all.dollars.middle
+
+    assert dollars(2.5) == pytest.approx(1.25 * dollars(2))
+    assert dollars(2.5, cache_breakpoint=True) == pytest.approx(dollars(2))
+
+
+@pytest.mark.parametrize(("name", "priced"), [("gpt-5.5", False), ("gpt-6-astra", True)])
+def test_a_vendors_model_with_no_price_is_named_before_the_run(plan, caplog, name, priced):
+    found = plan({"base_url": None, "model": name, "price": None})
+    warn([(found, [])], found.sizes(1, 1))  # it sends nothing
+    assert (f"the price of {name} is unknown" in caplog.text) != priced

@@ -83,3 +83,10 @@ def test_the_shipped_sweeps_name_models_that_load(name, cells, monkeypatch):
     file = read_sweep(ROOT / "configs" / "sweeps" / f"{name}.toml")
     assert len({load_model_config(path).model for path in file.models.values()}) == len(file.models)
     assert len(file.models) * len(file.settings) * len(file.seeds) == cells
+
+
+@pytest.mark.parametrize("part", ["a", '"a"', " 'a' "])
+def test_a_key_of_very_many_parts_is_refused(tmp_path, part):
+    (tmp_path / "sweep.toml").write_text("\n" + ".".join([part] * 150_000) + " = 1")
+    with pytest.raises(InputError, match="line 2 has a key of more than the limit of 32 dotted parts"):
+        read_sweep(tmp_path / "sweep.toml")

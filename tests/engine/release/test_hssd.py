@@ -239,3 +239,10 @@ def test_the_releases_supplement_manifest_is_read():
 def test_the_releases_modifications_pass():
     modifications = load_modifications(REAL)
     assert (modifications.requirements.scene_count, sum(modifications.motion_counts.values())) == (41, 14537)
+
+
+def test_a_download_of_the_tag_that_the_release_names_is_told_the_revision_that_works(made):
+    edit(made.modifications / "asset_requirements.json", hssd_version="hssd-hab-v0.2.5")
+    edit(made.modifications / "supplement.json", source_hssd_version="hssd-hab-v0.2.5")
+    write(made.hssd, {"stages/1.glb": b"short"})
+    assert "at revision 4369cb98" in refusal(made)

@@ -128,6 +128,24 @@ async def test_a_redirect_is_not_followed():
     assert "/elsewhere" in fault.message
 
 
+async def test_a_long_request_is_followed_by_303_on_its_own_server_alone():
+    seen = []
+
+    async def see_other(request):
+        seen.append((request.method, request.query_string))
+        if len(seen) == 3:
+            return web.json_response(completion("late"))
+        return web.Response(status=303, headers={"Location": f"?call={len(seen)}"})
+
+    async def send_away(request):
+        return web.Response(status=303, headers={"Location": url})
+
+    async with serving(see_other) as url, connected(url) as client, serving(send_away) as other:
+        assert (await client.ask(("x",))).text == "late"
+        assert (await first_fault(other)).kind == "config"
+    assert seen == [("POST", ""), ("GET", "call=1"), ("GET", "call=2")]
+
+
 async def test_an_endless_response_is_cut_off():
     async def endless(request):
         response = web.StreamResponse()

@@ -1,9 +1,11 @@
 """The dataset's templates, read once for all the scenes that a process loads."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +63,10 @@ class Catalogue:
 
 def _find(names: list[str], paths: list[str], scene: Path) -> dict[str, Path]:
     """As Habitat does, takes for each name the first path that contains it, in upper or lower case."""
-    listing, found = "\n".join(paths).lower(), {}
-    for name in names:
+    lines = [f"{path.lower()}\n" for path in paths]
+    listing, ends, found = "".join(lines), list(accumulate(map(len, lines))), {}
+    for name in dict.fromkeys(names):
         if (at := listing.find(name.lower())) < 0:
             raise EpisodeError(f"scene {scene}: the dataset has no template {name}")
-        found[name] = Path(paths[listing.count("\n", 0, at)])
+        found[name] = Path(paths[bisect_right(ends, at)])
     return found

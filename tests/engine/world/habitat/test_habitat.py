@@ -20,6 +20,7 @@ from clawfleet.engine.release.release import Release
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.habitat.setup import Goal
 from tests.data import ROOT, close, needs_habitat
+from tests.engine.world.habitat.glb import glb, lumpy
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, recorded_rows
 from tests.releases import add_second_room, habitat_setup, room_release
 
@@ -124,14 +125,11 @@ class TestRecorded:
             (15 * n + frame, *sorted(map(order, pair))) for n, step in enumerate(steps) for frame, *pair in step.pairs
         }
         assert pairs == {(frame, *sorted(pair)) for frame, *pair in data["pair_contacts"].tolist()}
-        np.testing.assert_allclose([view.target_pixels for view in log.views], data["target_pixels"], rtol=0, atol=1)
+        assert [view.target_pixels for view in log.views] == data["target_pixels"].tolist()
         np.testing.assert_allclose(cameras, data["ego_camera"], rtol=0, atol=1e-6)
         np.testing.assert_allclose(log.views[-1].body_points, data["final_body_points"], atol=1e-6)
         np.testing.assert_allclose(log.views[-1].target_boxes, data["final_target_boxes"], atol=1e-6)
         scores = score(log)
-        pixels = "max_target_pixel_count"  # the renderer's edges depend on the processor
-        assert abs(scores["success"][pixels] - case["success"][pixels]) <= 1
-        scores["success"][pixels] = case["success"][pixels]
         for section in ("success", "body_scene", "action_quality"):
             assert scores[section] == close(case[section])
 
@@ -181,6 +179,23 @@ def test_sharing_changes_no_pose_or_pixel_in_whatever_order_episodes_start_and_e
 
 
 @needs_habitat
+def test_reduced_meshes_change_no_bit_of_a_collision_with_a_mesh_full_of_ties(tmp_path):
+    crate = room_release(tmp_path) / "scene" / "objects" / "humanclaw" / "crate.glb"
+    rng, nodes = np.random.default_rng(0), [{"mesh": 0, "scale": [0.2, 0.2, 0.2], "translation": [0, 0.2, 0]}]
+    crate.write_bytes(glb([lumpy(rng), lumpy(rng) * 0.7 + 0.4], nodes))
+    played = {}
+    for sharing in True, False:
+        with opened(tmp_path, sharing=sharing) as habitat:
+            played[sharing] = [bits(result) for _, result in turns(habitat, "kick")]
+    assert played[True] == played[False]
+    assert any("crate" in contact.other for _, contacts, *_ in played[True] for contact in contacts)
+    assert (
+        max(path.stat().st_size for path in tmp_path.glob("scene/clawfleet-physics/*/meshes/*"))
+        < crate.stat().st_size / 4
+    )
+
+
+@needs_habitat
 def test_a_scene_is_loaded_once_for_rendering_and_dropped_when_the_next_comes(root):
     with opened(root) as habitat:
         first, second = turns(habitat, "walk"), turns(habitat, "sit")
@@ -211,9 +226,11 @@ def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_
     crate, carton = "hcbv3r_boxroom_0003_crate", "hcbv3r_boxroom_0004_carton"
     folder = room_release(tmp_path) / "scene" / "objects" / "humanclaw"
     shutil.copyfile(folder / f"{carton}.object_config.json", folder / f"A_{crate.upper()}.object_config.json")
-    templates = Catalogue(habitat_setup(tmp_path)).for_scene("boxroom").object_template_manager
-    assert templates.get_template_by_handle(carton).mass == 0.5
-    assert not templates.get_library_has_handle(crate)
+    with Catalogue(habitat_setup(tmp_path)).for_studio("boxroom") as mediator:
+        templates = mediator.object_template_manager
+        assert templates.get_template_by_handle(carton).mass == 0.5
+        assert not templates.get_library_has_handle(crate)
+    assert not templates.get_library_has_handle(carton)
 
 
 @needs_habitat
