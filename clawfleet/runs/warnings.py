@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from clawfleet.engine.release.published import published_row
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.price import price_of
 from clawfleet.runs.machine import usable_cpus
@@ -33,7 +34,7 @@ def _warnings(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield f"the release's wording has drifted from the paper's ({', '.join(drift)}); scores are not comparable"
     if plan.prompts and not plan.declared and (names := ", ".join(plan.weights.declared)):
         yield f"the release's prompts cannot offer the declared skills ({names}); give --prompts builtin to use them"
-    if plan.model and plan.model.at_vendor and not price_of(plan.model):
+    if plan.model and (plan.model.at_vendor or published_row(plan.model)) and not price_of(plan.model):
         yield f"the price of {plan.model.model} is unknown, so the bill is in tokens; add `price` to its config"
     if plan.without_gpu:
         yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"

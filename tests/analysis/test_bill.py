@@ -131,7 +131,7 @@ def test_reused_replies_keep_their_tokens_in_the_metric_and_leave_the_bill(undis
     ("change", "mixed"),
     [
         ({"model": "m2 \x1b[2J\n|"}, True),
-        ({"fingerprint": "other"}, True),
+        ({"fingerprint": "other"}, False),
         ({"revision": "b"}, True),
         ({"model": None, "fingerprint": None}, False),
     ],

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+import clawfleet
 from clawfleet.analysis import recompute
 from clawfleet.analysis.causes import CAUSES, root_cause
 from clawfleet.analysis.episode_rows import analyse
@@ -255,14 +256,16 @@ def test_wrong_flags_are_refused(played, monkeypatch, flags, error):
         metrics(".", *flags.split())
 
 
-def test_recompute_needs_every_whole_journal(run):
+def test_recompute_leaves_out_an_episode_whose_journal_is_not_whole(run):
     path, other = (journal.journal_path(run, episode) for episode in [*EPISODES.values()][:2])
-    for damage, error in (
+    for damage, cause in (
         (lambda: path.write_bytes(path.read_bytes()[:-9]), "ends before its episode does"),
         (lambda: shutil.copyfile(other, path), "is that of house04_ep9_potted_plant_r01"),
-        (path.unlink, "is missing"),
-        ((run / "run.json").unlink, "without journals"),
+        (path.unlink, "No such file"),
     ):
         damage()
-        with pytest.raises(InputError, match=error):
-            metrics(run, "--recompute")
+        (result,) = recompute.recompute([clawfleet.load_run(run)], {})
+        assert cause in result.damaged[f"journal/{path.name}"] and len(result.unfinished) == 1 and result.episodes
+    (run / "run.json").unlink()
+    with pytest.raises(InputError, match="without journals"):
+        metrics(run, "--recompute")

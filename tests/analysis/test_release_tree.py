@@ -151,8 +151,7 @@ def test_our_run_gets_a_summary_only_when_complete(undisturbed, tmp_path):
 
 def test_a_wrong_type_in_our_run_is_named_too(undisturbed, tmp_path):
     change(min(copy(undisturbed.output, tmp_path).rglob("metrics.json")), "cost", None)
-    with pytest.raises(clawfleet.InputError, match=r"metrics\.json: cost: expected a JSON object"):
-        metrics(tmp_path)
+    assert "metrics.json (cost: expected a JSON object" in metrics(tmp_path).stdout
 
 
 def test_our_runs_are_never_pooled_with_the_releases(undisturbed, tree):

@@ -46,7 +46,9 @@ def test_it_stops_only_after_three_steps():
 
 async def test_the_real_agent_meets_the_published_workload_when_that_is_asked_for():
     async def episode(client, number):
-        agent = PlannerAgent(ClientModel(client), f"{goal_text('bed')} {number}", wording=own_wording(True))
+        agent = PlannerAgent(
+            ClientModel(client), f"{goal_text('bed')} {number}", wording=own_wording(True), backoff_s=0
+        )
         decisions = [await agent.decide(view())]
         while len(decisions) < 100 and not decisions[-1].action.is_stop:
             decisions.append(await agent.decide(view()))

@@ -3,14 +3,15 @@
 import asyncio
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store.batches import Batch, read_batches
-from clawfleet.engine.store.cache import Cache
 from clawfleet.engine.vlm.batch.api import BatchApi
+from clawfleet.engine.vlm.checks import CheckedClient
 from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
@@ -21,6 +22,7 @@ from clawfleet.runs.batches import batches
 from clawfleet.runs.batches.opening import open_batches
 from clawfleet.runs.costs import Costs
 from clawfleet.runs.gate import RunGate
+from clawfleet.runs.response_cache import ResponseCache, ServerProbe
 from clawfleet.runs.till import Till
 from clawfleet.schedulers.budget import Cap, Purse
 from tests.engine.vlm.loopback import APIS, FIELDS, KEY, until
@@ -37,14 +39,25 @@ class Launch:
     def __init__(self, server, output, backend="openai_compatible", purses=(), cache=None, **fields):
         given = {"api_key": KEY, "batch": True, "retry_deadline_s": 0.1, "price": {"input": 2, "output": 10}}
         self.model = ModelConfig(**FIELDS | server.model_fields(backend) | given | fields)
+        cache = cache and ResponseCache(cache, {"model": self.model.identity()}, self.model, ServerProbe(self.model))
         self.till = Till(RunGate(self.model), Costs(self.model, 1), purses, cache, asyncio.Event())
-        self.batches = open_batches(self.till, self.model, output)
+        self.batches = open_batches(self.till, self.model, output, output)
 
     async def ask(self, scenes=range(SCENES)):
         client = Client(self.model, self.till, self.batches and self.batches.ask)
         try:
             asking = asyncio.gather(*(client.ask(*question(scene)) for scene in scenes), return_exceptions=True)
             return await asyncio.wait_for(asking, 30)
+        finally:
+            await client.close()
+            self.till.close()
+
+    async def ask_checked(self, scenes):
+        """As a run does."""
+        run = SimpleNamespace(keep=self.till.keep, stop=self.till.gate.stop)
+        client = CheckedClient(Client(self.model, self.till, self.batches.ask), self.model, run, None, True)
+        try:
+            return await asyncio.gather(*(client.ask(*question(scene)) for scene in scenes), return_exceptions=True)
         finally:
             await client.close()
             self.till.close()
@@ -305,11 +318,23 @@ async def test_a_budget_counts_pending_batches_and_is_never_passed(server, tmp_p
     assert cap.amount >= purse.spent == pytest.approx(launch.till.billed.dollars)
 
 
-async def test_the_cache_is_filled_and_spares_a_batch(server, tmp_path):
+@pytest.mark.parametrize(("revision", "probes"), [("r", 0), (None, 1)])
+async def test_the_cache_is_filled_and_spares_a_batch(server, tmp_path, revision, probes):
     (other := tmp_path / "other").mkdir()
-    await Launch(server, other, cache=Cache(tmp_path / "cache", {})).ask(range(4))
-    replies = await Launch(server, tmp_path, cache=Cache(tmp_path / "cache", {})).ask()
-    assert ([reply.reused for reply in replies], server.counts["batched"]) == ([True] * 4 + [False] * 2, SCENES)
+    await Launch(server, other, cache=tmp_path / "cache", revision=revision).ask_checked(range(4))
+    replies = await Launch(server, tmp_path, cache=tmp_path / "cache", revision=revision).ask_checked(range(SCENES))
+    assert [reply.reused for reply in replies] == [True] * 4 + [False] * 2
+    assert server.counts["batched"] == SCENES + probes
+
+
+@pytest.mark.parametrize("refused", [2, SCENES + 1])
+async def test_refusals_in_a_batch_count_only_if_another_request_is_answered(server, tmp_path, refused):
+    server.script(*["refusal"] * refused)
+    outcomes = await Launch(server, tmp_path).ask_checked(range(SCENES))
+    if refused < SCENES:
+        assert sum(outcome.refused for outcome in outcomes) == 2 and server.counts["batched"] == SCENES
+    else:
+        assert all("content filter" in outcome.message for outcome in outcomes)
 
 
 async def test_a_stored_batch_that_holds_a_credential_is_collected_and_rid_of_it(server, tmp_path):

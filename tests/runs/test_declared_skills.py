@@ -123,11 +123,11 @@ def test_the_releases_prompts_offer_none_and_say_so(played, tmp_path, caplog):
     assert plan.rules().declared == () and "(crouch, visit_shelf, wave); give --prompts builtin" in caplog.text
 
 
-def test_a_run_without_any_is_stored_as_before(undisturbed):
+def test_a_run_without_any_has_the_prompts_of_stored_runs(undisturbed):
     now, before = (
         json.loads((run / "run.json").read_bytes()) for run in (undisturbed.output, ROOT / "tests/stored/v3")
     )
-    assert now["version"] == 3 and "skills" not in now["settings"]
+    assert not now["settings"]["skills"]
     assert now["settings"]["prompts"] == before["settings"]["prompts"]
 
 

@@ -106,19 +106,19 @@ def test_the_largest_request_of_each_setting_must_fit(tmp_path, backend):
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("body", "expected", "words"),
     [
-        (completion() | {"usage": {"prompt_tokens": 512, "completion_tokens": 9}}, "may cut prompts"),
-        (completion("{", finish_reason="length"), "raise max_tokens"),
+        (completion() | {"usage": {"prompt_tokens": 512, "completion_tokens": 9}}, "failed", "shortens prompts"),
+        (completion("{", finish_reason="length"), "warning", "raise max_tokens"),
     ],
 )
-async def test_a_cut_prompt_or_answer_is_a_warning(tmp_path, body, words):
+async def test_a_cut_prompt_fails_and_a_cut_answer_is_a_warning(tmp_path, body, expected, words):
     async def handler(request):
         return web.json_response(body)
 
     async with serving(handler) as url:
         status, detail = (await asyncio.to_thread(asked, model_file(tmp_path, url)))["largest"]
-    assert status == "warning" and words in detail
+    assert status == expected and words in detail
 
 
 def test_each_endpoint_is_tried_and_a_hung_one_only_once(tmp_path):

@@ -158,8 +158,8 @@ def test_the_free_estimate_allows_for_cache_writes_that_were_not_asked_for(plan)
     assert dollars(2.5, cache_breakpoint=True) == pytest.approx(dollars(2))
 
 
-@pytest.mark.parametrize(("name", "priced"), [("gpt-5.5", False), ("gpt-6-astra", True)])
-def test_a_vendors_model_with_no_price_is_named_before_the_run(plan, caplog, name, priced):
-    found = plan({"base_url": None, "model": name, "price": None})
+@pytest.mark.parametrize(("name", "priced"), [("gpt-5.5", True), ("gpt-unlisted", False), ("Qwen3.6-27B", False)])
+def test_a_model_with_no_price_is_named_before_the_run(plan, caplog, name, priced):
+    found = plan({"model": name, "price": None} | ({"base_url": None} if name.startswith("gpt") else {}))
     warn([(found, [])], found.sizes(1, 1))  # it sends nothing
     assert (f"the price of {name} is unknown" in caplog.text) != priced

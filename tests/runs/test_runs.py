@@ -165,7 +165,7 @@ def test_a_run_killed_after_any_record_resumes_to_the_same_bits_and_asks_only_th
 
 def test_unusable_answers_get_five_counted_attempts_even_across_a_resume(twin, server):
     config = replace(twin, episodes="builtin:1", max_steps=1)
-    server.script("prose", "prose", "unauthorized", "truncated", "prose", "refusal")
+    server.script("prose", "prose", "unauthorized", "prose", "truncated", "refusal")
     assert not clawfleet.run(config).complete
     health = clawfleet.run(replace(config, resume=True)).health
     assert [health[key] for key in ("planner_fallbacks", "calls", "truncations", "refusals")] == [1, 5, 1, 1]

@@ -101,14 +101,14 @@ def test_a_resumed_shard_merges_and_a_lost_folder_comes_from_its_journal(undistu
     assert results_in(tmp_path / "all") == undisturbed.files and not list(shards[1].glob("*/rollout_00"))
 
 
-def test_a_journal_cannot_lead_out_of_the_folder(played, shards):
+def test_a_journal_cannot_lead_out_of_the_folder(played, shards, caplog):
     path = next(shards[0].glob("journal/*"))
     log, data = journal.read(path)
     start = replace(log.start, episode=replace(log.start.episode, scene_id="../out"))
     path.write_bytes(journal.encode(start) + data[len(journal.encode(log.start)) :])
     shutil.rmtree(next(shards[0].glob("*/rollout_00")))
-    with pytest.raises(InputError, match="is of another episode"):
-        clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True))
+    clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True, budget="1 token"))
+    assert "is of another episode" in caplog.text and len([*shards[0].glob("damaged/*")]) == 1
     assert sorted(shards[0].parent.iterdir()) == shards
 
 

@@ -105,7 +105,7 @@ def test_an_overall_budget_counts_the_runs_that_are_not_played(tmp_path, server)
 
 
 def test_a_cached_rerun_makes_no_request_and_a_second_attempt_is_its_own(tmp_path, server):
-    write_model(tmp_path, "m", server, price=PRICE)
+    write_model(tmp_path, "m", server, price=PRICE, revision="step 1000")
     config = SweepConfig(file=write_sweep(tmp_path, "m", 'cache = "my cache"'))
     server.script("prose")
     (first,), counts = clawfleet.sweep(config), server.counts

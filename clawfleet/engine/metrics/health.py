@@ -8,14 +8,17 @@ FALL_M = 5.0  # a drop below the spawn of more than any storey: the body has lef
 def health(log: Log) -> dict[str, float]:
     decisions = [step.decision for step in log.steps]
     heights = [view.root[1] for view in log.views]
+    misreadings = {
+        "actions_misread": sum(d.misreadings.count("other_action") for d in decisions),
+        "actions_guessed": sum(d.misreadings.count("guess") for d in decisions),
+    }
     return {
         "steps": len(decisions),
         **call_health(log.calls),
         "planner_fallbacks": sum(d.fallback == "planner" for d in decisions),
         "verifier_fallbacks": sum(d.fallback == "verifier" for d in decisions),
         "broken_replies_read_as_stop": sum(d.salvaged and d.proposed.is_stop for d in decisions),
-        "actions_misread": sum(d.misreadings.count("other_action") for d in decisions),
-        "actions_guessed": sum(d.misreadings.count("guess") for d in decisions),
+        **(misreadings if log.start.settings_digest else {}),  # an older journal does not record them
         "verifier_overrides": sum(d.action != d.proposed for d in decisions),
         "falls": int(heights[0] - min(heights) > FALL_M),
         "chunks": len(log.moves),

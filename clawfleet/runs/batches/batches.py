@@ -179,6 +179,8 @@ class Batches:
             return
         faults = [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)]
         turned_away = len(faults) == len(outcomes) and all(f.kind == "throttled" and not f.unanswered for f in faults)
+        if len(faults) == len(outcomes) > 1 and all(fault.kind in FATAL for fault in faults):  # it needs no check
+            self._till.gate.stop(faults[0].message)
         for key, outcome in outcomes.items():
             del self._sent[key]
             if not turned_away:

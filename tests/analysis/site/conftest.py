@@ -27,7 +27,7 @@ def awkward(undisturbed, tmp_path_factory):
     replace = {"verdict": "replace", "reason": TEXT, "final_action_id": 2, "final_action_name": "Turn<left><30>"}
     reviews = [f"<b>{TEXT}", json.dumps(replace)]
 
-    def answer(prompt, rng):
+    def answer(prompt, *_):
         if "final_action_name" not in prompt:
             return plan
         return reviews.pop(0) if reviews else '{"verdict": "accept"}'

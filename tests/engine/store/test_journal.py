@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import random
 from dataclasses import replace
 from functools import cache
 
@@ -38,7 +39,7 @@ def test_decoding_and_encoding_give_back_every_byte(data):
 def test_it_is_ordinary_gzipped_json_lines(data):
     rows = [json.loads(line) for line in gzip.decompress(data).splitlines()]
     assert [row["record"] for row in rows[:2]] == ["start", "call"] and rows[-1]["record"] == "step"
-    assert {row["version"] for row in rows} == {3}
+    assert {row["version"] for row in rows} == {4}
 
 
 def test_a_record_cut_at_any_byte_is_dropped_and_the_rest_is_kept(data, monkeypatch):
@@ -62,12 +63,21 @@ def test_a_record_that_unpacks_past_the_limit_is_refused(data, monkeypatch):
         journal.decode(data + gzip.compress(bytes(2 << 20), mtime=0))
 
 
-def test_recovery_cuts_the_zeros_that_a_power_cut_leaves(data, tmp_path):
-    path, ends = tmp_path / "j", record_ends(data)
-    path.write_bytes(data[: ends[1] + 40] + bytes(4096))
-    assert len(journal.recover(path)[0].calls) == 1
-    journal.append(path, data[ends[1] :])
-    assert path.read_bytes() == data
+def test_the_zeros_that_a_power_cut_leaves_are_no_damage(data):
+    ends = record_ends(data)
+    log, end = journal.decode(data[: ends[1] + 40] + bytes(4096))
+    assert (len(log.calls), end) == (1, ends[1])
+
+
+def test_whichever_bytes_are_overwritten_the_records_before_them_are_salvaged(data, tmp_path):
+    ends, episode, rng = [0, *record_ends(data)], journal.decode(data)[0].start.episode, random.Random(0)
+    (path := journal.journal_path(tmp_path, episode)).parent.mkdir()
+    for _ in range(50):
+        index = rng.randrange(len(ends) - 3)
+        at = rng.randrange(ends[index] + 10, ends[index + 1] - 4)
+        path.write_bytes(data[:at] + rng.randbytes(64) + data[at + 64 :])
+        _, end, damage = journal.salvage(tmp_path, episode)
+        assert end == ends[index] and damage == journal.checksum_damage(path) is not None
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
@@ -124,7 +134,7 @@ def test_a_key_named_move_in_a_reply_is_not_taken_for_the_steps_own(data):
     [
         (gzip.decompress, "not a compressed journal"),
         (lambda data: data + data, "out of order"),
-        (lambda data: gzip.compress(b'{"version": 4, "record": "start"}\n'), "version: 4 is unknown"),
+        (lambda data: gzip.compress(b'{"version": 5, "record": "start"}\n'), "version: 5 is unknown"),
         (lambda data: gzip.compress(b'{"version": 1, "record": "start"}\n'), "not a record"),
     ],
 )
@@ -132,5 +142,5 @@ def test_a_bad_journal_is_refused_by_name_and_left_alone(data, tmp_path, spoil, 
     path = tmp_path / "j"
     path.write_bytes(spoil(data))
     with pytest.raises(InputError, match=f"journal {path}: .*{cause}"):
-        journal.recover(path)
+        journal.read(path)
     assert path.stat().st_size == len(spoil(data))
