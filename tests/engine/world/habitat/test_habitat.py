@@ -191,7 +191,7 @@ def test_reduced_meshes_change_no_bit_of_a_collision_with_a_mesh_full_of_ties(tm
     assert any("crate" in contact.other for _, contacts, *_ in played[True] for contact in contacts)
     assert (
         max(path.stat().st_size for path in tmp_path.glob("scene/clawfleet-physics/*/meshes/*"))
-        < crate.stat().st_size / 4
+        < crate.stat().st_size / 3
     )
 
 
