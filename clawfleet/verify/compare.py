@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,9 +49,9 @@ def readings(twin: Twin, folder: Path) -> Iterator[Reading]:
         ours = [action.skill, action.cond, action.text] if move else "a Stop"
         yield _same("actions", step, "action", ours, _their_action(before, step))
         if move:
-            made = twin.chunks[step]
-            yield Reading("chunks", step, _motion_gap(made.xb_world_75, move.chunk), "the chunk")
-            yield Reading("chunks", step, _state_gap(made.state, move.state), "the history after it")
+            made, (chunk, state) = twin.chunks[step], unrounded(move.chunk, move.state, theirs.roots[step + 1])
+            yield Reading("chunks", step, _motion_gap(made.xb_world_75, chunk), "the chunk")
+            yield Reading("chunks", step, _state_gap(made.state, state), "the history after it")
             yield from _pose_readings(step, move.played.poses, log.start.spawn.object_names, after)
     yield _same("prompts", None, "requests", len(twin.requests), len(theirs.requests))
     if twin.cut_short:
@@ -105,6 +106,23 @@ def _pose_readings(step: int, poses: Poses, names: tuple[str, ...], after: dict[
         yield Reading(
             "poses", step, _gap(np.hstack([poses.object_position[:, index], ours]), np.hstack([position, turn])), name
         )
+
+
+def unrounded(
+    chunk: np.ndarray, state: MotionState, roots: tuple[np.ndarray, np.ndarray] | None
+) -> tuple[np.ndarray, MotionState]:
+    """The release's chunk and state, with the root's rotations as it held them before it made vectors of them.
+
+    It does that in float32, by an arc cosine, which errs by a milliradian or more when the body faces backwards.
+    """
+    if roots is None:
+        return chunk, state
+    in_world, in_history = map(Rotation.from_matrix, roots)
+    frames, history = chunk.astype(float), state.history.astype(float)
+    error = Rotation.from_rotvec(frames[:, ORIENTATION]).inv() * in_world
+    frames[:, ORIENTATION] = in_world.as_rotvec()
+    history[:, ORIENTATION] = (in_history * error[-len(history) :]).as_rotvec()  # it was made from those vectors
+    return frames, replace(state, history=history)
 
 
 def _state_gap(ours: MotionState, theirs: MotionState) -> float:

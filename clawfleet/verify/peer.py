@@ -37,6 +37,8 @@ class Taps:
 
     requests: list[tuple[str, bytes]] = field(default_factory=list)  # each attempt's prompt and PNG
     states: list[MotionState] = field(default_factory=list)  # at the reset, then after each chunk
+    # With each state: the root's rotation matrices in the world, (frames, 3, 3), and in the history, (5, 3, 3).
+    roots: list[tuple[np.ndarray, np.ndarray] | None] = field(default_factory=list)
     target_pixels: list[int] = field(default_factory=list)  # at each decision
 
 
@@ -81,11 +83,18 @@ def _tapped_rollout(order: Order) -> Taps:
     taps, model_of = Taps(), release("vlm.factory")
     runner, env = release("motion.runner").MotionSkillRunner, release("envs.find_nav_interact_env").HCFindNavInteractEnv
     reset, generate, find = runner.reset, runner.generate, env.metric_find_observation
-    configuration = habitat_sim.SimulatorConfiguration
+    configuration, state = habitat_sim.SimulatorConfiguration, release("motion.state")
+    to_rotvec, matrices = state.rotation_matrix_to_axis_angle, list[np.ndarray]()
+
+    def noted(matrix: Any) -> Any:
+        matrices.append(matrix.cpu().numpy().astype(float))
+        return to_rotvec(matrix)
 
     def with_state(motion: Any, result: Any) -> Any:
         history, frame = motion.motion_state[0].cpu().numpy(), motion.T_ref_accum.cpu().numpy().astype(float)
         taps.states.append(MotionState(history, frame[:3, :3], frame[:3, 3], float(motion.floor_y_accum)))
+        taps.roots.append((matrices[0], matrices[1]) if len(matrices) == 2 else None)
+        matrices.clear()
         return result
 
     def on_our_noise(motion: Any, *args: Any) -> Any:
@@ -108,6 +117,7 @@ def _tapped_rollout(order: Order) -> Taps:
             (model_of, "build_model", lambda *_: _ScriptedModel(order.replies, taps)),
             (runner, "reset", lambda motion, *args: with_state(motion, reset(motion, *args))),
             (runner, "generate", on_our_noise),
+            (state, "rotation_matrix_to_axis_angle", noted),
             (env, "metric_find_observation", counted),
             (habitat_sim, "SimulatorConfiguration", on_our_device),
             (release("agent.planner").time, "sleep", lambda _: None),  # its pauses between attempts

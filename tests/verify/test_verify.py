@@ -1,16 +1,19 @@
 import json
 import math
 
+import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from clawfleet import RunConfig
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.verifier import Route
+from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.release.profile import SKILLS
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.verify.both_sides import spread, verify_release
-from clawfleet.verify.compare import Reading
+from clawfleet.verify.compare import Reading, unrounded
 from clawfleet.verify.report import Report
 from clawfleet.verify.scripts import script
 from tests.data import needs_habitat, needs_release_code
@@ -142,3 +145,14 @@ def test_other_profile_values_and_the_other_body_are_honoured_as_the_release_hon
 ):
     write_profile(root, changes)
     assert verified(root, tmp_path, **flags).first_difference is None
+
+
+def test_the_releases_rounding_of_a_half_turn_is_taken_out_of_its_chunk_and_history():
+    exact, rounded = (Rotation.from_rotvec([[0, angle, 0.1]] * 15) for angle in (3.14, 3.138))
+    frame = Rotation.from_rotvec([0, -2, 0])
+    chunk, history = np.zeros((15, 75)), np.zeros((5, 219))
+    chunk[:, 3:6], history[:, 3:6] = rounded.as_rotvec(), (frame * rounded[-5:]).as_rotvec()
+    roots = exact.as_matrix(), (frame * rounded[-5:]).as_matrix()
+    chunk, state = unrounded(chunk, MotionState(history, np.eye(3), np.zeros(3), 0.0), roots)
+    np.testing.assert_allclose(chunk[:, 3:6], exact.as_rotvec(), atol=1e-9)
+    np.testing.assert_allclose(state.history[:, 3:6], (frame * exact[-5:]).as_rotvec(), atol=1e-9)
