@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ SERVER_KEYS = ("model", "provider", "fingerprint", "revision")
 
 class _Launch(BaseModel):
     unscored: list[Tally] = []
+    fingerprints: set[str] = set()  # not recorded of a vendor, whose own change from day to day
 
 
 def spent(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome], price: Price | None) -> Spend:
@@ -84,6 +86,12 @@ def is_mixed(servers: list[dict[str, Any]]) -> bool:
     """
     given = [{server[key] for server in servers if server.get(key)} for key in ("model", "provider")]
     return any(len(values) > 1 for values in [*given, {server["revision"] for server in servers}])
+
+
+def changed_between_launches(manifest: RunManifest) -> bool:
+    """Whether two launches were served under fingerprints of which they share none."""
+    seen = [validated(_Launch, launch, f"run {NAME}: launches").fingerprints for launch in manifest.launches]
+    return any(a.isdisjoint(b) for a, b in combinations({frozenset(each) for each in seen if each}, 2))
 
 
 def total(results: Sequence[RunResult]) -> dict[str, Any]:

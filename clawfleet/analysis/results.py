@@ -115,7 +115,7 @@ def gather_result(
         summary["simulated"] = True
     tallies = bill.answered(output, manifest, outcomes)
     servers = bill.served_by(tallies)
-    mixed = bill.is_mixed(servers)
+    mixed = bill.is_mixed(servers) or bill.changed_between_launches(manifest)
     return RunResult(
         output=output,
         name=manifest.settings.name,

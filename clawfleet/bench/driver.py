@@ -30,6 +30,7 @@ _NOWHERE = Address("stand-in", None, 0.0)
 _MODEL = {  # nothing is ever sent to it
     "backend": "openai_compatible",
     "model": "stand-in",
+    "revision": "none",
     "base_url": "http://127.0.0.1:9/v1",
     "api_key": "EMPTY",
     "max_tokens": 1200,

@@ -17,6 +17,7 @@ app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=Non
 app.command()(bench_skills.skills)
 app.command()(bench_world.world)
 app.command()(bench_engine.engine)
+app.command()(bench_engine.driver)
 app.command()(bench_endpoint.endpoint)
 app.command()(bench_plan.plan)
 app.command()(bench_sweep.sweep)

@@ -52,7 +52,7 @@ class Dispatcher:
                 dispatch.release(taken[0])
             else:
                 self._start(fleet, *taken)
-        if any(dispatch.live.values()) or any(not driver.gate_of[model].stopped for model in driver.awaited):
+        if any(dispatch.live.values()) or any(not driver.gate_of[model].stopped for model in driver.unchecked):
             return True
         return not dispatch.room and any(not driver.gate_of[model].stopped for model in dispatch.waiting())
 
@@ -85,7 +85,7 @@ class Dispatcher:
     def _admits(self, job_id: int) -> bool:
         """A stopped run's jobs are let through to be dropped."""
         driver, till = self._driver, self._driver.till_of(job_id)
-        if self._entries[job_id].model in driver.awaited:
+        if self._entries[job_id].model in driver.unchecked:
             return False
         model = driver.cells[driver.jobs[job_id][0]].plan.model
         if till.stopped or (model and model.batch):  # a batch holds only what the budget covers

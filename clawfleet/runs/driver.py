@@ -24,6 +24,8 @@ from clawfleet.engine.vlm.file_queue import FileQueue
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply, Request
 from clawfleet.engine.vlm.readiness import wait_until_ready
+from clawfleet.engine.vlm.secrets import Redactor
+from clawfleet.engine.vlm.served import weights_of
 from clawfleet.runs.agenda import draw_up
 from clawfleet.runs.batches.opening import open_batches
 from clawfleet.runs.cell import Cell, Terms
@@ -81,7 +83,10 @@ class Driver:
         self.timeline = Timeline()
         self.seats: dict[int, Seat] = {}
         self.marks: list[Mark] = []  # when the fleet was up, and when it was done
-        self.awaited = {cell.model for cell in cells if cell.plan.config.wait_for_endpoint} & set(limits)
+        self.awaited = {cell.model for cell in cells if cell.plan.config.wait_for_endpoint and cell.plan.model} & set(
+            limits
+        )
+        self.unchecked = {cell.model for cell in cells if cell.plan.model} & set(limits)  # no episode starts yet
         self.gate_of = {cell.model: till.gate for cell, till in zip(cells, self.gates, strict=True)}
         self._models = {cell.model: cell.plan.model for cell in cells if cell.plan.model}
         self._queues = {name: FileQueue(model) for name, model in self._models.items() if model.queue_dir}
@@ -96,7 +101,7 @@ class Driver:
             await self._drive(fleet)
 
     async def _drive(self, fleet: Fleet) -> None:
-        waits = [asyncio.create_task(self._await_endpoint(model)) for model in self.awaited]
+        waits = [asyncio.create_task(self._check_server(model)) for model in self.unchecked]
         try:
             await fleet.start(self)
             self.marks.append(Mark.now(self.steps))
@@ -159,10 +164,10 @@ class Driver:
         path = journal.journal_path(ledger.plan.folder, episode)
         try:
             writing = asyncio.wrap_future(self._journal_writers.submit(timed, journal.append, path, record))
+            writing.add_done_callback(lambda done: done.exception() or self.gates[run_id].recorded(episode.key))
             served(*await asyncio.shield(writing))
         except OSError as error:
             raise EpisodeError(self._disk_failed(run_id, error)) from None
-        self.gates[run_id].recorded(episode.key)
         if ends_step:
             ledger.steps[episode.key] += 1
             self.gates[run_id].claim(episode.key, ledger.plan.max_steps - ledger.steps[episode.key])
@@ -177,13 +182,26 @@ class Driver:
         self.ledgers[run_id].drifted(episode.key, metres)
         _log.warning("%s goes on, but its replay is up to %.2g m from its journal", self._name(job_id), metres)
 
-    async def _await_endpoint(self, name: str) -> None:
-        if (model := self._models.get(name)) and (
-            fault := await wait_until_ready(model, _ENDPOINT_WAIT_S, partial(_log.warning, "%s: %s", name))
-        ):
-            self.gate_of[name].stop(fault.message)
-        self.awaited.remove(name)
-        self._dispatcher.changed.set()
+    async def _check_server(self, name: str) -> None:
+        """Waits for it if that is asked for, and stops each run whose earlier answers came from other weights."""
+        model = self._models[name]
+        try:
+            say = partial(_log.warning, "%s: %s", name)
+            if name in self.awaited and (fault := await wait_until_ready(model, _ENDPOINT_WAIT_S, say)):
+                self.gate_of[name].stop(fault.message)
+            found = [] if model.revision or "model_name" in model.skip_checks else await weights_of(model)
+            served = Redactor(model.secrets).data([each for each in found or () if each])
+            for cell, ledger, till in zip(self.cells, self.ledgers, self.gates, strict=True):
+                if served and cell.model == name and ledger.steps and (earlier := ledger.other_weights(served)):
+                    till.cause = (
+                        f"its answers so far came from {earlier!s:.300}, but the server now has {served!s:.300}; "
+                        "serve the former or choose another folder, or if they are one model, set "
+                        '"skip_checks": ["model_name"]'
+                    )
+        finally:
+            self.awaited.discard(name)
+            self.unchecked.remove(name)
+            self._dispatcher.changed.set()
 
     async def play(self, fleet: Fleet, job_id: int, simulator: int) -> bool:
         """True if the job lost an actor, and is to be played again from its journal."""

@@ -124,6 +124,7 @@ def _end(driver: Driver, terms: Terms, entry: dict[str, Any], began: float, inte
             "requests": till.costs and till.gate.report(),
             "unanswered": till.unanswered.tokens and till.unanswered._asdict(),
             "unscored": [*map(asdict, summed(till.unscored))],
+            "fingerprints": cell.plan.model and not cell.plan.model.at_vendor and sorted(till.fingerprints),
             "early_stop": driver.screener and driver.screener.verdict(cell.label),
         }
         ledger.manifest.launches[-1] |= entry | {"steps": ledger.steps_made} | {k: v for k, v in own.items() if v}

@@ -17,7 +17,7 @@ from clawfleet.engine.store.manifest import NAME, RunManifest
 from clawfleet.engine.store.rollout import Damage, Outcome, rollout_path, write_rollout
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.runs.plan import Plan
-from clawfleet.runs.resuming import manifest_for
+from clawfleet.runs.resuming import has_calls, manifest_for
 
 _log = logging.getLogger(__name__)
 
@@ -93,6 +93,20 @@ class Ledger:
     def drifted(self, key: str, metres: float) -> None:
         """Written at once: the episode may finish, and this launch then be killed."""
         self.manifest.launches[-1].setdefault("drift_m", {})[key] = metres
+        self._write_manifest()
+
+    def other_weights(self, served: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        """Those that gave the run's answers so far, if they are not `served`. Otherwise it records `served`."""
+        launches = self.manifest.launches
+        earlier = next((each["served_weights"] for each in reversed(launches) if "served_weights" in each), served)
+        has_answers = any(self.steps.values()) or self.outcomes or has_calls(self.plan.output, self.manifest)
+        if has_answers and any(each not in earlier for each in served):
+            return earlier
+        launches[-1]["served_weights"] = served
+        self._write_manifest()
+        return None
+
+    def _write_manifest(self) -> None:
         with suppress(OSError):  # a full disk shows at the next record
             self.manifest.write(self.plan.folder)
 

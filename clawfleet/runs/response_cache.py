@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import re
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,7 +26,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.secrets import is_credential_parameter
-from clawfleet.engine.vlm.served import weights_of
+from clawfleet.engine.vlm.served import creation_times, weights_of
 from clawfleet.engine.vlm.wire import finish_fault
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Server(NamedTuple):
     model: str | None
     fingerprint: str | None
     weights: list[dict[str, Any]]
+    created: list[Any]
 
 
 class ServerProbe:
@@ -79,7 +81,10 @@ class ServerProbe:
             self._ended = asyncio.Event()
 
     async def _identify(self, reply: Reply) -> Server:
-        return Server(reply.model, reply.fingerprint, await weights_of(self._model))
+        weights, created = await asyncio.gather(weights_of(self._model), creation_times(self._model))
+        if weights is None or created is None:  # then it is like no other
+            weights, created = [], [uuid.uuid4().hex]
+        return Server(reply.model, reply.fingerprint, [each for each in weights if each], created)
 
 
 class ResponseCache:
@@ -138,6 +143,8 @@ class ResponseCache:
         if reply := self._cache_of(self._id_of(server)).get(ask):
             return reply
         if not (reply := self._stored.get(ask)) or not self._needed_no_check(ask, reply):
+            return None
+        if server and server.weights and not reply.fingerprint:  # the entry cannot show that it is of these weights
             return None
         theirs = server and server._replace(model=reply.model, fingerprint=reply.fingerprint)
         return reply if self._id_of(theirs) == self._id_of(server) else None

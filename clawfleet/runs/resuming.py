@@ -43,7 +43,7 @@ def manifest_for(plan: Plan) -> RunManifest:
     if not config.resume and (again := [key for key in new if key in old]):
         raise InputError(f"output {output}: already holds {again[0]}; add --resume, or choose another folder")
     wanted = plan.manifest(list((old | new).values()))
-    if stored.settings.model and wanted.settings.model and not _has_answers(output, stored):
+    if stored.settings.model and wanted.settings.model and not has_calls(output, stored):
         # The server refused the config itself, and it has been mended.
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
     if stored.settings.model and plan.model:  # only the config can tell its own key under an ordinary name
@@ -89,7 +89,7 @@ def _changed_revision(plan: Plan, manifest: RunManifest) -> list[str]:
     return [f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {revision!r}"] if others else []
 
 
-def _has_answers(output: Path, manifest: RunManifest) -> bool:
+def has_calls(output: Path, manifest: RunManifest) -> bool:
     calls = (read_calls(journal.journal_path(output, episode)) for episode in manifest.episodes)
     return any(output.glob("*/rollout_*")) or any(calls)
 

@@ -38,6 +38,7 @@ class Till:
         self.charged = Cost()  # that, and the most that requests with no answer or usage may have cost
         self.unanswered = Cost()  # the part of the difference that this launch accounts for
         self.unscored: list[Tally] = []  # this launch's replies that are in no journal
+        self.fingerprints: set[str] = set()  # of this launch's replies
         self.simulated = False
         self.cause: str | None = None  # why this run alone was stopped
         self.collected: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
@@ -78,10 +79,12 @@ class Till:
 
     async def recall(self, ask: Ask) -> Reply | None:
         """A reply that is paid for already. After None, the request must be booked or abandoned."""
+        if ask.occasion.stage == CHECK:
+            return None
         if self.collected and (reply := self.collected.get(key_of(ask))):
             self.book(ask, reply, Cost())
             return reply
-        if self._cache and ask.occasion.stage != CHECK and (reply := await self._cache.get(ask)):
+        if self._cache and (reply := await self._cache.get(ask)):
             self._count(ask, reply)
             return reply
         return None
@@ -97,6 +100,7 @@ class Till:
     def book(self, ask: Ask, outcome: Reply | Fault | None, most: Cost) -> None:
         if isinstance(outcome, Reply):
             billed, unsure = self._count(ask, outcome), not billed_usage(outcome.usage)
+            self.fingerprints.update(filter(None, [outcome.fingerprint]))
             if ask.occasion.stage == CHECK:
                 self.unscored.append(Tally.of(outcome, ask.text_bytes))
             else:

@@ -335,6 +335,7 @@ async def test_refusals_in_a_batch_count_only_if_another_request_is_answered(ser
         assert sum(outcome.refused for outcome in outcomes) == 2 and server.counts["batched"] == SCENES
     else:
         assert all("content filter" in outcome.message for outcome in outcomes)
+        assert all(reply.text for reply in await Launch(server, tmp_path).ask_checked(range(SCENES)))
 
 
 async def test_a_stored_batch_that_holds_a_credential_is_collected_and_rid_of_it(server, tmp_path):

@@ -134,11 +134,32 @@ def test_a_change_of_provider_mixes_a_run_and_one_of_fingerprint_is_only_recorde
         ("gpt-4o", "gpt-4o-mini", False),
         ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", False),
         ("checkpoint-1000", "checkpoint-2000", False),
+        ("org/policy", "org/policy-1000", False),
         ("run1/final", "run2/final", False),
     ],
 )
 def test_a_snapshot_is_the_named_model_and_a_relative_is_not(named, served, same):
     assert same_model(named, served) == same
+
+
+def test_a_resume_does_not_go_on_with_another_checkpoint_under_the_same_name(tmp_path):
+    def two_answers(number, _):
+        return completion(system_fingerprint="a") if number <= 2 else (401, {})
+
+    with ScriptedServer(two_answers, [{"id": "m", "root": "/step-1000"}]) as server:
+        assert len(server.run(tmp_path).episodes) == 1
+        server.answer, server.models = (
+            lambda *_: completion(system_fingerprint="b"),
+            [{"id": "m", "root": "/step-2000"}],
+        )
+        cause = server.run(tmp_path).cause
+        assert "/step-1000" in cause and "/step-2000" in cause and len(server.bodies) == 3
+        assert server.run(tmp_path, model={"skip_checks": ["model_name"]}).mixed
+
+
+def test_a_model_that_is_cut_off_on_every_real_image_is_not_let_through_by_a_plain_one(tmp_path):
+    with ScriptedServer(lambda _, body: completion("", "length") if len(body) > 16_000 else completion()) as server:
+        assert "max_tokens" in server.run(tmp_path).cause
 
 
 async def test_a_broken_set_up_costs_a_few_calls_however_many_episodes_are_live():

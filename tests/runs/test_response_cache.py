@@ -6,6 +6,7 @@ import time
 import pytest
 
 from clawfleet.engine.store.cache import Cache
+from clawfleet.engine.vlm import served
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.gate import Ask
 from clawfleet.engine.vlm.messages import Occasion, Reply
@@ -26,7 +27,7 @@ OTHER = json.dumps({"action_name": "Turn<right><90>"})
         ({"system_fingerprint": "new"}, {}, False),
         ({}, {"root": "/checkpoints/2000"}, False),
         ({}, {"created": 1_700_000_000}, False),
-        ({}, {"created": int(time.time())}, True),  # vLLM gives the present time
+        ({}, {}, True),
     ],
 )
 def test_replies_are_reused_only_while_the_same_model_answers(tmp_path, reply, entry, reused):
@@ -40,6 +41,14 @@ def test_replies_are_reused_only_while_the_same_model_answers(tmp_path, reply, e
         assert (len(server.bodies), second.bill["calls"]) == ((3, 1) if reused else (4, 2))
         server.answer, server.models = lambda *_: completion(), listed
         assert server.run(tmp_path, "third", **flags).bill["reused_calls"] == 2
+
+
+async def test_a_creation_time_that_is_always_the_present_says_nothing(monkeypatch):
+    async def listings(_):
+        return [[{"id": "m", "created": int(time.time())}], [{"id": "m", "created": 5}]]
+
+    monkeypatch.setattr(served, "listings", listings)
+    assert await served.creation_times(ModelConfig(**FIELDS, base_url="http://127.0.0.1:1/v1")) == [5]
 
 
 def test_fingerprints_that_answer_in_one_launch_are_one_model_and_the_parser_is_no_part_of_the_key(tmp_path):

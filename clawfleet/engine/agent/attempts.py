@@ -18,7 +18,7 @@ class Answer:
 
 
 async def consult(
-    model: Model, stage: Stage, request: Request, read: Callable[[str], Reading | None], backoff_s: float
+    model: Model, stage: Stage, request: Request, read: Callable[[Reply], Reading | None], backoff_s: float
 ) -> Answer:
     """Sends the same request until a reply can be read. A fault is no attempt, and passes through."""
     request = sendable(request)
@@ -27,7 +27,7 @@ async def consult(
         if attempt:
             await model.pause(backoff_s * 2 ** (attempt - 1))
         reply = await model.ask(stage, request)
-        if reading := read(reply.text):
+        if reading := read(reply):
             return Answer(Exchange(stage=stage, prompt=prompt, response=reading.fields), reading)
     error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"
     return Answer(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))

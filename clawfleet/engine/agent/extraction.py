@@ -49,6 +49,12 @@ def extract_objects(text: str) -> list[Extracted]:
     return objects
 
 
+def begins_with_object(text: str) -> bool:
+    """Whether a whole object comes first after the thinking. In a reply that was cut off, any other may be a draft."""
+    text = _without_fences(after_thinking(text)).lstrip()
+    return bool(text.startswith("{") and (found := _first_object(text)) and not found[0].inner)
+
+
 def _first_object(text: str) -> tuple[Extracted, int] | None:
     """With the place at which it ends."""
     starts = (opening.start() for opening in _OPENING.finditer(text))

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from clawfleet.engine.agent.actions import parse_action
+from clawfleet.engine.agent.actions import parse_action, text_of
 from clawfleet.engine.agent.decision import Action, Misreading, Stage
 from clawfleet.engine.agent.declared import Declared
-from clawfleet.engine.agent.extraction import extract_object, extract_objects
+from clawfleet.engine.agent.extraction import begins_with_object, extract_object, extract_objects
 from clawfleet.engine.agent.grammar import read_action
 from clawfleet.engine.agent.verifier import replacement_name
+from clawfleet.engine.vlm.messages import Reply
 
 ParserName = Literal["release", "strict"]
 
@@ -25,34 +26,36 @@ class Reading:
     misreading: Misreading | None = None
 
 
-def read_reply(parser: ParserName, stage: Stage, text: str, declared: Declared = ()) -> Reading | None:
+def read_reply(parser: ParserName, stage: Stage, reply: Reply, declared: Declared = ()) -> Reading | None:
     """None is an unusable answer."""
-    return (_read_strictly if parser == "strict" else _read_as_released)(stage, text, declared)
+    return (_read_strictly if parser == "strict" else _read_as_released)(stage, reply, declared)
 
 
-def _read_strictly(stage: Stage, text: str, declared: Declared, heed_id: bool = True) -> Reading | None:
-    """Every answer that follows the thinking must be in the grammar, and all must name the same action."""
+def _read_strictly(stage: Stage, reply: Reply, declared: Declared, heed_id: bool = True) -> Reading | None:
+    """Every answer that follows the thinking must be whole and in the grammar, and all must name the same action."""
+    if reply.truncated and not begins_with_object(reply.text):
+        return None
     key, id_key = _FIELDS[stage]
     readings = []
-    for fields, _ in extract_objects(text):
-        if key in fields:
-            name, action = _name_in(stage, fields), None
-            if name is not None and not (
-                action := read_action(name, fields.get(id_key) if heed_id else None, declared)
-            ):
-                return None
-            readings.append(Reading(fields, action))
+    for fields, inner in extract_objects(reply.text):
+        if key not in fields:
+            continue
+        accepts = stage == "verifier" and text_of(fields[key]).lower() == "accept"
+        action = read_action(_name_in(stage, fields), fields.get(id_key) if heed_id else None, declared)
+        if inner or not (accepts or action):
+            return None
+        readings.append(Reading(fields, action))
     return readings[0] if readings and all(each.action == readings[0].action for each in readings) else None
 
 
-def _read_as_released(stage: Stage, text: str, declared: Declared) -> Reading | None:
-    if not (found := extract_object(text)):
+def _read_as_released(stage: Stage, reply: Reply, declared: Declared) -> Reading | None:
+    if not (found := extract_object(reply.text)):
         return None
     fields, action = found.fields, None
     if (name := _name_in(stage, fields)) is not None:
         action = parse_action({"action_id": fields.get(_FIELDS[stage][1]), "action_name": name}, declared)
     misreading: Misreading | None = None
-    if written := _read_strictly(stage, text, declared, heed_id=False):
+    if written := _read_strictly(stage, reply, declared, heed_id=False):
         misreading = "other_action" if _motion(written.action) != _motion(action) else None
     elif action:
         misreading = "guess"

@@ -17,6 +17,7 @@ from clawfleet.errors import InputError, unknown_version
 VERSION = 1
 FOLDER = "batches"
 NAME_DIGITS = 16
+_ADVICE = "if you delete the file, those of its requests that are in no journal are paid for again"
 
 _Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -62,7 +63,7 @@ def read_batches(output: Path) -> list[Batch]:
         except FileNotFoundError:  # a live run has withdrawn it
             continue
         except ValidationError as error:
-            raise InputError(f"batch {path}: {first_problem(error, Batch)}") from None
+            raise InputError(f"batch {path}: {first_problem(error, Batch)}; {_ADVICE}") from None
         except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"batch {path}: {getattr(error, 'strerror', error)}") from None
+            raise InputError(f"batch {path}: {getattr(error, 'strerror', error)}; {_ADVICE}") from None
     return batches

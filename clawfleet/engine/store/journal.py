@@ -84,14 +84,14 @@ def read(path: Path) -> tuple[Log | None, bytes]:
 
 
 def salvage(output: Path, episode: Episode) -> Salvage:
-    """Raises `InputError` only for a journal that a newer clawfleet wrote."""
+    """Raises `InputError` if a newer clawfleet wrote it, or if it cannot be read, which may pass."""
     path = journal_path(output, episode)
     try:
         found = _scan(path.read_bytes())
     except FileNotFoundError:
         return Salvage(None, 0, None)
     except OSError as error:
-        return Salvage(None, 0, error.strerror)
+        raise InputError(f"journal {path}: {error.strerror}") from None
     except _NewerVersion as error:
         raise InputError(f"journal {path}: {error}") from None
     if found.log and (other := found.log.start.episode.key) != episode.key:

@@ -14,7 +14,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from clawfleet.engine.agent.extraction import extract_objects
+from clawfleet.engine.agent.extraction import begins_with_object
 from clawfleet.engine.vlm.client import Client, retry_wait
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
@@ -33,6 +33,8 @@ _MOST_BYTES_PER_TOKEN = 10  # English has about 4
 _SHORT_TEXT_BYTES = 2000  # the count of a shorter text says too little
 _FIRST_CHECKS = 4  # that must all fail before a model that has not answered yet is stopped
 _FIRST_REQUESTS, _FIRST_WAIT_S = 32, 60.0  # so many are sent before the first answer; the others wait for that long
+
+_NEUTRAL_TEXT = "Name the two colours of the image, in JSON."
 
 _BROKEN: dict[Flaw, str] = {
     "refused": "was a refusal; check the provider's content filter and the account",
@@ -56,7 +58,7 @@ def flaw_of(model: ModelConfig, reply: Reply) -> Flaw | None:
     if reply.refused:
         return "refused"
     if reply.truncated:
-        whole = "cut_off" in model.skip_checks or any(not each.inner for each in extract_objects(reply.text)[:1])
+        whole = "cut_off" in model.skip_checks or begins_with_object(reply.text)
         return None if whole else "cut_off"
     return None if reply.text.strip() else "only_reasoning" if reply.only_reasoning else "empty"
 
@@ -77,9 +79,10 @@ class CheckedClient:
     """Serves one run's episodes in one process."""
 
     def __init__(self, client: Client, model: ModelConfig, run: RunPort, sample: Sample | None, caching: bool) -> None:
-        """With no `sample`, a check that cannot repeat an answered request has the doubted one's text."""
+        """With no `sample`, a check that cannot repeat an answered request is made from the doubted one."""
         self._client, self._model, self._run, self._sample, self._caching = client, model, run, sample, caching
         self._answered: Request | None = None  # the latest request whose reply had no flaw
+        self._answered_at = -np.inf
         self._names: dict[str, asyncio.Task[bool]] = {}  # that replies gave: whether each is the named model's
         self._checking = asyncio.Lock()
         self._passed_at = self._outage_ended_at = -np.inf  # when the latest such check was sent
@@ -93,7 +96,7 @@ class CheckedClient:
         try:
             while True:
                 asked_at = time.monotonic()
-                reply = await self._ask_once(request, occasion)
+                reply = await self._ask_once(request, occasion, asked_at)
                 flaw = None if reply.reused else flaw_of(self._model, reply)
                 if not flaw or await self._is_models_doing(flaw, request, occasion, asked_at):
                     break
@@ -115,7 +118,7 @@ class CheckedClient:
                 await asyncio.wait_for(self._proved.wait(), _FIRST_WAIT_S)
             self._proved.set()
 
-    async def _ask_once(self, request: Request, occasion: Occasion) -> Reply:
+    async def _ask_once(self, request: Request, occasion: Occasion, asked_at: float) -> Reply:
         """If the provider rejects the request without saying why, a check shows whether it rejects all."""
         try:
             return await self._send(request, occasion)
@@ -123,30 +126,32 @@ class CheckedClient:
             if not fault.maybe_own:
                 raise
             received_at = time.monotonic()
-            await self._rest_of_batch()
+            await self._rest_of_batch(asked_at)
             async with self._checking:
-                if self._needs_check(received_at):
-                    await self._send_check(request, occasion, 0)  # if this is rejected too, the gate stops the model
+                if self._needs_check(asked_at, received_at):  # if this is rejected too, the gate stops the model
+                    neutral = (_NEUTRAL_TEXT, *(part for part in request if isinstance(part, Image)))
+                    await self._send_check(neutral, occasion, 0, new_image=True)
             raise Fault("request", f"{fault.message}; other requests are accepted") from None
 
     async def _is_models_doing(self, flaw: Flaw, request: Request, occasion: Occasion, asked_at: float) -> bool:
         """False if the reply came during an outage that has passed, so that the request must be sent again."""
         received_at = time.monotonic()
-        await self._rest_of_batch()
+        await self._rest_of_batch(asked_at)
         async with self._checking:
-            if not self._answered or (flaw != "cut_off" and self._needs_check(received_at)):
+            if not self._answered or (flaw != "cut_off" and self._needs_check(asked_at, received_at)):
                 await self._check_until_answered(flaw, request, occasion)
         return flaw == "cut_off" or self._outage_ended_at < asked_at
 
-    def _needs_check(self, received_at: float) -> bool:
+    def _needs_check(self, asked_at: float, received_at: float) -> bool:
         """Requests that were sent earlier show nothing, as answers are slower than refusals. A batch has no order."""
-        return not self._answered if self._model.batch else self._passed_at < received_at
+        return self._answered_at < asked_at if self._model.batch else self._passed_at < received_at
 
     async def _check_until_answered(self, flaw: Flaw, request: Request, occasion: Occasion) -> None:
         model, began, outage = self._model, time.monotonic(), False
+        new_image = flaw != "cut_off" or not self._sample  # a model thinks for less long about a plain one
         for tries in count():
             sent_at = time.monotonic()
-            found = flaw_of(model, await self._send_check(request, occasion, tries))
+            found = flaw_of(model, await self._send_check(request, occasion, tries, new_image))
             if self._answered and found in (None, "cut_off"):
                 self._passed_at = sent_at
                 self._outage_ended_at = sent_at if outage else self._outage_ended_at
@@ -154,21 +159,23 @@ class CheckedClient:
             outage |= found != "cut_off"
             if not self._answered:
                 if model.batch or tries + 1 == _FIRST_CHECKS:
-                    raise self._stop(f"every reply so far {_BROKEN[flaw]}")
+                    await self._others(began, _FIRST_WAIT_S)
+                    if not self._answered:
+                        raise self._stop(f"every reply so far {_BROKEN[flaw]}")
             elif (left_s := began + model.retry_deadline_s - time.monotonic()) <= 0:
                 period = f"for {model.retry_deadline_s:g} s (retry_deadline_s)"
                 raise self._stop(f"{period}, even to requests that it had answered, every reply {_BROKEN[flaw]}")
             else:
                 await asyncio.sleep(min(retry_wait(tries, None), left_s))
 
-    async def _send_check(self, request: Request, occasion: Occasion, tries: int) -> Reply:
+    async def _send_check(self, request: Request, occasion: Occasion, tries: int, new_image: bool) -> Reply:
         """An answered request and a made-up one take turns, in case the former was answered only by chance."""
         if self._answered and tries % 2 == 0:
             check = self._answered
-        elif self._sample:
-            check = self._sample(tries, _plain_image(tries))
         else:
-            check = tuple(_plain_image(tries) if isinstance(part, Image) else part for part in request)
+            check = tuple(_plain_image(tries) if new_image and isinstance(part, Image) else part for part in request)
+            if self._sample and isinstance(image := check[-1], Image):
+                check = self._sample(tries, image)
         return await self._send(check, replace(occasion, stage=CHECK, attempt=tries))
 
     async def _send(self, request: Request, occasion: Occasion) -> Reply:
@@ -179,16 +186,22 @@ class CheckedClient:
             if not reply.reused:
                 await self._check_server(request, reply)
                 if not flaw_of(self._model, reply):
-                    self._answered = request
+                    self._answered, self._answered_at = request, time.monotonic()
             return reply
         finally:
             self._waiting -= 1
             if not self._waiting:
                 self._idle.set()
 
-    async def _rest_of_batch(self) -> None:
+    async def _rest_of_batch(self, asked_at: float) -> None:
         """Its other replies are evidence that costs nothing, whereas a check may take a day."""
-        while self._model.batch and self._waiting and not self._answered:
+        if self._model.batch:
+            await self._others(asked_at, np.inf)
+
+    async def _others(self, since: float, most_s: float) -> None:
+        """Waits until the other requests have ended, or one of them has been answered since that time."""
+        deadline = time.monotonic() + most_s
+        while self._waiting and self._answered_at < since and time.monotonic() < deadline:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), 1.0)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,10 @@ from clawfleet.engine.vlm.transport import Transport
 from clawfleet.engine.vlm.wire import Json
 
 _TAG = r"[-:]latest|:(free|nitro|floor)|\.gguf"  # says nothing of the weights
-_SNAPSHOT = r"[-@_](20\d\d-?\d\d-?\d\d|\d\d-?\d\d|00\d|preview|v\d:\d)"
+_MONTH = "(0[1-9]|1[0-2])"
+_SNAPSHOT = rf"[-@_](20\d\d-?\d\d-?\d\d|{_MONTH}-?(0[1-9]|[12]\d|3[01])|2[3-9]{_MONTH}|00\d|preview|v\d:\d)"
 _LONGEST_NAME = 500
 _WEIGHTS_FIELDS = ("root", "parent", "meta", "digest")  # vLLM's and SGLang's; llama.cpp's; Ollama's
-_RECENT_S = 3600
 
 
 def same_model(named: str, served: str) -> bool:
@@ -23,7 +22,7 @@ def same_model(named: str, served: str) -> bool:
     return any(ours[-len(theirs) :] == theirs[-len(ours) :] for theirs in _stems(served, f"{_TAG}|{_SNAPSHOT}"))
 
 
-async def listings(model: ModelConfig) -> list[list[Json]]:
+async def listings(model: ModelConfig) -> list[list[Json] | None]:
     """For each endpoint, the entries of its list of models."""
     transport = Transport(model)
     try:
@@ -36,20 +35,36 @@ async def is_named_model(model: ModelConfig, served: str) -> bool:
     """`served` is the name in a reply. Another name is accepted if the server lists the config's, as an alias."""
     if model.at_vendor or model.backend in ("azure_openai", "filesystem_queue") or same_model(model.model, served):
         return True
-    return all(_entries_of(model, listed) for listed in await listings(model))
+    return all(_entries_of(model, listed or []) for listed in await listings(model))
 
 
-async def weights_of(model: ModelConfig) -> list[dict[str, Any]]:
-    """What each endpoint's list of models says of the named model's weights."""
-    if model.at_vendor or model.backend == "filesystem_queue":
+async def weights_of(model: ModelConfig) -> list[Json] | None:
+    """What each endpoint's list of models says of the named model's weights. None if one of them did not answer."""
+    entries = await _own_entries(model)
+    return entries and [{key: entry[key] for key in _WEIGHTS_FIELDS if entry.get(key)} for entry in entries]
+
+
+async def creation_times(model: ModelConfig) -> list[Any] | None:
+    """Ollama's tell a model from one that has taken its name. vLLM's are the present time, and are left out."""
+    if not (first := await _own_entries(model)):
+        return first
+    if not any(entry.get("created") for entry in first):
         return []
-    found = []
+    await asyncio.sleep(1.1)
+    if (second := await _own_entries(model)) is None:
+        return None
+    return [a.get("created") for a, b in zip(first, second, strict=False) if a.get("created") == b.get("created")]
+
+
+async def _own_entries(model: ModelConfig) -> list[Json] | None:
+    if model.at_vendor or model.backend in ("azure_openai", "filesystem_queue"):
+        return []
+    entries = []
     for listed in await listings(model):
-        for entry in _entries_of(model, listed) or listed[:1]:
-            created = entry.get("created")  # vLLM and llama.cpp give the present time
-            is_old = isinstance(created, int) and abs(int(time.time()) - created) > _RECENT_S
-            found.append({key: entry.get(key) for key in _WEIGHTS_FIELDS} | {"created": created if is_old else None})
-    return found
+        if listed is None:
+            return None
+        entries += _entries_of(model, listed) or (listed if len(listed) == 1 else [])
+    return entries
 
 
 def _entries_of(model: ModelConfig, listed: list[Json]) -> list[Json]:

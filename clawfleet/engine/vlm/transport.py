@@ -73,8 +73,8 @@ class Transport:
             return self._fault(endpoint, error)
         return None
 
-    async def listed_models(self, index: int) -> list[Json]:
-        """The entries of the server's list of models, or none if it gives no list. Nothing is billed."""
+    async def listed_models(self, index: int) -> list[Json] | None:
+        """The entries of the server's list of models, if it has one. None if it did not answer. Nothing is billed."""
         endpoint, timeout = self.endpoints[index], aiohttp.ClientTimeout(total=_LIST_S)
         for tries in range(_LIST_TRIES):
             await asyncio.sleep(0.2 * tries)
@@ -86,7 +86,7 @@ class Transport:
                     document = document_in(found.body)
                     entries = document.get("data") or document.get("models")
                     return [*map(as_object, entries)] if isinstance(entries, list) else []
-        return []
+        return None
 
     async def close(self) -> None:
         if self._session:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from clawfleet.engine.store.batches import read_batches
 from clawfleet.engine.vlm.batch.api import batch_api
+from clawfleet.engine.vlm.checks import flaw_of
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.errors import InputError
@@ -26,7 +27,8 @@ def open_batches(till: Till, model: ModelConfig | None, output: Path, folder: Pa
                 continue
             raise InputError(f"{where}: model: it was submitted with other settings; give another output folder")
         if batch.replies is not None:
-            till.collected |= batch.replies
+            # A flawed reply that no journal holds has not passed its check, and may be a broken set-up's.
+            till.collected |= {key: reply for key, reply in batch.replies.items() if not flaw_of(model, reply)}
             continue
         if not model.batch:
             raise InputError(f"{where}: it is pending; resume with --batch, or its requests would be paid for twice")

@@ -10,6 +10,7 @@ from clawfleet.engine.agent.grammar import read_action
 from clawfleet.engine.agent.parsers import read_reply
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.motion.declaration import Declaration, Parameter
+from clawfleet.engine.vlm.messages import Reply
 from tests.commands import invoke
 from tests.engine.agent.scripted import ScriptedModel, view
 from tests.runs.scripted_server import ScriptedServer, completion
@@ -86,13 +87,26 @@ def test_every_canonical_name_reads_back_and_no_mutation_raises(seed):
         (f"Either {LEFT} or {RIGHT}", None, "guess"),
         ('{"action_id": 2, "action_name": "Side step<right><0.3>"}', None, "other_action"),
         ('{"visible_state": "a "door"", "additional_info": {}}', None, "guess"),
+        (f'{{"options": [{LEFT}], "action_name": "Turn<right><7', None, "guess"),
         (f"<think>{LEFT}</think>{RIGHT}", -75, None),
     ],
 )
 def test_the_strict_parser_plays_what_was_written_and_the_releases_counts_its_misreadings(text, strict, misreading):
-    reading = read_reply("strict", "planner", text)
+    reading = read_reply("strict", "planner", Reply(text=text))
     assert (reading and reading.action.cond) == strict
-    assert read_reply("release", "planner", text).misreading == misreading
+    assert read_reply("release", "planner", Reply(text=text)).misreading == misreading
+
+
+def test_a_draft_in_thinking_that_was_cut_off_is_not_played():
+    assert not read_reply("strict", "planner", Reply(text=f"I could answer {LEFT} but the sofa", truncated=True))
+    assert read_reply("strict", "planner", Reply(text=f"```json\n{LEFT}   ", truncated=True))
+
+
+@pytest.mark.parametrize(
+    "review", [{"verdict": "replace", "final_action_id": 2}, {"verdict": "reject", "final_action_name": "Stop"}]
+)
+def test_an_unclear_objection_is_not_taken_for_an_acceptance(review):
+    assert not read_reply("strict", "verifier", Reply(text=json.dumps(review)))
 
 
 async def test_a_rejected_action_uses_an_attempt_of_either_stage():
