@@ -97,6 +97,7 @@ class Habitat:
         for scene_id in [scene_id for scene_id in self._studios if not self._users[scene_id]]:
             self._studios.pop(scene_id).close()
             self._physics.pop(scene_id, None)
+            ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the process would stay as large as its largest scene made it
 
 
 def _gl_renderer() -> str:
