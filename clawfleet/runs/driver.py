@@ -162,9 +162,14 @@ class Driver:
         run_id, episode = self.jobs[job_id]
         ledger = self.ledgers[run_id]
         path = journal.journal_path(ledger.plan.folder, episode)
+
+        def written(writing: asyncio.Future[Any]) -> None:
+            if not writing.exception():
+                self.gates[run_id].recorded(episode.key)
+
         try:
             writing = asyncio.wrap_future(self._journal_writers.submit(timed, journal.append, path, record))
-            writing.add_done_callback(lambda done: done.exception() or self.gates[run_id].recorded(episode.key))
+            writing.add_done_callback(written)  # the write ends even if this is cancelled
             served(*await asyncio.shield(writing))
         except OSError as error:
             raise EpisodeError(self._disk_failed(run_id, error)) from None

@@ -129,7 +129,7 @@ class CheckedClient:
             await self._rest_of_batch(asked_at)
             async with self._checking:
                 if self._needs_check(asked_at, received_at):  # if this is rejected too, the gate stops the model
-                    neutral = (_NEUTRAL_TEXT, *(part for part in request if isinstance(part, Image)))
+                    neutral: Request = (_NEUTRAL_TEXT, *(part for part in request if isinstance(part, Image)))
                     await self._send_check(neutral, occasion, 0, new_image=True)
             raise Fault("request", f"{fault.message}; other requests are accepted") from None
 
