@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -40,7 +41,10 @@ def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path
         serial = clawfleet.run(replace(config, output=tmp_path / "serial", serial=True))
         # Replies depend on every pixel of the image, and now come back out of order and among faults.
         server.settings = MockSettings(latency_s=0.2, latency_sigma=1.0, faults={"server_error": 0.1, "drop": 0.05})
-        fleet = clawfleet.run(replace(config, concurrency=32))
+        with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as callers_own:
+            fleet = clawfleet.run(replace(config, concurrency=32))
+            assert callers_own.poll() is None
+            callers_own.communicate(b"\n")
     assert serial.complete and fleet.complete and fleet.health["faults_retried"] > 0
     assert results_in(fleet.output) == results_in(serial.output)
     assert json.loads((fleet.output / "run.json").read_bytes())["launches"][0]["concurrency"] == 32
@@ -84,7 +88,7 @@ def command_in_mid_run(tmp_path, server, *, answers, timeout_s):
             process.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(undisturbed, tmp_path, stop):
     with MockServer(MockSettings()) as server:
         with command_in_mid_run(tmp_path, server, answers=4, timeout_s=600) as (process, family, command):

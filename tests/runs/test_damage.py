@@ -142,15 +142,12 @@ def test_a_run_outlives_the_reader_of_its_progress_and_prints_in_any_locale(tmp_
     os.close(writing)
 
 
-def test_a_callers_own_processes_outlive_its_run_whose_result_equals_the_loaded_one(tmp_path):
+def test_the_result_of_an_agent_of_ones_own_equals_the_loaded_one(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import clawfleet\nclass Mine:\n    async def act(self, seen):\n        return clawfleet.Choice('Stop/Stand')\n"
     )
-    config = clawfleet.RunConfig(output=tmp_path / "run", episodes="builtin:1", agent=f"{tmp_path}/mine.py:Mine")
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
-        result = clawfleet.run(config)
-        assert child.poll() is None
-        child.communicate(b"\n")
+    flags = {"episodes": "builtin:1", "agent": f"{tmp_path}/mine.py:Mine", "serial": True}
+    result = clawfleet.run(config := clawfleet.RunConfig(output=tmp_path / "run", **flags))
     assert result.complete and result == clawfleet.load_run(config.output)
 
 

@@ -80,7 +80,9 @@ async def test_a_prompt_that_is_too_long_leaves_only_its_episode_unfinished(tmp_
     errors = [{"error": {"message": "too long", "code": "context_length_exceeded"}}]
 
     async def handler(request):
-        return web.json_response(errors.pop(), status=400) if errors else web.json_response(completion())
+        if errors and request.method == "POST":
+            return web.json_response(errors.pop(), status=400)
+        return web.json_response(completion())
 
     async with serving(handler) as url:
         flags = {"episodes": "builtin:2", "max_steps": 1, "serial": True, "model_config": model_file(tmp_path, url)}
