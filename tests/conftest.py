@@ -29,3 +29,9 @@ def undisturbed(tmp_path_factory):
     return SimpleNamespace(
         flags=flags, output=result.output, result=result, files=results_in(result.output), counts=server.counts
     )
+
+
+@pytest.fixture
+def server():
+    with MockServer(MockSettings()) as server:
+        yield server

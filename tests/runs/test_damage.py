@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 
 import clawfleet
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.job import Failure
 from clawfleet.engine.store import journal
 from clawfleet.runs.serial import SerialFleet
@@ -19,12 +18,6 @@ from tests.commands import invoke
 from tests.runs.scripted_server import ScriptedServer, completion
 from tests.runs.support import CLI, cut, model_file, record_ends, results_in
 from tests.test_stored import RUNS
-
-
-@pytest.fixture
-def server():
-    with MockServer(MockSettings()) as server:
-        yield server
 
 
 @pytest.fixture

@@ -13,18 +13,12 @@ from filelock import FileLock
 
 import clawfleet
 from clawfleet.analysis.notes import notes
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.mock import MockSettings
 from clawfleet.engine.agent import prompts
 from clawfleet.engine.simulator import Simulator
 from clawfleet.engine.store import journal
 from clawfleet.runs.launch import run_together
 from tests.runs.support import logs_in, model_file, record_ends, results_in, wait_until
-
-
-@pytest.fixture
-def server():
-    with MockServer(MockSettings()) as server:
-        yield server
 
 
 @pytest.fixture

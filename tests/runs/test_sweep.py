@@ -24,12 +24,6 @@ from tests.runs.sweeps import PRICE, dollars, write_model, write_sweep
 BACKENDS = ("openai_compatible", "azure_openai", "anthropic", "gemini", "filesystem_queue")
 
 
-@pytest.fixture
-def server():
-    with MockServer(MockSettings()) as server:
-        yield server
-
-
 def command(*args):
     done = invoke(*args)
     return done.exit_code, done.stdout, done.stderr
