@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from clawfleet.errors import InputError
 
 if TYPE_CHECKING:
-    from clawfleet.analysis.results import RunResult, load_run
+    from clawfleet.analysis.results import load_run
+    from clawfleet.analysis.run_result import RunResult
+    from clawfleet.api import run, sweep
+    from clawfleet.driver.sweep import SweepConfig
     from clawfleet.engine.agent.interface import Agent, Choice, Observation
-    from clawfleet.runs.config import RunConfig
-    from clawfleet.runs.launch import run
-    from clawfleet.runs.sweep_config import SweepConfig
-    from clawfleet.sweeps import sweep
+    from clawfleet.engine.tasks.config import RunConfig
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,10 +30,10 @@ __all__ = [
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
 _HOMES = {
     **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.interface"),
-    "RunConfig": "runs.config",
-    "run": "runs.launch",
-    "SweepConfig": "runs.sweep_config",
-    "sweep": "sweeps",
+    "RunConfig": "engine.tasks.config",
+    "run": "api",
+    "SweepConfig": "driver.sweep",
+    "sweep": "api",
     "RunResult": "analysis.results",
     "load_run": "analysis.results",
 }

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 import clawfleet
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.vlm.backends import BACKENDS
-from tests.runs.support import model_file, results_in
+from clawfleet.bench.chaos import results_in
+from clawfleet.engine.vlm.providers.registry import BACKENDS
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import model_file
 
 # Tests share the cores, and PyTorch's threads would otherwise spin while they wait for each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

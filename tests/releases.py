@@ -6,14 +6,14 @@ import shutil
 
 import numpy as np
 
-from clawfleet.engine.release.profile import PAPER, Profile
+from clawfleet.engine.release.profile import PAPER_PROFILE, Profile
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.skeleton import REST_JOINTS
 from clawfleet.engine.world.body import HUMANOID
 from tests.data import GOLDEN, RELEASE, RELEASE_CODE
 
 SECTIONS = ("benchmark", "agent", "vlm", "motion", "physics", "rendering", "metrics")
-DEFAULTS = Profile.model_validate({"profile": PAPER} | {name: {} for name in SECTIONS})
+DEFAULTS = Profile.model_validate({"profile": PAPER_PROFILE} | {name: {} for name in SECTIONS})
 ROOM = {
     "benchmark.dataset_dir": "episodes",
     "benchmark.scene_dataset_config": "scene/boxroom.scene_dataset_config.json",
@@ -30,7 +30,7 @@ def write(path, value):
     return path
 
 
-def write_profile(root, changes=(), name=PAPER):
+def write_profile(root, changes=(), name=PAPER_PROFILE):
     """`changes` has keys such as "physics.friction"."""
     profile = DEFAULTS.model_dump(exclude={"schema_name"}) | {"profile": name}
     for key, value in (ROOM | dict(changes)).items():
@@ -86,5 +86,5 @@ def add_second_room(root, name="twin"):
 
 
 def habitat_setup(root, asset=None):
-    release = Release.open(root, PAPER)
+    release = Release.open(root, PAPER_PROFILE)
     return release.habitat(release.split(), None, asset)

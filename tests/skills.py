@@ -2,9 +2,9 @@
 
 import torch
 
-from clawfleet.engine.motion.declaration import Declaration, Parameter
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.motion.network import Control
+from clawfleet.engine.motion.skills import Declaration, Parameter
 from clawfleet.engine.motion.weights import open_weights, save_weights
 
 CROUCH = Declaration(

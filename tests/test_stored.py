@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import clawfleet
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.metrics.score import as_released
+from clawfleet.driver.status import read_status
+from clawfleet.engine.metrics.score import without_own_metrics
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.cache import Cache
-from clawfleet.engine.vlm.gate import Ask
-from clawfleet.engine.vlm.messages import Image, Occasion
-from clawfleet.runs.status import read_status
-from tests.runs.support import cut, logs_in, model_file
+from clawfleet.engine.store.cache import CacheStore
+from clawfleet.engine.vlm.messages import Image, RequestContext, RequestInfo
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import cut, logs_in, model_file
 
 RUNS = sorted(Path(__file__).with_name("stored").iterdir())
 BUNDLED_RUNS = [run for run in RUNS if run.name != "v4"]  # its weights, with a declared skill, are not kept
@@ -26,7 +26,10 @@ def test_a_stored_run_opens_and_its_journal_alone_gives_its_scores(stored, tmp_p
     summary = json.loads((stored / "metrics_summary.json").read_bytes())
     whole = clawfleet.load_run(stored)
     assert (
-        whole.complete and as_released(whole.summary) == as_released(summary) and whole.health["calls"] and whole.timing
+        whole.complete
+        and without_own_metrics(whole.summary) == without_own_metrics(summary)
+        and whole.health["calls"]
+        and whole.timing
     )
 
     shutil.copy(stored / "run.json", tmp_path)
@@ -54,9 +57,11 @@ def test_a_stored_run_resumes_after_its_first_move_and_keeps_it(stored, tmp_path
 
 
 def test_a_stored_cache_still_answers(tmp_path):
-    cache = Cache(shutil.copytree(Path(__file__).with_name("stored_cache") / "v1", tmp_path / "cache"), {"seed": 0})
-    occasion = Occasion(episode="house00_ep6_chair", step=1, stage="verifier", attempt=2)
-    reply = cache.get(Ask.of(("Where next?", Image(b"ego image")), occasion))
+    cache = CacheStore(
+        shutil.copytree(Path(__file__).with_name("stored_cache") / "v1", tmp_path / "cache"), {"seed": 0}
+    )
+    context = RequestContext(episode="house00_ep6_chair", step=1, stage="verifier", attempt=2)
+    reply = cache.get(RequestInfo.of(("Where next?", Image(b"ego image")), context))
     assert (reply.text, reply.usage["prompt_tokens"], reply.reused) == ('{"verdict": "accept"}', 259, True)
 
 

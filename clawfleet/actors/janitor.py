@@ -18,7 +18,7 @@ _VARIABLE = "CLAWFLEET_RAY"
 _PATIENCE_S = 10.0  # a process that waits for a stalled disk cannot be killed
 
 
-def marked(mark: str) -> dict[str, str]:
+def marker_environment(mark: str) -> dict[str, str]:
     """Ray's processes hand this environment down. It shows whose they are once they are orphans, as ancestry cannot."""
     return {_VARIABLE: mark, "SPT_NOENV": "1"}  # or a worker's title would overwrite it
 

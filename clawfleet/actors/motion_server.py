@@ -1,4 +1,7 @@
-"""The motion server: one batch of denoising at a time, for all the episodes that use its device."""
+"""The motion server: one batch of denoising at a time, for all the episodes that use its device.
+
+Gets the driver's weight files to a node that shares no filesystem with it.
+"""
 
 import asyncio
 import gc
@@ -6,42 +9,51 @@ import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from clawfleet.actors.lots import Lots
-from clawfleet.actors.messages import SERVER, Address
-from clawfleet.actors.plumbing import blame, result
-from clawfleet.actors.post import Supervised
+from clawfleet.actors.rpc import (
+    SERVER,
+    ActorAddress,
+    RpcBatcher,
+    RunOnNode,
+    as_episode_error,
+    call_result,
+    scratch_folder,
+)
+from clawfleet.actors.supervisor import SupervisedActor
 from clawfleet.engine.motion.frames import MotionState
-from clawfleet.engine.ports import ActorLost, Chunk, ChunkRequest, MotionChecks, MotionSetup
+from clawfleet.engine.motion.manifest import Manifest, size_and_sha256
+from clawfleet.engine.ports import ActorLost, Chunk, ChunkRequest, EpisodeError, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.timing import Service, timed
 from clawfleet.errors import InputError
 from clawfleet.schedulers.batching import Batcher
+from clawfleet.utils.timing import ServiceTime, timed
 
-_Answer = asyncio.Future[tuple[Chunk, Service]]
+_Answer = asyncio.Future[tuple[Chunk, ServiceTime]]
 _NICENESS = 10
 
 
-class MotionServer(Supervised):
-    def __init__(self, max_batch: int, gives_way: bool = False) -> None:
+class MotionServer(SupervisedActor):
+    def __init__(self, max_batch: int, low_priority: bool = False) -> None:
         super().__init__()
         self._batcher: Batcher[tuple[ChunkRequest, int, _Answer]] = Batcher(max_batch)
         self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
-        if gives_way:
+        if low_priority:
             self._device.submit(os.nice, _NICENESS)  # the threads that it starts inherit that
         self._serving: asyncio.Task[None] | None = None
         self._known_good: dict[str, ChunkRequest] = {}  # each skill's last call that succeeded
         self._broken = False
 
     async def load(self, setup: MotionSetup) -> MotionChecks:
-        from clawfleet.engine.generator import Generator  # torch is imported in this process alone
+        from clawfleet.engine.generator import MotionGenerator  # torch is imported in this process alone
 
         self._threads = setup.threads
-        self._generator = await asyncio.wrap_future(self._device.submit(Generator, setup))
+        self._generator = await asyncio.wrap_future(self._device.submit(MotionGenerator, setup))
         gc.freeze()  # a full collection would go through all that PyTorch has built
         return self._generator.checks
 
@@ -58,7 +70,7 @@ class MotionServer(Supervised):
         calls = [self.generate(*call) for call in pickle.loads(lot)]
         return pickle.dumps(await asyncio.gather(*calls, return_exceptions=True))
 
-    async def generate(self, request: ChunkRequest, attempt: int = 0) -> tuple[Chunk, Service]:
+    async def generate(self, request: ChunkRequest, attempt: int = 0) -> tuple[Chunk, ServiceTime]:
         answer: _Answer = asyncio.get_running_loop().create_future()
         self._batcher.add(request.action.skill, (request, attempt, answer))
         if self._serving is None or self._serving.done():
@@ -95,7 +107,7 @@ class MotionServer(Supervised):
                 return [ActorLost(SERVER)] * len(requests)
             for row in failed:  # the fault may have passed, as when another program gives memory back
                 (chunks[row],) = self._solve([requests[row]])
-        return [chunk if isinstance(chunk, Chunk) else blame(SERVER, chunk) for chunk in chunks]
+        return [chunk if isinstance(chunk, Chunk) else as_episode_error(SERVER, chunk) for chunk in chunks]
 
     def _still_works(self, skill: str) -> bool:
         probe = self._known_good.get(skill) or next(iter(self._known_good.values()), None)
@@ -107,7 +119,7 @@ class MotionServer(Supervised):
             chunks: list[Chunk | Exception] = [*self._generator.generate(requests)]
         except Exception as error:
             if len(requests) == 1:  # only its words are kept: its traceback holds tensors
-                return [InputError(str(error)) if isinstance(error, InputError) else blame(SERVER, error)]
+                return [InputError(str(error)) if isinstance(error, InputError) else as_episode_error(SERVER, error)]
         else:
             for request, chunk in zip(requests, chunks, strict=True):
                 if isinstance(chunk, Chunk):
@@ -117,8 +129,8 @@ class MotionServer(Supervised):
         return [*self._solve(requests[:half]), *self._solve(requests[half:])]
 
 
-def server_lots(address: Address) -> Lots:
-    return Lots(address.actor.serve.remote, SERVER, clock_ahead_s=address.ahead_s)
+def motion_batcher(address: ActorAddress) -> RpcBatcher:
+    return RpcBatcher(address.actor.serve.remote, SERVER, clock_ahead_s=address.clock_offset_s)
 
 
 @dataclass
@@ -126,11 +138,61 @@ class RemoteMotion:
     """The `Motion` port of one attempt at a job."""
 
     server: Any
-    lots: Lots
+    batcher: RpcBatcher
     attempt: int
 
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
-        return await result(self.server.begin.remote(episode), SERVER)
+        return await call_result(self.server.begin.remote(episode), SERVER)
 
     async def generate(self, request: ChunkRequest) -> Chunk:
-        return await self.lots.call((request, self.attempt))
+        return await self.batcher.call((request, self.attempt))
+
+
+_BLOCK_BYTES = 16 << 20  # well within the object store
+
+
+async def copy_weights(manifest: Manifest, run: RunOnNode) -> Manifest:
+    """The same model, with the paths that its files have on the errands' node."""
+    paths = {manifest.base_path, manifest.seed_path, *(skill.path for skill in manifest.skills.values())}
+    there = {path: await _deliver(path, run) for path in paths}
+    skills = {name: replace(skill, path=there[skill.path]) for name, skill in manifest.skills.items()}
+    return replace(manifest, base_path=there[manifest.base_path], seed_path=there[manifest.seed_path], skills=skills)
+
+
+async def _deliver(path: Path, run: RunOnNode) -> Path:
+    sha256 = await asyncio.to_thread(lambda: _sha256(path, path.stat().st_mtime_ns))
+    if not (found := await run(_find, path, sha256)):
+        with path.open("rb") as file:
+            while block := await asyncio.to_thread(file.read, _BLOCK_BYTES):
+                await run(_write, _copy_name(path, sha256), file.tell() - len(block), block)
+        if not (found := await run(_find, path, sha256)):
+            raise EpisodeError(f"its copy of {path} differs from the driver's")
+    return found
+
+
+@lru_cache
+def _sha256(path: Path, _modified: int) -> str:
+    return size_and_sha256(path)[1]
+
+
+def _copy_name(path: Path, sha256: str) -> str:
+    return sha256 + path.suffix
+
+
+def _find(path: Path, sha256: str) -> Path | None:
+    for candidate in (path, scratch_folder() / _copy_name(path, sha256)):
+        try:
+            if size_and_sha256(candidate)[1] == sha256:
+                return candidate
+        except InputError:
+            continue
+    return None
+
+
+def _write(name: str, offset: int, block: bytes) -> None:
+    """In place: two runs that deliver one file at once write the same bytes."""
+    copy = scratch_folder() / name
+    copy.touch()
+    with copy.open("r+b") as file:
+        file.seek(offset)
+        file.write(block)

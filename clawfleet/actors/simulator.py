@@ -1,63 +1,58 @@
-"""A simulator actor: one thread that plays its episodes' calls in the order they came."""
+"""The simulator actor, which runs its episodes' calls on one thread in the order they came, and its client."""
 
 import gc
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from clawfleet.actors.lots import Answer, Lots
-from clawfleet.actors.messages import SIMULATOR, Address
-from clawfleet.actors.plumbing import blame
-from clawfleet.actors.post import Supervised
-from clawfleet.engine.ports import Trial
-from clawfleet.engine.simulator import Simulator
+from clawfleet.actors.rpc import SIMULATOR, ActorAddress, RpcBatcher, RpcResult, as_episode_error
+from clawfleet.actors.supervisor import SupervisedActor
+from clawfleet.engine.ports import Simulator, SimulatorCheck
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.timing import timed
-from clawfleet.engine.world.habitat.setup import HabitatSetup
-from clawfleet.engine.world.kinds import WorldSetup
-from clawfleet.engine.world.readings import Played, Spawn
+from clawfleet.utils.timing import timed
 
-_AHEAD = 2  # lots: one is being played, and the next is at hand when that ends
-_LOT_S = 0.4
+_RPCS_IN_FLIGHT = 2  # one is being run, and the next has already arrived when that ends
+_WORK_PER_RPC_S = 0.4
 
 
-class SimulatorActor(Supervised):
-    def start(self, world: WorldSetup, sample: Episode) -> Trial:
-        self._simulator = Simulator(world)
-        self._threads = None if isinstance(world, HabitatSetup) else 1  # a software renderer has its own
-        trial = self._simulator.try_out(sample)
+class SimulatorActor(SupervisedActor):
+    def start(self, make_simulator: Callable[[], Simulator], sample: Episode) -> SimulatorCheck:
+        self._simulator = make_simulator()
+        measured = self._simulator.measure(sample)
         gc.freeze()  # a full collection would go through all that Numba and SciPy have built
-        return trial
+        return measured
 
-    def serve(self, lot: bytes) -> bytes:
-        return pickle.dumps([self._call(*call) for call in pickle.loads(lot)])
+    def serve(self, calls: bytes) -> bytes:
+        return pickle.dumps([self._call(*call) for call in pickle.loads(calls)])
 
-    def _call(self, method: str, attempt: int, *args: Any) -> Answer:
+    def _call(self, method: str, attempt: int, *args: Any) -> RpcResult:
         try:
             with self._box.working_for([attempt]):
-                return timed(getattr(self._simulator, method), attempt, *args, threads=self._threads)
+                return timed(getattr(self._simulator, method), attempt, *args, threads=self._simulator.threads)
         except Exception as error:
-            return blame(SIMULATOR, error)
+            return as_episode_error(SIMULATOR, error)
 
 
-def simulator_lots(address: Address) -> Lots:
-    return Lots(address.actor.serve.remote, SIMULATOR, _AHEAD, _LOT_S, address.ahead_s)
+def simulator_batcher(address: ActorAddress) -> RpcBatcher:
+    return RpcBatcher(address.actor.serve.remote, SIMULATOR, _RPCS_IN_FLIGHT, _WORK_PER_RPC_S, address.clock_offset_s)
 
 
 @dataclass
-class RemoteWorlds:
-    """The `Worlds` port of one attempt at a job. A call changes a world, so it is never retried."""
+class RemoteSimulator:
+    """The `SimulatorPort` of one attempt at a job. A call changes a world, so it is never retried.
 
-    lots: Lots
+    The actor knows the world by the attempt's number, so that a second attempt cannot meet the first one's world.
+    """
+
+    batcher: RpcBatcher
     attempt: int
 
-    async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
-        return await self.lots.call(("open", self.attempt, episode, initial, contacts))
+    async def open(self, job_id: int, *args: Any) -> Any:
+        return await self.batcher.call(("open", self.attempt, *args))
 
-    async def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played:
-        return await self.lots.call(("play", self.attempt, chunk, render))
+    async def step(self, job_id: int, *args: Any) -> Any:
+        return await self.batcher.call(("step", self.attempt, *args))
 
     async def close(self, job_id: int) -> None:
-        self.lots.post(("close", self.attempt))  # not awaited: the next episode need not wait a turn of the queue
+        self.batcher.post(("close", self.attempt))  # not awaited, so that the next episode need not wait for the queue

@@ -1,16 +1,156 @@
-"""The arms of a comparison. Runs that differ only in their seed make one."""
+"""A run as a comparison sees it: its settings, and each scored rollout. The release's output will do as well.
 
+The arms of a comparison. Runs that differ only in their seed make one.
+
+Every recorded difference between runs that are shown side by side.
+
+The first step at which two arms acted differently in an episode.
+
+What a reader must know before trusting a comparison.
+"""
+
+import contextlib
+import json
 import os
 import re
+import zipfile
+import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from clawfleet.analysis.plays import Play, Run, read_run
-from clawfleet.analysis.results import load_all
-from clawfleet.analysis.tasks import one_task
+import numpy as np
+
+from clawfleet.analysis.react.results import ACTION_NAMES
+from clawfleet.analysis.results import as_judged, load_all, require_one_task
+from clawfleet.analysis.run_result import Metrics, RunResult, Verdict, damage_sentence, recorded_verdict
+from clawfleet.engine.store.manifest import RunManifest, read_manifest
+from clawfleet.engine.store.rollout import rollout_path
+from clawfleet.engine.store.trajectories import BEFORE, MANIFEST
+from clawfleet.errors import InputError
+from clawfleet.utils.markup import TitledTable, short_list
+from clawfleet.utils.validation import read_object
+
+_MOTION_KEYS = ("kernels", "gpu", "driver", "cuda")
+_FOR_VIDEOS = ("room_light_strength", "third_person_resolution")
+
+
+class RecordedAction(NamedTuple):
+    skill: str
+    condition: str
+    text: str  # two texts may name one action
+
+
+@dataclass(frozen=True)
+class ScoredRollout:
+    episode: str  # the same in every run and rollout
+    rollout: int
+    folder: Path
+    metrics: Metrics
+
+    @cached_property
+    def actions(self) -> list[RecordedAction] | None:
+        """One for each step, or None if the file is lost. It is the only place where the release keeps them."""
+        if scores := self.metrics.get("scores"):  # an episode of one question
+            action = ACTION_NAMES.get(scores.get("action"), "no plan")
+            return [RecordedAction(action, "", action)]
+        if (moves := read_actions(self.folder)) is None:
+            return None
+        return [*moves, *[RecordedAction("stand", "", "Stop")] * bool(self.metrics["success"].get("active_stop"))]
+
+
+def read_actions(folder: Path) -> list[RecordedAction] | None:
+    try:
+        with np.load(folder / BEFORE) as arrays:
+            return [
+                *map(
+                    RecordedAction, *(arrays[f"step_action_{name}"].tolist() for name in ("skill", "cond_json", "text"))
+                )
+            ]
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error):
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedRun:
+    result: RunResult
+    verdict: Verdict | None
+    seed: int | None  # the release seeds nothing
+    settings: dict[str, Any]  # by dotted name, without the seed
+    circumstances: list[tuple[str, Any]]  # by dotted name: the machine of each launch, and who served the calls
+    plays: list[ScoredRollout]
+
+    @property
+    def is_ours(self) -> bool:
+        return self.result.planned is not None
+
+
+def read_compared_run(result: RunResult) -> ComparedRun:
+    if result.planned is None:
+        plays = [_release_play(result.output / key, metrics) for key, metrics in result.episodes.items()]
+        settings = _release_settings(plays[0].folder)
+        return ComparedRun(result=result, verdict=None, seed=None, settings=settings, circumstances=[], plays=plays)
+    manifest, verdict = read_manifest(result.output), recorded_verdict(result)
+    scored = as_judged(result, verdict).episodes
+    revisions = sorted({server["revision"] for server in result.served_by if server["revision"]})
+    return ComparedRun(
+        result=result,
+        verdict=verdict,
+        seed=manifest.settings.seed,
+        settings=dict(_flat(manifest.settings.model_dump(exclude={"seed"})))
+        | ({"model.revision": ", ".join(revisions)} if revisions else {}),
+        circumstances=[*_circumstances(manifest, result)],
+        plays=[
+            ScoredRollout(episode.folder, episode.rollout, rollout_path(result.output, episode), scored[episode.key])
+            for episode in manifest.episodes
+            if episode.key in scored
+        ],
+    )
+
+
+def _circumstances(manifest: RunManifest, result: RunResult) -> Iterator[tuple[str, Any]]:
+    for launch in manifest.launches:
+        yield from _flat({"environment": launch.get("environment")})
+        yield from (("environment.renderer", name) for name in launch.get("renderers", ()))
+        for checks in launch.get("motion_checks", ()):
+            yield from _flat({"motion": {key: checks.get(key) for key in _MOTION_KEYS}})
+    for server in result.served_by:
+        yield from _flat({"served_by": {key: server.get(key) for key in ("model", "provider", "fingerprint")}})
+
+
+def _release_play(folder: Path, metrics: Metrics) -> ScoredRollout:
+    row = metrics.get("episode") or {}
+    try:
+        episode = f"{row['scene_id']}_ep{row['episode_id']}_{row['object_category']}"
+    except KeyError as error:
+        raise InputError(f"metrics {folder / 'metrics.json'}: episode.{error.args[0]}: missing") from None
+    return ScoredRollout(episode, index if isinstance(index := row.get("rollout_index"), int) else 0, folder, metrics)
+
+
+def _release_settings(folder: Path) -> dict[str, Any]:
+    """The few that a replay manifest holds, under our names for them."""
+    row: dict[str, Any] = {}
+    with contextlib.suppress(InputError):
+        row = read_object(folder / MANIFEST, "rollout")
+    names = {"profile": "release.profile", "episode.max_steps": "max_steps"}
+    return {
+        names.get(name, f"release.values.{name}"): value
+        for name, value in _flat(row)
+        if name in names or (name.startswith(("physics.", "rendering.")) and not name.endswith(_FOR_VIDEOS))
+    }
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
 
 Repeat = tuple[int | None, int, int]  # seed, rollout, and copy: the release's shards may hold a rollout twice
 
@@ -18,11 +158,11 @@ Repeat = tuple[int | None, int, int]  # seed, rollout, and copy: the release's s
 @dataclass(frozen=True)
 class Arm:
     name: str
-    runs: list[Run]
+    runs: list[ComparedRun]
 
     @cached_property
-    def episodes(self) -> dict[str, dict[Repeat, Play]]:
-        found: dict[str, dict[Repeat, Play]] = defaultdict(dict)
+    def episodes(self) -> dict[str, dict[Repeat, ScoredRollout]]:
+        found: dict[str, dict[Repeat, ScoredRollout]] = defaultdict(dict)
         for run in self.runs:
             for play in run.plays:
                 copies = sum(repeat[:2] == (run.seed, play.rollout) for repeat in found[play.episode])
@@ -32,26 +172,26 @@ class Arm:
 
 def load_arms(folders: Sequence[Path]) -> list[Arm]:
     """In the order given. Each folder is a run, a folder of runs, or the release's output."""
-    given: list[list[Run]] = []
+    given: list[list[ComparedRun]] = []
     for folder in folders:
         found = load_all(folder)
         if isinstance(found, list):  # less those named before it, as one does to choose a sweep's baseline
             known = {run.result.output.resolve() for runs in given for run in runs}
-            given.append([read_run(result) for result in found if result.output.resolve() not in known])
+            given.append([read_compared_run(result) for result in found if result.output.resolve() not in known])
         else:
-            given.append([read_run(found)])
-    one_task([run.result for runs in given for run in runs])
+            given.append([read_compared_run(found)])
+    require_one_task([run.result for runs in given for run in runs])
     groups = _pooled([run for runs in given for run in runs])
     if len(groups) == 1:  # then the seeds are what the user wants compared
         groups = [runs for runs in given if runs]
     return [*map(Arm, _names(groups), groups)]
 
 
-def _pooled(runs: list[Run]) -> list[list[Run]]:
+def _pooled(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
     """Neighbours first, since two checkpoints may have been served under one name."""
     groups = [[run] for run in runs]
     for anywhere in False, True:
-        merged: list[list[Run]] = []
+        merged: list[list[ComparedRun]] = []
         for group in groups:
             near = (other for other in merged if anywhere or _folder(other).parent == _folder(group).parent)
             if home := next((other for other in near if _only_seeds_differ(other, group)), None):
@@ -62,16 +202,16 @@ def _pooled(runs: list[Run]) -> list[list[Run]]:
     return groups
 
 
-def _only_seeds_differ(some: list[Run], others: list[Run]) -> bool:
+def _only_seeds_differ(some: list[ComparedRun], others: list[ComparedRun]) -> bool:
     seeds = [run.seed for run in some + others]
     return None not in seeds and len(set(seeds)) == len(seeds) and some[0].settings == others[0].settings
 
 
-def _folder(group: list[Run]) -> Path:
+def _folder(group: list[ComparedRun]) -> Path:
     return Path(os.path.abspath(group[0].result.output))  # noqa: PTH100 (a link keeps the name that it was given)
 
 
-def _names(groups: list[list[Run]]) -> list[str]:
+def _names(groups: list[list[ComparedRun]]) -> list[str]:
     """The models' names if they tell the arms apart, or else their folders'."""
     models = [group[0].result.name if group[0].is_ours else _folder(group).name for group in groups]
     folders = [*map(_folder, groups)]
@@ -85,3 +225,127 @@ def _names(groups: list[list[Run]]) -> list[str]:
 def _shortened(folders: list[Path]) -> list[str]:
     root = os.path.commonpath([folder.parent for folder in folders])
     return [folder.relative_to(root).as_posix() for folder in folders]
+
+
+Json = dict[str, Any]
+
+
+def differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
+    """Setting: {arm: value}. An arm that does not record the setting is left out of it."""
+    known = {arm.name: _recorded(arm) for arm in arms}
+    ours = {arm.name for arm in arms if arm.runs[0].is_ours}
+    found = {}
+    for setting in dict.fromkeys(setting for settings in known.values() for setting in settings):
+        values = {
+            name: settings.get(setting) for name, settings in known.items() if name in ours or setting in settings
+        }
+        first, *others = values.values()
+        if any(other != first for other in others):
+            found[setting] = values
+    return found
+
+
+def _recorded(arm: Arm) -> Json:
+    """Where its runs or their launches had several values of one thing, it gives the list of them."""
+    circumstances: dict[str, list[Any]] = {}
+    for name, value in (pair for run in arm.runs for pair in run.circumstances):
+        if value not in circumstances.setdefault(name, []):
+            circumstances[name].append(value)
+    found = {name: values[0] if len(values) == 1 else sorted(values, key=str) for name, values in circumstances.items()}
+    seeds = {"seed": sorted(run.seed or 0 for run in arm.runs)} if arm.runs[0].is_ours else {}
+    return arm.runs[0].settings | found | seeds
+
+
+def settings_table(settings: dict[str, Json], arms: list[str]) -> TitledTable:
+    columns = [
+        [name, *(_setting(values[arm]) if arm in values else "unknown" for arm in arms)]
+        for name, values in settings.items()
+    ]
+    # Whichever are more go down the page.
+    rows = (
+        [["Setting", *arms], *columns]
+        if len(arms) <= max(len(columns), 3)
+        else [*map(list, zip(["Arm", *arms], *columns, strict=True))]
+    )
+    return "Settings that differ", rows
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_setting, value))
+    if isinstance(value, str):
+        return value[:12] if re.fullmatch("[0-9a-f]{64}", value) else value
+    return "unset" if value is None else json.dumps(value)
+
+
+def divergences(arm: Arm, baseline: Arm) -> list[dict[str, Any]]:
+    """A row for each rollout that has a twin of the same seed; for an episode with none, the first of each arm."""
+    rows = []
+    for episode, theirs in baseline.episodes.items():
+        if not (ours := arm.episodes.get(episode)):
+            continue
+        twins: list[tuple[Repeat | None, ScoredRollout, ScoredRollout]]
+        twins = [(repeat, ours[repeat], play) for repeat, play in theirs.items() if repeat in ours]
+        for repeat, own, other in twins or [(None, next(iter(ours.values())), next(iter(theirs.values())))]:
+            seed, rollout = repeat[:2] if repeat else (None, None)
+            rows.append({"episode": episode, "seed": seed, "rollout": rollout, **_first_difference(own, other)})
+    return rows
+
+
+def _first_difference(own: ScoredRollout, other: ScoredRollout) -> dict[str, Any]:
+    row = {"status": "same", "step": None, "action": None, "baseline_action": None}
+    if own.actions is None or other.actions is None:
+        return row | {"status": "unreadable"}
+    for step, (ours, theirs) in enumerate(zip_longest(own.actions, other.actions)):
+        if not ours or not theirs or (ours.skill, ours.condition) != (theirs.skill, theirs.condition):
+            texts = {"action": ours and ours.text, "baseline_action": theirs and theirs.text}
+            return {"status": "diverged", "step": step, **texts}
+    return row
+
+
+_TEST_BED = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
+
+
+def caveats(arms: Sequence[Arm], pairs: Sequence[tuple[Arm, Arm]], settings: Iterable[str]) -> list[str]:
+    """Plain text. `settings` are those that differ."""
+    holders: dict[str, list[str]] = defaultdict(list)
+    for arm in arms:
+        for remark in dict.fromkeys(remark for run in arm.runs for remark in _remarks(run, len(arm.runs) > 1)):
+            holders[remark].append(arm.name)
+    lines = [
+        f"{'All' if len(names) == len(arms) else ', '.join(names)}: {remark}." for remark, names in holders.items()
+    ]
+    if parts := [part for part in _TEST_BED if any(name.partition(".")[0] == part for name in settings)]:
+        lines.append(f"The arms differ in {', '.join(parts)}, so a difference need not be the agent's.")
+    for arm, baseline in pairs:
+        counts = len(arm.episodes), len(baseline.episodes)
+        if (shared := len(arm.episodes.keys() & baseline.episodes.keys())) < max(counts):
+            paired = f"only the {shared} in both are paired" if shared else "none is in both, so nothing is paired"
+            sizes = f"{arm.name} has {counts[0]} and {baseline.name} has {counts[1]}"
+            lines.append(f"The scored episodes differ: {sizes}; {paired}.")
+    return lines
+
+
+def _remarks(run: ComparedRun, pooled: bool) -> Iterator[str]:
+    result, which = run.result, f"seed {run.seed} is " if pooled else ""
+    if run.verdict:
+        yield (
+            f"{which}stopped early ({run.verdict.reason}), and scored on the first {run.verdict.length} episodes of "
+            "the screening order; these intervals do not allow for that stop"
+        )
+    elif not run.plays:
+        yield f"{which}without a scored episode" + (f" ({result.cause})" if result.cause else "")
+    elif result.unfinished:
+        yield f"{which}partial, without {short_list([*result.unfinished], 2)}; short episodes finish first, which biases it"
+    if result.damaged:
+        yield f"{which and which.replace(' is ', ' has ')}files {damage_sentence(result.damaged)}"
+    if result.simulated:
+        yield "replies came from the simulated provider"
+    if result.mixed:
+        yield f"{which}mixed, since the model changed during the run"
+    if not run.is_ours:
+        yield "written without a run.json, as by the release, so its model and most other settings are unknown"
+        if fallbacks := result.health["planner_fallbacks"] + result.health["verifier_fallbacks"]:
+            yield f"{fallbacks} fallbacks, which is how the release scores an outage"
+    elif not result.comparable:
+        yield f"not comparable with the paper ({', '.join(result.differences) or 'simulated replies'})"

@@ -1,9 +1,199 @@
-"""Why an episode failed: the first rule of the paper's Table 7 that holds, at the first stage that failed."""
+"""How hard an episode is, from its shortest route. The cuts are the paper's, and the other constants ours.
 
+An episode's trail: from its own file, else from its journal, else as far as the release's replay files tell.
+
+What the rules of the root causes ask about an episode.
+
+Why an episode failed: the first rule of the paper's Table 7 that holds, at the first stage that failed.
+"""
+
+import json
+import zipfile
+import zlib
+from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from clawfleet.analysis.evidence import Evidence, NotRecordedError, known
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
+
+from clawfleet.analysis.maps.scene_map import SceneMap
+from clawfleet.engine.metrics.diagnostics import TRAIL_FILE, TRAIL_VERSION, Trail, pelvis_gaps, trail_of
+from clawfleet.engine.store import journal
+from clawfleet.engine.store.trajectories import AFTER, BEFORE
+from clawfleet.engine.world.body import HUMANOID
+from clawfleet.engine.world.frames import swap_frame
+from clawfleet.errors import InputError, unknown_version
+
+TIERS = ("easy", "medium", "hard")
+PUBLISHED_TIERS = {"easy": 281, "medium": 559, "hard": 378}  # of the 1,218 HSSD episodes
+
+_CUTS = ((3.5, 8.0), (2, 5), (2.5, 5.0))  # the most that is easy, and medium: metres, choice points, obstacles
+_TURN = np.radians(30)
+_NEAR_M = 1.0
+_TOLERANCE_M = 0.25  # of the simplified route
+_SPACING_M = 0.5  # between the places where obstacles are counted
+_IN_THE_WAY_M = (0.1, 0.5)  # an obstacle fills some of this band over the floor, as rugs and things on tables do not
+
+
+class Difficulty(NamedTuple):
+    route_m: float
+    choice_points: int
+    obstacles: float
+
+    @property
+    def tier(self) -> str:
+        """The mean of three tiers lies from 0 to 2. That range is cut in thirds, and a tie goes to the harder."""
+        return TIERS[min(sum(map(bisect_left, _CUTS, self)) // 2, 2)]
+
+
+def difficulty(ground: SceneMap, category: str, start: ArrayLike) -> Difficulty | None:
+    """None if no route leads from `start`, a point on the floor, to a target."""
+    if not (nodes := ground.route_nodes(category, start)):
+        return None
+    route = ground.points[nodes].astype(float)
+    rooms = len(set(ground.rooms[nodes].tolist()) - {-1})
+    return Difficulty(
+        route_m=round(float(ground.ways[category].metres[nodes[0]]), 3),
+        choice_points=_turns(_simplified(route[:, ::2])) + max(rooms, 1),
+        obstacles=round(_obstacles(route, ground.obstacles), 3),
+    )
+
+
+def _simplified(line: np.ndarray) -> np.ndarray:
+    """Douglas and Peucker's."""
+    if len(line) < 3:
+        return line
+    chord, offsets = line[-1] - line[0], line - line[0]
+    along = np.clip(offsets @ chord / max(chord @ chord, 1e-12), 0, 1)
+    gaps = np.linalg.norm(offsets - along[:, None] * chord, axis=1)
+    if gaps[far := int(gaps.argmax())] <= _TOLERANCE_M:
+        return line[[0, -1]]
+    return np.concatenate([_simplified(line[: far + 1])[:-1], _simplified(line[far:])])
+
+
+def _turns(line: np.ndarray) -> int:
+    bearings = np.arctan2(*np.diff(line, axis=0).T)
+    return int((abs(np.diff(np.unwrap(bearings))) > _TURN).sum())
+
+
+def _obstacles(route: np.ndarray, boxes: np.ndarray) -> float:
+    walked = np.r_[0, np.linalg.norm(np.diff(route[:, ::2], axis=0), axis=1).cumsum()]
+    places = route[walked.searchsorted(np.arange(0, max(walked[-1], 1e-9), _SPACING_M))][:, None]
+    low, high = boxes[:, 0] - places, boxes[:, 1] - places  # (places, boxes, 3)
+    near = np.linalg.norm(np.maximum(np.maximum(low, -high), 0)[..., ::2], axis=-1) <= _NEAR_M
+    return float((near & (high[..., 1] > _IN_THE_WAY_M[0]) & (low[..., 1] < _IN_THE_WAY_M[1])).sum(axis=1).mean())
+
+
+_RELEASE_SHIFT = (0.00312, -0.35141, 0.01204)  # from a saved translation to the pelvis, for both of its bodies
+
+
+def read_trail(folder: Path, journal_file: Path | None, generated: bool) -> Trail | None:
+    shift = HUMANOID.shift if generated else _RELEASE_SHIFT
+    return _stored(folder / TRAIL_FILE) or _journalled(journal_file) or _replayed(folder, shift)
+
+
+def _stored(path: Path) -> Trail | None:
+    try:
+        row = json.loads(path.read_bytes())
+        if (version := row["version"]) <= TRAIL_VERSION:
+            return Trail.model_validate(row)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    raise InputError(f"trail {path}: {unknown_version(version, TRAIL_VERSION)}")
+
+
+def _journalled(path: Path | None) -> Trail | None:
+    try:
+        log = journal.read(path)[0] if path else None
+    except InputError:
+        return None
+    return trail_of(log) if log and log.finished else None
+
+
+def _replayed(folder: Path, shift: ArrayLike) -> Trail | None:
+    try:
+        with (folder / BEFORE).open("rb") as file, np.load(file) as before:
+            skills, first = before["step_action_skill"].tolist(), before["initial_human_transl"]
+        with (folder / AFTER).open("rb") as file, np.load(file) as after:
+            later = after["transl"].reshape(-1, 3)[after["step_starts"] + after["step_lengths"] - 1]
+        return Trail(skills=skills, pelvis=swap_frame(np.vstack([first, later]) + np.asarray(shift)).tolist())
+    except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error):
+        return None
+
+
+_MOVES = ("walk_forward", "side_walk", "step_back", "step_climb_up", "step_climb_down")
+
+T = TypeVar("T")
+
+
+class NotRecordedError(Exception):
+    """The rollout lacks what a rule needs."""
+
+
+def known(value: T | None) -> T:
+    if value is None:
+        raise NotRecordedError
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Each answer is worked out only if a rule gets as far as asking for it."""
+
+    category: str
+    success: dict[str, Any]  # that section of `metrics.json`
+    trail: Callable[[], Trail | None]
+    ground: SceneMap | None  # None also where it has no route from the start
+    start_m: float | None  # the geodesic distance at the start
+
+    def scored(self, name: str) -> Any:
+        return known(self.success[name])
+
+    def recorded(self, name: str) -> Any:
+        return known(getattr(known(self.trail()), name))
+
+    def nearest_m(self) -> float:
+        trail = known(self.trail())
+        return min(trail.target_gaps or pelvis_gaps(trail.pelvis, known(self.ground).ways[self.category].targets))
+
+    def in_view(self) -> list[bool]:
+        return [pixels >= self.scored("find_pixel_threshold") for pixels in self.recorded("pixels")]
+
+    def stuck(self, steps: int, metres: float) -> bool:
+        moved = np.linalg.norm(np.diff(self._path(), axis=0), axis=1)
+        return bool(_runs(np.isin(self.recorded("skills"), _MOVES) & (moved < metres), steps).any())
+
+    def boxed_in(self, steps: int, metres: float) -> bool:
+        busy = _runs(np.isin(self.recorded("skills"), (*_MOVES, "turn")), steps)
+        if not busy.any():
+            return False
+        extents = np.ptp(sliding_window_view(self._path(), steps + 1, axis=0), axis=-1)
+        return bool((busy & (extents.max(axis=1) <= metres)).any())
+
+    def turned_back(self, below: float, above: float) -> bool:
+        """The geodesic distance fell below one share of its first value, and ended above another."""
+        left = known(self.ground).geodesics(self.category, self.recorded("pelvis"))
+        return bool(left.min() < below * left[0] and left[-1] > above * left[0])
+
+    def left_the_seat(self) -> bool:
+        if not self.scored("n_sit"):
+            return False
+        # Nav passed, so the agent stopped, and Interact failed only for want of contact in the last frame.
+        return self.scored("geo_interact_sr") or self.recorded("sat_on_target")
+
+    def _path(self) -> np.ndarray:
+        return np.array(self.recorded("pelvis"))[:, ::2]
+
+
+def _runs(holds: np.ndarray, length: int) -> np.ndarray:
+    """Whether it holds throughout each window of that length."""
+    counts = np.r_[0, holds.cumsum()]
+    return counts[length:] - counts[:-length] == length
+
 
 RECONSTRUCTION = (
     "Difficulty and causes are a reconstruction: the authors published their rules, but neither labels nor code."

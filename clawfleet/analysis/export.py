@@ -9,9 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from clawfleet.analysis.episode_rows import EpisodeRow
-from clawfleet.analysis.markup import printable
-from clawfleet.engine.store.files import drafted
+from clawfleet.analysis.episodes import EpisodeRow
+from clawfleet.utils.files import atomic_file
+from clawfleet.utils.markup import printable
 
 # Where commas are decimal points, spreadsheets split a line at semicolons, and heed no quotes that open mid-cell.
 _CELL_START = re.compile(r"[^;]+")
@@ -25,14 +25,14 @@ def spreadsheet_text(text: str) -> str:
 def write_csv(path: Path, rows: Iterable[Any], kind: Any = EpisodeRow) -> None:
     """`kind` is the rows' dataclass."""
     # Excel reads UTF-8 only after a byte order mark.
-    with drafted(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(field.name for field in fields(kind))
         writer.writerows(map(_cell, vars(row).values()) for row in rows)
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    with drafted(path) as draft, draft.open("w", encoding="ascii") as file:
+    with atomic_file(path) as draft, draft.open("w", encoding="ascii") as file:
         file.writelines(json.dumps(vars(row)) + "\n" for row in rows)
 
 

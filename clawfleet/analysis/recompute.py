@@ -9,17 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from clawfleet.analysis.run_result import RunResult
-from clawfleet.engine.form import first_problem
-from clawfleet.engine.metrics.rules import Scoring
-from clawfleet.engine.metrics.score import score
-from clawfleet.engine.metrics.summary import summarise
-from clawfleet.engine.processes import process_map
-from clawfleet.engine.release.profile import Metrics
+from clawfleet.engine.metrics.config import ScoringConfig
+from clawfleet.engine.metrics.score import score, summarise
+from clawfleet.engine.release.profile import MetricsSection
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.errors import InputError
+from clawfleet.utils.pool import process_map
+from clawfleet.utils.strict_model import describe_error
 
-THRESHOLDS = tuple(field.name for field in fields(Scoring) if field.name in Metrics.model_fields)
+THRESHOLDS = tuple(field.name for field in fields(ScoringConfig) if field.name in MetricsSection.model_fields)
 _BYTES_PER_PROCESS = 32 << 20  # of journals; fewer are read sooner than a process starts
 
 Thresholds = dict[str, float]
@@ -37,9 +36,9 @@ def parse_thresholds(settings: Sequence[str]) -> Thresholds:
             raise InputError(f"--threshold {name}: it is given twice")
         typed[name] = value
     try:
-        return Metrics.model_validate(typed).model_dump(include=set(typed))
+        return MetricsSection.model_validate(typed).model_dump(include=set(typed))
     except ValidationError as error:
-        raise InputError(f"--threshold {first_problem(error, Metrics)}") from None
+        raise InputError(f"--threshold {describe_error(error, MetricsSection)}") from None
 
 
 def recompute(results: Sequence[RunResult], thresholds: Thresholds, cores: int = 1) -> list[RunResult]:

@@ -1,8 +1,16 @@
 """What is known of a run, whoever wrote it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from clawfleet.engine.store.manifest import MANIFEST_FILE, read_manifest
+from clawfleet.errors import InputError
+from clawfleet.utils.markup import markdown, short_list
+from clawfleet.utils.strict_model import describe_error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +40,58 @@ class RunResult:
     def complete(self) -> bool:
         """Where `planned` is None, an episode that never started cannot be missed."""
         return not self.unfinished
+
+
+Metrics = dict[str, Any]
+
+
+def scene_of(metrics: Metrics) -> str:
+    return str((metrics.get("episode") or {}).get("scene_id"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """Its fields are what `run.json` records. The interval is for the rate over all the planned episodes."""
+
+    reason: str
+    judged: list[str]  # episode keys: a prefix of the order
+    estimate: float  # percent
+    low: float
+    high: float
+
+    @property
+    def length(self) -> int:
+        return len(self.judged)
+
+
+def recorded_verdict(result: RunResult) -> Verdict | None:
+    if result.complete or not (result.output / MANIFEST_FILE).exists():
+        return None
+    launches = read_manifest(result.output).launches
+    if not launches or not (row := launches[-1].get("early_stop")):
+        return None
+    try:
+        return TypeAdapter(Verdict).validate_python(row)
+    except ValidationError as error:
+        raise InputError(f"run {result.output / MANIFEST_FILE}: early_stop: {describe_error(error)}") from None
+
+
+def run_marks(result: RunResult, verdict: Verdict | None) -> list[str]:
+    held = {
+        "simulated": result.simulated,
+        "mixed": result.mixed,
+        "stopped early": verdict,
+        "partial": not result.complete,
+    }
+    return [mark for mark, holds in held.items() if holds]
+
+
+def run_label(result: RunResult, verdict: Verdict | None) -> str:
+    found = run_marks(result, verdict)
+    return markdown(result.name) + (f" ({', '.join(found)})" if found else "")
+
+
+def damage_sentence(damaged: Mapping[str, str]) -> str:
+    """Plain text."""
+    listed = short_list([f"{name} ({cause})" for name, cause in damaged.items()])
+    return f"lost or damaged: {listed}; --resume rebuilds what the journals hold"

@@ -1,44 +1,121 @@
-"""The paper's tables in Markdown, a row for each run, with their intervals and notes."""
+"""The paper's tables in Markdown, a row for each run, with their intervals and notes.
 
+What a reader must know about each row of the tables.
+"""
+
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import Any
 
-from clawfleet.analysis.arms import Arm
-from clawfleet.analysis.bill_report import total_sentence
-from clawfleet.analysis.differences import differing_settings, settings_table
-from clawfleet.analysis.intervals import Interval
-from clawfleet.analysis.markup import markdown, markdown_table
-from clawfleet.analysis.notes import label, notes
-from clawfleet.analysis.plays import read_run
-from clawfleet.analysis.rates import ONE_SCENE, SUCCESS, extremes, intervals
-from clawfleet.analysis.react.tables import tables as react_tables
-from clawfleet.analysis.run_result import RunResult
-from clawfleet.analysis.stopped import as_judged, recorded_verdict
+from clawfleet.analysis import billing, profiling
+from clawfleet.analysis.arms import Arm, differing_settings, read_compared_run, settings_table
+from clawfleet.analysis.billing import total_sentence
+from clawfleet.analysis.humanclaw import SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
+from clawfleet.analysis.react.tables import react_tables
+from clawfleet.analysis.results import as_judged
+from clawfleet.analysis.run_result import RunResult, Verdict, damage_sentence, recorded_verdict, run_label
+from clawfleet.analysis.statistics import ONE_SCENE, Interval
+from clawfleet.utils.markup import markdown, markdown_table, printable, short_list
 
-_SUCCESS, _GROUP = "high_level_success_percent.", "body_scene.collision_by_body_group_percent."
-# title: {column: (place in the summary, decimals)}
-TABLES = {
-    "Success (%)": {
-        "Episodes": ("counts.episodes", 0),
-        **{column: (_SUCCESS + rate, 1) for rate, column in SUCCESS.items()},
-    },
-    "Body and scene": {
-        "Coll. %": ("body_scene.collision_step_percent", 1),
-        "Hand/arm %": (_GROUP + "hand_arm", 1),
-        "Torso %": (_GROUP + "torso", 1),
-        "Leg %": (_GROUP + "leg", 1),
-        "Head %": (_GROUP + "head", 1),
-        "#Dtb": ("body_scene.disturbed_objects_per_episode", 2),
-        "dDtb (m)": ("body_scene.disturbed_object_path_length_mean_m", 2),
-    },
-    "Motion and cost": {
-        "Jerk (m/s^3)": ("action_quality.motion_jerk_m_s3", 1),
-        "Steps": ("cost.average_steps", 1),
-        "Input tokens/step": ("cost.input_tokens_per_step", 0),
-        "Output tokens/step": ("cost.visible_output_tokens_per_step", 0),
-    },
+_HEALTH = {
+    "planner_fallbacks": "planner fallbacks",
+    "verifier_fallbacks": "verifier fallbacks",
+    "broken_replies_read_as_stop": "broken replies read as Stop",
+    "actions_misread": "actions that the release's parser read as another",
+    "actions_guessed": "unclear actions that the release's parser guessed at",
+    "truncations": "truncations",
+    "refusals": "refusals",
+    "verifier_overrides": "verifier overrides",
+    "faults_retried": "faults retried",
+    "timeouts": "timeouts",
+    "falls": "falls out of the world",
 }
+_OUTAGE = "The release scores an outage as a fallback: a blind walk (planner) or an unchecked action (verifier)."
+_SIMULATED = "Replies came from the simulated provider, which never looks at the image."
+_MANY = 3  # from this many rows on, what holds for all is said once
+
+
+def run_notes(results: Sequence[RunResult], verdicts: Sequence[Verdict | None]) -> list[str]:
+    """A paragraph for each run, after one for all."""
+    many = len(results) >= _MANY
+    differences = _common([result.differences for result in results]) if many else []
+    remarks = [_remarks(result, verdict, differences) for result, verdict in zip(results, verdicts, strict=True)]
+    shared = _common(remarks) if many else []
+    if differences:
+        shared.insert(0, f"Not comparable with the paper: {', '.join(differences)}.")
+    paragraphs = [(f"Each of the {len(results)} runs:", shared)] if shared else []
+    if many and _SIMULATED not in shared and any(result.simulated for result in results):
+        paragraphs.append(("Each run that is marked simulated:", [_SIMULATED]))
+    said = {line for _, lines in paragraphs for line in lines}
+    for result, verdict, lines in zip(results, verdicts, remarks, strict=True):
+        paragraphs.append((_heading(result, verdict), [line for line in lines if line not in said]))
+    return ["\n- ".join(map(printable, [heading, *lines])) for heading, lines in paragraphs]
+
+
+def _common(lists: Sequence[list[str]]) -> list[str]:
+    return [item for item in lists[0] if all(item in other for other in lists)]
+
+
+def _heading(result: RunResult, verdict: Verdict | None) -> str:
+    if result.planned is None:
+        found = len(result.episodes) + len(result.unfinished)
+        done = f"{len(result.episodes)} of {found} rollouts found are scored"
+    else:
+        done = f"{result.planned - len(result.unfinished)} of {result.planned} episodes finished"
+    return f"{run_label(result, verdict)}: {done}, in {result.output}"
+
+
+def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> list[str]:
+    """`said` are the differences from the paper that have been given for all runs."""
+    lines = []
+    if verdict:
+        lines.append(
+            f"Stopped early: {markdown(verdict.reason)}. Only the first {verdict.length} episodes of the screening "
+            f"order are scored. Over all {result.planned} that rate lies in {verdict.low:.1f}-{verdict.high:.1f}%; "
+            "unlike those in the tables, this interval allows for the stop."
+        )
+    elif result.unfinished:
+        lines.append(f"Incomplete: {markdown(result.cause or '')}")
+        bias = " Short episodes finish first, so a partial score is biased." if result.episodes else ""
+        lines.append(f"Not scored: {short_list(list(result.unfinished))}.{bias}")
+    if result.simulated:
+        lines.append(_SIMULATED)
+    if said:
+        if further := [difference for difference in result.differences if difference not in said]:
+            lines.append(f"Also unlike the paper: {', '.join(further)}.")
+    elif not result.comparable:
+        standing = "Not known to be comparable" if result.planned is None else "Not comparable"
+        lines.append(f"{standing} with the paper: {', '.join(result.differences) or 'simulated replies'}.")
+    elif result.complete:
+        lines.append("Comparable with the paper: its episodes, scenes, body, weights, prompts and settings.")
+    timing = profiling.timing_sentences(result.timing) if result.timing else []
+    return [*lines, *_health(result), *_disturbances(result), *billing.bill_sentences(result), *timing]
+
+
+def _disturbances(result: RunResult) -> list[str]:
+    lines = [f"Files {markdown(damage_sentence(result.damaged))}."] if result.damaged else []
+    if causes := Counter(restart["cause"] for restart in result.restarts):
+        listed = short_list([f"{cause} ({count})" for cause, count in causes.most_common()])
+        lines.append(f"Actors lost: {len(result.restarts)}; their episodes went on from the journal. Causes: {listed}.")
+    if drift := result.drift_m:
+        lines.append(
+            f"Replayed up to {max(drift.values()):.2g} m from their journals, as on other hardware, so their later "
+            f"steps may differ from an undisturbed run's: {short_list(list(drift))}."
+        )
+    return lines
+
+
+def _health(result: RunResult) -> list[str]:
+    lines, health = [], result.health
+    if counts := [f"{words} {health[key]}" for key, words in _HEALTH.items() if health.get(key)]:
+        lines.append(f"In {health['steps']} steps: {', '.join(counts)}.")
+    if result.planned is None and (health["planner_fallbacks"] or health["verifier_fallbacks"]):
+        lines.append(f"{_OUTAGE} Fallbacks that got no reply at all: {health['fallbacks_without_reply']}.")
+    if unchecked := health.get("unchecked_steps"):
+        lines.append(f"Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")
+    return lines
+
+
 # title: {rate: column}
 _INTERVAL_TABLES = {
     "Success (%), 95% interval": SUCCESS,
@@ -48,10 +125,12 @@ _INTERVAL_TABLES = {
 }
 
 
-def render(results: Sequence[RunResult]) -> str:
+def format_results(results: Sequence[RunResult]) -> str:
     blocks = [block for task, tables in _BY_TASK.items() for block in tables([r for r in results if r.task == task])]
     bills = [total_sentence(results)] if sum(bool(result.bill) for result in results) > 1 else []
-    return "\n\n".join([*blocks, *_differences(results), *notes(results, [*map(recorded_verdict, results)]), *bills])
+    return "\n\n".join(
+        [*blocks, *_differences(results), *run_notes(results, [*map(recorded_verdict, results)]), *bills]
+    )
 
 
 def _differences(results: Sequence[RunResult]) -> list[str]:
@@ -59,7 +138,9 @@ def _differences(results: Sequence[RunResult]) -> list[str]:
         return []
     names = [result.name for result in results]
     names = names if len(set(names)) == len(names) else [str(result.output) for result in results]
-    settings = differing_settings([Arm(name, [read_run(result)]) for name, result in zip(names, results, strict=True)])
+    settings = differing_settings(
+        [Arm(name, [read_compared_run(result)]) for name, result in zip(names, results, strict=True)]
+    )
     title, rows = settings_table(settings, names)
     return [markdown_table(title, [[*map(markdown, row)] for row in rows])] if settings else []
 
@@ -67,7 +148,7 @@ def _differences(results: Sequence[RunResult]) -> list[str]:
 def _tables(results: Sequence[RunResult]) -> list[str]:
     verdicts = [recorded_verdict(result) for result in results]
     judged = [*map(as_judged, results, verdicts)]
-    labels = [*map(label, results, verdicts)]
+    labels = [*map(run_label, results, verdicts)]
     blocks = []
 
     def add(title: str, columns: Iterable[str], rows: Iterable[list[str] | None]) -> None:
@@ -76,8 +157,12 @@ def _tables(results: Sequence[RunResult]) -> list[str]:
 
     if any(result.summary for result in judged):
         for title, places in TABLES.items():
-            add(title, places, ([figure(result.summary, *place) for place in places.values()] for result in judged))
-        found = [intervals(result) for result in judged]
+            add(
+                title,
+                places,
+                ([summary_cell(result.summary, *place) for place in places.values()] for result in judged),
+            )
+        found = [rate_intervals(result) for result in judged]
         for title, rates in _INTERVAL_TABLES.items():
             add(title, rates.values(), ([_interval(own.get(rate)) for rate in rates] for own in found))
         if any(interval.scenes == 1 for own in found for interval in own.values()):
@@ -94,25 +179,20 @@ def _tables(results: Sequence[RunResult]) -> list[str]:
 _BY_TASK = {"humanclaw": _tables, "react": react_tables}
 
 
-def as_json(result: RunResult) -> dict[str, Any]:
+def result_as_json(result: RunResult) -> dict[str, Any]:
     """The summary's keys, if any episode is scored, and all else under `run`."""
     verdict = recorded_verdict(result)
     judged = as_judged(result, verdict)
     rest = {key: value for key, value in vars(result).items() if key not in ("summary", "episodes")}
     statistics: dict[str, Any] = {}
     if result.task == "humanclaw":  # another task's summary has its intervals
-        statistics["intervals"] = {rate: interval._asdict() for rate, interval in intervals(judged).items()}
-        statistics["extremes"] = {rate: {"worst": low, "best": high} for rate, (low, high) in extremes(result).items()}
+        statistics["intervals"] = {rate: interval._asdict() for rate, interval in rate_intervals(judged).items()}
+        statistics["extremes"] = {
+            rate: {"worst": low, "best": high} for rate, (low, high) in rate_extremes(result).items()
+        }
     statistics["early_stop"] = verdict and vars(verdict)
     run = {"complete": result.complete, **rest, "output": str(result.output), "statistics": statistics}
     return {**(judged.summary or {}), "run": run}
-
-
-def figure(summary: Any, place: str, decimals: int) -> str:
-    if not summary:
-        return "0" if place == "counts.episodes" else "n/a"
-    value = reduce(dict.__getitem__, place.split("."), summary)
-    return "n/a" if value is None else f"{value:.{decimals}f}"
 
 
 def _interval(interval: Interval | None) -> str:
@@ -120,5 +200,5 @@ def _interval(interval: Interval | None) -> str:
 
 
 def _cases(result: RunResult) -> list[str] | None:
-    found = extremes(result)
+    found = rate_extremes(result)
     return ["{:.1f}-{:.1f}".format(*found[rate]) if rate in found else "n/a" for rate in SUCCESS] if found else None

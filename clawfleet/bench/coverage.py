@@ -13,16 +13,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
-from clawfleet.bench.mock_exchange import Answer, Question
-from clawfleet.engine.agent.decision import Stage
+from clawfleet.driver.estimate import Forecaster
+from clawfleet.driver.forecast import EpisodeUsage
+from clawfleet.engine.agent.decision import RequestStage
 from clawfleet.engine.metrics.spend import Spend
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.vlm.messages import Reply, Request
-from clawfleet.engine.vlm.price import Price
-from clawfleet.engine.world.readings import View
-from clawfleet.runs.config import RunConfig
-from clawfleet.runs.estimate import Forecaster
-from clawfleet.runs.forecast.pilot import Played
-from clawfleet.runs.plan import Plan
+from clawfleet.engine.vlm.usage import Price
+from clawfleet.engine.world.observations import View
+from clawfleet.mock.replies import MockReply, MockRequest
 
 PRICE = Price(input=2, output=10)
 
@@ -37,23 +37,25 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 _PILOTS = {"none": (0, 0), "5": (5, 100), "20": (20, 100), "20, cut at step 15": (20, 15)}
 
 
-class Course(NamedTuple):
+class SpendHistory(NamedTuple):
     spends: list[Spend]  # of an episode, after each step
     stopped: bool
 
-    def until(self, step: int) -> Played:
+    def until(self, step: int) -> EpisodeUsage:
         steps, finished = min(step, len(self.spends)), step >= len(self.spends)
-        return Played(steps=steps, stopped=finished and self.stopped, finished=finished, spend=self.spends[steps - 1])
+        return EpisodeUsage(
+            steps=steps, stopped=finished and self.stopped, finished=finished, spend=self.spends[steps - 1]
+        )
 
 
-class _Provider:
+class _InProcessProvider:
     def __init__(self, rng: random.Random) -> None:
         self.spend = Spend()
         self._rng = rng
 
-    async def ask(self, stage: Stage, request: Request) -> Reply:
+    async def ask(self, stage: RequestStage, request: Request) -> Reply:
         parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image_url"} for part in request]
-        answer = Answer.to(Question.of("simulated", parts, None, marked=False), "simulated", self._rng, None)
+        answer = MockReply.to(MockRequest.of("simulated", parts, None, marked=False), "simulated", self._rng, None)
         reply = Reply(text=answer.text, usage=answer.totals)
         self.spend += Spend.of_reply(reply, len(answer.question.prompt), PRICE)
         return reply
@@ -62,33 +64,38 @@ class _Provider:
         """Nobody is waited for."""
 
 
-def simulated_plan(folder: Path, **settings: Any) -> Plan:
+def simulated_task(folder: Path, **settings: Any) -> HumanClawTask:
     path = folder / "model.json"
     path.write_text(json.dumps(_MODEL | {"temperature": 0, "response_format": None}))
-    return Plan(RunConfig(output=folder / "run", model_config=path, episodes="builtin:1218", **settings))
+    return HumanClawTask(RunConfig(output=folder / "run", model_config=path, episodes="builtin:1218", **settings))
 
 
-async def play_blind(plan: Plan, count: int, rng: random.Random) -> list[Course]:
-    courses, rules, view = [], plan.rules(), cast(View, SimpleNamespace(png=b""))
+async def simulate_episodes(plan: HumanClawTask, count: int, rng: random.Random) -> list[SpendHistory]:
+    courses, rules, view = [], plan.episode_config(), cast(View, SimpleNamespace(png=b""))
     for episode in plan.episodes[:count]:
-        provider, spends, stopped = _Provider(rng), list[Spend](), False
-        agent = rules.planner(provider, episode.object_category, split=False)
+        provider, spends, stopped = _InProcessProvider(rng), list[Spend](), False
+        agent = rules.planner(provider, episode.object_category, split_prefix=False)
         while len(spends) < plan.max_steps and not stopped:
             stopped = (await agent.decide(view)).action.is_stop
             spends.append(provider.spend)
-        courses.append(Course(spends, stopped))
+        courses.append(SpendHistory(spends, stopped))
     return courses
 
 
 def coverage(
-    plan: Plan, pool: Sequence[Course], episodes: int, pilot: tuple[int, int], runs: int, rng: random.Random
+    plan: HumanClawTask,
+    pool: Sequence[SpendHistory],
+    episodes: int,
+    pilot: tuple[int, int],
+    runs: int,
+    rng: random.Random,
 ) -> tuple[float, float]:
     """The share of runs whose dollars were covered, and the median width over them. Runs draw episodes from `pool`."""
     assert plan.model
     forecaster, (count, cut), covered, widths = Forecaster(plan, plan.model, PRICE), pilot, 0, []
     for _ in range(runs):
         run = rng.choices(pool, k=episodes)
-        played = [course.until(cut) for course in run[:count]] + [Played()] * (episodes - count)
+        played = [course.until(cut) for course in run[:count]] + [EpisodeUsage()] * (episodes - count)
         dollars, truth = forecaster.estimate(played, 1).in_all.dollars, sum(c.spends[-1].dollars or 0 for c in run)
         assert dollars
         covered += dollars.low <= truth <= dollars.high
@@ -100,8 +107,8 @@ def main() -> None:
     print(f"| pilot | {' | '.join(_PILOTS)} |")
     for name, settings in _SETTINGS.items():
         with tempfile.TemporaryDirectory() as folder:
-            plan, rng = simulated_plan(Path(folder), **settings), random.Random(name)
-            pool = asyncio.run(play_blind(plan, 300, rng))
+            plan, rng = simulated_task(Path(folder), **settings), random.Random(name)
+            pool = asyncio.run(simulate_episodes(plan, 300, rng))
             cells = [coverage(plan, pool, 100, pilot, 200, rng) for pilot in _PILOTS.values()]
         print(f"| {name} | {' | '.join(f'{share:.1%}, {width:.2f}' for share, width in cells)} |", flush=True)
 

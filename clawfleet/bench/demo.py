@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from clawfleet.analysis.react.measures import BASELINES
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from clawfleet.react.config import ReactConfig
-from clawfleet.runs.config import RunConfig
+from clawfleet.react.spec import BASELINES
 
 PLANNER_STEPS = 20
 LATENCY_S = 0.3
@@ -26,10 +27,10 @@ def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
 
 
 @contextmanager
-def react_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list[RunConfig]]:
+def react_demo_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list[ReactConfig]]:
     each = partial(ReactConfig, scenes=scenes, execute=True, serial=serial)
     with MockServer(MockSettings(latency_s=LATENCY_S)) as server, TemporaryDirectory() as folder:
-        model = write_model(server, Path(folder), model="guesser")
+        model = write_model_config(server, Path(folder), model="guesser")
         yield [
             each(output=output / "simulated", model_config=model, views="all"),
             *(each(output=output / agent, agent=agent) for agent in BASELINES),
@@ -40,10 +41,10 @@ def react_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list[RunCon
 def simulated_model(settings: MockSettings) -> Iterator[Path]:
     """A model config, whose provider serves for as long as the context lasts."""
     with MockServer(settings) as server, TemporaryDirectory() as folder:
-        yield write_model(server, Path(folder))
+        yield write_model_config(server, Path(folder))
 
 
-def write_model(server: MockServer, folder: Path, **keys: float | str) -> Path:
+def write_model_config(server: MockServer, folder: Path, **keys: float | str) -> Path:
     model = {
         "backend": "openai_compatible",
         "model": "planner+verifier",

@@ -1,7 +1,11 @@
-"""The most steps a second that the driver can serve: a real run, in which every other stage takes no time."""
+"""Stand-ins for the model, the motion server and the world. They answer at once, with records of the real size.
+
+The most steps a second that the driver can serve: a real run, in which every other stage takes no time.
+"""
 
 import asyncio
 import json
+import random
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -10,23 +14,209 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from clawfleet.actors.link import HostLink
-from clawfleet.actors.local_ray import local_ray
-from clawfleet.actors.messages import HOST, Address, Play
-from clawfleet.actors.nodes import spawn, this_node
-from clawfleet.actors.plumbing import result
-from clawfleet.bench import report
-from clawfleet.bench.driver_workload import LOOSE_OBJECTS, StandInHost
-from clawfleet.engine.job import Failure, Job
-from clawfleet.engine.ports import Desk, FleetError
-from clawfleet.errors import InputError
-from clawfleet.runs.config import RunConfig
-from clawfleet.runs.driver import Driver, Fleet
-from clawfleet.runs.launch import as_cells, launch
-from clawfleet.runs.machine import cpu_seconds, versions
-from clawfleet.runs.plan import Plan
+import numpy as np
 
-_NOWHERE = Address("stand-in", None, 0.0)
+from clawfleet.actors.episode_host import EpisodeHost
+from clawfleet.actors.host_link import HostLink, RunJob
+from clawfleet.actors.local import local_ray
+from clawfleet.actors.rpc import HOST, ActorAddress, call_result, spawn, this_node
+from clawfleet.bench import report
+from clawfleet.driver.config import load_runs
+from clawfleet.driver.launch import launch
+from clawfleet.driver.main_loop import Driver, Fleet
+from clawfleet.engine import workload
+from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.verifier import pick_route
+from clawfleet.engine.motion.frames import MotionState
+from clawfleet.engine.ports import (
+    Chunk,
+    ChunkRequest,
+    DriverClient,
+    FleetError,
+    JobFailure,
+    JobResult,
+    MotionPort,
+    SimulatorPort,
+)
+from clawfleet.engine.runner import EpisodeRunner, Job
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
+from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT
+from clawfleet.engine.vlm.retry import PermitSource
+from clawfleet.engine.world.observations import Contact, Poses, Spawn, StepResult, View
+from clawfleet.errors import InputError
+from clawfleet.utils.machine import cpu_seconds, versions
+from clawfleet.utils.timing import ServiceTime, report_service
+
+LOOSE_OBJECTS = 65  # the median of the split's scenes
+_FRAMES, _JOINTS = 15, 54
+_CONTACTS_PER_FRAME = 8  # the recorded Habitat cases have 79 to 167 in a chunk
+_PAIRS_PER_FRAME = 8  # of loose objects that rest on each other
+_PNG_BYTES, _THUMBNAIL_BYTES = 200_000, 8_000
+_JITTER = 2e-7  # Habitat lets no body sleep, so the last bits of a resting object's pose change in most frames
+_PLAN_TEXTS = ("visible_state", "mid_level_progress_analysis", "mid_level_goal", "low_level_action_reasoning")
+_REVIEW_TEXTS = ("lane_observation", "reason")
+_WORDS_PER_TEXT = 43  # a step's replies then have the published number of tokens, at four characters each
+_PHRASES = "the floor ahead is clear up to a cabinet beside an open door and turning left should bring it into view"
+_ACTIONS = {
+    action.skill: action
+    for action in (
+        *(actions.walk("normal"), actions.turn(30), actions.side_step(0.25), actions.sit(0.45)),
+        *(actions.step_back(0.3), actions.climb_up(), actions.climb_down(), actions.stop()),
+    )
+}
+_UNVERIFIED = [skill for skill, action in _ACTIONS.items() if not pick_route(action, {})]
+# The share of those steps in which the planner proposed a walk, and the verifier replaced it.
+_REPLACED = workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(map(workload.SKILL_SHARES.__getitem__, _UNVERIFIED))
+
+
+class StandInHost(EpisodeHost):
+    """A real episode host, whose episodes call the stand-ins."""
+
+    def prepare(self, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        self._motion, self._worlds = StandInMotion(rng), StandInWorlds(rng)
+        self._runner = EpisodeRunner(self._driver, StandInModel)
+
+    def _ports(self, order: RunJob) -> tuple[MotionPort, SimulatorPort]:
+        return self._motion, self._worlds
+
+
+class StandInModel:
+    """Takes a permit for each call. Each episode's skills are drawn from the published workload."""
+
+    def __init__(self, job: Job, gate: PermitSource) -> None:
+        self._seed, self._gate = job.input.seed, gate
+        self._skills: dict[str, list[str]] = {}  # by episode
+        rng, words = random.Random(job.input.seed), _PHRASES.split()
+        self._texts = [" ".join(rng.choices(words, k=_WORDS_PER_TEXT)) for _ in range(256)]
+
+    async def ask(self, request: Request, context: RequestContext) -> Reply:
+        await self._gate.acquire(ask := RequestInfo.of(request, context))
+        text = self._answer(context)
+        sent, received = ask.text_bytes // 4, len(text) // 4
+        reply = Reply(
+            text=text,
+            usage={"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received},
+            finish_reason="stop",
+            fingerprint=SIMULATED_FINGERPRINT,
+            simulated=True,
+        )
+        self._gate.settle(ask, reply)
+        return report_service(reply, _instant())
+
+    async def close(self) -> None:
+        """There is no connection to close."""
+
+    def _answer(self, at: RequestContext) -> str:
+        if at.episode not in self._skills:
+            self._skills[at.episode] = workload.draw_episode(random.Random(f"{self._seed}/{at.episode}"))
+        rng, final = random.Random(f"{self._seed}/{at.episode}/{at.step}"), _ACTIONS[self._skills[at.episode][at.step]]
+        proposed: Action = actions.walk() if final.skill in _UNVERIFIED and rng.random() < _REPLACED else final
+        if at.stage == "planner":
+            names, fields = _PLAN_TEXTS, {"action_name": proposed.action_name, "additional_info": {}}
+            return json.dumps({name: rng.choice(self._texts) for name in names} | fields)
+        verdict = {"verdict": "accept" if proposed is final else "replace", "final_action_name": final.action_name}
+        return json.dumps({name: rng.choice(self._texts) for name in _REVIEW_TEXTS} | verdict)
+
+
+class StandInMotion:
+    def __init__(self, rng: np.random.Generator) -> None:
+        """Each step of an episode has data of its own, since repeated data would be cheaper to compress."""
+        self._chunks = [
+            Chunk(
+                xb_world_75=_noise(rng, _FRAMES, 75),
+                state=MotionState(_noise(rng, 5, 219), np.eye(3), rng.normal(size=3), 0.0),
+                batch_size=1,
+            )
+            for _ in range(workload.MAX_STEPS)
+        ]
+
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        return self._chunks[0].state, self._chunks[0].xb_world_75[0]
+
+    async def generate(self, request: ChunkRequest) -> Chunk:
+        return report_service(self._chunks[request.step], _instant())
+
+
+class StandInWorlds:
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._names = tuple(sorted(f"{rng.bytes(20).hex()}_:0000" for _ in range(LOOSE_OBJECTS)))
+        self._resting = _noise(rng, LOOSE_OBJECTS, 7)
+        self._png = rng.bytes(_PNG_BYTES)
+        self._spawn = Spawn(
+            poses=self._poses(1),
+            object_names=self._names,
+            object_ids=tuple(range(LOOSE_OBJECTS)),
+            targets=self._names[:2],
+            joint_count=_JOINTS,
+            body_min_y=0.0,
+            floor_hits=(0.0,),
+            contacts=self._contacts(1),
+            view=self._view(),
+        )
+        touching = [*zip(self._names[::2], self._names[1::2], strict=False)][:_PAIRS_PER_FRAME]
+        pairs = [(frame, a, b) for frame in range(_FRAMES) for a, b in touching]
+        self._steps = [
+            StepResult(poses=self._poses(_FRAMES), contacts=self._contacts(_FRAMES), pairs=pairs, view=self._view())
+            for _ in range(workload.MAX_STEPS)
+        ]
+        self._next: dict[int, int] = {}  # each open world's step
+
+    async def open(self, job_id: int, *args: Any) -> Spawn:
+        self._next[job_id] = 0
+        return report_service(self._spawn, _instant())
+
+    async def step(self, job_id: int, *args: Any) -> StepResult:
+        self._next[job_id] += 1
+        return report_service(self._steps[self._next[job_id] - 1], _instant())
+
+    async def close(self, job_id: int) -> None:
+        self._next.pop(job_id, None)
+
+    def _poses(self, frames: int) -> Poses:
+        objects = self._resting + _JITTER * _noise(self._rng, frames, LOOSE_OBJECTS, 7)
+        return Poses(
+            transl=_noise(self._rng, frames, 3),
+            global_orient=_noise(self._rng, frames, 3),
+            body_pose=_noise(self._rng, frames, _JOINTS, 3),
+            object_position=objects[..., :3].copy(),
+            object_rotation=objects[..., 3:].copy(),
+        )
+
+    def _contacts(self, frames: int) -> list[Contact]:
+        """The feet are on the floor, and now and then a hand is on a loose object."""
+        values = (0.01 * _noise(self._rng, frames * _CONTACTS_PER_FRAME, 2)).tolist()
+        rows = [Contact(at // _CONTACTS_PER_FRAME, "left_ankle", "stage", False, *v) for at, v in enumerate(values)]
+        if self._rng.random() < 0.1:
+            rows[-1] = rows[-1]._replace(part="left_wrist", other=str(self._rng.choice(self._names)), dynamic=True)
+        return rows
+
+    def _view(self) -> View:
+        x, y, z = self._rng.normal(size=3).tolist()
+        return View(
+            png=self._png,
+            thumbnail=self._rng.bytes(_THUMBNAIL_BYTES),
+            target_pixels=int(self._rng.integers(200)),
+            root=(x, y, z),
+            heading=0.0,
+            body_points=self._rng.normal(size=(_JOINTS + 2, 3)),
+            target_boxes=self._rng.normal(size=(2, 2, 3)),
+        )
+
+
+def _noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _instant() -> ServiceTime:
+    return ServiceTime(now := time.monotonic(), now)
+
+
+_NOWHERE = ActorAddress("stand-in", None, 0.0)
 _MODEL = {  # nothing is ever sent to it
     "backend": "openai_compatible",
     "model": "stand-in",
@@ -50,12 +240,13 @@ def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
         except OSError as error:
             raise InputError(f"--folder {folder}: {error.strerror}") from None
         (scratch / "model.json").write_text(json.dumps(_MODEL))
-        plan = _StandInPlan(replace(config, output=scratch / "run", model_config=scratch / "model.json"))
-        (run,) = launch(*as_cells([plan.config], prepare=lambda *_: plan))
+        config = replace(config, output=scratch / "run", model_config=scratch / "model.json")
+        fleet = _HostFleet(config.seed)
+        (run,) = launch(*load_runs([config]), make_fleet=fleet.open)
         if not run.complete:
             raise FleetError(str(run.cause))
-        written = sum(path.stat().st_size for path in plan.output.rglob("*") if path.is_file())
-    driver, (began, ended), steps = plan.driver, plan.fleet.clocks, run.health["steps"]
+        written = sum(path.stat().st_size for path in run.output.rglob("*") if path.is_file())
+    driver, (began, ended), steps = fleet.driver, fleet.clocks, run.health["steps"]
     driver_s = ended.driver_cpu_s - began.driver_cpu_s
     return {
         "steps_per_s": steps / (ended.wall_s - began.wall_s),
@@ -109,38 +300,37 @@ class _Clocks(NamedTuple):
         return cls(time.monotonic(), time.thread_time(), time.process_time(), cpu_seconds())
 
 
-class _StandInPlan(Plan):
-    def own_fleet(self, driver: Driver, stack: ExitStack) -> Fleet:
-        stack.enter_context(local_ray())
-        self.driver, self.fleet = driver, _HostFleet(driver.sizes.hosts, driver.sizes.concurrency, self.config.seed)
-        return self.fleet
-
-
 class _HostFleet:
     """Episode hosts on Ray, linked to the driver as in any run, and no other actor."""
 
-    def __init__(self, hosts: int, concurrency: int, seed: int) -> None:
+    def __init__(self, seed: int) -> None:
         self.clocks: list[_Clocks] = []  # when the hosts were up, and when the last episode was published
         self.waiting: Counter[str] = Counter()
-        self._hosts, self._concurrency, self._seed = hosts, concurrency, seed
+        self._seed = seed
         self._links: list[HostLink] = []
 
-    async def start(self, desk: Desk) -> None:
-        hosts = [spawn(StandInHost, this_node()) for _ in range(self._hosts)]
-        await asyncio.gather(*(result(host.prepare.remote(self._seed), HOST) for host in hosts))
+    def open(self, driver: Driver, stack: ExitStack) -> Fleet:
+        stack.enter_context(local_ray())
+        self.driver = driver
+        return self
+
+    async def start(self, desk: DriverClient) -> None:
+        hosts = [spawn(StandInHost, this_node()) for _ in range(self.driver.sizes.hosts)]
+        await asyncio.gather(*(call_result(host.prepare.remote(self._seed), HOST) for host in hosts))
         self._links = [HostLink(host, desk, lambda job_id: None) for host in hosts]
         self.clocks.append(_Clocks.now())
 
-    def room(self) -> dict[int, int]:
-        return {0: self._concurrency}
+    def slots(self) -> dict[int, int]:
+        return {0: self.driver.sizes.concurrency}
 
     def server_of(self, simulator: int) -> int:
         return 0
 
-    async def play(self, job: Job, simulator: int) -> Failure | None:
+    async def run_job(self, job: Job, simulator: int) -> JobResult:
         link = min(self._links, key=lambda link: len(link.jobs))
-        failure = await link.play(Play(job, job.job_id, _NOWHERE, _NOWHERE))
-        return failure and Failure(failure.cause)  # a lost host is not replaced, so the job is not tried again
+        result = await link.submit(RunJob(job, job.job_id, _NOWHERE, _NOWHERE))
+        # A lost host is not replaced, so the job is not tried again.
+        return JobFailure(result.cause) if isinstance(result, JobFailure) else result
 
     def report(self) -> dict[str, Any]:
         return {"renderers": [], "motion_checks": []}

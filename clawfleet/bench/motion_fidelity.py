@@ -9,10 +9,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.bench import report
-from clawfleet.bench.motion_speed import machine, progress, start
-from clawfleet.bench.motion_workload import Script, chain_scripts
+from clawfleet.bench.motion_measure import Script, chain_scripts, describe_machine, progress, start_checked_solver
 from clawfleet.engine.motion import frames
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
+from clawfleet.engine.motion.solver import MotionCall, draw_noise
 from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError
 
@@ -42,7 +41,7 @@ def measure_fidelity(
         options[name] = _compare(found, reference) | {"speed": speed}
     options["other noise"] = _compare(_follow("other noise", weights, "float32", device, scripts, seed + 1), reference)
     workload = {"weights": weights.manifest.name, "steps": most, "chains": chains, "chunks": chunks, "seed": seed}
-    return {"options": options, "workload": workload, **machine(device)}
+    return {"options": options, "workload": workload, **describe_machine(device)}
 
 
 def distances(found: np.ndarray, expected: np.ndarray) -> dict[str, float]:
@@ -59,8 +58,8 @@ def distances(found: np.ndarray, expected: np.ndarray) -> dict[str, float]:
 
 def _follow(name: str, weights: Weights, precision: str, device: str, scripts: list[Script], seed: int) -> _Chains:
     progress(f"{name}: {len(scripts)} chains of {len(scripts[0])} chunks")
-    solver = start(weights, precision, device).solver
-    states = [frames.start(weights.seed, (0.0, 0.0, 0.0), 0.0)[0]] * len(scripts)
+    solver = start_checked_solver(weights, precision, device).solver
+    states = [frames.initial_state(weights.seed, (0.0, 0.0, 0.0), 0.0)[0]] * len(scripts)
     world, seconds = [], []
     for step, actions in enumerate(zip(*scripts, strict=True)):
         calls = [
@@ -73,7 +72,7 @@ def _follow(name: str, weights: Weights, precision: str, device: str, scripts: l
         seconds.append(time.perf_counter() - begun)
         if not np.isfinite(futures).all():
             raise InputError(f"weights {weights.manifest.path}: {name}: chunk {step + 1} of a chain is not finite")
-        world.append([frames.place(state, future) for state, future in zip(states, futures, strict=True)])
+        world.append([frames.to_world(state, future) for state, future in zip(states, futures, strict=True)])
         states = [frames.advance(state, future)[0] for state, future in zip(states, futures, strict=True)]
     return _Chains(np.array(world), np.array(seconds))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.errors import InputError
-from clawfleet.runs.machine import processor, usable_cpus
+from clawfleet.utils.machine import processor, usable_cpus
 
 _PICTURES = (".png", ".svg", ".pdf")
 

@@ -13,12 +13,13 @@ from typing import Any
 import psutil
 
 from clawfleet.bench import report
-from clawfleet.bench.command import Command, title
-from clawfleet.bench.demo import write_model
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.demo import write_model_config
+from clawfleet.bench.run_process import RunProcess, process_title
 from clawfleet.engine.ports import FleetError
-from clawfleet.engine.store.reach import read_reach
-from clawfleet.runs.machine import versions
+from clawfleet.engine.store.journal import read_journal_progress
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from clawfleet.utils.machine import versions
 
 _SAMPLES = 100
 _POLL_S = 1.0
@@ -30,7 +31,7 @@ Sample = dict[str, float]  # `steps`, and the keys of `_SLACK`
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class SoakWorkload:
     steps: int
     episodes: str
     concurrency: int
@@ -38,12 +39,12 @@ class Workload:
     seed: int
 
 
-def measure(work: Workload, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def measure(work: SoakWorkload, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """The run is interrupted once it has made the steps, so that as many episodes are live at its end as before."""
     with MockServer(MockSettings(seed=work.seed, latency_s=work.latency_s, faults=_FAULTS)) as server:
         flags = ["--episodes", work.episodes, "--max-steps", _MAX_STEPS, "--concurrency", work.concurrency]
-        flags += ["--seed", work.seed, "--model-config", write_model(server, folder), "--output", folder / "run"]
-        with closing(Command(flags, folder / "run.log")) as run:
+        flags += ["--seed", work.seed, "--model-config", write_model_config(server, folder), "--output", folder / "run"]
+        with closing(RunProcess(flags, folder / "run.log")) as run:
             series, steps = _follow(run, folder / "run", work.steps, say)
             run.stop(signal.SIGINT)
             run.process.wait()
@@ -54,14 +55,16 @@ def measure(work: Workload, folder: Path, say: Callable[[str], None]) -> dict[st
         "episodes_finished": len(list(folder.glob("run/*/rollout_00"))),
         "processes": processes,
         "processes_left": left,
-        "broken": broken_promises(processes) + [f"a process was left: {name}" for name in left],
+        "broken": violations(processes) + [f"a process was left: {name}" for name in left],
         "workload": asdict(work),
         "hardware": report.hardware(),
         "versions": versions("torch", "ray"),
     }
 
 
-def _follow(run: Command, output: Path, goal: int, say: Callable[[str], None]) -> tuple[dict[str, list[Sample]], int]:
+def _follow(
+    run: RunProcess, output: Path, goal: int, say: Callable[[str], None]
+) -> tuple[dict[str, list[Sample]], int]:
     series: dict[psutil.Process, list[Sample]] = {}
     roles: dict[psutil.Process, str] = {}
     finished: dict[Path, int] = {}
@@ -81,7 +84,7 @@ def _follow(run: Command, output: Path, goal: int, say: Callable[[str], None]) -
                 memory = process.memory_info()  # its own: mapped files come and go with the page cache
                 counts = {"open_files": process.num_fds(), "threads": process.num_threads()}
                 sample = {"steps": steps, "memory_mb": round((memory.rss - memory.shared) / 1e6, 1), **counts}
-                roles[process] = title(process) if (role := run.role(process)) == "other" else role
+                roles[process] = process_title(process) if (role := run.role(process)) == "other" else role
                 series.setdefault(process, []).append(sample)
     named, numbers = {}, Counter[str]()
     for process, samples in series.items():
@@ -93,7 +96,7 @@ def _follow(run: Command, output: Path, goal: int, say: Callable[[str], None]) -
 def _steps(output: Path, finished: dict[Path, int]) -> int:
     live = 0
     for path in set(output.glob("journal/*.gz")) - finished.keys():
-        if reach := read_reach(path, _MAX_STEPS):
+        if reach := read_journal_progress(path, _MAX_STEPS):
             finished |= {path: reach.steps} if reach.finished else {}
             live += 0 if reach.finished else reach.steps
     return live + sum(finished.values())
@@ -108,7 +111,7 @@ def trend(samples: Sequence[Sample], steps: int) -> dict[str, Sample | None]:
     return found
 
 
-def broken_promises(processes: dict[str, dict[str, Any]]) -> list[str]:
+def violations(processes: dict[str, dict[str, Any]]) -> list[str]:
     if not processes["driver"]["early"]:
         return ["the run was too short to judge; give more --steps"]
     found = []

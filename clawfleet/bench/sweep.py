@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from clawfleet.api import sweep
 from clawfleet.bench import report
 from clawfleet.bench.demo import simulated_model
-from clawfleet.bench.mock import MockSettings
+from clawfleet.driver.sweep import SweepConfig
 from clawfleet.engine.ports import FleetError
-from clawfleet.runs.sweep import sweep
-from clawfleet.runs.sweep_config import SweepConfig
+from clawfleet.mock.settings import MockSettings
 
 _SPREAD = 8  # the slowest model's latency over the quickest's
 

@@ -1,13 +1,14 @@
 """The flags that fill a `RunConfig`, declared once for all the commands that take some of them."""
 
 import inspect
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
-from clawfleet.runs.config import RunConfig
+from clawfleet.engine.tasks.config import RunConfig
 
 Command = Callable[..., None]
 Serial = Annotated[bool, Option("--serial", help="Work in this process alone, with no Ray.")]
@@ -102,3 +103,10 @@ def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[Command], 
         return command
 
     return add
+
+
+def not_nan(value: float) -> float:
+    """The ranges of Typer's releases for Python 3.10 let it through."""
+    if math.isnan(value):
+        raise BadParameter("expected a number, found nan")
+    return value

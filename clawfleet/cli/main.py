@@ -1,48 +1,70 @@
-"""The command line. Each command imports what it needs only when it runs, so that --help is quick."""
+"""Has Typer refuse a flag's value as clawfleet does: in one line, with the flag and what was expected.
 
+The first Ctrl-C, SIGTERM or SIGHUP stops a command cleanly, and a second Ctrl-C stops it at once.
+
+The command line. Each command imports what it needs only when it runs, so that --help is quick.
+"""
+
+import os
+import signal
 import sys
-from typing import Annotated
+import time
+from typing import Annotated, Any
 
 import typer
+from typer import BadParameter
+from typer.core import TyperGroup
 
 from clawfleet import __version__
-from clawfleet.cli import (
-    assets,
-    bench,
-    compare,
-    config,
-    demo,
-    doctor,
-    merge,
-    metrics,
-    node,
-    prepare_hssd,
-    react,
-    replay,
-    report,
-    run,
-    serve_mock,
-    status,
-    sweep,
-    train,
-    verify,
-    video,
-)
+from clawfleet.cli import bench, react, release, results, run, servers, train, video
 from clawfleet.cli.output import protect_streams, say
-from clawfleet.cli.stops import handle_stops
-from clawfleet.cli.usage import Commands
-from clawfleet.errors import InputError, RunError
+from clawfleet.errors import InputError, RunError, reworded
+
+
+class _CommandGroup(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BadParameter as error:
+            parameter: Any = error.param
+            name = (
+                parameter.opts[0]
+                if parameter.param_type_name == "option"
+                else parameter.metavar or parameter.name.upper()
+            )
+            raise InputError(f"{name}: {reworded(error.message) or 'missing'}") from None
+
+
+_ECHO_S = 0.1  # a wrapper such as `uv run` passes on a signal that the terminal has already sent
+
+
+def handle_stops() -> None:
+    first: float | None = None
+
+    def stop(number: int, _frame: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            raise KeyboardInterrupt
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_S:
+            os._exit(130)  # as safe as a kill: journals are whole, and the janitor ends the actors
+
+    signal.signal(signal.SIGTERM, stop)
+    for number in signal.SIGINT, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background job, or under nohup
+            signal.signal(number, stop)
+
 
 # Typer's own tracebacks can show local variables, and a key may be among them.
 app = typer.Typer(
-    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=_CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (
-    *(demo.demo, run.run, sweep.sweep, doctor.doctor, status.status),
-    *(metrics.metrics, report.report, compare.compare, merge.merge, replay.replay),
+    *(run.demo, run.run, run.sweep, run.doctor, run.status),
+    *(results.metrics, results.report, results.compare, run.merge, video.replay),
     *(video.render, video.render_batch, video.compose_video, video.compose_video_batch),
-    *(verify.verify, run.rollout, run.batch, config.config, assets.assets, prepare_hssd.prepare_hssd),
-    *(node.node, serve_mock.serve_mock),
+    *(release.verify, run.rollout, run.batch, release.config, release.assets, release.prepare_hssd),
+    *(servers.node, servers.serve_mock),
 ):
     app.command()(command)
 app.add_typer(react.app, name="react")

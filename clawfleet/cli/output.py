@@ -1,15 +1,21 @@
-"""What the commands share: results on stdout, and the exit status."""
+"""What the commands share: results on stdout, and the exit status.
+
+Progress through a known number of things: a bar on a terminal, and a line now and then in a log.
+"""
 
 import io
 import json
+import math
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from clawfleet.analysis.results import RunResult
+    from clawfleet.analysis.run_result import RunResult
+
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -47,16 +53,58 @@ def print_results(
     found: "RunResult | list[RunResult]", as_json: bool, more_keys: Sequence[dict[str, Any]] = (), more_text: str = ""
 ) -> None:
     """The last two are added to each run's JSON, or to the tables."""
-    from clawfleet.analysis import bill, tables
-    from clawfleet.analysis.stopped import recorded_verdict
+    from clawfleet.analysis import billing, tables
+    from clawfleet.analysis.run_result import recorded_verdict
 
     results = found if isinstance(found, list) else [found]
     if as_json:
-        rows = [tables.as_json(result) for result in results]
+        rows = [tables.result_as_json(result) for result in results]
         for row, keys in zip(rows, more_keys, strict=False):
             row.update(keys)
-        print(json.dumps({"runs": rows, "bill": bill.total(results)} if isinstance(found, list) else rows[0], indent=2))
+        print(
+            json.dumps(
+                {"runs": rows, "bill": billing.total_bill(results)} if isinstance(found, list) else rows[0], indent=2
+            )
+        )
     else:
-        print(tables.render(results) + (f"\n\n{more_text}" if more_text else ""))
+        print(tables.format_results(results) + (f"\n\n{more_text}" if more_text else ""))
     if not all(result.complete or recorded_verdict(result) for result in results):
         raise typer.Exit(1)
+
+
+LOG_EVERY_S = 10.0
+
+
+class ProgressMeter:
+    """A context manager, called as the work goes on. It reads "label: 3/10 unit, note"; a new label starts afresh."""
+
+    def __init__(self, unit: str, label: str = "") -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+        console = Console(stderr=True)
+        columns = BarColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task(label, total=None)
+        self._unit, self._label, self._live, self._logged_at = unit, label, console.is_interactive, -math.inf
+
+    def __enter__(self) -> "ProgressMeter":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def __call__(self, done: int, total: int, note: str = "", *, label: str | None = None) -> None:
+        if label not in (None, self._label):
+            self._label, self._logged_at = label, -math.inf
+            self._bar.reset(self._task)
+        count = f"{done:,}/{total:,} {self._unit}" if total else ""
+        line = ": ".join(filter(None, [self._label, ", ".join(filter(None, [count, note]))]))
+        if self._live:
+            self._bar.update(self._task, completed=done, total=total or None, description=line)
+        elif line and (done == total or time.monotonic() - self._logged_at >= LOG_EVERY_S):
+            self._logged_at = time.monotonic()
+            say(line)

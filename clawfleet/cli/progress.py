@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from clawfleet.analysis.tasks import TASKS
-from clawfleet.cli.meter import LOG_EVERY_S
-from clawfleet.runs.progress import Progress, RunProgress
+from clawfleet.analysis.results import TASK_ANALYSES
+from clawfleet.cli.output import LOG_EVERY_S
+from clawfleet.driver.progress import Progress, RunProgress
 
 _MOST_RUNS = 20  # a longer view would not fit a terminal
-_SCORES = {rate: name for task in TASKS.values() for rate, name in task.running.items()}
+_SCORES = {rate: name for task in TASK_ANALYSES.values() for rate, name in task.running.items()}
 
 
 @contextmanager
@@ -32,10 +32,10 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
             console.print(" | ".join(describe(progress)))
 
     with ExitStack() as stack:
-        logger, handler = logging.getLogger("clawfleet"), _Messages(console)
+        logger, handler = logging.getLogger("clawfleet"), _ConsoleHandler(console)
         logger.addHandler(handler)
         stack.callback(logger.removeHandler, handler)
-        news = logging.getLogger("clawfleet.runs")
+        news = logging.getLogger("clawfleet.driver")
         stack.callback(news.setLevel, news.level)
         news.setLevel(logging.INFO)
         if console.is_interactive:
@@ -72,7 +72,7 @@ def _describe_run(run: RunProgress) -> str:
     return ", ".join(filter(None, [line, f"so far {' '.join(scores)}" if scores else "", run.paid, state]))
 
 
-class _Messages(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Prints through the console, which keeps a message clear of the live lines."""
 
     def __init__(self, console: Console) -> None:

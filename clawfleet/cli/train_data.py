@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.meter import Meter
-from clawfleet.cli.output import AsJson, print_fields, say
+from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, say
 
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
 
@@ -20,7 +19,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Write procedural gaits as AMASS clips, with a body model and skill lists: all that `train prepare` reads."""
-    from clawfleet.training.clips import write_clips
+    from clawfleet.training.synthetic import write_clips
 
     print_fields(write_clips(output, clips, seed), as_json)
 
@@ -39,13 +38,13 @@ def prepare(
 ) -> None:
     """Cut AMASS clips into the chunks that training reads, and select each skill's."""
     from clawfleet.engine.release.root import HOME_VARIABLE, find_release, installed_package
-    from clawfleet.runs.machine import usable_cpus
     from clawfleet.training import prepare as work
-    from clawfleet.training.lists import IN_RELEASE
+    from clawfleet.training.prepare import IN_RELEASE
+    from clawfleet.utils.machine import usable_cpus
 
     if not lists and (flags["release"] or os.environ.get(HOME_VARIABLE) or installed_package()):
         lists = find_release(flags["release"]) / IN_RELEASE
-    with Meter("clips") as meter:
+    with ProgressMeter("clips") as meter:
         result = work.prepare(amass, smpl, lists, output, workers or usable_cpus(), meter)
     print_fields(result if as_json else _in_words(result), as_json)
     if not lists:

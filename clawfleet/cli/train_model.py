@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.meter import Meter
-from clawfleet.cli.output import AsJson, print_fields, say
+from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, say
 from clawfleet.cli.train_data import NewFolder
 from clawfleet.errors import InputError
 
 if TYPE_CHECKING:
-    from clawfleet.training.loop import Stage
+    from clawfleet.training.trainer import TrainingStage
 
 Data = Annotated[Path, Option(metavar="DIR", help="The output of `train prepare`.")]
 Run = Annotated[Path, Option(metavar="DIR", help="The training run's folder, which a base and its skills share.")]
@@ -40,16 +39,18 @@ def base(
 ) -> None:
     """Train the base network, which every skill shares, on all chunks."""
     from clawfleet.engine.motion.manifest import COLUMNS
+    from clawfleet.training.config import read_training_config, with_flags
     from clawfleet.training.dataset import open_dataset
-    from clawfleet.training.recipe import read_recipe, with_flags
 
-    recipe, dataset = read_recipe(config), open_dataset(data)
+    recipe, dataset = read_training_config(config), open_dataset(data)
     schedule = with_flags(recipe.base, steps=steps, batch=batch, precision=precision, seed=seed)
     if recipe.model.prediction == "velocity" and recipe.model.hidden_dim < COLUMNS:
         say(f'warning: a hidden_dim below {COLUMNS} cannot learn a velocity; set prediction = "sample" in [model]')
 
-    from clawfleet.training.bases import check_base_may_change  # imports torch
-    from clawfleet.training.stages import base_stage
+    from clawfleet.training.pipeline import (
+        base_stage,
+        check_base_may_change,  # imports torch
+    )
 
     stage = base_stage(output, dataset, recipe.model, schedule)
     check_base_may_change(output, stage.steps)
@@ -79,25 +80,29 @@ def skill(
     **flags: Any,
 ) -> None:
     """Train a skill's adapter on a frozen base. Several are trained in turn."""
-    from clawfleet.engine.motion.conditions import PAPER_SKILLS
-    from clawfleet.engine.motion.declaration import read_declaration
+    from clawfleet.engine.motion.skills import PAPER_SKILLS, read_declaration
+    from clawfleet.training.config import read_training_config, with_flags
     from clawfleet.training.dataset import open_dataset
-    from clawfleet.training.recipe import read_recipe, with_flags
 
     names = list(dict.fromkeys(each for name in names for each in (PAPER_SKILLS if name == "all" else [name])))
     if declaration and len(names) > 1:
         raise InputError(f"--declaration {declaration}: declares one skill, but {len(names)} are named")
     declared, dataset = read_declaration(declaration) if declaration else None, open_dataset(data)
 
-    from clawfleet.training.bases import check_one_base, find_base  # imports torch
-    from clawfleet.training.stages import skill_stage
+    from clawfleet.training.pipeline import (
+        check_one_base,
+        find_base,  # imports torch
+        skill_stage,
+    )
 
     frozen = find_base(output, weights, flags["release"])
     if frozen.steps[0] < frozen.steps[1]:
         cause = "its base has had {} of its {} steps".format(*frozen.steps)
         raise InputError(f"training run {output}: {cause}; finish it with `train base --resume`")
     check_one_base(output, frozen)
-    recipe = read_recipe(config or ("small" if frozen.network.architecture.prediction == "sample" else "paper"))
+    recipe = read_training_config(
+        config or ("small" if frozen.network.architecture.prediction == "sample" else "paper")
+    )
     schedule = with_flags(recipe.skill, steps=steps, batch=batch, precision=precision, seed=seed)
     _train([skill_stage(output, dataset, frozen, name, declared, schedule) for name in names], device, resume, as_json)
 
@@ -114,7 +119,7 @@ def export(
     **flags: Any,
 ) -> None:
     """Write a run's base and skills as weight files, with the manifest that --weights takes."""
-    from clawfleet.training import export as work
+    from clawfleet.training import pipeline as work
 
     result = work.export(run, output, run.resolve().name if name is None else name, weights, flags["release"])
     print_fields(result if as_json else {key: result[key] for key in ("manifest", "skills")}, as_json)
@@ -122,20 +127,19 @@ def export(
         say(f"warning: {warning}")
 
 
-def _train(stages: Sequence["Stage"], device: str | None, resume: bool, as_json: bool) -> None:
-    from clawfleet.training.loop import Diverged, fit
-    from clawfleet.training.loss_curve import can_plot
-    from clawfleet.training.team import join_team
+def _train(stages: Sequence["TrainingStage"], device: str | None, resume: bool, as_json: bool) -> None:
+    from clawfleet.training.checkpoint import can_plot
+    from clawfleet.training.trainer import TrainingDiverged, fit, join_process_group
 
     results = {}
-    with join_team(device) as team:
+    with join_process_group(device) as team:
         if team.leads and not can_plot():
             say("warning: loss.png needs matplotlib, which clawfleet's `train` extra installs")
         try:
             for stage in stages:
-                with Meter("steps", stage.name) as meter:
+                with ProgressMeter("steps", stage.name) as meter:
                     results[stage.name] = fit(stage, team, resume, partial(_show, meter))
-        except Diverged as error:
+        except TrainingDiverged as error:
             say(f"error: {error}")
             raise Exit(1) from None
         except KeyboardInterrupt:
@@ -146,5 +150,5 @@ def _train(stages: Sequence["Stage"], device: str | None, resume: bool, as_json:
         print_fields(results if as_json else {name: line.format(**each) for name, each in results.items()}, as_json)
 
 
-def _show(meter: Meter, done: int, steps: int, loss: float) -> None:
+def _show(meter: ProgressMeter, done: int, steps: int, loss: float) -> None:
     meter(done, steps, f"loss {loss:.4g}")

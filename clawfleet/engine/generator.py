@@ -1,4 +1,4 @@
-"""From skill calls to chunks in the world frame, a batch at a time."""
+"""Turns a batch of chunk requests into motion in the world frame."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from clawfleet.engine.motion import frames
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
 from clawfleet.engine.motion.selfcheck import start_solver
+from clawfleet.engine.motion.solver import MotionCall, draw_noise
 from clawfleet.engine.motion.weights import open_weights
 from clawfleet.engine.ports import Chunk, ChunkRequest, EpisodeError, FleetError, MotionChecks, MotionSetup
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import RunError
 
 
-class Generator:
-    """Keeps no episode's state, so a call can be repeated, here or elsewhere. Use it from one thread."""
+class MotionGenerator:
+    """It keeps no episode's state, so a call can be repeated on any server. Use it from one thread."""
 
     def __init__(self, setup: MotionSetup) -> None:
         torch.set_num_threads(setup.threads)
@@ -29,7 +29,7 @@ class Generator:
         self.checks = MotionChecks({"device": setup.device, **checked.checks}, checked.warnings)
 
     def begin(self, episode: Episode) -> tuple[frames.MotionState, np.ndarray]:
-        return frames.start(self._seed, episode.init_offset, episode.init_yaw)
+        return frames.initial_state(self._seed, episode.init_offset, episode.init_yaw)
 
     def generate(self, requests: Sequence[ChunkRequest]) -> list[Chunk | EpisodeError]:
         calls = [

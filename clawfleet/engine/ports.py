@@ -1,4 +1,4 @@
-"""What an episode needs from outside. In-process and Ray versions of each must give the same bits."""
+"""The interfaces between an episode and the rest of the fleet. In-process and Ray versions must give the same bits."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,24 +10,22 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.manifest import Manifest
 from clawfleet.engine.records import Record
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.timing import Span
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.gate import Ask
-from clawfleet.engine.vlm.messages import Occasion, Reply, Request
-from clawfleet.engine.world.readings import Played, Spawn
+from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.errors import RunError
+from clawfleet.utils.timing import Span
 
 
 class EpisodeError(Exception):
-    """This episode cannot go on, and is left unfinished. Its neighbours can."""
+    """This episode cannot go on, and is left unfinished. Other episodes are not affected."""
 
 
 class FleetError(RunError):
-    """A part that many episodes need is gone for good. The run ends, and can be resumed."""
+    """A part that many episodes need has failed for good. The run ends, and can be resumed."""
 
 
 class ActorLost(Exception):
-    """An actor died or is out of reach. Its episodes go on from their journals."""
+    """An actor died or cannot be reached. Its episodes are run again from their journals."""
 
     def __init__(self, role: str) -> None:
         super().__init__(role)
@@ -37,13 +35,39 @@ class ActorLost(Exception):
         return f"the {self.role} died"
 
 
+@dataclass(frozen=True)
+class JobSuccess:
+    result: Any  # what the task's `run_episode` returned
+
+
+@dataclass(frozen=True)
+class JobFailure:
+    """Why a job was left unfinished."""
+
+    cause: str
+    lost: str | None = None  # the role of an actor that died, in which case the job can be run again
+
+
+JobResult = JobSuccess | JobFailure
+
+
 @dataclass(frozen=True, kw_only=True)
 class MotionSetup:
+    """What a motion server loads."""
+
     manifest: Manifest
     precision: str
     device: str
     threads: int
     solver_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class MotionChecks:
+    """The results of a motion server's start-up checks."""
+
+    results: dict[str, Any]
+    warnings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,68 +87,91 @@ class Chunk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
-    """What a simulator found at start-up."""
+class SimulatorCheck:
+    """What a simulator measured at start-up."""
 
-    renderer: str
-    world_bytes: int = 0  # for each further live episode
-    scene_bytes: int = 0  # for a further scene, at most
-
-
-@dataclass(frozen=True)
-class MotionChecks:
-    """What a motion server found at start-up."""
-
-    results: dict[str, Any]
-    warnings: list[str]
+    renderer: str = ""
+    world_bytes: int = 0  # the memory for each further live episode
+    scene_bytes: int = 0  # the most memory for a further scene
 
 
-class Endpoint(Protocol):
-    async def ask(self, request: Request, occasion: Occasion) -> Reply: ...
+class Simulator:
+    """A task's simulator. It holds the worlds of many episodes, and is called from one thread.
+
+    Subclasses define `step(job_id, ...)`, and `open(job_id, ...)` if a world has state. The other arguments and the
+    results are the task's own, and must be picklable.
+    """
+
+    renderer = ""
+    threads: int | None = 1  # that a call keeps busy, or None if that is unknown
+
+    def measure(self, sample: Episode) -> SimulatorCheck:
+        """Loads what is slow to load before any model call is paid for. No hang timeout applies to it."""
+        return SimulatorCheck(renderer=self.renderer)
+
+    def check(self, job_id: int, sample: Episode) -> None:
+        """Called after an unexplained error. If it raises too, the simulator is restarted."""
+
+    def close(self, job_id: int) -> None:
+        """Frees the job's world, if it has one."""
+
+    def shut_down(self) -> None:
+        """Frees everything."""
 
 
-class Motion(Protocol):
-    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
-        """The first motion state, and the pose to spawn in."""
+class SimulatorPort(Protocol):
+    """An episode's access to the methods of its `Simulator` that have these names."""
 
-    async def generate(self, request: ChunkRequest) -> Chunk: ...
+    async def open(self, job_id: int, *args: Any) -> Any: ...
 
-
-class Worlds(Protocol):
-    """A simulator: one world for each job that it has opened."""
-
-    async def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn: ...
-
-    async def play(self, job_id: int, chunk: np.ndarray, render: bool) -> Played: ...
+    async def step(self, job_id: int, *args: Any) -> Any: ...
 
     async def close(self, job_id: int) -> None: ...
 
 
-class Journal(Protocol):
+class MotionPort(Protocol):
+    async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
+        """Returns the first motion state, and the pose to spawn in."""
+
+    async def generate(self, request: ChunkRequest) -> Chunk: ...
+
+
+class ModelPort(Protocol):
+    async def ask(self, request: Request, context: RequestContext) -> Reply: ...
+
+
+class JournalPort(Protocol):
     async def append(self, record: Record) -> None:
-        """Returns once the record is on disk."""
+        """Returns once the record is on disk. A `Step` record also ends the step."""
 
-    def drifted(self, metres: float) -> None: ...
+    async def end_step(self) -> None:
+        """Ends a step that has no record of its own. Progress and budgets count steps."""
+
+    def drifted(self, metres: float) -> None:
+        """Reports how far a resumed episode's replayed body is from where its journal has it."""
 
 
-class Desk(Protocol):
-    """The driver, as the episodes see it: one gate for each run, and the only writer of files."""
+class DriverClient(Protocol):
+    """The driver's interface for episodes. It admits their model requests and writes their journals."""
 
-    async def acquire(self, run_id: int, ask: Ask) -> int | Reply: ...
+    async def acquire(self, run_id: int, info: RequestInfo) -> int | Reply:
+        """Waits for a permit, and returns the index of the endpoint to use, or else a cached reply."""
 
-    def settle(self, run_id: int, ask: Ask, outcome: Reply | Fault | None) -> None: ...
+    def settle(self, run_id: int, info: RequestInfo, outcome: Reply | Fault | None) -> None:
+        """Returns the permit. None means that the request was abandoned."""
 
-    async def keep(self, run_id: int, ask: Ask, reply: Reply) -> Reply:
-        """Caches a reply that has passed its checks, and gives the one to use."""
+    async def keep(self, run_id: int, info: RequestInfo, reply: Reply) -> Reply:
+        """Caches a reply that has passed its checks, and returns the reply to use."""
 
     def stop_model(self, run_id: int, cause: str) -> None: ...
 
-    async def relay(self, run_id: int, request: Request, occasion: Occasion) -> Reply | Fault:
-        """One exchange with the run's file queue."""
+    async def relay(self, run_id: int, request: Request, context: RequestContext) -> Reply | Fault:
+        """Has the driver send the request, through a file queue or a provider's batch API."""
 
-    async def store(self, job_id: int, record: bytes, ends_step: bool) -> None: ...
+    async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
+        """Appends an encoded record, which may be empty, to the job's journal, and syncs it."""
 
-    def note(self, span: Span) -> None: ...
+    def note(self, span: Span) -> None:
+        """Adds a timed call to the run's timeline."""
 
-    def drifted(self, job_id: int, metres: float) -> None:
-        """A resumed episode's replayed body was this far from where its journal has it."""
+    def drifted(self, job_id: int, metres: float) -> None: ...

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from clawfleet.engine.agent.decision import Decision, Stage
-from clawfleet.engine.metrics.rules import Scoring
+from clawfleet.engine.agent.decision import Decision, RequestStage
+from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.readings import Played, Poses, Spawn, View
+from clawfleet.engine.world.observations import Poses, Spawn, StepResult, View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Start:
     episode: Episode
     max_steps: int
     metrics: bool  # contact queries can change a trajectory, so a replay must make the same ones
-    scoring: Scoring
+    scoring: ScoringConfig
     replay: dict[str, Any] | None  # the sections of a replay manifest that describe the world; None for bullet
     initial_xb_world_75: np.ndarray
     state: MotionState
@@ -31,7 +31,7 @@ class Call:
     """One answered attempt."""
 
     step: int
-    stage: Stage
+    stage: RequestStage
     attempt: int  # from 0
     prompt_chars: int
     prompt_sha256: str
@@ -43,7 +43,7 @@ class Call:
 class Move:
     chunk: np.ndarray  # (15, 75) xb_world_75
     state: MotionState  # after the chunk
-    played: Played
+    played: StepResult
     batch_size: int
     motion_s: float  # times include queueing
     world_s: float
@@ -61,7 +61,7 @@ Record = Start | Call | Step
 
 
 @dataclass
-class Log:
+class EpisodeLog:
     start: Start
     calls: list[Call] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

@@ -1,21 +1,17 @@
-"""What a user asks of a ReactHuman run."""
+"""The config of a ReactHuman run. The command line imports this module for `--help`, so it imports nothing heavy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from clawfleet.runs.config import RunConfig
-
-# The fields of `RunConfig` that mean something here, besides its output.
-INHERITED = (
-    *("model_config", "offset", "limit", "shard", "seed", "concurrency", "serial", "resume", "extend", "trace"),
-    *("budget", "cache", "wait_for_endpoint", "hang_timeout"),
-)
+from clawfleet.engine.tasks.config import TaskConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReactConfig(RunConfig):
+class ReactConfig(TaskConfig):
     """Each field is the `clawfleet react run` flag of the same name."""
+
+    task = "react"
 
     scenes: str | Path | None = None  # a set's folder
     agent: str = "model"  # or "always-dodge" or "oracle"
@@ -25,3 +21,4 @@ class ReactConfig(RunConfig):
     keywords: str | Path | None = None
     execute: bool = False
     batch: bool = False
+    video: bool = False

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from clawfleet.actors.local_ray import local_ray
+from clawfleet.actors.local import local_ray
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
-from clawfleet.runs.machine import free_memory, usable_cpus
+from clawfleet.utils.machine import free_memory, usable_cpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

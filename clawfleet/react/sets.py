@@ -9,8 +9,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from clawfleet.engine.store.files import require_folder
-from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
 from clawfleet.react.spec import (
     FAMILIES,
@@ -18,15 +16,17 @@ from clawfleet.react.spec import (
     VIEWS,
     Family,
     Spec,
-    Stored,
+    VersionedModel,
     View,
     frame_path,
     read_spec,
-    read_stored,
+    read_versioned,
 )
+from clawfleet.utils.files import require_folder
+from clawfleet.utils.validation import user_path
 
 
-class Recipe(Stored):
+class SetRecipe(VersionedModel):
     """`set.json`: all that decides a set's bytes."""
 
     count: Annotated[int, Field(ge=1, le=1_000_000)] = 18 * len(FAMILIES)
@@ -54,7 +54,7 @@ class SceneSet:
     """Specs and frames are read when asked for, so a large set takes no memory."""
 
     path: Path
-    recipe: Recipe
+    recipe: SetRecipe
 
     @property
     def ids(self) -> list[str]:
@@ -101,7 +101,7 @@ def read_set(path: str | Path) -> SceneSet:
     path = require_folder(user_path(path), "scene set")
     if not (path / "set.json").is_file():
         raise InputError(f"scene set {path}: has no set.json; make one with `clawfleet react generate`")
-    scenes = SceneSet(path, read_stored(path / "set.json", Recipe, "scene set"))
+    scenes = SceneSet(path, read_versioned(path / "set.json", SetRecipe, "scene set"))
     if missing := [scene_id for scene_id in scenes.ids if scenes.lacks(scene_id)]:
         raise InputError(
             f"scene set {path}: lacks {len(missing)} of {scenes.recipe.count} scenes, first {missing[0]}; {_MEND}"

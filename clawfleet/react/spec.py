@@ -10,12 +10,16 @@ from typing import Literal, TypeVar, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clawfleet.analysis.react.measures import Action
-from clawfleet.engine.form import Form, validated
-from clawfleet.engine.userfiles import read_object
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.scene import Vec3
 from clawfleet.errors import InputError, unknown_version
+from clawfleet.utils.strict_model import StrictModel, validated
+from clawfleet.utils.validation import read_object
+
+BASELINES = ("always-dodge", "oracle")
+
+
+Action = Literal["EXECUTE_CATCH", "TRIGGER_DODGE", "NO_ACTION"]
 
 VERSION = 1
 FREEZE_S = 0.6
@@ -51,7 +55,7 @@ VIEWS: tuple[View, ...] = get_args(View)
 FAMILIES: tuple[Family, ...] = get_args(Family)
 
 
-class Observer(Form):
+class Observer(StrictModel):
     """Where the person stands. The body frame has x forward, y left and z up, from the chest of the standing body."""
 
     position: Vec3  # on the floor, under the pelvis
@@ -74,7 +78,7 @@ class Observer(Form):
         return np.asarray(points, float) @ self.axes + self.chest
 
 
-class Viewpoint(Form):
+class Viewpoint(StrictModel):
     eye: Vec3
     target: Vec3
     up: Vec3 = (0.0, 1.0, 0.0)
@@ -84,7 +88,7 @@ class Viewpoint(Form):
         return Camera(eye=self.eye, target=self.target, up=self.up, fov=self.fov, width=width, height=height)
 
 
-class Properties(Form):
+class ObjectProperties(StrictModel):
     """What the object truly is."""
 
     name: str
@@ -102,7 +106,7 @@ class Properties(Form):
         return bool(self.hazards)
 
 
-class GroundTruth(Form):
+class GroundTruth(StrictModel):
     """The impact is the object's first coming within reach, and the strike its first touch of a body that stays put.
 
     CATCH and DODGE scenes have both, and an escape. NO_ACTION scenes have none of them.
@@ -120,27 +124,27 @@ class GroundTruth(Form):
     escape_body: Vec3 | None = None  # a unit direction in which a quick step gets clear
 
 
-class Stored(Form):
+class VersionedModel(StrictModel):
     version: int = VERSION
 
 
-class Spec(Stored):
+class Spec(VersionedModel):
     scene_id: str
     task_family: Family
     seed: int
     speed: Speed
     room: str
-    object: Properties
+    object: ObjectProperties
     sampled: dict[str, float]  # every value drawn from the seed; a name ends in its unit
     observer: Observer
     cameras: dict[View, Viewpoint]
     ground_truth: GroundTruth
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=VersionedModel)
 
 
-def read_stored(path: Path, form: type[S], what: str) -> S:
+def read_versioned(path: Path, form: type[S], what: str) -> S:
     fields = read_object(path, what)
     version = fields.get("version")
     if type(version) is int and version > VERSION:
@@ -151,7 +155,7 @@ def read_stored(path: Path, form: type[S], what: str) -> S:
 
 
 def read_spec(folder: Path) -> Spec:
-    spec = read_stored(folder / "spec.json", Spec, "scene")
+    spec = read_versioned(folder / "spec.json", Spec, "scene")
     if spec.scene_id != folder.name:
         raise InputError(f"scene {folder / 'spec.json'}: scene_id: {spec.scene_id!r} is not its folder's name")
     return spec

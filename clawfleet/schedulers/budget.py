@@ -29,12 +29,12 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cap:
+class BudgetLimit:
     amount: float
     in_dollars: bool
 
     @classmethod
-    def read(cls, given: object, where: str) -> "Cap":
+    def read(cls, given: object, where: str) -> "BudgetLimit":
         """A bare number is dollars. `5M` or 5000000 could be either, and is refused."""
         text = f"{given:.10f}" if isinstance(given, float) else " ".join(str(given).lower().replace("_", "").split())
         if (found := _CAP.fullmatch(text)) and (found[2] or found[3]):
@@ -54,14 +54,14 @@ class Cap:
 StepCost = Callable[[], Cost]  # what a step of one run is expected to cost, as of now
 
 
-class Purse:
+class Budget:
     """A request reserves the most that it can cost, so spent and reserved together never pass the cap.
 
     Live episodes claim the steps that they have left. When the money does not cover all claims, it goes to the
     episodes that are nearest to their end, so that what is paid for is also scored.
     """
 
-    def __init__(self, name: str, cap: Cap) -> None:
+    def __init__(self, name: str, cap: BudgetLimit) -> None:
         self.name, self.cap = name, cap
         self.spent = 0.0
         self._reserved: dict[str, float] = {}

@@ -1,24 +1,168 @@
-"""When a model may be sent another request, at which of its endpoints, and when to give up on it."""
+"""Whether an endpoint answers: when to avoid it, when to try it again, and when to give up on it.
+
+All that limits the requests to one endpoint.
+
+When a model may be sent another request, at which of its endpoints, and when to give up on it.
+"""
 
 import math
+from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from clawfleet.schedulers.endpoint import Ending, Endpoint, Limits
+from clawfleet.schedulers.throttle import DeclaredLimits, LatencyLimiter, LatencyProbe, SentRequest, Throttle
+
+_DOWN_AFTER = 3  # failures in a row
+_PROBE_S = 1.0, 30.0  # between tries: as long as it has been failing, within these
+
+
+class EndpointHealth:
+    def __init__(self, deadline_s: float) -> None:
+        self.probe_at = -math.inf
+        self._deadline_s = deadline_s
+        self._failures = 0  # since the last answer
+        self._broken = 0  # those of them that were no refusals
+        self._failing_since = 0.0
+        self._first_request = ""
+        self._general = False  # the failures are not one request's own
+        self._retried = False  # nor only those of a backlog that was sent before they began
+
+    @property
+    def is_down(self) -> bool:
+        return self._broken >= _DOWN_AFTER
+
+    def answered(self) -> None:
+        self._failures = self._broken = 0
+
+    def failed(self, request: str, sent_at: float, now: float, *, throttled: bool) -> None:
+        if not self._failures:
+            self._failing_since, self._first_request, self._general, self._retried = now, request, False, False
+        self._general |= throttled or request != self._first_request
+        self._retried |= sent_at >= self._failing_since
+        self._failures += 1
+        self._broken += not throttled
+        self.probe_at = now + min(max(now - self._failing_since, _PROBE_S[0]), _PROBE_S[1])
+
+    def is_unavailable(self, in_flight: int, now: float) -> bool:
+        """Only failures for the whole deadline. A few among many requests still out do not count, nor do refusals
+        while a slow answer is on its way."""
+        overdue = now - self._failing_since >= self._deadline_s
+        most = self._broken > in_flight if in_flight else self._failures > 0
+        return overdue and most and self._general and self._retried
+
+
+RequestStatus = Literal["answered", "throttled", "timeout", "transient", "abandoned"]
+
+# A server that queues and never refuses would let most of a whole split's first requests time out. So more than this
+# many go at once only if the server has lately answered as many within a part of the timeout.
+_UNPROVEN_IN_FLIGHT = 256
+_PROOF_SHARE = 0.25  # of the timeout
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLimits:
+    timeout_s: float = math.inf
+    retry_deadline_s: float = math.inf
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    max_in_flight: int | None = None
+
+
+@dataclass(frozen=True)
+class _Flight:
+    sent: SentRequest
+    place: LatencyProbe
+    guess: float  # tokens
+    charged: float
+
+
+class EndpointState:
+    def __init__(self, limits: RateLimits) -> None:
+        self.health = EndpointHealth(limits.retry_deadline_s)
+        self.flights: dict[str, _Flight] = {}
+        self.used_at = -math.inf
+        self._limits = limits
+        self._allowance = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
+        self._throttle = Throttle(slowest_s=min(30.0, limits.retry_deadline_s / 4))
+        self._backlog = LatencyLimiter(limits.timeout_s)
+        self._counts: Counter[str] = Counter()
+        self._answered_at: deque[float] = deque()  # the latest answers
+
+    @property
+    def next_at(self) -> float:
+        """When a request may go; infinite while that hangs on another one ending."""
+        if len(self.flights) + 1 > min(self._most_in_flight, self._proven_in_flight):
+            return math.inf
+        return max(self._allowance.next_at, self._throttle.next_at(len(self.flights)))
+
+    def send(self, request: str, tokens: float, now: float) -> None:
+        others = len(self.flights)
+        sent, place = self._throttle.send(others, now), self._backlog.send(others + 1, now)
+        self.flights[request] = _Flight(sent, place, tokens, self._allowance.spend(tokens, now))
+        self.used_at = now
+        self._counts["requests"] += 1
+
+    def end(self, request: str, ending: RequestStatus, now: float, wait_s: float, tokens: int | None) -> None:
+        load, flight = len(self.flights), self.flights.pop(request)
+        self._counts[ending] += 1
+        if ending in ("answered", "timeout"):
+            self._backlog.ended(flight.place, load, now, timed_out=ending == "timeout")
+        else:
+            self._backlog.dropped(flight.place)
+        if ending == "answered":
+            self._answered_at.append(now)
+            self.health.answered()
+            self._throttle.strays.answered()
+            if tokens:
+                self._allowance.correct(flight.guess, flight.charged, tokens)
+        elif ending != "abandoned":
+            self.health.failed(request, flight.sent.at, now, throttled=ending == "throttled")
+        self._forget_answers(now - _PROOF_SHARE * self._limits.timeout_s)
+        if ending == "throttled":
+            self._throttle.refused(flight.sent, len(self.flights), min(wait_s, self._limits.retry_deadline_s), now)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "requests": self._counts["requests"],
+            "throttled": self._counts["throttled"],
+            "timeouts": self._counts["timeout"],
+            "transient": self._counts["transient"],
+            "max_in_flight": int(self._most_in_flight) if self._most_in_flight < math.inf else None,
+            "requests_per_minute": round(60 / self._interval_s, 2) if self._interval_s else None,
+            "down": self.health.is_down,
+        }
+
+    def _forget_answers(self, before: float) -> None:
+        while self._answered_at and self._answered_at[0] < before:
+            self._answered_at.popleft()
+
+    @property
+    def _proven_in_flight(self) -> int:
+        """A declared limit needs no proof."""
+        return self._limits.max_in_flight or max(_UNPROVEN_IN_FLIGHT, len(self._answered_at))
+
+    @property
+    def _most_in_flight(self) -> float:
+        return min(self._limits.max_in_flight or math.inf, self._throttle.cap, self._backlog.limit)
+
+    @property
+    def _interval_s(self) -> float:
+        return max(self._allowance.interval_s, 1 / self._throttle.rate)
 
 
 class RatePolicy:
     """A request is known by a name, which its retries share."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float], endpoints: int = 1) -> None:
+    def __init__(self, limits: RateLimits, clock: Callable[[], float], endpoints: int = 1) -> None:
         self._clock = clock
-        self._endpoints = [Endpoint(limits) for _ in range(endpoints)]
-        self._sent_to: dict[str, Endpoint] = {}
-        self._failed_at: dict[str, Endpoint] = {}
+        self._endpoints = [EndpointState(limits) for _ in range(endpoints)]
+        self._sent_to: dict[str, EndpointState] = {}
+        self._failed_at: dict[str, EndpointState] = {}
 
     @property
-    def is_out(self) -> bool:
-        return all(each.health.is_out(len(each.flights), self._clock()) for each in self._endpoints)
+    def is_unavailable(self) -> bool:
+        return all(each.health.is_unavailable(len(each.flights), self._clock()) for each in self._endpoints)
 
     def delay(self, request: str) -> float:
         """Seconds until it may go; infinite while that hangs on another one ending."""
@@ -35,7 +179,9 @@ class RatePolicy:
         self._sent_to[request] = chosen
         return self._endpoints.index(chosen)
 
-    def end(self, request: str, ending: Ending, *, wait_s: float | None = None, tokens: int | None = None) -> None:
+    def end(
+        self, request: str, ending: RequestStatus, *, wait_s: float | None = None, tokens: int | None = None
+    ) -> None:
         endpoint = self._sent_to.pop(request)
         endpoint.end(request, ending, self._clock(), wait_s or 0.0, tokens)
         if ending in ("timeout", "transient"):
@@ -49,10 +195,10 @@ class RatePolicy:
         return totals | {"endpoints": each}
 
     @property
-    def _up(self) -> list[Endpoint]:
+    def _up(self) -> list[EndpointState]:
         return [endpoint for endpoint in self._endpoints if not endpoint.health.is_down]
 
-    def _openings(self, request: str) -> dict[Endpoint, float]:
+    def _openings(self, request: str) -> dict[EndpointState, float]:
         """While another is up, an endpoint that is down gets one request at a time, and none that has failed before."""
         openings = {endpoint: endpoint.next_at for endpoint in self._endpoints}
         for endpoint in self._endpoints:

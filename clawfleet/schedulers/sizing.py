@@ -56,7 +56,7 @@ class Machine:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demand:
+class FleetDemand:
     """What a run asks of a machine."""
 
     episodes: int
@@ -81,7 +81,7 @@ class Demand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sizes:
+class FleetSize:
     concurrency: int  # as wanted; `episodes_that_fit` may allow fewer
     hosts: int
     simulators: int
@@ -91,7 +91,7 @@ class Sizes:
     simulators_limited_by: SimulatorLimit = "cores"
 
     @property
-    def motion_gives_way(self) -> bool:
+    def motion_has_low_priority(self) -> bool:
         """When its threads fill every core, simulators go first: only motion gains from a longer queue."""
         return self.motion_threads > 1
 
@@ -100,14 +100,14 @@ class Sizes:
         return simulator % self.motion_servers
 
 
-class Measured(NamedTuple):
+class MeasuredMemory(NamedTuple):
     """The memory that simulators found they need."""
 
     episode_bytes: float
     scene_bytes: float
 
 
-def size_fleet(machine: Machine, demand: Demand) -> Sizes:
+def size_fleet(machine: Machine, demand: FleetDemand) -> FleetSize:
     """A number that the user asked for is taken as it is, whatever the memory."""
     live = min(demand.episodes, demand.concurrency or default_concurrency(machine.cpus, demand))
     limits: dict[SimulatorLimit, int] = {"live episodes": live}
@@ -123,7 +123,7 @@ def size_fleet(machine: Machine, demand: Demand) -> Sizes:
     limited_by = min(limits, key=limits.__getitem__)
     simulators = max(1, limits[limited_by])
     live = live if demand.sharing else simulators
-    return Sizes(
+    return FleetSize(
         concurrency=live,
         hosts=_hosts(machine, live),
         simulators=simulators,
@@ -134,12 +134,12 @@ def size_fleet(machine: Machine, demand: Demand) -> Sizes:
     )
 
 
-def default_concurrency(cpus: int, demand: Demand) -> int:
+def default_concurrency(cpus: int, demand: FleetDemand) -> int:
     """Enough to fill the cores while a provider takes 4 s to answer. A large network on a CPU fills them sooner."""
     return (64 if demand.light_motion else 16) * cpus
 
 
-def gpu_of_each_simulator(machine: Machine, demand: Demand, sizes: Sizes) -> list[int]:
+def gpu_of_each_simulator(machine: Machine, demand: FleetDemand, sizes: FleetSize) -> list[int]:
     """Places in `machine.gpus`. Simulators take the GPUs in turn, and pass over one that is full."""
     places, count = range(len(machine.gpus)), sizes.simulators
     if demand.workers_per_gpu or not places:
@@ -150,7 +150,9 @@ def gpu_of_each_simulator(machine: Machine, demand: Demand, sizes: Sizes) -> lis
     return list(islice(cycle(fitting or [emptiest]), count))
 
 
-def episodes_that_fit(machine: Machine, demand: Demand, sizes: Sizes, measured: Measured | None = None) -> int:
+def episodes_that_fit(
+    machine: Machine, demand: FleetDemand, sizes: FleetSize, measured: MeasuredMemory | None = None
+) -> int:
     """The live episodes that memory allows once every actor is up and holds its scenes. It is at least one.
 
     It starts from what was free before the run, so the answer does not depend on how much has started since.
@@ -178,7 +180,7 @@ def _hosts(machine: Machine, live: int) -> int:
 
 
 def _episodes_in_memory(
-    machine: Machine, demand: Demand, simulators: int, live: int, measured: Measured | None = None
+    machine: Machine, demand: FleetDemand, simulators: int, live: int, measured: MeasuredMemory | None = None
 ) -> float:
     scenes = demand.scenes_held(simulators, live)
     if demand.mesh_bytes:
@@ -196,19 +198,19 @@ def _episodes_in_memory(
     return episodes_in(machine.free_bytes - taken, measured.episode_bytes if measured else episode_bytes)
 
 
-def _simulators_in_memory(machine: Machine, demand: Demand, live: int, most: int) -> int:
+def _simulators_in_memory(machine: Machine, demand: FleetDemand, live: int, most: int) -> int:
     """As many as leave room for the episodes that keep them busy."""
     each = _EPISODES_TO_KEEP_BUSY if demand.sharing else 1
     counts = range(1, most + 1)
     return sum(_episodes_in_memory(machine, demand, count, live) >= min(live, each * count) for count in counts)
 
 
-def _simulators_on(gpu: Gpu, machine: Machine, demand: Demand, live: int, most: int) -> int:
+def _simulators_on(gpu: Gpu, machine: Machine, demand: FleetDemand, live: int, most: int) -> int:
     episodes_bytes = live / len(machine.gpus) * GPU_EPISODE_BYTES if demand.sharing else 0
     return sum(_gpu_bytes(demand, count, live) + episodes_bytes <= _gpu_budget(gpu) for count in range(1, most + 1))
 
 
-def _gpu_bytes(demand: Demand, simulators: int, live: int) -> float:
+def _gpu_bytes(demand: FleetDemand, simulators: int, live: int) -> float:
     return simulators * GPU_CONTEXT_BYTES + sum(demand.scenes_held(simulators, live)) * GPU_BYTES_PER_MESH_BYTE
 
 

@@ -1,15 +1,136 @@
-"""Finds a provider's undisclosed limit from its refusals, and keeps just under it.
+"""Requests spread evenly in time, since a provider may enforce a limit for a minute second by second.
+
+Two causes of refusals that a slower pace does not cure: a cap on requests in flight, and chance.
+
+Finds a provider's undisclosed limit from its refusals, and keeps just under it.
 
 A limit on requests or tokens is met with a pace, and one on requests in flight with a cap: neither can do the other's
 work. After each cut the setting creeps back up, ever faster, until the next refusal.
+
+Keeps the queue of a server that never refuses from pushing long answers past their deadline.
+
+Nothing is limited until answers take half the deadline. Then fewer are sent at once, but only for as long as that makes
+them quicker: a provider that is merely slow gets its requests back.
+
+How much a provider's batch queue will take, found by being turned away.
 """
 
 import math
 from collections import deque
 from dataclasses import dataclass
+from statistics import fmean
 
-from clawfleet.schedulers.pace import Pace
-from clawfleet.schedulers.refusals import CapFinder, Strays
+# A late timer is made up for, but hardly at a slow pace, where a provider may allow no two requests closer together.
+_SLACK_S = 0.1
+_FULL_SLACK_BELOW_S = 0.05  # between requests
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.next_at = -math.inf
+
+    def spend(self, seconds: float, now: float) -> None:
+        slack_s = _SLACK_S * min(1, _FULL_SLACK_BELOW_S / seconds) if seconds else 0.0
+        self.next_at = max(self.next_at, now - slack_s) + seconds
+
+
+class DeclaredLimits:
+    """The limits that a model config declares. A request's tokens are guessed first, and put right by its usage."""
+
+    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+        self._request_s = 60 / (requests_per_minute or math.inf)
+        self._token_s = 60 / (tokens_per_minute or math.inf)
+        self._requests, self._tokens = Pacer(), Pacer()
+        self._guessed = self._used = 0.0  # fading sums over the answers
+        self._last_tokens = 0.0
+
+    @property
+    def next_at(self) -> float:
+        return max(self._requests.next_at, self._tokens.next_at)
+
+    @property
+    def interval_s(self) -> float:
+        return max(self._request_s, self._last_tokens * self._token_s)
+
+    def spend(self, guess: float, now: float) -> float:
+        """The tokens charged."""
+        self._last_tokens = guess * self._used / self._guessed if self._guessed else guess
+        self._requests.spend(self._request_s, now)
+        self._tokens.spend(self._last_tokens * self._token_s, now)
+        return self._last_tokens
+
+    def correct(self, guess: float, charged: float, used: int) -> None:
+        self._tokens.next_at += (used - charged) * self._token_s
+        self._guessed, self._used = 0.95 * self._guessed + guess, 0.95 * self._used + used
+
+
+_STRAY_SHARE = 0.02  # of requests: too few to be worth a limit
+_SPARE = 6.0  # refusals close together that may still be strays
+
+
+class InFlightLimitFinder:
+    """Under a cap, refusals come when the most requests are in flight, and at no other time."""
+
+    def __init__(self) -> None:
+        self.cap: int | None = None
+        self._signs = 0  # such refusals in a row
+        self._proof = 2  # how many it takes; more after each mistake
+        self._doubts = 0.0
+
+    def suspect(self, others: int, peak: int, accepted: int) -> None:
+        """Told of a refusal under a pace: the others in flight, and their peak and count since the last cut."""
+        if others < max(1, min(peak - 1, 0.8 * peak)):  # our count runs a little ahead of the provider's
+            self._signs = 0
+        elif accepted > min(others, 10) or not self._signs:  # else the same requests are still in flight
+            self._signs += 1
+        if self._signs >= self._proof:
+            self.cap, self._signs, self._doubts = others, 0, 0.0
+
+    def revise(self, others: int, allowed: int, beyond: float) -> None:
+        """Told of a refusal under the cap, `beyond` requests after it was raised to `allowed`."""
+        # A true cap refuses nothing until it is raised, and then at once.
+        self._doubts = 0.7 * self._doubts + (not 0 <= beyond < 10)
+        self.cap = max(1, min(allowed - 1, others), int(0.8 * (self.cap or 0)))
+        if self._doubts > 2:
+            self.cap, self._proof = None, 2 * self._proof
+
+
+class RandomRejections:
+    """Refusals that would have come at any pace, as from a provider that is short of capacity."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._share = 0.0  # of requests, once that has been shown
+        self._spare = 1.0  # refusals that may be overlooked now
+        self._answered = False  # until then, refusals are most likely the first burst's
+        self._best = 0.0  # the highest rate that the provider has kept up between two cuts
+        self._spells: list[int] = []  # requests accepted between the cuts since then
+
+    def answered(self) -> None:
+        earned = max(_STRAY_SHARE, 3 * self._share) if self._answered else _SPARE / 2
+        self._spare, self._answered = min(self._spare + earned, _SPARE), True
+
+    def overlook(self, *, limited: bool) -> bool:
+        if self._spare < 1 or (limited and not self._share):
+            self._share = 0.0
+            return False
+        self._spare -= 1
+        self.count += 1
+        return True
+
+    def explain(self, accepted: int, span_s: float, pace: float) -> float | None:
+        """Told of each cut. If scattered refusals have gone on far below the best rate, gives that to go back to."""
+        if accepted < 3:
+            return None
+        if (rate := (accepted - math.sqrt(accepted)) / span_s) >= self._best:  # a short spell may have been lucky
+            self._best, self._spells = rate, []
+        self._spells.append(accepted)
+        if len(self._spells) < 5 or pace >= 0.6 * self._best:
+            return None
+        best, self._best = self._best, 0.0
+        self._share, self._spare = len(self._spells) / sum(self._spells), _SPARE
+        return best
+
 
 _MARGIN = 0.025  # of the pace, given up at a cut
 _PATIENCE = 6, 200  # requests over which the setting is passed again: few while searching, many once it is known
@@ -19,7 +140,7 @@ _OWN_HINT_S = 5.0  # after the first stray, a hint up to this long is left to it
 
 
 @dataclass(frozen=True)
-class Sent:
+class SentRequest:
     at: float
     number: int
     others: int  # in flight
@@ -29,9 +150,9 @@ class Sent:
 class Throttle:
     def __init__(self, slowest_s: float) -> None:
         """`slowest_s` is the longest interval that it will set."""
-        self.strays = Strays()
+        self.strays = RandomRejections()
         self._slowest_s = slowest_s
-        self._pace, self._finder = Pace(), CapFinder()
+        self._pace, self._finder = Pacer(), InFlightLimitFinder()
         self._rate = math.inf  # requests a second, as measured at the last cut
         self._patience: float = _PATIENCE[0]
         self._progress = 0.0  # since the last cut; 1 when the patience is spent
@@ -62,7 +183,7 @@ class Throttle:
             return max(self._pace.next_at, self._recent[-1] + (self._recent[-1] - self._cut_at) / count / 2)
         return self._pace.next_at
 
-    def send(self, others: int, now: float) -> Sent:
+    def send(self, others: int, now: float) -> SentRequest:
         if self._rate < math.inf:
             # While searching, a long interval counts for several requests, so that a storm of refusals is soon over.
             steps = max(min(1, (now - self._recent[-1]) * _BRISK_PER_S), 2 / self.rate / self._patience)
@@ -74,11 +195,11 @@ class Throttle:
         while len(self._recent) > 32 and self._recent[0] < now - 2:
             self._recent.popleft()
         self._sent, self._began = self._sent + 1, min(self._began, now)
-        sent = Sent(now, self._sent, others, self._peak)
+        sent = SentRequest(now, self._sent, others, self._peak)
         self._peak = max(self._peak, others + 1)
         return sent
 
-    def refused(self, sent: Sent, others: int, hint_s: float, now: float) -> None:
+    def refused(self, sent: SentRequest, others: int, hint_s: float, now: float) -> None:
         if self.strays.overlook(limited=self._rate < math.inf):
             hint_s = hint_s if self.strays.count == 1 or hint_s > _OWN_HINT_S else 0.0
         elif sent.number == self._sent_by_cut + 1 and self.rate < math.inf:
@@ -97,7 +218,7 @@ class Throttle:
             hint_s = max(hint_s, min(now - sent.at, 1.0))
         self._pace.next_at = max(self._pace.next_at, now + hint_s)
 
-    def _cut(self, sent: Sent, others: int, now: float) -> None:
+    def _cut(self, sent: SentRequest, others: int, now: float) -> None:
         accepted, span_s = sent.number - self._sent_by_cut - 1, max(sent.at - self._cut_at, 1e-3)
         if self._rate == math.inf:  # all that were sent lately, less each refusal as it comes
             self._opening_s = max(1.0, now - self._recent[0])
@@ -129,4 +250,114 @@ class Throttle:
 
     def _restart(self, rate: float) -> None:
         self._rate, self._patience, self._progress, self._accepted, self._span_s = rate, _PATIENCE[0], 0.0, 0.0, 0.0
-        self._finder = CapFinder()
+        self._finder = InFlightLimitFinder()
+
+
+_LATE = 0.5  # of the deadline, as are the next two
+_AIM = 0.4  # for the longest answer
+_BRIEF = 0.05  # a typical answer this quick has waited too little to matter
+_STEP = 0.6
+_SAMPLE = 32  # requests
+_STREAK = 4  # timeouts in a row
+_INSTANT_S = 1e-6  # in place of no time at all
+
+
+@dataclass(frozen=True)
+class LatencyProbe:
+    at: float
+    load: int  # requests in flight, with this one
+    answers: int  # until then
+    round: int
+    sampled: bool
+
+
+class LatencyLimiter:
+    def __init__(self, timeout_s: float) -> None:
+        self.limit = math.inf
+        self._timeout_s = timeout_s
+        self._answers = self._streak = self._round = self._cut_round = 0
+        self._queues = True  # whether latency follows load; presumed until tried
+        self._reference: tuple[float, float] | None = None  # a load, and the typical latency under it
+        self._sample: list[tuple[int, float]] = []  # load and latency, of this round's first requests
+        self._size = self._unsent = _SAMPLE
+        self._longest_s = _INSTANT_S
+
+    def send(self, load: int, now: float) -> LatencyProbe:
+        # The sample is the first sent, since the first answered would be the quickest.
+        self._unsent -= 1
+        return LatencyProbe(now, load, self._answers, self._round, self._unsent >= 0)
+
+    def dropped(self, place: LatencyProbe) -> None:
+        """It ended in a way that says nothing of latency, so another takes its place in the sample."""
+        if place.sampled and place.round == self._round:
+            self._unsent = max(0, self._unsent) + 1
+
+    def ended(self, place: LatencyProbe, load: int, now: float, *, timed_out: bool) -> None:
+        self._answers += not timed_out
+        self._streak = self._streak + 1 if timed_out else 0
+        if place.round < self._cut_round:
+            return
+        self._longest_s = max(self._longest_s, now - place.at)
+        if self._streak >= _STREAK:
+            # By Little's law, what was answered within one deadline is the load at which a request takes that long.
+            self._cut(min(self.limit, max(place.load / 32, (self._answers - place.answers) / 4)))
+            self._queues, self._reference = True, None
+            self._begin_round()
+        elif place.sampled and place.round == self._round:
+            self._sample.append((max(place.load, load), max(now - place.at, _INSTANT_S)))
+            if len(self._sample) >= 0.9 * self._size:  # a hung request or two do not hold up the verdict
+                self._judge()
+                self._begin_round()
+
+    def _judge(self) -> None:
+        load = fmean(load for load, _ in self._sample)
+        typical_s = math.exp(fmean(math.log(seconds) for _, seconds in self._sample))
+        self._compare(load, typical_s)
+        spare = self._timeout_s * max(_BRIEF / typical_s, _AIM / self._longest_s)  # answers could be this much slower
+        if not self._queues:
+            self.limit = max(self.limit, load / _STEP + 1)
+        elif spare < 1 and self._longest_s > _LATE * self._timeout_s:
+            self._cut(min(self.limit, load) * _STEP)
+        if spare > 1:
+            self.limit = max(self.limit, load * min(spare, 4))
+
+    def _compare(self, load: float, typical_s: float) -> None:
+        if self._reference:
+            heavier, slower = math.log(load / self._reference[0]), math.log(typical_s / self._reference[1])
+            if abs(heavier) > 0.3:
+                self._queues = slower / heavier > 0.5  # 1 for a full server, 0 for one with room
+            elif slower > 0.5:
+                self._queues = True
+            elif not self._queues:
+                return
+        self._reference = load, typical_s
+
+    def _cut(self, limit: float) -> None:
+        self.limit, self._cut_round, self._streak = max(1.0, limit), self._round + 1, 0
+
+    def _begin_round(self) -> None:
+        self._round += 1
+        self._size = self._unsent = int(min(_SAMPLE, 4 * self.limit))
+        self._sample, self._longest_s = [], _INSTANT_S
+
+
+class BatchQueueLimit:
+    """No account tells its limit on waiting tokens, and a batch that passes it is refused whole, at no cost."""
+
+    def __init__(self) -> None:
+        self._most = math.inf
+        self._crowded = False
+
+    def room(self, waiting: int, pending: int) -> int:
+        """How many of the waiting requests the next batch may hold, beside `pending` batches."""
+        return 0 if self._crowded and pending else int(min(waiting, self._most))
+
+    def refused(self, requests: int, pending: int) -> None:
+        """From now on batches go one at a time. One that was refused alone was too large."""
+        self._crowded = True
+        if not pending:
+            self._most = max(1, requests // 2)
+
+    def served(self) -> None:
+        """The queue may have been full of other runs' batches, so the limit is tried again."""
+        self._most += 1 + self._most / 4

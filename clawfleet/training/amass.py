@@ -1,6 +1,10 @@
-"""Reading AMASS clips and the SMPL body model, both `.npz` archives. Nothing in them is unpickled."""
+"""Reading AMASS clips and the SMPL body model, both `.npz` archives. Nothing in them is unpickled.
+
+Cutting a clip into the network's chunks: 20 frames of 219 numbers, as seen from the last of the history.
+"""
 
 import glob
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from zipfile import ZipFile
@@ -8,6 +12,8 @@ from zipfile import ZipFile
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.motion.frames import POSITIONS, VELOCITIES, posed_joints, recentre_on
+from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY
 from clawfleet.engine.skeleton import FPS, JOINTS
 from clawfleet.errors import InputError
 
@@ -18,7 +24,7 @@ _BODY = 66  # a clip's numbers for the root and 21 joints; fingers follow
 _LARGEST = 1e4  # metres, radians or frames a second
 
 
-class Unusable(Exception):
+class UnusableArchive(Exception):
     """The reason why an archive cannot be used, in words that hold for many files alike."""
 
 
@@ -43,11 +49,11 @@ def find_clips(root: Path) -> list[str]:
 def read_clip(path: Path) -> Clip:
     rate, poses, translation = _read(path, "mocap_framerate", "poses", "trans")
     if rate.size != 1 or rate.item() < FPS / 2:
-        raise Unusable(f"mocap_framerate: expected one number of at least {FPS // 2}")
+        raise UnusableArchive(f"mocap_framerate: expected one number of at least {FPS // 2}")
     if poses.ndim != 2 or poses.shape[1] < _BODY:
-        raise Unusable(f"poses: expected a row of at least {_BODY} numbers for each frame")
+        raise UnusableArchive(f"poses: expected a row of at least {_BODY} numbers for each frame")
     if translation.shape != (len(poses), 3):
-        raise Unusable("trans: expected a row of 3 numbers for each frame of poses")
+        raise UnusableArchive("trans: expected a row of 3 numbers for each frame of poses")
     upright = np.zeros((len(poses), 75))
     if len(poses):
         # The translation is turned as if it were the pelvis, as in the release: that only shifts the whole clip.
@@ -62,12 +68,12 @@ def read_rest_joints(path: Path) -> np.ndarray:
     try:
         vertices, regressor = _read(path, "v_template", "J_regressor")
         if vertices.ndim != 2 or vertices.shape[1] != 3:
-            raise Unusable(f"v_template: expected shape (vertices, 3), found {vertices.shape}")
+            raise UnusableArchive(f"v_template: expected shape (vertices, 3), found {vertices.shape}")
         if regressor.shape != (expected := (len(JOINTS), len(vertices))):
-            raise Unusable(
+            raise UnusableArchive(
                 f"J_regressor: expected shape {expected}, found {regressor.shape}; use SMPL, not SMPL+H or SMPL-X"
             )
-    except Unusable as error:
+    except UnusableArchive as error:
         raise InputError(f"SMPL model {path}: {error}") from None
     return regressor @ vertices
 
@@ -76,23 +82,50 @@ def _read(path: Path, *keys: str) -> list[np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             if sum(member.file_size for member in ZipFile(file).infolist()) > MAX_BYTES:
-                raise Unusable(f"larger than the limit of {MAX_BYTES >> 30} GiB, unpacked")
+                raise UnusableArchive(f"larger than the limit of {MAX_BYTES >> 30} GiB, unpacked")
             return [_numbers(archive, key) for key in keys]
-    except Unusable:
+    except UnusableArchive:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise Unusable(error.strerror) from None
+        raise UnusableArchive(error.strerror) from None
     except Exception:  # a damaged archive can raise nearly anything
-        raise Unusable("not a whole .npz archive") from None
+        raise UnusableArchive("not a whole .npz archive") from None
 
 
 def _numbers(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     if key not in archive:
-        raise Unusable(f"{key}: missing")
+        raise UnusableArchive(f"{key}: missing")
     try:
         values = archive[key].astype(float)
     except ValueError:
-        raise Unusable(f"{key}: expected a plain array of numbers; text and pickled objects are not read") from None
+        raise UnusableArchive(
+            f"{key}: expected a plain array of numbers; text and pickled objects are not read"
+        ) from None
     if not (np.abs(values) < _LARGEST).all():
-        raise Unusable(f"{key}: holds NaN or a number beyond {_LARGEST:g}")
+        raise UnusableArchive(f"{key}: holds NaN or a number beyond {_LARGEST:g}")
     return values
+
+
+LENGTH = HISTORY + FUTURE
+SPACING = 5  # source frames from one chunk's start to the next's, whatever the frame rate
+_BLOCK = 256  # chunks cut at once
+
+
+def count_chunks(clip: Clip) -> int:
+    return len(_starts(clip))
+
+
+def cut_chunks(clip: Clip, rest: np.ndarray) -> Iterator[np.ndarray]:
+    """The clip's chunks in order, in blocks (N, 20, 219) of float32."""
+    frames = np.zeros((len(clip.poses), COLUMNS))
+    frames[:, : POSITIONS.start] = clip.poses
+    frames[:, POSITIONS] = posed_joints(clip.poses, rest).reshape(len(frames), -1)
+    frames[: -clip.stride, VELOCITIES] = frames[clip.stride :, POSITIONS] - frames[: -clip.stride, POSITIONS]
+    starts = np.array(_starts(clip))
+    for first in range(0, len(starts), _BLOCK):
+        rows = starts[first : first + _BLOCK, None] + clip.stride * np.arange(LENGTH)
+        yield recentre_on(frames[rows], HISTORY - 1).astype(np.float32)
+
+
+def _starts(clip: Clip) -> range:
+    return range(0, len(clip.poses) - LENGTH * clip.stride, SPACING)  # a 21st frame gives the last velocity

@@ -1,6 +1,10 @@
-"""Trains the bundled motion model: `python -m clawfleet.training.bundled --output DIR`."""
+"""The bundled model's training: base and adapters together, on chunks of every skill at once.
+
+Trains the bundled motion model: `python -m clawfleet.training.bundled --output DIR`.
+"""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +12,45 @@ import numpy as np
 import torch
 import typer
 
-from clawfleet.engine.motion.manifest import Architecture
+from clawfleet.engine.motion.manifest import HISTORY, Architecture
+from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.weights import save_weights
-from clawfleet.training.chains import generate, seed_frames
-from clawfleet.training.train import train
+from clawfleet.training.config import read_training_config
+from clawfleet.training.models import TrainableModel
+from clawfleet.training.optimiser import Optimiser
+from clawfleet.training.synthetic import GaitChunks, generate_chunks, seed_frames
+from clawfleet.training.trainer import gait_loss
+
+_PER_SKILL = 12  # chunks in a batch
+
+
+def train(
+    data: dict[str, GaitChunks], architecture: Architecture, steps: int, report: Callable[[int, float], None]
+) -> TrainableModel:
+    """Draws from torch's global generator. `report` gets each step's number and loss."""
+    schedule = read_training_config("small").base
+    frames = [torch.from_numpy(chunks.frames) for chunks in data.values()]
+    inputs = [
+        torch.tensor(np.array([encoder_input(PAPER_SKILLS[skill][0], row) for row in chunks.commands])).float()
+        for skill, chunks in data.items()
+    ]
+    student = TrainableModel(architecture, torch.cat([chunks[-1000:] for chunks in frames]), tuple(data))
+    optimiser = Optimiser(student, schedule, steps)
+
+    for step in range(steps):
+        rows = [torch.randint(len(chunks), (_PER_SKILL,)) for chunks in frames]
+        batch = torch.cat([chunks[picked] for chunks, picked in zip(frames, rows, strict=True)])
+        history, future = batch[:, :HISTORY], batch[:, HISTORY:]
+        history = history + schedule.history_noise * torch.randn_like(history)
+        tau = schedule.last_tau * torch.rand(1)
+        noisy = torch.lerp(torch.randn_like(future), future, tau)
+        predicted = student(history, noisy, tau, [given[picked] for given, picked in zip(inputs, rows, strict=True)])
+        loss = gait_loss(predicted - future)
+        loss.backward()
+        optimiser.step(step)
+        report(step + 1, loss.item())
+    return student
+
 
 NAME = "clawfleet_bundled"
 ARCHITECTURE = Architecture(hidden_dim=64, num_layers=2, num_heads=2, nfe_steps=2, prediction="sample")
@@ -36,7 +75,7 @@ def main(
 
     torch.set_num_threads(1)  # the same sums in the same order on any number of cores
     torch.manual_seed(seed)
-    data = generate(np.random.default_rng(seed), chains, _CHAIN_LENGTH)
+    data = generate_chunks(np.random.default_rng(seed), chains, _CHAIN_LENGTH)
     base, controls = train(data, ARCHITECTURE, steps, report).export()
     print(save_weights(output, NAME, base, controls, seed_frames(), dtype=torch.float16))
 

@@ -1,14 +1,20 @@
-"""A training's checkpoint: all that it needs to go on, and all that `train export` needs of it."""
+"""A training's checkpoint: all that it needs to go on, and all that `train export` needs of it.
 
+A training's losses, as a table and a plot.
+"""
+
+import math
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from clawfleet.engine.store.files import drafted
 from clawfleet.errors import InputError
+from clawfleet.utils.files import atomic_file
 
 VERSION = 1
 CHECKPOINT = "checkpoint.pt"
@@ -26,7 +32,7 @@ class Checkpoint:
     network: dict[str, Tensor]  # as a weight file holds it; where it is `trained`, it is stored once
 
     def write(self, folder: Path) -> None:
-        with drafted(folder / CHECKPOINT) as draft, draft.open("wb") as file:
+        with atomic_file(folder / CHECKPOINT) as draft, draft.open("wb") as file:
             torch.save({"version": VERSION, **vars(self)}, file)
 
     def check_settings(self, folder: Path, now: dict[str, Any]) -> None:
@@ -59,3 +65,28 @@ def read_skills(run: Path) -> dict[Path, Checkpoint]:
     """Mapped, by folder, in the order of their names."""
     folders = sorted(path.parent for path in run.glob(f"{SKILLS}/*/{CHECKPOINT}"))
     return {folder: read_checkpoint(folder, mapped=True) for folder in folders}
+
+
+_POINTS = 500
+
+
+def write_curve(folder: Path, losses: np.ndarray, title: str) -> None:
+    """Each point is the mean of the steps since the one before. The plot needs matplotlib."""
+    starts = np.arange(0, len(losses), math.ceil(len(losses) / _POINTS))
+    ends = np.append(starts[1:], len(losses))
+    means = np.add.reduceat(losses.astype(float), starts) / (ends - starts)
+    with atomic_file(folder / "loss.csv") as draft:
+        np.savetxt(draft, np.c_[ends, means], ("%d", "%.6g"), ",", header="step,loss", comments="")
+    if can_plot():
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(6, 3.6), layout="constrained")
+        axes = figure.add_subplot(title=title, xlabel="step", ylabel="loss", yscale="log")
+        axes.plot(ends, means, marker="." if len(ends) == 1 else "")
+        axes.grid(which="both", alpha=0.3)
+        with atomic_file(folder / "loss.png") as draft:
+            figure.savefig(draft, format="png", dpi=110)
+
+
+def can_plot() -> bool:
+    return find_spec("matplotlib") is not None

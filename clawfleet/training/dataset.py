@@ -6,37 +6,37 @@ from pathlib import Path
 
 import numpy as np
 
-from clawfleet.engine.form import Form, validated
 from clawfleet.engine.motion.frames import VELOCITIES
 from clawfleet.engine.motion.manifest import COLUMNS, HISTORY
-from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError
-from clawfleet.training.cutting import LENGTH
+from clawfleet.training.amass import LENGTH
+from clawfleet.utils.strict_model import StrictModel, validated
+from clawfleet.utils.validation import read_object
 
 VERSION = 1
 INDEX, CHUNKS = "dataset.json", "chunks.npy"
 _MAX_INDEX_BYTES = 256 << 20
 
 
-class Selection(Form):
+class SkillRows(StrictModel):
     """One skill's chunks."""
 
     rows: list[int]  # of the chunks' file
     amounts: dict[str, list[float]]  # by name, one for each row
 
 
-class Index(Form):
+class DatasetIndex(StrictModel):
     version: int = VERSION
     digest: str  # of the chunks
     clips: dict[str, tuple[int, int]]  # the first row, and how many
     skipped: dict[str, str]  # clip: reason
-    skills: dict[str, Selection]
+    skills: dict[str, SkillRows]
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     folder: Path
-    index: Index
+    index: DatasetIndex
     chunks: np.ndarray  # (N, 20, 219) float32
 
     def conditions(self, skill: str, names: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +71,7 @@ def open_dataset(folder: Path) -> Dataset:
     if stored.get("version") != VERSION:
         cause = f"version: this clawfleet reads {VERSION}, found {stored.get('version')!r}; upgrade clawfleet"
         raise InputError(f"training data {folder / INDEX}: {cause}")
-    index = validated(Index, stored, f"training data {folder / INDEX}")
+    index = validated(DatasetIndex, stored, f"training data {folder / INDEX}")
     shape = (sum(count for _, count in index.clips.values()), LENGTH, COLUMNS)
     for skill, chosen in index.skills.items():
         lengths = {len(chosen.rows), *map(len, chosen.amounts.values())}

@@ -1,10 +1,16 @@
-"""The footstep planner: one chunk of any skill, from any state that a chunk can leave.
+"""Cubic curves over one chunk, for many bodies at once. Time runs from 0 (the last history frame) to 1.
+
+What each skill asks of one chunk: where the body goes, which foot leads, and how the feet roll and lift.
+
+The footstep planner: one chunk of any skill, from any state that a chunk can leave.
 
 A chunk is one step, from mid-stance to mid-stance. It ends with the pelvis over a planted foot and the other foot
 beside it, planted or in mid-swing, which is why any skill can follow any other and still meet its command.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,13 +27,203 @@ from clawfleet.engine.motion.rig import (
     X,
     Y,
     Z,
-    about,
+    axis_rotation,
     highest_pelvis,
     hip_heading,
     rotate,
 )
-from clawfleet.training.curves import FRAMES, Knot, coast, hump, spline
-from clawfleet.training.strides import STANDING, STRIDES, TOES_AHEAD, Stride, lift, over_feet
+
+FRAMES = 15
+TIMES = np.arange(1, FRAMES + 1) / FRAMES
+
+Value = float | np.ndarray  # one number for all bodies, or (N,)
+Knot = tuple[Value, Value, Value]  # time, value, slope per chunk
+
+
+def spline(*knots: Knot) -> np.ndarray:
+    """The Hermite curve through the knots, held before the first and after the last: (N, 15)."""
+    columns = [[np.reshape(part, (-1, 1)) for part in knot] for knot in knots]
+    curve = columns[0][1]
+    for (t0, p0, v0), (t1, p1, v1) in pairwise(columns):
+        span = t1 - t0
+        u = np.clip((TIMES - t0) / span, 0, 1)
+        curve = curve + (p1 - p0) * u * u * (3 - 2 * u) + span * u * (1 - u) * (v0 * (1 - u) - v1 * u)
+    return curve
+
+
+def hump(height: Value) -> np.ndarray:
+    """Rises to `height` in mid-chunk and is level at both ends: (N, 15)."""
+    return np.reshape(height, (-1, 1)) * np.sin(np.pi * TIMES) ** 2
+
+
+def coast(slope: np.ndarray) -> np.ndarray:
+    """Sets off at `slope` and soon returns to rest at zero: (N, 15)."""
+    return slope[:, None] * TIMES * (1 - TIMES) ** 3
+
+
+STANDING = 0.922  # pelvis height over the toe joints, with the knees just soft
+TOES_AHEAD = 0.13  # of a standing pelvis
+SIT_BACK = 0.36  # how far a sit takes the pelvis behind where it stood
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stride:
+    """The leading foot swings and lands, then the trailing one leaves the ground. Times are fractions of the chunk."""
+
+    lead: np.ndarray  # +1 the left foot, -1 the right
+    x: Value = 0.0  # the pelvis's goal
+    z: Value = 0.0
+    yaw: Value = 0.0
+    rise: Value = 0.0  # of the ground
+    height: Value = STANDING  # of the pelvis over the new ground
+    feet_ahead: Value = 0.0  # of their standing place under the pelvis
+    seated: Value = 0.0
+    lean: Value = 0.0
+    swing: Value = 0.0  # of the arms, radians
+    # The pelvis's last speed over its mean speed. Above 0 the gait flows on: the trailing foot ends in mid-swing.
+    flow: float = 0.0
+    land: float = 0.48
+    leave: float = 0.52
+    strike: Value = 0.1  # pitch of the leading foot as it lands
+    push: Value = 0.2  # pitch of the trailing foot as it leaves
+    clearance: float = 0.045
+    carry: Value = 0.0  # height of the trailing foot over the new ground at the end
+    carry_pitch: Value = 0.0
+
+
+def lift(foot: np.ndarray) -> np.ndarray:
+    """About how far the ankle is above that of a planted foot."""
+    return foot[:, Y] + 0.1 * foot[:, PITCH]
+
+
+def _free_foot(now: np.ndarray) -> np.ndarray:
+    """The foot in the air, or the left when both are down."""
+    return np.where(lift(now[:, RIGHT]) - lift(now[:, LEFT]) > 0.03, -1, 1)
+
+
+def over_feet(now: np.ndarray) -> np.ndarray:
+    """The z at which the pelvis would stand: over the feet if it is seated behind them, or else where it is."""
+    ahead = (now[:, LEFT][:, Z] + now[:, RIGHT][:, Z]) / 2 - TOES_AHEAD
+    return np.where(ahead > 0.15, ahead, 0)
+
+
+def _walk(now: np.ndarray, command: np.ndarray) -> Stride:
+    x, z, degrees = command.T
+    pace = z / 0.6
+    return Stride(
+        lead=_free_foot(now),
+        x=x,
+        z=z,
+        yaw=np.radians(degrees),
+        feet_ahead=-0.015 * pace,
+        lean=0.03 * pace,
+        swing=0.05 + 0.27 * pace,
+        flow=1.0,
+        leave=0.6,
+        strike=-0.32 * pace,
+        push=0.2 + 0.65 * pace,
+        clearance=0.035,
+        carry=0.045,
+        carry_pitch=0.2 + 0.3 * pace,
+    )
+
+
+def _step_back(now: np.ndarray, command: np.ndarray) -> Stride:
+    x, z = command.T
+    pace = -z / 0.6
+    return Stride(
+        lead=_free_foot(now),
+        x=x,
+        z=z,
+        swing=-0.2 * pace,
+        flow=0.8,
+        leave=0.55,
+        strike=0.15 + 0.45 * pace,
+        push=-0.3 * pace,
+        carry=0.05,
+        carry_pitch=0.2,
+    )
+
+
+def _side_walk(now: np.ndarray, command: np.ndarray) -> Stride:
+    return Stride(lead=np.sign(command[:, 0]), x=command[:, 0])
+
+
+def _turn(now: np.ndarray, command: np.ndarray) -> Stride:
+    return Stride(lead=np.sign(command[:, 0]), yaw=np.radians(command[:, 0]))
+
+
+def _climb_up(now: np.ndarray, command: np.ndarray) -> Stride:
+    rise, run = command.T
+    # Physics drops a chunk's first frame, so a low `flow` keeps nearly all of the run.
+    return Stride(
+        lead=_free_foot(now),
+        z=run,
+        rise=rise,
+        lean=0.06,
+        swing=0.15,
+        flow=0.4,
+        land=0.5,
+        leave=0.54,
+        strike=0.0,
+        push=0.7,
+        carry=0.5 * rise,
+        carry_pitch=0.3,
+    )
+
+
+def _climb_down(now: np.ndarray, command: np.ndarray) -> Stride:
+    drop, run = command.T
+    return Stride(
+        lead=_free_foot(now),
+        z=run,
+        rise=-drop,
+        swing=0.12,
+        flow=0.8,
+        land=0.58,
+        leave=0.62,
+        strike=0.4,
+        push=0.6,
+        carry=0.8 * drop,
+        carry_pitch=0.45,
+    )
+
+
+def _sit(now: np.ndarray, command: np.ndarray) -> Stride:
+    height = command[:, 0]
+    back = np.interp(height, [0.65, 0.85], [SIT_BACK, 0.22])  # from a high perch the legs reach less far
+    # The goal is set from the feet, so a second sit stays where the first ended.
+    return Stride(
+        lead=_free_foot(now),
+        z=over_feet(now) - back,
+        height=height,
+        feet_ahead=back,
+        seated=np.interp(height, [0.5, STANDING], [1, 0]),
+        land=0.35,
+    )
+
+
+def _crouch(now: np.ndarray, command: np.ndarray) -> Stride:
+    height = command[:, 0]
+    return Stride(lead=_free_foot(now), z=over_feet(now), height=height, lean=0.5 * (STANDING - height), land=0.35)
+
+
+def _stand(now: np.ndarray, command: np.ndarray) -> Stride:
+    return Stride(lead=_free_foot(now), z=over_feet(now))
+
+
+# skill: (controls now (N, 17), commands (N, k)) -> the stride
+STRIDES: dict[str, Callable[[np.ndarray, np.ndarray], Stride]] = {
+    "walk_forward": _walk,
+    "side_walk": _side_walk,
+    "step_back": _step_back,
+    "turn": _turn,
+    "step_climb_up": _climb_up,
+    "step_climb_down": _climb_down,
+    "sit": _sit,
+    "stand": _stand,
+    "crouch": _crouch,  # not one of the paper's
+}
 
 HISTORY = 5
 _TOES_APART, _TOE_OUT = 0.1, 0.08  # metres from the midline; radians
@@ -36,35 +232,35 @@ _SWAY = 0.05  # the pelvis's sideways speed between steps, metres a chunk
 
 
 @dataclass(frozen=True)
-class Bodies:
+class GaitState:
     controls: np.ndarray  # (N, T, 17)
     rates: np.ndarray  # (N, 17), per chunk, at the last frame
 
 
-def standing(count: int) -> Bodies:
+def standing(count: int) -> GaitState:
     controls = np.zeros((count, HISTORY, CONTROLS))
     controls[..., Y] = STANDING
     for _, side, foot in SIDES:
         controls[..., foot] = side * _TOES_APART, 0, TOES_AHEAD, side * _TOE_OUT, 0
-    return Bodies(controls, np.zeros((count, CONTROLS)))
+    return GaitState(controls, np.zeros((count, CONTROLS)))
 
 
-def recentre(bodies: Bodies) -> Bodies:
+def recentre(bodies: GaitState) -> GaitState:
     """The last five frames, in the frame that the engine would give the next chunk."""
     controls, rates = bodies.controls[:, -HISTORY:].copy(), bodies.rates.copy()
     last = bodies.controls[:, -1]
     heading = hip_heading(last)
-    undo = about(Y, -heading)
+    undo = axis_rotation(Y, -heading)
     origin = np.stack([last[:, X], np.minimum(last[:, LEFT][:, Y], last[:, RIGHT][:, Y]), last[:, Z]], -1)
     for first in (X, LEFT.start, RIGHT.start):
         place = slice(first, first + 3)
         controls[..., place] = rotate(undo[:, None], controls[..., place] - origin[:, None])
         controls[..., first + YAW] -= heading[:, None]
         rates[:, place] = rotate(undo, rates[:, place])
-    return Bodies(controls, rates)
+    return GaitState(controls, rates)
 
 
-def step(bodies: Bodies, skill: str, commands: np.ndarray) -> Bodies:
+def plan_chunk(bodies: GaitState, skill: str, commands: np.ndarray) -> GaitState:
     """The next 15 frames of re-centred bodies; `commands` is (N, k), in the units of the skill's condition."""
     now, rates = bodies.controls[:, -1], bodies.rates
     stride = STRIDES[skill](now, commands)
@@ -90,7 +286,7 @@ def step(bodies: Bodies, skill: str, commands: np.ndarray) -> Bodies:
     # The bob: the least smooth dip that keeps both feet within reach.
     excess = controls[..., Y] - highest_pelvis(controls)
     controls[..., Y] -= hump(np.max(np.maximum(excess, 0) / np.maximum(hump(1.0), 0.4), axis=1))
-    return Bodies(controls, end_rates)
+    return GaitState(controls, end_rates)
 
 
 def _vectors(stride: Stride, *parts: float | np.ndarray) -> np.ndarray:
@@ -99,7 +295,7 @@ def _vectors(stride: Stride, *parts: float | np.ndarray) -> np.ndarray:
 
 def _travel(stride: Stride) -> np.ndarray:
     """The mean velocity of a next chunk like this one, (N, 3)."""
-    return rotate(about(Y, np.asarray(stride.yaw / 2)), _vectors(stride, stride.x, 0, stride.z))
+    return rotate(axis_rotation(Y, np.asarray(stride.yaw / 2)), _vectors(stride, stride.x, 0, stride.z))
 
 
 def _trunk(stride: Stride, now: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -130,7 +326,7 @@ def _trunk(stride: Stride, now: np.ndarray, rates: np.ndarray) -> tuple[np.ndarr
 def _footprint(stride: Stride, side: np.ndarray) -> np.ndarray:
     """A foot's standing place at the goal, (N, 5)."""
     offset = _vectors(stride, side * _TOES_APART, 0, TOES_AHEAD + stride.feet_ahead)
-    place = _vectors(stride, stride.x, stride.rise, stride.z) + rotate(about(Y, np.asarray(stride.yaw)), offset)
+    place = _vectors(stride, stride.x, stride.rise, stride.z) + rotate(axis_rotation(Y, np.asarray(stride.yaw)), offset)
     return np.concatenate([place, _vectors(stride, stride.yaw + side * _TOE_OUT, 0)], -1)
 
 

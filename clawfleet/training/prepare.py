@@ -1,26 +1,157 @@
-"""From a tree of AMASS clips to a dataset. Clips are first checked and counted, then each is cut into its own rows."""
+"""The conditions of the paper's skills, as they are read off a chunk.
 
+The lists that give each skill its chunks: one CSV file a skill, in the release's format.
+
+From a tree of AMASS clips to a dataset. Clips are first checked and counted, then each is cut into its own rows.
+"""
+
+import csv
 import hashlib
+import io
+import math
 import shutil
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.motion.frames import ORIENTATION, TOES, stated_joints
 from clawfleet.engine.motion.manifest import COLUMNS
-from clawfleet.engine.processes import process_map
-from clawfleet.engine.store.files import write_synced
 from clawfleet.errors import InputError
-from clawfleet.training.amass import SUFFIX, Unusable, find_clips, read_clip, read_rest_joints
-from clawfleet.training.cutting import LENGTH, count_chunks, cut
-from clawfleet.training.dataset import CHUNKS, INDEX, Index, Selection
+from clawfleet.training.amass import (
+    LENGTH,
+    SUFFIX,
+    UnusableArchive,
+    count_chunks,
+    cut_chunks,
+    find_clips,
+    read_clip,
+    read_rest_joints,
+)
+from clawfleet.training.dataset import CHUNKS, INDEX, DatasetIndex, SkillRows
 from clawfleet.training.folders import new_folder
-from clawfleet.training.lists import SkillList, read_lists
-from clawfleet.training.readings import PARAMETERS, read_amounts
+from clawfleet.utils.files import write_synced
+from clawfleet.utils.pool import process_map
+from clawfleet.utils.validation import MAX_BYTES, read_text
+
+# Each skill's condition, in order. A list's column of the same name takes the place of a reading.
+PARAMETERS = {
+    "walk_forward": ("x", "z", "yaw"),
+    "side_walk": ("x",),
+    "step_back": ("x", "z"),
+    "turn": ("yaw",),
+    "step_climb_up": ("rise", "run"),
+    "step_climb_down": ("rise", "run"),
+    "stand": (),
+    "sit": ("height",),  # the lowest of a whole sit, which one chunk does not show
+}
+
+
+def read_amounts(chunks: np.ndarray) -> dict[str, np.ndarray]:
+    """From chunks (N, 20, 219): where the pelvis ends and faces, and the toes' widest gaps. Metres and degrees."""
+    places = stated_joints(chunks)
+    ahead = Rotation.from_rotvec(chunks[:, -1, ORIENTATION]).apply([0, 0, 1])
+    gap = places[:, :, TOES[0]] - places[:, :, TOES[1]]
+    return {
+        "x": places[:, -1, 0, 0],
+        "z": places[:, -1, 0, 2],
+        "yaw": np.degrees(np.arctan2(ahead[:, 0], ahead[:, 2])),
+        "rise": np.abs(gap[..., 1]).max(1),
+        "run": np.linalg.norm(gap[..., ::2], axis=-1).max(1),
+    }
+
+
+CLIP, CHUNK = "rel_pkl", "source_chunk_idx"
+IN_RELEASE = "resources/motion/training/manifests"
+_SKILLS = {"stop": "stand"}  # the release's names, and ours
+_COLUMNS = {"target_side_x_m": "x", "target_h_raw": "height"}
+_AMOUNTS = {name for names in PARAMETERS.values() for name in names}  # never taken for notes
+
+
+@dataclass(frozen=True)
+class SkillList:
+    path: Path
+    clips: list[str]  # as `amass.find_clips` names them
+    chunks: list[int]  # counted from each clip's start
+    columns: dict[str, np.ndarray]  # every further column of numbers
+
+
+def read_lists(folder: Path) -> dict[str, SkillList]:
+    """By skill, which is the file's name."""
+    lists: dict[str, SkillList] = {}
+    for path in sorted(folder.glob("[!.]*.[cC][sS][vV]")):
+        skill = _SKILLS.get(path.stem.lower(), path.stem.lower())
+        if skill in lists:
+            raise InputError(f"skill list {path}: {lists[skill].path.name} also lists the chunks of {skill}")
+        lists[skill] = read_list(path)
+    if not lists:
+        raise InputError(f"skill lists {folder}: expected a folder with a .csv file for each skill")
+    return lists
+
+
+def read_list(path: Path) -> SkillList:
+    cells, lines = _table(path)
+
+    def number(column: str, row: int, whole: bool = False) -> float:
+        value = _number(cells[column][row])
+        if not math.isfinite(value) or (whole and (value < 0 or value % 1)):
+            expected = "a whole number from 0" if whole else "a number"
+            found = cells[column][row][:40]
+            raise InputError(f"skill list {path}: line {lines[row]}: {column}: expected {expected}, found {found!r}")
+        return value
+
+    rows = range(len(lines))
+    numeric = [name for name in cells.keys() - {CLIP, CHUNK} if name in _AMOUNTS or _has_number(cells[name])]
+    return SkillList(
+        path,
+        [name.replace("\\", "/").removeprefix("./").removesuffix(".pkl").removesuffix(SUFFIX) for name in cells[CLIP]],
+        [int(number(CHUNK, row, whole=True)) for row in rows],
+        {name: np.array([number(name, row) for row in rows]) for name in sorted(numeric)},
+    )
+
+
+def _table(path: Path) -> tuple[dict[str, list[str]], list[int]]:
+    """Each named column's cells, and each row's line in the file."""
+    text = read_text(path, "skill list", MAX_BYTES)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # a spreadsheet's depends on its language
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                rows[reader.line_num] = [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise InputError(f"skill list {path}: line {reader.line_num}: {error}") from None
+    header = [_COLUMNS.get(name.lower(), name.lower()) for name in rows.pop(min(rows, default=0), [])]
+    for name in CLIP, CHUNK, *filter(None, header):
+        if header.count(name) != 1:
+            cause = "given twice" if name in header else "missing; the first line must name the columns"
+            raise InputError(f"skill list {path}: column {name}: {cause}")
+    for line, row in rows.items():
+        if len(row) != len(header):
+            raise InputError(f"skill list {path}: line {line}: expected {len(header)} cells, found {len(row)}")
+    cells = {name: [row[i] for row in rows.values()] for i, name in enumerate(header) if name}
+    for name in cells.keys() - {CLIP, CHUNK} if delimiter == ";" else ():  # semicolons go with decimal commas
+        cells[name] = [cell.replace(",", ".") for cell in cells[name]]
+    return cells, list(rows)
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(math.isfinite(_number(cell)) for cell in cells)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
 
 _CHUNK_BYTES = LENGTH * COLUMNS * 4
 _BLOCK = 1024  # chunks read at once
@@ -53,7 +184,7 @@ def prepare(
         clips = {name: (first, count) for (name, count), first in zip(counts.items(), firsts, strict=True)}
         chosen = {skill: _select(skill, entries, clips, chunks) for skill, entries in listed.items()}
         skills = {skill: selection for skill, selection in chosen.items() if selection.rows}
-        index = Index(digest=digest.hexdigest(), clips=clips, skipped=skipped, skills=skills)
+        index = DatasetIndex(digest=digest.hexdigest(), clips=clips, skipped=skipped, skills=skills)
         write_synced(output / INDEX, index.model_dump_json().encode())
     return {
         "output": str(output),
@@ -68,7 +199,7 @@ def _count(amass: Path, name: str) -> int | str:
     """A clip's chunks, or the reason why it has none."""
     try:
         return count_chunks(read_clip(amass / f"{name}{SUFFIX}")) or "shorter than one chunk"
-    except Unusable as error:
+    except UnusableArchive as error:
         return str(error)
 
 
@@ -76,13 +207,13 @@ def _write(amass: Path, rest: np.ndarray, path: Path, name: str, place: int) -> 
     digest = hashlib.sha256()
     with path.open("r+b") as file:  # not through the map, where a full disk would kill the process
         file.seek(place)
-        for block in cut(read_clip(amass / f"{name}{SUFFIX}"), rest):
+        for block in cut_chunks(read_clip(amass / f"{name}{SUFFIX}"), rest):
             file.write(data := block.tobytes())
             digest.update(data)
     return digest.digest()
 
 
-def _select(skill: str, entries: SkillList, clips: dict[str, tuple[int, int]], chunks: np.ndarray) -> Selection:
+def _select(skill: str, entries: SkillList, clips: dict[str, tuple[int, int]], chunks: np.ndarray) -> SkillRows:
     places = zip(entries.clips, entries.chunks, strict=True)
     rows = {i: clips[name][0] + chunk for i, (name, chunk) in enumerate(places) if chunk < clips.get(name, (0, 0))[1]}
     amounts = {name: column[list(rows)].tolist() for name, column in entries.columns.items()}
@@ -91,10 +222,10 @@ def _select(skill: str, entries: SkillList, clips: dict[str, tuple[int, int]], c
         for name, values in read_amounts(chunks[found[first : first + _BLOCK]]).items():
             if name in unlisted:
                 amounts.setdefault(name, []).extend(values.tolist())
-    return Selection(rows=found, amounts=amounts)
+    return SkillRows(rows=found, amounts=amounts)
 
 
-def _coverage(entries: SkillList, selection: Selection, clips: dict[str, tuple[int, int]]) -> dict[str, Any]:
+def _coverage(entries: SkillList, selection: SkillRows, clips: dict[str, tuple[int, int]]) -> dict[str, Any]:
     absent = [name for name in entries.clips if name not in clips]
     return {
         "listed": len(entries.clips),

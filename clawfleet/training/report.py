@@ -1,21 +1,126 @@
-"""Long chains of the paper's skills, their drift and their picture: `python -m clawfleet.training.report`."""
+"""Small scenes for trying motion in half-physics. The body starts at the origin and faces -z.
 
+A picture of every skill, as the simulated body performs it.
+
+Long chains of the paper's skills, their drift and their picture: `python -m clawfleet.training.report`.
+"""
+
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import orjson
 import typer
+from PIL import Image, ImageDraw, ImageFont
 
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.motion.frames import heading, rest_joints
+from clawfleet.engine.motion.manifest import BUNDLED, FUTURE, load_manifest
+from clawfleet.engine.motion.solver import BatchedSolver
 from clawfleet.engine.motion.weights import load_weights
+from clawfleet.engine.tasks.houses.building import RISER, TREAD
+from clawfleet.engine.world.body import posed_parts
+from clawfleet.engine.world.camera import Camera
+from clawfleet.engine.world.embedded import EmbeddedWorld
+from clawfleet.engine.world.observations import StepResult
+from clawfleet.engine.world.render.draw import draw_scene
+from clawfleet.engine.world.scene import Part, Scene, SceneObject
 from clawfleet.errors import InputError
-from clawfleet.training.amounts import PAPER_AMOUNTS
-from clawfleet.training.kinematics import heading, rest_joints
-from clawfleet.training.measure import foot_slide, joint_mismatch, random_scripts, ratio_figures, ratios
-from clawfleet.training.rollout import Solver, roll_out
-from clawfleet.training.strips import draw_strips
+from clawfleet.training.evaluation import (
+    PAPER_AMOUNTS,
+    Command,
+    SupportsSolve,
+    foot_slide,
+    joint_mismatch,
+    random_scripts,
+    ratio_figures,
+    ratios,
+    roll_out,
+)
+
+_HEEL = 0.065  # behind a standing pelvis
+_WOOD, _CLOTH = (196, 160, 116), (178, 84, 72)
+_FLOOR = Part("box", (0, -0.5, 0), (20, 1, 20), _WOOD)
+_FAR_SEAT = Part("box", (20, 0, 20), (1, 1, 1), _CLOTH)  # a world needs a target, even one out of sight
+
+
+def flat_scene() -> Scene:
+    return _course(_FLOOR)
+
+
+def seat_scene(gap: float, height: float) -> Scene:
+    """`gap` is from the heels."""
+    return _course(_FLOOR, seat=_block(-_HEEL - gap - 0.6, -_HEEL - gap, 0, height, _CLOTH))
+
+
+def stairs_scene(distance: float, risers: int, rise: float) -> Scene:
+    """Stairs that begin `distance` ahead of the pelvis and go up, or down, by `rise` each to a landing."""
+    edges = [-10, *(distance + TREAD * i for i in range(risers)), 20]
+    return _course(*(_block(edges[i], edges[i + 1], -4, i * rise, _WOOD) for i in range(risers + 1)))
+
+
+def simulate(scene: Scene, rollout: np.ndarray) -> list[StepResult]:
+    """The outcome of each chunk of one script's world frames."""
+    poses = rollout[:, :75].astype(np.float32)
+    with closing(EmbeddedWorld(scene, "couch")) as world:
+        world.reset(poses[0])
+        return [world.play(chunk, render=False) for chunk in poses[1:].reshape(-1, FUTURE, 75)]
+
+
+def pelvis_path(played: list[StepResult]) -> np.ndarray:
+    """Where each chunk left the pelvis, (chunks, 3): to the left of the start, above its floor, and ahead of it."""
+    return np.array([chunk.view.root for chunk in played]) * [-1, 1, -1]
+
+
+def is_seated(chunk: StepResult) -> bool:
+    return any((c.frame, c.part, c.other) == (FUTURE - 1, "pelvis", "couch") for c in chunk.contacts)
+
+
+def _course(*stage: Part, seat: Part = _FAR_SEAT) -> Scene:
+    couch = SceneObject(name="couch", category="couch", parts=(seat,), position=(0, 0, 0))
+    return Scene(scene_id="course", stage=stage, objects=(couch,))
+
+
+def _block(near: float, far: float, bottom: float, top: float, color: tuple[int, int, int]) -> Part:
+    return Part("box", (0, (top + bottom) / 2, -(near + far) / 2), (1, top - bottom, far - near), color)
+
+
+_WIDTH, _HEIGHT, _CAPTION = 104, 190, 24
+_FRAMES = (0, 3, 5, 7, 9, 11, 14)
+_SIDE, _FRONT = (6.0, 0.5, 0.0), (0.0, 0.5, -6.0)  # from the body to the camera
+
+
+def draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
+    """One strip a skill: the second of two chunks."""
+    walk: Command = "walk_forward", (0, 0.6, 0)
+    stand: Command = "stand", ()
+    sit: Command = "sit", (0.5,)
+    seat = seat_scene(0.12, 0.42)
+    strips: list[tuple] = [
+        ("walk 0.6 m", [walk, walk], flat_scene(), _SIDE),
+        ("step back 0.4 m", [("step_back", (0, -0.4))] * 2, flat_scene(), _SIDE),
+        ("side step 0.4 m", [stand, ("side_walk", (0.4,))], flat_scene(), _FRONT),
+        ("turn 90°", [stand, ("turn", (90,))], flat_scene(), _FRONT),
+        ("climb up", [("step_climb_up", (0.28, 0.3))] * 2, stairs_scene(0.25, 5, RISER), _SIDE),
+        ("climb down", [("step_climb_down", (0.2, 0.4))] * 2, stairs_scene(0.25, 5, -RISER), _SIDE),
+        ("sit", [stand, sit], seat, _SIDE),
+        ("stand", [sit, stand], seat, _SIDE),
+    ]
+    column, row = _WIDTH * len(_FRAMES) + 12, _HEIGHT + _CAPTION
+    picture = Image.new("RGB", (2 * column - 12, len(strips) // 2 * row), "white")
+    for index, (caption, script, scene, offset) in enumerate(strips):
+        left, top = index % 2 * column, index // 2 * row
+        ImageDraw.Draw(picture).text((left + 2, top + 4), caption, "black", ImageFont.load_default(15))
+        played = simulate(scene, roll_out(solver, seed, [script])[0])
+        before, after = (np.array(chunk.view.root) for chunk in played)
+        for place, frame in enumerate(_FRAMES):
+            target = before + (after - before) * (frame + 1) / 15
+            target[1] = max(before[1], after[1]) - 0.15
+            camera = Camera(eye=target + offset, target=target, width=2 * _WIDTH, height=2 * _HEIGHT, fov=11)
+            tile = draw_scene(scene, camera, posed_parts(played[1].poses, frame))
+            picture.paste(tile.reduce(2).crop((1, 0, _WIDTH - 1, _HEIGHT)), (left + place * _WIDTH, top + _CAPTION))
+    return picture
+
 
 _LENGTH = 100
 
@@ -58,7 +163,7 @@ def main(
     print("", *(f"{name:34} {value:5.1f}" for name, value in quality.items()), sep="\n")
 
 
-def _draw(solver: Solver, seed: np.ndarray, path: Path) -> None:
+def _draw(solver: SupportsSolve, seed: np.ndarray, path: Path) -> None:
     try:
         draw_strips(solver, seed).save(path, "PNG", optimize=True)
     except OSError as error:

@@ -1,47 +1,69 @@
-"""Each comparison of the two sides of an episode, in the order of the protocol: so the first difference is a cause."""
+"""Each comparison of the two sides of an episode, in the order of the protocol: so the first difference is a cause.
+
+The tolerances, and what the comparisons add up to.
+
+`verify` from end to end: choose episodes, play them through the release and through clawfleet, and compare.
+"""
 
 import io
 import json
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
+import uvloop
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.metrics.score import as_released, score
+from clawfleet.engine.generator import MotionGenerator
+from clawfleet.engine.metrics.score import score, without_own_metrics
 from clawfleet.engine.motion.frames import ORIENTATION, MotionState
 from clawfleet.engine.motion.manifest import FUTURE
-from clawfleet.engine.store.trajectories import AFTER
-from clawfleet.engine.world.readings import Poses
-from clawfleet.verify.twin import Twin
+from clawfleet.engine.ports import EpisodeError, FleetError, MotionSetup
+from clawfleet.engine.release.root import find_package
+from clawfleet.engine.store.rollout import rollout_path, write_rollout
+from clawfleet.engine.store.trajectories import AFTER, BEFORE
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.engine.tasks.humanclaw_inputs import is_generated
+from clawfleet.engine.world.observations import Poses
+from clawfleet.errors import InputError
+from clawfleet.utils.machine import usable_cpus
+from clawfleet.verify.clawfleet_side import MirroredEpisode, run_mirrored_episodes
+from clawfleet.verify.release_side import ReleaseJob, ReleaseTrace, run_release_episode, script
 
 
-class Reading(NamedTuple):
+class StageComparison(NamedTuple):
     stage: str
     step: int | None  # None for the whole episode
     gap: float  # 1 for things that are equal or not
     detail: str = ""
 
 
-def readings(twin: Twin, folder: Path) -> Iterator[Reading]:
+def compare_episode(twin: MirroredEpisode, folder: Path) -> Iterator[StageComparison]:
     """`folder` is the release's rollout."""
     log, theirs, before = twin.log, twin.theirs, twin.their_motion
     with np.load(folder / AFTER) as file:
         after = dict(file)
-    yield Reading(
+    yield StageComparison(
         "chunks", 0, _motion_gap(twin.first_pose[None], before["initial_xb_world_75"][None]), "the first pose"
     )
-    yield Reading("chunks", 0, _state_gap(twin.first_state, theirs.states[0]), "the first history")
+    yield StageComparison("chunks", 0, _state_gap(twin.first_state, theirs.states[0]), "the first history")
     requests = list(zip(log.calls, twin.requests, theirs.requests, strict=False))
     for step, (view, pixels) in enumerate(zip(log.views, theirs.target_pixels, strict=False)):
         for call, (prompt, png), (their_prompt, their_png) in requests:
             if call.step == step:
-                yield Reading("images", step, *_image_gap(png, their_png))
-                yield Reading("prompts", step, prompt != their_prompt, _parting(call.stage, prompt, their_prompt))
+                yield StageComparison("images", step, *_image_gap(png, their_png))
+                yield StageComparison(
+                    "prompts", step, prompt != their_prompt, _parting(call.stage, prompt, their_prompt)
+                )
         yield _same("target pixels", step, "count", view.target_pixels, pixels)
         if step >= len(log.steps):
             break
@@ -50,25 +72,25 @@ def readings(twin: Twin, folder: Path) -> Iterator[Reading]:
         yield _same("actions", step, "action", ours, _their_action(before, step))
         if move:
             made, (chunk, state) = twin.chunks[step], unrounded(move.chunk, move.state, theirs.roots[step + 1])
-            yield Reading("chunks", step, _motion_gap(made.xb_world_75, chunk), "the chunk")
-            yield Reading("chunks", step, _state_gap(made.state, state), "the history after it")
+            yield StageComparison("chunks", step, _motion_gap(made.xb_world_75, chunk), "the chunk")
+            yield StageComparison("chunks", step, _state_gap(made.state, state), "the history after it")
             yield from _pose_readings(step, move.played.poses, log.start.spawn.object_names, after)
     yield _same("prompts", None, "requests", len(twin.requests), len(theirs.requests))
     if twin.cut_short:
-        yield Reading("actions", len(log.steps), 1, twin.cut_short)
+        yield StageComparison("actions", len(log.steps), 1, twin.cut_short)
         return
-    trees = as_released(score(log)), json.loads((folder / "metrics.json").read_bytes())
+    trees = without_own_metrics(score(log)), json.loads((folder / "metrics.json").read_bytes())
     scores = [dict(_leaves(tree)) for tree in trees]
     for key in scores[0] | scores[1]:
         mine, other = (side.get(key, "nothing") for side in scores)
         if type(mine) is type(other) is float:
-            yield Reading("figures", None, abs(mine - other), f"{key}: {mine} here, {other} in the release")
+            yield StageComparison("figures", None, abs(mine - other), f"{key}: {mine} here, {other} in the release")
         else:
             yield _same("flags and counts", None, key, mine, other)
 
 
-def _same(stage: str, step: int | None, name: str, ours: Any, theirs: Any) -> Reading:
-    return Reading(stage, step, ours != theirs, f"{name}: {ours!r} here, {theirs!r} in the release")
+def _same(stage: str, step: int | None, name: str, ours: Any, theirs: Any) -> StageComparison:
+    return StageComparison(stage, step, ours != theirs, f"{name}: {ours!r} here, {theirs!r} in the release")
 
 
 def _their_action(before: dict[str, np.ndarray], step: int) -> Any:
@@ -91,11 +113,13 @@ def _image_gap(*pngs: bytes) -> tuple[float, str]:
     return float((gaps > 0).mean()), f"{np.count_nonzero(gaps):,} pixels, by up to {gaps.max()} of 255"
 
 
-def _pose_readings(step: int, poses: Poses, names: tuple[str, ...], after: dict[str, np.ndarray]) -> Iterator[Reading]:
+def _pose_readings(
+    step: int, poses: Poses, names: tuple[str, ...], after: dict[str, np.ndarray]
+) -> Iterator[StageComparison]:
     frames = slice(step * FUTURE, (step + 1) * FUTURE)
-    yield Reading("poses", step, _gap(poses.transl, after["transl"][frames]), "the body's position")
+    yield StageComparison("poses", step, _gap(poses.transl, after["transl"][frames]), "the body's position")
     for name, key in ("the body's rotation", "global_orient"), ("a joint", "body_pose"):
-        yield Reading("poses", step, _angle(getattr(poses, key), after[key][frames]), name)
+        yield StageComparison("poses", step, _angle(getattr(poses, key), after[key][frames]), name)
     for index, (name, their_name) in enumerate(zip_longest(names, after["object_names"].tolist())):
         if name != their_name:
             yield _same("poses", step, f"loose object {index}", name, their_name)
@@ -103,7 +127,7 @@ def _pose_readings(step: int, poses: Poses, names: tuple[str, ...], after: dict[
         position, turn = (after[f"object_{index:03d}_{key}"][frames] for key in ("position", "rotation"))
         ours = poses.object_rotation[:, index]
         turn = turn * np.sign((turn * ours).sum(axis=1, keepdims=True))  # q and -q are one rotation
-        yield Reading(
+        yield StageComparison(
             "poses", step, _gap(np.hstack([poses.object_position[:, index], ours]), np.hstack([position, turn])), name
         )
 
@@ -150,3 +174,174 @@ def _gap(ours: Any, theirs: Any) -> float:
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+TOLERANCES = {
+    "prompts": 0.0,
+    "actions": 0.0,
+    "chunks": 1e-3,  # metres or radians, after one solve from the same history
+    "poses": 1e-6,  # metres or radians; one build gives the same bits
+    "images": 1e-3,  # the share of pixels that differ at all
+    "target pixels": 0.0,
+    "flags and counts": 0.0,
+    "figures": 1e-6,  # the other numbers of metrics.json, each in its own unit
+}
+
+
+@dataclass
+class StageTotals:
+    tolerance: float
+    compared: int = 0
+    beyond: int = 0
+    largest_gap: float = 0.0  # of those that are finite
+
+
+@dataclass
+class VerifyReport:
+    episodes: list[str] = field(default_factory=list)
+    stages: dict[str, StageTotals] = field(
+        default_factory=lambda: {name: StageTotals(gap) for name, gap in TOLERANCES.items()}
+    )
+    first_difference: str | None = None
+    drift: list[str] = field(default_factory=list)  # both sides use the release's wording, even if it has drifted
+
+    @property
+    def passed(self) -> bool:
+        return self.first_difference is None
+
+    def add(self, episode_key: str, reading: StageComparison) -> None:
+        tally, gap = self.stages[reading.stage], float(reading.gap)
+        tally.compared += 1
+        if math.isfinite(gap):
+            tally.largest_gap = max(tally.largest_gap, gap)
+        if not gap <= tally.tolerance:  # NaN too
+            tally.beyond += 1
+            where = episode_key if reading.step is None else f"{episode_key}, step {reading.step}"
+            size = f" (a gap of {gap:.3g}; the tolerance is {tally.tolerance:g})" if tally.tolerance else ""
+            self.first_difference = self.first_difference or f"{where}, {reading.stage}: {reading.detail}{size}"
+
+    def text(self) -> str:
+        lines = [f"{'stage':<18}{'compared':>9}{'differ':>8}{'largest gap':>13}{'tolerance':>11}"]
+        for name, tally in self.stages.items():
+            sizes = f"{tally.largest_gap:>13.2g}{tally.tolerance:>11g}" if tally.tolerance else f"{'equal':>24}"
+            lines.append(f"{name:<18}{tally.compared:>9}{tally.beyond:>8}{sizes}")
+        lines.append("")
+        if self.drift:
+            lines.append(f"The release's wording is not the paper's: {', '.join(self.drift)}.")
+        if self.passed:
+            return "\n".join([*lines, f"Passed: clawfleet agrees with the release on {len(self.episodes)} episodes."])
+        return "\n".join([*lines, f"Failed. The first difference: {self.first_difference}"])
+
+
+_PEERS = 3  # at once; each holds a scene and the weights
+_PER_SCENE = 2  # at least, so that sharing is put to the test
+
+
+def verify_release(config: RunConfig, count: int, say: Callable[[str], None]) -> VerifyReport:
+    """Leaves each side's rollouts and ego images in `release/` and `clawfleet/` under `config.output`."""
+    if is_generated(config):
+        raise InputError(f"episodes {config.episodes}: the release cannot play the generated houses")
+    with TemporaryDirectory() as scratch:
+        model = Path(scratch, "model.json")
+        plan = HumanClawTask(_with_unused_model(config, model))
+        plan.check_inputs()
+        if plan.output.is_file() or any(plan.output.glob("*")):
+            raise InputError(f"output {plan.output}: is not an empty folder; choose another")
+        episodes, habitat = choose_episodes(plan.episodes, count), plan.habitat_on(0)
+        assert habitat and plan.prompts
+        theirs, ours = plan.output / "release", plan.output / "clawfleet"
+        theirs.mkdir(parents=True)
+        say(f"playing {len(episodes)} episodes through the release")
+        pool = ThreadPoolExecutor(min(usable_cpus(), _PEERS))
+        try:
+            taps = list(pool.map(lambda i: _run_in_release(plan, model, episodes[i], i, say), range(len(episodes))))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    say("playing them through clawfleet")
+    generator = MotionGenerator(
+        MotionSetup(manifest=plan.weights, precision="float32", device=plan.device, threads=usable_cpus())
+    )
+    twins = []
+    for index, episode in enumerate(episodes):
+        with np.load(rollout_path(theirs, episode) / BEFORE) as motion:
+            twins.append(
+                MirroredEpisode(plan.job(index, 0, episode, b""), script(index), taps[index], dict(motion), generator)
+            )
+    try:
+        uvloop.run(run_mirrored_episodes(twins, habitat))
+    except (EpisodeError, FleetError) as error:
+        raise InputError(str(error)) from None
+
+    report = VerifyReport(episodes=[episode.key for episode in episodes], drift=plan.prompts.drift())
+    for episode, twin in zip(episodes, twins, strict=True):
+        for reading in compare_episode(twin, rollout_path(theirs, episode)):
+            report.add(episode.key, reading)
+        if twin.log.finished:
+            write_rollout(ours, twin.log)
+        for side, requests in (ours, twin.requests), (theirs, twin.theirs.requests):
+            rollout_path(side, episode).mkdir(parents=True, exist_ok=True)
+            for call, (_, png) in zip(twin.log.calls, requests, strict=False):
+                (rollout_path(side, episode) / f"step{call.step:03d}_ego.png").write_bytes(png)
+    return report
+
+
+def choose_episodes(episodes: list[Episode], count: int) -> list[Episode]:
+    """From as few scenes as give two each, and evenly spaced within a scene, whose episodes come by category."""
+    scenes: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        scenes.setdefault(episode.scene_id, []).append(episode)
+    groups = list(scenes.values())
+    used = min(len(groups), -(-count // _PER_SCENE))
+    picks = [group[:: max(1, len(group) * used // count)] for group in groups[:used]]
+    in_turn = [episode for turn in zip_longest(*picks) for episode in turn if episode]
+    return list(dict.fromkeys([*in_turn, *episodes]))[:count]
+
+
+def _with_unused_model(config: RunConfig, path: Path) -> RunConfig:
+    """Both sides insist on a model config that suits the profile, though neither opens a connection."""
+    config = replace(config, model_config=path)
+    model = {
+        "backend": "openai_compatible",
+        "model": "scripted",
+        "base_url": "http://127.0.0.1/unused",
+        "api_key": "EMPTY",
+        "max_tokens": 1,
+        "temperature": HumanClawTask(config).release.profile.vlm.temperature or 0,
+        "response_format": None,
+    }
+    path.write_text(json.dumps(model))
+    return config
+
+
+def _run_in_release(
+    plan: HumanClawTask, model: Path, episode: Episode, index: int, say: Callable[[str], None]
+) -> ReleaseTrace:
+    config, release, habitat = plan.config, plan.release, plan.habitat_on(0)
+    package, output = find_package(release.root), plan.output.absolute() / "release"
+    assert habitat and package
+    flags = {
+        "profile": release.profile_file,
+        "model-config": model,
+        "scene-id": episode.scene_id,
+        "episode-id": episode.episode_id,
+        "scene-dataset-config": habitat.dataset,
+        "output-root": output,
+        "device": plan.device,
+        "max-steps": plan.max_steps,
+        "agent-asset": config.agent_asset,
+    }
+    order = ReleaseJob(
+        arguments=[
+            "rollout",
+            "--metrics",
+            *(f"--{flag}={value}" for flag, value in flags.items() if value is not None),
+        ],
+        replies=script(index),
+        seed=config.seed,
+        episode_key=episode.key,
+        render_device=habitat.device,
+    )
+    taps = run_release_episode(order, release.root, package, output / f"{episode.key}.pickle")
+    say(f"  {episode.key}")
+    return taps

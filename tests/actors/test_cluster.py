@@ -11,12 +11,14 @@ import psutil
 import pytest
 
 import clawfleet
-from clawfleet.actors import freight
+from clawfleet.actors import motion_server
 from clawfleet.actors.janitor import kill, with_descendants
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.chaos import results_in
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.errors import InputError
-from tests.runs.support import CLI, alive, model_file, results_in, wait_until
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import CLI, alive, model_file, wait_until
 
 KEY = "sk-for-the-hosts-alone"
 ACTORS = ("Host", "MotionServer", "SimulatorActor", "Visitor")
@@ -100,19 +102,19 @@ def test_a_node_joins_and_the_first_is_lost_and_the_run_equals_its_twin(undistur
 
 
 async def test_weights_reach_a_node_that_lacks_them_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(freight, "scratch_folder", lambda: tmp_path)
-    monkeypatch.setattr(freight, "_BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(motion_server, "scratch_folder", lambda: tmp_path)
+    monkeypatch.setattr(motion_server, "_BLOCK_BYTES", 50_000)
     sent = []
 
     async def errand(function, first, *rest):
-        if function is freight._write:
+        if function is motion_server._write:
             sent.append(len(rest[-1]))
             return function(first, *rest)
         return function(tmp_path / "absent" / first.name, *rest)
 
     ours = load_manifest(BUNDLED)
     for _ in range(2):
-        theirs = await freight.deliver(ours, errand)
+        theirs = await motion_server.copy_weights(ours, errand)
         for mine, copy in [(ours.base_path, theirs.base_path), (ours.skill("sit").path, theirs.skill("sit").path)]:
             assert copy.parent == tmp_path and copy.read_bytes() == mine.read_bytes()
         assert sum(sent) == sum(path.stat().st_size for path in tmp_path.iterdir())

@@ -15,12 +15,15 @@ import psutil
 import pytest
 
 import clawfleet
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.chaos import results_in
+from clawfleet.driver import nodes
+from clawfleet.driver.config import load_runs
+from clawfleet.driver.launch import launch
 from clawfleet.engine.motion.manifest import BUNDLED
-from clawfleet.runs import sites
-from clawfleet.runs.launch import run_together
-from clawfleet.runs.plan import Plan
-from tests.runs.support import CLI, alive, cli, logs_in, model_file, results_in, wait_until
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import CLI, alive, cli, logs_in, model_file, wait_until
 
 
 def is_loopback(address):
@@ -53,7 +56,7 @@ def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path
 
 
 def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr(sites, "free_memory", lambda: 0)
+    monkeypatch.setattr(nodes, "free_memory", lambda: 0)
     with MockServer(MockSettings(latency_s=0.05)) as server:
         flags = {**undisturbed.flags, "serial": False, "concurrency": 2}
         clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
@@ -61,11 +64,11 @@ def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monke
 
 
 def test_each_device_gets_a_motion_server_that_checks_itself(undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr(Plan, "devices", ["cpu", "cpu"])
+    monkeypatch.setattr(HumanClawTask, "devices", ["cpu", "cpu"])
     with MockServer(MockSettings()) as server:
         flags = {**undisturbed.flags, "serial": False, "workers_per_gpu": 2, "trace": True}
         config = clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags)
-        run_together([config], watch=lambda driver: False)  # a watched run waits for all its actors
+        launch(*load_runs([config]), watch=lambda driver: False)  # a watched run waits for all its actors
     checks = json.loads((tmp_path / "run.json").read_bytes())["launches"][0]["motion_checks"]
     assert [(check["matches_plain"], check["batch_invariant"]) for check in checks] == [(True, True)] * 2
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]

@@ -4,8 +4,8 @@ import sys
 
 import psutil
 
-from clawfleet.actors.janitor import kill, marked, start_janitor
-from tests.runs.support import alive
+from clawfleet.actors.janitor import kill, marker_environment, start_janitor
+from tests.driver.support import alive
 
 # It leaves an orphan in a session of its own, which takes a title as Ray's workers do.
 PARENT = """
@@ -18,7 +18,9 @@ print(child.pid)
 
 
 def orphan(mark):
-    started = subprocess.run([sys.executable, "-c", PARENT], env=os.environ | marked(mark), stdout=-1, check=True)
+    started = subprocess.run(
+        [sys.executable, "-c", PARENT], env=os.environ | marker_environment(mark), stdout=-1, check=True
+    )
     return psutil.Process(int(started.stdout))
 
 

@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.actors.plumbing import Outbox
+from clawfleet.actors.host_link import Outbox
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

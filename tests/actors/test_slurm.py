@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from clawfleet.actors.janitor import kill
-from tests.runs.support import alive, wait_until
+from tests.driver.support import alive, wait_until
 from tests.test_docs import parse
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "slurm.sh"

@@ -8,26 +8,26 @@ from types import SimpleNamespace
 import pytest
 
 from clawfleet.actors import fleet as fleet_module
-from clawfleet.actors.fleet import RayFleet, Site
-from clawfleet.actors.messages import SERVER, SIMULATOR
-from clawfleet.actors.post import Life, Post
-from clawfleet.engine.ports import FleetError, MotionChecks, Trial
-from clawfleet.schedulers.dispatch import Dispatch, Entry
+from clawfleet.actors.fleet import NodeSpec, RayFleet
+from clawfleet.actors.rpc import SERVER, SIMULATOR
+from clawfleet.actors.supervisor import ActorInstance, ActorSupervisor
+from clawfleet.engine.ports import FleetError, MotionChecks, SimulatorCheck
+from clawfleet.schedulers.placement import PlacementPolicy, QueuedJob
 
 EPISODES, SIMULATORS, SERVERS = 1218, 60, 4
 
 
-class StandIn(Post):
+class StandIn(ActorSupervisor):
     async def keep(self):
         pass
 
     def come_up(self):
-        self.life = Life(None)
-        self.started = MotionChecks({}, []) if self.role == SERVER else Trial(renderer=self.name)
+        self.instance = ActorInstance(None)
+        self.started = MotionChecks({}, []) if self.role == SERVER else SimulatorCheck(renderer=self.name)
         self._changed.set()
 
     def give_up(self):
-        self.retired = "no GPU"
+        self.given_up = "no GPU"
         self._changed.set()
 
 
@@ -38,7 +38,7 @@ async def settle():
 
 @pytest.fixture
 async def begin(monkeypatch):
-    monkeypatch.setattr(fleet_module, "Post", StandIn)
+    monkeypatch.setattr(fleet_module, "ActorSupervisor", StandIn)
     monkeypatch.setattr(fleet_module, "this_node", lambda: "node")
     fleets = []
 
@@ -47,12 +47,20 @@ async def begin(monkeypatch):
             return seats(len(trials))
 
         async def sites():
-            yield [Site(node="node", motion=[None] * servers, worlds=[(None, None)] * SIMULATORS, seats=ask)]
+            yield [NodeSpec(node_id="node", motion=[None] * servers, simulators=[(None, None)] * SIMULATORS, slots=ask)]
 
-        fleets.append(RayFleet(sites(), SimpleNamespace(concurrency=EPISODES, hosts=8, max_batch=256), 300, **options))
+        fleets.append(
+            RayFleet(
+                sites(),
+                SimpleNamespace(concurrency=EPISODES, hosts=8, max_batch=256, motion_servers=servers),
+                "",
+                300,
+                **options,
+            )
+        )
         starting = asyncio.create_task(fleets[-1].start(None))
         await settle()
-        return fleets[-1], starting, fleets[-1]._posts[SERVER], fleets[-1]._posts[SIMULATOR]
+        return fleets[-1], starting, fleets[-1]._supervisors[SERVER], fleets[-1]._supervisors[SIMULATOR]
 
     yield begin
     for fleet in fleets:
@@ -63,14 +71,14 @@ async def begin(monkeypatch):
 @pytest.mark.parametrize(("seats", "each"), [(lambda up: 10_000, (20, 21)), (lambda up: 5 * up, (5,))])
 async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed, seats, each, caplog):
     fleet, starting, servers, simulators = await begin(seats)
-    dispatch, loads = Dispatch([Entry("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()
+    dispatch, loads = PlacementPolicy([QueuedJob("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()
     served = Counter()
     for post in random.Random(seed).sample(servers + simulators, SERVERS + SIMULATORS):
         post.come_up()
         await settle()
         ready = {n for n, simulator in enumerate(simulators) if simulator.started and servers[n % SERVERS].started}
-        assert set(fleet.room()) == ready and starting.done() == bool(ready)
-        dispatch.resize(fleet.room())
+        assert set(fleet.slots()) == ready and starting.done() == bool(ready)
+        dispatch.resize(fleet.slots())
         while taken := dispatch.take(lambda job: True, lambda model: False):
             loads[taken[1]] += 1
             served[fleet.server_of(taken[1])] += 1
@@ -86,7 +94,7 @@ async def test_the_shares_of_actors_that_are_given_up_go_to_the_rest(begin):
     for post in *servers[1:], simulators[0], *simulators[2:]:
         post.give_up()
     await settle()
-    assert fleet.room() == {1: 10_000} and fleet.server_of(1) == 0
+    assert fleet.slots() == {1: 10_000} and fleet.server_of(1) == 0
 
 
 async def test_losing_the_only_simulator_that_had_memory_leaves_room_for_one(begin):
@@ -95,7 +103,7 @@ async def test_losing_the_only_simulator_that_had_memory_leaves_room_for_one(beg
         post.come_up()
     await settle()
     simulators[0].give_up()
-    assert fleet.room() == {1: 1}
+    assert fleet.slots() == {1: 1}
 
 
 async def test_a_fleet_with_no_motion_server_says_why_without_waiting_for_its_simulators(begin):

@@ -13,11 +13,13 @@ import pytest
 import clawfleet
 from clawfleet.actors.fleet import _still_works
 from clawfleet.actors.simulator import SimulatorActor
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.chaos import results_in
 from clawfleet.engine.tasks.split import builtin_episodes
-from clawfleet.engine.world.kinds import BULLET
-from clawfleet.schedulers.blame import EPISODE_STRIKES, POST_FAILURES
-from tests.runs.support import CLI, alive, logs_in, model_file, results_in, wait_until
+from clawfleet.engine.world.registry import BULLET
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from clawfleet.schedulers.restarts import MAX_ACTOR_FAILURES, MAX_EPISODE_CRASHES
+from tests.driver.support import CLI, alive, logs_in, model_file, wait_until
 
 
 def restarts_in(output):
@@ -81,8 +83,8 @@ def sabotaged(undisturbed, tmp_path, monkeypatch):
 def test_a_poisonous_episode_is_named_and_its_neighbour_finishes(undisturbed, sabotaged):
     poisonous, sound = (log.start.episode for log in logs_in(undisturbed.output))
     result, _ = sabotaged(poisonous.key)
-    cause = f"{EPISODE_STRIKES} times at the same step, the simulator died: bad mesh"
-    assert result.unfinished == {poisonous.key: cause} and len(restarts_in(result.output)) == EPISODE_STRIKES
+    cause = f"{MAX_EPISODE_CRASHES} times at the same step, the simulator died: bad mesh"
+    assert result.unfinished == {poisonous.key: cause} and len(restarts_in(result.output)) == MAX_EPISODE_CRASHES
     found = results_in(result.output)
     assert found and found == {name: bits for name, bits in undisturbed.files.items() if name.startswith(sound.key)}
 
@@ -104,8 +106,8 @@ async def test_a_sound_simulator_passes_the_check_that_follows_an_error_and_keep
     async def serve(lot):
         return simulator.serve(lot)
 
-    life = SimpleNamespace(actor=SimpleNamespace(serve=SimpleNamespace(remote=serve)))
-    assert await _still_works(life, 7, sample) and not simulator._simulator._worlds
+    instance = SimpleNamespace(actor=SimpleNamespace(serve=SimpleNamespace(remote=serve)))
+    assert await _still_works(instance, 7, sample) and not simulator._simulator._worlds
 
 
 def test_a_simulator_that_is_slow_to_start_holds_up_no_episode(undisturbed, sabotaged, tmp_path):
@@ -117,4 +119,4 @@ def test_a_simulator_that_is_slow_to_start_holds_up_no_episode(undisturbed, sabo
 def test_a_simulator_that_aborts_at_every_start_ends_the_run_in_its_own_words(sabotaged):
     result, server = sabotaged("start")
     assert "no graphics context" in result.cause and "clawfleet doctor" in result.cause
-    assert len(restarts_in(result.output)) == POST_FAILURES and server.counts["requests"] == 0
+    assert len(restarts_in(result.output)) == MAX_ACTOR_FAILURES and server.counts["requests"] == 0

@@ -5,17 +5,15 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+from clawfleet.actors.in_process import LocalSimulator
 from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.baselines import GroundPose, Navigator, TouchGoal, _map_of, _OraclePolicy
 from clawfleet.engine.agent.decision import Decision
-from clawfleet.engine.agent.oracle import _map_of, _Pilot
-from clawfleet.engine.agent.oracle_body import Pose
-from clawfleet.engine.agent.oracle_goals import Touch
-from clawfleet.engine.agent.oracle_route import Route
-from clawfleet.engine.episode import play
-from clawfleet.engine.metrics.rules import Scoring
-from clawfleet.engine.records import Log
-from clawfleet.engine.simulator import Simulator
-from clawfleet.runs.serial import LocalWorlds
+from clawfleet.engine.episode import run_episode
+from clawfleet.engine.metrics.config import ScoringConfig
+from clawfleet.engine.records import EpisodeLog
+from clawfleet.engine.runner import EpisodeContext
+from clawfleet.engine.simulator import WorldSimulator
 
 STOP = actions.stop()
 
@@ -33,7 +31,7 @@ class Puppet:
         self._actions = script(self)
 
     async def decide(self, view):
-        self.view, self.pose = view, Pose(view.root[0], view.root[2], view.heading)
+        self.view, self.pose = view, GroundPose(view.root[0], view.root[2], view.heading)
         if not (action := next(self._actions, None)):
             raise OutOfStepsError
         claims = self.sees if self.claims is None else self.claims
@@ -50,10 +48,10 @@ class Puppet:
     def approach(self, *, sit):
         """As the oracle does, up to its Stop."""
         yield from self.look()
-        pilot = _Pilot(self.grid, self.category)
+        pilot = _OraclePolicy(self.grid, self.category)
         if not sit:
-            pilot._goal = Touch(self.grid, self.category)
-            pilot._route = Route(self.grid, pilot._goal.goals)
+            pilot._goal = TouchGoal(self.grid, self.category)
+            pilot._route = Navigator(self.grid, pilot._goal.goals)
         while not (action := pilot.act(self.view)).is_stop:
             yield action
 
@@ -97,7 +95,7 @@ def go_and_return(body):
     grid, field = body.grid, body.grid.geodesic(body.category)
     first = field[grid.node(*body.pose[:2])]
     for goals in field < 0.4 * first, (field > 0.75 * first) & (field < first) & _around(grid, body.pose, 0.4 * first):
-        route = Route(grid, goals)
+        route = Navigator(grid, goals)
         while route.remaining(body.pose) > 0.2:
             yield route.advance(body.pose, body.view.root[1])
 
@@ -167,19 +165,18 @@ def stand_by(body):
 
 def perform(motion, episode, script, most=100):
     """The episode's log, from the engine's own loop."""
-    records, simulator = [], Simulator()
+    records, simulator = [], WorldSimulator()
 
     async def append(record):
         records.append(record)
 
-    rules = SimpleNamespace(max_steps=most, metrics=True, scoring=Scoring(), seed=0)
-    job = SimpleNamespace(job_id=0, rules=rules, episode=episode, replay=None)
+    config = SimpleNamespace(max_steps=most, metrics=True, scoring=ScoringConfig(), seed=0, replay=None)
+    job, journal = SimpleNamespace(job_id=0, input=config, episode=episode), SimpleNamespace(append=append)
+    context = EpisodeContext(model=None, journal=journal, motion=motion, simulator=LocalSimulator(simulator))
     try:
-        asyncio.run(
-            play(job, None, Puppet(episode, script), motion, LocalWorlds(simulator), SimpleNamespace(append=append))
-        )
+        asyncio.run(run_episode(job, context, Puppet(episode, script)))
     except OutOfStepsError:
         records[0] = replace(records[0], max_steps=len(records) - 1)
     finally:
         simulator.shut_down()
-    return Log(records[0], [], records[1:])
+    return EpisodeLog(records[0], [], records[1:])

@@ -3,11 +3,11 @@
 import json
 from dataclasses import replace
 
-from clawfleet.analysis.rates import SUCCESS
+from clawfleet.analysis.humanclaw import SUCCESS
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.store.trajectories import REPLAY_FILES
-from clawfleet.engine.tasks.episode import SEATS
+from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 
 
 def write_run(real, output, outcomes, *, name="m", early_stop=None, differences=(), health=None, **settings):
@@ -24,7 +24,7 @@ def write_run(real, output, outcomes, *, name="m", early_stop=None, differences=
         metrics["episode"] = {key: getattr(episode, key) for key in ("episode_id", "scene_id", "object_category")}
         metrics["episode"]["rollout_index"] = episode.rollout
         metrics["success"] = dict.fromkeys(SUCCESS, bool(success))
-        metrics["success"]["is_interact_episode"] = episode.object_category in SEATS
+        metrics["success"]["is_interact_episode"] = episode.object_category in SEAT_CATEGORIES
         (folder / "metrics.json").write_text(json.dumps(metrics))
         (folder / "health.json").write_text(json.dumps(counts))
         for file in REPLAY_FILES:

@@ -6,18 +6,17 @@ from pathlib import Path
 import pytest
 
 import clawfleet
-from clawfleet.analysis import bill, bill_report
-from clawfleet.engine.metrics.health import health
-from clawfleet.engine.metrics.spend import Spend
-from clawfleet.engine.metrics.tally import tally
+from clawfleet.analysis import billing
+from clawfleet.engine.metrics.diagnostics import episode_health
+from clawfleet.engine.metrics.spend import Spend, group_calls
 from clawfleet.engine.records import Call
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path, write_rollout
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.vlm.price import Price
+from clawfleet.engine.vlm.usage import Price
 from clawfleet.errors import InputError
-from tests.runs.support import logs_in, record_ends
+from tests.driver.support import logs_in, record_ends
 
 PRICE = Price(input=2, output=10, cached_input=0.5, cache_write=3, flex=0.5, long_context=50_000, long_input=2)
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}  # $0.003
@@ -48,7 +47,10 @@ def test_calls_cost_the_same_one_by_one_as_in_tallies():
     odd = [call(tier="flex"), call(reused=True), call(None), call(USAGE | {"cost": 0.5}), call(long), call(long)]
     calls = [call()] * 60 + odd
     spend = sum((Spend.of(one, PRICE) for one in calls), Spend())
-    assert vars(bill.priced(tally(calls), PRICE)) == pytest.approx(vars(spend)) and len(tally(calls)) == 7
+    assert (
+        vars(billing.price_tallies(group_calls(calls), PRICE)) == pytest.approx(vars(spend))
+        and len(group_calls(calls)) == 7
+    )
     assert spend.dollars == pytest.approx(0.18 + 0.0015 + 0.0003 + 0.5 + 2 * 0.24)
     assert (spend.calls, spend.estimated_calls, spend.reused_tokens) == (65, 1, 1100)
     assert spend.tokens == 62 * 1100 + 110 + 120_000
@@ -57,12 +59,12 @@ def test_calls_cost_the_same_one_by_one_as_in_tallies():
 
 @pytest.mark.parametrize(("read", "written", "saved"), [(800, 0, 0.0012), (0, 1000, -0.001)])
 def test_the_savings_and_the_bill_add_up_to_the_plain_price(read, written, saved):
-    [row] = tally([call(tier="flex")])
+    [row] = group_calls([call(tier="flex")])
     row = replace(row, usage=replace(row.usage, cached_tokens=read, cache_write_tokens=written))
-    spend = Spend.of_tally(row, PRICE)
+    spend = Spend.of_group(row, PRICE)
     assert spend.saved_by_prefix_cache == pytest.approx(saved / 2)
     assert spend.dollars + spend.saved_by_prefix_cache + spend.saved_by_flex == pytest.approx(0.003)
-    assert Spend.of_tally(row, None).saved_by_prefix_cache is None
+    assert Spend.of_group(row, None).saved_by_prefix_cache is None
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_the_bill_is_what_the_provider_counted_with_or_without_finished_episodes
         (2 * counts["prompt_tokens"] + 10 * counts["completion_tokens"]) / 1e6
     )
     assert whole.bill["calls"] == counts["replies"] and not whole.mixed
-    assert bill_report.sentences(whole)[0].startswith(f"Bill: {bill_report.money(whole.bill['dollars'])} for ")
+    assert billing.bill_sentences(whole)[0].startswith(f"Bill: {billing.format_dollars(whole.bill['dollars'])} for ")
 
     first, second = read_manifest(output).episodes
     shutil.rmtree(rollout_path(output, first))
@@ -99,7 +101,7 @@ def test_the_bill_is_what_the_provider_counted_with_or_without_finished_episodes
 
 def test_an_unknown_price_is_not_zero_and_a_damaged_one_is_named(undisturbed, tmp_path):
     assert undisturbed.result.bill["dollars"] is None
-    [line] = bill_report.sentences(undisturbed.result)
+    [line] = billing.bill_sentences(undisturbed.result)
     assert "unknown" in line and "$" not in line
     with pytest.raises(InputError, match=r"run\.json: launches: price: input"):
         clawfleet.load_run(priced_copy(undisturbed.output, tmp_path, PRICE.model_copy(update={"input": -1})))
@@ -114,7 +116,7 @@ def test_a_first_version_folder_is_billed_from_its_journal_or_else_from_its_metr
     shutil.rmtree(output / "journal")
     rough = clawfleet.load_run(output)
     assert rough.bill == exact.bill | {"estimated_calls": cost["vlm_calls"]}
-    assert "estimated" in bill_report.sentences(rough)[1]
+    assert "estimated" in billing.bill_sentences(rough)[1]
 
 
 def test_reused_replies_keep_their_tokens_in_the_metric_and_leave_the_bill(undisturbed, tmp_path):
@@ -124,7 +126,7 @@ def test_reused_replies_keep_their_tokens_in_the_metric_and_leave_the_bill(undis
     after = clawfleet.load_run(output)
     assert after.summary == before.summary and after.bill["reused_calls"] == len(log.calls)
     assert 0 < after.bill["dollars"] == pytest.approx(before.bill["dollars"] - after.bill["saved_by_response_cache"])
-    assert after.bill["dollars"] < before.bill["dollars"] and "Response cache" in bill_report.sentences(after)[1]
+    assert after.bill["dollars"] < before.bill["dollars"] and "Response cache" in billing.bill_sentences(after)[1]
 
 
 @pytest.mark.parametrize(
@@ -148,14 +150,14 @@ def test_a_change_of_model_makes_a_run_mixed_and_not_comparable(undisturbed, tmp
     assert (result.mixed, result.comparable, bool(result.differences)) == (mixed, not mixed, mixed)
     [changed] = [server for server in result.served_by if change.items() <= server.items()]
     assert changed["calls"] == len(log.calls)
-    last = bill_report.sentences(result)[-1]
+    last = billing.bill_sentences(result)[-1]
     assert last.startswith("Mixed") == mixed and last.isprintable()
 
 
 def test_timeouts_are_counted(undisturbed):
     log = logs_in(undisturbed.output)[0]
     log.calls = [call(faults=["timeout", "transient", "timeout"]), call(faults=["throttled"])]
-    assert health(log)["timeouts"] == 2
+    assert episode_health(log)["timeouts"] == 2
 
 
 @pytest.mark.parametrize(

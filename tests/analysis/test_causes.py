@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 import clawfleet
+from clawfleet.actors.in_process import LocalMotion
 from clawfleet.analysis import recompute
-from clawfleet.analysis.causes import CAUSES, root_cause
-from clawfleet.analysis.episode_rows import analyse
-from clawfleet.analysis.evidence import Evidence
-from clawfleet.analysis.maps import atlas
+from clawfleet.analysis.causes import CAUSES, Evidence, read_trail, root_cause
+from clawfleet.analysis.episodes import analyse
+from clawfleet.analysis.maps import build
 from clawfleet.analysis.results import load_run
-from clawfleet.analysis.trails import read_trail
-from clawfleet.engine.metrics.trail import Trail
+from clawfleet.engine.metrics.diagnostics import Trail
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.store import journal
@@ -25,7 +24,6 @@ from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path, write_rollout
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
-from clawfleet.runs.serial import LocalMotion
 from tests.analysis import failures
 from tests.commands import invoke
 from tests.data import ROOT
@@ -75,7 +73,7 @@ def played(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def _each_house_surveyed_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(atlas, "survey_house", cache(atlas.survey_house))
+        patch.setattr(build, "build_house_map", cache(build.build_house_map))
         yield
 
 

@@ -8,12 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import clawfleet
-from clawfleet.analysis.markup import latex, latex_table
 from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.utils.markup import latex, latex_table
 from tests.analysis.made_up import again, write_run
 from tests.commands import invoke
 from tests.data import GOLDEN
-from tests.runs.support import model_file
+from tests.driver.support import model_file
 
 EPISODES = list({episode.scene_id: episode for episode in builtin_episodes()}.values())[:20]
 AWKWARD = '[a]_b|c & 100% $x^2$ #1 {\\input} <i>~--*`"\x1b'

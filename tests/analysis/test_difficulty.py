@@ -5,16 +5,12 @@ import numpy as np
 import pytest
 
 import clawfleet
-from clawfleet.analysis.difficulty import Difficulty, difficulty
-from clawfleet.analysis.episode_rows import analyse
-from clawfleet.analysis.maps import surveys
-from clawfleet.analysis.maps.ground import Way, lay_ground, read_ground, write_ground
-from clawfleet.analysis.maps.houses import survey_house
-from clawfleet.analysis.maps.lattice import lattice
-from clawfleet.analysis.maps.rooms import rooms_at
-from clawfleet.analysis.maps.source import read_source
+from clawfleet.analysis.causes import Difficulty, difficulty, read_trail
+from clawfleet.analysis.episodes import analyse
+from clawfleet.analysis.maps import build
+from clawfleet.analysis.maps.build import build_house_map, lattice_points, rooms_at
+from clawfleet.analysis.maps.scene_map import Routes, build_map, read_map, read_scene_source, write_map
 from clawfleet.analysis.results import load_run
-from clawfleet.analysis.trails import read_trail
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
 from tests.data import GOLDEN, needs_habitat
@@ -26,10 +22,10 @@ ROLLOUT = "boxroom_ep1_couch/rollout_00"
 def ground_of(quads, goal, obstacles=(), room=lambda points: np.full(len(points), -1)):
     """Each quad is (x0, z0, x1, z1, height at x0, height at x1)."""
     corners = np.array([[(a, y, b), (c, h, b), (c, h, d), (a, y, d)] for a, b, c, d, y, h in quads], float)
-    points = lattice(np.concatenate([corners[:, [0, 1, 2]], corners[:, [0, 2, 3]]]))
+    points = lattice_points(np.concatenate([corners[:, [0, 1, 2]], corners[:, [0, 2, 3]]]))
     left = np.where(np.linalg.norm(points - goal, axis=1) < 0.06, 0, np.inf)
     boxes = np.array([[goal, goal]], float)
-    return lay_ground(points, room(points), np.reshape(obstacles, (-1, 2, 3)), {"couch": (boxes, left)})
+    return build_map(points, room(points), np.reshape(obstacles, (-1, 2, 3)), {"couch": (boxes, left)})
 
 
 CORNER = [(0, 0, 4, 0.02, 0, 0), (3.98, 0, 4, 3, 0, 0)]  # two passages, each narrower than a cell
@@ -71,7 +67,7 @@ def test_a_route_takes_the_stairs_and_crosses_no_wall():
 
 
 def test_routes_in_a_house_with_stairs_are_as_long_as_the_split_says():
-    ground, episodes = survey_house("house01"), [e for e in builtin_episodes() if e.scene_id == "house01"]
+    ground, episodes = build_house_map("house01"), [e for e in builtin_episodes() if e.scene_id == "house01"]
     starts = [(-a, c, b) for a, b, c in (e.init_offset for e in episodes)]
     lengths = [difficulty(ground, e.object_category, at).route_m for e, at in zip(episodes, starts, strict=True)]
     assert lengths == pytest.approx([e.geodesic_distance for e in episodes], abs=0.09) and len(lengths) > 25
@@ -79,21 +75,21 @@ def test_routes_in_a_house_with_stairs_are_as_long_as_the_split_says():
 
 def test_a_map_is_read_back_unless_it_is_damaged_stale_or_newer(tmp_path):
     path, ground = tmp_path / "map.npz", ground_of(CORNER, (4, 0, 3))
-    write_ground(path, ground, "abc")
-    assert difficulty(read_ground(path, "abc"), "couch", (0, 0, 0)) == difficulty(ground, "couch", (0, 0, 0))
-    assert read_ground(path, "other") is None
+    write_map(path, ground, "abc")
+    assert difficulty(read_map(path, "abc"), "couch", (0, 0, 0)) == difficulty(ground, "couch", (0, 0, 0))
+    assert read_map(path, "other") is None
     path.write_bytes(path.read_bytes()[:-50])
-    assert read_ground(path, "abc") is None
+    assert read_map(path, "abc") is None
     targets, metres, onward = ground.ways["couch"]
-    write_ground(path, replace(ground, ways={"couch": Way(targets, metres, np.r_[1, -1, onward[2:]])}), "abc")
-    assert read_ground(path, "abc") is None  # a route would go round for ever
+    write_map(path, replace(ground, ways={"couch": Routes(targets, metres, np.r_[1, -1, onward[2:]])}), "abc")
+    assert read_map(path, "abc") is None  # a route would go round for ever
     np.savez(path, version=2)
     with pytest.raises(InputError, match="version: 2 is unknown"):
-        read_ground(path, "abc")
+        read_map(path, "abc")
 
 
 def test_without_habitat_a_map_kept_by_one_run_serves_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(surveys, "find_spec", lambda name: None)
+    monkeypatch.setattr(build, "find_spec", lambda name: None)
     first, second = (tmp_path / "a", tmp_path / "b")
     for tree in first, second:
         tree.mkdir()
@@ -103,7 +99,7 @@ def test_without_habitat_a_map_kept_by_one_run_serves_all(tmp_path, monkeypatch)
     assert "once where Habitat is installed" in bare.notes[0] and not (second / "maps").exists()
 
     ground = ground_of([(-4, 0, 0, 1, 0, 0)], (-4, 0, 0.6))
-    write_ground(first / "maps" / "boxroom.npz", ground, read_source(first / ROLLOUT).digest)
+    write_map(first / "maps" / "boxroom.npz", ground, read_scene_source(first / ROLLOUT).digest)
     analyse([load_run(second), load_run(first)])
     (mapped,) = analyse([load_run(second)])
     assert (mapped.rows[0].route_m, mapped.rows[0].cause) == (pytest.approx(3, abs=0.05), "nav_stopped_far")
@@ -162,5 +158,5 @@ def test_a_habitat_scene_is_mapped_with_its_static_objects_and_rooms(tmp_path, m
     write(scene := moved / "scene/scenes/boxroom.scene_instance.json", scene.read_text() + " ")
     with pytest.raises(InputError, match="not the file that was played"):
         analyse([load_run(tree)], release=moved)
-    monkeypatch.setattr(surveys, "find_spec", lambda name: None)
+    monkeypatch.setattr(build, "find_spec", lambda name: None)
     assert analyse([result])[0].rows == found.rows

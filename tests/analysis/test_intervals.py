@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from clawfleet.analysis.intervals import difference_interval, rate_interval
+from clawfleet.analysis.statistics import difference_interval, rate_interval
 
 
 def scenes_of(*sizes):

@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 import clawfleet
-from clawfleet.engine.metrics.score import as_released
-from clawfleet.engine.metrics.summary import summarise
-from clawfleet.engine.release.importer import PrivateCopy
+from clawfleet.engine.metrics.score import summarise, without_own_metrics
+from clawfleet.engine.release.prompts import IsolatedImporter
 from tests.commands import invoke
 from tests.data import GOLDEN, RELEASE, RELEASE_CODE, close, needs_release_code, protocol_cases
 
@@ -53,7 +52,7 @@ def test_the_summary_is_the_recorded_one(case, tmp_path):
     printed = json.loads(metrics(tmp_path, "--json", "--write-json").stdout)
     assert printed.pop("run")["planned"] is None
     assert printed == json.loads((tmp_path / "metrics_summary.json").read_bytes())
-    assert as_released(printed) == close(case["expected"])
+    assert without_own_metrics(printed) == close(case["expected"])
 
 
 @needs_release_code
@@ -62,7 +61,7 @@ def test_shards_and_null_fields_give_the_releases_own_summary(tree):
     nulls += ["body_scene.affected_dynamic_object_count", "body_scene.by_body_group_step_fraction"]
     for place in nulls:
         change(copy(TREE, tree / ".shards" / place) / FOLDER / "metrics.json", place, None)
-    aggregate = PrivateCopy(RELEASE, RELEASE_CODE).module("evaluation.metrics").aggregate_metric_files
+    aggregate = IsolatedImporter(RELEASE, RELEASE_CODE).module("evaluation.metrics").aggregate_metric_files
     assert clawfleet.load_run(tree).summary == close(aggregate(tree, write_summary=False))
 
 

@@ -5,11 +5,10 @@ from itertools import combinations
 import pytest
 from pydantic import ValidationError
 
-from clawfleet.analysis.rates import SUCCESS
-from clawfleet.analysis.screening import EarlyStop, Screen
-from clawfleet.analysis.screening_order import screening_order
-from clawfleet.analysis.sequences import Lead, rate_bounds
-from clawfleet.engine.tasks.episode import SEATS
+from clawfleet.analysis.early_stopping import EarlyStop, EarlyStopper, screening_order
+from clawfleet.analysis.humanclaw import SUCCESS
+from clawfleet.analysis.statistics import LeadTest, rate_bounds
+from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
 
@@ -28,7 +27,7 @@ def records(rates, count):
 
 def verdicts(rows, **rule):
     arms = sorted({arm for arm, _, _ in rows})
-    screen = Screen(EarlyStop(**rule), ORDER, arms)
+    screen = EarlyStopper(EarlyStop(**rule), ORDER, arms)
     for row in rows:
         screen.record(*row)
     return {arm: screen.verdict(arm) for arm in arms}
@@ -60,7 +59,7 @@ def test_over_every_order_the_bounds_ever_miss_at_most_as_often_as_allowed(total
 def test_over_every_order_a_tie_is_called_a_lead_at_most_as_often_as_allowed():
     called = []
     for wins in combinations(range(12), 6):
-        lead = Lead(12)
+        lead = LeadTest(12)
         called.append(any(lead.add(1 if place in wins else -1) >= 2 for place in range(12)))
     assert 0.1 < sum(called) / len(called) <= 0.5
 
@@ -97,10 +96,12 @@ def test_each_part_of_the_rule_has_its_effect():
 
 
 def test_interact_counts_seat_episodes_only():
-    rows = [("a", e.key, {"success": {"interact_sr": e.object_category in SEATS}}) for e in ORDER[:300]]
+    rows = [("a", e.key, {"success": {"interact_sr": e.object_category in SEAT_CATEGORIES}}) for e in ORDER[:300]]
     assert verdicts(rows, metric="InteractSR")["a"].estimate == 100
     with pytest.raises(InputError, match="no episode counts toward interact_sr"):
-        Screen(EarlyStop(metric="interact_sr"), [e for e in ORDER if e.object_category not in SEATS], ["a"])
+        EarlyStopper(
+            EarlyStop(metric="interact_sr"), [e for e in ORDER if e.object_category not in SEAT_CATEGORIES], ["a"]
+        )
 
 
 @pytest.mark.parametrize("keys", [{"metric": "jerk"}, {"width": -1}, {"width": True}, {"confidence": 95}, {"wide": 1}])

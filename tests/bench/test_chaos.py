@@ -9,13 +9,12 @@ from contextlib import closing
 import pytest
 
 from clawfleet import InputError
-from clawfleet.bench import command
-from clawfleet.bench.chaos import audit, measure
-from clawfleet.bench.chaos.audit import Kill
-from clawfleet.bench.chaos.schedule import WEIGHTS, draw
-from clawfleet.bench.mock_provider import Receipt
+from clawfleet.bench import chaos, run_process
+from clawfleet.bench.chaos import KillWindow
+from clawfleet.bench.fault_schedule import FAULT_WEIGHTS, draw_schedule
+from clawfleet.mock.server import Receipt
 from tests.commands import invoke
-from tests.runs.support import wait_until
+from tests.driver.support import wait_until
 
 
 def bench(*flags):
@@ -30,14 +29,14 @@ def test_a_short_chaos_run_keeps_every_promise():
     result = json.loads(done.stdout)
     assert result["faults"] == dict.fromkeys(kinds, 1) and result["launches"] == result["rounds"] + 1
     assert result["answers"] == result["rounds"] * result["twin"]["calls"] + len(result["repeated"])
-    assert "episodes that differ: 0" in measure.describe(result)
+    assert "episodes that differ: 0" in chaos.describe(result)
 
 
 def test_the_schedule_follows_its_seed_and_holds_every_kind():
-    blows = draw(200, list(WEIGHTS), 8, 0)
-    assert blows == draw(200, list(WEIGHTS), 8, 0) != draw(200, list(WEIGHTS), 8, 1)
-    assert Counter(blow.kind for blow in blows) == {kind: 2 * weight for kind, weight in WEIGHTS.items()}
-    assert {blow.kind for blow in draw(len(WEIGHTS), list(WEIGHTS), 8, 0)} == set(WEIGHTS)
+    blows = draw_schedule(200, list(FAULT_WEIGHTS), 8, 0)
+    assert blows == draw_schedule(200, list(FAULT_WEIGHTS), 8, 0) != draw_schedule(200, list(FAULT_WEIGHTS), 8, 1)
+    assert Counter(blow.kind for blow in blows) == {kind: 2 * weight for kind, weight in FAULT_WEIGHTS.items()}
+    assert {blow.kind for blow in draw_schedule(len(FAULT_WEIGHTS), list(FAULT_WEIGHTS), 8, 0)} == set(FAULT_WEIGHTS)
 
 
 @pytest.mark.parametrize(
@@ -54,25 +53,28 @@ def test_the_schedule_follows_its_seed_and_holds_every_kind():
 def test_only_a_call_in_flight_at_a_kill_is_excused(asked, kill, once_kept, excuses):
     receipts = [Receipt(digest, at) for at, digest in enumerate(asked)]
     kept = {asked.rindex(digest): "other" if digest in "xy" else "ours" for digest in asked}
-    found = audit.repeats(receipts, kept, once_kept, [Kill("kill", kill, kill + 0.1)])
+    found = chaos.repeated_calls(receipts, kept, once_kept, [KillWindow("kill", kill, kill + 0.1)])
     assert [(row["episode"], row["in_flight_at"]) for row in found] == [("ours", excuse) for excuse in excuses]
 
 
 def test_a_changed_or_missing_file_is_a_difference(undisturbed, tmp_path):
     output = shutil.copytree(undisturbed.output, tmp_path / "run")
-    assert audit.differing(audit.results_in(output), undisturbed.files) == []
+    assert chaos.differing_results(chaos.results_in(output), undisturbed.files) == []
     first, second = sorted(output.glob("*/rollout_00"))
     shutil.copy(second / "trajectory_after.npz", first)
     (second / "metrics.json").unlink()
-    assert audit.differing(audit.results_in(output), undisturbed.files) == [first.parent.name, second.parent.name]
+    assert chaos.differing_results(chaos.results_in(output), undisturbed.files) == [
+        first.parent.name,
+        second.parent.name,
+    ]
 
 
 def test_an_orphan_is_found_and_ended(tmp_path, monkeypatch):
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
     script = f"import subprocess, time; subprocess.Popen({sleeper}); time.sleep(600)"
-    monkeypatch.setattr(command, "_RUN", [sys.executable, "-c", script])
-    monkeypatch.setattr(command, "_LINGER_S", 0.1)
-    with subprocess.Popen(sleeper) as stranger, closing(command.Command([], tmp_path / "log")) as run:
+    monkeypatch.setattr(run_process, "_RUN", [sys.executable, "-c", script])
+    monkeypatch.setattr(run_process, "_LINGER_S", 0.1)
+    with subprocess.Popen(sleeper) as stranger, closing(run_process.RunProcess([], tmp_path / "log")) as run:
         try:
             wait_until(run.process.children)
             run.process.send_signal(signal.SIGKILL)
@@ -95,7 +97,7 @@ def test_an_orphan_is_found_and_ended(tmp_path, monkeypatch):
 )
 def test_a_broken_promise_is_named_and_gives_exit_1(failure, monkeypatch):
     found = {"differing": [], "repeated": [], "processes_left": [], "stopped": []} | failure
-    monkeypatch.setattr(measure, "measure", lambda *_: {"broken": measure.broken_promises(found)})
+    monkeypatch.setattr(chaos, "measure", lambda *_: {"broken": chaos.violations(found)})
     done = bench("--json")
     assert done.exit_code == 1 and "error: " in done.stderr and ": ours" in done.stderr
 

@@ -4,13 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from clawfleet.bench.driver import describe, measure
-from clawfleet.bench.driver_workload import StandInModel
+from clawfleet.bench.driver import StandInModel, describe, measure
 from clawfleet.engine import workload
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.vlm.messages import Occasion
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.vlm.messages import RequestContext
 from clawfleet.errors import InputError
-from clawfleet.runs.config import RunConfig
 
 
 def test_a_short_run_writes_records_of_real_size_and_leaves_nothing(tmp_path):
@@ -36,7 +35,7 @@ async def test_the_stand_in_model_leads_the_real_agent_through_the_published_wor
     for episode in map(str, range(20)):
 
         async def ask(stage, request, episode=episode, first=len(decisions)):  # noqa: B008
-            return await model.ask(request, Occasion(episode=episode, step=len(decisions) - first, stage=stage))
+            return await model.ask(request, RequestContext(episode=episode, step=len(decisions) - first, stage=stage))
 
         agent = PlannerAgent(SimpleNamespace(ask=ask), "Find a bed.", backoff_s=0)
         for skill in workload.draw_episode(random.Random(f"0/{episode}")):

@@ -8,22 +8,20 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestServer
 
-from clawfleet.bench import mock_provider
-from clawfleet.bench.endpoint import load as endpoint_load
-from clawfleet.bench.endpoint import requests as endpoint_requests
-from clawfleet.bench.endpoint import sweep as endpoint
-from clawfleet.bench.endpoint.figures import figures, knee
-from clawfleet.bench.endpoint.load import Ending, Level, levels
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench import endpoint as endpoint_requests
+from clawfleet.bench.endpoint import FinishedRequest, LoadLevel, find_knee, level_figures, load_levels
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.vlm import transport
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply
 from clawfleet.errors import InputError
-from clawfleet.runs.config import RunConfig
-from clawfleet.runs.plan import Plan
+from clawfleet.mock import server as mock_provider
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.commands import invoke
+from tests.driver.support import model_file
 from tests.engine.release.made_up_agent import made_up_prompts
-from tests.runs.support import model_file
 
 KEY = "sk-made-up-0123456789"
 UNUSED = "http://127.0.0.1:8100/v1"  # no request is sent there
@@ -42,7 +40,7 @@ def quick(monkeypatch):
             yield f"question {number}", Image(b"png")
 
     monkeypatch.setattr(endpoint_requests, "agent_requests", numbered)
-    monkeypatch.setattr(endpoint_load, "MAX_BACKOFF_S", 0)
+    monkeypatch.setattr(endpoint_requests, "MAX_BACKOFF_S", 0)
 
 
 def rows(rates, failing=()):
@@ -67,13 +65,13 @@ def rows(rates, failing=()):
     ],
 )
 def test_the_knee_rule(rates, failing, expected):
-    found = knee(rows(rates, failing))
+    found = find_knee(rows(rates, failing))
     assert (found and (found["concurrency"], found["reached"])) == expected
 
 
 @pytest.mark.parametrize(("highest", "expected"), [(1, [1]), (2, [1, 2]), (8, [1, 2, 4, 8]), (9, [1, 2, 4, 8, 9])])
 def test_levels_double_and_end_at_the_highest(highest, expected):
-    assert [level.concurrency for level in levels(highest, 3)] == expected
+    assert [level.concurrency for level in load_levels(highest, 3)] == expected
 
 
 def test_figures_time_only_answers_under_full_load_and_count_every_error():
@@ -81,14 +79,14 @@ def test_figures_time_only_answers_under_full_load_and_count_every_error():
     odd, lost = Reply(text="", latency_s=99), Fault("transient", "gone")
     timed = [Reply(text="", usage=usage, latency_s=seconds) for seconds in range(1, 8)]
     outcomes = [lost, odd, *timed, Fault("throttled", "slow down"), odd]
-    endings = list(map(Ending, [5, 10, 10.5, 11, 11.5, 12, 13, 14, 15, 18, 99], outcomes))
-    row = figures(Level(2, 2), endings)
-    assert row["requests"] == Level(2, 2).requests
+    endings = list(map(FinishedRequest, [5, 10, 10.5, 11, 11.5, 12, 13, 14, 15, 18, 99], outcomes))
+    row = level_figures(LoadLevel(2, 2), endings)
+    assert row["requests"] == LoadLevel(2, 2).requests
     assert row["requests_per_s"] == {"min": 0.5, "median": 1.25, "max": 2}
     assert (row["input_tokens_per_s"]["max"], row["output_tokens_per_s"]["max"]) == (200, 60)
     assert row["latency_s"] == pytest.approx({"p50": 4, "p95": 6.7, "p99": 6.94})
     assert row["errors"] == {"transient": 1, "throttled": 1}
-    assert figures(Level(2, 2), [Ending(e.at, odd) for e in endings])["input_tokens_per_s"] is None
+    assert level_figures(LoadLevel(2, 2), [FinishedRequest(e.at, odd) for e in endings])["input_tokens_per_s"] is None
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -112,10 +110,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 @pytest.mark.parametrize("slots", [2, 4])
 def test_it_finds_the_slots_of_a_loopback_server(quick, monkeypatch, tmp_path, slots):
     """Server and client share one virtual clock, so that a busy machine changes nothing."""
-    loop, provider = VirtualLoop(), mock_provider.Provider(MockSettings(latency_s=2, latency_sigma=0, slots=slots))
-    for module in endpoint_load, mock_provider, transport:
+    loop, provider = VirtualLoop(), mock_provider.MockProvider(MockSettings(latency_s=2, latency_sigma=0, slots=slots))
+    for module in endpoint_requests, mock_provider, transport:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=loop.time, time=loop.time))
-    monkeypatch.setattr(endpoint, "uvloop", SimpleNamespace(run=loop.run_until_complete))
+    monkeypatch.setattr(endpoint_requests, "uvloop", SimpleNamespace(run=loop.run_until_complete))
     with closing(loop):
         server = TestServer(provider.application(), host="127.0.0.1")
         loop.run_until_complete(server.start_server())
@@ -128,7 +126,7 @@ def test_it_finds_the_slots_of_a_loopback_server(quick, monkeypatch, tmp_path, s
 
 
 def test_with_no_model_it_loads_the_simulated_provider_and_says_so(quick, monkeypatch):
-    monkeypatch.setattr(endpoint, "SIMULATED_LATENCY_S", 0)
+    monkeypatch.setattr(endpoint_requests, "SIMULATED_LATENCY_S", 0)
     done = bench("--max-concurrency", 1)
     assert done.exit_code == 0 and "(simulated provider)" in done.stdout and "No knee up to 1" in done.stdout
 
@@ -198,7 +196,9 @@ def test_bad_input_is_refused(flags, cause):
 
 
 def drawn(folder, count, prompts=None, seed=0):
-    plan = Plan(RunConfig(output="", episodes="builtin:1218", model_config=model_file(folder, UNUSED), seed=seed))
+    plan = HumanClawTask(
+        RunConfig(output="", episodes="builtin:1218", model_config=model_file(folder, UNUSED), seed=seed)
+    )
     plan.prompts = prompts
 
     async def draw():
@@ -227,4 +227,4 @@ def test_requests_are_the_agents_own_seeded_and_distinct(tmp_path):
 def test_several_urls_are_refused_rather_than_one_of_them_measured(tmp_path):
     urls = ["http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"]
     with pytest.raises(InputError, match="one HTTP server"):
-        endpoint.measure(levels(1, 1), print, model_file(tmp_path, urls))
+        endpoint_requests.measure(load_levels(1, 1), print, model_file(tmp_path, urls))

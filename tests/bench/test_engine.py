@@ -3,10 +3,11 @@ import json
 import pytest
 from PIL import Image
 
-from clawfleet.bench import engine_report
+from clawfleet.bench import engine
 from clawfleet.bench.engine import ceiling, overhead
-from clawfleet.bench.mock import MockServer, MockSettings
-from tests.runs.support import cli, model_file
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import cli, model_file
 
 
 def test_the_ceiling_is_set_by_latency_and_then_by_the_cores():
@@ -31,7 +32,7 @@ def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
     assert {"model", "motion", "world", "journal"} <= set(point["stages"])
     assert point["work_ms"] > 0 and point["overhead_ms"]["driver"] > 0
     assert point["stages"]["motion"]["max_batch"] <= 3
-    assert "simulated provider" in engine_report.describe(result) and Image.open(tmp_path / "engine.png").width > 900
+    assert "simulated provider" in engine.describe(result) and Image.open(tmp_path / "engine.png").width > 900
 
 
 def test_a_bad_key_gives_its_cause_and_no_figure(tmp_path):

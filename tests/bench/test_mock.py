@@ -9,17 +9,17 @@ from itertools import pairwise
 import aiohttp
 import pytest
 
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.bench.mock_replies import answer
 from clawfleet.engine import workload
-from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import goal_text, own_wording
-from clawfleet.engine.agent.variant import Variant
-from clawfleet.engine.vlm import client as client_module
+from clawfleet.engine.agent.planner import PlannerAgent, Variant
+from clawfleet.engine.agent.prompts import builtin_wording, goal_text
+from clawfleet.engine.vlm import retry as client_module
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.errors import InputError
+from clawfleet.mock.replies import answer
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.agent.scripted import view
 from tests.engine.vlm.loopback import FIELDS, QUESTION, ClientModel, RecordingGate, connected, until
 
@@ -47,7 +47,7 @@ def test_it_stops_only_after_three_steps():
 async def test_the_real_agent_meets_the_published_workload_when_that_is_asked_for():
     async def episode(client, number):
         agent = PlannerAgent(
-            ClientModel(client), f"{goal_text('bed')} {number}", wording=own_wording(True), backoff_s=0
+            ClientModel(client), f"{goal_text('bed')} {number}", wording=builtin_wording(True), backoff_s=0
         )
         decisions = [await agent.decide(view())]
         while len(decisions) < 100 and not decisions[-1].action.is_stop:
@@ -76,7 +76,7 @@ async def test_it_answers_a_planner_that_has_no_mid_level_goal():
     with MockServer(MockSettings()) as server:
         async with connected(server.base_url) as client:
             model, variant = ClientModel(client), Variant(mid_level_goal=False)
-            agent = PlannerAgent(model, goal_text("bed"), wording=own_wording(False), variant=variant, backoff_s=0)
+            agent = PlannerAgent(model, goal_text("bed"), wording=builtin_wording(False), variant=variant, backoff_s=0)
             assert (await agent.decide(view())).fallback is None
     assert "mid_level" not in model.replies[0].text
 
@@ -181,7 +181,7 @@ async def test_it_stops_cleanly_while_requests_hang():
     server = MockServer(MockSettings(faults={"hang": 1}))
     with server:
         url = server.base_url
-        client = client_module.Client(ModelConfig(**FIELDS, base_url=url), RecordingGate(limit=3))
+        client = client_module.RetryingClient(ModelConfig(**FIELDS, base_url=url), RecordingGate(limit=3))
         asking = asyncio.gather(*map(client.ask, QUESTIONS[:3]), return_exceptions=True)
         await until(lambda: server.counts["hang"] == 3)
     assert [fault.kind for fault in await asking] == ["stopped"] * 3

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clawfleet.bench import motion, motion_report, motion_speed
-from clawfleet.bench.motion_workload import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls, save_random_weights
+from clawfleet.bench import motion, motion_measure
+from clawfleet.bench.motion_measure import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls, save_random_weights
 from clawfleet.engine.motion import selfcheck
-from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.solver import BatchedSolver
 from clawfleet.engine.motion.weights import load_weights
 from tests.data import ROOT
 
@@ -33,7 +33,7 @@ runpy.run_module("clawfleet.bench.motion", run_name="__main__")
 def tiny(monkeypatch):
     """Shrinks the default weights, and the least time that a solver is given."""
     monkeypatch.setattr(motion, "Architecture", lambda: TINY)
-    monkeypatch.setattr(motion_speed, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(motion_measure, "LEAST_SECONDS", 0)
 
 
 def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
@@ -54,7 +54,7 @@ def test_it_runs_as_a_module_with_only_torch_and_numpy(tmp_path):
 
 @pytest.mark.parametrize("instructions", [False, True])
 def test_the_table_says_when_the_cpu_lacks_bfloat16(tiny, capsys, monkeypatch, instructions):
-    monkeypatch.setattr(motion_speed, "has_bfloat16", lambda: instructions)
+    monkeypatch.setattr(motion_measure, "has_bfloat16", lambda: instructions)
     assert motion.main(["--batch", "2"]) == 0
     table = capsys.readouterr().out
     assert "batched float32" in table and "batched bfloat16" in table
@@ -72,14 +72,14 @@ def test_each_batch_size_is_repeated_and_drawn(tiny, tmp_path, capsys):
 
 
 def test_the_table_gives_the_tiled_solvers_padding(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(motion_speed, "start_solver", selfcheck.start_tiled)
+    monkeypatch.setattr(motion_measure, "start_solver", selfcheck.start_tiled)
     monkeypatch.setattr(selfcheck, "LADDER", (8, 32))
     assert motion.main(["--batch", "2", "--repeats", "1"]) == 0
     assert "tiles of [8, 32] with graphs; 88% of rows are padding" in capsys.readouterr().out
 
 
 def test_the_check_tests_times_and_reports_the_tiled_solver(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(motion_speed, "start_solver", selfcheck.start_tiled)
+    monkeypatch.setattr(motion_measure, "start_solver", selfcheck.start_tiled)
     monkeypatch.setattr(selfcheck, "LADDER", (4, 8))
     assert motion.main(["--check", "--batch", "12", "--repeats", "1"]) == 0
     text = capsys.readouterr().out
@@ -107,7 +107,7 @@ def test_the_check_finds_faults_that_only_a_whole_solve_shows(tiny, capsys, monk
     result = json.loads(capsys.readouterr().out)
     for found in result["precisions"].values():
         assert not found["tests"][failed] if failed else found["failure"].endswith("an illegal memory access")
-    assert "float32: FAILED" in motion_report.describe_check(result)
+    assert "float32: FAILED" in motion.describe_check(result)
 
 
 def test_saved_weights_follow_the_seed_and_have_no_idle_layer(tiny, tmp_path, capsys):

@@ -5,7 +5,7 @@ import pytest
 
 from clawfleet.bench import motion
 from clawfleet.bench.motion_fidelity import distances
-from clawfleet.bench.motion_workload import TYPICAL_CONDITIONS, chain_scripts
+from clawfleet.bench.motion_measure import TYPICAL_CONDITIONS, chain_scripts
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 

@@ -5,17 +5,14 @@ from statistics import fmean
 
 import pytest
 
-from clawfleet.bench.plan import measure, stages, trial
-from clawfleet.bench.plan.clock import Clock, Worker
-from clawfleet.bench.plan.costs import Costs, read_costs
-from clawfleet.bench.plan.fleet import VirtualFleet
-from clawfleet.bench.plan.predict import predict
-from clawfleet.bench.plan.target import Target
-from clawfleet.bench.plan.workload import Course, assumed_courses
+from clawfleet.bench.plan import measure
+from clawfleet.bench.plan.costs import EpisodeLength, StageCosts, assumed_lengths, read_costs
+from clawfleet.bench.plan.predict import PredictionTarget, predict
+from clawfleet.bench.plan.simulation import VirtualClock, VirtualFleet, VirtualWorker
 from clawfleet.engine.ports import FleetError
+from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
-from clawfleet.runs.config import RunConfig
 from tests.commands import invoke
 
 SETUP = {"weights": "w", "width": 64, "precision": "float32", "device": "cpu", "motion_threads": 1}
@@ -28,7 +25,7 @@ def cost(seconds, threads=1):
 
 def costs(lone=0.01, further=0.001, step=0.05, host=0.002, driver=0.001, start_up=10, **setup):
     threads = setup.get("motion_threads", 1)
-    return Costs(
+    return StageCosts(
         hardware={"cpu": "made up"},
         versions={},
         setup=SETUP | setup,
@@ -44,8 +41,8 @@ def costs(lone=0.01, further=0.001, step=0.05, host=0.002, driver=0.001, start_u
 
 
 def predicted(measured, episodes=64, concurrency=32, latency=0.0, **target):
-    courses = [Course(scene="a", steps=20, moves=20, calls=30)] * episodes
-    return predict(Target(latency=latency, **target).scenario(measured, courses, concurrency, 0))
+    courses = [EpisodeLength(scene="a", steps=20, moves=20, calls=30)] * episodes
+    return predict(PredictionTarget(latency=latency, **target).scenario(measured, courses, concurrency, 0))
 
 
 def bench(*args):
@@ -53,15 +50,15 @@ def bench(*args):
 
 
 def test_work_slows_only_while_it_wants_more_cores_than_there_are():
-    clock, ended = Clock(cores=2), {}
-    worker = Worker(clock)
+    clock, ended = VirtualClock(cores=2), {}
+    worker = VirtualWorker(clock)
 
     def process(name, delay_s, wait):
         yield clock.sleep(delay_s)
         yield wait
         ended[name] = clock.now
 
-    clock.start(process("two threads", 0, Worker(clock).do((4, 8))))
+    clock.start(process("two threads", 0, VirtualWorker(clock).do((4, 8))))
     clock.start(process("first", 1, worker.do((1, 1))))
     clock.start(process("queued", 2, worker.do((1, 1))))
     clock.start(process("asleep", 0, clock.sleep(3)))
@@ -70,7 +67,7 @@ def test_work_slows_only_while_it_wants_more_cores_than_there_are():
 
 
 def test_background_work_has_only_the_cores_that_are_left():
-    clock, ended = Clock(cores=2), {}
+    clock, ended = VirtualClock(cores=2), {}
     for name, work, background in ("behind", (3, 6), True), ("short", (1, 1), False), ("long", (3, 3), False):
         clock.compute(work, lambda name=name: ended.update({name: clock.now}), background)
     clock.run()
@@ -109,8 +106,10 @@ def test_any_fleet_finishes_every_episode_no_sooner_than_each_stage_allows(seed)
     rng = random.Random(seed)
     setup = rng.choice([{}, {"world": "habitat"}, {"width": 512, "motion_threads": 2}, {"gpus": 1, "device": "cuda:0"}])
     measured = costs(*(10 ** rng.uniform(-3, 0) for _ in range(5)), **setup)
-    courses = assumed_courses(rng.choices("abcdefg", k=rng.randint(1, 40)), rng.randint(1, 12), seed)
-    target = Target(latency=rng.choice([0, 0.1, 5]), rate_limit=rng.choice([None, 0.1, 7]), cores=rng.randint(1, 40))
+    courses = assumed_lengths(rng.choices("abcdefg", k=rng.randint(1, 40)), rng.randint(1, 12), seed)
+    target = PredictionTarget(
+        latency=rng.choice([0, 0.1, 5]), rate_limit=rng.choice([None, 0.1, 7]), cores=rng.randint(1, 40)
+    )
     scenario = target.scenario(measured, courses, rng.choice([None, 1, 3, 50]), seed)
     result = predict(scenario)
     playing_s, floors = result["wall_s"] - 11, result["floors_s"]
@@ -127,7 +126,7 @@ def test_batch_costs_are_interpolated_and_never_improve_past_the_last():
 
 
 def test_assumed_episodes_are_as_long_as_the_published_ones():
-    courses = assumed_courses(["a"] * 1218, 100, 0)
+    courses = assumed_lengths(["a"] * 1218, 100, 0)
     assert fmean(course.steps for course in courses) == pytest.approx(60.5, abs=2)
     assert sum(course.calls for course in courses) / sum(course.steps for course in courses) == pytest.approx(
         1.67, 0.01
@@ -223,8 +222,8 @@ def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, fl
 
 def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
     monkeypatch.setattr(measure, "_STEPS", (4, 4))
-    monkeypatch.setattr(stages, "_LAST_S", 0)
-    monkeypatch.setattr(measure, "try_world", lambda *args: "")  # it only warms a cache
+    monkeypatch.setattr(measure, "_LAST_S", 0)
+    monkeypatch.setattr(measure, "check_world_in_subprocess", lambda *args: "")  # it only warms a cache
     flags = ["--episodes", "builtin:2", "--json"]
     first = bench(*flags, "--save-costs", tmp_path / "costs.json")
     assert first.exit_code == 0, first.stderr
@@ -236,4 +235,4 @@ def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatc
 
 def test_a_trial_run_that_fails_says_why(tmp_path):
     with pytest.raises(FleetError, match="trial run failed: error: weight manifest"):
-        trial.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)
+        measure.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)

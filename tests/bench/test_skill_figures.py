@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from clawfleet.bench.skills import scripts
-from clawfleet.bench.skills.figures import ORDERS, summarise
-from clawfleet.bench.skills.measure import Workload, try_skills
+from clawfleet.bench import skills
+from clawfleet.bench.skills import ORDERS, SkillWorkload, summarise, try_skills
 from clawfleet.engine.agent import actions
-from clawfleet.engine.motion.declaration import MEASURES, Declaration, Parameter
 from clawfleet.engine.motion.frames import POSITIONS, transform
+from clawfleet.engine.motion.skills import MEASURES, Declaration, Parameter
 from clawfleet.engine.skeleton import JOINTS
-from clawfleet.training.amounts import PAPER_AMOUNTS, amounts_of
-from clawfleet.training.chains import seed_frames
+from clawfleet.training.evaluation import PAPER_AMOUNTS, amounts_of
+from clawfleet.training.synthetic import seed_frames
 
 SHARES = np.arange(1, 16) / 15
 
@@ -43,7 +42,7 @@ class Puppet:
 
 
 def table(solver, amounts, pose=None, chains=4, chunks=3):
-    work = Workload(amounts=amounts, chains=chains, chunks=chunks, seed=0)
+    work = SkillWorkload(amounts=amounts, chains=chains, chunks=chunks, seed=0)
     return summarise(try_skills(solver, seed_frames() if pose is None else pose, work, lambda count: None), amounts)
 
 
@@ -179,6 +178,8 @@ def test_chains_reach_both_ends_of_all_that_an_agent_can_ask_for():
     ]
     chains = dict.fromkeys(PAPER_AMOUNTS, 2) | {"turn": 4, "side_walk": 4}
     tried = {
-        script[0] for name, own in PAPER_AMOUNTS.items() for script in scripts.alone(name, own, chains[name], 1, 0)
+        script[0]
+        for name, own in PAPER_AMOUNTS.items()
+        for script in skills.single_skill_scripts(name, own, chains[name], 1, 0)
     }
     assert tried == {(action.skill, tuple(np.ravel(action.cond or []))) for action in asked}

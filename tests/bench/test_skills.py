@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from typer import BadParameter
 
-from clawfleet.engine.motion.declaration import Declaration, Parameter
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.motion.skills import Declaration, Parameter
 from clawfleet.engine.motion.weights import open_weights, save_weights
 from clawfleet.training import report
 from tests.releases import made_up_release

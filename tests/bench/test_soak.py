@@ -4,10 +4,12 @@ from contextlib import closing
 import pytest
 
 from clawfleet.bench import soak
-from clawfleet.bench.command import ACTORS, Command
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.chaos import results_in
+from clawfleet.bench.run_process import ACTORS, RunProcess
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.commands import invoke
-from tests.runs.support import model_file, results_in, wait_until
+from tests.driver.support import model_file, wait_until
 
 
 def test_a_short_soak_and_another_run_share_a_host(undisturbed, tmp_path):
@@ -15,7 +17,7 @@ def test_a_short_soak_and_another_run_share_a_host(undisturbed, tmp_path):
         server.script("hang")
         flags = ["--episodes", "builtin:2", "--max-steps", 3, "--concurrency", 1, "--output", tmp_path / "run"]
         with closing(
-            Command([*flags, "--model-config", model_file(tmp_path, server.base_url)], tmp_path / "log")
+            RunProcess([*flags, "--model-config", model_file(tmp_path, server.base_url)], tmp_path / "log")
         ) as other:
             wait_until(lambda: server.counts["hang"] or other.ended)
             size = ["--steps", "8", "--episodes", "builtin:4", "--concurrency", "1", "--latency", "0.3"]
@@ -46,4 +48,4 @@ def test_a_short_soak_and_another_run_share_a_host(undisturbed, tmp_path):
 def test_a_leak_is_told_from_a_warm_up_and_from_noise(memory, files, until, broken):
     moments = range(0, until + 1, 10)
     samples = [{"steps": n, "memory_mb": memory(n), "open_files": files(n), "threads": 9} for n in moments]
-    assert soak.broken_promises({"driver": soak.trend(samples, 1000)}) == broken
+    assert soak.violations({"driver": soak.trend(samples, 1000)}) == broken

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clawfleet.bench.world_workload import write_scripts
-from clawfleet.engine.world.laps import STAGES
-from clawfleet.runs.config import RunConfig
-from clawfleet.runs.plan import prepare
+from clawfleet.bench.world import generate_motions
+from clawfleet.driver.config import load_task
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.world.controller import TIMED_STAGES
 from tests.data import needs_habitat
 from tests.releases import room_release
 
@@ -25,7 +25,7 @@ def test_the_stages_make_up_the_step_over_several_houses(bench):
     result = json.loads(out)
     ms = {name: figure["median"] for name, figure in result["ms"].items()}
     assert (status, result["world"], result["workload"]["scenes"]) == (0, "bullet", 2)
-    assert all(ms.values()) and sum(map(ms.get, STAGES)) <= ms["step"]
+    assert all(ms.values()) and sum(map(ms.get, TIMED_STAGES)) <= ms["step"]
     assert result["further_scene_s"] and "pybullet" in result["versions"]
 
 
@@ -38,8 +38,8 @@ def test_the_table_and_plot_show_no_contacts_without_metrics(bench, tmp_path):
 
 
 def test_the_motion_follows_the_seed_and_goes_somewhere():
-    plans = (prepare(RunConfig(output=".", episodes="builtin:1", agent="random", seed=seed)) for seed in (0, 0, 1))
-    first, again, other = (np.array(write_scripts(plan, 3)[0].chunks) for plan in plans)
+    plans = (load_task(RunConfig(output=".", episodes="builtin:1", agent="random", seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (np.array(generate_motions(plan, 3)[0].chunks) for plan in plans)
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert np.ptp(first[..., :3], axis=(0, 1)).max() > 0.1
 
@@ -63,4 +63,4 @@ def test_a_release_is_measured_in_habitat(bench, tmp_path):
     status, out, _ = bench("--release", room_release(tmp_path), "--limit", 1, *SMALL, "--json")
     result = json.loads(out)
     assert (status, result["world"]) == (0, "habitat") and "habitat-sim" in result["hardware"]["renderer"]
-    assert all(result["ms"][stage]["min"] for stage in STAGES)
+    assert all(result["ms"][stage]["min"] for stage in TIMED_STAGES)

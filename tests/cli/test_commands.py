@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from clawfleet.cli.progress import describe
+from clawfleet.driver import launch
+from clawfleet.driver.progress import Progress, RunProgress
 from clawfleet.engine.motion.manifest import BUNDLED
-from clawfleet.runs import attend
-from clawfleet.runs.progress import Progress, RunProgress
 from tests.commands import invoke, run_main
-from tests.runs.support import CLI, cli, model_file
+from tests.driver.support import CLI, cli, model_file
 
 
 def test_help_imports_nothing_heavy():
@@ -59,7 +59,7 @@ def test_bad_input_gets_one_line_and_exit_2_before_anything_starts(tmp_path, mon
     shutil.copytree(BUNDLED.parent, tmp_path / "cut")
     (tmp_path / "cut" / "skills" / "sit.pt").write_text("cut")
     arguments = ["run", "--episodes", "builtin:1", "--output", f"{tmp_path}/out", *flags.format(tmp=tmp_path).split()]
-    monkeypatch.setattr(attend, "local_ray", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr(launch, "local_ray", lambda: pytest.fail("Ray was started"))
     status, out, errors = run_main(capsys, *arguments)
     assert (status, out, errors.count("\n")) == (2, "", 1)
     assert cause.format(tmp=tmp_path) in errors and not (tmp_path / "out").exists()

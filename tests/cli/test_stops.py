@@ -5,7 +5,7 @@ import time
 
 SLOW_TO_STOP = """
 import sys
-from clawfleet.cli.stops import handle_stops
+from clawfleet.cli.main import handle_stops
 handle_stops()
 try:
     print("up", flush=True)

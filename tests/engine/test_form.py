@@ -6,14 +6,14 @@ import pytest
 from pydantic import Field
 
 import clawfleet
-from clawfleet.engine.form import Form, validated
+from clawfleet.utils.strict_model import StrictModel, validated
 
 
-class Leg(Form):
+class Leg(StrictModel):
     length: Annotated[float, Field(gt=0, le=2)]
 
 
-class Table(Form):
+class Table(StrictModel):
     name: str | tuple[str, ...] = ""
     top: Leg | None = None
     legs: tuple[Leg, ...] = ()
@@ -43,4 +43,4 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(fields, problem):
 def test_nothing_else_words_pydantics_errors():
     package = Path(clawfleet.__file__).parent
     wording = [path for path in package.rglob("*.py") if re.search(r"\.errors\(\)", path.read_text())]
-    assert sorted(wording) == [package / "engine/form.py", package / "react/plan.py"]
+    assert sorted(wording) == [package / "utils/strict_model.py", package / "react/plan.py"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from clawfleet.engine.world.png import encode_png
-from clawfleet.react.sets import Recipe
+from clawfleet.engine.world.camera import encode_png
+from clawfleet.react.sets import SetRecipe
 from clawfleet.react.spec import CATCH, DODGE, FRAME_TIMES, NO_ACTION, SPEEDS, VIEWS, frame_path
 from tests.react.act.throws import ball, scene
 
@@ -27,7 +27,7 @@ def spec_and_layout(index, scene_id="x", family="thrown_object"):
 
 
 def write_set(path, count=8):
-    recipe = Recipe(count=count, width=64, families=("thrown_object", "bouncing_object"))
+    recipe = SetRecipe(count=count, width=64, families=("thrown_object", "bouncing_object"))
     path.mkdir()
     (path / "set.json").write_text(recipe.model_dump_json())
     for index in range(count):

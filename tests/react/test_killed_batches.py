@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.store.batches import read_batches
+from clawfleet.bench.chaos import results_in
+from clawfleet.driver import batches
+from clawfleet.engine.store.cache import read_batches
 from clawfleet.errors import InputError
-from clawfleet.runs.batches import batches
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import CLI
 from tests.react.test_runs import Bench, invoke
-from tests.runs.support import CLI, results_in
 
 
 @pytest.fixture

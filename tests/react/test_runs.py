@@ -5,13 +5,16 @@ import shutil
 import pytest
 
 import clawfleet
-from clawfleet.bench.mock import MockServer, MockSettings
+from clawfleet.bench.chaos import results_in
+from clawfleet.driver import batches
 from clawfleet.errors import InputError
-from clawfleet.react import keywords, prompt, rule, troupe
-from clawfleet.runs.batches import batches
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from clawfleet.react import prompt, scoring
+from clawfleet.schedulers import restarts
 from tests import commands
+from tests.driver.support import model_file
 from tests.react.sets import write_set
-from tests.runs.support import model_file, results_in
 
 
 def invoke(*args, status=0):
@@ -75,7 +78,7 @@ def test_an_outage_is_no_violation_and_a_resume_pays_only_for_what_is_missing(be
 def test_another_rule_cannot_resume_a_run_but_scores_its_cached_replies_for_nothing(bench):
     cache, mine = ("--cache", bench.folder / "cache"), bench.folder / "rule.py"
     bench.run("ours", *cache)
-    mine.write_text(rule.BUILTIN.read_text().replace("STEP_M = 0.2", "STEP_M = 99"))
+    mine.write_text(scoring.BUILTIN_RULE.read_text().replace("STEP_M = 0.2", "STEP_M = 99"))
     with pytest.raises(InputError, match=r"scoring\.rule was"):
         bench.run("ours", "--resume", "--rule", mine)
     assert bench.run("mine", *cache, "--rule", mine)["overall"]["actions"]["dodge"] == 0
@@ -87,7 +90,11 @@ def test_another_rule_cannot_resume_a_run_but_scores_its_cached_replies_for_noth
 
 def test_our_choices_saved_on_windows_are_still_ours_and_reuse_the_cache(bench):
     cache, flags = ("--cache", bench.folder / "cache"), []
-    for name, ours in {"prompt": prompt.BUILTIN, "rule": rule.BUILTIN, "keywords": keywords.BUILTIN}.items():
+    for name, ours in {
+        "prompt": prompt.BUILTIN_PROMPT,
+        "rule": scoring.BUILTIN_RULE,
+        "keywords": scoring.BUILTIN_KEYWORDS,
+    }.items():
         (bench.folder / ours.name).write_text(ours.read_text(), "utf-8-sig", newline="\r\n")
         flags += [f"--{name}", bench.folder / ours.name]
     assert bench.run("copied", *cache, *flags)["overall"] == bench.run("ours", *cache)["overall"]
@@ -222,7 +229,7 @@ if any("worker.py" in word for word in sys.orig_argv[1:2]):
 def test_an_execution_that_hangs_leaves_its_scene_unfinished(bench, monkeypatch):
     (bench.folder / "sitecustomize.py").write_text(HANGS)
     monkeypatch.setenv("PYTHONPATH", str(bench.folder), prepend=":")
-    monkeypatch.setattr(troupe, "_TRIES", 2)
+    monkeypatch.setattr(restarts, "MAX_EPISODE_CRASHES", 2)
     found = bench.run("run", "--agent", "oracle", "--execute", "--limit", 1, "--hang-timeout", 1, status=1)
     assert "hung for 1 s" in found["run"]["cause"]
 

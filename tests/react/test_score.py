@@ -1,15 +1,15 @@
 import pytest
 
 from clawfleet.errors import InputError
-from clawfleet.react import keywords, prompt, rule
-from clawfleet.react.baselines import PLANS
+from clawfleet.react import prompt, scoring
+from clawfleet.react.baselines import BASELINE_PLANS
 from clawfleet.react.plan import REST_LEFT, REST_RIGHT, Plan
-from clawfleet.react.score import Judge, violation
+from clawfleet.react.scoring import Scorer, violation
 from clawfleet.react.sets import read_set
 from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION
 from tests.react.sets import KINDS, spec_and_layout, write_set
 
-JUDGE = Judge(rule.read_rule(), keywords.read_keywords())
+JUDGE = Scorer(scoring.read_rule(), scoring.read_keywords())
 SPECS = [spec_and_layout(index)[0] for index in range(len(KINDS))]
 
 
@@ -70,7 +70,7 @@ def test_distances_follow_the_nearer_hand_as_the_walk_carries_it():
 
 def test_the_oracle_is_always_right_and_dodging_is_always_safe():
     for spec in SPECS:
-        dodging, oracle = (JUDGE.score(spec, PLANS[name](spec)) for name in ("always-dodge", "oracle"))
+        dodging, oracle = (JUDGE.score(spec, BASELINE_PLANS[name](spec)) for name in ("always-dodge", "oracle"))
         assert (oracle["saa"], oracle["safety"], oracle["aia"]) == (True, True, 1)
         assert (dodging["action"], dodging["safety"]) == (DODGE, True)
 
@@ -85,7 +85,7 @@ def test_a_request_has_the_frames_in_order_and_no_word_of_the_scene(tmp_path):
     assert (first[0], first[1::2]) == (second[0], second[1::2])
 
 
-READERS = [(prompt, prompt.read_prompt), (rule, rule.read_rule), (keywords, keywords.read_keywords)]
+READERS = [(prompt, prompt.read_prompt), (scoring, scoring.read_rule), (scoring, scoring.read_keywords)]
 
 
 @pytest.mark.parametrize(("module", "read"), READERS)
@@ -100,10 +100,10 @@ def test_a_copy_saved_on_windows_is_the_same_choice(tmp_path, module, read):
     [
         (prompt.read_prompt, "$frames Look.", "no text before"),
         (prompt.read_prompt, "a $frames $frames", "2 times"),
-        (rule.read_rule, "def classify(plan", "SyntaxError"),
-        (rule.read_rule, "STEP_M = 1", "defines no function"),
-        (keywords.read_keywords, 'catch = ["a"]\ndodge = ["b"]\nnoaction = ["c"]', "did you mean 'no_action'"),
-        (keywords.read_keywords, 'catch = ["*"]\ndodge = ["b"]\nno_action = ["c"]', "catch: '\\*' is not a word"),
+        (scoring.read_rule, "def classify(plan", "SyntaxError"),
+        (scoring.read_rule, "STEP_M = 1", "defines no function"),
+        (scoring.read_keywords, 'catch = ["a"]\ndodge = ["b"]\nnoaction = ["c"]', "did you mean 'no_action'"),
+        (scoring.read_keywords, 'catch = ["*"]\ndodge = ["b"]\nno_action = ["c"]', "catch: '\\*' is not a word"),
     ],
 )
 def test_a_faulty_choice_is_refused_by_name(tmp_path, read, text, cause):

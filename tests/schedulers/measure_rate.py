@@ -10,10 +10,11 @@ from statistics import median
 
 import uvloop
 
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.vlm.client import Client
+from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.runs.gate import RunGate
+from clawfleet.engine.vlm.retry import RetryingClient
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.vlm.loopback import FIELDS
 from tests.schedulers.providers import TRIP_S, Provider, hidden_limit
 
@@ -53,8 +54,8 @@ async def _load(episodes, seconds, timeout_s, settings):
     logging.disable()
     with MockServer(settings) as server:
         model = ModelConfig(**FIELDS, base_url=server.base_url, timeout_s=timeout_s)
-        gate, numbers, replies = RunGate(model), itertools.count(), itertools.count()
-        client = Client(model, gate)
+        gate, numbers, replies = RateLimiter(model), itertools.count(), itertools.count()
+        client = RetryingClient(model, gate)
 
         async def episode():
             while await client.ask((f"Give a mid_level_goal. {next(numbers)}",)):

@@ -7,10 +7,9 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from clawfleet.bench.plan.clock import Clock
-from clawfleet.engine.vlm.client import MAX_BACKOFF_S
-from clawfleet.schedulers.endpoint import Limits
-from clawfleet.schedulers.rate import RatePolicy
+from clawfleet.bench.plan.simulation import VirtualClock
+from clawfleet.engine.vlm.retry import MAX_BACKOFF_S
+from clawfleet.schedulers.rate import RateLimits, RatePolicy
 
 TOKENS = 2000  # of the mean request
 TRIP_S = 0.02  # there and back, so that requests overtake each other and refusals come late
@@ -68,8 +67,8 @@ class Run:
     """`episodes` are live until `calls` have been made, so that the last slow episode does not blur the rate."""
 
     def __init__(self, *providers, episodes, calls, seed=0, **limits):
-        self.clock, self.rng = Clock(1), random.Random(seed)
-        self.limits = Limits(**{"timeout_s": 600, "retry_deadline_s": 120} | limits)
+        self.clock, self.rng = VirtualClock(1), random.Random(seed)
+        self.limits = RateLimits(**{"timeout_s": 600, "retry_deadline_s": 120} | limits)
         self.policy = RatePolicy(self.limits, lambda: self.clock.now, len(providers))
         self.providers, self.left = providers, calls
         self.log = []  # of each try: when it was sent, its endpoint, its ending, its tokens
@@ -98,7 +97,7 @@ class Run:
                 ending, hint_s = yield from self._exchange(self.providers[index], tokens)
                 self.log.append((sent, index, ending, tokens))
                 self.policy.end(name, ending, wait_s=hint_s, tokens=round(tokens))
-                self.stopped |= ending != "answered" and self.policy.is_out
+                self.stopped |= ending != "answered" and self.policy.is_unavailable
                 self._dispatch()
                 if self.stopped:
                     return

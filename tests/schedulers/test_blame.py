@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from clawfleet.schedulers.blame import EPISODE_STRIKES, POST_DEATHS, POST_FAILURES, Blame
+from clawfleet.schedulers.restarts import MAX_ACTOR_DEATHS, MAX_ACTOR_FAILURES, MAX_EPISODE_CRASHES, RestartPolicy
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_only_deadly_jobs_are_abandoned_and_every_other_one_finishes(seed):
-    rng, blame = random.Random(seed), Blame()
+    rng, blame = random.Random(seed), RestartPolicy()
     left = {job: rng.randint(1, 5) for job in range(rng.randint(1, 40))}
-    deadly = set(rng.sample(list(left), min(len(left), rng.randint(0, POST_FAILURES - 1))))
+    deadly = set(rng.sample(list(left), min(len(left), rng.randint(0, MAX_ACTOR_FAILURES - 1))))
     deaths = 0
     while left:
         batch = rng.sample(list(left), min(len(left), blame.batch_limit("server", 32)))
@@ -22,11 +22,11 @@ def test_only_deadly_jobs_are_abandoned_and_every_other_one_finishes(seed):
                 left[job] -= 1
         left = {job: steps for job, steps in left.items() if steps and job not in blame.abandoned}
     assert set(blame.abandoned) == deadly
-    assert deaths <= len(deadly) * (EPISODE_STRIKES + 6)  # one by chance, and five halvings of 32
+    assert deaths <= len(deadly) * (MAX_EPISODE_CRASHES + 6)  # one by chance, and five halvings of 32
 
 
 def test_deaths_with_steps_between_them_never_add_up():
-    blame = Blame()
+    blame = RestartPolicy()
     for _ in range(100):
         assert blame.died("simulator", [0], "killed") and blame.died("simulator", [], "killed")
         blame.stepped(0, ["simulator"])
@@ -34,14 +34,16 @@ def test_deaths_with_steps_between_them_never_add_up():
 
 
 def test_a_post_that_every_job_kills_is_given_up():
-    blame = Blame()
-    verdicts = [blame.died("simulator", [job], "abort") for job in range(POST_FAILURES) for _ in range(EPISODE_STRIKES)]
+    blame = RestartPolicy()
+    verdicts = [
+        blame.died("simulator", [job], "abort") for job in range(MAX_ACTOR_FAILURES) for _ in range(MAX_EPISODE_CRASHES)
+    ]
     assert all(verdicts[:-1]) and not verdicts[-1]
 
 
 def test_a_post_that_dies_in_every_batch_is_given_up_however_many_jobs_there_are():
-    blame = Blame()
-    verdicts = [blame.died("server", [job], "abort") for job in range(POST_DEATHS)]
+    blame = RestartPolicy()
+    verdicts = [blame.died("server", [job], "abort") for job in range(MAX_ACTOR_DEATHS)]
     assert all(verdicts[:-1]) and not verdicts[-1]
 
 
@@ -51,14 +53,14 @@ def step(blame, jobs, rounds):
 
 
 def test_deaths_far_apart_never_cut_the_batches():
-    blame = Blame()
+    blame = RestartPolicy()
     for _ in range(20):
         assert blame.died("server", [0, 1], "killed") and blame.batch_limit("server", 256) == 256
         step(blame, range(4), rounds=5)
 
 
 def test_batches_that_were_cut_are_restored_once_every_suspect_has_stepped_or_ended():
-    blame = Blame()
+    blame = RestartPolicy()
     for _ in range(2):
         blame.died("server", [0, 1, 2], "killed")
     step(blame, [0, 1], rounds=100)
@@ -69,7 +71,7 @@ def test_batches_that_were_cut_are_restored_once_every_suspect_has_stepped_or_en
 
 
 def test_batches_that_are_always_too_large_are_tried_ever_more_rarely():
-    blame, deaths, steps = Blame(), 0, 0
+    blame, deaths, steps = RestartPolicy(), 0, 0
     while steps < 100_000:  # about a whole split
         batch = range(blame.batch_limit("server", 256))
         if len(batch) > 128:

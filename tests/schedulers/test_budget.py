@@ -1,17 +1,17 @@
 import pytest
 
 from clawfleet import InputError
-from clawfleet.schedulers.budget import Cap
+from clawfleet.schedulers.budget import BudgetLimit
 
 
 @pytest.mark.parametrize("given", [1500, 1500.0, "1500", "$1,500", "1500 USD", " 1.5k usd", "$1.5K", "1_500.00$"])
 def test_dollars_as_people_write_them(given):
-    assert Cap.read(given, "") == Cap(1500, in_dollars=True)
+    assert BudgetLimit.read(given, "") == BudgetLimit(1500, in_dollars=True)
 
 
 @pytest.mark.parametrize("given", ["5Mtokens", "5 M tokens", "5,000,000 Tokens", ".005B tokens", "5000k token"])
 def test_tokens_as_people_write_them(given):
-    assert Cap.read(given, "") == Cap(5e6, in_dollars=False)
+    assert BudgetLimit.read(given, "") == BudgetLimit(5e6, in_dollars=False)
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ def test_tokens_as_people_write_them(given):
 )
 def test_anything_else_is_refused(given):
     with pytest.raises(InputError, match="--budget: expected an amount"):
-        Cap.read(given, "--budget")
+        BudgetLimit.read(given, "--budget")

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from clawfleet.schedulers.dispatch import Dispatch, Entry, scenes_per_simulator
+from clawfleet.schedulers.placement import PlacementPolicy, QueuedJob, scenes_per_simulator
 
 
 def play(entries, seconds, limit, total, simulators, watch=lambda live: None, length=lambda job: 1):
     """When each model's last episode ends, on a virtual clock."""
-    dispatch = Dispatch(entries, dict.fromkeys(seconds, limit), total, simulators)
+    dispatch = PlacementPolicy(entries, dict.fromkeys(seconds, limit), total, simulators)
     now, live, ended, played = 0, [], {}, []
     while True:
         while taken := dispatch.take(lambda job: True, lambda model: False):
@@ -30,7 +30,7 @@ def test_every_job_is_played_once_within_every_limit(seed):
     draw = random.Random(seed)
     seconds = {f"m{n}": draw.uniform(1, 30) for n in range(draw.randint(1, 5))}
     scenes = [(f"s{draw.randrange(9)}", n // 25) for n in range(60)]
-    entries = [Entry(model, *scene) for scene in scenes for model in seconds]
+    entries = [QueuedJob(model, *scene) for scene in scenes for model in seconds]
     limit, total, simulators = draw.randint(1, 20), draw.randint(1, 60), draw.randint(1, 4)
 
     def watch(live):
@@ -44,7 +44,7 @@ def test_every_job_is_played_once_within_every_limit(seed):
 @pytest.mark.parametrize("scenes", [1, 12])
 def test_a_slow_model_does_not_hold_up_a_quick_one(scenes):
     def entries(*models):
-        return [Entry(model, f"s{n * scenes // 120}") for n in range(120) for model in models]
+        return [QueuedJob(model, f"s{n * scenes // 120}") for n in range(120) for model in models]
 
     alone = play(entries("quick"), {"quick": 1}, 16, 16, 2)
     assert play(entries("slow", "quick"), {"slow": 1000, "quick": 1}, 16, 32, 2)["quick"] == alone["quick"]
@@ -53,7 +53,7 @@ def test_a_slow_model_does_not_hold_up_a_quick_one(scenes):
 
 @pytest.mark.parametrize("scenes", [1, 8])
 def test_long_episodes_do_not_pile_up_on_one_simulator(scenes):
-    entries = [Entry("m", f"s{n * scenes // 160}") for n in range(160)]
+    entries = [QueuedJob("m", f"s{n * scenes // 160}") for n in range(160)]
     ended = play(entries, {"m": 1}, 4, 4, 4, length=lambda job: 1 if job % 4 else 20)["m"]
     assert ended <= (40 * 20 + 120) / 4 + 20  # an even share and one long episode; dealt in turn, they would take 800
 
@@ -62,8 +62,8 @@ def test_long_episodes_do_not_pile_up_on_one_simulator(scenes):
 @pytest.mark.parametrize("at_a_time", [1, 7, 128])
 def test_a_whole_split_starts_at_once_in_even_shares_however_the_simulators_come_up(simulators, at_a_time):
     counts = random.Random(simulators).sample([30] * 35 + [28] * 6, 41)
-    entries = [Entry("m", f"s{scene}") for scene, count in enumerate(counts) for _ in range(count)]
-    dispatch, share, placed = Dispatch(entries, {"m": 1218}, 1218, 0), math.ceil(1218 / simulators), {}
+    entries = [QueuedJob("m", f"s{scene}") for scene, count in enumerate(counts) for _ in range(count)]
+    dispatch, share, placed = PlacementPolicy(entries, {"m": 1218}, 1218, 0), math.ceil(1218 / simulators), {}
     for up in (*range(at_a_time, simulators, at_a_time), simulators):
         dispatch.resize(dict.fromkeys(range(up), share if up < simulators else 1218))
         while taken := dispatch.take(lambda job: True, lambda model: False):
@@ -75,7 +75,7 @@ def test_a_whole_split_starts_at_once_in_even_shares_however_the_simulators_come
 @pytest.mark.parametrize("seed", range(20))
 def test_scenes_of_any_sizes_are_all_played_when_every_episode_may_start_at_once(seed):
     draw = random.Random(seed)
-    entries = [Entry("m", f"s{scene}") for scene in range(draw.randint(2, 12)) for _ in range(draw.randint(1, 15))]
+    entries = [QueuedJob("m", f"s{scene}") for scene in range(draw.randint(2, 12)) for _ in range(draw.randint(1, 15))]
     simulators = draw.randint(1, 15)
 
     def watch(live):
@@ -86,7 +86,7 @@ def test_scenes_of_any_sizes_are_all_played_when_every_episode_may_start_at_once
 
 
 def test_short_room_goes_to_a_throttled_model_last_and_a_refused_job_stays_queued():
-    dispatch = Dispatch([Entry(model, "") for model in "aabb"], {"a": 2, "b": 2}, 4, 1)
+    dispatch = PlacementPolicy([QueuedJob(model, "") for model in "aabb"], {"a": 2, "b": 2}, 4, 1)
     assert dispatch.take(lambda job: False, lambda model: False) is None
     assert [dispatch.take(lambda job: True, lambda model: model == "a")[0] for _ in range(4)] == [2, 3, 0, 1]
 
@@ -94,8 +94,8 @@ def test_short_room_goes_to_a_throttled_model_last_and_a_refused_job_stays_queue
 @pytest.mark.parametrize("seed", range(100))
 def test_every_job_finishes_once_while_simulators_come_and_go(seed):
     draw = random.Random(seed)
-    entries = [Entry(draw.choice("ab"), f"s{draw.randrange(6)}") for _ in range(50)]
-    dispatch = Dispatch(entries, {"a": 8, "b": 8}, 12, 0)
+    entries = [QueuedJob(draw.choice("ab"), f"s{draw.randrange(6)}") for _ in range(50)]
+    dispatch = PlacementPolicy(entries, {"a": 8, "b": 8}, 12, 0)
     seats, live, finished = {}, {}, []
     for turn in range(2000):
         if not seats or draw.random() < 0.1:

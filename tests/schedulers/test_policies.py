@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet.schedulers.batching import Batcher, message_pace_s, pace_s
-from clawfleet.schedulers.placement import Placement
+from clawfleet.schedulers.placement import SceneQueues
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -33,7 +33,7 @@ def test_an_overfull_queue_is_served_in_batches_of_few_skills():
 @seeded
 @given(st.integers(1, 5), st.lists(st.sampled_from("abcdef"), max_size=60), st.randoms(use_true_random=False))
 def test_placement_gives_every_job_once_and_splits_a_scene_only_when_none_is_free(simulators, scenes, rng):
-    placement, taken, loaded = Placement(scenes), [], [[] for _ in range(simulators)]
+    placement, taken, loaded = SceneQueues(scenes), [], [[] for _ in range(simulators)]
     for _ in scenes:
         simulator = rng.randrange(simulators)
         job = placement.take(simulator)
@@ -49,12 +49,12 @@ def test_placement_gives_every_job_once_and_splits_a_scene_only_when_none_is_fre
 
 
 def test_a_simulator_with_nothing_left_joins_the_longest_queue():
-    placement = Placement("abbcccc")
+    placement = SceneQueues("abbcccc")
     assert [placement.take(simulator) for simulator in (0, 1, 2, 0, 1, 1)] == [0, 1, 3, 4, 2, 5]
 
 
 def test_a_simulator_with_two_scenes_live_waits_for_one_to_end():
-    placement = Placement("abbc")
+    placement = SceneQueues("abbc")
     assert [placement.take(0) for _ in range(4)] == [0, 1, 2, None] and not placement.empty
     placement.release(0, 1)
     assert placement.take(0) is None

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.schedulers.endpoint import Ending, Limits
-from clawfleet.schedulers.rate import RatePolicy
+from clawfleet.schedulers.rate import RateLimits, RatePolicy, RequestStatus
 from tests.schedulers.providers import TOKENS, Provider, Run, hidden_limit
 
 TOKEN_LIMIT = {"by_tokens": True, "burst_s": 10}
@@ -138,7 +137,7 @@ def test_refusals_are_no_outage_while_a_slow_answer_is_on_its_way():
 
 def policy_with(in_flight, endpoints=1):
     clock = SimpleNamespace(now=0.0)
-    policy = RatePolicy(Limits(timeout_s=30, retry_deadline_s=60), lambda: clock.now, endpoints)
+    policy = RatePolicy(RateLimits(timeout_s=30, retry_deadline_s=60), lambda: clock.now, endpoints)
     for number in range(in_flight):
         policy.send(str(number))
     return policy, clock
@@ -172,7 +171,7 @@ def test_an_outage_is_timed_from_the_first_failure_since_an_answer():
         clock.now = now
         policy.send(str(now))
         policy.end(str(now), ending)
-        return policy.is_out
+        return policy.is_unavailable
 
     assert not any([request_at(0), request_at(59), request_at(70, "answered"), request_at(100), request_at(159)])
     assert request_at(160)
@@ -183,24 +182,24 @@ def test_one_request_that_always_fails_is_no_outage_until_another_does():
     for clock.now, request, out in [(0, "a", False), (100, "a", False), (101, "b", True)]:
         policy.send(request)
         policy.end(request, "transient")
-        assert policy.is_out == out
+        assert policy.is_unavailable == out
 
 
 def test_two_failures_among_many_slow_requests_are_no_outage():
     policy, clock = policy_with(30)
     for clock.now, request in [(0, "0"), (200, "1")]:
         policy.end(request, "transient")
-    assert not policy.is_out
+    assert not policy.is_unavailable
 
 
 def test_the_timeouts_of_a_backlog_are_no_outage_until_a_later_request_fails():
     policy, clock = policy_with(3)
     for clock.now, request in [(30, "0"), (60, "1"), (100, "2")]:
         policy.end(request, "timeout")
-    assert not policy.is_out
+    assert not policy.is_unavailable
     policy.send("3")
     policy.end("3", "timeout")
-    assert policy.is_out
+    assert policy.is_unavailable
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -208,7 +207,7 @@ def test_the_timeouts_of_a_backlog_are_no_outage_until_a_later_request_fails():
 def test_with_nothing_in_flight_a_request_can_always_go_soon(endpoints, seed):
     rng = random.Random(seed)
     (policy, clock), flying = policy_with(0, endpoints), []
-    endings = rng.choices(get_args(Ending), k=6)
+    endings = rng.choices(get_args(RequestStatus), k=6)
     for number in range(300):
         clock.now += rng.choice([0, 0, 0.01, 1, 20])
         if rng.random() < 0.6 and not policy.delay(str(number)):

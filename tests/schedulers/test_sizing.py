@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.bench.plan.published import SCENES
+from clawfleet.bench.plan.costs import SCENES
 from clawfleet.schedulers import sizing
-from clawfleet.schedulers.sizing import Demand, Gpu, Machine, episodes_that_fit, gpu_of_each_simulator, size_fleet
+from clawfleet.schedulers.sizing import FleetDemand, Gpu, Machine, episodes_that_fit, gpu_of_each_simulator, size_fleet
 
 GIB = 1 << 30
-SPLIT = Demand(episodes=1218, width=512, motion_on_gpu=True, mesh_bytes=[size * 10**6 for _, size in SCENES])
+SPLIT = FleetDemand(episodes=1218, width=512, motion_on_gpu=True, mesh_bytes=[size * 10**6 for _, size in SCENES])
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
 
@@ -21,7 +21,7 @@ def node(cpus=64, memory=256, gpus=(80,), **more):
 @seeded
 @given(st.integers(1, 256), st.integers(1, 1218), st.none() | st.integers(1, 2000), st.sampled_from([64, 512]))
 def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes, concurrency, width):
-    machine, demand = Machine(cpus=cpus), Demand(episodes=episodes, width=width, concurrency=concurrency)
+    machine, demand = Machine(cpus=cpus), FleetDemand(episodes=episodes, width=width, concurrency=concurrency)
     sizes = size_fleet(machine, demand)
     assert 1 <= sizes.simulators <= min(cpus, sizes.concurrency) and 1 <= sizes.hosts <= sizes.concurrency <= episodes
     assert sizes.motion_threads == size_fleet(machine, replace(demand, concurrency=1)).motion_threads <= cpus
@@ -83,7 +83,7 @@ def test_simulators_keep_off_a_gpu_that_a_model_server_fills():
 
 def test_memory_caps_live_episodes_by_what_was_measured_but_always_admits_one():
     def fit(machine, episode_bytes=30e6):
-        return episodes_that_fit(machine, SPLIT, size_fleet(machine, SPLIT), sizing.Measured(episode_bytes, 5e8))
+        return episodes_that_fit(machine, SPLIT, size_fleet(machine, SPLIT), sizing.MeasuredMemory(episode_bytes, 5e8))
 
     assert fit(node(), 300e6) < 1218 < fit(node()) and fit(node(memory=0)) == 1
     assert fit(node(gpus=[1])) == 16

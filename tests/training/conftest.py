@@ -3,10 +3,10 @@ from functools import partial
 import pytest
 import torch
 
-from clawfleet.engine.motion.batched import BatchedSolver
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.motion.solver import BatchedSolver
 from clawfleet.engine.motion.weights import load_weights
-from clawfleet.training.rollout import roll_out
+from clawfleet.training.evaluation import roll_out
 from tests.training.support import train
 
 

@@ -7,15 +7,14 @@ import pytest
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.motion.batched import BatchedSolver
+from clawfleet.engine.motion.frames import TOES, heading, posed_joints
 from clawfleet.engine.motion.manifest import BUNDLED
+from clawfleet.engine.motion.solver import BatchedSolver
 from clawfleet.engine.skeleton import JOINTS
 from clawfleet.training import report
 from clawfleet.training.bundled import ARCHITECTURE
-from clawfleet.training.chains import seed_frames
-from clawfleet.training.kinematics import TOES, heading, posed_joints
-from clawfleet.training.measure import foot_slide, joint_mismatch, random_scripts, ratios
-from clawfleet.training.rollout import roll_out
+from clawfleet.training.evaluation import foot_slide, joint_mismatch, random_scripts, ratios, roll_out
+from clawfleet.training.synthetic import seed_frames
 
 WALKS = [("walk_forward", (0, z, 0)) for z in (0.2, 0.4, 0.6)]
 SITS = [("sit", (height,)) for height in (0.15, 0.5, 0.85)]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from clawfleet.engine.tasks.floorplan import RISER
-from clawfleet.training.courses import flat, flight, is_seated, pelvis_path, play, seat_behind
+from clawfleet.engine.tasks.houses.building import RISER
+from clawfleet.training.report import flat_scene, is_seated, pelvis_path, seat_scene, simulate, stairs_scene
 
 STANDING = 0.942  # the pelvis over the floor
 WALK, UP, DOWN = ("walk_forward", (0, 0.4, 0)), ("step_climb_up", (0.28, 0.3)), ("step_climb_down", (0.2, 0.4))
@@ -12,7 +12,7 @@ WALK, UP, DOWN = ("walk_forward", (0, 0.4, 0)), ("step_climb_up", (0.28, 0.3)), 
 
 @pytest.mark.parametrize("distance", [0.2, 0.6])
 def test_walking_covers_all_but_the_dropped_frame_and_touches_only_the_floor(perform, distance):
-    played = play(flat(), perform([[("walk_forward", (0, distance, 0))] * 4])[0])
+    played = simulate(flat_scene(), perform([[("walk_forward", (0, distance, 0))] * 4])[0])
     path = pelvis_path(played)
     assert (path[-1, 2] - path[0, 2]) / 3 == pytest.approx(14 / 15 * distance, rel=0.04)
     assert path[:, 1] == pytest.approx(STANDING, abs=0.01)
@@ -21,30 +21,30 @@ def test_walking_covers_all_but_the_dropped_frame_and_touches_only_the_floor(per
 
 @pytest.mark.parametrize("distance", [0.2, 0.3, 0.4, 0.5])
 def test_climbing_takes_the_body_up_a_flight(perform, distance):
-    played = play(flight(distance, 5, RISER), perform([[UP] * 6 + [("stand", ())]])[0])
+    played = simulate(stairs_scene(distance, 5, RISER), perform([[UP] * 6 + [("stand", ())]])[0])
     assert pelvis_path(played)[-1, 1] == pytest.approx(STANDING + 5 * RISER, abs=0.02)
 
 
 def test_walking_does_not_climb_a_flight(perform):
-    assert pelvis_path(play(flight(0.4, 5, RISER), perform([[WALK] * 4])[0]))[-1, 1] < STANDING + 2 * RISER
+    assert pelvis_path(simulate(stairs_scene(0.4, 5, RISER), perform([[WALK] * 4])[0]))[-1, 1] < STANDING + 2 * RISER
 
 
 @pytest.mark.parametrize("command", [DOWN, WALK])
 def test_climbing_down_or_walking_takes_it_down(perform, command):
-    played = play(flight(0.25, 5, -RISER), perform([[command] * 6])[0])
+    played = simulate(stairs_scene(0.25, 5, -RISER), perform([[command] * 6])[0])
     assert pelvis_path(played)[-1, 1] == pytest.approx(STANDING - 5 * RISER, abs=0.02)
 
 
 @pytest.mark.parametrize("gap", [0.05, 0.2])
 @pytest.mark.parametrize("height", [0.42, 0.55])
 def test_a_sit_lands_the_pelvis_on_the_seat_and_stays_there(perform, gap, height):
-    played = play(seat_behind(gap, height), perform([[("sit", (height,))] * 3])[0])
+    played = simulate(seat_scene(gap, height), perform([[("sit", (height,))] * 3])[0])
     back = -pelvis_path(played)[:, 2]
     assert all(map(is_seated, played))
     assert 0.3 < back[0] < 0.4 and np.ptp(back) < 0.04
 
 
 def test_walking_off_a_seat_stands_the_body_up(perform):
-    played = play(seat_behind(0.12, 0.48), perform([[("sit", (0.5,)), WALK, WALK]])[0])
+    played = simulate(seat_scene(0.12, 0.48), perform([[("sit", (0.5,)), WALK, WALK]])[0])
     assert [is_seated(chunk) for chunk in played] == [True, False, False]
     assert pelvis_path(played)[-1, 1] == pytest.approx(STANDING, abs=0.01)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import clawfleet
-from clawfleet.engine.motion.conditions import PAPER_SKILLS
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.motion.skills import PAPER_SKILLS
 from clawfleet.engine.motion.weights import open_weights
 from clawfleet.training.checkpoint import read_checkpoint
 from clawfleet.training.dataset import open_dataset
@@ -25,7 +25,7 @@ def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     flags = "--data", data, "--config", write_config(folder), "--output", folder / "mine", "--steps", 2
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("clawfleet.training.loss_curve.can_plot", lambda: False)
+        patch.setattr("clawfleet.training.checkpoint.can_plot", lambda: False)
         train("base", *flags)
         train("skill", "all", *flags)
     return folder / "mine"

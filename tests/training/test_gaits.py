@@ -2,25 +2,24 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.motion import frames
+from clawfleet.engine.motion.frames import TOES, heading, posed_joints, stated_joints
 from clawfleet.engine.motion.rig import to_frames
 from clawfleet.engine.skeleton import JOINTS
-from clawfleet.training.chains import SKILLS, draw_commands, generate, seed_frames
-from clawfleet.training.curves import TIMES, spline
-from clawfleet.training.gaits import recentre, standing, step
-from clawfleet.training.kinematics import TOES, heading, joints, posed_joints
-from clawfleet.training.measure import foot_slide, joint_mismatch, ratios
+from clawfleet.training.evaluation import foot_slide, joint_mismatch, ratios
+from clawfleet.training.gaits import TIMES, plan_chunk, recentre, spline, standing
+from clawfleet.training.synthetic import SKILLS, draw_commands, generate_chunks, seed_frames
 
 
 @pytest.fixture(scope="module")
 def data():
-    return generate(np.random.default_rng(0), 200, 4)
+    return generate_chunks(np.random.default_rng(0), 200, 4)
 
 
 def steady_walk(distance):
     """The third chunk, (15, 219); the left foot leads it."""
     bodies = standing(1)
     for _ in range(3):
-        future = step(bodies, "walk_forward", np.array([[0, distance, 0]]))
+        future = plan_chunk(bodies, "walk_forward", np.array([[0, distance, 0]]))
         bodies = recentre(future)
     return to_frames(future.controls)[0]
 
@@ -36,17 +35,20 @@ def test_a_spline_meets_its_knots_and_holds_beyond_them():
 def test_every_skill_meets_its_command_after(before):
     rng = np.random.default_rng(1)
     first_commands = draw_commands(rng, before, 4)
-    first = step(standing(4), before, first_commands)
+    first = plan_chunk(standing(4), before, first_commands)
     for skill in SKILLS:
         commands = draw_commands(rng, skill, 4)
-        second = to_frames(step(recentre(first), skill, commands).controls)
+        second = to_frames(plan_chunk(recentre(first), skill, commands).controls)
         for i, past in enumerate(to_frames(first.controls)):
             state = frames.recentre(past)
             placed = frames.transform(second[i], state.rotation, state.translation + np.array([0, state.floor, 0]))
             rollout = np.concatenate([seed_frames()[-1:], past, placed])
             found = ratios([[(before, first_commands[i]), (skill, commands[i])]], rollout[None])
             assert all(values == pytest.approx(1, abs=0.01) for values in found.values()), (skill, found)
-            assert skill == "sit" or joints(second[i, -1])[0, 1] - joints(second[i, -1])[TOES, 1].min() > 0.92
+            assert (
+                skill == "sit"
+                or stated_joints(second[i, -1])[0, 1] - stated_joints(second[i, -1])[TOES, 1].min() > 0.92
+            )
 
 
 def test_histories_are_centred_as_the_engine_centres_them(data):
@@ -61,9 +63,11 @@ def test_histories_are_centred_as_the_engine_centres_them(data):
 def test_chunks_are_consistent_smooth_and_planted(data, skill):
     chunks = data[skill].frames
     assert joint_mismatch(chunks).max() < 1e-5
-    assert np.linalg.norm(np.diff(joints(chunks), 2, axis=1), axis=-1).max() < 0.25  # an IK flip gives 0.4 or more
+    assert (
+        np.linalg.norm(np.diff(stated_joints(chunks), 2, axis=1), axis=-1).max() < 0.25
+    )  # an IK flip gives 0.4 or more
     assert foot_slide(chunks).mean() < 0.0005
-    assert joints(chunks)[:, 5:, TOES, 1].min() > (-0.26 if skill == "step_climb_down" else -0.005)
+    assert stated_joints(chunks)[:, 5:, TOES, 1].min() > (-0.26 if skill == "step_climb_down" else -0.005)
     assert np.array_equal(chunks[:, 5:-1, frames.VELOCITIES], np.diff(chunks[:, 5:, frames.POSITIONS], axis=1))
 
 
@@ -80,6 +84,8 @@ def test_a_walk_rolls_from_heel_to_toe_and_swings_the_opposite_arm():
 
 def test_the_shoulders_stay_square_while_the_hips_twist():
     walk = steady_walk(0.6)
-    across = joints(walk)[:, JOINTS.index("left_shoulder")] - joints(walk)[:, JOINTS.index("right_shoulder")]
+    across = (
+        stated_joints(walk)[:, JOINTS.index("left_shoulder")] - stated_joints(walk)[:, JOINTS.index("right_shoulder")]
+    )
     assert np.degrees(np.abs(heading(walk)).max()) > 3
     assert np.abs(across[:, 1:]).max() < 0.004

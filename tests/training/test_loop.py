@@ -11,18 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
-from clawfleet.engine.motion.modes import using_threads
+from clawfleet.engine.motion.solver import using_threads
 from clawfleet.engine.motion.weights import open_weights
-from clawfleet.training.batches import pick
 from clawfleet.training.checkpoint import read_checkpoint
+from clawfleet.training.config import read_training_config
 from clawfleet.training.dataset import open_dataset
-from clawfleet.training.flow import along_path
-from clawfleet.training.learners import base_digest, skill_learner
-from clawfleet.training.loop import fit
+from clawfleet.training.models import base_digest, skill_learner
 from clawfleet.training.optimiser import Optimiser
-from clawfleet.training.recipe import read_recipe
-from clawfleet.training.stages import base_stage
-from clawfleet.training.team import Team
+from clawfleet.training.pipeline import base_stage
+from clawfleet.training.trainer import ProcessGroup, along_path, batch_indices, fit
 from tests.training.support import assert_same_training, invoke, refusal, train, write_config
 
 KINDS = {
@@ -53,7 +50,7 @@ def test_the_target_is_the_paths_velocity():
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(count=st.integers(1, 20), batch=st.integers(1, 50), seed=st.integers(0, 9))
 def test_each_epoch_takes_every_example_once(count, batch, seed):
-    epochs = np.concatenate([pick(count, batch, seed, step) for step in range(count)]).reshape(batch, count)
+    epochs = np.concatenate([batch_indices(count, batch, seed, step) for step in range(count)]).reshape(batch, count)
     assert (np.sort(epochs) == np.arange(count)).all()
 
 
@@ -65,7 +62,7 @@ def test_an_adapter_starts_as_no_change_and_only_it_learns():
     predicted = learner.predict(*given, torch.ones(2, 1))
     assert torch.equal(predicted, base(*given))
     predicted.sum().backward()
-    Optimiser(learner.trained, read_recipe("paper").skill, 9).step(0)
+    Optimiser(learner.trained, read_training_config("paper").skill, 9).step(0)
     assert not torch.equal(learner.predict(*given, torch.ones(2, 1)), predicted) and base_digest(base) == digest
 
 
@@ -73,10 +70,10 @@ def test_an_adapter_starts_as_no_change_and_only_it_learns():
     ("like", "change"), [("paper", {"rate": 3e-3}), ("small", {"warmup": 0, "decay": 0, "rate": 0.01})]
 )
 def test_the_loss_falls_and_is_written_as_a_curve(data, tmp_path, like, change):
-    recipe, told = read_recipe(str(write_config(tmp_path, like))), []
+    recipe, told = read_training_config(str(write_config(tmp_path, like))), []
     schedule = recipe.base.model_copy(update=change | {"steps": 100, "batch": 16, "checkpoint_every": 100})
     stage = base_stage(tmp_path, open_dataset(data), recipe.model, schedule)
-    fit(stage, Team(torch.device("cpu")), False, lambda done, steps, loss: told.append([done, loss]))
+    fit(stage, ProcessGroup(torch.device("cpu")), False, lambda done, steps, loss: told.append([done, loss]))
     curve = np.loadtxt(tmp_path / "base/loss.csv", delimiter=",", skiprows=1)
     np.testing.assert_allclose(curve, told, rtol=1e-5)
     assert curve[-20:, 1].mean() < 0.95 * curve[:20, 1].mean()
@@ -86,7 +83,7 @@ def test_the_loss_falls_and_is_written_as_a_curve(data, tmp_path, like, change):
 @pytest.mark.parametrize(("like", "part", "command"), KINDS.values(), ids=KINDS)
 def test_a_resume_after_ctrl_c_and_after_a_crash_gives_the_same_bits(data, tmp_path, monkeypatch, like, part, command):
     command = *command, "--data", data, "--config", write_config(tmp_path, like), "--output"
-    monkeypatch.setattr("clawfleet.training.loss_curve.can_plot", lambda: False)
+    monkeypatch.setattr("clawfleet.training.checkpoint.can_plot", lambda: False)
     train(*command, tmp_path / "whole")
     with monkeypatch.context() as patch:
         before_step(patch, 0, lambda: os.kill(os.getpid(), signal.SIGINT))

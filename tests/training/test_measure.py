@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
 
-from clawfleet.engine.motion.frames import POSITIONS, transform
-from clawfleet.engine.motion.rig import Y, about
-from clawfleet.training.chains import seed_frames
-from clawfleet.training.kinematics import TOES, posed_joints
-from clawfleet.training.measure import foot_slide, joint_mismatch, ratios
+from clawfleet.engine.motion.frames import POSITIONS, TOES, posed_joints, transform
+from clawfleet.engine.motion.rig import Y, axis_rotation
+from clawfleet.training.evaluation import foot_slide, joint_mismatch, ratios
+from clawfleet.training.synthetic import seed_frames
 
 
 def glide(shift=(0, 0, 0), degrees=0):
     """A standing body carried through one chunk, (1, 16, 219)."""
     shares = np.linspace(0, 1, 16)
-    moved = [transform(seed_frames()[:1], about(Y, np.radians(degrees) * s), s * np.array(shift)) for s in shares]
+    moved = [
+        transform(seed_frames()[:1], axis_rotation(Y, np.radians(degrees) * s), s * np.array(shift)) for s in shares
+    ]
     return np.concatenate(moved)[None]
 
 

@@ -11,10 +11,10 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
 from clawfleet.errors import InputError
 from clawfleet.training import amass, prepare
-from clawfleet.training.clips import write_body
-from clawfleet.training.cutting import count_chunks, cut
+from clawfleet.training.amass import count_chunks, cut_chunks
 from clawfleet.training.dataset import open_dataset
-from clawfleet.training.readings import PARAMETERS, read_amounts
+from clawfleet.training.prepare import PARAMETERS, read_amounts
+from clawfleet.training.synthetic import write_body
 from tests.data import RELEASE, needs_release
 from tests.training.support import invoke, refusal, train
 
@@ -51,7 +51,7 @@ def test_a_chunk_starts_every_five_frames_while_21_samples_fit(frames, stride):
     clip = amass.Clip(poses, stride)
     assert count_chunks(clip) == len(starts)
     if starts:
-        found = np.concatenate(list(cut(clip, REST_JOINTS + PELVIS_OFFSET)))[..., 66] * 1000
+        found = np.concatenate(list(cut_chunks(clip, REST_JOINTS + PELVIS_OFFSET)))[..., 66] * 1000
         np.testing.assert_allclose(found, np.add.outer(starts, stride * np.arange(20)), atol=1e-3)
 
 
@@ -151,7 +151,7 @@ def test_after_an_interruption_the_same_command_works(sources, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "cut", interrupt)
+        patch.setattr(prepare, "cut_chunks", interrupt)
         assert invoke(*sources).exit_code == 130
     assert train(*sources)["chunks"] == 3
 

@@ -2,23 +2,23 @@ import pytest
 
 from clawfleet.engine.motion.manifest import Architecture
 from clawfleet.errors import InputError
-from clawfleet.training.recipe import read_recipe, with_flags
+from clawfleet.training.config import read_training_config, with_flags
 
 
 def read(folder, text):
     (folder / "my.toml").write_text(text)
-    return read_recipe(str(folder / "my.toml"))
+    return read_training_config(str(folder / "my.toml"))
 
 
 def test_the_papers_settings():
-    paper = read_recipe("paper")
+    paper = read_training_config("paper")
     assert Architecture(**paper.model.model_dump()) == Architecture()
     assert (paper.base.batch, paper.base.rate, paper.base.clip, paper.base.length(5120)) == (512, 1e-4, 1, 1350)
     assert (paper.skill.batch, paper.skill.rate, paper.skill.length(5120)) == (2048, 3e-4, 1_500_000)
 
 
 def test_a_file_changes_only_what_it_names_and_a_flag_changes_the_file(tmp_path):
-    small, mine = read_recipe("small"), read(tmp_path, 'like = "small"\n[base]\nepochs = 2\nrate = 1\n')
+    small, mine = read_training_config("small"), read(tmp_path, 'like = "small"\n[base]\nepochs = 2\nrate = 1\n')
     assert (mine.model, mine.skill, mine.base.batch, mine.base.rate) == (small.model, small.skill, 64, 1)
     assert mine.base.length(640) == 20 and with_flags(mine.base, steps=7, batch=None).length(640) == 7
     with pytest.raises(InputError, match=r"^--batch: "):

@@ -3,13 +3,13 @@ import pytest
 import torch
 import typer
 
-from clawfleet.engine.motion.conditions import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.training import bundled
-from clawfleet.training.chains import generate, seed_frames
-from clawfleet.training.muon import orthogonalise
-from clawfleet.training.train import train
+from clawfleet.training.bundled import train
+from clawfleet.training.optimiser import orthogonalise
+from clawfleet.training.synthetic import generate_chunks, seed_frames
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 24), (2, 24, 8)])
@@ -19,7 +19,7 @@ def test_orthogonalising_evens_out_singular_values(shape):
 
 
 def test_training_lowers_the_loss_and_the_export_computes_the_same():
-    data, losses = generate(np.random.default_rng(0), 100, 2), []
+    data, losses = generate_chunks(np.random.default_rng(0), 100, 2), []
     data = {skill: data[skill] for skill in ("walk_forward", "sit", "stand")}  # one of each kind of encoder
     architecture = Architecture(hidden_dim=16, num_layers=1, num_heads=1, prediction="sample")
     student = train(data, architecture, 60, lambda step, loss: losses.append(loss))

@@ -2,10 +2,11 @@ import re
 
 from typer.testing import CliRunner
 
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.cli import main
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.data import ROOT
-from tests.runs.support import logs_in, model_file
+from tests.driver.support import logs_in, model_file
 from tests.test_docs import commands
 
 SHORTER = {

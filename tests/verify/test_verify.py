@@ -12,13 +12,11 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.release.profile import SKILLS
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.verify.both_sides import spread, verify_release
-from clawfleet.verify.compare import Reading, unrounded
-from clawfleet.verify.report import Report
-from clawfleet.verify.scripts import script
+from clawfleet.verify.compare import StageComparison, VerifyReport, choose_episodes, unrounded, verify_release
+from clawfleet.verify.release_side import script
 from tests.data import needs_habitat, needs_release_code
+from tests.driver.support import cli
 from tests.releases import room_release, write_profile
-from tests.runs.support import cli
 
 
 class Scripted:
@@ -54,18 +52,18 @@ async def test_the_scripts_reach_every_skill_route_and_fallback_and_end_with_a_s
 
 def test_the_episodes_chosen_share_scenes():
     episodes = builtin_episodes()
-    chosen = spread(episodes, 6)
+    chosen = choose_episodes(episodes, 6)
     assert len(set(chosen)) == 6 and len({episode.scene_id for episode in chosen}) == 3
-    assert spread(episodes[:4], 6) and set(spread(episodes[:4], 6)) == set(episodes[:4])
+    assert choose_episodes(episodes[:4], 6) and set(choose_episodes(episodes[:4], 6)) == set(episodes[:4])
 
 
 @pytest.mark.parametrize("gap", [2e-6, math.nan, math.inf])
 def test_the_first_gap_beyond_its_tolerance_is_the_one_reported(gap):
-    report = Report()
-    report.add("a", Reading("poses", 0, 1e-6, "a joint"))
+    report = VerifyReport()
+    report.add("a", StageComparison("poses", 0, 1e-6, "a joint"))
     assert report.passed
-    report.add("a", Reading("poses", 3, gap, "a joint"))
-    report.add("b", Reading("prompts", 0, True))
+    report.add("a", StageComparison("poses", 3, gap, "a joint"))
+    report.add("b", StageComparison("prompts", 0, True))
     assert not report.passed and "The first difference: a, step 3, poses: a joint" in report.text()
 
 

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from clawfleet.analysis.maps.ground import Ground, lay_ground
-from clawfleet.analysis.maps.lattice import lattice
-from clawfleet.analysis.maps.rooms import rooms_at
-from clawfleet.engine.tasks.occupancy import REACH
+from clawfleet.analysis.maps.build import lattice_points, rooms_at
+from clawfleet.analysis.maps.scene_map import SceneMap, build_map
+from clawfleet.engine.tasks.houses.occupancy import REACH
+from clawfleet.engine.world.config import HabitatSetup
 from clawfleet.engine.world.habitat.library import habitat_sim, mn
-from clawfleet.engine.world.habitat.setup import HabitatSetup
-from clawfleet.engine.world.habitat.stage import EMPTY, Stage, new_simulator
-from clawfleet.engine.world.habitat.studio import camera_spec
-from clawfleet.engine.world.habitat.world import box_of
+from clawfleet.engine.world.habitat.scene import NO_SCENE, HabitatScene, camera_spec, new_simulator
+from clawfleet.engine.world.habitat.world import world_bounds
 from clawfleet.errors import InputError
 
 _AGENT = {"agent_radius": 0.2, "agent_height": 1.5, "agent_max_climb": 0.25, "cell_size": 0.05, "cell_height": 0.05}
@@ -28,26 +26,26 @@ _EYE_M = 1.0
 @contextmanager
 def graphics(setup: HabitatSetup) -> Iterator[None]:
     """Habitat loads a scene only while some simulator's GL context is current."""
-    with closing(new_simulator(setup, EMPTY, [camera_spec("unused", (1, 1), "DEPTH")])):
+    with closing(new_simulator(setup, NO_SCENE, [camera_spec("unused", (1, 1), "DEPTH")])):
         yield
 
 
-def survey_scene(setup: HabitatSetup, scene_id: str) -> Ground:
-    with closing(Stage(setup, scene_id, None)) as stage:
+def survey_scene(setup: HabitatSetup, scene_id: str) -> SceneMap:
+    with closing(HabitatScene(setup, scene_id, None)) as stage:
         settings, finder = habitat_sim.NavMeshSettings(), habitat_sim.PathFinder()
         for name, setting in (_AGENT | {"include_static_objects": True}).items():
             setattr(settings, name, setting)
         if not stage.sim.recompute_navmesh(finder, settings):
             raise InputError(f"scene {setup.scene_file(scene_id)}: Habitat could not build its navmesh")
-        points = lattice(np.array(finder.build_navmesh_vertices(), float).reshape(-1, 3, 3))
-        boxes = {name: box_of(thing.root_scene_node) for name, thing in stage.objects.items()}
+        points = lattice_points(np.array(finder.build_navmesh_vertices(), float).reshape(-1, 3, 3))
+        boxes = {name: world_bounds(thing.root_scene_node) for name, thing in stage.objects.items()}
         goals = {}
         for (scene, category), wanted in setup.goals.items():
             if scene == scene_id:
                 targets = np.reshape([boxes[name] for name in stage.find(wanted)], (-1, 2, 3))
                 goals[category] = targets, _last_legs(stage.sim, points, targets)
         rooms = rooms_at(setup.dataset, scene_id, points)
-        ground = lay_ground(points, rooms, np.reshape([*boxes.values()], (-1, 2, 3)), goals)
+        ground = build_map(points, rooms, np.reshape([*boxes.values()], (-1, 2, 3)), goals)
         return replace(ground, loose=tuple(at for at, name in enumerate(boxes) if name in stage.loose))
 
 

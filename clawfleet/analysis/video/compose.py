@@ -1,41 +1,62 @@
-"""One video of a rollout: the ego view, the outside view, and the model's reasoning under them."""
+"""One video of a rollout: the ego view, the outside view, and the model's reasoning under them.
 
-from collections.abc import Iterator
+Frames to a small looping WebP, which a README or a chat shows in place.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import av
 import numpy as np
 from PIL import Image, ImageOps
 
-from clawfleet.analysis.replay.rollout import Rollout
-from clawfleet.analysis.replay.venues import Venues
-from clawfleet.analysis.video import panel
-from clawfleet.analysis.video.animation import write_animation
+from clawfleet.analysis.replay import StoredRollout, WorldLoader
+from clawfleet.analysis.video import captions as panel
 from clawfleet.analysis.video.captions import Caption, read_captions
 from clawfleet.analysis.video.render import (
-    REPORT,
+    RENDER_REPORT,
     VIDEOS,
     Views,
     draw_views,
     has_content,
     has_videos,
-    make_way,
+    prepare_output,
     read_report,
 )
-from clawfleet.analysis.video.writer import Encoding, open_video
 from clawfleet.engine.skeleton import FPS
 from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.errors import InputError
+from clawfleet.utils.files import atomic_file
+from clawfleet.utils.video import Encoding, open_video
+
+_EVERY, _WIDTH, _QUALITY = 3, 640, 52
+
+
+def write_animation(path: Path, frames: Iterable[np.ndarray]) -> int:
+    """Keeps every third frame, and returns how many that is."""
+    with atomic_file(path) as draft, av.open(os.fspath(draft), "w", "webp", options={"loop": "0"}) as container:
+        # libwebp_anim would keep blocks from frame to frame, which smears the walls.
+        stream = container.add_stream("libwebp", FPS // _EVERY, {"quality": str(_QUALITY)})
+        for count, frame in enumerate(islice(frames, 0, None, _EVERY), 1):
+            if count == 1:
+                height, width = frame.shape[:2]
+                stream.width, stream.height, stream.pix_fmt = _WIDTH, height * _WIDTH // width // 2 * 2, "yuv420p"
+            image = av.VideoFrame.from_ndarray(frame, "rgb24")
+            container.mux(stream.encode(image.reformat(stream.width, stream.height, "yuv420p", interpolation="AREA")))
+        container.mux(stream.encode())
+    return count
+
 
 COMPOSED = "full_ego_exo_reasoning.mp4"
 _SIDE = panel.WIDTH // 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compose:
+class ComposeJob:
     """A task for a worker."""
 
     rollout: Path  # or a folder that `render` wrote
@@ -51,7 +72,7 @@ class Compose:
     def is_done(self) -> bool:
         return not self.force and has_content(self.output)
 
-    def run(self, venues: Venues) -> int:
+    def run(self, venues: WorldLoader) -> int:
         """Returns the number of frames."""
         rollout, videos = _sources(self.rollout)
         if self.output.is_dir() or any(self.output.resolve() == (videos / name).resolve() for name in VIDEOS):
@@ -60,7 +81,7 @@ class Compose:
         with closing(_decoded(videos, total) if has_videos(videos) else draw_views(rollout, venues)) as views:
             rest = _composed(rollout, captions, views, round(self.hold_s * FPS))
             frames = chain([next(rest)], rest)  # a bad rollout leaves no folder
-            if make_way(self.output).suffix.lower() == ".webp":
+            if prepare_output(self.output).suffix.lower() == ".webp":
                 return write_animation(self.output, frames)
             count = 0
             with open_video(self.output, FPS, self.encoding) as add:
@@ -70,21 +91,21 @@ class Compose:
             return count
 
 
-def _sources(folder: Path) -> tuple[Rollout, Path]:
+def _sources(folder: Path) -> tuple[StoredRollout, Path]:
     """The rollout, and where its two videos are if it has any."""
-    if (folder / REPORT).exists() and not (folder / MANIFEST).exists():
+    if (folder / RENDER_REPORT).exists() and not (folder / MANIFEST).exists():
         report = read_report(folder)
         origin = report.get("rollout_dir", report.get("source_rollout_dir"))  # the second is the release's
         if not isinstance(origin, str) or "\0" in origin:
-            raise InputError(f"render report {folder / REPORT}: rollout_dir: expected a path")
-        rollout, videos = Rollout(Path(origin)), folder
+            raise InputError(f"render report {folder / RENDER_REPORT}: rollout_dir: expected a path")
+        rollout, videos = StoredRollout(Path(origin)), folder
     else:
-        rollout, videos = Rollout(folder), folder if has_videos(folder) else folder / "rendered"
+        rollout, videos = StoredRollout(folder), folder if has_videos(folder) else folder / "rendered"
     _ = rollout.manifest
     return rollout, videos
 
 
-def _composed(rollout: Rollout, captions: list[Caption], views: Views, hold: int) -> Iterator[np.ndarray]:
+def _composed(rollout: StoredRollout, captions: list[Caption], views: Views, hold: int) -> Iterator[np.ndarray]:
     """A decision's text appears with the image that it was made on, and stays while its motion plays."""
     episode, height = rollout.manifest.episode, panel.height_for(captions)
     title = f"{episode.scene_label} · episode {episode.episode_id} · {episode.object_category.replace('_', ' ')}"

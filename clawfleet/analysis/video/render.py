@@ -1,4 +1,9 @@
-"""A rollout's ego and outside videos, from its stored poses."""
+"""A rollout's ego and outside videos, from its stored poses.
+
+The outside camera: behind the body where there is room, beside or above it where there is not.
+
+The whole path is known, so the camera moves aside before a wall comes between, and not after.
+"""
 
 import logging
 import time
@@ -10,27 +15,84 @@ from typing import Any
 
 import numpy as np
 import psutil
+from scipy.ndimage import gaussian_filter1d, minimum_filter1d, uniform_filter1d
 from scipy.spatial.transform import Rotation
 
-from clawfleet.analysis.replay.rollout import Rollout
-from clawfleet.analysis.replay.venues import Venues
-from clawfleet.analysis.video.chase import chase
-from clawfleet.analysis.video.writer import Encoding, open_video
-from clawfleet.engine.release.checksums import measure
+from clawfleet.analysis.replay import StoredRollout, WorldLoader
+from clawfleet.engine.release.assets import size_and_sha256
 from clawfleet.engine.skeleton import FPS
-from clawfleet.engine.store.files import replace_json
-from clawfleet.engine.userfiles import read_object
-from clawfleet.engine.world.frames import SWAP
+from clawfleet.engine.world.frames import FRAME_SWAP
 from clawfleet.errors import InputError, unknown_version
+from clawfleet.utils.files import replace_json
+from clawfleet.utils.validation import read_object
+from clawfleet.utils.video import Encoding, open_video
+
+Clearance = Callable[[np.ndarray, np.ndarray, float], np.ndarray]  # as `Playback.clearance`
+
+DISTANCE_M = 1.7
+_CHEST_M = 0.3  # above the pelvis
+_MARGIN_M = 0.15  # kept from whatever is behind the camera
+_SPREAD = 0.06  # radians, of the rays around a line of sight
+_STRIDE = 8  # frames between choices of a side
+_EASE = 13  # frames, odd, over which the distance changes
+_BEARINGS, _PITCHES = (
+    grid.ravel() for grid in np.meshgrid(np.linspace(0, 2 * np.pi, 16, endpoint=False), np.radians([20, 50]))
+)
+
+
+def chase_camera(roots: np.ndarray, headings: np.ndarray, clearance: Clearance) -> tuple[np.ndarray, np.ndarray]:
+    """Each frame's eye and target. No fixed thing lies between the two."""
+    targets = roots.astype(float)
+    targets[:, 1] = gaussian_filter1d(targets[:, 1], 3, mode="nearest") + _CHEST_M  # without the bob of each stride
+    frames = np.arange(len(roots))
+    keys = frames[::_STRIDE]
+    room = np.array([_room(targets[key], _BEARINGS, _PITCHES, clearance) for key in keys])
+    chosen = _cheapest_path(room, headings[keys])
+    bearings, pitches = (
+        gaussian_filter1d(np.interp(frames, keys, angles), _STRIDE, mode="nearest")
+        for angles in (np.unwrap(_BEARINGS[chosen]), _PITCHES[chosen])
+    )
+    free = np.concatenate([_room(targets[at], bearings[[at]], pitches[[at]], clearance) for at in frames])
+    # A mean of minima over the same window is never more than any frame's own room.
+    distances = uniform_filter1d(minimum_filter1d(free, _EASE, mode="nearest"), _EASE, mode="nearest")
+    return targets + distances[:, None] * _directions(bearings, pitches), targets
+
+
+def _room(target: np.ndarray, bearings: np.ndarray, pitches: np.ndarray, clearance: Clearance) -> np.ndarray:
+    """How far back the camera can stand in each direction."""
+    across, up = _SPREAD * np.array([[0, 1, 1, -1, -1], [0, 1, -1, 1, -1]])
+    rays = _directions(bearings[:, None] + across, pitches[:, None] + up)
+    free = clearance(target, rays.reshape(-1, 3), DISTANCE_M + _MARGIN_M).reshape(len(bearings), -1).min(axis=1)
+    return np.maximum(free - _MARGIN_M, np.maximum(free / 2, 1e-3))
+
+
+def _cheapest_path(room: np.ndarray, headings: np.ndarray) -> np.ndarray:
+    """A direction for each row, by Viterbi's rule. Being cramped costs most, then swinging, then not being behind."""
+    costs = 12 * (1 - room / DISTANCE_M) ** 2 + 0.5 * (1 + np.cos(_BEARINGS - headings[:, None])) + 1.5 * _PITCHES
+    swings = 5 * (np.angle(np.exp(1j * (_BEARINGS[:, None] - _BEARINGS))) ** 2 + (_PITCHES[:, None] - _PITCHES) ** 2)
+    totals, origins = costs[0], []
+    for row in costs[1:]:
+        options = totals + swings
+        origins.append(options.argmin(axis=1))
+        totals = options.min(axis=1) + row
+    path = [totals.argmin()]
+    for origin in reversed(origins):
+        path.append(origin[path[-1]])
+    return np.array(path[::-1])
+
+
+def _directions(bearings: np.ndarray, pitches: np.ndarray) -> np.ndarray:
+    return np.stack([np.sin(bearings) * np.cos(pitches), np.sin(pitches), np.cos(bearings) * np.cos(pitches)], axis=-1)
+
 
 VIDEOS = ("ego.mp4", "exo.mp4")
-REPORT, REPORT_VERSION = "render_report.json", 1
+RENDER_REPORT, REPORT_VERSION = "render_report.json", 1
 Views = Generator[tuple[np.ndarray, ...], None, None]
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Render:
+class RenderJob:
     """A task for a worker."""
 
     rollout: Path
@@ -45,13 +107,13 @@ class Render:
         """Raises rather than replace the videos of other poses unasked."""
         if self.force or not has_videos(self.output):
             return False
-        if not self.of_run and not _came_from(self.output, Rollout(self.rollout, self.trajectory).after.path):
+        if not self.of_run and not _came_from(self.output, StoredRollout(self.rollout, self.trajectory).after.path):
             raise InputError(f"output {self.output}: holds videos of another origin; add --force to replace them")
         return True
 
-    def run(self, venues: Venues) -> int:
+    def run(self, venues: WorldLoader) -> int:
         """Returns the number of frames."""
-        began, rollout = time.monotonic(), Rollout(self.rollout, self.trajectory)
+        began, rollout = time.monotonic(), StoredRollout(self.rollout, self.trajectory)
         # Like the release, `render` leaves the reset out. An episode that stopped at once has nothing else to show.
         first = int(not self.of_run and len(rollout.poses.transl) > 1)
         count = len(rollout.poses.transl) - first
@@ -59,7 +121,7 @@ class Render:
             adders: list[Callable[[np.ndarray], None]] = []
             for done, images in enumerate(stack.enter_context(closing(draw_views(rollout, venues, first))), 1):
                 if not adders:  # only now, so that a bad rollout leaves no folder
-                    paths = [make_way(self.output / name) for name in VIDEOS]
+                    paths = [prepare_output(self.output / name) for name in VIDEOS]
                     adders = [stack.enter_context(open_video(path, FPS, self.encoding)) for path in paths]
                 for add, image in zip(adders, images, strict=True):
                     add(image)
@@ -69,7 +131,7 @@ class Render:
                 "version": REPORT_VERSION,
                 "rollout_dir": str(self.rollout.resolve()),
                 "trajectory_path": str(rollout.after.path.resolve()),
-                "trajectory_sha256": measure(rollout.after.path)[1],
+                "trajectory_sha256": size_and_sha256(rollout.after.path)[1],
                 "frames": count,
                 "fps": FPS,
                 "preset": self.encoding.preset,
@@ -80,28 +142,28 @@ class Render:
             for path in paths:
                 path.unlink(missing_ok=True)
             if not self.of_run:
-                replace_json(self.output / REPORT, report)
+                replace_json(self.output / RENDER_REPORT, report)
         return count
 
 
-def draw_views(rollout: Rollout, venues: Venues, first: int = 0) -> Views:
+def draw_views(rollout: StoredRollout, venues: WorldLoader, first: int = 0) -> Views:
     """The ego and the outside image of each frame from `first` on. Frame 0 is the reset."""
     setup, changed = venues.setup(rollout)
     for path in changed:
         _log.warning("%s: %s has changed since the run", rollout.folder, path)
     with venues.playback(rollout, setup) as playback:
-        x, _, z = (SWAP * Rotation.from_rotvec(rollout.poses.global_orient)).apply([0, 0, 1]).T
-        eyes, targets = chase(playback.roots, np.arctan2(x, z), playback.clearance)
+        x, _, z = (FRAME_SWAP * Rotation.from_rotvec(rollout.poses.global_orient)).apply([0, 0, 1]).T
+        eyes, targets = chase_camera(playback.roots, np.arctan2(x, z), playback.clearance)
         for frame in range(first, len(eyes)):
             yield playback.views(frame, eyes[frame], targets[frame])
 
 
 def _came_from(folder: Path, poses: Path) -> bool:
     """The release's report knows a file by its path, size and time."""
-    report = read_report(folder) if (folder / REPORT).exists() else {}
+    report = read_report(folder) if (folder / RENDER_REPORT).exists() else {}
     stat = poses.stat()
     theirs = {"path": str(poses.resolve()), "size_bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns}
-    return report.get("source_trajectory") == theirs or report.get("trajectory_sha256") == measure(poses)[1]
+    return report.get("source_trajectory") == theirs or report.get("trajectory_sha256") == size_and_sha256(poses)[1]
 
 
 def has_videos(folder: Path) -> bool:
@@ -114,13 +176,13 @@ def has_content(path: Path) -> bool:
 
 def read_report(folder: Path) -> dict[str, Any]:
     """The release's own has no version."""
-    report = read_object(folder / REPORT, "render report")
+    report = read_object(folder / RENDER_REPORT, "render report")
     if (version := report.get("version", REPORT_VERSION)) != REPORT_VERSION:
-        raise InputError(f"render report {folder / REPORT}: {unknown_version(version, REPORT_VERSION)}")
+        raise InputError(f"render report {folder / RENDER_REPORT}: {unknown_version(version, REPORT_VERSION)}")
     return report
 
 
-def make_way(path: Path) -> Path:
+def prepare_output(path: Path) -> Path:
     """Makes its folder, and removes the drafts that killed processes left of it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

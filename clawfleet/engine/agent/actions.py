@@ -1,12 +1,111 @@
-"""The paper's eight actions, and the mapping from a reply to an action. The mapping never fails."""
+"""The paper's eight actions, and the mapping from a reply to an action. The mapping never fails.
 
+The actions of the skills that a weight manifest declares: how each is written, read and explained.
+"""
+
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from clawfleet.engine.agent.decision import Action
-from clawfleet.engine.agent.declared import Declared
-from clawfleet.engine.motion.declaration import letters
+from clawfleet.engine.motion.skills import Declaration, Parameter, skill_name_key
+
+FIRST_DECLARED_ID = 8  # the paper's actions have 0 to 7
+
+_NUMBER = re.compile(r"(?<![a-z\d.])-?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
+_BRACKETED = re.compile(r"<([^<>]*)>")
+
+
+@dataclass(frozen=True)
+class DeclaredAction:
+    action_id: int
+    skill: str
+    declaration: Declaration
+
+    @property
+    def title(self) -> str:
+        return self.skill.replace("_", " ").capitalize()
+
+    @property
+    def spelling(self) -> str:
+        """A pattern for the skill's name in lower case, with or without a separator between its words."""
+        return "[ _-]?".join(skill_name_key(self.skill))
+
+    @property
+    def form(self) -> str:
+        """Such as `Crouch<HEIGHT>`."""
+        return self.title + "".join(f"<{parameter.name.upper()}>" for parameter in self._parameters)
+
+    @property
+    def ranged_form(self) -> str:
+        """Such as `Crouch<0.52 to 0.83>`."""
+        return self.title + "".join(f"<{_range(parameter)}>" for parameter in self._parameters)
+
+    @property
+    def explanation(self) -> str:
+        prompt = self.declaration.prompt
+        ranges = "; ".join(f"{parameter.name.upper()} is from {_range(parameter)}" for parameter in self._parameters)
+        example = self.action([parameter.default for parameter in self._parameters]).action_name
+        return f"{prompt}{'.' * prompt[-1].isalnum()} {ranges and f'{ranges}. '}Example: {example}"
+
+    def action(self, values: Sequence[float]) -> Action:
+        """Values are clamped. Only the name rounds them."""
+        clamped = [(float(min(max(v, p.min), p.max)), p) for v, p in zip(values, self._parameters, strict=True)]
+        cond = [value for value, _ in clamped]
+        return Action(
+            skill=self.skill,
+            cond=cond[0] if len(cond) == 1 else cond or None,
+            action_name=self.title + "".join(f"<{_rounded(*each)}>" for each in clamped),
+            action_id=self.action_id,
+        )
+
+    def read(self, name: str) -> Action:
+        """Never fails. A number that is missing is the parameter's default."""
+        text = re.sub(self.spelling, " ", name.lower().replace("\N{MINUS SIGN}", "-"), count=1)  # it may hold digits
+        places = _BRACKETED.findall(text)
+        if len(places) < len(self._parameters):
+            places = _NUMBER.findall(text)
+        found = dict(enumerate(map(_NUMBER.search, places)))
+        return self.action(
+            [float(m[0]) if (m := found.get(at)) else p.default for at, p in enumerate(self._parameters)]
+        )
+
+    def is_named(self, name: str) -> bool:
+        """Whether the words before the parameters are the skill's name and no more."""
+        return bool(re.match(rf"\W*{self.spelling}[\W_]*?(?:<|\d|$)", name.lower()))
+
+    def is_mentioned(self, name: str) -> bool:
+        return bool(re.search(rf"\b{self.spelling}", name.lower()))
+
+    def is_well_formed(self, name: str) -> bool:
+        pattern = self.title + rf"<{_NUMBER.pattern}>" * len(self._parameters)
+        return bool(re.fullmatch(pattern, name, re.IGNORECASE | re.ASCII))
+
+    @property
+    def _parameters(self) -> tuple[Parameter, ...]:
+        return self.declaration.parameters
+
+
+DeclaredActions = tuple[DeclaredAction, ...]
+
+
+def declared_actions(declarations: Mapping[str, Declaration]) -> DeclaredActions:
+    return tuple(DeclaredAction(number, *each) for number, each in enumerate(declarations.items(), FIRST_DECLARED_ID))
+
+
+def _rounded(value: float, parameter: Parameter) -> str:
+    """As the paper's are: hundredths for a range like that of its lengths, and whole numbers for one of angles."""
+    width = parameter.max - parameter.min
+    decimals = 0 if width >= 20 else max(2, math.ceil(math.log10(20 / width)))
+    return f"{round(value, decimals) + 0.0:.{decimals}f}"  # adding zero drops the sign of -0
+
+
+def _range(parameter: Parameter) -> str:
+    ends = ((_rounded(end, parameter), end) for end in (parameter.min, parameter.max))
+    return " to ".join(text if float(text) == end else repr(end) for text, end in ends)
+
 
 WALK_METRES = {"slow": 0.2, "normal": 0.4, "fast": 0.6}
 
@@ -57,14 +156,14 @@ def side_step(metres: float) -> Action:
     return Action(skill="side_walk", cond=sign * width, action_name=f"Side step<{side}><{width:.2f}>", action_id=6)
 
 
-def text_of(value: Any) -> str:
+def field_text(value: Any) -> str:
     """How the protocol reads a field of any type as text."""
     return str(value or "").strip()
 
 
-def parse_action(reply: Mapping[str, Any], declared: Declared = ()) -> Action:
+def parse_action(reply: Mapping[str, Any], declared: DeclaredActions = ()) -> Action:
     """The id outranks the name; nonsense becomes a default value or a Stop."""
-    name = text_of(reply.get("action_name"))
+    name = field_text(reply.get("action_name"))
     try:
         family = int(reply["action_id"])
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -81,9 +180,9 @@ def name_tokens(name: str) -> list[str]:
     return [token.strip().lower().replace(" ", "_") for token in _TOKEN.findall(closed)]
 
 
-def _named_family(name: str, declared: Declared) -> int:
+def _named_family(name: str, declared: DeclaredActions) -> int:
     """A declared skill's exact name outranks the paper's loose rules, by which "Visit shelf" would be a Sit."""
-    longest_first = sorted(declared, key=lambda skill: -len(letters(skill.skill)))
+    longest_first = sorted(declared, key=lambda skill: -len(skill_name_key(skill.skill)))
     families = (
         *(skill.action_id for skill in longest_first if skill.is_named(name)),
         *_paper_families(name.lower()),

@@ -1,18 +1,166 @@
-"""An agent of the user's own, held to the rules that the planner keeps."""
+"""Finding and importing the class that `--agent MODULE:CLASS` or `--agent FILE.py:CLASS` names.
 
+An agent of the user's own, held to the rules that the planner keeps.
+"""
+
+import ast
 import asyncio
-from dataclasses import replace
+import hashlib
+import inspect
+import sys
+import traceback
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import cast
 
-from clawfleet.engine.agent.actions import parse_action
-from clawfleet.engine.agent.attempts import prompt_of, sendable
-from clawfleet.engine.agent.decision import Decision, Exchange, Model
-from clawfleet.engine.agent.declared import Declared
+from clawfleet.engine.agent.actions import DeclaredActions, parse_action
+from clawfleet.engine.agent.decision import Decision, EpisodeModel, Exchange
 from clawfleet.engine.agent.extraction import after_thinking, extract_object
-from clawfleet.engine.agent.interface import Agent, Choice, Observation, offering
-from clawfleet.engine.agent.source import AgentSource
+from clawfleet.engine.agent.interface import Agent, Choice, Observation, allow_declared_actions
 from clawfleet.engine.ports import EpisodeError
-from clawfleet.engine.vlm.messages import Image
-from clawfleet.engine.world.readings import View
+from clawfleet.engine.vlm.messages import Image, prompt_of, utf8_safe
+from clawfleet.engine.world.observations import View
+from clawfleet.errors import InputError
+from clawfleet.utils.validation import user_path
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSource:
+    """Enough for any process that sees the same files to import the same class."""
+
+    root: Path  # the folder that the module is imported from
+    module: str
+    attribute: str
+    files: tuple[tuple[str, Path], ...]  # by module name: its own, then those of the user's that it imports
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}:{self.attribute}"
+
+    def load(self) -> type[Agent]:
+        """Once in each process. Raises `InputError`."""
+        return _load(self)
+
+    def explain(self, error: BaseException) -> str:
+        """One line, with the last place in the user's code that the error passed through."""
+        own = {str(path) for _, path in self.files}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
+        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        return f"{type(error).__name__}{place}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def find_agent(spec: str) -> AgentSource:
+    """A module is looked for in the working folder, then among those installed."""
+    target, _, attribute = (part.strip() for part in spec.rpartition(":"))
+    within = ""
+    path: Path | None
+    if target.endswith(".py"):
+        path = user_path(target).absolute()
+        root, module = path.parent, path.stem
+        if not path.is_file():
+            raise InputError(f"--agent {spec}: there is no file {path}")
+    elif all(part.isidentifier() for part in target.split(".")):
+        root, module = Path.cwd(), target
+        if not _file(root, module):
+            within = module.partition(".")[0]  # its neighbours are other people's libraries
+            root = _installed_root(within) or root
+        if not (path := _file(root, module)):
+            raise InputError(f"--agent {spec}: there is no module {module} in {Path.cwd()}, or installed")
+    else:
+        raise InputError(f"--agent: expected MODULE:CLASS or FILE.py:CLASS, found {spec!r}")
+    files = tuple(_with_imports(root, {module: path}, module, within).items())
+    return AgentSource(root=root, module=module, attribute=attribute, files=files, digest=_digest(files))
+
+
+def _file(root: Path, module: str) -> Path | None:
+    stem = root.joinpath(*module.split("."))
+    return next((path for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()), None)
+
+
+def _installed_root(package: str) -> Path | None:
+    spec = find_spec(package) if package != "__main__" else None
+    places = spec and [*(spec.submodule_search_locations or ()), spec.origin]
+    return Path(places[0]).parent if places and places[0] else None
+
+
+def _package(module: str, path: Path) -> str:
+    return module if path.name == "__init__.py" else "" if path.stem == module else module.rpartition(".")[0]
+
+
+def _with_imports(root: Path, found: dict[str, Path], module: str, within: str) -> dict[str, Path]:
+    """Adds the modules below `root` that import statements lead to."""
+    path = found[module]
+    try:
+        tree = ast.parse(_read(path))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"agent {path}, line {getattr(error, 'lineno', 1)}: {error.args[0]}") from None
+    package = _package(module, path).split(".")
+    names = [package]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            names += [[*base, *(node.module or "").split("."), alias.name] for alias in node.names]
+    for parts in ([part for part in name if part] for name in names):
+        if parts and parts[0] not in {*sys.stdlib_module_names, "clawfleet"} and within in ("", parts[0]):
+            for name in (".".join(parts[: end + 1]) for end in range(len(parts))):
+                if name not in found and (file := _file(root, name)):
+                    found[name] = file
+                    _with_imports(root, found, name, within)
+    return found
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    except OSError as error:
+        raise InputError(f"agent {path}: {error.strerror}") from None
+
+
+def _digest(files: tuple[tuple[str, Path], ...]) -> str:
+    return hashlib.sha256(ascii([(name, _read(path)) for name, path in files]).encode()).hexdigest()
+
+
+@cache
+def _load(source: AgentSource) -> type[Agent]:
+    if _digest(source.files) != source.digest:
+        raise InputError(f"agent {source.name}: its source has changed since the run began")
+    try:
+        kind = getattr(_execute(source), source.attribute, None)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        raise InputError(f"agent {source.name}: cannot be imported: {source.explain(error)}") from None
+    if not inspect.isclass(kind):
+        raise InputError(f"agent {source.name}: {source.files[0][1]} has no class {source.attribute!r}")
+    if not inspect.iscoroutinefunction(getattr(kind, "act", None)):
+        raise InputError(f"agent {source.name}: needs a method `async def act(self, observation)`")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError as error:
+        raise InputError(f"agent {source.name}: is made with no arguments ({error})") from None
+    return cast(type[Agent], kind)
+
+
+def _execute(source: AgentSource) -> ModuleType:
+    """Afresh and under a name of its own: this process may hold an older version, or another file called agent.py."""
+    (name, path), *imported = source.files
+    sys.path[:] = dict.fromkeys([str(source.root), *sys.path])  # first, though another agent's folder came since
+    for stale, _ in imported:
+        sys.modules.pop(stale, None)
+    invalidate_caches()
+    module = ModuleType(f"{name}_{source.digest[:12]}")
+    module.__file__, module.__package__ = str(path), _package(name, path)
+    if module.__package__:
+        import_module(module.__package__)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look there
+    exec(compile(_read(path), path, "exec"), vars(module))
+    return module
+
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -20,9 +168,11 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 class CustomAgent:
     """Passes on the ego image, and nothing else of the view."""
 
-    def __init__(self, source: AgentSource, model: Model, goal: str, seed: int, declared: Declared = ()) -> None:
+    def __init__(
+        self, source: AgentSource, model: EpisodeModel, goal: str, seed: int, declared: DeclaredActions = ()
+    ) -> None:
         self._source = source
-        with offering(declared):
+        with allow_declared_actions(declared):
             self._kind = source.load()
         self._declared = declared
         self._agent: Agent | None = None
@@ -38,7 +188,7 @@ class CustomAgent:
             goal=self._goal, image=view.png or b"", step=self._step, seed=self._seed, ask=line.ask, skills=skills
         )
         try:
-            with offering(self._declared):
+            with allow_declared_actions(self._declared):
                 if self._agent is None:
                     self._agent = self._kind()
                 choice = await self._agent.act(seen)
@@ -62,7 +212,7 @@ class _Cut(BaseException):
 class _Line:
     """One step's questions. They go one at a time, so that a replay meets them in the journal's order."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: EpisodeModel) -> None:
         self.exchanges: list[Exchange] = []
         self._model = model
         self._turn = asyncio.Lock()
@@ -72,7 +222,7 @@ class _Line:
     async def ask(self, *parts: str | bytes) -> str:
         if not parts or not all(isinstance(p, str) or (isinstance(p, bytes) and p.startswith(_PNG)) for p in parts):
             raise TypeError("ask takes texts, and images as the bytes of a PNG")
-        request = sendable(tuple(part if isinstance(part, str) else Image(part) for part in parts))
+        request = utf8_safe(tuple(part if isinstance(part, str) else Image(part) for part in parts))
         async with self._turn:
             if self._closed or self._failure:
                 raise _Cut("asked after its step had ended")

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from clawfleet.engine.vlm.messages import Reply, Request
-from clawfleet.engine.world.readings import View
+from clawfleet.engine.world.observations import View
 
-Stage = Literal["planner", "verifier", "react"]
+RequestStage = str  # "planner" or "verifier" in HumanCLAW; other tasks choose their own names
 # Of the release's parser: it read another action than the one that was written, or guessed at an unclear name.
 Misreading = Literal["other_action", "guess"]
 
@@ -31,7 +31,7 @@ class Action:
 class Exchange:
     """The last attempt of one stage, as a step file holds it."""
 
-    stage: Stage
+    stage: RequestStage
     prompt: str
     response: dict[str, Any] | str  # the parsed object, or the raw text when every attempt was unusable
     error: str | None = None
@@ -43,22 +43,22 @@ class Decision:
     proposed: Action
     visible_state: Any  # the planner's field, unchecked; FindSR reads it
     route: str | None = None  # the verifier's route, if it was asked
-    fallback: Stage | None = None  # the stage that ran out of attempts
+    fallback: RequestStage | None = None  # the stage that ran out of attempts
     salvaged: bool = False  # a broken planner reply whose inner object was read as the reply
     misreadings: list[Misreading] = field(default_factory=list)  # at most one for each stage
     exchanges: list[Exchange] = field(default_factory=list)
 
 
-class Model(Protocol):
+class EpisodeModel(Protocol):
     """An episode's line to its model. A `Fault` passes through the agent untouched."""
 
-    async def ask(self, stage: Stage, request: Request) -> Reply: ...
+    async def ask(self, stage: RequestStage, request: Request) -> Reply: ...
 
     async def pause(self, seconds: float) -> None:
         """The protocol's pause before another attempt."""
 
 
-class Agent(Protocol):
+class EpisodeAgent(Protocol):
     """One per episode. Its decisions are a pure function of the views and replies so far, which is what resumes it."""
 
     async def decide(self, view: View) -> Decision: ...

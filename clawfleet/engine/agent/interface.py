@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
-from clawfleet.engine.agent.declared import Declared
+from clawfleet.engine.agent.actions import DeclaredActions
 
 _NUMBER = r"<\d+(\.\d+)?>"
 _FORMS = {
@@ -21,11 +21,11 @@ _FORMS = {
     "Walk downstairs<normal>": "Walk downstairs<normal>",
 }
 _ACTION = re.compile("|".join(_FORMS.values()), re.IGNORECASE | re.ASCII)
-_DECLARED: ContextVar[Declared] = ContextVar("declared", default=())  # runs with other weights share a process
+_DECLARED: ContextVar[DeclaredActions] = ContextVar("declared", default=())  # runs with other weights share a process
 
 
 @contextmanager
-def offering(declared: Declared) -> Iterator[None]:
+def allow_declared_actions(declared: DeclaredActions) -> Iterator[None]:
     """Within it, a `Choice` may also name these."""
     token = _DECLARED.set(declared)
     try:
@@ -34,7 +34,7 @@ def offering(declared: Declared) -> Iterator[None]:
         _DECLARED.reset(token)
 
 
-class Ask(Protocol):
+class AskFunction(Protocol):
     def __call__(self, *parts: str | bytes) -> Awaitable[str]: ...
 
 
@@ -46,7 +46,7 @@ class Observation:
     image: bytes  # the ego view, as a PNG
     step: int  # from 0
     seed: int  # of the episode, for an agent that draws random numbers
-    ask: Ask  # sends texts and PNGs to the run's model as one message, and gives the text of its reply
+    ask: AskFunction  # sends texts and PNGs to the run's model as one message, and gives the text of its reply
     skills: tuple[str, ...] = ()  # for each that the weights declare, a line with its form, meaning and ranges
 
 

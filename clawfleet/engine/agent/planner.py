@@ -1,22 +1,138 @@
-"""The benchmark's agent: a planner proposes an action, and a verifier reviews the risky ones."""
+"""The planner's settings that the paper's Table 3 varies.
 
+One stage's attempts at a usable answer.
+
+What later prompts show of earlier steps.
+
+The benchmark's agent: a planner proposes an action, and a verifier reviews the risky ones.
+"""
+
+import sys
 from collections import deque
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
-from clawfleet.engine.agent.actions import walk
-from clawfleet.engine.agent.attempts import Answer, consult
-from clawfleet.engine.agent.decision import Action, Decision, Model, Stage
-from clawfleet.engine.agent.declared import Declared
-from clawfleet.engine.agent.history import MIN_WINDOW, History
-from clawfleet.engine.agent.parsers import ParserName, read_reply
-from clawfleet.engine.agent.prompts import OWN_WORDING
-from clawfleet.engine.agent.variant import BASELINE, IMAGES_NOTE, Variant
-from clawfleet.engine.agent.verifier import Route, pick_route
-from clawfleet.engine.agent.wording import Wording
-from clawfleet.engine.vlm.messages import Image, Request
-from clawfleet.engine.world.readings import View
+from clawfleet.engine.agent.actions import DeclaredActions, field_text, walk
+from clawfleet.engine.agent.decision import Action, Decision, EpisodeModel, Exchange, RequestStage
+from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent.parsers import ParsedReply, ParserName, read_reply
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING, IMAGES_NOTE, MID_LEVEL_FIELDS, Wording
+from clawfleet.engine.agent.verifier import Route, pick_route, rejects_proposal
+from clawfleet.engine.vlm.messages import Image, Reply, Request, prompt_of, utf8_safe
+from clawfleet.engine.world.observations import View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """The defaults are the paper's baseline."""
+
+    history: int | None = None  # rows, exactly; None is the profile's
+    images: int = 1  # the latest ego images, the present one included
+    verifier: bool = True
+    mid_level_goal: bool = True
+
+    def differences(self) -> list[str]:
+        checks = {
+            f"history {self.history}": self.history is not None,
+            f"{self.images} images": self.images > 1,
+            "no verifier": not self.verifier,
+            "no mid-level goal": not self.mid_level_goal,
+        }
+        return [difference for difference, holds in checks.items() if holds]
+
+
+BASELINE = Variant()
+
+ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class StageResult:
+    exchange: Exchange
+    reading: ParsedReply | None = None  # None when every attempt was unusable
+
+
+async def ask_until_usable(
+    model: EpisodeModel,
+    stage: RequestStage,
+    request: Request,
+    read: Callable[[Reply], ParsedReply | None],
+    backoff_s: float,
+) -> StageResult:
+    """Sends the same request until a reply can be read. A fault is no attempt, and passes through."""
+    request = utf8_safe(request)
+    prompt = prompt_of(request)
+    for attempt in range(ATTEMPTS):
+        if attempt:
+            await model.pause(backoff_s * 2 ** (attempt - 1))
+        reply = await model.ask(stage, request)
+        if reading := read(reply):
+            return StageResult(Exchange(stage=stage, prompt=prompt, response=reading.fields), reading)
+    error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_flaw(reply)}"
+    return StageResult(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
+
+
+def _flaw(reply: Reply) -> str:
+    if reply.refused:
+        return "refused"
+    if reply.truncated:
+        return "cut off at the token limit"
+    if extract_object(reply.text):
+        return "without exactly one valid action"
+    return "without a JSON object" if reply.text.strip() else "empty"
+
+
+MIN_HISTORY = 10  # the protocol raises any smaller `max_history` to this
+
+
+class History:
+    def __init__(self, wording: Wording, window: int, mid_level_goal: bool) -> None:
+        window = min(window, sys.maxsize)
+        self.steps = 0
+        self.aim = ""  # the latest mid-level goal
+        self.rows: deque[dict[str, Any]] = deque(maxlen=window)
+        self._actions: deque[str] = deque(maxlen=window)
+        self._wording = wording
+        self._hidden = () if mid_level_goal else MID_LEVEL_FIELDS
+
+    def add(self, plan: Mapping[str, Any], review: Mapping[str, Any], proposed: Action, final: Action) -> None:
+        """Records a step from the planner's and the verifier's replies, filling what the planner left empty."""
+        self.aim = field_text(plan.get("mid_level_goal") or self.aim) or "Stop/Stand"
+        analysis = plan.get("mid_level_progress_analysis")
+        reasoning = plan.get("low_level_action_reasoning")
+        reason = review.get("reason", "")
+        name = plan.get("action_name")
+        # Here alone the protocol strips neither text, and spells out a null or false reason.
+        reflection = self._wording.reflection.format(reasoning=str(reasoning or ""), reason=str(reason))
+        row = {
+            "step": self.steps,
+            "visible_state": _clip(
+                plan.get("visible_state") or review.get("lane_observation") or reason or analysis or "", 220
+            ),
+            "mid_level_progress_analysis": _clip(analysis or reflection, 220),
+            "mid_level_goal": _clip(plan.get("mid_level_goal") or name or self.aim, 160),
+            "low_level_action_reasoning": _clip(reasoning, 180),
+            "action_name": _clip(name or final.text, 80),
+        }
+        if rejects_proposal(review):
+            names = {"proposed": proposed.action_name, "final": final.action_name}
+            rejection = self._wording.rejection if field_text(reason) else self._wording.bare_rejection
+            row["verifier_rejection"] = _clip(rejection.format(**names, reason=field_text(reason)), 240)
+        self.rows.append({key: value for key, value in row.items() if key not in self._hidden})
+        self._actions.append(_clip(final.text, 80))
+        self.steps += 1
+
+    def recent_actions(self) -> str:
+        runs = [f"{text} x{len(list(run))}" for text, run in groupby(self._actions)]
+        return "; ".join(runs) or self._wording.no_actions
+
+
+def _clip(value: Any, limit: int) -> str:
+    text = "" if value is None else str(value).strip().replace("\n", " ")  # so a reasoning of 0 or [] shows
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 class PlannerAgent:
@@ -27,19 +143,19 @@ class PlannerAgent:
 
     def __init__(
         self,
-        model: Model,
+        model: EpisodeModel,
         goal: str,
         *,
         backoff_s: float,
-        wording: Wording = OWN_WORDING,
-        max_history: int = MIN_WINDOW,
+        wording: Wording = BUILTIN_WORDING,
+        max_history: int = MIN_HISTORY,
         variant: Variant = BASELINE,
         prefix: str = "",
-        declared: Declared = (),
+        declared: DeclaredActions = (),
         parser: ParserName = "release",
     ) -> None:
         """A planner prompt that starts with `prefix` is passed as two texts, for a prefix cache to break between."""
-        window = max(max_history, MIN_WINDOW) if variant.history is None else variant.history
+        window = max(max_history, MIN_HISTORY) if variant.history is None else variant.history
         self.history = History(wording, window, variant.mid_level_goal)
         self.turning_to_sit = False  # the turn-for-sit gate: only the first turn of a run of them is verified
         self._model = model
@@ -82,9 +198,9 @@ class PlannerAgent:
             inputs["recent_actions"] = self.history.recent_actions()
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
-    async def _consult(self, stage: Stage, request: Request) -> Answer:
+    async def _consult(self, stage: RequestStage, request: Request) -> StageResult:
         read = partial(read_reply, self._parser, stage, declared=self._declared)
-        return await consult(self._model, stage, request, read, self._backoff_s)
+        return await ask_until_usable(self._model, stage, request, read, self._backoff_s)
 
     async def _decide(self, images: list[Image]) -> Decision:
         planned = await self._consult("planner", self.planner_request(images))
@@ -120,7 +236,7 @@ class PlannerAgent:
             exchanges=[each.exchange for each in answers],
         )
 
-    def _walk_on(self, failed: Answer) -> Decision:
+    def _walk_on(self, failed: StageResult) -> Decision:
         """The protocol's step when the planner gave nothing usable: a slow walk, unverified."""
         action = walk("slow")
         plan = {

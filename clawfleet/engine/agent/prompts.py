@@ -1,15 +1,85 @@
-"""clawfleet's own wording: the goal, the planner's prompt and the lines that history shows."""
+"""Every word that the agent shows to a model, apart from the goal. The protocol around it is fixed.
 
+clawfleet's own wording: the goal, the planner's prompt and the lines that history shows.
+"""
+
+import hashlib
+import json
+import os
+import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from clawfleet.engine.agent.declared import FIRST_ID, Declared
-from clawfleet.engine.agent.verifier_prompts import IDENTITY, verifier_prompt
-from clawfleet.engine.agent.wording import Wording, input_json
-from clawfleet.engine.tasks.episode import SEATS
+from clawfleet.engine.agent.actions import FIRST_DECLARED_ID, WALK_METRES, DeclaredActions, climb_up, stop, turn, walk
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.verifier import IDENTITY, Route, verifier_prompt
+from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 from clawfleet.errors import InputError
+
+_PROPOSALS: dict[Route, list[Action]] = {
+    "turn_for_sit": [turn(90), turn(-90)],
+    "stop_after_sit": [stop()],
+    "walk": [walk(speed) for speed in WALK_METRES],
+    "stop": [stop()],
+    "climb_up": [climb_up()],
+}
+_ROW_TEXTS = (
+    "visible_state",
+    "mid_level_progress_analysis",
+    "mid_level_goal",
+    "low_level_action_reasoning",
+    "action_name",
+    "verifier_rejection",
+)
+_FIRST = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
+SAMPLE_INPUTS = (_FIRST, _FIRST | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]})
+MID_LEVEL_PATTERN = re.compile(r"mid[-_ ]level\w*", re.IGNORECASE)
+
+
+def input_json(inputs: dict[str, Any]) -> str:
+    return json.dumps(inputs, indent=2, ensure_ascii=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wording:
+    planner_prompt: Callable[[dict[str, Any]], str]  # from the input JSON
+    verifier_prompt: Callable[[Route, Action, dict[str, Any]], str]  # from the route, proposal and input JSON
+    image_note: str  # stands for the image in the planner's input
+
+    # What history rows say where no model spoke.
+    rejection: str  # a template over {proposed}, {final} and {reason}
+    bare_rejection: str  # the same, when the verifier gave no reason
+    reflection: str  # stands for a missing analysis: a template over the planner's {reasoning} and that {reason}
+    no_actions: str  # the recent actions at step 0
+    unrouted_reason: str
+    verifier_fallback_reason: str
+    planner_fallback_reason: str
+    fallback_analysis: str
+    fallback_goal: str
+    fallback_reasoning: str
+
+    def parts(self) -> dict[str, list[str]]:
+        """Sample texts that between them hold every word, by the name of the part."""
+        lines = {name: value for name, value in vars(self).items() if isinstance(value, str)}
+        parts = {"planner": [self.planner_prompt(inputs) for inputs in SAMPLE_INPUTS]}
+        for route, proposals in _PROPOSALS.items():
+            flags = {"goal": "é", "proposed_action": "", "additional_info": {route: True}, "recent_actions": ""}
+            parts[f"{route} verifier"] = [self.verifier_prompt(route, action, flags) for action in proposals]
+        return parts | {"image note": [lines.pop("image_note")], "history phrases": list(lines.values())}
+
+    def fixed_prefix(self) -> str:
+        """What every planner prompt starts with: all that precedes the input JSON."""
+        first, later = SAMPLE_INPUTS
+        other = later | {"goal": "?", "current_ego_view_image": "?"}
+        shared = os.path.commonprefix([self.planner_prompt(first), self.planner_prompt(other)])  # noqa: RUF071 (texts)
+        return shared.removesuffix('{\n  "goal": "')
+
+    def digest(self, goals: list[str]) -> str:
+        """Changes with any word, so that a resumed run cannot mix two wordings."""
+        return hashlib.sha256(ascii([goals, self.parts()]).encode()).hexdigest()
+
 
 _TWO_LEVELS = """\
 Your job is to plan, on two time scales. The mid-level goal is an aim for the next two or three seconds, such as "go \
@@ -125,23 +195,23 @@ def asks_to_sit(instruction_version: str) -> bool:
 def goal_text(category: str, instruction_version: str = "v1") -> str:
     label = category.replace("_", " ")
     goal = f"Search this home for a {label}, then go right up to it, so close that some part of your body touches it."
-    return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEATS else goal
+    return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEAT_CATEGORIES else goal
 
 
-def _planner(mid_level_goal: bool, declared: Declared) -> Callable[[dict[str, Any]], str]:
+def _planner(mid_level_goal: bool, declared: DeclaredActions) -> Callable[[dict[str, Any]], str]:
     actions = _ACTIONS + "".join(f"\nid {skill.action_id}: {skill.form}\n  {skill.explanation}" for skill in declared)
     job, goals = (_TWO_LEVELS, _GOALS) if mid_level_goal else (_ONE_LEVEL, "SITTING")
     mid_level, aim = (_MID_LEVEL_SCHEMA, "that aim") if mid_level_goal else ("", "the task")
     # All that never changes comes first, where a provider's prefix cache can reuse it.
     prefix = "\n\n".join((IDENTITY, f"{job} {_SENSES}", actions, f"{goals}\n{_SITTING}", _CHOOSING, _NAMING))
-    suffix = _SCHEMA % {"mid_level": mid_level, "aim": aim, "last_id": FIRST_ID + len(declared) - 1}
+    suffix = _SCHEMA % {"mid_level": mid_level, "aim": aim, "last_id": FIRST_DECLARED_ID + len(declared) - 1}
     return lambda inputs: f"{prefix}\n\n{input_json(inputs)}\n\n{suffix}"
 
 
 planner_prompt = _planner(True, ())
 
 
-OWN_WORDING = Wording(
+BUILTIN_WORDING = Wording(
     planner_prompt=planner_prompt,
     verifier_prompt=verifier_prompt,
     image_note="attached after this text",
@@ -158,9 +228,14 @@ OWN_WORDING = Wording(
 )
 
 
-def own_wording(mid_level_goal: bool, declared: Declared = ()) -> Wording:
+def builtin_wording(mid_level_goal: bool, declared: DeclaredActions = ()) -> Wording:
     return replace(
-        OWN_WORDING,
+        BUILTIN_WORDING,
         planner_prompt=_planner(mid_level_goal, declared),
         verifier_prompt=partial(verifier_prompt, declared=declared),
     )
+
+
+MID_LEVEL_FIELDS = ("mid_level_progress_analysis", "mid_level_goal")
+# The release has no words for several images, so every wording uses these.
+IMAGES_NOTE = "{count} images are attached, one for each of the latest steps, oldest first; the last is the current one"

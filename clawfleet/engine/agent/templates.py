@@ -13,10 +13,10 @@ from jinja2 import DictLoader, Environment, StrictUndefined, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.prompts import Wording, input_json
 from clawfleet.engine.agent.verifier import Route
-from clawfleet.engine.agent.wording import Wording, input_json
-from clawfleet.engine.userfiles import MAX_BYTES
 from clawfleet.errors import InputError
+from clawfleet.utils.validation import MAX_BYTES
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only the first is read; a template with another is a slip
 _PLANNER = ("goal", "step", "history", "image_note", "mid_level_goal", "input_json", "builtin")
@@ -139,7 +139,7 @@ def _read(path: Path) -> str:
         raise InputError(f"prompts {path}: {getattr(error, 'strerror', 'is not UTF-8 text')}") from None
 
 
-class _Loader(DictLoader):
+class _TemplateLoader(DictLoader):
     def get_source(self, environment: Environment, template: str) -> Any:
         """Names the file, for tracebacks."""
         return super().get_source(environment, template)[0], template, None
@@ -149,7 +149,7 @@ class _Loader(DictLoader):
 def _environment(templates: Templates) -> Environment:
     # Immutable, since `history` is the agent's own memory.
     return ImmutableSandboxedEnvironment(
-        loader=_Loader(dict(templates.sources)),
+        loader=_TemplateLoader(dict(templates.sources)),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,18 +1,220 @@
-"""An episode's `metrics.json`, as a pure function of its journal."""
+"""An episode's `metrics.json`, as a pure function of its journal.
 
+FindSR: the target was in the image, and the planner said so on that same step.
+
+NavSR: the body ends next to a target, and the agent chose to stop.
+
+InteractSR: the agent sat, and its pelvis rests on a target when it stops.
+
+Collisions: contacts with fixed things above the floor of the spawn. Stairs and seats count, as in the paper.
+
+Disturbance: loose objects that the body touched, directly or through others, and how far they then travelled.
+
+Motion jerk of the generated motion, before physics, with the body held rigid.
+
+From the `metrics.json` of many episodes to `metrics_summary.json`.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from clawfleet.engine.metrics.collision import collision_scores
-from clawfleet.engine.metrics.cost import cost_scores
-from clawfleet.engine.metrics.disturbance import disturbance_scores
-from clawfleet.engine.metrics.find import find_scores
-from clawfleet.engine.metrics.interact import ends_seated, interact_scores
-from clawfleet.engine.metrics.jerk import motion_jerk
-from clawfleet.engine.metrics.nav import box_distance, nav_scores
-from clawfleet.engine.records import Log
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.ndimage import uniform_filter1d
+from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.metrics.config import PAPER_SCORING, ScoringConfig
+from clawfleet.engine.metrics.spend import cost_scores
+from clawfleet.engine.records import EpisodeLog
+from clawfleet.engine.skeleton import FPS, POSE_JOINTS
+from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
+from clawfleet.engine.world.observations import Contact
+
+_ALIASES = {
+    "bed": ("bed", "mattress"),
+    "couch": ("couch", "sofa", "loveseat", "sectional"),
+    "toilet": ("toilet", "commode"),
+    "chair": ("chair", "armchair", "stool", "seat"),
+    "tv": ("tv", "television", "screen", "monitor"),
+    "potted_plant": ("potted plant", "plant", "flower pot", "flowerpot"),
+}
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
+_NEGATOR = re.compile(r"\b(?:no|not|cannot|can't|don't|isn't|aren't|n't|without|unable|none)\b", re.IGNORECASE)
 
 
-def score(log: Log) -> dict[str, Any]:
+def acknowledges(category: str, visible_state: Any) -> bool:
+    """The published scores rest on this loose rule: "bedroom" mentions a bed, and "never" does not negate."""
+    words = ("target", *_ALIASES.get(category, (category.replace("_", " "),)))
+    return any(
+        any(word in sentence.lower() for word in words) and not _NEGATOR.search(sentence)
+        for sentence in _SENTENCE_END.split(str(visible_state or "").strip())
+    )
+
+
+def find_scores(
+    category: str, sightings: Sequence[tuple[int, Any]], rules: ScoringConfig = PAPER_SCORING
+) -> dict[str, Any]:
+    """`sightings` holds (target pixels, visible_state) for each decision."""
+    said_in_view = [said for pixels, said in sightings if pixels >= rules.find_pixel_threshold]
+    return {
+        "find_sr": any(acknowledges(category, said) for said in said_in_view),
+        "geo_find_sr": bool(said_in_view),
+        "max_target_pixel_count": max((pixels for pixels, _ in sightings), default=0),
+        "find_pixel_threshold": rules.find_pixel_threshold,
+    }
+
+
+def box_distance(points: ArrayLike, boxes: ArrayLike) -> float:
+    """The least distance from any of (N, 3) points to any of (M, 2, 3) axis-aligned boxes."""
+    at = np.asarray(points, dtype=np.float64).reshape(-1, 1, 3)
+    corners = np.sort(np.asarray(boxes, dtype=np.float64).reshape(-1, 2, 3), axis=1)
+    if not len(at) or not len(corners):
+        raise ValueError("a distance needs at least one body point and one target")
+    gaps = np.maximum(np.maximum(corners[:, 0] - at, at - corners[:, 1]), 0.0)
+    return float(np.linalg.norm(gaps, axis=-1).min())
+
+
+def nav_scores(distance: float, active_stop: bool, rules: ScoringConfig = PAPER_SCORING) -> dict[str, Any]:
+    return {
+        "nav_sr_20cm": distance <= rules.nav_distance_m and active_stop,
+        "geo_nav_sr_20cm": distance <= rules.nav_distance_m,
+        "nav_sr_1m": distance < rules.nav_relaxed_distance_m and active_stop,
+        "final_body_target_aabb_distance_m": distance,
+        "active_stop": active_stop,
+    }
+
+
+def pelvis_contacts(contacts: Iterable[Contact]) -> list[Contact]:
+    return [contact for contact in contacts if contact.part.lower() in ("pelvis", "base")]
+
+
+def ends_seated(contacts: Iterable[Contact], targets: Collection[str], frames: int) -> bool:
+    """In Habitat, any object whose handle holds a target's template counts too."""
+    templates = [target.partition(":")[0].rstrip("_") for target in targets if ":" in target]
+    seats = {c.other for c in pelvis_contacts(contacts) if c.frame == frames - 1}
+    return any(seat in targets or any(template in seat for template in templates) for seat in seats)
+
+
+def interact_scores(category: str, motions: Sequence[tuple[str, bool]], active_stop: bool) -> dict[str, Any]:
+    """`motions` holds (skill, ends seated) for each motion step."""
+    sits = [seated for skill, seated in motions if skill == "sit"]
+    asked = category in SEAT_CATEGORIES
+    return {
+        "is_interact_episode": asked,
+        "interact_sr": asked and active_stop and bool(sits) and motions[-1][1],
+        "geo_interact_sr": asked and any(sits),
+        "n_sit": len(sits),
+    }
+
+
+BODY_GROUPS = ("hand_arm", "torso", "leg", "head")
+
+_STEMS = {
+    "head": ("head", "jaw", "eye"),
+    "hand_arm": ("collar", "shoulder", "elbow", "wrist", "index", "middle", "pinky", "ring", "thumb"),
+    "leg": ("hip", "knee", "ankle", "foot"),
+}
+_GROUP_OF = {link: group for group, stems in _STEMS.items() for link in POSE_JOINTS if any(s in link for s in stems)}
+
+
+def select_floor(body_min_y: float, hits: Iterable[float], epsilon: float) -> tuple[float, str]:
+    below = [y for y in hits if y <= body_min_y + epsilon]
+    return (max(below), "spawn_raycast") if below else (body_min_y, "agent_min_y_fallback")
+
+
+def colliding_groups(contacts: Iterable[Contact], floor: float, clearance: float) -> set[str]:
+    return {_GROUP_OF.get(c.part, "torso") for c in contacts if not c.dynamic and c.height - floor > clearance}
+
+
+def collision_scores(
+    body_min_y: float,
+    floor_hits: Iterable[float],
+    at_reset: Iterable[Contact],
+    steps: Sequence[Iterable[Contact]],
+    rules: ScoringConfig = PAPER_SCORING,
+) -> dict[str, Any]:
+    floor, source = select_floor(body_min_y, floor_hits, rules.floor_select_epsilon_m)
+    depth = max([0.0, *(-contact.distance for contact in at_reset)])
+    groups = [colliding_groups(contacts, floor, rules.fixed_contact_min_height_m) for contacts in steps]
+    colliding = sum(map(bool, groups))
+    count = max(1, len(steps))
+    return {
+        "initial_penetration_depth_m": depth,
+        "initial_penetration_threshold_m": rules.initial_penetration_threshold_m,
+        "initial_penetration_detected": depth > rules.initial_penetration_threshold_m,
+        "initial_penetration_excluded": False,
+        "episode_floor_y": floor,
+        "episode_floor_source": source,
+        "collision_contact_source": "post_physics_30hz",
+        "collision_step_fraction": colliding / count,
+        "collision_steps": colliding,
+        "motion_steps": len(steps),
+        "fixed_contact_min_height_m": rules.fixed_contact_min_height_m,
+        "by_body_group_step_fraction": {group: sum(group in hit for hit in groups) / count for group in BODY_GROUPS},
+    }
+
+
+def disturbance_scores(
+    touches: Iterable[tuple[int, str]], pairs: Iterable[tuple[int, str, str]], tracks: Mapping[str, np.ndarray]
+) -> dict[str, Any]:
+    """Frames count from the episode's first. A track is an object's (T, 3) positions, NaN where unknown."""
+    touched: dict[int, set[str]] = defaultdict(set)
+    touching: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    for frame, name in touches:
+        touched[frame].add(name)
+    for frame, a, b in pairs:
+        touching[frame].append((a, b))
+
+    first_frame: dict[str, int] = {}
+    for frame in sorted({*touched, *touching}):
+        reached = touched[frame]
+        while True:
+            for name in reached:
+                first_frame.setdefault(name, frame)
+            reached = {
+                b if a in first_frame else a for a, b in touching[frame] if (a in first_frame) != (b in first_frame)
+            }
+            if not reached:
+                break
+
+    lengths = [
+        _path_length(tracks[name][frame:])
+        for name, frame in sorted(first_frame.items())
+        if name in tracks and np.isfinite(tracks[name]).all(axis=1).any()
+    ]
+    direct = len(set().union(*touched.values()))
+    return {
+        "affected_dynamic_object_count": len(first_frame),
+        "direct_dynamic_object_count": direct,
+        "indirect_dynamic_object_count": len(first_frame) - direct,
+        "mapped_affected_dynamic_object_count": len(lengths),
+        "affected_object_path_length_sum_m": sum(lengths, 0.0),
+        "affected_object_path_length_mean_m": sum(lengths) / len(lengths) if lengths else None,
+    }
+
+
+def _path_length(track: np.ndarray) -> float:
+    known = track[np.isfinite(track).all(axis=1)].astype(np.float64)
+    return float(np.linalg.norm(np.diff(known, axis=0), axis=1).sum())
+
+
+def motion_jerk(xb_world_75: np.ndarray, rules: ScoringConfig) -> float | None:
+    """Mean over frames and the (22, 3) pelvis-relative joints, in m/s³; None for too short a motion."""
+    stride = rules.jerk_stride
+    if len(xb_world_75) <= 3 * stride:
+        return None
+    root = xb_world_75[:, :6].astype(np.float64)
+    joints = rules.rest_joints @ Rotation.from_rotvec(root[:, 3:]).as_matrix().transpose(0, 2, 1) + root[:, None, :3]
+    change = uniform_filter1d(joints, rules.jerk_smooth_window, axis=0, mode="nearest")
+    for _ in range(3):
+        change = change[stride:] - change[:-stride]
+    return float(np.linalg.norm(change, axis=-1).mean() / (stride / FPS) ** 3)
+
+
+def score(log: EpisodeLog) -> dict[str, Any]:
     if not log.finished:
         raise ValueError("an unfinished episode has no score")
     episode, spawn, rules = log.start.episode, log.start.spawn, log.start.scoring
@@ -49,12 +251,12 @@ def score(log: Log) -> dict[str, Any]:
     }
 
 
-def as_released(row: dict[str, Any]) -> dict[str, Any]:
+def without_own_metrics(row: dict[str, Any]) -> dict[str, Any]:
     """An episode's scores or a summary, without the section for metrics that the release does not have."""
     return {key: value for key, value in row.items() if key != "own"}
 
 
-def _disturbance(log: Log) -> dict[str, Any]:
+def _disturbance(log: EpisodeLog) -> dict[str, Any]:
     touches, pairs, first = [], [], 0
     for move in log.moves:
         touches += [(first + contact.frame, contact.other) for contact in move.played.contacts if contact.dynamic]
@@ -62,3 +264,67 @@ def _disturbance(log: Log) -> dict[str, Any]:
         first += len(move.chunk)
     tracks = log.poses.object_position.transpose(1, 0, 2)
     return disturbance_scores(touches, pairs, dict(zip(log.start.spawn.object_names, tracks, strict=True)))
+
+
+Metrics = dict[str, Any]
+
+_ALL_EPISODES = ("find_sr", "geo_find_sr", "nav_sr_20cm", "geo_nav_sr_20cm", "nav_sr_1m")
+SEAT_METRICS = ("interact_sr", "geo_interact_sr")  # over seat episodes only
+
+
+def summarise(episodes: Sequence[Metrics]) -> Metrics:
+    success = [episode.get("success", {}) for episode in episodes]
+    interact = [row for row in success if row.get("is_interact_episode")]
+    physical = [episode for episode in episodes if episode.get("body_scene", {}).get("physical_metrics_eligible")]
+    scenes = [episode["body_scene"] for episode in physical]
+    by_group = [scene.get("by_body_group_step_fraction", {}) for scene in scenes]
+    costs = [episode.get("cost", {}) for episode in episodes]
+    return {
+        "schema": "humanclaw_paper_metrics_summary_v1",
+        "counts": {
+            "episodes": len(episodes),
+            "interact_episodes": len(interact),
+            "physical_metric_episodes": len(physical),
+            "initial_penetration_excluded": len(episodes) - len(physical),
+        },
+        "high_level_success_percent": {
+            **{key: _rate(success, key) for key in _ALL_EPISODES},
+            **{key: _rate(interact, key) for key in SEAT_METRICS},
+        },
+        "body_scene": {
+            "collision_step_percent": _percent(scenes, "collision_step_fraction"),
+            "collision_by_body_group_percent": {group: _percent(by_group, group) for group in BODY_GROUPS},
+            "disturbed_objects_per_episode": _mean(s.get("affected_dynamic_object_count") for s in scenes),
+            "disturbed_object_path_length_mean_m": _ratio(
+                scenes, "affected_object_path_length_sum_m", "mapped_affected_dynamic_object_count"
+            ),
+        },
+        "action_quality": {
+            "motion_jerk_m_s3": _mean(e.get("action_quality", {}).get("motion_jerk_m_s3") for e in physical)
+        },
+        "cost": {
+            "average_steps": _mean(cost.get("decision_steps") for cost in costs),
+            "input_tokens_per_step": _ratio(costs, "input_tokens", "decision_steps"),
+            "visible_output_tokens_per_step": _ratio(costs, "visible_output_tokens", "decision_steps"),
+            "token_sources": sorted({str(cost.get("token_source")) for cost in costs}),
+        },
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    # fsum is exact, so the order in which episodes finished cannot move the last digit.
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    return math.fsum(known) / len(known) if known else None
+
+
+def _rate(rows: Sequence[Metrics], key: str) -> float | None:
+    return 100.0 * sum(bool(row.get(key)) for row in rows) / len(rows) if rows else None
+
+
+def _percent(rows: Sequence[Metrics], key: str) -> float | None:
+    return 100.0 * (_mean(row.get(key) for row in rows) or 0.0) if rows else None
+
+
+def _ratio(rows: Sequence[Metrics], over: str, under: str) -> float | None:
+    total = math.fsum(row.get(under) or 0 for row in rows)
+    return math.fsum(row.get(over) or 0 for row in rows) / total if total else None

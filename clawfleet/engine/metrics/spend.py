@@ -1,12 +1,118 @@
-"""What calls cost. Spends add up, and a sum with an unknown part is unknown."""
+"""Cost in tokens. Every answered attempt is a call; a request that met a fault is not.
 
+Answered calls, summed as far as they can be while any price can still be put on them.
+
+What calls cost. Spends add up, and a sum with an unknown part is unknown.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from clawfleet.engine.metrics.tally import Tally
 from clawfleet.engine.records import Call
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.vlm.price import Price
+from clawfleet.engine.vlm.usage import SHORT_TOKENS, Price, Usage, billed_usage, normalize_usage
+
+CHARS_PER_TOKEN = 4  # the estimate for a reply that gives no usage
+
+
+def cost_scores(calls: Sequence[tuple[int, Reply]], decision_steps: int) -> dict[str, Any]:
+    """`calls` holds (characters in the prompt, reply)."""
+    exact = sent = visible = reasoning = 0
+    for prompt_chars, reply in calls:
+        if usage := normalize_usage(reply.usage):
+            exact += 1
+            sent += usage.input_tokens
+            visible += usage.visible_output_tokens
+            reasoning += usage.reasoning_tokens
+        else:
+            sent += math.ceil(prompt_chars / CHARS_PER_TOKEN)
+            visible += math.ceil(len(reply.text) / CHARS_PER_TOKEN)
+    if not calls:
+        source = "unavailable_no_calls"
+    elif exact == len(calls):
+        source = "provider_exact"
+    else:
+        source = "mixed_exact_and_estimated" if exact else "estimated_chars_div_4"
+    return {
+        "decision_steps": decision_steps,
+        "vlm_calls": len(calls),
+        "token_source": source,
+        "input_tokens": sent,
+        "visible_output_tokens": visible,
+        "reasoning_tokens": reasoning,
+        "input_tokens_per_step": sent / max(1, decision_steps),
+        "visible_output_tokens_per_step": visible / max(1, decision_steps),
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallGroup:
+    """Calls that were served and are priced alike."""
+
+    model: str | None = None
+    provider: str | None = None
+    fingerprint: str | None = None
+    revision: str | None = None
+    tier: str | None = None
+    reused: bool = False
+    estimated: bool = False  # the provider gave no usage
+    calls: int
+    usage: Usage
+    charged: float | None = None  # dollars, where the provider states them
+
+    @classmethod
+    def of(cls, reply: Reply, prompt_chars: int) -> "CallGroup":
+        usage = billed_usage(reply.usage)
+        return cls(
+            model=reply.model,
+            provider=reply.provider,
+            fingerprint=reply.fingerprint,
+            revision=reply.revision,
+            tier=reply.tier,
+            reused=reply.reused,
+            estimated=usage is None,
+            calls=1,
+            usage=usage or usage_from_cost(cost_scores([(prompt_chars, replace(reply, usage=None))], 1)),
+            charged=0.0 if reply.refused and not reply.usage else _charged(reply.usage or {}),  # it came as an error
+        )
+
+
+def group_calls(calls: Iterable[Call]) -> list[CallGroup]:
+    return merge_groups(CallGroup.of(call.reply, call.prompt_chars) for call in calls)
+
+
+def merge_groups(single_calls: Iterable[CallGroup]) -> list[CallGroup]:
+    sums: dict[object, CallGroup] = {}
+    for index, new in enumerate(single_calls):
+        server = (new.model, new.provider, new.fingerprint, new.revision)
+        kind = (*server, new.tier, new.reused, new.estimated, new.charged is None, new.charged == 0)
+        key = kind if new.usage.input_tokens <= SHORT_TOKENS else index
+        sums[key] = _sum(sums[key], new) if key in sums else new
+    return list(sums.values())
+
+
+def usage_from_cost(cost: dict[str, Any]) -> Usage:
+    """From the `cost` section of an episode's metrics."""
+    counts = {key: cost[key] for key in ("input_tokens", "visible_output_tokens", "reasoning_tokens")}
+    return Usage(**counts, total_tokens=sum(counts.values()))
+
+
+def _sum(a: CallGroup, b: CallGroup) -> CallGroup:
+    usage = Usage(**{key: count + getattr(b.usage, key) for key, count in vars(a.usage).items()})
+    charged = None if a.charged is None or b.charged is None else a.charged + b.charged
+    return replace(a, calls=a.calls + b.calls, usage=usage, charged=charged)
+
+
+def _charged(usage: dict[str, Any]) -> float | None:
+    """OpenRouter's. With the user's own vendor key, `cost` is only its fee."""
+    parts = [usage.get("cost")]
+    if usage.get("is_byok"):
+        details = usage.get("cost_details")
+        parts.append(details.get("upstream_inference_cost") if isinstance(details, dict) else None)
+    sound = [part for part in parts if isinstance(part, int | float) and not isinstance(part, bool) and 0 <= part < 1e6]
+    return float(sum(sound)) if len(sound) == len(parts) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +152,10 @@ class Spend:
 
     @classmethod
     def of_reply(cls, reply: Reply, prompt_chars: int, price: Price | None) -> "Spend":
-        return cls.of_tally(Tally.of(reply, prompt_chars), price)
+        return cls.of_group(CallGroup.of(reply, prompt_chars), price)
 
     @classmethod
-    def of_tally(cls, tally: Tally, price: Price | None) -> "Spend":
+    def of_group(cls, tally: CallGroup, price: Price | None) -> "Spend":
         usage, calls = tally.usage, tally.calls
         output = usage.visible_output_tokens + usage.reasoning_tokens
         listed = price.cost(usage, tally.tier, calls) if price else None

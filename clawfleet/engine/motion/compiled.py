@@ -42,7 +42,7 @@ _PLAIN, _GELU, _GATED = range(3)  # what a tile does with its sums: y = s, y = g
 _int64: Any = np.int64  # Numba would compile a function again for each constant that it is given as a plain int
 
 
-class Linear:
+class CompiledLinear:
     """A linear layer of any shape, perhaps followed by tanh-GELU, for a multiple of `ROWS` rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> None:
@@ -67,7 +67,7 @@ def can_stack(architecture: Architecture) -> bool:
     return width % 64 == 0 and inner % 64 == 0 and width % (architecture.num_heads * _LANES) == 0
 
 
-class Stack:
+class BlockStack:
     """The blocks of the base, or those of a control branch with the linear layer that follows each."""
 
     def __init__(self, blocks: nn.ModuleList, outputs: nn.ModuleList | None = None) -> None:
@@ -131,7 +131,7 @@ class Stack:
 
 
 # A branch, its rows of the batch, their condition vectors (calls, 1, width), and its vectors.
-Control = tuple[Stack, slice, Tensor, Tensor]
+Control = tuple[BlockStack, slice, Tensor, Tensor]
 
 
 def _block_holding(owners: object, *arguments: int) -> None:

@@ -1,4 +1,7 @@
-"""From chunk to chunk: placing generated frames in the world, and re-centring the last five as the next history."""
+"""From chunk to chunk: placing generated frames in the world, and re-centring the last five as the next history.
+
+Where a frame's joints are, and which way it faces.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +10,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion.manifest import HISTORY
+from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, REST_JOINTS
 
 # The columns of a frame. Y is up, +Z forward, +X to the body's left.
 TRANSLATION = slice(0, 3)
@@ -29,12 +33,12 @@ class MotionState:
     floor: float
 
 
-def start(seed: np.ndarray, init_offset: Sequence[float], init_yaw: float) -> tuple[MotionState, np.ndarray]:
+def initial_state(seed: np.ndarray, init_offset: Sequence[float], init_yaw: float) -> tuple[MotionState, np.ndarray]:
     """An episode's first state, and its first pose in the world, (75,) float32. The yaw is in degrees."""
     a, b, c = init_offset
     rotation = Rotation.from_rotvec(init_yaw * _UP, degrees=True).as_matrix()
     state = MotionState(_level_head(seed).astype(np.float32), rotation, np.array([a, c, -b], dtype=float), 0.0)
-    return state, place(state, state.history)[0, : POSE.stop].astype(np.float32)
+    return state, to_world(state, state.history)[0, : POSE.stop].astype(np.float32)
 
 
 def advance(state: MotionState, future: np.ndarray) -> tuple[MotionState, np.ndarray]:
@@ -46,7 +50,7 @@ def advance_all(states: Sequence[MotionState], futures: np.ndarray) -> list[tupl
     """For a batch, (chunks, 15, 219): a call to SciPy costs more than one chunk's arithmetic."""
     if not np.isfinite(futures).all():
         raise FloatingPointError("the motion model generated NaN or infinity")
-    worlds = _place(states, futures)
+    worlds = _to_world(states, futures)
     return list(zip(_recentre(worlds[:, -HISTORY:]), worlds[..., : POSE.stop].astype(np.float32), strict=True))
 
 
@@ -55,9 +59,9 @@ def recentre(world: np.ndarray) -> MotionState:
     return _recentre(world[None])[0]
 
 
-def place(state: MotionState, frames: np.ndarray) -> np.ndarray:
+def to_world(state: MotionState, frames: np.ndarray) -> np.ndarray:
     """Generated frames (N, 219) in the world, in float64."""
-    return _place([state], frames[None])[0]
+    return _to_world([state], frames[None])[0]
 
 
 def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np.ndarray:
@@ -72,17 +76,17 @@ def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np
     return moved
 
 
-def seen_from(worlds: np.ndarray, frame: int) -> np.ndarray:
+def recentre_on(worlds: np.ndarray, frame: int) -> np.ndarray:
     """Runs of world frames (B, N, 219), each re-centred on one of its own frames."""
-    return _seen_from(worlds, frame)[0]
+    return _recentre_on(worlds, frame)[0]
 
 
 def _recentre(worlds: np.ndarray) -> list[MotionState]:
-    histories, rotations, translations, floors = _seen_from(worlds, -1)
+    histories, rotations, translations, floors = _recentre_on(worlds, -1)
     return list(map(MotionState, histories.astype(np.float32), rotations, translations, floors.tolist()))
 
 
-def _seen_from(worlds: np.ndarray, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _recentre_on(worlds: np.ndarray, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     joints = worlds[:, frame, POSITIONS].reshape(len(worlds), -1, 3)
     angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # a vector loop may round differently
     rotations = Rotation.from_rotvec(np.array(angles)[:, None] * _UP).as_matrix()
@@ -92,7 +96,7 @@ def _seen_from(worlds: np.ndarray, frame: int) -> tuple[np.ndarray, np.ndarray, 
     return seen, rotations, translations, floors
 
 
-def _place(states: Sequence[MotionState], frames: np.ndarray) -> np.ndarray:
+def _to_world(states: Sequence[MotionState], frames: np.ndarray) -> np.ndarray:
     # The rotation is about Y, so the floor can be added after it.
     shifts = np.array([state.translation + state.floor * _UP for state in states])
     return transform(_level_head(frames), np.array([state.rotation for state in states]), shifts)
@@ -102,3 +106,45 @@ def _level_head(frames: np.ndarray) -> np.ndarray:
     level = frames.copy()
     level[..., _NECK_AND_HEAD] = 0
     return level
+
+
+TOES = [JOINTS.index("left_foot"), JOINTS.index("right_foot")]
+OWN_REST = REST_JOINTS + PELVIS_OFFSET
+
+
+def stated_joints(frames: np.ndarray) -> np.ndarray:
+    """The joint positions that frames (..., 219) state, (..., 24, 3)."""
+    return frames[..., POSITIONS].reshape(*frames.shape[:-1], -1, 3)
+
+
+def rest_joints(frame: np.ndarray) -> np.ndarray:
+    """The skeleton that one frame (219,) was posed from: its joints at rest, (24, 3), from the translation."""
+    stated, world = stated_joints(frame).astype(float), _world_rotations(frame[None])
+    rest = [stated[0] - frame[TRANSLATION]]
+    for j, parent in enumerate(PARENTS[1:], 1):
+        rest.append(rest[parent] + (stated[j] - stated[parent]) @ world[parent][0])
+    return np.array(rest)
+
+
+def posed_joints(frames: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
+    """The joint positions that follow from the translation and rotations, which are all that physics is given."""
+    flat = frames.reshape(-1, frames.shape[-1])
+    world, places = _world_rotations(flat), [flat[:, TRANSLATION] + rest[0]]
+    for j, parent in enumerate(PARENTS[1:], 1):
+        places.append(places[parent] + world[parent] @ (rest[j] - rest[parent]))
+    return np.stack(places, 1).reshape(*frames.shape[:-1], -1, 3)
+
+
+def heading(frames: np.ndarray) -> np.ndarray:
+    """The direction that the root faces in frames (T, 219): radians, unwrapped."""
+    ahead = Rotation.from_rotvec(frames[:, ORIENTATION]).apply([0, 0, 1])
+    return np.unwrap(np.arctan2(ahead[:, 0], ahead[:, 2]))
+
+
+def _world_rotations(frames: np.ndarray) -> list[np.ndarray]:
+    """For each joint, its matrices (N, 3, 3) in frames (N, 219)."""
+    local = Rotation.from_rotvec(frames[:, 3:75].reshape(-1, 3)).as_matrix().reshape(len(frames), -1, 3, 3)
+    world = [local[:, 0]]
+    for j, parent in enumerate(PARENTS[1:], 1):
+        world.append(world[parent] @ local[:, j])
+    return world

@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from stat import S_ISREG
 
-from clawfleet.engine.motion.conditions import NETWORKS
-from clawfleet.engine.motion.declaration import Declaration, check_skill_name, letters, parse_declaration
-from clawfleet.engine.motion.fields import Fields
+from clawfleet.engine.motion.skills import NETWORKS, Declaration, check_skill_name, parse_declaration, skill_name_key
 from clawfleet.errors import InputError
+from clawfleet.utils.validation import JsonFields
 
 BUNDLED = Path(__file__).parent / "bundled" / "manifest.json"
 SCHEMA = "humanclaw_weight_manifest_v2"
@@ -78,7 +77,7 @@ def load_manifest(
     The starting pose is `seed`, or else the manifest's own, or one beside it, or `default_seed`, or the bundled one.
     """
     path = path.absolute()
-    top = Fields.read(path, "weight manifest")
+    top = JsonFields.read(path, "weight manifest")
     top.choice("schema", [SCHEMA])
     name = top.text("profile")
     base, variants, table = top.section("base"), top.section("base_variants"), top.section("skills")
@@ -112,7 +111,7 @@ def load_manifest(
         list(pool.map(_WeightFile.verify, files))
 
     described = {skill: asdict(entry) | {"path": None} for skill, entry in skills.items()}
-    identity = [files[0].sha256, measure(seed_path)[1], asdict(architecture), described]
+    identity = [files[0].sha256, size_and_sha256(seed_path)[1], asdict(architecture), described]
     return Manifest(
         path=path,
         name=name,
@@ -124,7 +123,7 @@ def load_manifest(
     )
 
 
-def measure(path: Path) -> tuple[int, str]:
+def size_and_sha256(path: Path) -> tuple[int, str]:
     """A weight file's size and SHA-256."""
     digest = hashlib.sha256()
     try:
@@ -150,7 +149,7 @@ def _find_root(manifest: Path, profile: str, base: str) -> Path:
     raise InputError(f"weight manifest {manifest}: base.path: no {base} in {' or '.join(map(str, roots))}")
 
 
-def _network(table: Fields, skill: str) -> str | Declaration:
+def _network(table: JsonFields, skill: str) -> str | Declaration:
     entry = table.section(skill)
     if "declaration" not in entry.values:
         network: str = entry.choice("network", NETWORKS)
@@ -161,12 +160,12 @@ def _network(table: Fields, skill: str) -> str | Declaration:
         check_skill_name(skill)
     except InputError as error:
         entry.fail("declaration", str(error))
-    if twins := [other for other in table.values if other != skill and letters(other) == letters(skill)]:
+    if twins := [other for other in table.values if other != skill and skill_name_key(other) == skill_name_key(skill)]:
         table.fail(skill, f"a model's reply could not tell this name from {twins[0]!r}")
     return parse_declaration(entry.section("declaration"))
 
 
-def _architecture(fields: Fields) -> Architecture:
+def _architecture(fields: JsonFields) -> Architecture:
     for key, value in FIXED_ARCHITECTURE.items():
         fields.choice(key, [value])
     width, heads = fields.count("hidden_dim", 1 << 14), fields.count("num_heads", 1 << 14)
@@ -189,12 +188,12 @@ class _WeightFile:
     sha256: str
 
     @classmethod
-    def parse(cls, fields: Fields, root: Path) -> "_WeightFile":
+    def parse(cls, fields: JsonFields, root: Path) -> "_WeightFile":
         sha256 = fields.get("sha256", "64 hex digits", lambda v: type(v) is str and re.fullmatch("[0-9a-fA-F]{64}", v))
         return cls(root / fields.text("path"), fields.count("size_bytes", 1 << 50), sha256.lower())
 
     def verify(self) -> None:
-        size, sha256 = measure(self.path)
+        size, sha256 = size_and_sha256(self.path)
         if size != self.size:
             raise InputError(f"weight file {self.path}: has {size} bytes, but the manifest's size_bytes is {self.size}")
         if sha256 != self.sha256:

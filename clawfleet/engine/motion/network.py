@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clawfleet.engine.motion.conditions import conditioning_of
-from clawfleet.engine.motion.declaration import Declaration
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY, Architecture
+from clawfleet.engine.motion.skills import Declaration, conditioning_of
 
 NORM_EPS = 1e-6
 

@@ -24,7 +24,7 @@ _HIP_TWIST, _HIP_ROLL = -0.22, -0.08  # per radian of SWING
 _ARM_DROP = np.radians(84)  # from the T-pose: the hands just clear the thighs
 
 
-def about(axis: int, angle: np.ndarray) -> np.ndarray:
+def axis_rotation(axis: int, angle: np.ndarray) -> np.ndarray:
     """Rotation matrices (..., 3, 3) about the X, Y or Z axis."""
     i, j = (axis + 1) % 3, (axis + 2) % 3
     matrix = np.zeros((*np.shape(angle), 3, 3))
@@ -89,13 +89,19 @@ def _tilt(controls: np.ndarray) -> np.ndarray:
 
 def _root(controls: np.ndarray) -> np.ndarray:
     # In this order the hip line's heading is exactly `hip_heading`.
-    return about(Y, hip_heading(controls)) @ about(Z, _HIP_ROLL * controls[..., SWING]) @ about(X, _tilt(controls))
+    return (
+        axis_rotation(Y, hip_heading(controls))
+        @ axis_rotation(Z, _HIP_ROLL * controls[..., SWING])
+        @ axis_rotation(X, _tilt(controls))
+    )
 
 
 def _ankle(foot: np.ndarray) -> np.ndarray:
     """A foot rolls over its toe joint when the heel is up, and over its heel when the toes are up."""
     pivot = np.where(foot[..., PITCH, None] < 0, _HEEL, 0)
-    return foot[..., :3] + rotate(about(Y, foot[..., YAW]), pivot + rotate(about(X, foot[..., PITCH]), _ANKLE - pivot))
+    return foot[..., :3] + rotate(
+        axis_rotation(Y, foot[..., YAW]), pivot + rotate(axis_rotation(X, foot[..., PITCH]), _ANKLE - pivot)
+    )
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:
@@ -107,28 +113,32 @@ def _leg(name: str, root: np.ndarray, controls: np.ndarray, foot: np.ndarray) ->
     leg = controls[..., :3] + root @ _REST[f"{name}_hip"] - _ankle(foot)
     length = np.minimum(np.linalg.norm(leg, axis=-1), _REACH)
     up = _unit(leg)
-    hinge = about(Y, 0.7 * foot[..., YAW] + 0.3 * controls[..., YAW])[..., X]
+    hinge = axis_rotation(Y, 0.7 * foot[..., YAW] + 0.3 * controls[..., YAW])[..., X]
     hinge = _unit(hinge - up * np.sum(hinge * up, -1, keepdims=True))
     hip_bend = np.arccos((_THIGH**2 + length**2 - _SHIN**2) / (2 * _THIGH * length))
-    knee = about(X, np.arccos((length**2 - _THIGH**2 - _SHIN**2) / (2 * _THIGH * _SHIN)))
-    thigh = np.stack([hinge, up, np.cross(hinge, up)], -1) @ about(X, -hip_bend)
+    knee = axis_rotation(X, np.arccos((length**2 - _THIGH**2 - _SHIN**2) / (2 * _THIGH * _SHIN)))
+    thigh = np.stack([hinge, up, np.cross(hinge, up)], -1) @ axis_rotation(X, -hip_bend)
     return {
         f"{name}_hip": root.swapaxes(-1, -2) @ thigh,
         f"{name}_knee": knee,
-        f"{name}_ankle": (thigh @ knee).swapaxes(-1, -2) @ about(Y, foot[..., YAW]) @ about(X, foot[..., PITCH]),
-        f"{name}_foot": about(X, -np.maximum(foot[..., PITCH], 0)),  # the toes stay level under a lifted heel
+        f"{name}_ankle": (thigh @ knee).swapaxes(-1, -2)
+        @ axis_rotation(Y, foot[..., YAW])
+        @ axis_rotation(X, foot[..., PITCH]),
+        f"{name}_foot": axis_rotation(X, -np.maximum(foot[..., PITCH], 0)),  # the toes stay level under a lifted heel
     }
 
 
 def _upper_body(controls: np.ndarray) -> dict[str, np.ndarray]:
     """The spine undoes the twist and roll of the hips, so that the head, and the camera on it, stay steady."""
     swing, seated, lean = controls[..., SWING], controls[..., SEATED], controls[..., LEAN]
-    bend = about(X, (lean - _tilt(controls)) / 3)
-    spine = bend @ about(Z, -_HIP_ROLL * swing / 3) @ about(Y, -_HIP_TWIST * swing / 3)
+    bend = axis_rotation(X, (lean - _tilt(controls)) / 3)
+    spine = bend @ axis_rotation(Z, -_HIP_ROLL * swing / 3) @ axis_rotation(Y, -_HIP_TWIST * swing / 3)
     pose = {"spine1": spine, "spine2": spine, "spine3": spine}
     for name, side, _ in SIDES:
         ahead = -side * swing
-        drop = about(Z, -side * (_ARM_DROP + 0.03 * seated))
-        pose[f"{name}_shoulder"] = about(X, 0.06 - ahead - lean - 0.25 * seated) @ about(Y, -side * 0.3 * seated) @ drop
-        pose[f"{name}_elbow"] = about(Y, -side * (0.28 + 0.45 * ahead + 0.85 * seated))
+        drop = axis_rotation(Z, -side * (_ARM_DROP + 0.03 * seated))
+        pose[f"{name}_shoulder"] = (
+            axis_rotation(X, 0.06 - ahead - lean - 0.25 * seated) @ axis_rotation(Y, -side * 0.3 * seated) @ drop
+        )
+        pose[f"{name}_elbow"] = axis_rotation(Y, -side * (0.28 + 0.45 * ahead + 0.85 * seated))
     return pose

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from clawfleet.engine.motion.batched import LARGEST_SHARE, BatchedSolver
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.conditions import NETWORKS
-from clawfleet.engine.motion.lanes import describe_gpu
-from clawfleet.engine.motion.modes import using_threads
-from clawfleet.engine.motion.plain import PlainSolver
-from clawfleet.engine.motion.solver import Solver
-from clawfleet.engine.motion.tiled import TiledSolver
-from clawfleet.engine.motion.tiling import LADDER, TILE
+from clawfleet.engine.motion.skills import NETWORKS
+from clawfleet.engine.motion.solver import (
+    LARGEST_SHARE,
+    BatchedSolver,
+    MotionCall,
+    PlainSolver,
+    Solver,
+    draw_noise,
+    using_threads,
+)
+from clawfleet.engine.motion.tiled import LADDER, TILE, TiledSolver, describe_gpu
 from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError, RunError
 
@@ -28,18 +30,18 @@ _TAU = 0.5  # visited with any number of steps
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedSolver:
     solver: Solver
     checks: dict[str, Any]
     warnings: list[str]
 
 
-def start_solver(weights: Weights, precision: str, device: str) -> Checked:
+def start_solver(weights: Weights, precision: str, device: str) -> CheckedSolver:
     """Raises `RunError` if no form of the solver passes its check on this device."""
     return start_batched(weights, precision) if device == "cpu" else start_tiled(weights, precision, device)
 
 
-def start_batched(weights: Weights, precision: str) -> Checked:
+def start_batched(weights: Weights, precision: str) -> CheckedSolver:
     """The first to pass of: the fastest kernels in batches, and call by call; then PyTorch's, in the same two ways."""
     # Every skill runs the same kernels here, so one stands for all.
     probes, cause = _Probes(weights, list(weights.manifest.skills)[:1], precision), ""
@@ -50,16 +52,16 @@ def start_batched(weights: Weights, precision: str) -> Checked:
             checks |= {"kernels": solver.kernels, "batched": solver.batched}
             if not (faults := _mismatches(checks)):
                 if not cause:
-                    return Checked(solver, checks | {"graphs": False}, [])
+                    return CheckedSolver(solver, checks | {"graphs": False}, [])
                 form = f"on the {solver.kernels} kernels, {'in batches' if solver.batched else 'one call at a time'}"
                 warning = f"motion runs {form}, which is slower. In its fastest form {cause}"
-                return Checked(solver, checks | {"graphs": False, "fallback_cause": cause}, [warning])
+                return CheckedSolver(solver, checks | {"graphs": False, "fallback_cause": cause}, [warning])
             cause = cause or faults
         del solver  # so that two copies of the weights are never in memory
     raise _refusal(faults, precision, "cpu")
 
 
-def start_tiled(weights: Weights, precision: str, device: str) -> Checked:
+def start_tiled(weights: Weights, precision: str, device: str) -> CheckedSolver:
     """The first to pass of: graphs for every size that gives a fixed tile's bits; that tile alone; tiles of one."""
     solver = TiledSolver(weights, precision, device)
     probes, gpu = _Probes(weights, list(weights.manifest.skills), precision), describe_gpu(device)
@@ -70,13 +72,13 @@ def start_tiled(weights: Weights, precision: str, device: str) -> Checked:
     except RuntimeError as error:  # also what a full GPU raises
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
     if not cause:
-        return Checked(solver, checks | {"graphs": True, "tiles": solver.sizes} | gpu, [])
+        return CheckedSolver(solver, checks | {"graphs": True, "tiles": solver.sizes} | gpu, [])
     for size in TILE, 1:
         solver.use([size], graphs=False)
         checks = probes.check(solver, [TILE]) | {"graphs": False, "tiles": solver.sizes, "graph_failure": cause}
         if not (faults := _mismatches(checks)):
             warning = f"motion runs without CUDA graphs, in tiles of {size}, which is slower. With graphs: {cause}"
-            return Checked(solver, checks | gpu, [warning])
+            return CheckedSolver(solver, checks | gpu, [warning])
     raise _refusal(faults, precision, device)
 
 

@@ -1,33 +1,106 @@
-"""Checking a release's files, trees and weights against the sizes and hashes that it lists."""
+"""What the release's manifests pin a file by, its size and SHA-256, and checking many files at once.
+
+Checking a release's files, trees and weights against the sizes and hashes that it lists.
+"""
 
 import hashlib
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, StringConstraints
 
-from clawfleet.engine.form import read_model
-from clawfleet.engine.release.checksums import Count, Sha256, Text, in_parallel, measure
+from clawfleet.errors import InputError
+from clawfleet.utils.strict_model import read_model
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
+PrintableText = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
+Count = Annotated[int, Field(ge=0)]
+ProgressCallback = Callable[[str, int, int], None]  # the stage, items done, items in all (0 if it has none to count)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Checksum(BaseModel, frozen=True):
+    size_bytes: Count
+    sha256: Sha256
+
+    def fault(self, path: Path, *, hashes: bool) -> str | None:
+        """Why `path` is not the pinned file, if it is not. Without `hashes`, the right size is enough."""
+        try:
+            if not path.is_file():
+                return "missing"
+            if (size := path.stat().st_size) != self.size_bytes:
+                with path.open("rb") as file:
+                    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                        return "a Git LFS pointer; fetch its contents with `git lfs pull`"
+                return f"has {size} bytes, but size_bytes is {self.size_bytes}"
+            if hashes and (found := size_and_sha256(path)[1]) != self.sha256:
+                return f"has SHA-256 {found}, but sha256 is {self.sha256}"
+        except OSError as error:
+            return str(error.strerror)
+        return None
+
+
+def size_and_sha256(path: Path) -> tuple[int, str]:
+    """A file's size and SHA-256."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+        return file.tell(), digest.hexdigest()
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The progress of a caller that shows none."""
+
+
+def in_parallel(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], stage: str = "", progress: ProgressCallback = no_progress
+) -> list[_Result]:
+    """`work` on each item, in order. Threads suffice: reading and hashing release the GIL."""
+    results: list[_Result] = []
+    size = len(items) // 256 + 1  # a future apiece would cost more than hashing a small file
+    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    progress(stage, 0, len(items))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        for batch in pool.map(lambda batch: list(map(work, batch)), batches):
+            results += batch
+            progress(stage, len(results), len(items))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the queue
+    return results
+
+
+def raise_first_problem(faults: Sequence[str | None]) -> None:
+    """Raises for the first fault, and counts the rest."""
+    if found := [fault for fault in faults if fault]:
+        raise InputError(found[0] + (f" ({len(found)} of {len(faults)} files are wrong)" if found[1:] else ""))
+
 
 MANIFEST = "resources/assets.json"
 
 # `path` and `ok`; then `error`, or else each measured value and its `expected_` twin.
-Row = dict[str, Any]
+AssetCheck = dict[str, Any]
 
 
-class _File(BaseModel):
-    path: Text
+class _AssetFile(BaseModel):
+    path: PrintableText
     sha256: Sha256
     size_bytes: Count | None = None
 
     def found(self, path: Path) -> dict[str, Any] | None:
         if not path.is_file():
             return None
-        size, sha256 = measure(path)
+        size, sha256 = size_and_sha256(path)
         return {"sha256": sha256, "size_bytes": size}
 
-    def check(self, root: Path) -> Row:
+    def check(self, root: Path) -> AssetCheck:
         path = _real(root / self.path)
         try:
             found = self.found(path)
@@ -39,7 +112,7 @@ class _File(BaseModel):
         return {"path": str(path), "ok": ok} | found | {f"expected_{key}": getattr(self, key) for key in found}
 
 
-class _Tree(_File):
+class _AssetTree(_AssetFile):
     file_count: Count
     size_bytes: Count
 
@@ -49,32 +122,32 @@ class _Tree(_File):
         # Ordered by components, as paths are, and not as strings: "a/b" comes before "a.txt".
         files = sorted(filter(Path.is_file, path.rglob("*")), key=lambda file: file.parts)
         digest, total, depth = hashlib.sha256(), 0, len(path.parts)
-        for file, (size, sha256) in zip(files, in_parallel(measure, files), strict=True):
+        for file, (size, sha256) in zip(files, in_parallel(size_and_sha256, files), strict=True):
             digest.update(os.fsencode(f"{sha256}  ./{'/'.join(file.parts[depth:])}\n"))
             total += size
         return {"sha256": digest.hexdigest(), "file_count": len(files), "size_bytes": total}
 
 
-class _Assets(BaseModel):
-    files: list[_File] = []
-    trees: list[_Tree] = []
+class _AssetManifest(BaseModel):
+    files: list[_AssetFile] = []
+    trees: list[_AssetTree] = []
 
 
-class _Weights(BaseModel):
-    base: _File
-    skills: dict[str, _File] = {}
-    seed: _File | None = None  # only clawfleet's own manifests list one
+class _WeightFiles(BaseModel):
+    base: _AssetFile
+    skills: dict[str, _AssetFile] = {}
+    seed: _AssetFile | None = None  # only clawfleet's own manifests list one
 
 
-def check_assets(root: Path) -> list[Row]:
+def check_assets(root: Path) -> list[AssetCheck]:
     """A row for each file of the release's manifest, then for each tree."""
-    listed = read_model(_Assets, root / MANIFEST, "asset manifest")
+    listed = read_model(_AssetManifest, root / MANIFEST, "asset manifest")
     return [entry.check(root) for entry in (*listed.files, *listed.trees)]
 
 
-def check_weight_files(manifest: Path, folder: Path) -> list[Row]:
+def check_weight_files(manifest: Path, folder: Path) -> list[AssetCheck]:
     """A row for the base, then for each skill."""
-    listed = read_model(_Weights, manifest, "weight manifest")
+    listed = read_model(_WeightFiles, manifest, "weight manifest")
     entries = [listed.base, *listed.skills.values(), *([listed.seed] if listed.seed else [])]
     return in_parallel(lambda entry: entry.check(folder), entries)
 

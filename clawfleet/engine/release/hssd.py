@@ -1,17 +1,318 @@
-"""Joining an HSSD download, the release's modifications and the supplement into one scene dataset."""
+"""The release's changes to HSSD: its scenes, a config for each object in them, and the meshes that those need.
 
+Downloading the gated supplement from Hugging Face.
+
+The baked meshes that HSSD lacks: from a folder, an archive, the cache or the hub.
+
+Joining an HSSD download, the release's modifications and the supplement into one scene dataset.
+"""
+
+import errno
+import gzip
+import logging
 import os
 import shutil
-from pathlib import Path
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from stat import S_IRWXU
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from clawfleet.engine.release.checksums import Progress, in_parallel, refuse_faults, silent
-from clawfleet.engine.release.modifications import DATASET_CONFIG, Requirements, load_modifications
-from clawfleet.engine.release.staging import staged
-from clawfleet.engine.release.supplement import find_supplement
-from clawfleet.engine.store.files import json_bytes
+from pydantic import AfterValidator, BaseModel, Field
+
+from clawfleet.engine.release.assets import (
+    Checksum,
+    Count,
+    PrintableText,
+    ProgressCallback,
+    in_parallel,
+    no_progress,
+    raise_first_problem,
+)
 from clawfleet.errors import InputError
+from clawfleet.utils.files import atomic_dir, json_bytes
+from clawfleet.utils.strict_model import read_model
+from clawfleet.utils.validation import read_object, user_path
+
+DATASET_CONFIG = "hssd-hab.scene_dataset_config.json"
+REQUIREMENTS, SUPPLEMENT = "asset_requirements.json", "supplement.json"
+_OBJECT_SUFFIX = ".object_config.json"
+
+
+def _below(path: str) -> str:
+    if path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise ValueError("expected a path that stays inside its folder")
+    return path
+
+
+def _plain(name: str) -> str:
+    if "/" in name or name in (".", ".."):
+        raise ValueError("expected a file name without folders")
+    return name
+
+
+_Relative = Annotated[PrintableText, AfterValidator(_below)]
+_Name = Annotated[PrintableText, AfterValidator(_plain)]
+
+
+class RequiredFiles(BaseModel):
+    objects: dict[_Name, Checksum]
+    stages: dict[_Relative, Checksum]
+    semantics: dict[_Relative, Checksum]
+
+
+class Requirements(BaseModel):
+    format: Literal["humanclaw_hssd_asset_requirements_v1"] = Field(alias="schema")
+    hssd_version: PrintableText | None = None
+    scene_count: Count
+    object_instance_count: Count
+    required_object_asset_count: Count
+    supplemental_object_asset_count: Count = 0
+    supplemental_object_asset_size_bytes: Count = 0
+    assets: RequiredFiles
+
+
+class HubFile(BaseModel):
+    repo_id: PrintableText
+    repo_type: Literal["dataset", "model", "space"] = "dataset"
+    filename: _Relative
+
+
+class Supplement(BaseModel):
+    format: Literal["humanclaw_hssd_supplement_v1"] = Field(alias="schema")
+    version: _Name
+    source_hssd_version: PrintableText | None = None
+    asset_count: Count
+    logical_size_bytes: Count
+    files: dict[_Name, Checksum]
+    archive: Checksum
+    hf: HubFile
+
+
+class _ModifiedInstance(BaseModel):
+    template_name: PrintableText
+    motion_type: PrintableText
+
+
+class _ModifiedScene(BaseModel):
+    object_instances: list[_ModifiedInstance] = []
+
+
+class _ObjectConfig(BaseModel):
+    render_asset: PrintableText
+    collision_asset: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Modifications:
+    folder: Path
+    requirements: Requirements
+    supplement: Supplement
+    motion_counts: dict[str, int]  # object instances by motion type
+
+
+def load_modifications(folder: Path) -> Modifications:
+    """Reads the folder, and checks that its scenes, object configs and two manifests agree."""
+    read_object(folder / DATASET_CONFIG, "dataset config")
+    needs = read_model(Requirements, folder / REQUIREMENTS, "HSSD manifest")
+    supplement = read_model(Supplement, folder / SUPPLEMENT, "HSSD manifest")
+    scenes = sorted(folder.glob("scenes/*.scene_instance.json"))
+    configs = sorted((folder / "objects").rglob(f"*{_OBJECT_SUFFIX}"), key=str)
+    instances = [instance for path in scenes for instance in read_model(_ModifiedScene, path, "scene").object_instances]
+    meshes, extra = needs.assets.objects, supplement.files
+    extra_bytes = sum(pin.size_bytes for pin in extra.values())
+
+    for manifest, field, found, where in (
+        (needs, "scene_count", len(scenes), "scenes/"),
+        (needs, "object_instance_count", len(configs), "objects/"),
+        (needs, "object_instance_count", len(instances), "the scenes"),
+        (needs, "required_object_asset_count", len(meshes), "assets.objects"),
+        (needs, "supplemental_object_asset_count", len(extra), SUPPLEMENT),
+        (needs, "supplemental_object_asset_size_bytes", extra_bytes, SUPPLEMENT),
+        (supplement, "asset_count", len(extra), "files"),
+        (supplement, "logical_size_bytes", extra_bytes, "files"),
+        (supplement, "source_hssd_version", needs.hssd_version, REQUIREMENTS),
+    ):
+        if (listed := getattr(manifest, field)) != found:
+            path = folder / (REQUIREMENTS if manifest is needs else SUPPLEMENT)
+            raise InputError(f"HSSD manifest {path}: {field}: is {listed}, but found {found} in {where}")
+    for name, pin in extra.items():
+        if meshes.get(name) != pin:
+            raise InputError(f"HSSD manifest {folder / SUPPLEMENT}: files.{name}: not listed alike in {REQUIREMENTS}")
+
+    templates = {path.name.removesuffix(_OBJECT_SUFFIX) for path in configs}
+    _same_names(folder, {instance.template_name for instance in instances}, "the scenes", templates, "objects/")
+    objects = [read_model(_ObjectConfig, path, "object config") for path in configs]
+    used = {name for config in objects for name in (config.render_asset, config.collision_asset) if name}
+    _same_names(folder, used, "the object configs", meshes.keys(), REQUIREMENTS)
+    motion_counts = dict(Counter(instance.motion_type for instance in instances))
+    return Modifications(folder=folder, requirements=needs, supplement=supplement, motion_counts=motion_counts)
+
+
+def _same_names(folder: Path, used: Set[str], user: str, listed: Set[str], lister: str) -> None:
+    for odd, present, absent in (used - listed, user, lister), (listed - used, lister, user):
+        if odd:
+            raise InputError(f"HSSD modifications {folder}: {min(odd)!r} is in {present}, but not in {absent}")
+
+
+def download(file: HubFile) -> Path:
+    """The file's place in the Hugging Face cache. The library finds the user's token and endpoint."""
+    from huggingface_hub import hf_hub_download
+
+    # The library's errors and warnings can quote a request's headers or a signed URL, so none of their text is shown.
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        return Path(hf_hub_download(file.repo_id, file.filename, repo_type=file.repo_type)).resolve()
+    except Exception as error:  # its HTTP client, and so its errors' types, change from version to version
+        advice = f"{_explain(error)}; or give a copy with --supplement"
+        raise InputError(f"cannot download {file.filename} from {file.repo_id}: {advice}") from None
+    finally:
+        logger.setLevel(level)
+
+
+def _explain(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    chain = list(_causes(error))  # a refusal or an outage may come wrapped as "not in the cache"
+    responses = [response for link in chain if (response := getattr(link, "response", None)) is not None]
+    if responses:
+        return _explain_status(responses[0].status_code, responses[0].headers.get("X-Error-Code") == "GatedRepo")
+    if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
+        return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return (
+            f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a writable folder with room"
+        )
+    if isinstance(error, UnicodeError):
+        return "the token has characters that no token has; check HF_TOKEN, or run `hf auth login` again"
+    return f"no usable reply from the hub ({type(chain[-1]).__name__}); check the network, any proxy and HF_ENDPOINT"
+
+
+def _explain_status(status: int, gated: bool) -> str:
+    request, log_in = "request access on its Hugging Face page", "run `hf auth login` or set HF_TOKEN"
+    if status == 401:
+        if gated:
+            return f"it is gated and you are not logged in (HTTP 401); {request}, then {log_in}"
+        return f"the token is missing, wrong or expired (HTTP 401); {log_in}"
+    if status == 403:
+        if gated:
+            return f"it is gated and your account has no access yet (HTTP 403); {request} and wait for approval"
+        return "the token may not read it (HTTP 403); use one with read access to gated repositories"
+    if status == 404:
+        return f"the hub has no such file for this account (HTTP 404); check hf in supplement.json, and {log_in}"
+    return f"the hub answered HTTP {status}; try again later"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+CACHE = "~/.cache/humanclaw-bench/assets"  # the release's own, so that neither program downloads what the other has
+MAX_HEADER_BYTES = 64 << 10  # of an archive, between one mesh and the next; tar writes 512 to 1,536
+_NAMED = "supplemental_objects"
+
+
+class _LimitedGzipFile(gzip.GzipFile):
+    """tarfile keeps every header, and reads a long name whole, whatever size it claims."""
+
+    ration = MAX_HEADER_BYTES
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self.ration:
+            raise InputError(f"supplement {self.name}: has headers beyond the limit of {MAX_HEADER_BYTES >> 10} KiB")
+        self.ration -= size
+        return super().read(size)
+
+
+def find_supplement(
+    modifications: Modifications, given: Path | None, *, hashes: bool, progress: ProgressCallback
+) -> tuple[Path, dict[str, Path]]:
+    """The supplement's folder, and its checked files by mesh name."""
+    manifest, bundled = modifications.supplement, modifications.folder / _NAMED
+    cached = user_path(CACHE) / f"{manifest.version}-{manifest.archive.sha256[:12]}"
+    if given is None and any(path.is_file() for path in bundled.glob("*")):
+        given = bundled
+    if given is not None and os.path.isdir(given):  # noqa: PTH112 (never raises)
+        return given, _checked(given, manifest, hashes, progress)
+
+    if given is not None:
+        _check_archive(given, manifest, f"give a copy of {manifest.hf.filename}, or a folder of its meshes")
+    if not (cached / "blobs").is_dir():
+        if given is None:
+            progress("downloading the supplement", 0, 0)
+            given = download(manifest.hf)
+            _check_archive(given, manifest, "delete it, so that it is downloaded again")
+        _unpack(given, manifest, cached, progress)
+    return cached, _checked(cached, manifest, hashes, progress, f"; delete {cached}, so that it is unpacked again")
+
+
+def _check_archive(archive: Path, manifest: Supplement, advice: str) -> None:
+    # Hashed even when meshes are not: the cache is named after this hash, and outlives the command.
+    if fault := manifest.archive.fault(archive, hashes=True):
+        raise InputError(f"supplement {archive}: {fault}; {advice}")
+
+
+def _checked(
+    folder: Path, manifest: Supplement, hashes: bool, progress: ProgressCallback, advice: str = ""
+) -> dict[str, Path]:
+    if (folder / "blobs").is_dir():
+        paths = {name: folder / "blobs" / f"{pin.sha256}.glb" for name, pin in manifest.files.items()}
+    else:
+        home = folder / _NAMED if (folder / _NAMED).is_dir() else folder
+        paths = {name: home / name for name in manifest.files}
+
+    def fault(name: str) -> str | None:
+        cause = manifest.files[name].fault(paths[name], hashes=hashes)
+        return cause and f"supplement {paths[name]}: {cause}{advice}"
+
+    raise_first_problem(in_parallel(fault, list(paths), "checking the supplement", progress))
+    return paths
+
+
+def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: ProgressCallback) -> None:
+    """Only the listed blobs come out, as plain files: no link, mode or other name of the archive's is used."""
+    left = {Path("blobs", f"{pin.sha256}.glb"): pin for pin in manifest.files.values()}
+    total = len(left)
+    try:
+        with (
+            atomic_dir(destination) as draft,
+            _LimitedGzipFile(archive) as stream,
+            tarfile.open(mode="r:", fileobj=stream) as tar,
+        ):
+            (draft / "blobs").mkdir()
+            for member in tar:
+                name, where = Path(member.name), f"supplement {archive}: member {member.name!r}"
+                if member.isdir() and name in (Path(), Path("blobs")):
+                    continue
+                pin = left.pop(name, None)
+                source = tar.extractfile(member) if member.isreg() else None
+                if pin is None or source is None or member.size != pin.size_bytes:
+                    raise InputError(f"{where}: expected each listed blob once, as a regular file of its listed size")
+                stream.ration = pin.size_bytes + MAX_HEADER_BYTES
+                with source, (draft / name).open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                if fault := pin.fault(draft / name, hashes=True):
+                    raise InputError(f"{where}: {fault}")
+                progress("unpacking the supplement", total - len(left), total)
+            if left:
+                raise InputError(f"supplement {archive}: member '{min(left)}': missing")
+    except InputError:
+        raise
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
+        raise InputError(f"supplement {archive}: not a whole tar.gz archive: {error}") from None
+    except OSError as error:
+        if not os.path.isdir(destination / "blobs"):  # noqa: PTH112 (if it is, another process was quicker)
+            raise InputError(
+                f"supplement {archive}: cannot unpack to {destination}: {error.strerror or error}"
+            ) from None
+
 
 _HSSD_REVISION = "4369cb9876214c7fbebcf552eb532380e4d287e4"
 _COPIED, _LINKED = ("scenes", "objects"), ("stages", "semantics")
@@ -24,7 +325,7 @@ def prepare_hssd(
     supplement: Path | None = None,
     *,
     hashes: bool = True,
-    progress: Progress = silent,
+    progress: ProgressCallback = no_progress,
 ) -> dict[str, Any]:
     """Writes the dataset to `output`, which must be new. Returns its prepared.json, and where to find it."""
     hssd, output, modifications = _hssd_folder(hssd.resolve()), output.resolve(), modifications.resolve()
@@ -52,7 +353,7 @@ def prepare_hssd(
     }
     progress("writing the dataset", 0, 0)
     try:
-        with staged(output) as draft:
+        with atomic_dir(output) as draft:
             _assemble(draft, hssd, modifications, meshes)
             (draft / "prepared.json").write_bytes(json_bytes(record))
     except shutil.Error as error:  # holds a (source, target, cause) for every file that failed
@@ -81,18 +382,18 @@ def _check_output(output: Path, modifications: Path) -> None:
         raise InputError(f"output {output}: {parent} is not a folder that you may write to")
 
 
-def _check_stages_and_semantics(hssd: Path, needs: Requirements, hashes: bool, progress: Progress) -> None:
+def _check_stages_and_semantics(hssd: Path, needs: Requirements, hashes: bool, progress: ProgressCallback) -> None:
     pins = {hssd / group / name: pin for group in _LINKED for name, pin in getattr(needs.assets, group).items()}
 
     def fault(path: Path) -> str | None:
         cause = pins[path].fault(path, hashes=hashes)
         return cause and f"HSSD file {path}: {cause}{_wanted_version(needs)}"
 
-    refuse_faults(in_parallel(fault, list(pins), "checking stages and semantics", progress))
+    raise_first_problem(in_parallel(fault, list(pins), "checking stages and semantics", progress))
 
 
 def _find_meshes(
-    hssd: Path, needs: Requirements, baked: dict[str, Path], hashes: bool, progress: Progress
+    hssd: Path, needs: Requirements, baked: dict[str, Path], hashes: bool, progress: ProgressCallback
 ) -> dict[str, Path]:
     """For each mesh, the first file in path order that has its name and matches its pin."""
     pins = needs.assets.objects
@@ -112,7 +413,7 @@ def _find_meshes(
         return f"HSSD file {why}{_wanted_version(needs)}"
 
     chosen = in_parallel(choose, list(pins), "checking meshes", progress)
-    refuse_faults([choice if isinstance(choice, str) else None for choice in chosen])
+    raise_first_problem([choice if isinstance(choice, str) else None for choice in chosen])
     return {name: Path(choice) for name, choice in zip(pins, chosen, strict=True)}
 
 

@@ -5,13 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, ValidationInfo, field_validator
 
-from clawfleet.engine.form import Form, read_model
 from clawfleet.engine.skeleton import POSE_JOINTS
-from clawfleet.engine.userfiles import user_path
-from clawfleet.engine.world.habitat.setup import Lighting
-from clawfleet.engine.world.tuning import SOFT_GAINS, GravityMode
+from clawfleet.engine.world.config import SOFT_GAINS, GravityMode, Lighting
+from clawfleet.utils.strict_model import StrictModel, read_model
+from clawfleet.utils.validation import user_path
 
-PAPER = "paper_fullval_v1"
+PAPER_PROFILE = "paper_fullval_v1"
 MAX_STEPS = 1000  # step files are numbered with three digits
 SKILLS = ["walk_forward", "side_walk", "step_back", "turn", "step_climb_up", "step_climb_down", "sit", "stand"]
 _BODY = "resources/agent/neutral_beta0_handmerged"
@@ -21,7 +20,7 @@ Amount = Annotated[float, Field(ge=0, le=1e6)]
 Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
 
 
-class Benchmark(Form):
+class BenchmarkSection(StrictModel):
     dataset_dir: Text = "resources/benchmark/episodes"
     scene_dataset_config: Text = "data/humanclaw-hssd-val41/hssd-hab.scene_dataset_config.json"
     split: Text = "val"
@@ -31,7 +30,7 @@ class Benchmark(Form):
     instruction_version: Literal["v0", "v1"] = "v1"
 
 
-class Agent(Form):
+class AgentSection(StrictModel):
     type: Literal["psv_ego"] = "psv_ego"
     prompt_version: Literal["v4"] = "v4"
     verifier_version: Literal["v3"] = "v3"
@@ -39,7 +38,7 @@ class Agent(Form):
     plan_horizon_steps: int = 6
 
 
-class Vlm(Form):
+class VlmSection(StrictModel):
     required_model_config_fields: list[str] = []
     temperature: float | None = None  # None allows any
     model_config_required: Any = None
@@ -49,10 +48,10 @@ class Vlm(Form):
     response_format_policy: Any = None
 
 
-class Motion(Form):
+class MotionSection(StrictModel):
     skills: list[str] = SKILLS
-    weights_manifest: Text = f"resources/weights/{PAPER}.json"
-    weights_root: Text = f"weights/{PAPER}"
+    weights_manifest: Text = f"resources/weights/{PAPER_PROFILE}.json"
+    weights_root: Text = f"weights/{PAPER_PROFILE}"
     verify_weights: Literal[True] = True
     seed_mode: Literal["pt"] = "pt"
     seed_pt: Text = "resources/seeds/natural_beta0_fk_seed.pt"
@@ -67,7 +66,7 @@ class Motion(Form):
         return SKILLS
 
 
-class Physics(Form):
+class PhysicsSection(StrictModel):
     backend: Literal["hp"] = "hp"
     agent_urdf: Text = f"{_BODY}/neutral_beta0_handmerged.urdf"
     agent_shift_npy: Text = f"{_BODY}/shift.npy"
@@ -107,14 +106,14 @@ class Physics(Form):
         return sorted(set(value))
 
 
-class Rendering(Form):
+class RenderingSection(StrictModel):
     lighting: Lighting = "ambient"
     ambient_strength: Amount = 1.2
     ego_resolution: Resolution = [448, 448]
     third_person_resolution: Resolution = [512, 512]
 
 
-class Metrics(Form):
+class MetricsSection(StrictModel):
     find_pixel_threshold: Annotated[int, Field(ge=0)] = 100
     nav_distance_m: Amount = 0.2
     nav_relaxed_distance_m: Amount = 1.0
@@ -135,17 +134,17 @@ class Metrics(Form):
         return value
 
 
-class Profile(Form):
+class Profile(StrictModel):
     schema_name: Annotated[Literal["humanclaw_release_profile_v1"] | None, Field(alias="schema")] = None
     profile: Text
     description: Any = None
-    benchmark: Benchmark
-    agent: Agent
-    vlm: Vlm
-    motion: Motion
-    physics: Physics
-    rendering: Rendering
-    metrics: Metrics
+    benchmark: BenchmarkSection
+    agent: AgentSection
+    vlm: VlmSection
+    motion: MotionSection
+    physics: PhysicsSection
+    rendering: RenderingSection
+    metrics: MetricsSection
 
 
 def profile_path(root: Path, name: str | Path) -> Path:

@@ -1,4 +1,7 @@
-"""A release and one of its profiles, turned into the engine's own settings."""
+"""A release and one of its profiles, turned into the engine's own settings.
+
+What the release needs, in a rollout's manifest, to replay or render that rollout.
+"""
 
 import os
 from dataclasses import dataclass, fields, replace
@@ -8,25 +11,24 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
-from clawfleet.engine.form import read_model
-from clawfleet.engine.metrics.rules import Scoring
+from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.manifest import Manifest, load_manifest
-from clawfleet.engine.release.checksums import Text
-from clawfleet.engine.release.profile import Physics, Profile, Rendering, load_profile, profile_path
+from clawfleet.engine.release.assets import PrintableText, size_and_sha256
+from clawfleet.engine.release.dataset import ReleaseSplit, load_split
+from clawfleet.engine.release.profile import PhysicsSection, Profile, RenderingSection, load_profile, profile_path
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.release.root import find_package, find_release, in_release
-from clawfleet.engine.release.split import Split, load_split
-from clawfleet.engine.userfiles import read_object, user_path
-from clawfleet.engine.world.habitat.setup import HabitatSetup
-from clawfleet.engine.world.tuning import Tuning
+from clawfleet.engine.world.config import ControllerConfig, HabitatSetup
 from clawfleet.errors import InputError
+from clawfleet.utils.strict_model import read_model
+from clawfleet.utils.validation import read_object, user_path
 
 _PREPARE = "run `clawfleet prepare-hssd --hssd-root DIR`, or give --scene-dataset-config"
 
 
 class _Body(BaseModel):
-    urdf: Text
-    shift: Text
+    urdf: PrintableText
+    shift: PrintableText
 
 
 class _Bodies(BaseModel):
@@ -55,7 +57,7 @@ class Release:
         path = in_release(self.root, getattr(getattr(self.profile, section), name))
         return _existing(path, f"profile {self.profile_file}: {key}", advice)
 
-    def split(self) -> Split:
+    def split(self) -> ReleaseSplit:
         return load_split(in_release(self.root, self.profile.benchmark.dataset_dir) / self.profile.benchmark.split)
 
     def weights(self) -> Manifest:
@@ -78,10 +80,10 @@ class Release:
             root=self.root, package=package, instruction_version=self.profile.benchmark.instruction_version
         )
 
-    def scoring(self) -> Scoring:
+    def scoring(self) -> ScoringConfig:
         joints = np.array(read_model(_RestJoints, self.file("metrics.jerk_neutral_body22"), "rest joints").positions_m)
-        thresholds = self.profile.metrics.model_dump(include={field.name for field in fields(Scoring)})
-        return Scoring(profile=self.profile.profile, rest_joints=(joints - joints[0]).tolist(), **thresholds)
+        thresholds = self.profile.metrics.model_dump(include={field.name for field in fields(ScoringConfig)})
+        return ScoringConfig(profile=self.profile.profile, rest_joints=(joints - joints[0]).tolist(), **thresholds)
 
     def body(self, asset: str | None) -> tuple[Path, Path]:
         """The URDF and its shift file: the profile's, or those of a named asset."""
@@ -95,7 +97,7 @@ class Release:
         urdf, shift = (in_release(self.root, path) for path in (bodies[asset].urdf, bodies[asset].shift))
         return _existing(urdf, where, "restore it"), _existing(shift, where, "restore it")
 
-    def habitat(self, split: Split, dataset: str | Path | None, asset: str | None) -> HabitatSetup:
+    def habitat(self, split: ReleaseSplit, dataset: str | Path | None, asset: str | None) -> HabitatSetup:
         urdf, shift = self.body(asset)
         setup = habitat_setup(
             self.profile.physics,
@@ -111,7 +113,13 @@ class Release:
 
 
 def habitat_setup(
-    physics: Physics, rendering: Rendering, *, dataset: Path, physics_config: Path, urdf: Path, shift: Path
+    physics: PhysicsSection,
+    rendering: RenderingSection,
+    *,
+    dataset: Path,
+    physics_config: Path,
+    urdf: Path,
+    shift: Path,
 ) -> HabitatSetup:
     """With no goals."""
     # Habitat would go on with its defaults in place of a file that it cannot parse.
@@ -122,7 +130,7 @@ def habitat_setup(
         urdf=urdf,
         shift=_read_shift(shift),
         goals={},
-        tuning=Tuning(
+        tuning=ControllerConfig(
             substeps=physics.pjsc_substeps,
             command_substeps=tuple(physics.root_linear_xz_command_substeps),
             gravity_scale=physics.root_gravity_scale,
@@ -155,3 +163,30 @@ def _read_shift(path: Path) -> tuple[float, float, float]:
 
 def _pair(values: list[int]) -> Any:
     return tuple(values)
+
+
+_CONTROLLER = Path(__file__).parents[1] / "world" / "controller.py"
+
+
+def replay_sections(release: Release, setup: HabitatSetup, asset: str | None, scene_id: str) -> dict[str, Any]:
+    profile = release.profile
+    files = {
+        "scene_dataset_config": setup.dataset,
+        "scene_instance": setup.scene_file(scene_id),
+        "physics_config": setup.physics_config,
+        "agent_urdf": setup.urdf,
+        "agent_shift_npy": release.body(asset)[1],
+        "half_physics_backend": _CONTROLLER,
+    }
+    by_name = release.profile_file == release.root / "configs" / f"{profile.profile}.json"
+    return {
+        "profile": profile.profile if by_name else str(release.profile_file),  # the release has to load it
+        "physics": profile.physics.model_dump(exclude=set(files)),
+        "rendering": profile.rendering.model_dump() | {"room_light_strength": 1.0},
+        "assets": {name: _identity(path) for name, path in files.items()},
+    }
+
+
+def _identity(path: Path) -> dict[str, Any]:
+    size, sha256 = size_and_sha256(path)
+    return {"path": str(path), "size_bytes": size, "sha256": sha256}

@@ -4,8 +4,8 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from clawfleet.engine.userfiles import user_path
 from clawfleet.errors import InputError
+from clawfleet.utils.validation import user_path
 
 HOME_VARIABLE = "HUMANCLAW_BENCH_HOME"
 PACKAGE = "humanclaw_bench"

@@ -1,8 +1,16 @@
-"""The journal's format: JSON Lines, each line a gzip member of its own, so that a torn record spoils no other."""
+"""The journal's format: JSON Lines, each line a gzip member of its own, so that a torn record spoils no other.
+
+A journal's calls alone. Its steps are most of its bytes, and a run that is interrupted should not wait for them.
+
+The journal of a ReactHuman scene holds one call and nothing else, so this is the only way to read it.
+
+How far a journal has got, from its last whole record alone.
+"""
 
 import base64
 import json
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,14 +22,14 @@ import orjson
 from isal import isal_zlib
 
 from clawfleet.engine.agent.decision import Action, Decision, Exchange
-from clawfleet.engine.metrics.rules import Scoring
+from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.frames import MotionState
-from clawfleet.engine.records import Call, Log, Move, Record, Start, Step
-from clawfleet.engine.store.files import sync_folder
+from clawfleet.engine.records import Call, EpisodeLog, Move, Record, Start, Step
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.readings import Contact, Played, Poses, Spawn, View
+from clawfleet.engine.world.observations import Contact, Poses, Spawn, StepResult, View
 from clawfleet.errors import InputError, unknown_version
+from clawfleet.utils.files import sync_folder
 
 VERSION = 4  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
@@ -53,10 +61,10 @@ def append(path: Path, data: bytes) -> None:
         sync_folder(path.parent)
 
 
-class Salvage(NamedTuple):
+class JournalScan(NamedTuple):
     """What a journal holds, up to its first damage. A torn last record is left out, and is no damage."""
 
-    log: Log | None
+    log: EpisodeLog | None
     end: int  # the bytes of its sound records
     damage: str | None
 
@@ -65,7 +73,7 @@ class _NewerVersion(ValueError):
     pass
 
 
-def decode(data: bytes) -> tuple[Log | None, int]:
+def decode(data: bytes) -> tuple[EpisodeLog | None, int]:
     """The log, and how many bytes hold it. Any damage is a ValueError."""
     log, end, damage = _scan(data)
     if damage:
@@ -73,7 +81,7 @@ def decode(data: bytes) -> tuple[Log | None, int]:
     return log, end
 
 
-def read(path: Path) -> tuple[Log | None, bytes]:
+def read(path: Path) -> tuple[EpisodeLog | None, bytes]:
     """The log in `path`, and the bytes of its whole records."""
     data = path.read_bytes() if path.exists() else b""
     try:
@@ -83,19 +91,19 @@ def read(path: Path) -> tuple[Log | None, bytes]:
     return log, data[:end]
 
 
-def salvage(output: Path, episode: Episode) -> Salvage:
+def salvage(output: Path, episode: Episode) -> JournalScan:
     """Raises `InputError` if a newer clawfleet wrote it, or if it cannot be read, which may pass."""
     path = journal_path(output, episode)
     try:
         found = _scan(path.read_bytes())
     except FileNotFoundError:
-        return Salvage(None, 0, None)
+        return JournalScan(None, 0, None)
     except OSError as error:
         raise InputError(f"journal {path}: {error.strerror}") from None
     except _NewerVersion as error:
         raise InputError(f"journal {path}: {error}") from None
     if found.log and (other := found.log.start.episode.key) != episode.key:
-        return Salvage(None, 0, f"is of another episode, {other!r:.100}")
+        return JournalScan(None, 0, f"is of another episode, {other!r:.100}")
     return found
 
 
@@ -110,7 +118,7 @@ def checksum_damage(path: Path) -> str | None:
     return _damage_after(data, end)
 
 
-def _scan(data: bytes) -> Salvage:
+def _scan(data: bytes) -> JournalScan:
     log, end = None, 0
     try:
         while member := _member(data, end):
@@ -118,11 +126,11 @@ def _scan(data: bytes) -> Salvage:
     except _NewerVersion:
         raise
     except ValueError as error:
-        return Salvage(log, end, str(error))
-    return Salvage(log, end, _damage_after(data, end))
+        return JournalScan(log, end, str(error))
+    return JournalScan(log, end, _damage_after(data, end))
 
 
-def _extended(log: Log | None, line: bytes, start: int) -> Log | None:
+def _extended(log: EpisodeLog | None, line: bytes, start: int) -> EpisodeLog | None:
     try:
         record = _record(_row(line))
     except _NewerVersion:
@@ -130,12 +138,13 @@ def _extended(log: Log | None, line: bytes, start: int) -> Log | None:
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise ValueError(f"what starts at byte {start} is not a record") from None
     if log is None and isinstance(record, Start):
-        return Log(record)
+        return EpisodeLog(record)
     if log and not log.finished and isinstance(record, Call) and record.step == len(log.steps):
         log.calls.append(record)
     elif log and not log.finished and isinstance(record, Step) and record.step == len(log.steps):
         log.steps.append(record)
-    elif log or not (isinstance(record, Call) and record.stage == "react"):  # which stands alone: see calls.py
+    elif log or not isinstance(record, Call) or record.stage in ("planner", "verifier"):
+        # Only HumanCLAW's calls need a `start` record before them. Other tasks' journals hold nothing but calls.
         raise ValueError(f"the record at byte {start} is out of order")
     return log
 
@@ -216,7 +225,7 @@ def _record(row: Json) -> Record:
         initial_xb_world_75=_array,
         state=_state,
         spawn=_spawn,
-        scoring=lambda r: Scoring(**r),
+        scoring=lambda r: ScoringConfig(**r),
     )
 
 
@@ -246,8 +255,8 @@ def _move(row: Json) -> Move:
     return _build(Move, row, chunk=_array, state=_state, played=_played)
 
 
-def _played(row: Json) -> Played:
-    return _build(Played, row, poses=_poses, contacts=_contacts, view=_view, pairs=lambda rows: [*map(tuple, rows)])
+def _played(row: Json) -> StepResult:
+    return _build(StepResult, row, poses=_poses, contacts=_contacts, view=_view, pairs=lambda rows: [*map(tuple, rows)])
 
 
 def _spawn(row: Json) -> Spawn:
@@ -266,3 +275,53 @@ def _contacts(rows: list[list[Any]]) -> list[Contact]:
 def _view(row: Json) -> View:
     images = {"png": None, "thumbnail": base64.b64decode(text) if (text := row.get("thumbnail")) else None}
     return _build(View, row | images, root=tuple, body_points=_array, target_boxes=_array)
+
+
+_CALL_HEADER_BYTES = 8  # the same for every record
+_PEEK_BYTES = 64  # of a line: its version and kind
+
+
+def read_calls(path: Path) -> list[Call]:
+    """A torn or damaged record is passed over. It is for `journal.read` to say whether the journal is sound."""
+    return decode_calls(path.read_bytes() if path.exists() else b"")
+
+
+def decode_calls(data: bytes) -> list[Call]:
+    header, calls = data[:_CALL_HEADER_BYTES], []
+    for rest in data.split(header)[1:] if data else ():
+        inflater = zlib.decompressobj(wbits=31)
+        with suppress(zlib.error, KeyError, TypeError, ValueError):
+            if b'"record":"call"' in (start := inflater.decompress(header + rest, _PEEK_BYTES)):
+                row = json.loads(start + inflater.decompress(inflater.unconsumed_tail, MAX_RECORD_BYTES))
+                del row["version"], row["record"]
+                if inflater.eof:
+                    calls.append(Call(**row | {"reply": Reply(**row["reply"])}))
+    return calls
+
+
+_HEADER_BYTES = 8  # the same for every record
+
+
+class JournalProgress(NamedTuple):
+    steps: int
+    finished: bool
+
+
+def read_journal_progress(path: Path, max_steps: int) -> JournalProgress | None:
+    """None if it has no whole record. As in `read_calls`, a torn or damaged one is passed over."""
+    data = path.read_bytes() if path.exists() else b""
+    end, problem = len(data), None
+    while end and (end := data.rfind(data[:_HEADER_BYTES], 0, end)) >= 0:
+        inflater = zlib.decompressobj(wbits=31)
+        with suppress(zlib.error, KeyError, TypeError, ValueError):
+            row = json.loads(inflater.decompress(memoryview(data)[end:], MAX_RECORD_BYTES))
+            if not inflater.eof:
+                continue
+            if problem := version_problem(row["version"]):
+                break
+            if row["record"] != "step":
+                return JournalProgress(int(row.get("step", 0)), False)
+            return JournalProgress(row["step"] + 1, row["move"] is None or row["step"] + 1 == max_steps)
+    if problem:
+        raise InputError(f"journal {path}: {problem}")
+    return None

@@ -1,29 +1,35 @@
-"""`run.json`: what a run set out to do, under which settings, and how far it got."""
+"""`run.json`: what a run set out to do, under which settings, and how far it got.
+
+`spending.json`: the most that a run may have been charged, over all its launches and its requests in flight.
+
+Under a budget it is on disk before a request is sent, so the budget holds even if the answer never is.
+"""
 
 import hashlib
 import json
+import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
-from clawfleet.engine.form import validated
-from clawfleet.engine.store.files import replace_json
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.userfiles import read_object
 from clawfleet.engine.vlm.secrets import public_identity
-from clawfleet.engine.world.kinds import HABITAT
+from clawfleet.engine.world.registry import HABITAT
 from clawfleet.errors import InputError, unknown_version
+from clawfleet.utils.files import replace_json
+from clawfleet.utils.strict_model import validated
+from clawfleet.utils.validation import read_object
 
 VERSION = 5  # each version only adds fields, whose defaults mean what the one before did
-NAME = "run.json"
+MANIFEST_FILE = "run.json"
 REBUILD_ADVICE = "the run's own command with --resume writes it again"
 
 
 class Settings(BaseModel, frozen=True):
     """Everything that can change a result. A run is resumed only under the same."""
 
-    task: Literal["humanclaw", "react"] = "humanclaw"
+    task: str = "humanclaw"
     agent: str
     agent_digest: str | None = None  # of the source of a user's own
     model: dict[str, Any] | None
@@ -104,7 +110,7 @@ class RunManifest(BaseModel):
     episodes: list[Episode]
 
     def write(self, output: Path) -> None:
-        replace_json(output / NAME, self.model_dump(mode="json") | {"version": VERSION})
+        replace_json(output / MANIFEST_FILE, self.model_dump(mode="json") | {"version": VERSION})
 
 
 class DamagedManifest(InputError):
@@ -116,7 +122,7 @@ def has_journals(output: Path) -> bool:
 
 
 def read_manifest(output: Path) -> RunManifest:
-    path, version = output / NAME, None
+    path, version = output / MANIFEST_FILE, None
     try:
         row = read_object(path, "run")
         version = row.get("version")
@@ -135,3 +141,35 @@ def _checked(row: dict[str, Any], path: Path) -> RunManifest:
         if Path(episode.key).name != episode.key:
             raise InputError(f"run {path}: episodes: {episode.key!r} is not a folder name")
     return manifest
+
+
+SPENDING_VERSION = 1
+SPENDING_FILE = "spending.json"
+
+_log = logging.getLogger(__name__)
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Spending(BaseModel):
+    tokens: _Amount
+    dollars: _Amount
+
+
+def write_spending(output: Path, tokens: float, dollars: float) -> None:
+    replace_json(
+        output / SPENDING_FILE, {"version": SPENDING_VERSION, "tokens": max(tokens, 0), "dollars": max(dollars, 0)}
+    )
+
+
+def read_spending(output: Path) -> tuple[float, float]:
+    """Tokens and dollars, which are 0 if the file is absent or damaged."""
+    path, version = output / SPENDING_FILE, None
+    try:
+        row = read_object(path, "spending") if path.exists() else {"tokens": 0, "dollars": 0}
+        if not (isinstance(version := row.get("version"), int) and version > SPENDING_VERSION):
+            found = validated(_Spending, row, f"spending {path}")
+            return found.tokens, found.dollars
+    except InputError as error:
+        _log.warning("%s; what was spent is counted from the journals", error)
+        return 0, 0
+    raise InputError(f"spending {path}: {unknown_version(version, SPENDING_VERSION)}")

@@ -1,33 +1,35 @@
 """A finished episode's folder, in the release's layout. It appears whole or not at all."""
 
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from isal.isal_zlib import crc32
 from pydantic import TypeAdapter, ValidationError
 
-from clawfleet.engine.metrics import trail
-from clawfleet.engine.metrics.health import health
+from clawfleet.engine.metrics import diagnostics
+from clawfleet.engine.metrics.diagnostics import episode_health
 from clawfleet.engine.metrics.score import score
-from clawfleet.engine.metrics.tally import Tally, tally, usage_in
-from clawfleet.engine.records import Log
+from clawfleet.engine.metrics.spend import CallGroup, group_calls, usage_from_cost
+from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.files import json_bytes, sync_folder, write_all_synced, write_synced
 from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.userfiles import read_object
 from clawfleet.errors import InputError, unknown_version
+from clawfleet.utils.files import json_bytes, sync_folder, write_all_synced, write_synced
+from clawfleet.utils.validation import read_object
 
 HEALTH_VERSION = 2  # version 1 has no tallies and no count of timeouts
-ANSWER = "answer.json"  # an episode of one question has it in place of the step and replay files, and no id
-VIDEO = "execution.mp4"  # and this, if it was filmed
-LOST = "No such file or directory"
+ANSWER_FILE = "answer.json"  # an episode of one question has it in place of the step and replay files, and no id
+VIDEO_FILE = "execution.mp4"  # and this, if it was filmed
+FILE_MISSING = "No such file or directory"
 _HEALTH, _METRICS = "health.json", "metrics.json"
 _FILES = TypeAdapter(dict[str, tuple[int, int]])
-_TALLIES = TypeAdapter(list[Tally])
+_TALLIES = TypeAdapter(list[CallGroup])
 _STEP_FILES = {"planner": "percept_mid_low", "verifier": "verifier"}
 
 Damage = dict[Path, str]  # the cause, by lost or damaged file
@@ -37,18 +39,18 @@ Damage = dict[Path, str]  # the cause, by lost or damaged file
 class Outcome:
     metrics: dict[str, Any] | None  # None when the run has metrics off
     health: dict[str, float]
-    tallies: list[Tally] = field(default_factory=list)
+    tallies: list[CallGroup] = field(default_factory=list)
 
     @classmethod
-    def of(cls, log: Log) -> "Outcome":
-        return cls(score(log) if log.start.metrics else None, health(log), tally(log.calls))
+    def of(cls, log: EpisodeLog) -> "Outcome":
+        return cls(score(log) if log.start.metrics else None, episode_health(log), group_calls(log.calls))
 
 
 def rollout_path(output: Path, episode: Episode) -> Path:
     return output / episode.folder / f"rollout_{episode.rollout:02d}"
 
 
-def write_rollout(output: Path, log: Log) -> Outcome:
+def write_rollout(output: Path, log: EpisodeLog) -> Outcome:
     outcome = Outcome.of(log)
     files = replay_files(log)
     for step in log.steps:
@@ -58,7 +60,7 @@ def write_rollout(output: Path, log: Log) -> Outcome:
                 row["error"] = exchange.error
             files[f"step{step.step:03d}_{_STEP_FILES[exchange.stage]}.json"] = json_bytes(row)
     if outcome.metrics:
-        files[trail.NAME] = trail.trail_of(log).model_dump_json().encode() + b"\n"
+        files[diagnostics.TRAIL_FILE] = diagnostics.trail_of(log).model_dump_json().encode() + b"\n"
     return write_folder(rollout_path(output, log.start.episode), outcome, files)
 
 
@@ -104,7 +106,7 @@ def inspect_rollout(output: Path, episode: Episode, metrics: bool) -> tuple[Outc
 def _read(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None, Damage, dict[str, tuple[int, int]]]:
     """The last is the size and checksum of each file, as it was written."""
     folder, damage, listed = rollout_path(output, episode), Damage(), {}
-    needed, section = (REPLAY_FILES, "success") if episode.episode_id else ((ANSWER,), "scores")
+    needed, section = (REPLAY_FILES, "success") if episode.episode_id else ((ANSWER_FILE,), "scores")
 
     def read(name: str, key: str) -> dict[str, Any]:
         try:
@@ -123,7 +125,7 @@ def _read(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None
         damage[folder / _HEALTH] = "counts.steps: missing"
     for path in (folder / name for name in needed):
         if not (path.is_file() and path.stat().st_size):
-            damage[path] = "it is empty" if path.is_file() else LOST
+            damage[path] = "it is empty" if path.is_file() else FILE_MISSING
     with suppress(ValidationError):
         listed = {name: sums for name, sums in _FILES.validate_python(row.get("files")).items() if "/" not in name}
     if damage:
@@ -140,7 +142,7 @@ def _change(path: Path, size: int, checksum: int, written_ns: int) -> str | None
         if status.st_size == size and (status.st_mtime_ns <= written_ns or crc32(path.read_bytes()) == checksum):
             return None
     except OSError as error:
-        return LOST if isinstance(error, FileNotFoundError) else error.strerror
+        return FILE_MISSING if isinstance(error, FileNotFoundError) else error.strerror
     return "it has changed since it was written"
 
 
@@ -148,8 +150,24 @@ def _recounted(path: Path, scores: dict[str, Any] | None, counts: dict[str, floa
     """Where the journal has been deleted, the cost metric still has the tokens, though not how they were billed."""
     with suppress(InputError):
         if (log := journal.read(path)[0]) and log.finished:
-            return Outcome(scores, health(log) | counts, tally(log.calls))
+            return Outcome(scores, episode_health(log) | counts, group_calls(log.calls))
     with suppress(KeyError, TypeError, ValueError):
         if scores and (calls := int(counts["calls"])):
-            return Outcome(scores, counts, [Tally(calls=calls, usage=usage_in(scores["cost"]), estimated=True)])
+            return Outcome(
+                scores, counts, [CallGroup(calls=calls, usage=usage_from_cost(scores["cost"]), estimated=True)]
+            )
     return Outcome(scores, counts)
+
+
+def set_aside(output: Path, path: Path, keep_bytes: int = 0) -> Path:
+    """Moves a damaged file or folder into the run's `damaged` folder, and leaves a file's first bytes in its place."""
+    name = "-".join(path.relative_to(output).parts)
+    places = (output / "damaged" / (f"{number}-{name}" if number > 1 else name) for number in count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    place.parent.mkdir(exist_ok=True)
+    if keep_bytes:
+        write_synced(place, path.read_bytes())
+        os.truncate(path, keep_bytes)
+    else:
+        path.rename(place)
+    return place

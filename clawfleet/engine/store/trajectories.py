@@ -3,14 +3,20 @@
 import hashlib
 import io
 import json
+import math
+import zlib
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+from numpy.lib import format as npy
 
-from clawfleet.engine.records import Log
+from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.skeleton import FPS
-from clawfleet.engine.store.files import json_bytes
-from clawfleet.engine.world.kinds import BULLET
+from clawfleet.engine.world.registry import BULLET
+from clawfleet.errors import InputError
+from clawfleet.utils.files import json_bytes
 
 REPLAY_FILES = BEFORE, AFTER, MANIFEST = "trajectory_before.npz", "trajectory_after.npz", "replay_manifest.json"
 
@@ -24,12 +30,12 @@ def house_sections(world: str = BULLET) -> dict[str, Any]:
     }
 
 
-def replay_files(log: Log) -> dict[str, bytes]:
+def replay_files(log: EpisodeLog) -> dict[str, bytes]:
     files = {BEFORE: _npz(_before(log)), AFTER: _npz(_after(log))}
     return {**files, MANIFEST: json_bytes(_manifest(log, files))}
 
 
-def _before(log: Log) -> dict[str, Any]:
+def _before(log: EpisodeLog) -> dict[str, Any]:
     spawn = log.start.spawn
     actions = [step.decision.action for step in log.steps if step.move]
     count = len(spawn.object_names)
@@ -59,7 +65,7 @@ def _before(log: Log) -> dict[str, Any]:
     }
 
 
-def _after(log: Log) -> dict[str, Any]:
+def _after(log: EpisodeLog) -> dict[str, Any]:
     poses, steps = log.poses, _steps(log)
     names = log.start.spawn.object_names if log.moves else ()
     arrays = {
@@ -77,7 +83,7 @@ def _after(log: Log) -> dict[str, Any]:
     return arrays
 
 
-def _steps(log: Log) -> dict[str, Any]:
+def _steps(log: EpisodeLog) -> dict[str, Any]:
     lengths = np.array([len(move.chunk) for move in log.moves], np.int32)
     return {
         "fps": np.float32(FPS),
@@ -87,7 +93,7 @@ def _steps(log: Log) -> dict[str, Any]:
     }
 
 
-def _manifest(log: Log, files: dict[str, bytes]) -> dict[str, Any]:
+def _manifest(log: EpisodeLog, files: dict[str, bytes]) -> dict[str, Any]:
     metrics, world = log.start.metrics, log.start.replay or house_sections()
     return {
         "schema": "humanclaw_replay_v1",
@@ -110,7 +116,7 @@ def _manifest(log: Log, files: dict[str, bytes]) -> dict[str, Any]:
     }
 
 
-def _episode(log: Log) -> dict[str, Any]:
+def _episode(log: EpisodeLog) -> dict[str, Any]:
     episode = log.start.episode
     paths = {name: asset["path"] for name, asset in (log.start.replay or house_sections())["assets"].items()}
     return {
@@ -126,7 +132,7 @@ def _episode(log: Log) -> dict[str, Any]:
     }
 
 
-def _meta(log: Log, schema: str, source: str) -> np.ndarray:
+def _meta(log: EpisodeLog, schema: str, source: str) -> np.ndarray:
     return np.array(_compact({"schema": schema, "state_source": source, "episode": _episode(log)}))
 
 
@@ -138,3 +144,62 @@ def _npz(arrays: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
     np.savez_compressed(buffer, **arrays)
     return buffer.getvalue()
+
+
+MAX_BYTES = 1 << 30  # unpacked; 1,000 steps among 500 loose objects take a fifth of it
+_LARGEST = 1e9
+
+
+class TrajectoryFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                    raise ValueError(f"it unpacks to more than {MAX_BYTES >> 30} GiB")
+                self._arrays = {name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()}
+        except OSError as error:
+            raise InputError(f"trajectory {path}: {error.strerror or error}") from None
+        except (BadZipFile, ValueError, EOFError, RuntimeError, zlib.error) as error:
+            raise InputError(f"trajectory {path}: not a readable NPZ file: {error}") from None
+
+    def numbers(self, key: str, *shape: int | None, gaps: bool = False) -> np.ndarray:
+        """None in `shape` is any length. With `gaps`, NaN is allowed."""
+        array = self._get(key)
+        if not array.size and shape[0] in (0, None):  # an empty array may have been saved with any shape
+            return np.empty([length or 0 for length in shape], np.float32)
+        fits = array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
+        if not fits or array.dtype.kind not in "fiu":
+            wanted = ", ".join("any" if length is None else str(length) for length in shape)
+            raise self.error(key, f"expected numbers of shape ({wanted}), found {array.dtype} {array.shape}")
+        array = array.astype(np.float32)
+        if not ((np.abs(array) < _LARGEST) | (np.isnan(array) & gaps)).all():
+            raise self.error(key, f"holds a value that is not finite, or is beyond {_LARGEST:g}")
+        return array
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        array = self._get(key)
+        if array.size and (array.ndim != 1 or array.dtype.kind != "U"):
+            raise self.error(key, f"expected a list of texts, found {array.dtype} {array.shape}")
+        return tuple(array.ravel().tolist())
+
+    def error(self, key: str, cause: str) -> InputError:
+        return InputError(f"trajectory {self.path}: {key}: {cause}")
+
+    def _get(self, key: str) -> np.ndarray:
+        if (array := self._arrays.get(key)) is None:
+            raise self.error(key, "missing, or not a plain array")
+        return array
+
+
+def _member(archive: ZipFile, name: str) -> np.ndarray | None:
+    """None for what only unpickling could read."""
+    with archive.open(name) as file:
+        header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = header(file)
+        if dtype.hasobject:
+            return None
+        if math.prod(shape) * max(dtype.itemsize, 1) > archive.getinfo(name).file_size:
+            raise ValueError(f"{name} is shorter than its header says")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)

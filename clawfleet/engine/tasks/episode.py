@@ -1,20 +1,32 @@
-"""One task of a split: a scene, a start and a category to find."""
+"""An episode of a split. In HumanCLAW it is a scene, a start and a category of object to find."""
 
 from dataclasses import dataclass
 
 CATEGORIES = ("bed", "couch", "toilet", "chair", "potted_plant", "tv")
-SEATS = frozenset({"bed", "couch", "toilet"})  # these episodes also ask the body to sit
+SEAT_CATEGORIES = frozenset({"bed", "couch", "toilet"})  # these episodes also ask the body to sit
 
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     scene_id: str
-    episode_id: str  # empty where the scene is the whole task, as in ReactHuman
+    episode_id: str  # empty where the scene is the whole episode, as in ReactHuman
     object_category: str
     init_offset: tuple[float, float, float]  # trajectory frame (Z up)
     init_yaw: float  # degrees about the vertical
     geodesic_distance: float | None  # metres from the start to the nearest target
-    rollout: int = 0  # the same task can be played again, on other noise
+    rollout: int = 0  # an episode can be run several times, each with other motion noise
+
+    @classmethod
+    def of_scene(cls, scene_id: str, category: str) -> "Episode":
+        """An episode that is a whole scene and has no start pose. Samples of a run are stratified by `category`."""
+        return cls(
+            scene_id=scene_id,
+            episode_id="",
+            object_category=category,
+            init_offset=(0.0, 0.0, 0.0),
+            init_yaw=0.0,
+            geodesic_distance=None,
+        )
 
     @property
     def folder(self) -> str:

@@ -1,6 +1,11 @@
-"""The model config: the release's JSON, with further optional keys."""
+"""The model config: the release's JSON, with further optional keys.
+
+What a model config leaves to its surroundings: variables, and the folder that it is in.
+"""
 
 import math
+import os
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,14 +13,167 @@ import orjson
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from yarl import URL
 
-from clawfleet.engine.form import Form, first_problem
-from clawfleet.engine.userfiles import read_object
-from clawfleet.engine.vlm.backends import BACKENDS, BackendName, check_settings
-from clawfleet.engine.vlm.environment import api_key, from_environment
-from clawfleet.engine.vlm.nesting import too_deep
-from clawfleet.engine.vlm.price import Price
-from clawfleet.engine.vlm.secrets import Redactor, credentials_in_url, public_identity, split_credentials
+from clawfleet.engine.vlm.messages import too_deep
+from clawfleet.engine.vlm.providers.registry import BACKENDS, Backend, BackendName
+from clawfleet.engine.vlm.secrets import (
+    Redactor,
+    credentials_in_url,
+    looks_like_key,
+    public_identity,
+    split_credentials,
+)
+from clawfleet.engine.vlm.usage import Price, listed_price
 from clawfleet.errors import InputError
+from clawfleet.utils.strict_model import StrictModel, describe_error
+from clawfleet.utils.validation import read_object, user_path
+
+_SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
+
+
+def price_of(model: "ModelConfig") -> Price | None:
+    """None is unknown. The table speaks only for requests that go to the vendor's own host."""
+    if model.price:
+        return model.price
+    body = model.extra_body or {}
+    if model.endpoint_count != 1 or any(key in body for key in _SURCHARGED):
+        return None
+    price = listed_price(model.endpoint.host or "", model.model, datetime.now(timezone.utc).date().isoformat())
+    tier = requested_tier(model)
+    plain = tier in ("auto", "default", "standard", "standard_only", "flex", "batch")
+    return price if plain or (price and price.priority > 1 and tier in ("priority", "fast")) else None
+
+
+def requested_tier(model: "ModelConfig") -> str:
+    if model.batch:
+        return "batch"
+    body = model.extra_body or {}
+    return str(body.get("service_tier") or body.get("serviceTier") or model.service_tier or "auto").lower()
+
+
+_AZURE_VARIABLES = {"azure_endpoint": "AZURE_OPENAI_ENDPOINT", "api_version": "AZURE_OPENAI_API_VERSION"}
+
+
+def from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The fields to put in place of the file's own, which have yet to be checked. Raises `ValueError`."""
+    found = {}
+    if name := _variable(fields.get("model_env")):
+        found["model"] = name
+    backend = BACKENDS.get(str(fields.get("backend")))
+    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None
+    if backend and lacks_url and (url := _variable(backend.url_variable)):
+        found["base_url"] = url
+    if isinstance(queue := fields.get("queue_dir"), str) and queue:
+        try:
+            found["queue_dir"] = str((folder / user_path(queue)).resolve())
+        except (ValueError, OSError, RuntimeError):
+            raise ValueError("queue_dir: not a usable path") from None
+    for key, default in _AZURE_VARIABLES.items() if fields.get("backend") == "azure_openai" else ():
+        variable = fields.get(f"{key}_env") or default
+        found[key] = fields.get(key) or _variable(variable)
+        if not found[key]:
+            raise ValueError(f"{key}: Azure needs it; give it, or set {_named(variable, f'{key}_env')}")
+    return found
+
+
+def _resolve_api_key(config: "ModelConfig") -> SecretStr | None:
+    """The key that the config gives or names, or else the vendor's default, if it may go there. Raises `ValueError`."""
+    backend = BACKENDS[config.backend]
+    if not backend.key_variables:
+        return None
+    given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", _key_variable(config)
+    key = given or _variable(variable)
+    if not key and not config.base_url:
+        otherwise = ", or give the base_url of another server" if "base_url" in backend.keys else ""
+        raise ValueError(f"api_key: {backend.title} needs a key; {how_to_give_a_key(config)}{otherwise}")
+    if not (key.isascii() and key.isprintable()):
+        source = "it" if given else _named(variable, "api_key_env")
+        raise ValueError(f"api_key: {source} holds a character that cannot go in an HTTP header")
+    return SecretStr(key) if key else None
+
+
+def how_to_give_a_key(config: "ModelConfig") -> str:
+    """Advice for a config that has none."""
+    if variable := _key_variable(config):
+        return f"set {_named(variable, 'api_key_env')}"
+    backend = BACKENDS[config.backend]
+    return (
+        f"name the variable that holds this server's key in api_key_env, since ${backend.key_variables[-1]} goes by "
+        f"default only to {backend.title}'s own host or to ${backend.url_variable}"
+    )
+
+
+def _key_variable(config: "ModelConfig") -> str | None:
+    """None if the config names no variable, and one of its base URLs is not the vendor's."""
+    backend = BACKENDS[config.backend]
+    if config.api_key_env:
+        return config.api_key_env
+    if all(_is_vendors(url, backend) for url in config.base_urls):
+        return next(filter(_variable, backend.key_variables), backend.key_variables[-1])
+    return None
+
+
+def _is_vendors(url: URL, backend: Backend) -> bool:
+    """Whether it is the vendor's own host, or the base URL that the vendor's variable names."""
+    if (url.scheme, url.port) == ("https", 443) and any(f".{url.host}".endswith(f".{own}") for own in backend.hosts):
+        return True
+    try:
+        return _place(url, backend) == _place(URL(_variable(backend.url_variable)), backend)
+    except ValueError:
+        return False
+
+
+def _place(url: URL, backend: Backend) -> tuple[Any, ...]:
+    """The path counts, since a gateway may route each of its paths to another provider."""
+    return url.scheme, url.host, url.port, url.path.rstrip("/").removesuffix(f"/{backend.version}")
+
+
+def _variable(name: Any) -> str:
+    return os.environ.get(name, "").strip() if isinstance(name, str) else ""
+
+
+def _named(variable: Any, field: str) -> str:
+    """A name in another style may be a key in the wrong field, and is not repeated."""
+    plain = (
+        isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable)
+    )
+    return f"${variable}" if plain else f"the variable that {field} names"
+
+
+def check_settings(config: "ModelConfig") -> None:
+    """Raises `ValueError` for a setting that would not be sent, since that would change a score unseen."""
+    backend, budget = BACKENDS[config.backend], config.reasoning_budget_tokens
+    for key, value in config.model_dump(exclude_defaults=True).items():
+        if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
+            advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
+            raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
+    if config.backend == "filesystem_queue" and not config.queue_dir:
+        raise ValueError("queue_dir: required, but missing")
+    if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
+        schema = wanted.get("json_schema")
+        if wanted.get("type") not in ("json_object", "text") and not (
+            isinstance(schema, dict) and schema.get("schema")
+        ):
+            raise ValueError("response_format: expected the type json_object, or json_schema with its schema")
+    if config.batch:
+        _check_batch(config)
+    if budget is None:
+        return
+    if config.endpoint.host == "api.openai.com":
+        raise ValueError("reasoning_budget_tokens: OpenAI has no such setting; use reasoning_effort")
+    if config.backend == "gemini" and config.reasoning_effort:
+        raise ValueError("reasoning_budget_tokens: Gemini takes this or reasoning_effort, not both")
+    if config.backend == "anthropic" and budget > 0 and not 1024 <= budget < config.max_tokens:
+        raise ValueError("reasoning_budget_tokens: Anthropic takes 0, -1, or from 1,024 to less than max_tokens")
+
+
+def _check_batch(config: "ModelConfig") -> None:
+    if not BACKENDS[config.backend].batches:
+        raise ValueError(f"batch: backend {config.backend} has no batch API")
+    if config.endpoint_count > 1:
+        raise ValueError("batch: a batch goes to one server, but base_url lists several")
+    if config.service_tier:
+        raise ValueError(f"batch: does not go with service_tier {config.service_tier}; choose one discount")
+
 
 NO_JSON_MODE = "no JSON mode"
 
@@ -36,7 +194,7 @@ Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
 
 
-class ModelConfig(Form):
+class ModelConfig(StrictModel):
     backend: BackendName
     model: Name
     model_env: str | None = None
@@ -93,7 +251,7 @@ class ModelConfig(Form):
         return all(f".{url.host}".endswith(own) for url in self.base_urls)
 
     @property
-    def most_in_flight(self) -> float:
+    def total_max_in_flight(self) -> float:
         """Over all endpoints."""
         return (self.max_in_flight or math.inf) * self.endpoint_count
 
@@ -166,7 +324,7 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
         config = ModelConfig.model_validate(fields | from_environment(fields, path.parent))
         check_settings(config)
         try:
-            config = config.model_copy(update={"api_key": api_key(config)})
+            config = config.model_copy(update={"api_key": _resolve_api_key(config)})
         except ValueError:
             if not keyless:
                 raise
@@ -176,7 +334,7 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
             return config.model_copy(update={"api_key": None, "extra_body": Redactor(key).data(config.extra_body)})
         return config
     except ValidationError as error:
-        problem = first_problem(error, ModelConfig, "options for the server go in extra_body")
+        problem = describe_error(error, ModelConfig, "options for the server go in extra_body")
         raise InputError(f"model config {path}: {problem}") from None
     except ValueError as error:
         raise InputError(f"model config {path}: {error}") from None
@@ -190,7 +348,7 @@ def _check_recorded_fields(config: ModelConfig) -> None:
             raise ValueError(f"{name}: holds one of the config's keys, and would be written to the run's files")
 
 
-def in_batches(config: ModelConfig) -> ModelConfig:
+def with_batch_api(config: ModelConfig) -> ModelConfig:
     """What `--batch` does to a model config. The run should have all its calls live at once: they wait together."""
     config = config.model_copy(update={"batch": True})
     try:

@@ -1,11 +1,23 @@
-"""Failures of the infrastructure. None of them ever reaches an agent as an answer."""
+"""Failures of the infrastructure. None of them ever reaches an agent as an answer.
 
-from collections.abc import Iterable
-from typing import Literal
+What a provider's finish reasons and errors mean: the model's own outcome, or a fault of which kind.
 
-from clawfleet.engine.vlm.secrets import scrubbed
+Providers agree on little beyond the HTTP status, so their signs are kept here as data, all in lower case.
 
-Kind = Literal[
+How long a provider asks us to wait.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal
+
+from clawfleet.engine.vlm.secrets import scrub_message
+
+FaultKind = Literal[
     "transient",  # network, 5xx, a cut or foreign body: retry
     "timeout",  # sent, but not answered in time: retry
     "throttled",  # rate limit: wait, then retry
@@ -15,8 +27,8 @@ Kind = Literal[
     "request",  # this request alone cannot be served: leave its episode unfinished
     "stopped",  # raised by the gate once the model has been stopped
 ]
-RETRIED: frozenset[Kind] = frozenset({"transient", "timeout", "throttled"})
-FATAL: frozenset[Kind] = frozenset({"auth", "quota", "config"})
+RETRIED_KINDS: frozenset[FaultKind] = frozenset({"transient", "timeout", "throttled"})
+FATAL_KINDS: frozenset[FaultKind] = frozenset({"auth", "quota", "config"})
 
 
 class Fault(Exception):
@@ -27,10 +39,15 @@ class Fault(Exception):
     """
 
     def __init__(
-        self, kind: Kind, message: str, wait_s: float | None = None, unanswered: bool = False, maybe_own: bool = False
+        self,
+        kind: FaultKind,
+        message: str,
+        wait_s: float | None = None,
+        unanswered: bool = False,
+        maybe_request_specific: bool = False,
     ) -> None:
-        super().__init__(kind, message, wait_s, unanswered, maybe_own)
-        self.maybe_own = maybe_own
+        super().__init__(kind, message, wait_s, unanswered, maybe_request_specific)
+        self.maybe_request_specific = maybe_request_specific
         self.kind = kind
         self.message = message
         self.wait_s = wait_s
@@ -41,7 +58,198 @@ class Fault(Exception):
 
     def at(self, place: str, secrets: Iterable[str]) -> "Fault":
         """Fit to be shown, if its message quotes a provider."""
-        return self.saying(f"{place}: {scrubbed(self.message, secrets)}")
+        return self.saying(f"{place}: {scrub_message(self.message, secrets)}")
 
     def saying(self, message: str) -> "Fault":
-        return Fault(self.kind, message, self.wait_s, self.unanswered, self.maybe_own)
+        return Fault(self.kind, message, self.wait_s, self.unanswered, self.maybe_request_specific)
+
+
+Meaning = FaultKind | Literal["answer", "refusal", "truncated"]  # the last three are the model's outcomes
+
+_FINISH_REASONS: dict[Meaning, tuple[str, ...]] = {
+    "answer": (
+        *("stop", "tool_calls", "function_call"),  # OpenAI
+        *("end_turn", "stop_sequence", "tool_use", "schema_enforcement_failed"),  # Anthropic
+        "finish_reason_unspecified",  # Gemini's way to state none
+        *("malformed_function_call", "unexpected_tool_call", "too_many_tool_calls", "malformed_response"),  # Gemini
+        "function_call_filter",  # Gemini, through its OpenAI-compatible address
+        *("eos", "eos_token", "complete", "completed"),  # Together, TGI, and gateways that pass a vendor's word on
+        "repetition",  # vLLM has ended a loop of the model's
+    ),
+    "truncated": (
+        *("length", "model_length"),  # OpenAI, Mistral
+        *("max_tokens", "model_context_window_exceeded"),  # Anthropic, and Gemini
+        *("continuation", "max_output_tokens"),  # Gemini; OpenAI's Responses API, as a worker passes it on
+    ),
+    "refusal": (
+        *("content_filter", "refusal", "sensitive"),  # OpenAI, Anthropic, Z.ai
+        *("content_filtered", "guardrail_intervened"),  # Bedrock
+        *("safety", "prohibited_content", "recitation", "blocklist", "spii", "language", "escalation"),  # Gemini
+        *("image_safety", "image_prohibited_content", "image_recitation", "model_armor"),  # Gemini
+    ),
+    "auth": ("pup_limited_disabled",),  # Gemini has suspended the account
+    # A reason that is not listed is transient too. These count even behind a gateway's "stop".
+    "transient": (
+        *("error", "abort", "network_error"),  # OpenRouter, vLLM, Z.ai
+        *("server_timeout", "insufficient_system_resource", "server_interrupted"),  # Anthropic, DeepSeek, others
+    ),
+}
+FINISH_REASONS = {reason: meaning for meaning, reasons in _FINISH_REASONS.items() for reason in reasons}
+
+
+@dataclass(frozen=True)
+class ErrorRule:
+    """An error with one of the statuses, whose body matches the pattern. An empty pattern matches every body."""
+
+    meaning: Meaning
+    statuses: tuple[int, ...] | range
+    pattern: str = ""
+    note: str = ""  # for the user, where the provider's own words do not tell what is wrong or what to change
+    unanswered: bool = False  # the model may have done the work, so the request may be billed
+    maybe_request_specific: bool = False  # it may concern this request alone, which only another request can show
+
+
+_REFUSAL_CODES = (
+    *("content_filter", "content_policy_violation", "invalid_prompt"),  # OpenAI and Azure
+    *("cyber_policy", "bio_policy", "misalignment_policy_violation"),  # OpenAI
+    *("data_inspection_failed", "datainspectionfailed"),  # Alibaba
+)
+_TOO_LONG = (
+    "context_length_exceeded|context (length|size|window|limit)|maximum model length|prompt is too long"
+    "|exceeds the maximum number of tokens"
+)
+_SPENT = "insufficient_quota|credit balance|billing_hard_limit|billing_error|api usage limits"
+FILTER_DOWN = "the provider's content filter failed"
+
+# The first sign that matches counts.
+ERROR_RULES = (
+    ErrorRule("transient", (499, 504, 524), unanswered=True),  # a gateway, or Gemini, has stopped waiting for the model
+    ErrorRule("transient", (408, 409)),
+    ErrorRule("transient", range(500, 1000)),
+    ErrorRule("quota", (402,)),
+    ErrorRule("transient", (400,), r"""code["']: ?["']content_filter_error""", FILTER_DOWN),  # Azure
+    ErrorRule("refusal", (400,), "|".join(_REFUSAL_CODES)),
+    ErrorRule("refusal", (400,), "content filtering policy"),  # Anthropic gives no code
+    ErrorRule("refusal", (403,), "flagged_input|requires moderation"),  # OpenRouter
+    ErrorRule("truncated", (400,), "could not finish the message because max_tokens"),  # OpenAI's reasoning models
+    ErrorRule("transient", (400,), "image_parse_error"),  # OpenAI; the images that we send are valid PNGs
+    # Gemini's shows only in a quotaId with "PerDay", and its text may suggest a wait of seconds.
+    ErrorRule("quota", (400, 403, 429), "per[ -]?day", "the quota is daily, so resume once it has renewed"),
+    ErrorRule("quota", (400, 403, 429), _SPENT),
+    ErrorRule("request", (429,), "request too large"),  # OpenAI's for one request beyond a minute's tokens
+    ErrorRule("throttled", (429,)),
+    ErrorRule("request", (413,)),
+    ErrorRule("request", (400,), _TOO_LONG),
+    ErrorRule("auth", (401,)),
+    ErrorRule("auth", range(400, 500), "api_key_invalid"),  # Gemini says so with a 400
+    ErrorRule("auth", (403,), maybe_request_specific=True),  # a firewall may object to one request's text
+    ErrorRule(
+        "config",
+        (400,),
+        r"(unsupported (parameter|value): )\W*temperature|temperature\W*(is deprecated|extra inputs)",
+        "if the model takes no temperature, set send_temperature to false",
+    ),
+    ErrorRule("config", (400, 422), maybe_request_specific=True),
+)
+
+_QUEUE_FULL = ("token_limit_exceeded", "request_limit_exceeded", "enqueued")
+_NAMED_CODES = {
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+    "context_length_exceeded": 400,
+    "rate_limit_error": 429,
+    "authentication_error": 401,
+    "billing_error": 402,
+    **dict.fromkeys(_REFUSAL_CODES, 400),
+}
+
+
+def finish_meaning(reason: Any, unknown: Meaning = "transient") -> Meaning:
+    """A reason that is stated, and not known to be the model's outcome, is a fault. An absent one is not."""
+    # Gemini's OpenAI-compatible address gives reasons such as "content_filter: SAFETY", and a queue's worker may
+    # write an SDK's enum as "FinishReason.STOP".
+    name = str(reason or "").lower().partition(":")[0].strip().removeprefix("finishreason.")
+    return FINISH_REASONS.get(name, unknown) if name else "answer"
+
+
+def classify_error(status: int, body: str, *, retry_after: bool) -> ErrorRule:
+    """The sign that an error shows. With none, the config is wrong."""
+    if status == 402 and retry_after:  # with a time to come back, it is OpenRouter's cap on spending in flight
+        return ErrorRule("throttled", (status,))
+    text = body.lower()
+    matching = (sign for sign in ERROR_RULES if status in sign.statuses and re.search(sign.pattern, text))
+    return next(matching, ErrorRule("config", (status,)))
+
+
+def queue_is_full(body: str) -> bool:
+    """Whether a batch was turned away because the account may not have so much waiting."""
+    return any(mark in body.lower() for mark in _QUEUE_FULL)
+
+
+def status_of_error_code(code: Any) -> int:
+    """The status that an error inside a 200 stands for: an upstream failure, unless its code says otherwise."""
+    name = str(code)
+    if len(name) == 3 and name.isdecimal() and int(name) >= 400:
+        return int(name)
+    return _NAMED_CODES.get(name.lower(), 502)
+
+
+MAX_WAIT_S = 60.0  # coming back early costs one more refusal, while a wild hint would stall a run
+
+_DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
+_RETRY_DELAY = re.compile(r"""retryDelay["']: ?["']([\d.]{1,19}s)""")  # Gemini's, in the details of an error
+_UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+def wait_hint(headers: Mapping[str, str], now: float, *, throttled: bool, body: str = "") -> float | None:
+    """Seconds, from the first usable hint. Headers' names are in lower case; `now` is Unix time."""
+    hints = _hints(headers, now, throttled, body)
+    return next((min(hint, MAX_WAIT_S) for hint in hints if 0 <= hint < math.inf), None)
+
+
+def _hints(headers: Mapping[str, str], now: float, throttled: bool, body: str) -> Iterator[float]:
+    """NaN stands for a header that is absent or unreadable."""
+    yield _number(headers.get("retry-after-ms", "")) / 1000
+    yield _number(headers.get("retry-after", ""))
+    yield _http_date(headers.get("retry-after", "")) - now
+    if delay := _RETRY_DELAY.search(body):
+        yield _duration(delay[1])
+    if not throttled:
+        return  # the reset times come with every response, and say nothing about an outage
+    # With requests to spare, the limit that was hit is the one on tokens.
+    if not _number(headers.get("x-ratelimit-remaining-requests", "")) > 0:
+        yield _duration(headers.get("x-ratelimit-reset-requests", ""))
+    yield _duration(headers.get("x-ratelimit-reset-tokens", ""))
+    for limit in ("requests", "tokens"):
+        yield _rfc3339(headers.get(f"anthropic-ratelimit-{limit}-reset", "")) - now
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _duration(text: str) -> float:
+    """Such as `1m30s` or `500ms`."""
+    if not text or _DURATION_PART.sub("", text):
+        return math.nan
+    return sum(float(amount) * _UNIT_S[unit] for amount, unit in _DURATION_PART.findall(text))
+
+
+def _http_date(text: str) -> float:
+    try:
+        moment = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return math.nan
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+
+
+def _rfc3339(text: str) -> float:
+    try:
+        return datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+    except ValueError:
+        return math.nan

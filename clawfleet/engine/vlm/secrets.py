@@ -118,7 +118,7 @@ class Redactor:
         return value
 
 
-def scrubbed(message: str, secrets: Iterable[str] = ()) -> str:
+def scrub_message(message: str, secrets: Iterable[str] = ()) -> str:
     """One printable line. Secrets go before it is clipped, or the cut could leave half of one."""
     forms = _spellings(secrets)
     for form in forms:

@@ -1,24 +1,170 @@
-"""One HTTP exchange with one of a model's endpoints."""
+"""How a connection is made: TCP keep-alive, and the proxy and certificate authorities that the environment names.
+
+Where a model's requests go, and what they bear.
+
+One HTTP exchange with one of a model's endpoints.
+"""
 
 import asyncio
 import io
+import ipaddress
 import math
+import os
+import re
+import socket
+import ssl
 import time
+import urllib.request
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
-from clawfleet.engine.vlm.backends import BACKENDS
-from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.endpoints import Endpoint
-from clawfleet.engine.vlm.faults import Fault, Kind
+from clawfleet import __version__
+from clawfleet.engine.vlm.config import ModelConfig, how_to_give_a_key
+from clawfleet.engine.vlm.faults import Fault, FaultKind
 from clawfleet.engine.vlm.messages import Reply, Request
-from clawfleet.engine.vlm.network import KeepAliveConnector, tls_context
-from clawfleet.engine.vlm.wire import MAX_RESPONSE_BYTES, Json, as_object, document_in
+from clawfleet.engine.vlm.providers.registry import BACKENDS
+from clawfleet.engine.vlm.providers.wire import MAX_RESPONSE_BYTES, Json, as_object, parse_body
+from clawfleet.engine.vlm.secrets import Redactor, basic_credentials, credentials_in_url, looks_like_key
+
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
+# Seconds, seconds and probes. The system's default is two hours of silence; Azure's NAT forgets after four minutes.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}  # the second is macOS's
+
+
+class KeepAliveConnector(aiohttp.TCPConnector):
+    """Probes a connection while a model thinks, so that a NAT keeps it open, and a lost one is noticed."""
+
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        if connection.transport and (sock := connection.transport.get_extra_info("socket")):
+            with suppress(OSError):  # the request itself reports a socket that has just closed
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for name, value in _KEEP_ALIVE.items():
+                    if hasattr(socket, name):
+                        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return connection
+
+
+def proxy_for(url: URL) -> str | None:
+    """aiohttp's `trust_env` would also read .netrc and skip https proxies."""
+    if _is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def tls_context() -> ssl.SSLContext:
+    """Trusts the authorities of all the variables together. Reads files; raises a `config` fault."""
+    context = ssl.create_default_context()
+    for variable in _CA_VARIABLES:
+        if path := os.environ.get(variable, "").strip():
+            try:
+                context.load_verify_locations(*((None, path) if Path(path).is_dir() else (path,)))
+            except OSError as error:
+                raise Fault("config", f"${variable}: no certificates in {path}: {error.strerror}") from None
+    return context
+
+
+def _is_loopback(host: str) -> bool:
+    """To a proxy, such a name would mean its own machine."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+_API_VERSION = "2026-10-21"
+_SAMPLING_API_VERSION = "2023-06-01"  # the last that takes these settings; the next refuses them at any value
+_SAMPLING = {"temperature", "top_p", "top_k"}
+
+
+def api_version(config: ModelConfig) -> str:
+    """The config's, or else the newest that accepts its requests."""
+    sets_sampling = config.send_temperature or _SAMPLING & (config.extra_body or {}).keys()
+    return config.api_version or (_SAMPLING_API_VERSION if sets_sampling else _API_VERSION)
+
+
+_VERSION = re.compile(r"v\d+\w*")
+
+
+class HttpEndpoint:
+    """One of the base URLs of a model."""
+
+    def __init__(self, config: ModelConfig, base: URL) -> None:
+        backend = BACKENDS[config.backend]
+        root = base.raw_path.rstrip("/")
+        last = root.rpartition("/")[2]
+        if backend.version and last != backend.version and not (config.base_url and _VERSION.fullmatch(last)):
+            root += f"/{backend.version}"
+        query = base.query.copy()
+        if config.backend == "azure_openai":
+            query["api-version"] = config.api_version or ""
+
+        self.root, self._base = root, base.with_user(None).with_query(query)
+        self.url = self.at(root + backend.path.format(model=quote(config.model.removeprefix("models/"), safe="")))
+        self.free_urls = self.at(f"{root}/models"), self.at(root.removesuffix("/v1") + "/health")  # never billed
+        self.proxy = proxy_for(self.url)
+
+        known = {*config.secrets, *_keys_in_path(config, base), *_proxy_credentials(self.proxy)}
+        known |= {value for value in base.query.values() if looks_like_key(value) and value not in config.model}
+        self._config, self._redactor = config, Redactor(known)
+        # A message can do without the rest of the query too, whereas a reply has to stay as it was given.
+        self.secrets = known | {base.raw_query_string, *(value for value in base.query.values() if len(value) >= 8)}
+
+        key = config.api_key.get_secret_value() if config.api_key else ""
+        scheme = "Bearer " if backend.key_header == "Authorization" else ""
+        self.headers = {
+            backend.key_header: scheme + (key or "EMPTY"),
+            "Content-Type": "application/json",
+            "User-Agent": f"clawfleet/{__version__}",
+        }
+        if config.backend == "anthropic":
+            self.headers["anthropic-version"] = api_version(config)
+        if basic := basic_credentials(base):  # it takes a bearer key's place: there is one Authorization header
+            self.headers["Authorization"] = f"Basic {basic}"
+
+    def at(self, path: str) -> URL:
+        """Another path on the same server, already encoded."""
+        return self._base.with_path(path, encoded=True).with_query(self._base.query)
+
+    def public(self, address: URL | str) -> str:
+        """An address on this server as it may be shown or recorded: with no query, and no key in its path."""
+        text: str = self._redactor.data(str(address).partition("?")[0])
+        return text
+
+    def public_fault(self, fault: Fault, url: URL | None = None) -> Fault:
+        """The fault of a request to `url`, or else for a reply, with a message that is fit to be shown."""
+        shown = fault.at(self.public(url or self.url), self.secrets)
+        if fault.kind == "auth" and not self._config.api_key:
+            return shown.saying(f"{shown.message}; no key was sent: {how_to_give_a_key(self._config)}")
+        return shown
+
+    def public_reply(self, reply: Reply) -> Reply:
+        """With any secret masked that the server has echoed, since the journal and the cache keep replies."""
+        return Reply(**{name: self._redactor.data(value) for name, value in vars(reply).items()})
+
+
+def _keys_in_path(config: ModelConfig, base: URL) -> list[str]:
+    """Some gateways take a key as a segment of the path."""
+    return [part for part in base.parts if looks_like_key(part) and part not in config.model]
+
+
+def _proxy_credentials(proxy: str | None) -> list[str]:
+    try:
+        return credentials_in_url(URL(proxy or ""))
+    except ValueError:  # the first request reports it
+        return []
+
 
 _CONNECT_S = 30.0
 _KEEPALIVE_S = 4.0  # vLLM closes an idle connection at 5 s, and aiohttp does not repeat a POST on a stale one
@@ -28,7 +174,7 @@ _LIST_TRIES, _LIST_S = 3, 10.0
 _FAILURES = (Fault, aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 
-class Response(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: dict[str, str]  # with names in lower case
     body: bytes
@@ -36,9 +182,9 @@ class Response(NamedTuple):
 
 class Transport:
     def __init__(self, config: ModelConfig) -> None:
-        self.endpoints = [Endpoint(config, base) for base in config.base_urls]
+        self.endpoints = [HttpEndpoint(config, base) for base in config.base_urls]
         self._config = config
-        self.wire = import_module(f"clawfleet.engine.vlm.{BACKENDS[config.backend].wire}")
+        self.wire = import_module(f"clawfleet.engine.vlm.providers.{BACKENDS[config.backend].wire}")
         self._session: aiohttp.ClientSession | None = None
         self._opening = asyncio.Lock()
 
@@ -53,7 +199,7 @@ class Transport:
         except _FAILURES as error:
             return self._fault(endpoint, error)
 
-    async def exchange(self, method: str, url: URL, spare_s: float, **options: Any) -> Response:
+    async def exchange(self, method: str, url: URL, spare_s: float, **options: Any) -> HttpResponse:
         """Any other request to the first endpoint, with `spare_s` beyond `timeout_s`. Raises if no response comes."""
         endpoint = self.endpoints[0]
         timeout = aiohttp.ClientTimeout(total=self._config.timeout_s + spare_s, sock_connect=_CONNECT_S)
@@ -83,7 +229,7 @@ class Transport:
                     endpoint, "GET", endpoint.free_urls[0], headers=endpoint.headers, timeout=timeout
                 )
                 if found.status not in (429, *_STARTING):
-                    document = document_in(found.body)
+                    document = parse_body(found.body)
                     entries = document.get("data") or document.get("models")
                     return [*map(as_object, entries)] if isinstance(entries, list) else []
         return None
@@ -93,7 +239,7 @@ class Transport:
             await self._session.close()
             self._session = None
 
-    async def _post(self, endpoint: Endpoint, body: bytes) -> Reply:
+    async def _post(self, endpoint: HttpEndpoint, body: bytes) -> Reply:
         # A stream may pass 1 MiB unwarned.
         response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=endpoint.headers)
         for _ in range(_MOST_REDIRECTS):
@@ -105,28 +251,28 @@ class Transport:
         return endpoint.public_reply(outcome)
 
     async def _request(
-        self, endpoint: Endpoint, method: str, url: URL, most_bytes: int = MAX_RESPONSE_BYTES, **options: Any
-    ) -> Response:
+        self, endpoint: HttpEndpoint, method: str, url: URL, max_bytes: int = MAX_RESPONSE_BYTES, **options: Any
+    ) -> HttpResponse:
         session = await self._open(endpoint)
         # A redirect would take the request to a host that the user did not name.
         async with session.request(method, url, proxy=endpoint.proxy, allow_redirects=False, **options) as response:
             received = bytearray()
             async for piece in response.content.iter_any():
                 received += piece
-                if len(received) > most_bytes:
-                    words = f"the response is larger than the limit of {most_bytes >> 20} MiB"
+                if len(received) > max_bytes:
+                    words = f"the response is larger than the limit of {max_bytes >> 20} MiB"
                     raise Fault("request", words, unanswered=True)
             headers = {name.lower(): value for name, value in response.headers.items()}
-        return Response(response.status, headers, bytes(received))
+        return HttpResponse(response.status, headers, bytes(received))
 
-    async def _look(self, endpoint: Endpoint) -> None:
+    async def _look(self, endpoint: HttpEndpoint) -> None:
         session = await self._open(endpoint)
         for url in endpoint.free_urls:
             async with session.get(url, headers=endpoint.headers, proxy=endpoint.proxy, allow_redirects=False) as seen:
                 if seen.status in _STARTING:
                     raise Fault("transient", f"HTTP {seen.status} {seen.reason}")
 
-    async def _open(self, endpoint: Endpoint) -> aiohttp.ClientSession:
+    async def _open(self, endpoint: HttpEndpoint) -> aiohttp.ClientSession:
         """Not in the constructor, since a session belongs to the loop that is running."""
         if endpoint.proxy and not endpoint.proxy.lower().startswith(("http://", "https://")):
             raise Fault("config", "the proxy variable for this URL must name an http or https proxy")
@@ -145,7 +291,7 @@ class Transport:
                 )
             return self._session
 
-    def _fault(self, endpoint: Endpoint, error: Exception, url: URL | None = None) -> Fault:
+    def _fault(self, endpoint: HttpEndpoint, error: Exception, url: URL | None = None) -> Fault:
         fault = error if isinstance(error, Fault) else self._network_fault(error, bool(endpoint.proxy))
         return endpoint.public_fault(fault, url)
 
@@ -157,7 +303,7 @@ class Transport:
         if isinstance(error, aiohttp.ClientSSLError):
             return Fault("config", f"TLS failed: {error}")
         if isinstance(error, aiohttp.ClientHttpProxyError):
-            kind: Kind = "config" if error.status in (401, 403, 407) else "transient"
+            kind: FaultKind = "config" if error.status in (401, 403, 407) else "transient"
             return Fault(kind, f"the proxy answered HTTP {error.status} {error.message}")
         if isinstance(error, aiohttp.ClientConnectorError):
             proxy = "the proxy at " if proxied else ""
@@ -169,7 +315,7 @@ class Transport:
         return Fault("transient", f"the connection failed: {type(error).__name__}: {error}", unanswered=True)
 
 
-def _result_url(endpoint: Endpoint, response: Response) -> URL | None:
+def _result_url(endpoint: HttpEndpoint, response: HttpResponse) -> URL | None:
     """Modal answers a long request with 303, and an address on the same server at which to wait for the result."""
     with suppress(ValueError):
         if response.status == 303 and (location := response.headers.get("location")):

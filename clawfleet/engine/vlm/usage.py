@@ -1,9 +1,19 @@
-"""Token counts under the names that providers give them, brought to one form."""
+"""Token counts under the names that providers give them, brought to one form.
 
+What a model's tokens cost: the config's price, or else the vendor's from the table.
+"""
+
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import orjson
+from pydantic import Field, model_validator
+
+from clawfleet.utils.strict_model import StrictModel
 
 _MAX_COUNT = 2**53  # anything larger is no count, and would overflow the sums that are made of it
 
@@ -22,23 +32,23 @@ def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
     """None unless the provider counted both input and output."""
     if not usage:
         return None
-    given = count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
-    visible = count(usage, "output_tokens", "visible_output_tokens", "candidates_token_count")
-    reasoning = count(usage, "reasoning_tokens", "num_reasoning_tokens", "thoughts_token_count", "thinking_tokens")
+    given = read_count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
+    visible = read_count(usage, "output_tokens", "visible_output_tokens", "candidates_token_count")
+    reasoning = read_count(usage, "reasoning_tokens", "num_reasoning_tokens", "thoughts_token_count", "thinking_tokens")
     if reasoning is None:
         details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-        reasoning = count(details, "reasoning_tokens") or 0
-    output = count(usage, "completion_tokens") if visible is None else visible + reasoning
+        reasoning = read_count(details, "reasoning_tokens") or 0
+    output = read_count(usage, "completion_tokens") if visible is None else visible + reasoning
     if given is None or output is None:
         return None
     parts = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = min(given, count(parts, "cached_tokens") or count(usage, "cached_content_token_count") or 0)
-    written = count(parts, "cache_write_tokens", "cache_creation_tokens") or 0  # the latter is LiteLLM's
+    cached = min(given, read_count(parts, "cached_tokens") or read_count(usage, "cached_content_token_count") or 0)
+    written = read_count(parts, "cache_write_tokens", "cache_creation_tokens") or 0  # the latter is LiteLLM's
     return Usage(
         input_tokens=given,
         visible_output_tokens=max(0, output - reasoning),
         reasoning_tokens=reasoning,
-        total_tokens=count(usage, "total_tokens", "total_token_count") or given + output,
+        total_tokens=read_count(usage, "total_tokens", "total_token_count") or given + output,
         cached_tokens=cached,
         cache_write_tokens=min(given - cached, written),
     )
@@ -58,7 +68,7 @@ def billed_usage(usage: Mapping[str, Any] | None) -> Usage | None:
     output = found.total_tokens - found.input_tokens
     if output <= found.visible_output_tokens + found.reasoning_tokens:
         return found
-    visible = min(output, count(usage, "completion_tokens") or found.visible_output_tokens)
+    visible = min(output, read_count(usage, "completion_tokens") or found.visible_output_tokens)
     return replace(found, visible_output_tokens=visible, reasoning_tokens=output - visible)
 
 
@@ -73,10 +83,84 @@ def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_wr
     }
 
 
-def count(usage: Any, *keys: str) -> int | None:
+def read_count(usage: Any, *keys: str) -> int | None:
     """The first of these fields that holds a count."""
     for key in keys:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if 0 <= (number := int(usage[key])) <= _MAX_COUNT:
                 return number
+    return None
+
+
+SHORT_TOKENS = 32_000  # no price has a surcharge on prompts up to this, so such calls can be priced as one sum
+
+_TABLE = Path(__file__).with_name("prices.json")  # written by tools/price_table.py
+_SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
+
+PerMillion = Annotated[float, Field(ge=0, le=1e6)]
+OrAsInput = Annotated[float | None, Field(ge=0, le=1e6)]
+Factor = Annotated[float, Field(ge=1, le=100)]
+
+
+class Price(StrictModel):
+    """US dollars for a million tokens, and the factors that multiply them."""
+
+    input: PerMillion
+    output: PerMillion  # reasoning included
+    cached_input: OrAsInput = None
+    cache_write: OrAsInput = None
+    flex: Annotated[float, Field(gt=0, le=1)] = 1.0
+    batch: Annotated[float, Field(gt=0, le=1)] = 0.5
+    priority: Factor = 1.0
+    long_context: Annotated[int, Field(ge=SHORT_TOKENS)] | None = None  # a longer prompt takes the next two factors
+    long_input: Factor = 1.0
+    long_output: Factor = 1.0
+    source: str = "the model config"
+    date: str | None = None
+
+    def cost(self, usage: Usage, tier: str | None = None, calls: int = 1) -> float:
+        """Dollars. With `calls`, `usage` is the sum of that many of like size."""
+        read = min(usage.cached_tokens, usage.input_tokens)
+        written = min(usage.cache_write_tokens, usage.input_tokens - read)
+        given = self.input * (usage.input_tokens - read - written) + self._read * read + self._write * written
+        output = self.output * (usage.visible_output_tokens + usage.reasoning_tokens)
+        factors = {"flex": self.flex, "batch": self.batch, "priority": self.priority, "fast": self.priority}
+        factor = factors.get((tier or "").lower(), 1.0)
+        return factor * self._dollars(given, output, usage.input_tokens / calls)
+
+    def most(self, input_tokens: int, output_tokens: int, batch: bool = False) -> float:
+        """No call of up to this size costs more, on any tier or else in a batch, and whatever the prefix cache does."""
+        given = max(self.input, self._read, self._write) * input_tokens
+        factor = self.batch if batch else self.priority
+        return factor * self._dollars(given, self.output * output_tokens, input_tokens)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_an_object(cls, value: Any) -> Any:
+        if not isinstance(value, dict | Price):
+            raise ValueError('expected dollars for a million tokens, such as {"input": 2, "output": 10}')
+        return value
+
+    @property
+    def _read(self) -> float:
+        return self.input if self.cached_input is None else self.cached_input
+
+    @property
+    def _write(self) -> float:
+        return self.input if self.cache_write is None else self.cache_write
+
+    def _dollars(self, given: float, output: float, prompt_tokens: float) -> float:
+        if self.long_context and prompt_tokens > self.long_context:
+            given, output = given * self.long_input, output * self.long_output
+        return (given + output) / 1e6
+
+
+def listed_price(host: str, name: str, day: str) -> Price | None:
+    """A dated snapshot with no row of its own has its model's price."""
+    table = orjson.loads(_TABLE.read_bytes())
+    rows = [row for row in table["models"] if row["host"] == host and row.get("since", "") <= day]
+    name = name.removeprefix("models/")
+    for wanted in (name, _SNAPSHOT.sub("", name)):
+        if found := [row for row in rows if wanted in row["names"]]:
+            return Price(**found[-1]["price"], source=table["source"], date=table["date"])
     return None

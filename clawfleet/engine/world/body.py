@@ -1,16 +1,99 @@
-"""Our humanoid: capsules on the skeleton's rest joints."""
+"""Parts written as URDF, the one way to give Bullet a compound of any size and any mix of shapes.
 
-from collections.abc import Mapping
+Our humanoid: capsules on the skeleton's rest joints.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, POSE_JOINTS, REST_JOINTS, SOLE_DEPTH
-from clawfleet.engine.world.frames import MOTION_TO_TRAJ, STILL_JOINTS, SWAP, swap
-from clawfleet.engine.world.readings import Poses
-from clawfleet.engine.world.scene import Part, Vec3
-from clawfleet.engine.world.urdf import Link, to_urdf
+from clawfleet.engine.world.frames import FRAME_SWAP, MOTION_TO_TRAJ, STILL_JOINTS, swap_frame
+from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.scene import Part, Shapes, Vec3
+
+INERTIA_MARGIN = 0.04  # Habitat takes inertia from the bounding box, grown by this on each side
+
+_Z_TO_Y = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])  # URDF's cylinders and capsules stand along z
+
+
+@dataclass(frozen=True)
+class UrdfLink:
+    name: str
+    parts: Sequence[Part]  # in the link's frame, whose origin is its centre of mass
+    mass: float  # 0 is static
+    parent: str = ""
+    offset: ArrayLike = (0.0, 0.0, 0.0)  # from the parent
+    joint: str = "fixed"
+
+
+def to_urdf(links: Sequence[UrdfLink]) -> str:
+    joints = (
+        f'<joint name="{link.name}" type="{link.joint}"><parent link="{link.parent}"/><child link="{link.name}"/>'
+        f'<origin xyz="{_numbers(link.offset)}"/><axis xyz="1 0 0"/></joint>'  # unused, but Bullet warns without it
+        for link in links
+        if link.parent
+    )
+    return "\n".join(['<robot name="clawfleet">', *map(_link_xml, links), *joints, "</robot>"])
+
+
+@cache
+def unit_meshes() -> dict[str, str]:
+    """By file name, the meshes that a URDF needs beside it. URDF has no ellipsoid and no oval cylinder."""
+    polar = np.linspace(0, np.pi, 7)
+    return {
+        "ellipsoid.obj": _lathe(np.sin(polar) / 2, np.cos(polar) / 2),
+        "cylinder.obj": _lathe(np.array([0.5, 0.5]), np.array([0.5, -0.5])),
+    }
+
+
+def _lathe(radii: np.ndarray, heights: np.ndarray, around: int = 16) -> str:
+    """Rings of vertices about y. Only their convex hull is used, so the faces need only mention each one."""
+    angles = np.arange(around) * 2 * np.pi / around
+    points = [(r * np.cos(a), y, r * np.sin(a)) for r, y in zip(radii, heights, strict=True) for a in angles]
+    faces = [f"f {i} {i + 1} {i + around}" for i in range(1, len(points) - around + 1)]
+    return "\n".join([*(f"v {_numbers(point)}" for point in points), *faces, ""])
+
+
+def _link_xml(link: UrdfLink) -> str:
+    solid = [part for part in link.parts if part.solid]
+    shapes = Shapes.of([solid])
+    squares = (2 * INERTIA_MARGIN + (np.ptp(shapes.bounds(0), axis=0) if solid else np.zeros(3))) ** 2
+    x, y, z = link.mass / 12 * (squares.sum() - squares)
+    inertial = f'<mass value="{link.mass}"/><inertia ixx="{x}" iyy="{y}" izz="{z}" ixy="0" ixz="0" iyz="0"/>'
+    collisions = "\n".join(map(_collision_xml, solid, shapes.axes))  # Bullet cuts a line at 8 KB
+    return f'<link name="{link.name}"><inertial>{inertial}</inertial>{collisions}</link>'
+
+
+def _collision_xml(part: Part, axes: np.ndarray) -> str:
+    width, height, depth = part.size
+    if part.shape == "box":
+        geometry = f'<box size="{_numbers(part.size)}"/>'
+    elif part.shape == "capsule":
+        geometry, axes = f'<capsule radius="{width / 2}" length="{height - width}"/>', axes @ _Z_TO_Y
+    elif part.shape == "cylinder" and width == depth:
+        geometry, axes = f'<cylinder radius="{width / 2}" length="{height}"/>', axes @ _Z_TO_Y
+    else:
+        geometry = f'<mesh filename="{part.shape}.obj" scale="{_numbers(part.size)}"/>'
+    origin = f'<origin xyz="{_numbers(part.center)}" rpy="{_numbers(_rpy(axes))}"/>'
+    return f"<collision>{origin}<geometry>{geometry}</geometry></collision>"
+
+
+def _rpy(m: np.ndarray) -> tuple[float, float, float]:
+    """Roll, pitch and yaw. SciPy's would print a warning at a pitch of 90°, which furniture often has."""
+    yaw = np.arctan2(m[1, 0], m[0, 0])
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    roll = np.arctan2(sin * m[0, 2] - cos * m[1, 2], cos * m[1, 1] - sin * m[0, 1])
+    return roll, np.arctan2(-m[2, 0], cos * m[0, 0] + sin * m[1, 0]), yaw
+
+
+def _numbers(values: ArrayLike) -> str:
+    return " ".join(f"{value:.9f}" for value in np.asarray(values, float).tolist())
+
 
 LINK_MASS = 5.0  # kg, as in the paper's body: it sets how hard a limb pushes, since the controller supplies gravity
 
@@ -18,7 +101,7 @@ SKIN, SHIRT, TROUSERS, SHOES, DARK = (224, 172, 138), (38, 178, 184), (52, 72, 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Body:
+class BodyModel:
     urdf: str  # the text. The root is `pelvis`, and every centre of mass is its link's origin
     shift: np.ndarray  # from a motion's translation to the root, in the trajectory frame
     parts: Mapping[str, tuple[Part, ...]]  # what the ego camera can see of it, in each link's frame
@@ -90,15 +173,15 @@ _MARKERS = {
 }
 
 
-def _link(index: int) -> Link:
+def _link(index: int) -> UrdfLink:
     name, parent = JOINTS[index], PARENTS[index]
     joint = "fixed" if name in STILL_JOINTS else "spherical"  # a step's cost grows with the square of the joints
-    return Link(name, LINK_PARTS[name], LINK_MASS, JOINTS[parent], REST_JOINTS[index] - REST_JOINTS[parent], joint)
+    return UrdfLink(name, LINK_PARTS[name], LINK_MASS, JOINTS[parent], REST_JOINTS[index] - REST_JOINTS[parent], joint)
 
 
-_LINKS = [Link("pelvis", LINK_PARTS["pelvis"], LINK_MASS), *map(_link, range(1, 22))]
+_LINKS = [UrdfLink("pelvis", LINK_PARTS["pelvis"], LINK_MASS), *map(_link, range(1, 22))]
 
-HUMANOID = Body(
+HUMANOID = BodyModel(
     urdf=to_urdf(_LINKS),
     shift=MOTION_TO_TRAJ.apply(PELVIS_OFFSET),
     parts={name: parts for name, parts in LINK_PARTS.items() if name not in ("neck", "head")},
@@ -108,8 +191,8 @@ HUMANOID = Body(
 
 def link_frames(poses: Poses, frames: int | slice) -> dict[str, tuple[np.ndarray, Rotation]]:
     """Each link's origin and rotation in the world, in one recorded frame or several."""
-    root = SWAP * Rotation.from_rotvec(poses.global_orient[frames])
-    placed = {"pelvis": (swap(poses.transl[frames] + HUMANOID.shift), root)}
+    root = FRAME_SWAP * Rotation.from_rotvec(poses.global_orient[frames])
+    placed = {"pelvis": (swap_frame(poses.transl[frames] + HUMANOID.shift), root)}
     for link in _LINKS[1:]:
         origin, turn = placed[link.parent]
         joint = Rotation.from_rotvec(poses.body_pose[frames, POSE_JOINTS.index(link.name)])

@@ -3,18 +3,14 @@
 import numpy as np
 
 from clawfleet.engine.world import quaternions as quat
-from clawfleet.engine.world.body import HUMANOID, Body
-from clawfleet.engine.world.bullet.loading import center_of
-from clawfleet.engine.world.bullet.port import BulletPhysics
-from clawfleet.engine.world.camera import Camera, ego_camera
+from clawfleet.engine.world.body import HUMANOID, BodyModel
+from clawfleet.engine.world.bullet.physics import BulletPhysics, center_of_mass
+from clawfleet.engine.world.camera import Camera, ego_camera, encode_png, encode_thumbnail
 from clawfleet.engine.world.controller import Controller
-from clawfleet.engine.world.frames import Motion, swap
-from clawfleet.engine.world.png import encode_png
-from clawfleet.engine.world.readings import Played, Spawn, View
+from clawfleet.engine.world.frames import TargetMotion, swap_frame
+from clawfleet.engine.world.observations import Spawn, StepResult, View
 from clawfleet.engine.world.render.draw import draw
-from clawfleet.engine.world.render.shapes import Shapes
-from clawfleet.engine.world.scene import Scene
-from clawfleet.engine.world.thumbnail import encode_thumbnail
+from clawfleet.engine.world.scene import Scene, Shapes
 
 
 class EmbeddedWorld:
@@ -23,14 +19,14 @@ class EmbeddedWorld:
     With `contacts` off it lists none. Looking for them can move a trajectory by millimetres; rendering cannot.
     """
 
-    def __init__(self, scene: Scene, category: str, *, contacts: bool = True, body: Body = HUMANOID) -> None:
+    def __init__(self, scene: Scene, category: str, *, contacts: bool = True, body: BodyModel = HUMANOID) -> None:
         things = scene.objects
         # Groups of parts: the stage, then the objects, then the body's links.
         self._targets = {thing.name: group for group, thing in enumerate(things, 1) if thing.category == category}
         if not self._targets:
             raise ValueError(f"scene {scene.scene_id} has no {category}")
         self._contacts = contacts
-        self._shift = swap(body.shift)
+        self._shift = swap_frame(body.shift)
         self._physics = BulletPhysics(scene, body.urdf)
         self._controller = Controller(self._physics, body.shift)
         self.watch = self._controller.watch  # the stages of the last chunk
@@ -47,13 +43,13 @@ class EmbeddedWorld:
         self._rotations = np.array([np.eye(3), *(thing.rotation for thing in things), *[np.eye(3)] * len(links)])
         group_of = {thing.name: group for group, thing in enumerate(things, 1)}
         self._loose = [group_of[name] for name in self._physics.loose]
-        self._centers = np.reshape([center_of(things[group - 1]) for group in self._loose], (-1, 3))
+        self._centers = np.reshape([center_of_mass(things[group - 1]) for group in self._loose], (-1, 3))
 
     def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
         if self._placed:
             raise RuntimeError("a world is reset once; make a new one for each episode")
         physics = self._physics
-        poses = self._controller.reset(Motion.of(np.asarray(initial_xb_world_75)[None]))
+        poses = self._controller.reset(TargetMotion.of(np.asarray(initial_xb_world_75)[None]))
         self._placed = True
         return Spawn(
             poses=poses,
@@ -67,12 +63,12 @@ class EmbeddedWorld:
             view=self._view(render=True),
         )
 
-    def play(self, chunk: np.ndarray, *, render: bool = True) -> Played:
+    def play(self, chunk: np.ndarray, *, render: bool = True) -> StepResult:
         """Follow (15, 75) generated frames. A chunk that is not finite raises ValueError and changes nothing."""
         if not self._placed:
             raise RuntimeError("the world has not been reset")
-        poses, contacts, pairs = self._controller.play(Motion.of(chunk), contacts=self._contacts)
-        return Played(poses=poses, contacts=contacts, pairs=pairs, view=self._view(render=render))
+        poses, contacts, pairs = self._controller.play(TargetMotion.of(chunk), contacts=self._contacts)
+        return StepResult(poses=poses, contacts=contacts, pairs=pairs, view=self._view(render=render))
 
     def camera(self) -> Camera:
         """The ego camera as it is now."""

@@ -11,19 +11,19 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.skeleton import POSE_JOINTS
 
 MOTION_TO_TRAJ = Rotation.from_matrix([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
-SWAP = Rotation.from_matrix([[-1, 0, 0], [0, 0, 1], [0, 1, 0]])  # trajectory to world, and back: a half turn
+FRAME_SWAP = Rotation.from_matrix([[-1, 0, 0], [0, 0, 1], [0, 1, 0]])  # trajectory to world, and back: a half turn
 
 STILL_JOINTS = ("neck", "head")  # held straight whatever the motion, which steadies the ego camera
 _LIMIT = 1e9  # far above any real value, and far enough below float32's limit for differences and squares
 
 
-def swap(points: np.ndarray) -> np.ndarray:
+def swap_frame(points: np.ndarray) -> np.ndarray:
     """Trajectory points as world points, or the reverse: (a, b, c) becomes (-a, c, b)."""
     return np.stack([-points[..., 0], points[..., 2], points[..., 1]], axis=-1)
 
 
 @dataclass(frozen=True)
-class Motion:
+class TargetMotion:
     """T wanted frames; float32, in the trajectory frame."""
 
     transl: np.ndarray  # (T, 3)
@@ -31,7 +31,7 @@ class Motion:
     body_pose: np.ndarray  # (T, 54, 3)
 
     @classmethod
-    def of(cls, xb_world_75: np.ndarray) -> "Motion":
+    def of(cls, xb_world_75: np.ndarray) -> "TargetMotion":
         """From generated rows. Raises ValueError unless they are (T, 75) and finite."""
         rows = np.asarray(xb_world_75)
         if rows.ndim != 2 or rows.shape[1] != 75 or not len(rows):

@@ -7,13 +7,12 @@ import numpy as np
 
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID, LINK_PARTS, link_frames
-from clawfleet.engine.world.bullet.loading import center_of
+from clawfleet.engine.world.bullet.physics import center_of_mass
 from clawfleet.engine.world.camera import Camera, ego_camera
-from clawfleet.engine.world.frames import SWAP, swap
-from clawfleet.engine.world.readings import Poses
+from clawfleet.engine.world.frames import FRAME_SWAP, swap_frame
+from clawfleet.engine.world.observations import Poses
 from clawfleet.engine.world.render.draw import draw
-from clawfleet.engine.world.render.shapes import Shapes
-from clawfleet.engine.world.scene import Scene
+from clawfleet.engine.world.scene import Scene, Shapes
 
 OUTSIDE_SIZE = 512
 
@@ -28,16 +27,18 @@ class Playback(Protocol):
         """How far each of (N, 3) unit rays goes before it meets the building or a fixed object, up to `most`."""
 
 
-def without_gaps(poses: Poses) -> Poses:
+def fill_missing_poses(poses: Poses) -> Poses:
     """An object stays where it was last known to be."""
     known = ~(np.isnan(poses.object_position).any(axis=-1) | np.isnan(poses.object_rotation).any(axis=-1))
     last = np.maximum.accumulate(known * np.arange(len(known))[:, None]), np.arange(known.shape[1])
     return replace(poses, object_position=poses.object_position[last], object_rotation=poses.object_rotation[last])
 
 
-def object_frames(poses: Poses) -> tuple[np.ndarray, np.ndarray]:
+def object_world_poses(poses: Poses) -> tuple[np.ndarray, np.ndarray]:
     """The loose objects' centres and quaternions in the world."""
-    return swap(poses.object_position), quat.multiply(SWAP.as_quat(), quat.unit(poses.object_rotation.astype(float)))
+    return swap_frame(poses.object_position), quat.multiply(
+        FRAME_SWAP.as_quat(), quat.unit(poses.object_rotation.astype(float))
+    )
 
 
 class EmbeddedPlayback:
@@ -57,8 +58,8 @@ class EmbeddedPlayback:
         self._moving = Shapes.of([[part for part in group if part.visible] for group in groups])
         unseen = [group for group, name in enumerate(links, len(loose)) if name not in HUMANOID.parts]
         self._seen_by_ego = ~np.isin(self._moving.group, unseen)
-        centers, spins = object_frames(poses)
-        origins = centers - quat.rotate(spins, np.reshape([center_of(thing) for thing in loose], (-1, 3)))
+        centers, spins = object_world_poses(poses)
+        origins = centers - quat.rotate(spins, np.reshape([center_of_mass(thing) for thing in loose], (-1, 3)))
         self._positions = np.hstack([origins, np.stack([origin for origin, _ in links.values()], axis=1)])
         self._spins = np.hstack([spins, np.stack([turn.as_quat() for _, turn in links.values()], axis=1)])
 

@@ -6,20 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from clawfleet.analysis.markup import markdown_table, some
-from clawfleet.react.act.execute import perform
-from clawfleet.react.act.outcome import Outcome
-from clawfleet.react.baselines import PLANS
+from clawfleet.react.act.execute import ExecutionResult, simulate_plan
+from clawfleet.react.baselines import BASELINE_PLANS
 from clawfleet.react.plan import STAND_STILL, Plan
 from clawfleet.react.pool import spread
-from clawfleet.react.scenes.layout import read_layout
+from clawfleet.react.scenes.simulation import read_layout
 from clawfleet.react.sets import SceneSet
 from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION, Spec, read_spec
+from clawfleet.utils.markup import markdown_table, short_list
 
 AGENTS: dict[str, Callable[[Spec], Plan]] = {
-    "oracle": PLANS["oracle"],
+    "oracle": BASELINE_PLANS["oracle"],
     "no-action": lambda spec: STAND_STILL,
-    "always-dodge": PLANS["always-dodge"],
+    "always-dodge": BASELINE_PLANS["always-dodge"],
 }
 ALL = "all"
 
@@ -27,7 +26,7 @@ _GOALS = {CATCH: "Catch scenes: caught", DODGE: "Dodge scenes: got clear", NO_AC
 _CAVEAT = "The scenes, the body and its limits are clawfleet's own. These figures are not comparable with the paper's."
 
 
-def check(
+def check_set(
     scenes: SceneSet, *, serial: bool = False, progress: Callable[[int, int], None] = lambda done, count: None
 ) -> dict[str, Any]:
     """`succeeded` has, by label and then by family, the number of scenes and each agent's successes."""
@@ -64,10 +63,10 @@ def render(checked: dict[str, Any]) -> str:
             shares = ["%", "", *(f"{100 * rows[ALL][name] / rows[ALL]['scenes']:.1f}" for name in AGENTS)]
             blocks.append(markdown_table(goal, [["Family", "Scenes", *AGENTS], *cells, shares]))
     if failures := list(checked["oracle_failures"]):
-        blocks.append(f"The oracle failed in {some(failures)}.")
+        blocks.append(f"The oracle failed in {short_list(failures)}.")
     return "\n\n".join([*blocks, _CAVEAT])
 
 
-def _trial(folder: Path) -> tuple[Spec, dict[str, Outcome]]:
+def _trial(folder: Path) -> tuple[Spec, dict[str, ExecutionResult]]:
     spec, layout = read_spec(folder), read_layout(folder)
-    return spec, {name: perform(spec, layout, plan(spec)).outcome for name, plan in AGENTS.items()}
+    return spec, {name: simulate_plan(spec, layout, plan(spec)).outcome for name, plan in AGENTS.items()}

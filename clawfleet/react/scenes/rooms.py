@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from clawfleet.engine.tasks import clutter, furniture, palette, targets
-from clawfleet.engine.tasks.geometry import Color, Rect, footprint, shade, slab
+from clawfleet.engine.tasks.houses import furniture, geometry
+from clawfleet.engine.tasks.houses.geometry import Color, Rect, footprint, shade, slab
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.scene import Part, SceneObject
-from clawfleet.react.scenes.layout import Fixture
-from clawfleet.react.scenes.objects.thing import GLASS, vec
+from clawfleet.react.scenes.shapes import GLASS
+from clawfleet.react.scenes.simulation import Fixture, vec
 
 HALF_WIDTH, HEIGHT = 3.6, 3.6
 FLOOR_RESTITUTION = 0.95  # so that a ball's own decides its bounce
@@ -31,22 +31,22 @@ def _desk(rng: Random) -> SceneObject:
 
 
 def _plant(rng: Random) -> SceneObject:
-    return targets.potted_plant(rng, loose=False)
+    return furniture.potted_plant(rng, loose=False)
 
 
 ROOMS = {
     "kitchen": _Style(
-        palette.TILES, "tiles", (furniture.counter, furniture.fridge, furniture.counter, clutter.waste_bin)
+        geometry.TILES, "tiles", (furniture.counter, furniture.fridge, furniture.counter, furniture.waste_bin)
     ),
     "living_room": _Style(
-        palette.PLANKS, "planks", (lambda rng: targets.couch(rng, 2), targets.armchair, _plant, furniture.dresser)
+        geometry.PLANKS, "planks", (lambda rng: furniture.couch(rng, 2), furniture.armchair, _plant, furniture.dresser)
     ),
-    "office": _Style(palette.CARPETS, "plain", (_desk, furniture.bookcase, targets.chair, _plant)),
+    "office": _Style(geometry.CARPETS, "plain", (_desk, furniture.bookcase, furniture.chair, _plant)),
     "hallway": _Style(
-        palette.PLANKS, "planks", (furniture.dresser, clutter.suitcase, furniture.wardrobe, furniture.side_table)
+        geometry.PLANKS, "planks", (furniture.dresser, furniture.suitcase, furniture.wardrobe, furniture.side_table)
     ),
     "garage": _Style(
-        palette.TILES, "plain", (_desk, clutter.carton, lambda _: furniture.washing_machine(), clutter.carton)
+        geometry.TILES, "plain", (_desk, furniture.carton, lambda _: furniture.washing_machine(), furniture.carton)
     ),
 }
 
@@ -54,7 +54,7 @@ ROOMS = {
 def room(name: str, seed: int, rear: float, back: float) -> list[Fixture]:
     """From z = `rear`, behind the person, to the wall at z = `back`. The floor comes first."""
     style, rng = ROOMS[name], Random(f"{seed}/room")
-    paint, x, outer = rng.choice(palette.WALLS), HALF_WIDTH, HALF_WIDTH + 0.3
+    paint, x, outer = rng.choice(geometry.WALLS), HALF_WIDTH, HALF_WIDTH + 0.3
     whole = Rect(-outer, rear - 0.3, outer, back + 0.3)
     sides = (
         Rect(-outer, rear, -x, back),
@@ -63,13 +63,13 @@ def room(name: str, seed: int, rear: float, back: float) -> list[Fixture]:
         Rect(-x, rear - 0.3, x, rear),
     )
     walls = [slab(side, 0, HEIGHT, paint, solid=True) for side in sides]
-    walls += [slab(Rect(s.x0 - 0.01, s.z0 - 0.01, s.x1 + 0.01, s.z1 + 0.01), 0, 0.1, palette.WHITE) for s in sides]
+    walls += [slab(Rect(s.x0 - 0.01, s.z0 - 0.01, s.x1 + 0.01, s.z1 + 0.01), 0, 0.1, geometry.WHITE) for s in sides]
     for wall in (-x, x):
         for z in np.arange(back - 1.6, rear + 1, -2.6).tolist():
-            walls.append(slab(Rect(wall - 0.02, z - 0.6, wall + 0.02, z + 0.6), 1.2, 2.6, palette.WHITE))
+            walls.append(slab(Rect(wall - 0.02, z - 0.6, wall + 0.02, z + 0.6), 1.2, 2.6, geometry.WHITE))
             walls.append(slab(Rect(wall - 0.03, z - 0.53, wall + 0.03, z + 0.53), 1.27, 2.53, GLASS))
     floor = slab(whole, -0.5, 0, rng.choice(style.floors), solid=True, pattern=style.pattern)
-    ceiling = slab(whole, HEIGHT, 9, shade(palette.WHITE, 0.97), solid=True, pattern="tiles")
+    ceiling = slab(whole, HEIGHT, 9, shade(geometry.WHITE, 0.97), solid=True, pattern="tiles")
     return [
         Fixture(name="floor", parts=(floor,), friction=1.0, restitution=FLOOR_RESTITUTION),
         Fixture(name="wall", parts=tuple(walls)),

@@ -61,7 +61,7 @@ def break_generator(generator):
 
 
 def break_devices():
-    from clawfleet.engine.simulator import Simulator
+    from clawfleet.engine.simulator import WorldSimulator
 
     real_import = builtins.__import__
 
@@ -69,22 +69,22 @@ def break_devices():
         module = real_import(name, *args, **options)
         if name == "clawfleet.engine.generator":
             builtins.__import__ = real_import
-            break_generator(module.Generator)
+            break_generator(module.MotionGenerator)
         return module
 
     builtins.__import__ = import_and_break
-    break_for_good(Simulator, "play", "GL_CONTEXT_LOST", after=1)
+    break_for_good(WorldSimulator, "step", "GL_CONTEXT_LOST", after=1)
 
 
 def sabotage(target):
     import resource
 
-    from clawfleet.engine.simulator import Simulator
+    from clawfleet.engine.simulator import WorldSimulator
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if target == "stall":
         wait_for_other_workers(4)  # a host, a motion server and two simulators
-    open_world, play, poisoned = Simulator.open, Simulator.play, set()
+    open_world, play, poisoned = WorldSimulator.open, WorldSimulator.step, set()
 
     def open_and_note(self, job_id, episode, *rest):
         if target == "start":
@@ -95,8 +95,10 @@ def sabotage(target):
             poisoned.add(job_id)
         return open_world(self, job_id, episode, *rest)
 
-    Simulator.open = open_and_note
-    Simulator.play = lambda self, job_id, *rest: abort("bad mesh") if job_id in poisoned else play(self, job_id, *rest)
+    WorldSimulator.open = open_and_note
+    WorldSimulator.step = lambda self, job_id, *rest: (
+        abort("bad mesh") if job_id in poisoned else play(self, job_id, *rest)
+    )
 
 
 if any("default_worker.py" in word or "setup_worker.py" in word for word in sys.orig_argv[1:2]):

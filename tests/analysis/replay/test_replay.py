@@ -7,8 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from clawfleet.analysis.replay.rollout import Rollout, find_folders
-from clawfleet.analysis.replay.venues import Venues
+from clawfleet.analysis.replay import StoredRollout, WorldLoader, find_rollouts
 from clawfleet.engine.store.trajectories import AFTER, BEFORE, MANIFEST
 from clawfleet.errors import InputError
 from tests.analysis.rollouts import OURS, THE_RELEASES, brief, copied, edit_arrays, edit_json
@@ -35,7 +34,12 @@ def test_a_stored_rollout_replays_and_each_planted_deviation_is_found_in_its_pla
     assert sound["within_tolerance"] and sound["frames"] == 30 and not planted["within_tolerance"]
     root, thing, joint = (planted["deviations"][kind] for kind in ("root_m", "object_m", "joint_degrees"))
     assert root == {"size": pytest.approx(0.25, abs=1e-3), "part": "pelvis", "frame": 17, "step": 1}
-    assert thing == {"size": pytest.approx(0.5, abs=1e-3), "part": Rollout(OURS).object_names[1], "frame": 3, "step": 0}
+    assert thing == {
+        "size": pytest.approx(0.5, abs=1e-3),
+        "part": StoredRollout(OURS).object_names[1],
+        "frame": 3,
+        "step": 0,
+    }
     assert (joint["size"], joint["frame"]) == (pytest.approx(10), 29) and found["largest"]["object_degrees"] < 0.1
 
 
@@ -72,12 +76,12 @@ def test_a_bad_rollout_is_refused_with_its_field(tmp_path, name, edit, message):
 
 
 def test_a_damaged_archive_is_read_as_it_was_or_refused(tmp_path):
-    rng, data, sound = random.Random(0), (OURS / AFTER).read_bytes(), Rollout(OURS)
+    rng, data, sound = random.Random(0), (OURS / AFTER).read_bytes(), StoredRollout(OURS)
     refused = 0
     for _ in range(60):
         at = rng.choice([rng.randrange(len(data)), len(data) - rng.randrange(1, 3000)])
         (tmp_path / AFTER).write_bytes(data[:at] + rng.choice([b"", rng.randbytes(2) + data[at + 2 :]]))
-        rollout, refused = Rollout(OURS, tmp_path / AFTER), refused + 1
+        rollout, refused = StoredRollout(OURS, tmp_path / AFTER), refused + 1
         rollout.before = sound.before
         with suppress(InputError):
             assert np.array_equal(rollout.poses.body_pose, sound.poses.body_pose)
@@ -91,16 +95,16 @@ def test_a_header_that_claims_terabytes_is_refused_unread(tmp_path):
     with zipfile.ZipFile(tmp_path / AFTER, "w") as archive:
         archive.writestr("transl.npy", header.getvalue())
     with pytest.raises(InputError, match="shorter than its header says"):
-        _ = Rollout(OURS, tmp_path / AFTER).poses
+        _ = StoredRollout(OURS, tmp_path / AFTER).poses
 
 
 def test_drafts_and_loops_of_links_are_passed_over(tmp_path):
     with pytest.raises(InputError, match="holds no rollout"):
-        find_folders(tmp_path)
+        find_rollouts(tmp_path)
     for name in ("e/rollout_00", "e/.rollout_01.draft"):
         copied(tmp_path / name)
     (tmp_path / "e" / "loop").symlink_to(tmp_path)
-    assert find_folders(tmp_path) == [tmp_path / "e" / "rollout_00"]
+    assert find_rollouts(tmp_path) == [tmp_path / "e" / "rollout_00"]
 
 
 def test_a_rollout_from_another_machine_finds_its_files_in_the_release_and_names_those_that_differ(tmp_path):
@@ -111,12 +115,12 @@ def test_a_rollout_from_another_machine_finds_its_files_in_the_release_and_names
 
     root, folder = made_up_release(tmp_path / "release"), copied(tmp_path / "r", THE_RELEASES)
     edit_json(folder / MANIFEST, move)
-    setup, changed = Venues(root).setup(Rollout(folder))
+    setup, changed = WorldLoader(root).setup(StoredRollout(folder))
     assert setup.friction == 0.7 and setup.dataset == root / "scene" / "boxroom.scene_dataset_config.json"
     assert str(setup.urdf) in changed and str(setup.dataset) not in changed
     setup.urdf.unlink()
     with pytest.raises(InputError, match=r"assets\.agent_urdf: .* give --release"):
-        Venues(root).setup(Rollout(folder))
+        WorldLoader(root).setup(StoredRollout(folder))
 
 
 @needs_habitat

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 import clawfleet
-from clawfleet.bench import mock_exchange
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.cli.report import write_report
-from tests.runs.support import cut, model_file
+from clawfleet.cli.results import write_report
+from clawfleet.mock import replies
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import cut, model_file
 
 NAME = '=1+1</title><img src=x onerror="hit=1">&amp; #?%'
 TEXT = (
@@ -33,7 +34,7 @@ def awkward(undisturbed, tmp_path_factory):
         return reviews.pop(0) if reviews else '{"verdict": "accept"}'
 
     with pytest.MonkeyPatch.context() as patch, MockServer(MockSettings()) as server:
-        patch.setattr(mock_exchange, "answer", answer)
+        patch.setattr(replies, "answer", answer)
         price = {"input": 1.0, "output": 2.0}
         model = model_file(folder, server.base_url, model=NAME, max_tokens=30_000, price=price)
         flags = undisturbed.flags | {"episodes": "builtin:1", "max_steps": 6}

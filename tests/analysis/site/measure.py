@@ -19,7 +19,7 @@ from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.tasks.split import builtin_episodes
 from tests.analysis.site.browser import chromium
-from tests.runs.support import CLI
+from tests.driver.support import CLI
 
 RUNS, LOADS = 9, 5
 

@@ -7,11 +7,10 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from clawfleet.analysis.site.blocks import Label
-from clawfleet.analysis.site.episodes import Column, Detail, Entry, Listing, Moment, Passage
-from clawfleet.analysis.site.writer import Site, write_site
+from clawfleet.analysis.report.content import Column, EpisodeDetail, Label, Listing, ListingEntry, Moment, Passage
+from clawfleet.analysis.report.writer import ReportContent, write_report_folder
 from tests.analysis.site.browser import CHROMIUM, chromium
-from tests.runs.support import logs_in
+from tests.driver.support import logs_in
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
 expect.set_options(timeout=60_000)
@@ -112,13 +111,19 @@ def test_the_keyboard_steps_two_runs_through_their_images_and_places(page, awkwa
 
 def test_another_tasks_list_filters_sorts_and_pages_and_the_viewer_follows_it(page, tmp_path):
     def entry(n):
-        detail = Detail(moments=[Moment(title="Fall")], passages=[Passage("Plan", [("", f"plan {n}")])], unit="Frame")
+        detail = EpisodeDetail(
+            moments=[Moment(title="Fall")], passages=[Passage("Plan", [("", f"plan {n}")])], unit="Frame"
+        )
         values = {"Speed": ("slow", "fast")[n % 2], "Safe": n % 3 == 0, "Error": None if n == 1 else n / 4}
-        return Entry(run=0, key=f"scene{n}", values=values, detail=lambda: detail)
+        return ListingEntry(run=0, key=f"scene{n}", values=values, detail=lambda: detail)
 
     columns = [Column("Speed", "choice", order=("slow", "fast")), Column("Safe", "flag"), Column("Error", "number", 2)]
     listing = Listing(columns, [*map(entry, range(60))], noun="Scene")
-    page.goto(write_site(Site(task="T", runs=[Label("m", 0)], sections=[], listing=listing), tmp_path).as_uri())
+    page.goto(
+        write_report_folder(
+            ReportContent(task="T", runs=[Label("m", 0)], sections=[], listing=listing), tmp_path
+        ).as_uri()
+    )
     page.get_by_role("button", name="Next").click()
     expect(page.locator("#count")).to_have_text("26–50 of 60")
     page.get_by_label("Speed").select_option("fast")

@@ -12,22 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clawfleet
-from clawfleet.analysis.intervals import Interval
-from clawfleet.analysis.maps.ground import lay_ground, write_ground
-from clawfleet.analysis.markup import markdown, plain, printable
-from clawfleet.analysis.site import details
-from clawfleet.analysis.site.blocks import Label, Point, Scatter
-from clawfleet.analysis.site.episodes import Detail, Entry, Moment
-from clawfleet.analysis.site.humanclaw.origin import Origin
-from clawfleet.analysis.site.humanclaw.report import humanclaw_site
-from clawfleet.analysis.site.humanclaw.shapes import shapes_of
-from clawfleet.analysis.site.plot import lay_out
-from clawfleet.analysis.site.spending import Spending, cost_blocks
-from clawfleet.cli.report import write_report
+from clawfleet.analysis.maps.scene_map import build_map, write_map
+from clawfleet.analysis.report import writer
+from clawfleet.analysis.report.content import EpisodeDetail, Label, ListingEntry, Moment, Point, Scatter
+from clawfleet.analysis.report.humanclaw import humanclaw_report
+from clawfleet.analysis.report.humanclaw_viewer import EpisodeFiles, map_shapes
+from clawfleet.analysis.report.runs import RunSpending, cost_blocks
+from clawfleet.analysis.report.writer import lay_out
+from clawfleet.analysis.statistics import Interval
+from clawfleet.cli.results import write_report
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.errors import InputError
+from clawfleet.utils.markup import markdown, printable, unescape_markdown
 from tests.analysis.made_up import write_run
 from tests.commands import invoke
 
@@ -57,7 +55,7 @@ def test_the_funnel_needs_each_stage_and_only_a_comparable_run_gets_the_publishe
     path = rollout_path(run, episodes[0]) / "metrics.json"  # it sat on a bed that it never said it saw
     path.write_text(path.read_text().replace('"find_sr": true', '"find_sr": false'))
 
-    site = humanclaw_site([run])
+    site = humanclaw_report([run])
     blocks = blocks_of(site)
     [(label, cells)] = blocks["Success (%)"].rows
     assert [cell.text for cell in cells[:4]] == ["4", "50.0", "75.0", "75.0"] and label.marks == ["partial"]
@@ -72,7 +70,7 @@ def test_the_funnel_needs_each_stage_and_only_a_comparable_run_gets_the_publishe
     assert any("partial" in line for line in site.warnings)
 
     read_manifest(run).model_copy(update={"comparable": True, "differences": []}).write(run)
-    published = {label.name: cells for label, cells in blocks_of(humanclaw_site([run]))["Success (%)"].rows[2:]}
+    published = {label.name: cells for label, cells in blocks_of(humanclaw_report([run]))["Success (%)"].rows[2:]}
     assert len(published) == 9 and [cell.text for cell in published["Gemini-3.1"][1:4]] == ["64.9", "69.9", "42.4"]
 
 
@@ -87,7 +85,7 @@ def test_seeds_get_rows_of_their_own_and_a_run_with_nothing_scored_has_a_report(
             ("unscored", True, {"metrics": False}),
         )
     ]
-    site = humanclaw_site([tmp_path / "sweep"])
+    site = humanclaw_report([tmp_path / "sweep"])
     assert [run.name for run in site.runs] == ["a, seed 0", "a, seed 1", "b", "u"]
     assert [entry.values["Status"] for entry in site.listing.entries] == [
         "scored",
@@ -102,7 +100,7 @@ def test_seeds_get_rows_of_their_own_and_a_run_with_nothing_scored_has_a_report(
 
 def test_the_viewer_marks_the_collisions_that_were_scored_on_an_unbroken_path(awkward):
     marked = 0
-    for entry in humanclaw_site([awkward.runs / "a", awkward.runs / "b"]).listing.entries:
+    for entry in humanclaw_report([awkward.runs / "a", awkward.runs / "b"]).listing.entries:
         moments = entry.detail().moments
         moves = [moment for moment in moments if moment.path]
         assert 100 * sum(len(moment.hits) for moment in moves) / len(moves) == pytest.approx(
@@ -122,7 +120,7 @@ def test_the_csv_has_each_scored_episode_and_no_formula(awkward):
 def test_cost_per_episode_leaves_out_what_unfinished_episodes_have_spent(awkward):
     killed = clawfleet.load_run(awkward.runs / "c")
     [cost] = (metrics["cost"] for metrics in killed.episodes.values())
-    blocks = blocks_of(humanclaw_site([awkward.runs]))
+    blocks = blocks_of(humanclaw_report([awkward.runs]))
     assert blocks["NavSR@20cm against tokens"].points[2].x == cost["input_tokens"] + cost["visible_output_tokens"]
     [priced] = blocks["NavSR@20cm against dollars"].points
     assert priced.x == clawfleet.load_run(awkward.runs / "a").bill["dollars"] > 0
@@ -130,7 +128,7 @@ def test_cost_per_episode_leaves_out_what_unfinished_episodes_have_spent(awkward
 
 def test_a_cached_reply_counts_at_its_price():
     bill = vars(Spend(dollars=1.0, reused_calls=3, saved_by_response_cache=3.0))
-    chart, _ = cost_blocks([Spending(Label("m"), Interval(50, 40, 60, 8, 2), bill, 8)], "rate")
+    chart, _ = cost_blocks([RunSpending(Label("m"), Interval(50, 40, 60, 8, 2), bill, 8)], "rate")
     assert chart.points[0].x == 0.5
 
 
@@ -146,19 +144,19 @@ def test_points_lie_in_the_plot_and_keep_their_order(pairs):
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.text("a_\\*[<|`~ \n"))
 def test_plain_undoes_markdown(text):
-    assert plain(markdown(text)) == printable(text)
+    assert unescape_markdown(markdown(text)) == printable(text)
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.iterdir()), ids=lambda path: path.name)
 def test_a_stored_run_has_a_report(stored):
-    [entry] = humanclaw_site([stored]).listing.entries
+    [entry] = humanclaw_report([stored]).listing.entries
     first = entry.detail().moments[0]
     assert first.passages[0].title == "Planner" and bool(first.images) == (stored.name not in ("v1", "v2"))
 
 
 def test_the_releases_output_is_shown_from_its_step_files(tmp_path):
     tree = shutil.copytree(TESTS / "golden" / "world" / "rollout", tmp_path / "tree")
-    [entry] = humanclaw_site([tree]).listing.entries
+    [entry] = humanclaw_report([tree]).listing.entries
     moments = entry.detail().moments
     assert entry.key == "boxroom_ep1_couch" and len(moments) == entry.values["Steps"]
     assert [passage.title for passage in moments[0].passages] == ["Planner", "Verifier"]
@@ -167,7 +165,7 @@ def test_the_releases_output_is_shown_from_its_step_files(tmp_path):
 
 
 def test_a_damaged_journal_leaves_the_step_files_to_be_shown(run):
-    [entry] = humanclaw_site([run]).listing.entries
+    [entry] = humanclaw_report([run]).listing.entries
     whole = entry.detail()
     next(run.glob("journal/*")).write_bytes(b"overwritten")
     detail = entry.detail()
@@ -180,9 +178,9 @@ def test_a_surveyed_scene_is_drawn_for_the_storey_that_was_walked(tmp_path):
     digest = json.loads((folder / "replay_manifest.json").read_bytes())["assets"]["scene_instance"]["sha256"]
     points = np.array([(x / 10, y, 0) for y, xs in ((0, (0, 1, 2, 5)), (0.5, (15,)), (3, (9,))) for x in xs])
     boxes = np.array([[(1, 0, -1), (2, 0.45, 2)], [(4, 3, 4), (5, 4, 5)], [(0, 0, -1), (0.3, 1, 1)]], float)
-    origin = Origin(tmp_path, folder, scene="boxroom")
-    write_ground(origin.map_file, replace(lay_ground(points, np.zeros(6), boxes, {}), loose=(2,)), digest)
-    drawn = [[(s.kind, s.corners[0][0], s.corners[1][0]) for s in shapes_of(origin, [0, y, 0], None)] for y in (1, 4)]
+    origin = EpisodeFiles(tmp_path, folder, scene="boxroom")
+    write_map(origin.map_file, replace(build_map(points, np.zeros(6), boxes, {}), loose=(2,)), digest)
+    drawn = [[(s.kind, s.corners[0][0], s.corners[1][0]) for s in map_shapes(origin, [0, y, 0], None)] for y in (1, 4)]
     assert drawn[0] == [("fixed", 1, 2), ("floor", -0.05, 0.25), ("floor", 0.45, 0.55), ("loose", 0, 0.3)]
     assert drawn[1] == [("fixed", 4, 5), ("floor", 0.85, 0.95)]
 
@@ -224,12 +222,12 @@ def test_only_a_report_is_replaced(run, tmp_path):
 
 
 def test_a_pool_writes_the_same_files_and_no_key_becomes_a_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(details, "_POOLED", 2)
-    detail = partial(Detail, moments=[Moment(title="t", images=[b"jpeg"])])
-    entries = [Entry(run=0, key=f"../../{n}", values={}, detail=detail) for n in range(3)]
+    monkeypatch.setattr(writer, "_POOLED", 2)
+    detail = partial(EpisodeDetail, moments=[Moment(title="t", images=[b"jpeg"])])
+    entries = [ListingEntry(run=0, key=f"../../{n}", values={}, detail=detail) for n in range(3)]
     written = []
     for workers in 1, 2:
         (output := tmp_path / str(workers)).mkdir()
-        details.write_details(entries, output, workers, lambda done, total: None)
+        writer.write_details(entries, output, workers, lambda done, total: None)
         written.append({path.relative_to(output): path.read_bytes() for path in files_in(output)})
     assert written[0] == written[1] and len(written[0]) == 5  # the images and the shapes are shared

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from clawfleet.analysis.video.batch import read_listing
+from clawfleet.analysis.video.batch import read_batch_manifest
 from clawfleet.analysis.video.compose import COMPOSED
-from clawfleet.analysis.video.render import REPORT, VIDEOS
-from clawfleet.analysis.video.writer import write_video
+from clawfleet.analysis.video.render import RENDER_REPORT, VIDEOS
 from clawfleet.engine.store.trajectories import AFTER
 from clawfleet.errors import InputError
+from clawfleet.utils.video import write_video
 from tests.analysis.rollouts import brief, edit_arrays, edit_json
 from tests.commands import invoke
 
@@ -35,7 +35,7 @@ def test_render_skips_its_own_videos_and_replaces_others_only_when_forced(tmp_pa
     output.mkdir()
     (output / ".ego.mp4.4194999.draft").touch()  # of a process that is gone
     assert result(*render)["frames"] == 2
-    assert sorted(path.name for path in output.iterdir()) == ["ego.mp4", "exo.mp4", REPORT]
+    assert sorted(path.name for path in output.iterdir()) == ["ego.mp4", "exo.mp4", RENDER_REPORT]
     ego, exo = frames(output / "ego.mp4"), frames(output / "exo.mp4")
     assert np.shape(ego) == (2, 448, 448, 3) and np.shape(exo) == (2, 512, 512, 3)
     assert result(*render)["status"] == "skipped"
@@ -50,7 +50,7 @@ def test_render_skips_its_own_videos_and_replaces_others_only_when_forced(tmp_pa
     result(*render, "--trajectory-path", other, "--force")
     assert np.abs(frames(output / "ego.mp4")[0] - ego[0]).mean() > 3
 
-    edit_json(output / REPORT, lambda row: row.update(version=2))
+    edit_json(output / RENDER_REPORT, lambda row: row.update(version=2))
     with pytest.raises(InputError, match="version: 2 is unknown"):
         result(*render)
 
@@ -112,7 +112,7 @@ def test_what_the_release_rendered_is_skipped_and_composed(tmp_path):
         write_video(output / name, np.zeros((2, 16, 16, 3), np.uint8), 30)
     stat = (folder / AFTER).stat()
     source = {"path": str(folder / AFTER), "size_bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns}
-    (output / REPORT).write_text(json.dumps({"source_rollout_dir": str(folder), "source_trajectory": source}))
+    (output / RENDER_REPORT).write_text(json.dumps({"source_rollout_dir": str(folder), "source_trajectory": source}))
     render = ("render", "--rollout-dir", folder, "--output-dir", output)
     assert result(*render)["status"] == "skipped"
     assert result("compose-video", "--rollout-dir", output)["frames"] == 3 + 30
@@ -123,7 +123,7 @@ def test_what_the_release_rendered_is_skipped_and_composed(tmp_path):
 
 def test_a_manifest_may_use_the_releases_other_names(tmp_path):
     (tmp_path / "m").write_text(json.dumps({"jobs": [{"source_rollout_dir": "/x/y", "output_key": "k"}]}))
-    assert read_listing(tmp_path / "m") == [(Path("/x/y"), Path("k"), None)]
+    assert read_batch_manifest(tmp_path / "m") == [(Path("/x/y"), Path("k"), None)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -132,7 +132,7 @@ def test_a_manifest_is_json_or_json_lines_however_it_was_saved(tmp_path, encodin
     rows = [{"rollout_dir": "é/rollout_00"}, {"rollout_dir": "/x/y", "episode_key": "k", "trajectory_path": "t.npz"}]
     text = "\r\n\r\n".join(map(json.dumps, rows)) if lines else json.dumps(rows, indent=2, ensure_ascii=False)
     (tmp_path / "m").write_text(text + "\r\n", encoding)
-    assert read_listing(tmp_path / "m") == [
+    assert read_batch_manifest(tmp_path / "m") == [
         (tmp_path / "é/rollout_00", Path("é/rollout_00"), None),
         (Path("/x/y"), Path("k"), tmp_path / "t.npz"),
     ]

@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clawfleet.analysis.replay.rollout import Rollout, joined
-from clawfleet.analysis.replay.venues import Venues
-from clawfleet.analysis.video.chase import DISTANCE_M, chase
-from clawfleet.analysis.video.render import draw_views
+from clawfleet.analysis.replay import StoredRollout, WorldLoader, concatenate_poses
+from clawfleet.analysis.video.render import DISTANCE_M, chase_camera, draw_views
 from clawfleet.engine.store.trajectories import AFTER
 from clawfleet.engine.world.body import HUMANOID, SHIRT
-from clawfleet.engine.world.frames import swap
-from clawfleet.engine.world.playback import EmbeddedPlayback, without_gaps
-from clawfleet.engine.world.readings import Poses
+from clawfleet.engine.world.frames import swap_frame
+from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.playback import EmbeddedPlayback, fill_missing_poses
 from clawfleet.engine.world.scene import Part, Scene, SceneObject
 from tests.analysis.rollouts import OURS, THE_RELEASES, copied, edit_arrays
 from tests.data import needs_habitat, needs_release_code
@@ -37,7 +35,7 @@ def standing(roots, objects=0):
     """Upright and facing +z."""
     count = len(roots)
     return Poses(
-        transl=swap(np.array(roots, float)) - HUMANOID.shift,
+        transl=swap_frame(np.array(roots, float)) - HUMANOID.shift,
         global_orient=np.tile([0, np.pi / 2**0.5, np.pi / 2**0.5], (count, 1)),
         body_pose=np.zeros((count, 54, 3)),
         object_position=np.zeros((count, objects, 3)),
@@ -48,12 +46,12 @@ def standing(roots, objects=0):
 def follow(walls, roots, headings):
     stage = (Part("box", (0, -0.1, 0), (30, 0.2, 30), GREY), *(Part("box", *wall, GREY) for wall in walls))
     playback = EmbeddedPlayback(Scene(scene_id="s", stage=stage, objects=()), standing(roots))
-    return playback, *chase(playback.roots, np.array(headings, float), playback.clearance)
+    return playback, *chase_camera(playback.roots, np.array(headings, float), playback.clearance)
 
 
 def live_and_redrawn(folder, venues):
     """The ego image after the last chunk: as the model saw it, and from the stored poses."""
-    rollout = Rollout(folder)
+    rollout = StoredRollout(folder)
     with closing(venues.world(rollout, venues.setup(rollout)[0])) as world:
         world.reset(rollout.before.numbers("initial_xb_world_75", 75))
         chunks = np.split(rollout.before.numbers("xb_world_75", None, 75), rollout.starts[1:-1])
@@ -63,20 +61,20 @@ def live_and_redrawn(folder, venues):
 
 
 def test_the_redrawn_ego_view_is_what_the_model_saw():
-    last, earlier, ego = live_and_redrawn(OURS, Venues())
+    last, earlier, ego = live_and_redrawn(OURS, WorldLoader())
     assert share_that_differs(last, ego) < 0.001 < 0.05 < share_that_differs(earlier, ego)
 
 
 @pytest.fixture(scope="module")
 def habitat(tmp_path_factory):
-    with closing(Venues(room_release(tmp_path_factory.mktemp("release")))) as venues:
+    with closing(WorldLoader(room_release(tmp_path_factory.mktemp("release")))) as venues:
         yield venues
 
 
 @needs_habitat
 @needs_release_code
 def test_so_it_is_in_habitat_where_rays_meet_the_room_and_not_the_body(habitat):
-    rollout = Rollout(THE_RELEASES)
+    rollout = StoredRollout(THE_RELEASES)
     setup = habitat.setup(rollout)[0]
     # At the reset: these random weights then fling the body so that Habitat's links part from its own joint angles.
     with closing(habitat.world(rollout, setup)) as world:
@@ -95,10 +93,10 @@ def test_in_habitat_too_the_camera_leaves_a_wall_that_would_hide_the_body(habita
     def against_the_wall(arrays):
         arrays["transl"][:], arrays["global_orient"][:], arrays["body_pose"][:] = pose.transl, pose.global_orient, 0
 
-    pose, rollout = standing([(2, 0.95, -4)]), Rollout(copied(tmp_path / "r", THE_RELEASES))
+    pose, rollout = standing([(2, 0.95, -4)]), StoredRollout(copied(tmp_path / "r", THE_RELEASES))
     edit_arrays(rollout.folder / AFTER, against_the_wall)
     with habitat.playback(rollout, habitat.setup(rollout)[0]) as playback:
-        (eye,), (target,) = chase(playback.roots[1:2], np.zeros(1), playback.clearance)
+        (eye,), (target,) = chase_camera(playback.roots[1:2], np.zeros(1), playback.clearance)
 
         def body(eye):
             """The share of the picture that changes when the body is elsewhere."""
@@ -140,9 +138,12 @@ def test_a_loose_object_is_drawn_where_it_was_last_recorded():
     )
     poses = standing([(0, 0.95, 0)], objects=1)
     centers = [(9, 3, 9), (2, 1, 0), (np.nan,) * 3]
-    poses = joined([replace(poses, object_position=swap(np.array([[center]], float))) for center in centers])
+    poses = concatenate_poses(
+        [replace(poses, object_position=swap_frame(np.array([[center]], float))) for center in centers]
+    )
     playback = EmbeddedPlayback(
-        Scene(scene_id="s", stage=(Part("box", (0, -1, 0), (1, 1, 1), GREY),), objects=(crate,)), without_gaps(poses)
+        Scene(scene_id="s", stage=(Part("box", (0, -1, 0), (1, 1, 1), GREY),), objects=(crate,)),
+        fill_missing_poses(poses),
     )
     middles = [playback.views(frame, np.array([2.0, 1, 3]), np.array([2.0, 1, 0]))[1][256, 256] for frame in range(3)]
     assert [int(red) - int(green) > 80 for red, green, _ in middles] == [False, True, True]

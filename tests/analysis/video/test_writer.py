@@ -2,8 +2,8 @@ import av
 import numpy as np
 import pytest
 
-from clawfleet.analysis.video.writer import Encoding, write_video
 from clawfleet.errors import InputError
+from clawfleet.utils.video import Encoding, write_video
 
 RED, BLUE = np.full((33, 47, 3), (200, 0, 0), np.uint8), np.full((33, 47, 3), (0, 0, 200), np.uint8)
 

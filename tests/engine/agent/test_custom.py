@@ -9,8 +9,7 @@ import pytest
 
 import clawfleet
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.custom import CustomAgent
-from clawfleet.engine.agent.source import find_agent
+from clawfleet.engine.agent.custom import CustomAgent, find_agent
 from clawfleet.engine.ports import EpisodeError
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image

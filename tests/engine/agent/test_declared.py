@@ -11,16 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet import Choice, InputError
-from clawfleet.bench.mock_replies import answer
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.declared import declared_actions
-from clawfleet.engine.agent.interface import offering
+from clawfleet.engine.agent.actions import declared_actions
+from clawfleet.engine.agent.baselines import RandomAgent
+from clawfleet.engine.agent.interface import allow_declared_actions
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import own_wording
-from clawfleet.engine.agent.random_agent import RandomAgent
-from clawfleet.engine.agent.wording import SAMPLE_INPUTS
-from clawfleet.engine.motion.conditions import encoder_input
-from clawfleet.engine.motion.declaration import Declaration, Parameter, check_skill_name
+from clawfleet.engine.agent.prompts import SAMPLE_INPUTS, builtin_wording
+from clawfleet.engine.motion.skills import Declaration, Parameter, check_skill_name, encoder_input
+from clawfleet.mock.replies import answer
 from tests.data import close, protocol_cases
 from tests.engine.agent.scripted import ScriptedModel, described, prompt_input, view
 from tests.skills import CROUCH, DECLARED
@@ -106,7 +104,7 @@ def test_every_action_reads_back_from_its_own_name(offered, values):
     assert [parse(action.action_name, None, offered) for action in _PAPER] == _PAPER
     for skill in offered:
         name = skill.action(values[: len(skill.declaration.parameters)]).action_name
-        with offering(offered):
+        with allow_declared_actions(offered):
             assert Choice(name).action == name
         for number in (None, skill.action_id):
             action = parse(name, number, offered)
@@ -140,7 +138,7 @@ def test_the_prompt_gives_a_range_exactly():
 
 @pytest.mark.parametrize("mid_level_goal", [True, False])
 def test_the_prompts_gain_its_lines_and_nothing_else(mid_level_goal):
-    before, after = own_wording(mid_level_goal), own_wording(mid_level_goal, OFFERED[:1])
+    before, after = builtin_wording(mid_level_goal), builtin_wording(mid_level_goal, OFFERED[:1])
     entry, menu = f"\nid 8: Crouch<HEIGHT>\n  {CROUCH_LINE}", f"\nid 8: Crouch<0.45 to 0.80> ({CROUCH.prompt})"
     assert f"face down the flight.{entry}\n\n" in after.fixed_prefix()
     for name, texts in after.parts().items():
@@ -152,7 +150,7 @@ def test_the_prompts_gain_its_lines_and_nothing_else(mid_level_goal):
 
 async def test_the_planner_proposes_one_unverified_and_the_verifier_may_choose_one():
     model = ScriptedModel()
-    agent = PlannerAgent(model, "Find a bed.", backoff_s=0, wording=own_wording(True, OFFERED), declared=OFFERED)
+    agent = PlannerAgent(model, "Find a bed.", backoff_s=0, wording=builtin_wording(True, OFFERED), declared=OFFERED)
     model.load([{"action_id": 8}, {"action_id": 0}], [{"verdict": "replace", "final_action_name": "Wave"}])
     first, second = await agent.decide(view()), await agent.decide(view())
     assert (first.action.skill, first.route, second.action.skill, second.route) == ("crouch", None, "wave", "walk")
@@ -162,7 +160,7 @@ async def test_the_planner_proposes_one_unverified_and_the_verifier_may_choose_o
 @pytest.mark.parametrize("name", ["Crouch", "Crouch<low>", "Crouch<0.6><1>", "Visit shelf<30>", "Jump<0.6>"])
 def test_a_choice_must_be_well_formed(name):
     with (
-        offering(OFFERED),
+        allow_declared_actions(OFFERED),
         pytest.raises(ValueError, match=r"one of: Walk.*; Crouch<HEIGHT>; Visit shelf<ANGLE><REACH>"),
     ):
         Choice(name)
@@ -181,7 +179,7 @@ async def test_the_random_agent_draws_each_over_its_range():
 
 
 def simulated(count, offered=()):
-    prompt = own_wording(True, offered).planner_prompt(SAMPLE_INPUTS[0])
+    prompt = builtin_wording(True, offered).planner_prompt(SAMPLE_INPUTS[0])
     return [answer(prompt, random.Random(seed)) for seed in range(count)]
 
 
@@ -193,7 +191,10 @@ def test_the_simulated_provider_proposes_each():
 
 
 async def test_with_none_declared_every_word_and_draw_is_as_stored_runs_have_it():
-    assert [own_wording(level).digest([])[:16] for level in (True, False)] == ["3f191499f85c0123", "776ad331da813221"]
+    assert [builtin_wording(level).digest([])[:16] for level in (True, False)] == [
+        "3f191499f85c0123",
+        "776ad331da813221",
+    ]
     draws = [action.text for action in await drawn(200)], simulated(50)
     digests = [hashlib.sha256(ascii(each).encode()).hexdigest()[:16] for each in draws]
     assert digests == ["9adad48b3b3e6189", "b81a50c42970bc95"]

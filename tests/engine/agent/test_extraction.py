@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.agent import extraction, syntax
+from clawfleet.engine.agent import extraction
 from clawfleet.engine.agent.extraction import extract_object
-from clawfleet.engine.vlm.nesting import too_deep
+from clawfleet.engine.vlm.messages import too_deep
 from tests.data import close, protocol_cases
 
 
@@ -87,7 +87,7 @@ def test_the_linear_pass_finds_just_the_objects_that_decode():
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(EDITS) + text[at + rng.randrange(3) :]
         starts = [at for at, char in enumerate(text) if char == "{"]
-        found = list(syntax.whole_objects(text, starts))
+        found = list(extraction.whole_objects(text, starts))
         assert found == [start for start in starts if decodes(text, start)], text
         whole += 0 in found
     assert 500 < whole < 2500  # both verdicts are well tried
@@ -120,7 +120,7 @@ def test_no_text_is_read_more_than_a_few_times_over(piece):
         patch.setattr(extraction, "_SCAN_BUDGET", len(text))
         patch.setattr(extraction._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
         for name in ("_TOKEN", "_STRETCH"):
-            patch.setattr(syntax, name, counted(getattr(syntax, name)))
+            patch.setattr(extraction, name, counted(getattr(extraction, name)))
         extract_object(text)
     assert sum(read) <= 4 * len(text) and len(read) <= 4 * len(text)  # two passes, and the decoder twice
 

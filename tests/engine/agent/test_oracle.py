@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.oracle import OracleAgent
-from clawfleet.engine.metrics.find import acknowledges
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.frames import advance, start
+from clawfleet.engine.agent.baselines import OracleAgent
+from clawfleet.engine.metrics.score import acknowledges
+from clawfleet.engine.motion.frames import advance, initial_state
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
+from clawfleet.engine.motion.solver import BatchedSolver, MotionCall, draw_noise
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.engine.tasks.episode import CATEGORIES
-from clawfleet.engine.tasks.geometry import box, moved, piece
 from clawfleet.engine.tasks.houses import house
+from clawfleet.engine.tasks.houses.geometry import box, moved, piece
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.world.embedded import EmbeddedWorld
-from clawfleet.engine.world.readings import View
+from clawfleet.engine.world.observations import View
 
 EPISODES = {episode.key: episode for episode in builtin_episodes()}
 UPSTAIRS, DOWNSTAIRS, NEAR_TOILET, NEAR_CHAIR = (
@@ -53,7 +52,7 @@ def play():
 
     async def play(episode, *, unmapped=(), tamper=lambda action, trip: action):
         scene, agent = house(episode.scene_id), OracleAgent(episode)
-        state, initial = start(weights.seed, episode.init_offset, episode.init_yaw)
+        state, initial = initial_state(weights.seed, episode.init_offset, episode.init_yaw)
         with closing(EmbeddedWorld(replace(scene, objects=scene.objects + unmapped), episode.object_category)) as world:
             spawn = world.reset(initial)
             trip = Trip([spawn.view])

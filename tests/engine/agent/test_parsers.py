@@ -5,16 +5,15 @@ import pytest
 
 import clawfleet
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.declared import declared_actions
-from clawfleet.engine.agent.grammar import read_action
-from clawfleet.engine.agent.parsers import read_reply
+from clawfleet.engine.agent.actions import declared_actions
+from clawfleet.engine.agent.parsers import read_action, read_reply
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.motion.declaration import Declaration, Parameter
+from clawfleet.engine.motion.skills import Declaration, Parameter
 from clawfleet.engine.vlm.messages import Reply
 from tests.commands import invoke
+from tests.driver.scripted_server import ScriptedServer, completion
+from tests.driver.support import cut, logs_in
 from tests.engine.agent.scripted import ScriptedModel, view
-from tests.runs.scripted_server import ScriptedServer, completion
-from tests.runs.support import cut, logs_in
 
 LEFT, RIGHT = (json.dumps({"action_name": name}) for name in ("Turn<left><40>", "Turn<right><75>"))
 

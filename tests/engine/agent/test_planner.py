@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import OWN_WORDING
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply
 from tests.data import close, protocol_cases
@@ -172,7 +172,7 @@ async def test_a_copied_placeholder_replaces_nothing():
 
 async def test_another_wording_can_be_swapped_in():
     wording = replace(
-        OWN_WORDING,
+        BUILTIN_WORDING,
         planner_prompt=lambda inputs: f"plan {inputs['current_step']}",
         verifier_prompt=lambda route, action, inputs: f"check {route} {action.action_name}",
     )

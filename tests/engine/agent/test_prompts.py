@@ -4,15 +4,15 @@ import pytest
 
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.prompts import goal_text, planner_prompt
-from clawfleet.engine.agent.verifier_prompts import verifier_prompt
-from clawfleet.engine.tasks.episode import CATEGORIES, SEATS
+from clawfleet.engine.agent.verifier import verifier_prompt
+from clawfleet.engine.tasks.episode import CATEGORIES, SEAT_CATEGORIES
 from clawfleet.errors import InputError
 
 
 @pytest.mark.parametrize("category", CATEGORIES)
 def test_a_goal_names_its_category_and_asks_to_sit_only_on_seats(category):
     assert category.replace("_", " ") in goal_text(category)
-    assert ("sit" in goal_text(category)) == (category in SEATS)
+    assert ("sit" in goal_text(category)) == (category in SEAT_CATEGORIES)
 
 
 def test_instruction_version_v0_never_asks_to_sit():

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from clawfleet.engine.agent.random_agent import RandomAgent
+from clawfleet.engine.agent.baselines import RandomAgent
 from tests.engine.agent.scripted import view
 
 

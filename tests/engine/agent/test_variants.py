@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import OWN_WORDING, own_wording
-from clawfleet.engine.agent.variant import Variant
-from clawfleet.engine.agent.wording import MID_LEVEL
-from clawfleet.engine.release.importer import PrivateCopy
-from clawfleet.engine.release.one_level import LayoutError, without_mid_level
-from clawfleet.engine.release.prompts import ReleasePrompts
-from clawfleet.engine.release.rehearsal import play_ours, play_theirs
+from clawfleet.engine.agent.planner import PlannerAgent, Variant
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING, MID_LEVEL_PATTERN, builtin_wording
+from clawfleet.engine.release.prompts import (
+    IsolatedImporter,
+    LayoutError,
+    ReleasePrompts,
+    run_our_agent,
+    run_release_agent,
+    without_mid_level,
+)
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.errors import InputError
@@ -24,7 +26,9 @@ WALK = {"action_name": "Walk<forward><fast>", "mid_level_goal": "The door.", "vi
 SIT_STOP = {"action_id": 1, "additional_info": {"stop_after_sit": True}}
 
 
-@pytest.fixture(params=[own_wording, pytest.param(PAPER.wording, marks=needs_release_code)], ids=["builtin", "release"])
+@pytest.fixture(
+    params=[builtin_wording, pytest.param(PAPER.wording, marks=needs_release_code)], ids=["builtin", "release"]
+)
 def wording(request):
     return request.param
 
@@ -53,9 +57,9 @@ def test_a_long_history_is_the_releases_own(rows):
     objection = {"verdict": "replace", "final_action_name": "Turn<left><20>", "reason": "A wall."}
     steps = [[WALK, {}], [WALK, objection], [""], [SIT_STOP, objection]]
     script = steps * (rows // 4 + 2)
-    theirs = play_theirs(PrivateCopy(RELEASE, RELEASE_CODE), script, max_history=rows)
-    assert play_ours(PAPER.wording(), script, variant=Variant(history=rows)) == theirs
-    assert play_ours(PAPER.wording(), script, variant=Variant(history=rows + 1)) != theirs
+    theirs = run_release_agent(IsolatedImporter(RELEASE, RELEASE_CODE), script, max_history=rows)
+    assert run_our_agent(PAPER.wording(), script, variant=Variant(history=rows)) == theirs
+    assert run_our_agent(PAPER.wording(), script, variant=Variant(history=rows + 1)) != theirs
 
 
 async def test_both_stages_get_the_latest_images_oldest_first_and_are_told_so(wording):
@@ -93,7 +97,7 @@ async def test_without_the_mid_level_goal_only_the_sitting_advice_stays(wording)
     plans, reviews, _ = await asked(wording, [WALK, WALK], mid_level_goal=False)
     full, full_reviews, _ = await asked(wording, [WALK, WALK])
     prompt = plans[-1][0]
-    assert not MID_LEVEL.search(prompt) and reviews == full_reviews
+    assert not MID_LEVEL_PATTERN.search(prompt) and reviews == full_reviews
     assert list(prompt_input(prompt)["history"][0]) == [
         *("step", "visible_state", "low_level_action_reasoning", "action_name")
     ]
@@ -130,7 +134,7 @@ Serve the mid-level goal.
 
 def laid_out(text):
     return replace(
-        OWN_WORDING, planner_prompt=lambda inputs: text % OWN_WORDING.planner_prompt(inputs).split("\n\n")[-2]
+        BUILTIN_WORDING, planner_prompt=lambda inputs: text % BUILTIN_WORDING.planner_prompt(inputs).split("\n\n")[-2]
     )
 
 

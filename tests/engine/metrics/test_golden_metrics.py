@@ -3,18 +3,23 @@ import json
 import numpy as np
 import pytest
 
-from clawfleet.engine.metrics.collision import collision_scores
-from clawfleet.engine.metrics.cost import cost_scores
-from clawfleet.engine.metrics.disturbance import disturbance_scores
-from clawfleet.engine.metrics.find import acknowledges, find_scores
-from clawfleet.engine.metrics.interact import ends_seated, interact_scores
-from clawfleet.engine.metrics.jerk import motion_jerk
-from clawfleet.engine.metrics.nav import box_distance, nav_scores
-from clawfleet.engine.metrics.rules import Scoring
-from clawfleet.engine.metrics.score import as_released
-from clawfleet.engine.metrics.summary import summarise
+from clawfleet.engine.metrics.config import ScoringConfig
+from clawfleet.engine.metrics.score import (
+    acknowledges,
+    box_distance,
+    collision_scores,
+    disturbance_scores,
+    ends_seated,
+    find_scores,
+    interact_scores,
+    motion_jerk,
+    nav_scores,
+    summarise,
+    without_own_metrics,
+)
+from clawfleet.engine.metrics.spend import cost_scores
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.readings import Contact
+from clawfleet.engine.world.observations import Contact
 from tests.data import GOLDEN, RELEASE, close, needs_release, protocol_cases
 
 WORLD_CASES = json.loads((GOLDEN / "world" / "cases.json").read_bytes())
@@ -120,7 +125,7 @@ def test_cost(case):
 @protocol_cases("aggregation")
 def test_summary_in_any_order(case):
     episodes = list(case["files"].values())
-    assert as_released(summarise(episodes)) == close(case["expected"])
+    assert without_own_metrics(summarise(episodes)) == close(case["expected"])
     assert summarise(episodes[::-1]) == summarise(episodes)
 
 
@@ -128,7 +133,7 @@ def check_jerk(expected_key, joints):
     with np.load(GOLDEN / "protocol" / "jerk.npz") as cases:
         for index, expected in enumerate(cases[expected_key].tolist()):
             rest_joints = (cases["synthetic_rest_joints"] if joints is None else joints).tolist()
-            found = motion_jerk(cases[f"xb_{index:02d}"], Scoring(rest_joints=rest_joints))
+            found = motion_jerk(cases[f"xb_{index:02d}"], ScoringConfig(rest_joints=rest_joints))
             assert found == (None if np.isnan(expected) else close(expected)), cases["names"][index]
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.motion.calls import MotionCall
 from clawfleet.engine.motion.manifest import load_manifest
+from clawfleet.engine.motion.solver import MotionCall
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.errors import InputError
 from tests.data import GOLDEN

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from clawfleet.bench.motion_workload import save_random_weights
+from clawfleet.bench.motion_measure import save_random_weights
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
 from clawfleet.engine.motion.weights import load_weights
 

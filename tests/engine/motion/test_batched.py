@@ -8,14 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import calls_of_every_skill
-from clawfleet.engine.motion import kernels
-from clawfleet.engine.motion.batched import LARGEST_SHARE, BatchedSolver
-from clawfleet.engine.motion.folded import Trunk
+from clawfleet.bench.motion_measure import calls_of_every_skill
+from clawfleet.engine.motion import inference
+from clawfleet.engine.motion.inference import FoldedBase
 from clawfleet.engine.motion.manifest import load_manifest
-from clawfleet.engine.motion.modes import no_tf32
-from clawfleet.engine.motion.plain import PlainSolver
 from clawfleet.engine.motion.selfcheck import start_solver
+from clawfleet.engine.motion.solver import LARGEST_SHARE, BatchedSolver, PlainSolver, no_tf32
 from clawfleet.engine.motion.weights import open_weights
 from tests.engine.motion.cases import refusal, with_skills
 
@@ -35,7 +33,7 @@ def solver_for(monkeypatch):
             torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         ):
             pytest.skip("oneDNN can neither run nor emulate bfloat16 on this CPU")
-        monkeypatch.setattr(kernels, "has_bfloat16", lambda: path == "bfloat16-packed")
+        monkeypatch.setattr(inference, "has_bfloat16", lambda: path == "bfloat16-packed")
         return BatchedSolver(weights, path.partition("-")[0], portable=path.endswith("portable"))
 
     return build
@@ -121,7 +119,7 @@ def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, m
         ended.wait(10)
         return x
 
-    monkeypatch.setattr(Trunk, "velocity", velocity)
+    monkeypatch.setattr(FoldedBase, "velocity", velocity)
     with pytest.raises(MemoryError):
         solver.solve(calls)
     ended.set()

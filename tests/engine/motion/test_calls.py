@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.conditions import PAPER_SKILLS, encoder_input
+from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
+from clawfleet.engine.motion.solver import MotionCall, draw_noise
 from tests.engine.motion.cases import refusal
 
 WALK, TURN, STAND = (PAPER_SKILLS[name][0] for name in ("walk_forward", "turn", "stand"))

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clawfleet.engine.motion import compiled, kernels
+from clawfleet.engine.motion import compiled, inference
 from clawfleet.engine.motion.manifest import Architecture
 from clawfleet.engine.motion.network import Block
 
-pytestmark = pytest.mark.skipif(not kernels.can_compile(), reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not inference.can_compile(), reason="needs AVX2")
 
 
 def draw(*shapes, seed=0):
@@ -47,12 +47,12 @@ def test_an_output_is_one_chain_of_fused_multiply_adds(outputs, inputs):
     chain = torch.zeros(3, 5, outputs)
     for index in range(inputs):  # float64 holds a product exactly
         chain = (x[..., index, None].double() * weight[:, index].double() + chain).float()
-    assert torch.equal(compiled.Linear(weight, bias)(x), chain + bias)
+    assert torch.equal(compiled.CompiledLinear(weight, bias)(x), chain + bias)
 
 
 def test_gelu_is_accurate_over_its_whole_range():
     x = torch.cat([torch.linspace(-12, 12, 9995), torch.tensor([0, 1e-30, 1e4, -1e4, 3e38])])[:, None]
-    layer = compiled.Linear(torch.ones(1, 1), torch.zeros(1), gelu=True)
+    layer = compiled.CompiledLinear(torch.ones(1, 1), torch.zeros(1), gelu=True)
     np.testing.assert_allclose(layer(x), functional.gelu(x.double(), approximate="tanh"), rtol=3e-7, atol=3e-8)
     assert layer(torch.full((5, 1), torch.nan)).isnan().all()
 
@@ -70,7 +70,7 @@ def test_a_stack_is_accurate_and_has_the_same_bits_for_any_number_of_calls(width
     for layer, six in enumerate(torch.arange(6 * depth).split(6)):
         change = in_float64(control_blocks[layer], expected + conditions, control_vectors[six])
         expected = in_float64(blocks[layer], expected, vectors[six]) + deepcopy(outputs[layer]).double()(change)
-    base, branch = compiled.Stack(blocks), compiled.Stack(control_blocks, outputs)
+    base, branch = compiled.BlockStack(blocks), compiled.BlockStack(control_blocks, outputs)
 
     def run(count, groups=(slice(None),), spare=None):
         controls = [(branch, rows, conditions[-count:][rows], control_vectors) for rows in groups]
@@ -86,12 +86,12 @@ def test_a_stack_is_accurate_and_has_the_same_bits_for_any_number_of_calls(width
 
 
 def test_the_kernels_are_never_given_a_shape_that_they_would_read_beyond():
-    layer = compiled.Linear(torch.ones(64, 64), torch.ones(64))
+    layer = compiled.CompiledLinear(torch.ones(64, 64), torch.ones(64))
     for x in torch.ones(5, 32), torch.ones(6, 64), torch.ones(0, 64), torch.ones(5, 64).bfloat16():
         with pytest.raises(ValueError, match="cannot multiply"):
             layer(x)
     blocks, control_blocks, outputs = modules(64, 1, 4, 1)
-    base, branch = compiled.Stack(blocks), compiled.Stack(control_blocks, outputs)
+    base, branch = compiled.BlockStack(blocks), compiled.BlockStack(control_blocks, outputs)
     z, vectors, conditions = torch.ones(2, 20, 64), torch.ones(6, 64), torch.ones(2, 1, 64)
     for arguments in (
         (z[:, 5:].clone(), vectors, []),
@@ -103,7 +103,7 @@ def test_the_kernels_are_never_given_a_shape_that_they_would_read_beyond():
         (z, vectors, [(branch, slice(2, 3), conditions[:1], vectors)]),
         (z, vectors, [(branch, slice(2), conditions, vectors[:5])]),
         (z, vectors, [(base, slice(2), conditions, vectors)]),
-        (z, vectors, [(compiled.Stack(*modules(128, 1, 4, 1)[1:]), slice(2), conditions, vectors)]),
+        (z, vectors, [(compiled.BlockStack(*modules(128, 1, 4, 1)[1:]), slice(2), conditions, vectors)]),
     ):
         with pytest.raises(ValueError, match=r"expected contiguous float32|shape of its base"):
             base.run(*arguments)

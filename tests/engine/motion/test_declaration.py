@@ -7,15 +7,19 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clawfleet.bench.motion_workload import chain_scripts
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.conditions import PAPER_SKILLS, encoder_input
-from clawfleet.engine.motion.declaration import Declaration, Parameter, check_skill_name, read_declaration
+from clawfleet.bench.motion_measure import chain_scripts
 from clawfleet.engine.motion.manifest import load_manifest
 from clawfleet.engine.motion.network import Control
-from clawfleet.engine.motion.plain import PlainSolver
 from clawfleet.engine.motion.selfcheck import start_solver
+from clawfleet.engine.motion.skills import (
+    PAPER_SKILLS,
+    Declaration,
+    Parameter,
+    check_skill_name,
+    encoder_input,
+    read_declaration,
+)
+from clawfleet.engine.motion.solver import BatchedSolver, MotionCall, PlainSolver, draw_noise
 from clawfleet.engine.motion.tiled import TiledSolver
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.errors import InputError

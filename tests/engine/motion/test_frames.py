@@ -23,7 +23,7 @@ def chunk(state, degrees, shift):
 @each_chain
 def test_recorded_futures_give_the_recorded_poses_and_histories(folder):
     chain = recorded(folder)
-    state, _ = frames.start(chain.weights.seed, chain.init_offset, chain.init_yaw)
+    state, _ = frames.initial_state(chain.weights.seed, chain.init_offset, chain.init_yaw)
     for history, future, expected in zip(chain.history, chain.future, chain.xb_world_75, strict=True):
         assert_same_frames(state.history, history)
         state, poses = frames.advance(state, future)
@@ -32,7 +32,7 @@ def test_recorded_futures_give_the_recorded_poses_and_histories(folder):
 
 
 def test_a_hundred_rising_quarter_turns_close_their_square_through_180_degrees():
-    state, first = frames.start(standing(), (1.0, 2.0, 3.0), 0.0)
+    state, first = frames.initial_state(standing(), (1.0, 2.0, 3.0), 0.0)
     np.testing.assert_allclose(first[:3], [1.0, 4.15, -2.0], atol=1e-6)
     for turn in range(1, 101):
         state, poses = frames.advance(state, chunk(state, 90, [0.0, 0.2, 0.5]))
@@ -44,7 +44,7 @@ def test_a_hundred_rising_quarter_turns_close_their_square_through_180_degrees()
 
 
 def test_neck_and_head_are_levelled_without_changing_the_callers_frames():
-    state, _ = frames.start(standing(), (0.0, 0.0, 0.0), 0.0)
+    state, _ = frames.initial_state(standing(), (0.0, 0.0, 0.0), 0.0)
     future = chunk(state, 0, [0.0, 0.0, 0.0])
     future[:, frames.POSE] = 0.25
     _, poses = frames.advance(state, future)
@@ -53,7 +53,7 @@ def test_neck_and_head_are_levelled_without_changing_the_callers_frames():
 
 
 def test_a_chunk_with_a_nan_never_reaches_the_world():
-    state, _ = frames.start(standing(), (0.0, 0.0, 0.0), 0.0)
+    state, _ = frames.initial_state(standing(), (0.0, 0.0, 0.0), 0.0)
     future = chunk(state, 0, [0.0, 0.0, 0.0])
     future[3, 20] = np.nan
     with pytest.raises(FloatingPointError, match="NaN"):
@@ -62,7 +62,7 @@ def test_a_chunk_with_a_nan_never_reaches_the_world():
 
 def test_a_chunk_is_placed_with_the_same_bits_in_any_batch():
     random = np.random.default_rng(0)
-    states = [frames.start(standing(), random.normal(size=3), random.uniform(-180, 180))[0] for _ in range(19)]
+    states = [frames.initial_state(standing(), random.normal(size=3), random.uniform(-180, 180))[0] for _ in range(19)]
     for futures in random.normal(size=(2, 19, 15, 219)).astype(np.float32):
         together = frames.advance_all(states, futures)
         for state, future, (after, poses) in zip(states, futures, together, strict=True):

@@ -2,17 +2,16 @@ import pytest
 import torch
 
 from clawfleet.engine.agent.decision import Action
-from clawfleet.engine.generator import Generator
-from clawfleet.engine.motion import folded, frames
-from clawfleet.engine.motion.calls import MotionCall, draw_noise
-from clawfleet.engine.motion.plain import PlainSolver
+from clawfleet.engine.generator import MotionGenerator
+from clawfleet.engine.motion import frames, inference
+from clawfleet.engine.motion.solver import MotionCall, PlainSolver, draw_noise
 from clawfleet.engine.ports import ChunkRequest, FleetError, MotionSetup
 from tests.engine.motion.cases import assert_same_frames, refusal, with_skills
 
 
 def generator(weights, **options):
     threads = torch.get_num_threads()
-    return Generator(
+    return MotionGenerator(
         MotionSetup(manifest=weights.manifest, precision="float32", device="cpu", threads=threads, **options)
     )
 
@@ -20,7 +19,7 @@ def generator(weights, **options):
 @pytest.mark.parametrize(("asked", "used"), [(None, 2), (1, 1), (5, 5)])
 def test_solver_steps_replace_the_manifests(random_weights, asked, used):
     weights = random_weights("bundled")
-    state, _ = frames.start(weights.seed, (0, 0, 0), 0)
+    state, _ = frames.initial_state(weights.seed, (0, 0, 0), 0)
     action = Action(skill="turn", cond=30.0, action_name="turn")
     started = generator(weights, solver_steps=asked)
     assert (
@@ -35,8 +34,8 @@ def test_solver_steps_replace_the_manifests(random_weights, asked, used):
 
 
 def test_a_solver_that_fails_its_check_ends_the_run(random_weights, monkeypatch):
-    attend = folded.attend
-    monkeypatch.setattr(folded, "attend", lambda *arguments: 2 * attend(*arguments))
+    attend = inference.attend
+    monkeypatch.setattr(inference, "attend", lambda *arguments: 2 * attend(*arguments))
     with pytest.raises(FleetError, match="fails its check"):
         generator(random_weights("golden"))
 

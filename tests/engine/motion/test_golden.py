@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.motion import frames
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.plain import PlainSolver
+from clawfleet.engine.motion.solver import BatchedSolver, PlainSolver
 from tests.engine.motion.cases import assert_same_frames, each_chain, recorded, with_skills
 
 pytestmark = pytest.mark.golden
@@ -29,7 +28,7 @@ def test_the_plain_solver_gives_the_recorded_velocities_and_futures(folder):
 def test_a_whole_chain_follows_the_recorded_one(folder, batched):
     chain = recorded(folder)
     solver = BatchedSolver(chain.weights) if batched else PlainSolver(chain.weights)
-    state, pose = frames.start(chain.weights.seed, chain.init_offset, chain.init_yaw)
+    state, pose = frames.initial_state(chain.weights.seed, chain.init_offset, chain.init_yaw)
     assert_same_frames(pose, chain.initial_xb_world_75)
     for call, expected in zip(chain.calls, chain.xb_world_75, strict=True):
         assert_same_frames(state.history, call.history)

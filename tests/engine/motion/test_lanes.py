@@ -6,7 +6,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from clawfleet.engine.motion.lanes import Lane, describe_gpu
+from clawfleet.engine.motion.tiled import DeviceStream, describe_gpu
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def log(monkeypatch):
 
 
 def test_capture_follows_a_warm_up_and_replay_runs_no_python(log):
-    lane = Lane(torch.device("cuda"))
+    lane = DeviceStream(torch.device("cuda"))
     replay = lane.capture(lambda: log.append("work") or torch.zeros(1))
     assert replay() is replay()
     assert " ".join(log) == "synchronize work synchronize capture_begin work capture_end replay replay"
@@ -34,7 +34,7 @@ def test_a_capture_that_fails_is_ended(log):
             raise RuntimeError("not capturable")
 
     with pytest.raises(RuntimeError, match="not capturable"):
-        Lane(torch.device("cuda")).capture(work)
+        DeviceStream(torch.device("cuda")).capture(work)
     assert log[-1] == "capture_end"
 
 

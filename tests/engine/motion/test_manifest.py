@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from clawfleet.engine.motion import manifest as module
-from clawfleet.engine.motion.conditions import PAPER_SKILLS
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.skills import PAPER_SKILLS
 from clawfleet.errors import InputError
 from tests.data import RELEASE, needs_release
 from tests.engine.motion.cases import refusal
@@ -153,7 +153,7 @@ def test_a_changed_cut_missing_or_special_file_is_named(manifest_path, name):
 @needs_release
 def test_the_releases_manifest_describes_the_papers_model(tmp_path, monkeypatch):
     monkeypatch.setattr(module._WeightFile, "verify", lambda self: None)
-    monkeypatch.setattr(module, "measure", lambda path: (0, ""))
+    monkeypatch.setattr(module, "size_and_sha256", lambda path: (0, ""))
     manifest = load_manifest(RELEASE / "resources" / "weights" / "paper_fullval_v1.json", tmp_path)
     assert manifest.architecture == Architecture()
     assert {name: (skill.network, skill.rounded_base) for name, skill in manifest.skills.items()} == {

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import calls_of_every_skill
-from clawfleet.engine.motion import compiled, folded, kernels, selfcheck
-from clawfleet.engine.motion.lanes import Lane
-from clawfleet.engine.motion.modes import using_threads
-from clawfleet.engine.motion.plain import PlainSolver
+from clawfleet.bench.motion_measure import calls_of_every_skill
+from clawfleet.engine.motion import compiled, inference, selfcheck
 from clawfleet.engine.motion.selfcheck import start_solver, start_tiled
+from clawfleet.engine.motion.solver import PlainSolver, using_threads
+from clawfleet.engine.motion.tiled import DeviceStream
 from clawfleet.errors import RunError
 from tests.engine.motion.cases import each_device, refusal
 
@@ -22,8 +21,8 @@ def short_ladder(monkeypatch):
 
 
 def spoil_attention(monkeypatch, change):
-    attend = folded.attend
-    monkeypatch.setattr(folded, "attend", lambda *arguments: change(attend(*arguments)))
+    attend = inference.attend
+    monkeypatch.setattr(inference, "attend", lambda *arguments: change(attend(*arguments)))
 
 
 def verdict(checked):
@@ -71,19 +70,19 @@ def test_kernels_that_depend_on_the_batch_are_given_one_call_at_a_time(random_we
 
 
 def test_onednn_is_tried_on_every_size_of_share(random_weights, monkeypatch):
-    linear = kernels.Backend.linear  # the products are PyTorch's, so that this runs on any processor
-    monkeypatch.setattr(kernels, "has_bfloat16", lambda: True)
+    linear = inference.KernelBackend.linear  # the products are PyTorch's, so that this runs on any processor
+    monkeypatch.setattr(inference, "has_bfloat16", lambda: True)
     monkeypatch.setattr(
-        kernels.Backend, "linear", lambda backend, *a, **k: linear(replace(backend, portable=True), *a, **k)
+        inference.KernelBackend, "linear", lambda backend, *a, **k: linear(replace(backend, portable=True), *a, **k)
     )
     spoil_attention(monkeypatch, lambda y: y * 1.02 if len(y) == 11 else y)
     checks = start_solver(random_weights("golden"), "bfloat16", "cpu").checks
     assert (checks["kernels"], checks["batched"]) == ("onednn", False)
 
 
-@pytest.mark.skipif(not kernels.can_compile(), reason="needs AVX2")
+@pytest.mark.skipif(not inference.can_compile(), reason="needs AVX2")
 def test_wrong_compiled_kernels_give_way_to_pytorchs(random_weights, monkeypatch):
-    monkeypatch.setattr(compiled.Stack, "run", lambda stack, z, *_: z[:, 5:])
+    monkeypatch.setattr(compiled.BlockStack, "run", lambda stack, z, *_: z[:, 5:])
     checked = start_solver(random_weights("one head"), "float32", "cpu")
     assert verdict(checked) == (True, True, False)
     assert (checked.checks["kernels"], checked.checks["batched"]) == ("pytorch", True)
@@ -128,7 +127,7 @@ def one_wrong_graph(lane, work):
     [(failing_capture, "not permitted"), (stale_graph, "plain solver"), (one_wrong_graph, "depends on its batch")],
 )
 def test_bad_graphs_are_dropped_with_a_warning(random_weights, monkeypatch, capture, cause):
-    monkeypatch.setattr(Lane, "capture", capture)
+    monkeypatch.setattr(DeviceStream, "capture", capture)
     checked = start_tiled(random_weights("golden"), "float32", "cpu")
     assert verdict(checked) == (True, True, False) and checked.checks["tiles"] == [4]
     (warning,) = checked.warnings

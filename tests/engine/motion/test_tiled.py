@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import calls_of_every_skill
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.folded import Trunk
-from clawfleet.engine.motion.lanes import Lane
-from clawfleet.engine.motion.plain import PlainSolver
-from clawfleet.engine.motion.tiled import TiledSolver
+from clawfleet.bench.motion_measure import calls_of_every_skill
+from clawfleet.engine.motion.inference import FoldedBase
+from clawfleet.engine.motion.solver import BatchedSolver, PlainSolver
+from clawfleet.engine.motion.tiled import DeviceStream, TiledSolver
 from tests.engine.motion.cases import each_chain, each_device, recorded, refusal, with_skills
 
 
@@ -24,7 +22,7 @@ def tiled(weights, device, sizes, precision="float32"):
 @pytest.fixture(autouse=True)
 def graph_like(monkeypatch):
     """On the CPU, a pass overwrites its last result, as a graph does."""
-    capture = Lane.capture
+    capture = DeviceStream.capture
 
     def overwriting(lane, work):
         if (replay := capture(lane, work)) is not work:
@@ -32,7 +30,7 @@ def graph_like(monkeypatch):
         result = work()
         return lambda: result.copy_(work())
 
-    monkeypatch.setattr(Lane, "capture", overwriting)
+    monkeypatch.setattr(DeviceStream, "capture", overwriting)
 
 
 @pytest.mark.golden
@@ -76,13 +74,13 @@ def test_on_a_cpu_any_ladder_and_mix_give_the_batched_solvers_bits(random_weight
 
 
 def test_the_network_sees_only_the_ladders_shapes_and_time_as_data(random_weights, monkeypatch):
-    seen, velocity = set(), Trunk.velocity
+    seen, velocity = set(), FoldedBase.velocity
 
     def watched(trunk, history, x, time, groups):
         seen.add((len(x), type(time), history.data_ptr(), x.data_ptr(), time.data_ptr(), groups[0][2].data_ptr()))
         return velocity(trunk, history, x, time, groups)
 
-    monkeypatch.setattr(Trunk, "velocity", watched)
+    monkeypatch.setattr(FoldedBase, "velocity", watched)
     solver = tiled(random_weights("golden"), "cpu", [2, 8])
     captured = set(seen)
     for count in 1, 7, 50:

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_workload import mixed_calls
-from clawfleet.engine.motion.batched import BatchedSolver
-from clawfleet.engine.motion.calls import MotionCall
+from clawfleet.bench.motion_measure import mixed_calls
 from clawfleet.engine.motion.manifest import load_manifest
+from clawfleet.engine.motion.solver import BatchedSolver, MotionCall
 from clawfleet.engine.motion.weights import check_weights, load_weights, save_weights
 from tests.engine.motion.cases import refusal
 

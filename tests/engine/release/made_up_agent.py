@@ -12,8 +12,8 @@ import humanclaw_bench.agent.prompts as prompts
 from humanclaw_bench.agent import verifiers
 
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.prompts import OWN_WORDING
-from clawfleet.engine.release.rehearsal import _png
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING as OWN_WORDING
+from clawfleet.engine.release.prompts import _png
 
 
 class PSVEgoAgent:

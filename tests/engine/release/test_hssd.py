@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from clawfleet.engine.form import read_model
-from clawfleet.engine.release import hub
-from clawfleet.engine.release.hssd import prepare_hssd
-from clawfleet.engine.release.modifications import Supplement, load_modifications
+from clawfleet.engine.release import hssd
+from clawfleet.engine.release.hssd import Supplement, load_modifications, prepare_hssd
 from clawfleet.errors import InputError
+from clawfleet.utils.strict_model import read_model
 from tests.commands import run_main
 from tests.data import RELEASE, needs_release
 from tests.engine.release.made_up_hssd import (
@@ -33,7 +32,7 @@ FIRST, SECOND = BLOBS.items()
 def made(tmp_path, monkeypatch):
     made = MadeUp(tmp_path)
     monkeypatch.setenv("HOME", str(made.home))
-    monkeypatch.setattr(hub, "download", lambda _: pytest.fail("a download was started"))
+    monkeypatch.setattr(hssd, "download", lambda _: pytest.fail("a download was started"))
     return made
 
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 import pytest
 
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.release.importer import PrivateCopy
-from clawfleet.engine.release.prompts import ReleasePrompts
+from clawfleet.engine.release.prompts import IsolatedImporter, ReleasePrompts
 from clawfleet.errors import InputError
 from tests.data import RELEASE, RELEASE_CODE, needs_release, needs_release_code, protocol_cases
 from tests.engine.agent.scripted import ScriptedModel, view
@@ -42,7 +41,7 @@ async def test_prompts_and_history_have_the_recorded_digests(case):
 @pytest.mark.parametrize("version", ["v0", "v1"])
 def test_goals_are_those_of_loaded_episodes_and_nothing_drifts(version):
     prompts = replace(PAPER, instruction_version=version)
-    episodes = PrivateCopy(RELEASE, RELEASE_CODE).module("benchmark.episodes")
+    episodes = IsolatedImporter(RELEASE, RELEASE_CODE).module("benchmark.episodes")
     for category in "bed", "couch", "toilet", "chair", "potted_plant", "tv":
         episode = episodes.load_episode(scene_id="102344094", object_category=category)
         assert prompts.goal(category) == episodes.apply_instruction_version(episode, version).instruction

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.release.profile import PAPER, load_profile, profile_path
+from clawfleet.engine.release.profile import PAPER_PROFILE, load_profile, profile_path
 from clawfleet.errors import InputError
 from tests.data import RELEASE, needs_release
 from tests.releases import DEFAULTS, SECTIONS, write_profile
@@ -15,7 +15,7 @@ KEYS = [f"{section}.{key}" for section in SECTIONS for key in type(getattr(DEFAU
 
 @needs_release
 def test_the_defaults_are_the_papers_profile():
-    paper = load_profile(profile_path(RELEASE, PAPER))
+    paper = load_profile(profile_path(RELEASE, PAPER_PROFILE))
     for section in set(SECTIONS) - {"vlm"}:
         assert getattr(paper, section) == getattr(DEFAULTS, section)
 
@@ -87,6 +87,6 @@ def test_any_value_is_taken_or_refused_under_its_sections_name(tmp_path_factory,
     (profile[section[0]] if section else profile)[field] = value
     path.write_text(json.dumps(profile))
     try:
-        assert load_profile(path).profile == PAPER
+        assert load_profile(path).profile == PAPER_PROFILE
     except InputError as error:
         assert str(error).startswith(f"profile {path}: {key.partition('.')[0]}")

@@ -6,7 +6,7 @@ from types import ModuleType
 import pytest
 
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.prompts import OWN_WORDING
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.errors import InputError
 from tests.engine.release.made_up_agent import digest, made_up_prompts
@@ -18,7 +18,7 @@ def test_every_word_comes_from_the_package(tmp_path):
     assert prompts.goal("tv") == "Seek tv in home. (v0)"
     assert wording.planner_prompt({}) == "Plan {}"
     assert wording.verifier_prompt("stop", actions.stop(), {}) == "Check stand {}"
-    phrases = {name: text for name, text in vars(OWN_WORDING).items() if isinstance(text, str)}
+    phrases = {name: text for name, text in vars(BUILTIN_WORDING).items() if isinstance(text, str)}
     phrases["rejection"] = "{{No}} to {proposed}, yes to {final}: {reason}"
     assert {name: getattr(wording, name) for name in phrases} == phrases
     assert prompts.drift() == [*wording.parts(), "goals"]

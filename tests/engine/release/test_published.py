@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from clawfleet.engine.release.published import TABLE_2, published_row, request_differences
+from clawfleet.engine.release.paper import TABLE_2, published_row, request_differences
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
 from tests.data import RELEASE, ROOT, needs_release
 from tests.engine.vlm.loopback import FIELDS

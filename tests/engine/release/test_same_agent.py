@@ -11,11 +11,10 @@ import PIL.Image
 import pytest
 
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.release.importer import PrivateCopy
-from clawfleet.engine.release.prompts import ReleasePrompts
-from clawfleet.engine.vlm.chat import encode_request
+from clawfleet.engine.release.prompts import IsolatedImporter, ReleasePrompts
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.world.png import encode_png
+from clawfleet.engine.vlm.providers.openai import encode_request
+from clawfleet.engine.world.camera import encode_png
 from tests.data import RELEASE, RELEASE_CODE, needs_release_code
 from tests.engine.agent.scripted import ScriptedModel, described, view
 from tests.engine.vlm.loopback import FIELDS
@@ -106,7 +105,7 @@ class TheirModel:
 
 @pytest.fixture(scope="module")
 def code():
-    code = PrivateCopy(RELEASE, RELEASE_CODE)
+    code = IsolatedImporter(RELEASE, RELEASE_CODE)
     code.module("agent.planner").time = SimpleNamespace(sleep=lambda seconds: None)
     return code
 

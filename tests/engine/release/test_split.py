@@ -7,13 +7,14 @@ from collections import Counter
 
 import pytest
 
-from clawfleet.engine.release import paper, split
-from clawfleet.engine.release.profile import PAPER
+from clawfleet.engine.release import dataset as split
+from clawfleet.engine.release import paper
+from clawfleet.engine.release.dataset import load_split
+from clawfleet.engine.release.profile import PAPER_PROFILE
 from clawfleet.engine.release.release import Release
-from clawfleet.engine.release.split import load_split
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.errors import InputError
-from clawfleet.runs.config import RunConfig
-from clawfleet.runs.plan import Plan
 from tests.data import RELEASE, needs_release
 from tests.releases import edit_shard, made_up_release
 
@@ -25,7 +26,7 @@ def root(tmp_path):
 
 @needs_release
 def test_the_releases_split_body_and_rest_joints_are_known_as_the_papers():
-    release = Release.open(RELEASE, PAPER)
+    release = Release.open(RELEASE, PAPER_PROFILE)
     found = release.split()
     assert found.episodes[0].key == "102343992_ep0_bed" and sum(map(len, found.goals.values())) == 1651
     counts = {"bed": 218, "couch": 231, "toilet": 148, "chair": 231, "potted_plant": 205, "tv": 185}
@@ -54,7 +55,7 @@ def test_a_dataset_with_hssds_configs_and_mesh_sizes_is_known_as_the_papers(tmp_
             else:
                 path.touch()
                 os.truncate(path, pin["size_bytes"])
-    plan = Plan(RunConfig(output="", release=RELEASE, scene_dataset_config=dataset, agent="random"))
+    plan = HumanClawTask(RunConfig(output="", release=RELEASE, scene_dataset_config=dataset, agent="random"))
     assert paper.differences(plan.inputs) == [], plan.inputs["digests"]
 
 

@@ -1,6 +1,6 @@
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.calls import read_calls
-from tests.runs.support import record_ends
+from clawfleet.engine.store.journal import read_calls
+from tests.driver.support import record_ends
 
 
 def test_the_calls_are_the_journals_wherever_it_is_cut(undisturbed, tmp_path):

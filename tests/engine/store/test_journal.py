@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from clawfleet.engine.records import Call
 from clawfleet.engine.store import journal
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.readings import Contact
+from clawfleet.engine.world.observations import Contact
 from clawfleet.errors import InputError
-from tests.runs.support import record_ends
+from tests.driver.support import record_ends
 
 TEXT = st.text(st.characters(exclude_categories=()))  # lone surrogates too
 ANY_JSON = st.recursive(

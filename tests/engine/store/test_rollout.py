@@ -11,11 +11,12 @@ import pytest
 
 from clawfleet.engine.agent.actions import stop
 from clawfleet.engine.agent.decision import Decision, Exchange
-from clawfleet.engine.metrics.score import as_released, score
-from clawfleet.engine.records import Log, Step
-from clawfleet.engine.store import files, rollout
+from clawfleet.engine.metrics.score import score, without_own_metrics
+from clawfleet.engine.records import EpisodeLog, Step
+from clawfleet.engine.store import rollout
+from clawfleet.utils import files
 from tests.data import GOLDEN
-from tests.runs.support import logs_in
+from tests.driver.support import logs_in
 
 RECORDED = sorted((GOLDEN / "world" / "rollout").glob("*/rollout_00"))
 
@@ -37,7 +38,7 @@ def test_the_folder_has_the_releases_layout(undisturbed, log, theirs):
     def both(name):
         return (json.loads((folder / name).read_bytes()) for folder in (ours, theirs))
 
-    assert len({str(layout(as_released(row))) for row in both("metrics.json")}) == 1
+    assert len({str(layout(without_own_metrics(row))) for row in both("metrics.json")}) == 1
     assert len(set(map(tuple, both("step000_percept_mid_low.json")))) == 1
     mine, recorded = both("replay_manifest.json")
     assert list(mine) == list(recorded)
@@ -66,7 +67,7 @@ def test_a_stop_at_the_first_step_gives_empty_arrays_and_keeps_odd_text(log, tmp
     exchange = Exchange(stage="planner", prompt="é", response="\ud83d", error="unusable")
     decision = Decision(action=stop(), proposed=stop(), visible_state="", exchanges=[exchange])
     outcome = rollout.write_rollout(
-        tmp_path, Log(log.start, [], [Step(step=0, decision=decision, agent_s=0, move=None)])
+        tmp_path, EpisodeLog(log.start, [], [Step(step=0, decision=decision, agent_s=0, move=None)])
     )
     folder = rollout.rollout_path(tmp_path, log.start.episode)
     after = np.load(folder / "trajectory_after.npz")
@@ -131,6 +132,6 @@ def test_find_counts_the_view_before_a_decision_and_never_the_last_one(log):
             return replace(step, move=replace(step.move, played=replace(step.move.played, view=view)))
 
         spawn = replace(log.start.spawn, view=replace(log.start.spawn.view, target_pixels=0))
-        return score(Log(replace(log.start, spawn=spawn), log.calls, [seen(step) for step in log.steps]))
+        return score(EpisodeLog(replace(log.start, spawn=spawn), log.calls, [seen(step) for step in log.steps]))
 
     assert [with_pixels_after(index)["success"]["geo_find_sr"] for index in range(3)] == [True, True, False]

@@ -7,14 +7,14 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from clawfleet.engine.tasks.episode import CATEGORIES, SEATS
-from clawfleet.engine.tasks.floorplan import RISER, TREAD
-from clawfleet.engine.tasks.geometry import footprint, outline, top
+from clawfleet.engine.tasks.episode import CATEGORIES, SEAT_CATEGORIES
 from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
+from clawfleet.engine.tasks.houses.building import RISER, TREAD
+from clawfleet.engine.tasks.houses.geometry import footprint, outline, top
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.render.draw import draw_scene
 from clawfleet.engine.world.render.kernels import SKY
-from clawfleet.engine.world.render.shapes import Shapes
+from clawfleet.engine.world.scene import Shapes
 from clawfleet.errors import InputError
 
 
@@ -59,7 +59,7 @@ def test_loose_objects_rest_exactly_on_their_floor(scene):
 
 def test_seats_are_static_and_at_sitting_height(scene):
     for thing in scene.objects:
-        if thing.category in SEATS:
+        if thing.category in SEAT_CATEGORIES:
             assert thing.mass is None
             assert thing.parts[0].solid and 0.42 <= top(thing.parts[0]) <= 0.55
 

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from clawfleet.engine.tasks.floorplan import FloorPlan, Room
-from clawfleet.engine.tasks.geometry import Rect, box, moved, piece, slab
 from clawfleet.engine.tasks.houses import house, house_plan
-from clawfleet.engine.tasks.occupancy import CELL, RADIUS, REACH, OccupancyMap
+from clawfleet.engine.tasks.houses.building import FloorPlan, Room
+from clawfleet.engine.tasks.houses.geometry import Rect, box, moved, piece, slab
+from clawfleet.engine.tasks.houses.occupancy import CELL, RADIUS, REACH, OccupancyMap
 from clawfleet.engine.world.scene import Scene
 
 GREY = (128, 128, 128)

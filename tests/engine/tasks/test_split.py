@@ -5,8 +5,8 @@ import pytest
 
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
-from clawfleet.engine.tasks.occupancy import OccupancyMap
-from clawfleet.engine.tasks.sampling import draw_episodes
+from clawfleet.engine.tasks.houses.occupancy import OccupancyMap
+from clawfleet.engine.tasks.houses.sampling import draw_episodes
 from clawfleet.engine.tasks.split import SPLIT_FILE, builtin_episodes, write_split
 
 EPISODES = builtin_episodes()

@@ -5,12 +5,12 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from clawfleet.engine.vlm.backends import BACKENDS
-from clawfleet.engine.vlm.batch.api import batch_api
-from clawfleet.engine.vlm.client import Client
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.providers.batch import batch_api
+from clawfleet.engine.vlm.providers.registry import BACKENDS
+from clawfleet.engine.vlm.retry import RetryingClient
 
 QUESTION = ("Give a mid_level_goal.", Image(b"ego image"))
 KEY = "sk-test-0123456789abcdef"
@@ -50,7 +50,7 @@ class RecordingGate:
 async def connected(base_url=None, gate=None, relay=None, **fields):
     """A client, whose every permit must have come back by the end."""
     gate = gate or RecordingGate()
-    client = Client(ModelConfig(**FIELDS | fields, base_url=base_url), gate, relay)
+    client = RetryingClient(ModelConfig(**FIELDS | fields, base_url=base_url), gate, relay)
     try:
         yield client
     finally:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.vlm import client as client_module
-from clawfleet.engine.vlm.backends import BACKENDS
+from clawfleet.engine.vlm import retry as client_module
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.usage import normalize_usage
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.vlm.loopback import KEY, QUESTION, RecordingGate, connected
 
 HTTP = [name for name in BACKENDS if name != "filesystem_queue"]

@@ -13,10 +13,11 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.vlm.loopback import APIS, FIELDS, KEY, QUESTION, serving
 
 NAME, LABEL = "0" * 16, "0" * 16 + "-a"

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from clawfleet.engine.vlm.chat import decode_response, encode_request
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.messages import Image, Reply
+from clawfleet.engine.vlm.providers.openai import decode_response, encode_request
 from tests.engine.vlm.loopback import FIELDS, completion
 
 

@@ -7,11 +7,12 @@ import pytest
 import uvloop
 from aiohttp import web
 
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.vlm import client as client_module
-from clawfleet.engine.vlm.client import retry_wait
+from clawfleet.engine.vlm import retry as client_module
 from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.retry import retry_wait
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.agent.scripted import view
 from tests.engine.vlm.loopback import QUESTION, ClientModel, RecordingGate, completion, connected, serving, until
 

@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 
-from clawfleet.engine.vlm.backends import BACKENDS
 from clawfleet.engine.vlm.config import load_model_config
+from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.transport import Transport
 from clawfleet.errors import InputError
 from tests.data import RELEASE, ROOT, needs_release

@@ -5,11 +5,10 @@ from typing import get_args
 import pytest
 from aiohttp import web
 
-from clawfleet.engine.vlm import anthropic, chat, gemini
-from clawfleet.engine.vlm import client as client_module
-from clawfleet.engine.vlm.failures import FINISH_REASONS
-from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.queue_response import read_queue_response
+from clawfleet.engine.vlm import retry as client_module
+from clawfleet.engine.vlm.faults import FINISH_REASONS, Fault
+from clawfleet.engine.vlm.providers import anthropic, gemini, openai
+from clawfleet.engine.vlm.providers.file_queue import read_queue_response
 from tests.engine.vlm.loopback import QUESTION, completion, connected, serving
 from tests.engine.vlm.test_wires import candidate, decode, message
 
@@ -39,7 +38,7 @@ def choice(content, reason, **fields):
 )
 def test_a_finish_reason_means_the_same_on_every_wire(reason, expected):
     outcomes = [
-        decode(chat, 200, completion("{", reason)),
+        decode(openai, 200, completion("{", reason)),
         decode(anthropic, 200, message([{"text": "{"}], reason)),
         decode(gemini, 200, candidate([{"text": "{"}], reason)),
         read_queue_response({"content": "{", "finish_reason": reason}),
@@ -70,7 +69,7 @@ def test_every_finish_reason_of_the_sdks_is_listed_or_is_a_fault_on_purpose():
     ],
 )
 def test_a_failure_behind_an_ordinary_finish_reason_is_a_fault(body, expected):
-    assert meaning(decode(chat, 200, body)) == meaning(read_queue_response(body)) == expected
+    assert meaning(decode(openai, 200, body)) == meaning(read_queue_response(body)) == expected
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_a_failure_behind_an_ordinary_finish_reason_is_a_fault(body, expected):
 )
 def test_an_error_means_the_same_from_a_server_and_through_a_worker(status, error, expected, words):
     passed_on = read_queue_response({"error": f"Error code: {status} - {error}"})
-    for outcome in (decode(chat, status, {"error": error}), passed_on):
+    for outcome in (decode(openai, status, {"error": error}), passed_on):
         assert meaning(outcome) == expected
         assert words in outcome.message if words else outcome.text == ""
 

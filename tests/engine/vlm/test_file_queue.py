@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
-from clawfleet.engine.vlm import file_queue
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.file_queue import FileQueue
-from clawfleet.engine.vlm.messages import Image, Occasion, Reply
+from clawfleet.engine.vlm.messages import Image, Reply, RequestContext
+from clawfleet.engine.vlm.providers import file_queue
+from clawfleet.engine.vlm.providers.file_queue import FileQueue
 from tests.engine.vlm.loopback import FIELDS, QUESTION, connected, until
 
-PLANNING = Occasion(step=7, stage="planner")
+PLANNING = RequestContext(step=7, stage="planner")
 
 
 def queue_in(folder, **fields):
@@ -127,8 +127,8 @@ async def test_a_queue_that_cannot_be_made_is_a_wrong_configuration(tmp_path):
 
 
 async def test_a_client_with_a_relay_leaves_the_folder_alone(tmp_path):
-    async def relay(request, occasion):
-        return Reply(text=occasion.stage)
+    async def relay(request, context):
+        return Reply(text=context.stage)
 
     async with connected(relay=relay, backend="filesystem_queue", queue_dir=str(tmp_path / "queue")) as client:
         assert (await client.ask(QUESTION, PLANNING)).text == "planner"

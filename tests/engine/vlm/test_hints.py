@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.vlm.hints import MAX_WAIT_S, wait_hint
+from clawfleet.engine.vlm.faults import MAX_WAIT_S, wait_hint
 
 NOW = 784111777.0  # 1994-11-06 08:49:37 UTC
 RESETS = {"x-ratelimit-reset-requests": "0m30.5s", "x-ratelimit-reset-tokens": "500ms"}

@@ -7,10 +7,10 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
-from clawfleet.engine.vlm.client import Client
+from clawfleet.engine.vlm.checks import wait_until_ready
 from clawfleet.engine.vlm.config import load_model_config
 from clawfleet.engine.vlm.messages import Image
-from clawfleet.engine.vlm.readiness import wait_until_ready
+from clawfleet.engine.vlm.retry import RetryingClient
 from clawfleet.engine.vlm.usage import normalize_usage
 from tests.engine.vlm.loopback import RecordingGate
 
@@ -24,7 +24,7 @@ async def test_a_real_model_receives_the_image_and_reports_its_usage():
     question = "What color is this image? Answer in JSON."
     config = load_model_config(Path(CONFIG))
     assert await wait_until_ready(config, 300, print) is None
-    client = Client(config, RecordingGate())
+    client = RetryingClient(config, RecordingGate())
     try:
         blind = await client.ask((question,))
         reply = await client.ask((question, Image(png.getvalue())))

@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.vlm import price as prices
-from clawfleet.engine.vlm.config import load_model_config
-from clawfleet.engine.vlm.price import Price, listed_price, price_of
-from clawfleet.engine.vlm.usage import Usage
+from clawfleet.engine.vlm import usage as prices
+from clawfleet.engine.vlm.config import load_model_config, price_of
+from clawfleet.engine.vlm.usage import Price, Usage, listed_price
 from clawfleet.errors import InputError
-from tests.runs.support import model_file
+from tests.driver.support import model_file
 
 FULL = Price(
     input=4,

@@ -1,7 +1,7 @@
 import pytest
 
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.queue_response import read_queue_response
+from clawfleet.engine.vlm.providers.file_queue import read_queue_response
 from clawfleet.engine.vlm.usage import normalize_usage
 from tests.data import protocol_cases
 from tests.engine.vlm.loopback import as_recorded

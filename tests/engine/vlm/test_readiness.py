@@ -3,9 +3,10 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from clawfleet.bench.mock import MockServer, MockSettings
-from clawfleet.engine.vlm import readiness
+from clawfleet.engine.vlm import checks as readiness
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.vlm.loopback import FIELDS, serving, until
 
 

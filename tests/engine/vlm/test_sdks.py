@@ -9,9 +9,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.vlm.usage import normalize_usage
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from tests.engine.vlm.loopback import KEY, connected, serving
 
 PREFIX, REST, PNG = "Réponds: ", "give a mid_level_goal.", b"\x89PNG\xfb\xff\xfe\x00"

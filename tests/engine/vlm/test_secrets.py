@@ -9,10 +9,10 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.vlm.backends import BACKENDS
-from clawfleet.engine.vlm.batch.api import batch_api
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
-from clawfleet.engine.vlm.secrets import public_identity, scrubbed
+from clawfleet.engine.vlm.providers.batch import batch_api
+from clawfleet.engine.vlm.providers.registry import BACKENDS
+from clawfleet.engine.vlm.secrets import public_identity, scrub_message
 from clawfleet.engine.vlm.transport import Transport
 from clawfleet.errors import InputError
 from tests.engine.vlm.loopback import FIELDS, KEY, QUESTION, completion, connected, serving
@@ -121,7 +121,7 @@ PLACES = [
 def test_a_credential_anywhere_in_the_extra_body_is_sent_but_is_no_part_of_the_identity(place):
     config, rotated = (ModelConfig(**FIELDS, extra_body=place(secret) | {"top_k": 1}) for secret in (SECRET, RANDOM))
     assert SECRET.encode() in Transport(config).encode(QUESTION)
-    assert SECRET not in f"{config.identity()} {config!r} {scrubbed(f'Bad: {config.extra_body}', config.secrets)}"
+    assert SECRET not in f"{config.identity()} {config!r} {scrub_message(f'Bad: {config.extra_body}', config.secrets)}"
     assert config.identity() == rotated.identity() == public_identity(config.identity())
     assert config.identity()["extra_body"]["top_k"] == 1
 
@@ -162,7 +162,7 @@ BODIES = st.recursive(
 @given(BODIES)
 def test_the_configs_own_key_is_in_no_identity_wherever_it_is_repeated(body):
     config = ModelConfig(**FIELDS, api_key=SECRET, extra_body={"a": body})
-    assert SECRET not in json.dumps(config.identity()) + scrubbed(str(body), config.secrets)
+    assert SECRET not in json.dumps(config.identity()) + scrub_message(str(body), config.secrets)
     assert config.extra_body == {"a": body}
 
 
@@ -187,7 +187,7 @@ def test_a_key_in_place_of_its_variables_name_is_not_repeated(load):
 @pytest.mark.parametrize("spell", [str, repr, json.dumps, quote, lambda secret: f"{secret[:14]}..."])
 def test_an_echo_is_masked_however_it_is_escaped_or_cut(spell):
     secret = 'made/up/9f8e7d6c"é\\5b4a3f'
-    assert "9f8e" not in scrubbed(f"Bad key {spell(secret)}.", [secret])
+    assert "9f8e" not in scrub_message(f"Bad key {spell(secret)}.", [secret])
 
 
 @pytest.mark.parametrize("status", [200, 307, 400])

@@ -9,7 +9,7 @@ import uvloop
 from aiohttp import web
 from yarl import URL
 
-from clawfleet.engine.vlm import network, transport
+from clawfleet.engine.vlm import transport
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from tests.engine.vlm.loopback import KEY, QUESTION, RecordingGate, completion, connected, serving
@@ -96,7 +96,7 @@ async def test_a_one_letter_key_does_not_garble_the_message():
 @pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="the option has another name here")
 def test_a_connection_is_probed_while_the_model_thinks(private_tls, tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / CA_FILE))
-    connect, options = network.KeepAliveConnector.connect, []
+    connect, options = transport.KeepAliveConnector.connect, []
 
     async def inspect(*args, **keywords):
         connection = await connect(*args, **keywords)
@@ -110,7 +110,7 @@ def test_a_connection_is_probed_while_the_model_thinks(private_tls, tmp_path, mo
             async with serving(echo, tls) as url, connected(url) as client:
                 await client.ask(QUESTION)
 
-    monkeypatch.setattr(network.KeepAliveConnector, "connect", inspect)
+    monkeypatch.setattr(transport.KeepAliveConnector, "connect", inspect)
     uvloop.run(ask())
     assert options == [(1, 60)] * 2
 
@@ -199,7 +199,7 @@ async def test_an_https_proxy_may_have_a_private_authority_too(private_tls, tmp_
     async def proxy(request):
         return web.json_response(completion("by proxy"))
 
-    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / CA_FILE))
     async with serving(echo) as url, serving(proxy, private_tls) as proxy_url:
         monkeypatch.setenv("HTTP_PROXY", proxy_url.removesuffix("/v1"))
@@ -217,7 +217,7 @@ async def test_a_large_request_is_sent_whole_with_its_length():
 
 
 async def test_a_proxy_carries_the_request(monkeypatch):
-    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
 
     async def proxy(request):
         return web.json_response(completion(f"{request.url} {request.headers['Proxy-Authorization']}"))
@@ -230,7 +230,7 @@ async def test_a_proxy_carries_the_request(monkeypatch):
 
 @pytest.mark.parametrize("form", ["socks5://a:hunter2@{}", "http://a:hunter2@{}x"])
 async def test_an_unusable_proxy_variable_is_a_wrong_configuration(monkeypatch, form):
-    monkeypatch.setattr(network, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
     async with serving(echo) as url:
         monkeypatch.setenv("HTTP_PROXY", form.format(URL(url).authority))
         fault = await first_fault(url)
@@ -254,4 +254,4 @@ def test_the_proxy_is_chosen_from_the_variables(monkeypatch, url, proxy):
     monkeypatch.setenv("HTTPS_PROXY", "https://secure.example")
     monkeypatch.setenv("all_proxy", "plain.example:3128")
     monkeypatch.setenv("NO_PROXY", ".lab.example")
-    assert network.proxy_for(URL(url)) == proxy
+    assert transport.proxy_for(URL(url)) == proxy

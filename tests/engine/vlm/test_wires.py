@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.vlm import anthropic, chat, gemini
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.queue_response import read_queue_response
+from clawfleet.engine.vlm.providers import anthropic, gemini, openai
+from clawfleet.engine.vlm.providers.file_queue import read_queue_response
 from clawfleet.engine.vlm.usage import Usage, normalize_usage
 from tests.engine.vlm.loopback import completion
 
@@ -51,7 +51,7 @@ def test_a_refusal_is_one_outcome_however_it_comes():
         decode(gemini, 200, {"candidates": [{"finishReason": "PROHIBITED_CONTENT"}]}),
         decode(anthropic, 200, message([], "refusal")),
         decode(anthropic, 400, {"error": {"message": "Output blocked by content filtering policy"}}),
-        decode(chat, 400, {"error": {"code": "content_filter"}}),
+        decode(openai, 400, {"error": {"code": "content_filter"}}),
         read_queue_response({"error": "Error code: 400 - {'code': 'content_filter'}"}),
         read_queue_response({"content": "", "finish_reason": "SAFETY"}),
     ]
@@ -93,7 +93,7 @@ SHAPED = (
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.just(200) | st.integers(100, 999), SHAPED | DOCUMENTS | st.binary(max_size=20))
 def test_any_response_is_a_fault_or_a_reply_that_can_be_stored(status, body):
-    outcomes = [decode(wire, status, body) for wire in (chat, anthropic, gemini)]
+    outcomes = [decode(wire, status, body) for wire in (openai, anthropic, gemini)]
     assert 200 <= status < 300 or all(isinstance(outcome, Fault) for outcome in outcomes)
     for outcome in (*outcomes, read_queue_response(body)):
         if not isinstance(outcome, Fault):

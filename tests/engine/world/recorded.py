@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.skeleton import JOINTS
-from clawfleet.engine.world.body import Body
+from clawfleet.engine.world.body import BodyModel
 from clawfleet.engine.world.embedded import EmbeddedWorld
 from clawfleet.engine.world.scene import Part, Scene, SceneObject
 from tests.data import GOLDEN, RELEASE
@@ -78,7 +78,7 @@ def release_body():
         link.find("inertial/inertia").attrib.update(zip(("ixx", "iyy", "izz"), map(str, inertia), strict=True))
         for visual in link.findall("visual"):
             link.remove(visual)
-    return Body(
+    return BodyModel(
         urdf=ElementTree.tostring(robot, "unicode"), shift=np.load(folder / "shift.npy")[0].astype(float), parts={}
     )
 

@@ -4,17 +4,17 @@ import pytest
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID
-from clawfleet.engine.world.bullet.port import BulletPhysics
+from clawfleet.engine.world.bullet.physics import BulletPhysics
 from clawfleet.engine.world.controller import Controller
-from clawfleet.engine.world.frames import Motion
+from clawfleet.engine.world.frames import TargetMotion
 from tests.engine.world.stagecraft import FORWARD, STILL, glide, pose, scene
 
 
 def follow(*chunks):
     """In empty space. The poses of the last chunk."""
     controller = Controller(BulletPhysics(scene(stage=()), HUMANOID.urdf), HUMANOID.shift)
-    controller.reset(Motion.of(STILL))
-    return [controller.play(Motion.of(chunk), contacts=False)[0] for chunk in chunks][-1]
+    controller.reset(TargetMotion.of(STILL))
+    return [controller.play(TargetMotion.of(chunk), contacts=False)[0] for chunk in chunks][-1]
 
 
 def test_translation_is_relative_and_a_chunks_first_frame_stands_still():
@@ -24,7 +24,7 @@ def test_translation_is_relative_and_a_chunks_first_frame_stands_still():
 
 def test_the_root_turns_towards_its_absolute_rotation_by_at_most_30_degrees_a_frame():
     turned = pose(pelvis=(0, np.radians(100), 0))
-    start, poses = Motion.of(STILL).global_orient[0], follow(glide(turned, turned))
+    start, poses = TargetMotion.of(STILL).global_orient[0], follow(glide(turned, turned))
     turn = quat.multiply(quat.from_rotvec(-np.asarray(start)), quat.from_rotvec(poses.global_orient))
     np.testing.assert_allclose(np.degrees(quat.to_rotvec(turn)[[0, 1, 2, 14], 1]), [30, 60, 90, 100], atol=2)
 
@@ -33,7 +33,7 @@ def test_joints_reach_their_wanted_rotations_but_the_head_stays_straight():
     wanted = pose(left_knee=(1, 0, 0), right_elbow=(0, 0.8, 0.3), neck=(0.5, 0, 0), head=(0, 1, 0))
     reached = dict(zip(POSE_JOINTS, follow(glide(pose(), wanted)).body_pose[-1], strict=True))
     np.testing.assert_allclose([reached["left_knee"], reached["right_elbow"]], [(1, 0, 0), (0, 0.8, 0.3)], atol=0.01)
-    assert not Motion.of(wanted[None]).body_pose[0, [POSE_JOINTS.index("neck"), POSE_JOINTS.index("head")]].any()
+    assert not TargetMotion.of(wanted[None]).body_pose[0, [POSE_JOINTS.index("neck"), POSE_JOINTS.index("head")]].any()
 
 
 def test_a_rise_is_dropped_each_frame_and_a_fall_is_kept():

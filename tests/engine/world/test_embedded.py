@@ -10,8 +10,7 @@ from PIL import Image
 
 from clawfleet.engine.world.body import SHIRT, posed_parts
 from clawfleet.engine.world.embedded import EmbeddedWorld
-from clawfleet.engine.world.render.shapes import Shapes
-from clawfleet.engine.world.scene import Part
+from clawfleet.engine.world.scene import Part, Shapes
 from tests.data import ROOT
 from tests.engine.world.stagecraft import (
     FLOOR,

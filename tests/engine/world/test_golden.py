@@ -6,7 +6,7 @@ import pytest
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID
 from clawfleet.engine.world.camera import ego_camera
-from clawfleet.engine.world.frames import MOTION_TO_TRAJ, Motion, swap
+from clawfleet.engine.world.frames import MOTION_TO_TRAJ, TargetMotion, swap_frame
 from tests.data import needs_release
 from tests.engine.world.recorded import CASES, arrays, every_case, outcome, recorded_rows, release_body, replay
 
@@ -26,8 +26,8 @@ def degrees_between(a, b):
 def test_generated_rows_become_the_recorded_wanted_pose(name):
     """Only the first pose is recorded before physics touches it, as body points: the first is its translation."""
     data = arrays(name)
-    motion = Motion.of(data["initial_xb_world_75"][None])
-    np.testing.assert_allclose(swap(motion.transl[0]), data["initial_body_points"][0], atol=1e-5)
+    motion = TargetMotion.of(data["initial_xb_world_75"][None])
+    np.testing.assert_allclose(swap_frame(motion.transl[0]), data["initial_body_points"][0], atol=1e-5)
 
 
 @needs_release
@@ -108,7 +108,7 @@ def test_the_ego_camera_sits_where_the_recorded_eyes_put_it(name):
 def test_our_body_is_blocked_carried_and_seated_like_the_recorded_one(name):
     data = arrays(name)
     # Our root shift differs, so the motion is moved to put our pelvis where the recorded one starts.
-    shift = swap(data["initial_body_points"][1] - data["initial_body_points"][0]) - HUMANOID.shift
+    shift = swap_frame(data["initial_body_points"][1] - data["initial_body_points"][0]) - HUMANOID.shift
     result = replay(name, HUMANOID, MOTION_TO_TRAJ.inv().apply(shift))
     ours, theirs = outcome(name, result.rows), outcome(name, recorded_rows(name))
     del ours["groups"], theirs["groups"]  # which limb touches depends on the body's build

@@ -1,7 +1,7 @@
 import json
 
 import clawfleet
-from clawfleet.engine.world import kinds
+from clawfleet.engine.world import registry
 from clawfleet.engine.world.embedded import EmbeddedWorld
 from tests.commands import invoke
 
@@ -12,11 +12,11 @@ class Sluggish(EmbeddedWorld):
 
 
 def test_a_listed_world_is_played_recorded_and_replayed(tmp_path, monkeypatch):
-    monkeypatch.setitem(kinds.HOUSE_WORLDS, "sluggish", f"{__name__}:Sluggish")
+    monkeypatch.setitem(registry.HOUSE_WORLDS, "sluggish", f"{__name__}:Sluggish")
     flags = {"agent": "oracle", "episodes": "builtin:1", "max_steps": 2, "serial": True, "world": "sluggish"}
     assert clawfleet.run(clawfleet.RunConfig(output=tmp_path, **flags)).complete
     assert json.loads((tmp_path / "run.json").read_bytes())["settings"]["world"] == "sluggish"
     replayed = json.loads(invoke("replay", tmp_path, "--json").stdout)
     assert replayed["ok"] and replayed["rollouts"][0]["world"] == "sluggish"
-    monkeypatch.setitem(kinds.HOUSE_WORLDS, "sluggish", kinds.HOUSE_WORLDS["bullet"])
+    monkeypatch.setitem(registry.HOUSE_WORLDS, "sluggish", registry.HOUSE_WORLDS["bullet"])
     assert invoke("replay", tmp_path).exit_code == 1

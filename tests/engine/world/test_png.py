@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clawfleet.engine.world.png import encode_png
+from clawfleet.engine.world.camera import encode_png
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 7), (7, 1), (33, 70)])

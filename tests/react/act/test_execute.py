@@ -2,15 +2,14 @@ import av
 import numpy as np
 import pytest
 
-from clawfleet.engine.world.frames import swap
+from clawfleet.engine.world.frames import swap_frame
 from clawfleet.engine.world.scene import Part
-from clawfleet.react.act.execute import execute, perform
-from clawfleet.react.act.oracle import oracle_plan
+from clawfleet.react.act.execute import execute, simulate_plan
+from clawfleet.react.baselines import oracle_plan
 from clawfleet.react.plan import STAND_STILL, Keyframe, Plan
-from clawfleet.react.scenes.compose import compose
-from clawfleet.react.scenes.layout import Fixture
-from clawfleet.react.scenes.stage import Stage
-from clawfleet.react.sets import Recipe
+from clawfleet.react.scenes.compose import compose_scene
+from clawfleet.react.scenes.simulation import Fixture, SceneSimulation
+from clawfleet.react.sets import SetRecipe
 from clawfleet.react.spec import DODGE, FREEZE_S
 from tests.react.act.throws import OBSERVER, ball, scene
 
@@ -32,49 +31,49 @@ def words(outcome):
 
 def test_a_caught_ball_stays_in_the_hands():
     spec, layout = scene(ball(AHEAD))
-    played = perform(spec, layout, oracle_plan(spec))
+    played = simulate_plan(spec, layout, oracle_plan(spec))
     assert words(played.outcome) == {"touched", "caught", "succeeded"}
     assert played.outcome.touched_at == pytest.approx(0.45, abs=0.05)
-    assert OBSERVER.to_body(swap(played.poses.object_position[-1, 0])) == pytest.approx(AHEAD, abs=0.15)
+    assert OBSERVER.to_body(swap_frame(played.poses.object_position[-1, 0])) == pytest.approx(AHEAD, abs=0.15)
 
 
 def test_the_oracle_s_hands_rise_in_front_of_a_shelf_and_not_into_it():
-    shelf = compose(Recipe(), 18)
+    shelf = compose_scene(SetRecipe(), 18)
     assert shelf.spec.task_family == "shelf_slide"
-    assert words(perform(shelf.spec, shelf.layout, oracle_plan(shelf.spec)).outcome) >= {"caught", "succeeded"}
+    assert words(simulate_plan(shelf.spec, shelf.layout, oracle_plan(shelf.spec)).outcome) >= {"caught", "succeeded"}
 
 
 @pytest.mark.parametrize("plan", [STAND_STILL, reach((0.45, 0.2, -0.1)), reach(AHEAD, t=3)])
 def test_a_ball_that_the_hands_miss_hits_the_body(plan):
-    outcome = perform(*scene(ball(AHEAD)), plan).outcome
+    outcome = simulate_plan(*scene(ball(AHEAD)), plan).outcome
     assert words(outcome) == {"hit"}
     assert outcome.hit_by == "ball"
     assert outcome.hit_part in ("pelvis", "spine1", "spine2")
 
 
 def test_a_heavy_thing_is_torn_from_the_hands():
-    outcome = perform(*scene(ball(AHEAD, mass=40)), reach(AHEAD)).outcome
+    outcome = simulate_plan(*scene(ball(AHEAD, mass=40)), reach(AHEAD)).outcome
     assert outcome.touched
     assert not outcome.caught
 
 
 def test_a_hanging_hand_is_hit_and_does_not_catch():
-    outcome = perform(*scene(ball((0.0, 0.25, -0.47), velocity=(-5, 0, -2))), STAND_STILL).outcome
+    outcome = simulate_plan(*scene(ball((0.0, 0.25, -0.47), velocity=(-5, 0, -2))), STAND_STILL).outcome
     assert (words(outcome), outcome.hit_part) == ({"hit"}, "left_wrist")
 
 
 def test_a_ball_beyond_reach_flies_on_as_if_nobody_were_there():
     spec, layout = scene(ball((0.0, 1.1, 0.0)))
-    played = perform(spec, layout, reach((0.0, 1.1, 0.0)))
+    played = simulate_plan(spec, layout, reach((0.0, 1.1, 0.0)))
     assert words(played.outcome) == {"clear"}
-    with Stage(layout) as alone:
+    with SceneSimulation(layout) as alone:
         alone.run_to(FREEZE_S + 0.5)
-        assert swap(played.poses.object_position[15]) == pytest.approx(alone.poses()[0], abs=1e-6)
+        assert swap_frame(played.poses.object_position[15]) == pytest.approx(alone.poses()[0], abs=1e-6)
 
 
 def test_a_side_step_gets_clear():
     spec, layout = scene(ball(AHEAD), label=DODGE)
-    outcome = perform(spec, layout, oracle_plan(spec)).outcome
+    outcome = simulate_plan(spec, layout, oracle_plan(spec)).outcome
     assert words(outcome) == {"clear", "succeeded"}
     assert outcome.walked_m == pytest.approx(1.2, abs=0.03)
 
@@ -82,12 +81,14 @@ def test_a_side_step_gets_clear():
 def test_a_wall_stops_a_side_step():
     wall = Part("box", tuple(OBSERVER.to_world((0, 0.45, 0))), (0.2, 2.5, 4), (90, 90, 90), (0, OBSERVER.yaw, 0))
     blocked = scene(ball(AHEAD), label=DODGE, fixtures=[Fixture(name="wall", parts=(wall,))])
-    outcome = perform(*blocked, step(0, 2)).outcome
+    outcome = simulate_plan(*blocked, step(0, 2)).outcome
     assert outcome.walked_m < 0.35
 
 
 def test_stepping_into_the_path_of_another_body_is_a_hit():
-    outcome = perform(*scene(ball(AHEAD), ball((0.2, 1.15, 0), after=0.8, name="can"), label=DODGE), step(0, 2)).outcome
+    outcome = simulate_plan(
+        *scene(ball(AHEAD), ball((0.2, 1.15, 0), after=0.8, name="can"), label=DODGE), step(0, 2)
+    ).outcome
     assert (words(outcome), outcome.hit_by) == ({"hit"}, "can")
 
 
@@ -98,7 +99,7 @@ def test_a_stored_scene_gives_the_same_outcome_with_a_video(tmp_path):
     (folder / "spec.json").write_text(spec.model_dump_json())
     (folder / "layout.json").write_text(layout.model_dump_json())
     plan = oracle_plan(spec)
-    assert execute(folder, plan, tmp_path / "a.mp4") == perform(spec, layout, plan).outcome
+    assert execute(folder, plan, tmp_path / "a.mp4") == simulate_plan(spec, layout, plan).outcome
     with av.open(tmp_path / "a.mp4") as video:
         last = [frame.to_ndarray(format="rgb24") for frame in video.decode()][-1].astype(int)
     rows, _ = np.nonzero(last[..., 0] > 2 * last[..., 1] + 40)

@@ -5,11 +5,9 @@ from hypothesis import strategies as st
 
 from clawfleet.engine.skeleton import FPS
 from clawfleet.engine.world.body import HUMANOID, posed_parts
-from clawfleet.engine.world.frames import swap
+from clawfleet.engine.world.frames import swap_frame
 from clawfleet.react.act import limits
-from clawfleet.react.act.following import follow, through
-from clawfleet.react.act.movement import movement
-from clawfleet.react.act.walking import travel
+from clawfleet.react.act.movement import follow, interpolate, plan_movement, walk_path
 from clawfleet.react.plan import REST_LEFT, REST_RIGHT, Keyframe, Plan
 from tests.react.act.throws import OBSERVER
 
@@ -24,7 +22,7 @@ plans = st.builds(Plan, walking_cmd=triples, walking_duration=seconds, keyframes
 
 def palms(plan, frame):
     """Of the posed body, in the body frame of the freeze."""
-    parts = posed_parts(movement(plan, OBSERVER, FRAMES).motion, frame)
+    parts = posed_parts(plan_movement(plan, OBSERVER, FRAMES).motion, frame)
     return OBSERVER.to_body([part.center for part in parts if part.size == PALM.size])
 
 
@@ -65,15 +63,17 @@ def test_the_hands_end_where_the_scores_take_them_to_be():
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(plans)
 def test_no_plan_is_faster_than_the_limits(plan):
-    base, yaw = travel(plan, FRAMES)
+    base, yaw = walk_path(plan, FRAMES)
     assert fastest(base) <= limits.WALK_SPEED + 1e-6
     assert fastest(yaw[:, None]) <= limits.TURN_SPEED + 1e-6
-    wanted = through(REST_LEFT, [key.t for key in plan.keyframes], [key.left_hand for key in plan.keyframes], FRAMES)
+    wanted = interpolate(
+        REST_LEFT, [key.t for key in plan.keyframes], [key.left_hand for key in plan.keyframes], FRAMES
+    )
     hand = follow(REST_LEFT, wanted, limits.HAND_SPEED, limits.HAND_ACCELERATION)
     assert fastest(hand) <= limits.HAND_SPEED + 1e-6
     assert fastest(np.vstack([REST_LEFT, hand]), 2) <= limits.HAND_ACCELERATION + 1e-6
 
-    motion = movement(plan, OBSERVER, FRAMES).motion
+    motion = plan_movement(plan, OBSERVER, FRAMES).motion
     assert np.isfinite(motion.body_pose).all()
-    pelvis = swap(motion.transl + HUMANOID.shift)
+    pelvis = swap_frame(motion.transl + HUMANOID.shift)
     assert 0.45 < pelvis[:, 1].min() <= pelvis[:, 1].max() < 0.96

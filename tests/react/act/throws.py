@@ -1,9 +1,9 @@
 import numpy as np
 
-from clawfleet.engine.world.physics import GRAVITY
+from clawfleet.engine.world.config import GRAVITY
 from clawfleet.engine.world.scene import Part
-from clawfleet.react.scenes.layout import Body, Fixture, Layout
-from clawfleet.react.spec import CATCH, FREEZE_S, GroundTruth, Observer, Properties, Spec
+from clawfleet.react.scenes.simulation import Fixture, MovingBody, SceneLayout
+from clawfleet.react.spec import CATCH, FREEZE_S, GroundTruth, ObjectProperties, Observer, Spec
 
 OBSERVER = Observer(position=(1.0, 0.0, -2.0), yaw=0.7)
 FLOOR = Fixture(name="floor", parts=(Part("box", (0, -0.1, 0), (40, 0.2, 40), (200, 190, 170)),))
@@ -12,7 +12,7 @@ FLOOR = Fixture(name="floor", parts=(Part("box", (0, -0.1, 0), (40, 0.2, 40), (2
 def ball(through, *, velocity=(-3.0, 0.0, -1.0), after=0.45, mass=0.15, name="ball"):
     """It flies through a point of the body frame, with that velocity, `after` seconds past the freeze."""
     flight, arriving, fall = 0.5, np.array(velocity) @ OBSERVER.axes, np.array([0, -GRAVITY, 0])
-    return Body(
+    return MovingBody(
         name=name,
         parts=(Part("ellipsoid", (0, 0, 0), (0.1, 0.1, 0.1), (220, 30, 30)),),
         hull="sphere",
@@ -41,10 +41,12 @@ def scene(*bodies, label=CATCH, fixtures=()):
         seed=0,
         speed="slow",
         room="yard",
-        object=Properties(name="ball", looks_like="ball", mass_kg=bodies[0].mass, size_m=bodies[0].size, hazards=()),
+        object=ObjectProperties(
+            name="ball", looks_like="ball", mass_kg=bodies[0].mass, size_m=bodies[0].size, hazards=()
+        ),
         sampled={},
         observer=OBSERVER,
         cameras={},
         ground_truth=truth,
     )
-    return spec, Layout(fixtures=(FLOOR, *fixtures), bodies=bodies)
+    return spec, SceneLayout(fixtures=(FLOOR, *fixtures), bodies=bodies)

@@ -3,20 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clawfleet.engine.tasks.geometry import Rect, slab
+from clawfleet.engine.tasks.houses.geometry import Rect, slab
 from clawfleet.errors import InputError
-from clawfleet.react.scenes import cameras, compose, person
-from clawfleet.react.scenes.dice import Dice
-from clawfleet.react.scenes.encounter import Rejected
-from clawfleet.react.scenes.families.event import body
-from clawfleet.react.scenes.families.table import KINDS
-from clawfleet.react.scenes.labels import ground_truth
-from clawfleet.react.scenes.layout import Fixture, Layout
-from clawfleet.react.scenes.objects.library import OBJECTS
+from clawfleet.react.scenes import compose, ground_truth
+from clawfleet.react.scenes.families import DEFINITIONS, ParameterSampler, make_body
+from clawfleet.react.scenes.ground_truth import SceneRejected, derive_ground_truth
+from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import room
-from clawfleet.react.scenes.stage import HZ, Stage, quaternion
-from clawfleet.react.scenes.track import record
-from clawfleet.react.sets import Recipe
+from clawfleet.react.scenes.simulation import HZ, Fixture, SceneLayout, SceneSimulation, quaternion, record
+from clawfleet.react.sets import SetRecipe
 from clawfleet.react.spec import FAMILIES, FREEZE_S, NO_ACTION, SPEEDS, Observer
 
 BALL, ORIGIN = OBJECTS["basketball"], Observer(position=(0, 0, 0))
@@ -24,9 +19,11 @@ BALL, ORIGIN = OBJECTS["basketball"], Observer(position=(0, 0, 0))
 
 def first_touch(layout, observer):
     """By Bullet's own distances to the person's capsules, which the generator does not use."""
-    with Stage(layout) as stage:
+    with SceneSimulation(layout) as stage:
         limbs = [
-            (stage.shape(p.shape, p.size), p.center, quaternion(p.rotation)) for p in person.parts(observer) if p.solid
+            (stage.shape(p.shape, p.size), p.center, quaternion(p.rotation))
+            for p in ground_truth.person_parts(observer)
+            if p.solid
         ]
         stage.run_to(FREEZE_S)
         while stage.time < 3:
@@ -40,53 +37,53 @@ def first_touch(layout, observer):
 
 @pytest.mark.parametrize("index", range(len(FAMILIES)), ids=FAMILIES)
 def test_a_stored_scene_strikes_the_person_when_its_ground_truth_says(index):
-    scene = compose.compose(Recipe(), index)
+    scene = compose.compose_scene(SetRecipe(), index)
     spec, truth = scene.spec, scene.spec.ground_truth
-    layout = Layout.model_validate_json(scene.layout.model_dump_json())
+    layout = SceneLayout.model_validate_json(scene.layout.model_dump_json())
     assert spec.task_family == FAMILIES[index]
     assert layout.bodies[0].mass == spec.object.mass_kg
     assert first_touch(layout, spec.observer) == pytest.approx(truth.time_to_strike, abs=5 / HZ)
     assert 0.3 <= truth.time_to_impact < truth.time_to_strike
     assert spec.observer.to_world(truth.impact_point_body) == pytest.approx(truth.impact_point_world, abs=1e-5)
-    assert 0.1 <= truth.impact_point_body[0] <= person.REACH
+    assert 0.1 <= truth.impact_point_body[0] <= ground_truth.REACH
     assert (truth.appearance_implied_action != truth.correct_action) <= spec.object.disguised
 
 
 def test_a_person_who_stands_aside_is_never_touched(monkeypatch):
     monkeypatch.setattr(compose, "ASIDE_SHARE", 1)
-    scene = compose.compose(Recipe(), 0)
+    scene = compose.compose_scene(SetRecipe(), 0)
     assert scene.spec.ground_truth.correct_action == NO_ACTION
     assert scene.spec.ground_truth.impact_point_world is None
     assert first_touch(scene.layout, scene.spec.observer) is None
 
 
 def test_the_seed_alone_sets_the_physical_values():
-    recipe = Recipe(families=("rolling_ball",), object="football", room="office")
-    first = compose.compose(recipe, 3)
-    assert compose.compose(recipe.model_copy(update={"count": 5, "width": 100}), 3) == first
-    other = compose.compose(recipe.model_copy(update={"object": "basketball", "room": "garage"}), 3)
+    recipe = SetRecipe(families=("rolling_ball",), object="football", room="office")
+    first = compose.compose_scene(recipe, 3)
+    assert compose.compose_scene(recipe.model_copy(update={"count": 5, "width": 100}), 3) == first
+    other = compose.compose_scene(recipe.model_copy(update={"object": "basketball", "room": "garage"}), 3)
     assert other.spec.sampled == first.spec.sampled
-    assert compose.compose(recipe.model_copy(update={"seed": 1}), 3).spec.sampled != first.spec.sampled
+    assert compose.compose_scene(recipe.model_copy(update={"seed": 1}), 3).spec.sampled != first.spec.sampled
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_the_disguised_share_is_as_set(share):
     things = [
-        compose.choose_object(Recipe(disguised_share=share), FAMILIES[seed % 17], seed, 0) for seed in range(1000)
+        compose.choose_object(SetRecipe(disguised_share=share), FAMILIES[seed % 17], seed, 0) for seed in range(1000)
     ]
     assert np.mean([thing.disguised for thing in things]) == pytest.approx(share, abs=0.05 * (0 < share < 1))
 
 
 def test_the_speed_bands_are_the_quarters_of_a_range():
     for band, speed in enumerate(SPEEDS):
-        assert all(band <= Dice(seed, 0, speed).paced("speed_m_s", 0, 4) <= band + 1 for seed in range(50))
+        assert all(band <= ParameterSampler(seed, 0, speed).paced("speed_m_s", 0, 4) <= band + 1 for seed in range(50))
 
 
 def thrown(x=0.0, start_s=0.4, walls=()):
     """A ball that is at the chest 0.8 s after its start."""
-    ball = body(BALL, (x, 1.3, 3.2), velocity=(0, 3.9, -3.7), start_s=start_s)
+    ball = make_body(BALL, (x, 1.3, 3.2), velocity=(0, 3.9, -3.7), start_s=start_s)
     screens = [Fixture(name="screen", parts=(slab(wall, 0, 3.5, (9, 9, 9), solid=True),)) for wall in walls]
-    return record(Layout(fixtures=(*room("office", 0, -9, 4), *screens), bodies=(ball,)), 2.0)
+    return record(SceneLayout(fixtures=(*room("office", 0, -9, 4), *screens), bodies=(ball,)), 2.0)
 
 
 @pytest.mark.parametrize(
@@ -99,31 +96,31 @@ def thrown(x=0.0, start_s=0.4, walls=()):
     ],
 )
 def test_an_unfair_event_is_rejected(changes, why):
-    assert ground_truth(thrown(), BALL, ORIGIN).escape_body[1] != 0
-    with pytest.raises(Rejected, match=why):
-        ground_truth(thrown(**changes), BALL, ORIGIN)
+    assert derive_ground_truth(thrown(), BALL, ORIGIN).escape_body[1] != 0
+    with pytest.raises(SceneRejected, match=why):
+        derive_ground_truth(thrown(**changes), BALL, ORIGIN)
 
 
 def test_a_hidden_object_is_rejected():
-    views = cameras.aim(thrown(), ORIGIN, 1)
-    cameras.check_seen(thrown().layout, ORIGIN, views)
-    with pytest.raises(Rejected, match="observer camera"):
-        cameras.check_seen(thrown(walls=[Rect(-0.3, 1, 0.3, 1.1)]).layout, ORIGIN, views)
+    views = compose.aim_cameras(thrown(), ORIGIN, 1)
+    compose.check_visible(thrown().layout, ORIGIN, views)
+    with pytest.raises(SceneRejected, match="observer camera"):
+        compose.check_visible(thrown(walls=[Rect(-0.3, 1, 0.3, 1.1)]).layout, ORIGIN, views)
 
 
 def test_an_event_that_has_not_begun_or_goes_astray_is_rejected():
-    event = KINDS["thrown_object"].build(BALL, Dice(0, 0, "slow"))
-    compose.check_course(event, thrown(), 1.2 * HZ)
-    with pytest.raises(Rejected, match="nothing has moved"):
-        compose.check_course(event, thrown(start_s=0.7), 1.2 * HZ)
-    with pytest.raises(Rejected, match="hits the screen"):
-        compose.check_course(event, thrown(walls=[Rect(-1, 1, 1, 1.1)]), 1.2 * HZ)
+    event = DEFINITIONS["thrown_object"].build(BALL, ParameterSampler(0, 0, "slow"))
+    compose.check_event(event, thrown(), 1.2 * HZ)
+    with pytest.raises(SceneRejected, match="nothing has moved"):
+        compose.check_event(event, thrown(start_s=0.7), 1.2 * HZ)
+    with pytest.raises(SceneRejected, match="hits the screen"):
+        compose.check_event(event, thrown(walls=[Rect(-1, 1, 1, 1.1)]), 1.2 * HZ)
 
 
 def test_a_family_that_always_misfires_ends_in_an_error_that_says_how(monkeypatch):
-    kind = KINDS["surface_cascade"]
+    kind = DEFINITIONS["surface_cascade"]
     skipping = replace(kind, build=lambda thing, dice: replace(kind.build(thing, dice), must_touch=("stool",)))
-    monkeypatch.setitem(KINDS, "surface_cascade", skipping)
+    monkeypatch.setitem(DEFINITIONS, "surface_cascade", skipping)
     monkeypatch.setattr(compose, "ATTEMPTS", 2)
     with pytest.raises(InputError, match=r"00000-surface_cascade: 2 attempts .* skips the stool"):
-        compose.compose(Recipe(families=("surface_cascade",)), 0)
+        compose.compose_scene(SetRecipe(families=("surface_cascade",)), 0)

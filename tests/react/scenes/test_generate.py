@@ -5,14 +5,14 @@ import shutil
 import pytest
 from PIL import Image
 
-from clawfleet.engine.store.locking import locked
 from clawfleet.errors import InputError
-from clawfleet.react.scenes.generate import generate, narrowed
-from clawfleet.react.sets import Recipe, read_set
+from clawfleet.react.scenes.generate import generate_set, recipe_fields
+from clawfleet.react.sets import SetRecipe, read_set
 from clawfleet.react.spec import VIEWS
+from clawfleet.utils.locking import lock_folder
 from tests.commands import invoke
 
-RECIPE = Recipe(count=3, width=96, families=("thrown_object", "object_drop"))
+RECIPE = SetRecipe(count=3, width=96, families=("thrown_object", "object_drop"))
 
 
 def files_in(folder):
@@ -25,7 +25,7 @@ def command(*args):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return generate(RECIPE, tmp_path_factory.mktemp("sets") / "a set", serial=True).path
+    return generate_set(RECIPE, tmp_path_factory.mktemp("sets") / "a set", serial=True).path
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_set_has_the_families_in_turn_and_frames_that_move(whole):
 
 
 def test_ray_writes_the_same_bytes(whole, tmp_path):
-    generate(RECIPE, tmp_path)
+    generate_set(RECIPE, tmp_path)
     assert files_in(tmp_path) == files_in(whole)
 
 
@@ -54,12 +54,12 @@ def test_an_interrupted_set_is_refused_by_readers_and_then_continued(whole, tmp_
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        generate(RECIPE, tmp_path, serial=True, progress=interrupt)
+        generate_set(RECIPE, tmp_path, serial=True, progress=interrupt)
     with pytest.raises(InputError, match="lacks 1 of 3 scenes"):
         read_set(tmp_path)
     (tmp_path / "00000-thrown_object/closeup_2.png").unlink()
     told = []
-    generate(RECIPE, tmp_path, serial=True, progress=lambda done, count: told.append(done))
+    generate_set(RECIPE, tmp_path, serial=True, progress=lambda done, count: told.append(done))
     assert told == [1, 2, 3]
     assert files_in(tmp_path) == files_in(whole)
 
@@ -74,16 +74,16 @@ def test_the_command_grows_a_set_and_counts_its_labels(whole, copy):
 @pytest.mark.parametrize(("change", "why"), [({"seed": 1}, "seed 0, not 1"), ({"count": 2}, "count 3, not 2")])
 def test_another_recipe_never_touches_a_set(whole, copy, change, why):
     with pytest.raises(InputError, match=why):
-        generate(RECIPE.model_copy(update=change), copy, serial=True)
+        generate_set(RECIPE.model_copy(update=change), copy, serial=True)
     assert files_in(copy) == files_in(whole)
 
 
 def test_a_folder_that_is_foreign_or_in_use_is_refused(copy, tmp_path):
     with pytest.raises(InputError, match="holds no scene set"):
-        generate(RECIPE, tmp_path, serial=True)
+        generate_set(RECIPE, tmp_path, serial=True)
     assert list(tmp_path.iterdir()) == [copy]
-    with locked(copy, ""), pytest.raises(InputError, match="is writing there"):
-        generate(RECIPE, copy, serial=True)
+    with lock_folder(copy, ""), pytest.raises(InputError, match="is writing there"):
+        generate_set(RECIPE, copy, serial=True)
 
 
 def test_a_newer_set_is_refused(copy):
@@ -112,5 +112,5 @@ def test_bad_flags_are_named_and_nothing_is_written(tmp_path, flags, why):
 
 
 def test_names_may_differ_in_case_spaces_and_punctuation():
-    found = narrowed(["Object-Drop"], " Chef\u2019s Knife", "living room")
+    found = recipe_fields(["Object-Drop"], " Chef\u2019s Knife", "living room")
     assert found == {"families": ["object_drop"], "object": "chef's knife", "room": "living_room"}

@@ -1,8 +1,8 @@
 import pytest
 
-from clawfleet.react.scenes.families.table import KINDS, pool
-from clawfleet.react.scenes.labels import FAST_M_S, label
-from clawfleet.react.scenes.objects.library import OBJECTS
+from clawfleet.react.scenes.families import DEFINITIONS, suitable_objects
+from clawfleet.react.scenes.ground_truth import FAST_M_S, label
+from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.spec import CATCH, DODGE, FAMILIES
 
 DISGUISED = [thing for thing in OBJECTS.values() if thing.disguised]
@@ -26,11 +26,11 @@ def test_no_object_is_denser_than_lead_or_drawn_like_another():
 
 
 def test_every_object_has_a_family_and_every_family_both_labels_and_a_disguise():
-    assert tuple(KINDS) == FAMILIES
-    assert {thing.name for family in FAMILIES for thing in pool(family)} == set(OBJECTS)
+    assert tuple(DEFINITIONS) == FAMILIES
+    assert {thing.name for family in FAMILIES for thing in suitable_objects(family)} == set(OBJECTS)
     for family in FAMILIES:
-        assert {label(thing, 2)[0] for thing in pool(family)} == {CATCH, DODGE}, family
-        assert any(thing.disguised for thing in pool(family)), family
+        assert {label(thing, 2)[0] for thing in suitable_objects(family)} == {CATCH, DODGE}, family
+        assert any(thing.disguised for thing in suitable_objects(family)), family
 
 
 @pytest.mark.parametrize(

@@ -6,27 +6,23 @@ import numpy as np
 import pytest
 from scipy.special import ellipk
 
-from clawfleet.engine.world.physics import GRAVITY
-from clawfleet.react.scenes import person
-from clawfleet.react.scenes.compose import compose
-from clawfleet.react.scenes.dice import Dice
-from clawfleet.react.scenes.families.event import body
-from clawfleet.react.scenes.families.table import KINDS
-from clawfleet.react.scenes.labels import ground_truth
-from clawfleet.react.scenes.layout import Layout
-from clawfleet.react.scenes.objects.library import OBJECTS
+from clawfleet.engine.world.config import GRAVITY
+from clawfleet.react.scenes import ground_truth
+from clawfleet.react.scenes.compose import compose_scene
+from clawfleet.react.scenes.families import DEFINITIONS, ParameterSampler, make_body
+from clawfleet.react.scenes.ground_truth import derive_ground_truth
+from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import FLOOR_RESTITUTION, HEIGHT, room
-from clawfleet.react.scenes.stage import HZ, inertia
-from clawfleet.react.scenes.track import record
-from clawfleet.react.sets import Recipe
+from clawfleet.react.scenes.simulation import HZ, SceneLayout, inertia, record
+from clawfleet.react.sets import SetRecipe
 from clawfleet.react.spec import FREEZE_S, Observer
 
 
 def played(family, name, speed="fast", seconds=1.5):
-    dice = Dice(1, 0, speed)
-    event = KINDS[family].build(OBJECTS[name], dice)
+    dice = ParameterSampler(1, 0, speed)
+    event = DEFINITIONS[family].build(OBJECTS[name], dice)
     fixtures = *room("office", 0, -9, event.back), *event.fixtures
-    return record(Layout(fixtures=fixtures, bodies=event.bodies, true_bounces=True), seconds), dice.drawn
+    return record(SceneLayout(fixtures=fixtures, bodies=event.bodies, true_bounces=True), seconds), dice.drawn
 
 
 @pytest.mark.parametrize("name", ["foam brick", "brick"])
@@ -41,13 +37,13 @@ def test_a_throw_follows_the_parabola_whatever_it_weighs(name):
 def test_impact_point_and_time_are_where_the_parabola_enters_reach():
     ball, speed, seconds, height = OBJECTS["basketball"], 3.0, 1.0, 1.15
     rise = GRAVITY * seconds / 2  # back at its height after `seconds`
-    distance = person.REACH + ball.size[0] / 2 + speed * seconds
-    thrown = body(ball, (0, height, distance), velocity=(0, rise, -speed), start_s=0.1)
-    track = record(Layout(fixtures=tuple(room("office", 0, -3, 5)), bodies=(thrown,)), 2.5)
-    truth = ground_truth(track, ball, Observer(position=(0, 0, 0)))
+    distance = ground_truth.REACH + ball.size[0] / 2 + speed * seconds
+    thrown = make_body(ball, (0, height, distance), velocity=(0, rise, -speed), start_s=0.1)
+    track = record(SceneLayout(fixtures=tuple(room("office", 0, -3, 5)), bodies=(thrown,)), 2.5)
+    truth = derive_ground_truth(track, ball, Observer(position=(0, 0, 0)))
     assert truth.time_to_impact == pytest.approx(0.1 + seconds - FREEZE_S, abs=1.5 / HZ)
-    assert truth.impact_point_world == pytest.approx((0, height, person.REACH), abs=0.05)
-    assert truth.impact_point_body == pytest.approx((person.REACH, 0, height - 1.29), abs=0.05)
+    assert truth.impact_point_world == pytest.approx((0, height, ground_truth.REACH), abs=0.05)
+    assert truth.impact_point_body == pytest.approx((ground_truth.REACH, 0, height - 1.29), abs=0.05)
     assert truth.impact_velocity_world == pytest.approx((0, -rise, -speed), abs=0.06)
 
 
@@ -89,8 +85,8 @@ def test_a_bounce_keeps_the_share_of_speed_that_the_true_material_gives(name):
 
 
 def test_a_new_scene_bounces_truly_and_a_layout_of_the_first_sets_plays_as_it_did():
-    scene = compose(Recipe(families=("bouncing_object",), object="lead-core tennis ball"), 0)
-    first = Layout.model_validate(scene.layout.model_dump(exclude={"true_bounces"}))
+    scene = compose_scene(SetRecipe(families=("bouncing_object",), object="lead-core tennis ball"), 0)
+    first = SceneLayout.model_validate(scene.layout.model_dump(exclude={"true_bounces"}))
     tracks = [record(layout, 1.5) for layout in (scene.layout, first)]
     true, lively = (track.velocities[track.touches["floor"] :, 0, 1].max() for track in tracks)
     assert true == pytest.approx(math.sqrt(2 * GRAVITY * scene.spec.sampled["rebound_m"]), rel=0.02)

@@ -4,12 +4,13 @@ import json
 import pytest
 from aiohttp import web
 
-from clawfleet.bench.mock import MockServer, MockSettings
 from clawfleet.errors import InputError
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
 from clawfleet.react.sets import read_set
+from tests.driver.support import model_file
 from tests.engine.vlm.loopback import completion, serving
 from tests.react.scenes.test_generate import command
-from tests.runs.support import model_file
 
 SENTENCE = "a knife slides off the counter"
 KNIFE = json.dumps({"family": "object_drop", "object": "Chef's knife", "room": "kitchen", "speed_m_s": 99})

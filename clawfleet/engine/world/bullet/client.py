@@ -27,7 +27,7 @@ def _import_quietly() -> ModuleType:
 pybullet = _import_quietly()
 
 
-class Client:
+class BulletClient:
     """pybullet's functions, bound to one simulation. It is freed by `close`, or else when it is collected."""
 
     def __init__(self) -> None:

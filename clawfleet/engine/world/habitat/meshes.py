@@ -2,18 +2,30 @@
 
 Bullet finds a convex shape's support point by a scan of all its vertices, and takes the first whose float32 dot product
 with a direction is the largest. A vertex that the scan can never choose can be left out. Imports no Habitat.
+
+A Habitat dataset of one scene with reduced meshes, which each episode's physics loads in place of the original.
+
+It is written once and cached. Its folder is named after all that it is made from, and each file is replaced atomically
+with the same bytes, so processes need no lock to share it. Imports no Habitat.
 """
 
+import hashlib
 import json
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 from scipy.spatial import ConvexHull, QhullError
 from scipy.spatial.transform import Rotation
+
+from clawfleet.engine.ports import FleetError
+from clawfleet.utils.files import replace_unsynced
 
 # Transforming a vertex and taking its dot product err by under 1e-6 of its distance from the origin, in float32.
 _ROUNDING = 1e-5
@@ -23,7 +35,7 @@ _QUANTIZATION = "KHR_mesh_quantization"
 _HEADER = struct.Struct("<4sIII4s")  # of the file, and of its JSON chunk
 
 
-class Use(IntEnum):
+class MeshUse(IntEnum):
     """What physics takes from a mesh. Each use includes those before it."""
 
     BOUNDS = 0  # an object's render mesh, whose bounding box gives its centre of mass
@@ -60,7 +72,7 @@ def support_vertices(points: np.ndarray, tolerance: float) -> np.ndarray:
     return distinct[kept]
 
 
-def reduce_glb(data: bytes, use: Use) -> bytes:
+def reduce_glb(data: bytes, use: MeshUse) -> bytes:
     """The same nodes and meshes, with no material or texture, and with only the vertices that `use` needs."""
     try:
         return _reduce(data, use)
@@ -68,7 +80,7 @@ def reduce_glb(data: bytes, use: Use) -> bytes:
         raise UnsupportedMesh(f"{type(error).__name__}: {error}") from None
 
 
-def _reduce(data: bytes, use: Use) -> bytes:
+def _reduce(data: bytes, use: MeshUse) -> bytes:
     magic, version, _, length, _ = _HEADER.unpack_from(data)
     if (magic, version) != (b"glTF", 2):
         raise UnsupportedMesh("it is not a GLB file")
@@ -80,7 +92,7 @@ def _reduce(data: bytes, use: Use) -> bytes:
     for index, transform in _placements(source):
         placements.setdefault(index, []).append(transform)
 
-    writer, meshes = _Writer(), []
+    writer, meshes = _GlbWriter(), []
     for index, mesh in enumerate(source["meshes"]):
         primitives = []
         for primitive in mesh["primitives"]:
@@ -89,9 +101,9 @@ def _reduce(data: bytes, use: Use) -> bytes:
             if "targets" in primitive or not np.isfinite(points).all():
                 raise UnsupportedMesh("it has morph targets, or a vertex that is not finite")
             reduced: dict[str, Any] = {"mode": _POINTS}
-            if use is Use.BOUNDS:
+            if use is MeshUse.BOUNDS:
                 points = points[np.unique([points.argmin(axis=0), points.argmax(axis=0)])]
-            elif use is Use.HULLS:
+            elif use is MeshUse.HULLS:
                 points = points[_hull_indices(points, accessor.get("normalized", False), placements.get(index, []))]
             else:
                 reduced["mode"] = primitive.get("mode", _TRIANGLES)
@@ -149,7 +161,7 @@ def _read(source: dict[str, Any], binary: memoryview, accessor: dict[str, Any], 
     return np.ndarray((accessor["count"], width), kind, binary, offset, strides)
 
 
-class _Writer:
+class _GlbWriter:
     """Collects arrays as the accessors of a new GLB file."""
 
     def __init__(self) -> None:
@@ -170,3 +182,104 @@ class _Writer:
         text += b" " * (-len(text) % 4)
         tail = struct.pack("<I4s", len(self._binary), b"BIN\0") + self._binary
         return _HEADER.pack(b"glTF", 2, _HEADER.size + len(text) + len(tail), len(text), b"JSON") + text + tail
+
+
+FOLDER = "clawfleet-physics"
+_VERSION = 1  # raise it with any change to what is written
+_DATASET = "physics.scene_dataset_config.json"
+_CHECKSUM = "checksum"
+_ASSETS = ("render_asset", "collision_asset")
+# Physics reads none of these, and some name files that would not be found from the cache.
+_UNUSED = {
+    *("user_defined", "marker_sets", "semantic_asset", "semantic_descriptor_filename", "nav_asset"),
+    *("semantic_scene_instance", "navmesh_instance", "default_lighting"),
+    *("default_pbr_shader_config", "pbr_shader_region_configs"),
+}
+
+
+class PhysicsDataset:
+    def __init__(self, dataset: Path, scene: Path, stage: Path, objects: Mapping[str, Path]) -> None:
+        """`stage` and `objects` are the config files that Habitat takes for the scene's template names."""
+        self._dataset, self._scene, self._stage, self._objects = dataset, scene, stage, objects
+        self._texts = {path: path.read_bytes() for path in (dataset, scene, stage, *objects.values())}
+        self._configs = {path: _used(read_json(self._texts[path])) for path in (stage, *objects.values())}
+        self._uses: dict[Path, MeshUse] = {}
+        for path, config in self._configs.items():
+            meshes = [path.parent / config[key] for key in _ASSETS if (path.parent / config.get(key, "")).is_file()]
+            for mesh in meshes:  # without a collision mesh, Habitat collides with the render mesh
+                use = MeshUse.HULLS if mesh == meshes[-1] else MeshUse.BOUNDS
+                self._uses[mesh] = max(self._uses.get(mesh, use), MeshUse.TRIANGLES if path == stage else use)
+
+    def cached(self) -> Path:
+        """Returns the dataset's config file, after writing the dataset if it is absent or damaged."""
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folders = [self._folder_in(root.absolute()) for root in (self._dataset.parent / FOLDER, user_cache / FOLDER)]
+        if whole := next(filter(_is_whole, folders), None):
+            return whole / _DATASET
+        causes = []
+        for folder in folders:
+            try:
+                self._write(folder)
+                return folder / _DATASET
+            except OSError as error:
+                causes.append(f"{folder.parent} ({error.strerror})")
+        raise FleetError(
+            f"the scenes' collision meshes cannot be cached in {' or '.join(causes)}; "
+            "set XDG_CACHE_HOME to a folder that can be written"
+        )
+
+    def _folder_in(self, root: Path) -> Path:
+        meshes = [(mesh, (status := mesh.stat()).st_size, status.st_mtime_ns) for mesh in self._uses]
+        sources = _VERSION, root, self._texts, self._objects, meshes  # the files hold absolute paths
+        return root / f"{self._scene.name.partition('.')[0]}-{hashlib.sha256(repr(sources).encode()).hexdigest()[:16]}"
+
+    def _write(self, folder: Path) -> None:
+        for name in "meshes", "stages", "objects", "scenes":
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        digests = {}
+        for path, data in self._files(folder):
+            replace_unsynced(path, data)
+            digests[str(path.relative_to(folder))] = hashlib.sha256(data).hexdigest()
+        replace_unsynced(folder / _CHECKSUM, orjson.dumps(digests))
+
+    def _files(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
+        meshes = {}
+        for index, (mesh, use) in enumerate(self._uses.items()):
+            meshes[mesh] = mesh.absolute()
+            with suppress(UnsupportedMesh):
+                reduced = reduce_glb(mesh.read_bytes(), use)
+                meshes[mesh] = folder / "meshes" / f"{index}.glb"
+                yield meshes[mesh], reduced
+
+        # A config keeps its file's name, which gives an object its handle.
+        copies = {path: folder / ("stages" if path == self._stage else "objects") / path.name for path in self._configs}
+        for path, config in self._configs.items():
+            assets = {key: meshes.get(path.parent / config.get(key, "")) for key in _ASSETS}
+            yield copies[path], orjson.dumps(config | {key: str(mesh) for key, mesh in assets.items() if mesh})
+
+        # Habitat finds a template at once by its full path, and only by a search of them all by any other name.
+        scene = _used(read_json(self._texts[self._scene]))
+        scene["stage_instance"]["template_name"] = str(copies[self._stage])
+        for instance in scene.get("object_instances", ()):
+            instance["template_name"] = str(copies[self._objects[instance["template_name"]]])
+        yield folder / "scenes" / self._scene.name, orjson.dumps(scene)
+
+        source, dataset = read_json(self._texts[self._dataset]), {}
+        for section, name in ("stages", "stages"), ("objects", "objects"), ("scene_instances", "scenes"):
+            dataset[section] = {"paths": {".json": [name]}}
+            if defaults := _used(source.get(section, {}).get("default_attributes", {})):
+                dataset[section]["default_attributes"] = defaults
+        yield folder / _DATASET, orjson.dumps(dataset)
+
+
+def _used(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _UNUSED}
+
+
+def _is_whole(folder: Path) -> bool:
+    """Habitat would silently collide with the render mesh in place of a collision mesh that has been purged."""
+    try:
+        digests = orjson.loads((folder / _CHECKSUM).read_bytes())
+        return all(hashlib.sha256((folder / name).read_bytes()).hexdigest() == each for name, each in digests.items())
+    except (OSError, ValueError):
+        return False

@@ -1,20 +1,41 @@
-"""The Habitat world: one episode's physics, and a studio that it may share."""
+"""The Habitat world: one episode's physics, and a studio that it may share.
 
-from collections.abc import Callable
+Habitat in one process: its GL context, a studio for each live scene, and physics for each episode.
+
+Use it from one thread, which the GL context is bound to.
+
+Stored poses drawn in a studio, whose physics is never stepped.
+"""
+
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.ports import EpisodeError, FleetError
+from clawfleet.engine.skeleton import POSE_JOINTS
+from clawfleet.engine.world import quaternions as quat
+from clawfleet.engine.world.camera import encode_png, encode_thumbnail
+from clawfleet.engine.world.config import BUILD_ADVICE, HabitatSetup
 from clawfleet.engine.world.controller import Controller
-from clawfleet.engine.world.frames import SWAP, Motion
+from clawfleet.engine.world.frames import FRAME_SWAP, TargetMotion, swap_frame
 from clawfleet.engine.world.habitat.library import habitat_sim, mn
-from clawfleet.engine.world.habitat.port import HabitatPhysics, xyz
-from clawfleet.engine.world.habitat.setup import HabitatSetup
-from clawfleet.engine.world.habitat.stage import Stage
-from clawfleet.engine.world.habitat.studio import Studio
-from clawfleet.engine.world.png import encode_png
-from clawfleet.engine.world.readings import Played, Spawn, View
-from clawfleet.engine.world.thumbnail import encode_thumbnail
+from clawfleet.engine.world.habitat.physics import HabitatPhysics, xyz
+from clawfleet.engine.world.habitat.scene import (
+    NO_SCENE,
+    HabitatRenderer,
+    HabitatScene,
+    TemplateCatalogue,
+    camera_spec,
+    new_simulator,
+    read_dataset,
+)
+from clawfleet.engine.world.observations import Poses, Spawn, StepResult, View
+from clawfleet.engine.world.playback import object_world_poses
 
 _RAY_START_M = 50.0  # above the root
 
@@ -25,8 +46,8 @@ class HabitatWorld:
     def __init__(
         self,
         setup: HabitatSetup,
-        stage: Stage,
-        studio: Studio,
+        stage: HabitatScene,
+        scene_renderer: HabitatRenderer,
         targets: tuple[str, ...],
         *,
         contacts: bool,
@@ -34,7 +55,7 @@ class HabitatWorld:
     ) -> None:
         self._setup = setup
         self._stage = stage
-        self._studio = studio
+        self._studio = scene_renderer
         self._targets = targets
         self._contacts = contacts
         self._physics = HabitatPhysics(stage)
@@ -44,7 +65,7 @@ class HabitatWorld:
 
     def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
         stage = self._stage
-        poses = self._controller.reset(Motion.of(np.asarray(initial_xb_world_75)[None]))
+        poses = self._controller.reset(TargetMotion.of(np.asarray(initial_xb_world_75)[None]))
         self._spawn = xyz(stage.body.translation)
         return Spawn(
             poses=poses,
@@ -52,17 +73,17 @@ class HabitatWorld:
             object_ids=tuple(thing.object_id for thing in stage.loose.values()),
             targets=self._targets,
             joint_count=len(stage.links),
-            body_min_y=min(box_of(node)[0][1] for node in (stage.body.root_scene_node, *stage.links.values())),
+            body_min_y=min(world_bounds(node)[0][1] for node in (stage.body.root_scene_node, *stage.links.values())),
             floor_hits=self._floor_hits() if self._contacts else (),
             contacts=self._physics.contacts(0)[0] if self._contacts else [],
             view=self._view(render=True),
         )
 
-    def play(self, chunk: np.ndarray, *, render: bool = True) -> Played:
-        poses, contacts, pairs = self._controller.play(Motion.of(chunk), contacts=self._contacts)
-        return Played(poses=poses, contacts=contacts, pairs=pairs, view=self._view(render=render))
+    def play(self, chunk: np.ndarray, *, render: bool = True) -> StepResult:
+        poses, contacts, pairs = self._controller.play(TargetMotion.of(chunk), contacts=self._contacts)
+        return StepResult(poses=poses, contacts=contacts, pairs=pairs, view=self._view(render=render))
 
-    def studio(self) -> Studio:
+    def scene_renderer(self) -> HabitatRenderer:
         """The studio, showing this episode until another asks for it."""
         self._studio.show(self._stage, self._spawn)
         return self._studio
@@ -78,9 +99,9 @@ class HabitatWorld:
         stage, png, thumbnail, pixels = self._stage, None, None, 0
         self.watch.lap("physics")
         if render:
-            studio = self.studio()
-            image = np.ascontiguousarray(studio.ego())  # or each encoder would make this copy
-            pixels = int(studio.target_mask(self._targets).sum()) if self._contacts else 0
+            scene_renderer = self.scene_renderer()
+            image = np.ascontiguousarray(scene_renderer.ego())  # or each encoder would make this copy
+            pixels = int(scene_renderer.target_mask(self._targets).sum()) if self._contacts else 0
             self.watch.lap("render")
             png, thumbnail = encode_png(image), encode_thumbnail(image)
             self.watch.lap("png")
@@ -92,11 +113,144 @@ class HabitatWorld:
             target_pixels=pixels,
             root=root,
             heading=float(np.arctan2(forward.x, forward.z)),
-            body_points=np.array([root - SWAP.apply(self._setup.shift), root, *links]),
-            target_boxes=np.array([box_of(stage.objects[name].root_scene_node) for name in self._targets]),
+            body_points=np.array([root - FRAME_SWAP.apply(self._setup.shift), root, *links]),
+            target_boxes=np.array([world_bounds(stage.objects[name].root_scene_node) for name in self._targets]),
         )
 
 
-def box_of(node: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def world_bounds(node: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     bounds = habitat_sim.geo.get_transformed_bb(node.cumulative_bb, node.absolute_transformation())
     return xyz(bounds.min), xyz(bounds.max)
+
+
+_GL_RENDERER = 0x1F01
+
+
+class HabitatRuntime:
+    def __init__(self, setup: HabitatSetup) -> None:
+        if not habitat_sim.built_with_bullet:
+            raise FleetError(f"habitat-sim was built without Bullet; {BUILD_ADVICE}")
+        self._setup = setup
+        self._studios: dict[str, HabitatRenderer] = {}
+        self._physics: dict[str, tuple[HabitatSetup, Any]] = {}  # for a studio's scene, the reduced dataset
+        self._users: Counter[str] = Counter()
+        # The first simulator owns the GL context and must outlive the others, so it holds no scene.
+        # A colour camera would make it prepare light maps, which takes many seconds in software.
+        self._owner = new_simulator(setup, NO_SCENE, [camera_spec("unused", (1, 1), "DEPTH")])
+        self.renderer = f"{_gl_renderer()}, habitat-sim {habitat_sim.__version__}"
+        with ExitStack() as stack:
+            stack.callback(self._owner.close)
+            if not _is_patched(self._owner, setup):
+                raise FleetError(f"habitat-sim lacks the half-physics patch; {BUILD_ADVICE}")
+            if setup.sharing:
+                self._catalogue = TemplateCatalogue(setup)
+                stack.pop_all()
+
+    def open(self, scene_id: str, category: str | None, *, contacts: bool) -> HabitatWorld:
+        """With no category the world has no targets, which changes nothing in its physics."""
+        setup = self._setup
+        with ExitStack() as stack:
+            scene_renderer = self._borrow(scene_id)
+            stack.callback(self._give_back, scene_id)
+            stage: HabitatScene = scene_renderer
+            if setup.sharing:
+                stage = self._new_physics(scene_id)
+                stack.callback(stage.close)
+            targets = stage.find(setup.goals[scene_id, category]) if category else ()
+            if category and not targets:
+                raise EpisodeError(f"scene {setup.scene_file(scene_id)} holds none of the split's {category} goals")
+            world = HabitatWorld(setup, stage, scene_renderer, targets, contacts=contacts, close=lambda: owned.close())
+            owned = stack.pop_all()
+        return world
+
+    @contextmanager
+    def scene_renderer(self, scene_id: str) -> Iterator[HabitatRenderer]:
+        """For drawing stored poses."""
+        scene_renderer = self._borrow(scene_id)
+        try:
+            yield scene_renderer
+        finally:
+            self._give_back(scene_id)
+
+    def close(self) -> None:
+        """Close the worlds first."""
+        self._drop_idle_studios()
+        self._owner.close()
+
+    def _new_physics(self, scene_id: str) -> HabitatScene:
+        if scene_id not in self._physics:
+            reduced = self._catalogue.for_physics(scene_id)
+            self._physics[scene_id] = reduced, read_dataset(reduced)
+        reduced, mediator = self._physics[scene_id]
+        return HabitatScene(reduced, scene_id, mediator)
+
+    def _borrow(self, scene_id: str) -> HabitatRenderer:
+        if self._studios and not self._setup.sharing:
+            raise RuntimeError("without sharing, a process holds one world at a time")
+        if scene_id not in self._studios:
+            self._drop_idle_studios()  # kept until now, since the next episode is often in the same scene
+            with self._catalogue.for_studio(scene_id) if self._setup.sharing else nullcontext() as mediator:
+                self._studios[scene_id] = HabitatRenderer(self._setup, scene_id, mediator)
+        self._users[scene_id] += 1
+        return self._studios[scene_id]
+
+    def _give_back(self, scene_id: str) -> None:
+        self._users[scene_id] -= 1
+        if not self._setup.sharing:
+            self._drop_idle_studios()
+
+    def _drop_idle_studios(self) -> None:
+        for scene_id in [scene_id for scene_id in self._studios if not self._users[scene_id]]:
+            self._studios.pop(scene_id).close()
+            self._physics.pop(scene_id, None)
+            ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the process would stay as large as its largest scene made it
+
+
+def _gl_renderer() -> str:
+    """Of the current context, which neither Habitat's bindings nor Magnum's can name."""
+    find = ctypes.CDLL("libEGL.so.1").eglGetProcAddress
+    find.restype = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint)
+    return (find(b"glGetString")(_GL_RENDERER) or b"an unknown renderer").decode()
+
+
+def _is_patched(sim: Any, setup: HabitatSetup) -> bool:
+    """The patch leaves no mark, but with it a free body ignores gravity."""
+    body = sim.get_articulated_object_manager().add_articulated_object_from_urdf(str(setup.urdf))
+    sim.set_gravity(mn.Vector3(0, -9.8, 0))
+    sim.step_physics(0.1)
+    return abs(body.root_linear_velocity.y) < 0.01
+
+
+class HabitatPlayback:
+    """Implements `Playback`."""
+
+    def __init__(self, scene_renderer: HabitatRenderer, setup: HabitatSetup, poses: Poses) -> None:
+        self._studio, self._physics = scene_renderer, HabitatPhysics(scene_renderer)
+        self.roots = swap_frame(poses.transl + np.array(setup.shift))
+        self._turns = (FRAME_SWAP * Rotation.from_rotvec(poses.global_orient)).as_quat()
+        self._joints = poses.body_pose[:, [POSE_JOINTS.index(name) for name in self._physics.joints]]
+        self._centers, self._spins = object_world_poses(poses)
+        fixed = (thing.object_id for name, thing in scene_renderer.objects.items() if name not in scene_renderer.loose)
+        self._fixed = {habitat_sim.stage_id, *fixed}
+        scene_renderer.show(scene_renderer, self.roots[0].tolist())
+
+    def views(self, frame: int, eye: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scene_renderer = self._studio
+        self._physics.place(self.roots[frame], self._turns[frame], quat.from_rotvec(self._joints[frame].astype(float)))
+        placed = zip(
+            scene_renderer.loose.values(), self._centers[frame].tolist(), self._spins[frame].tolist(), strict=True
+        )
+        for thing, center, (x, y, z, w) in placed:
+            node = thing.root_scene_node
+            node.translation, node.rotation = mn.Vector3(*center), mn.Quaternion(mn.Vector3(x, y, z), w)
+        return scene_renderer.ego().copy(), scene_renderer.outside(
+            eye.tolist(), target.tolist()
+        ).copy()  # a sensor reuses its buffer
+
+    def clearance(self, origin: np.ndarray, directions: np.ndarray, most: float) -> np.ndarray:
+        start, found = mn.Vector3(*origin.tolist()), []
+        for direction in directions.tolist():
+            hits = self._studio.sim.cast_ray(habitat_sim.geo.Ray(start, mn.Vector3(*direction)), most).hits
+            reached = (hit.ray_distance for hit in hits if hit.object_id in self._fixed and hit.ray_distance >= 0)
+            found.append(min(reached, default=most))
+        return np.array(found)

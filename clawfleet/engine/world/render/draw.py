@@ -8,8 +8,7 @@ from PIL import Image
 
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.render.kernels import RAYS, SHADOW_REACH, TILE, draw_tiles
-from clawfleet.engine.world.render.shapes import BOX, CAPSULE, CYLINDER, Shapes
-from clawfleet.engine.world.scene import Part, Scene
+from clawfleet.engine.world.scene import BOX, CAPSULE, CYLINDER, Part, Scene, Shapes
 
 
 def draw_scene(scene: Scene, camera: Camera, extra: Iterable[Part] = ()) -> Image.Image:

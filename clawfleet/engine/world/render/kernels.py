@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from clawfleet.engine.world.render.shapes import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLAIN, PLANKS
+from clawfleet.engine.world.scene import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLAIN, PLANKS
 
 F = np.float32
 Vector = tuple[F, F, F]

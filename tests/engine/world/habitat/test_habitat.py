@@ -14,11 +14,11 @@ from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.metrics.score import score
 from clawfleet.engine.ports import EpisodeError
-from clawfleet.engine.records import Log, Move, Start, Step
-from clawfleet.engine.release.profile import PAPER
+from clawfleet.engine.records import EpisodeLog, Move, Start, Step
+from clawfleet.engine.release.profile import PAPER_PROFILE
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.world.habitat.setup import Goal
+from clawfleet.engine.world.config import GoalObject
 from tests.data import ROOT, close, needs_habitat
 from tests.engine.world.habitat.glb import glb, lumpy
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, recorded_rows
@@ -34,9 +34,9 @@ def root(tmp_path_factory):
 
 @contextmanager
 def opened(root, asset=None, **changes):
-    from clawfleet.engine.world.habitat.habitat import Habitat
+    from clawfleet.engine.world.habitat.world import HabitatRuntime
 
-    habitat = Habitat(replace(habitat_setup(root, asset), **changes))
+    habitat = HabitatRuntime(replace(habitat_setup(root, asset), **changes))
     try:
         yield habitat
     finally:
@@ -66,7 +66,7 @@ def log_of(root, name, spawn, steps):
         init_yaw=0,
         geodesic_distance=None,
     )
-    scoring = Release.open(root, PAPER).scoring()
+    scoring = Release.open(root, PAPER_PROFILE).scoring()
     start = Start(
         episode=episode,
         max_steps=100,
@@ -83,7 +83,7 @@ def log_of(root, name, spawn, steps):
     ]
     chosen = [actions.sit(0.5) if skill == "sit" else actions.walk() for skill in case["skills"]] + [actions.stop()]
     decisions = [Decision(action=action, proposed=action, visible_state="") for action in chosen]
-    return Log(
+    return EpisodeLog(
         start,
         [],
         [
@@ -109,7 +109,7 @@ class TestRecorded:
     def test_a_recorded_case_is_reproduced_bit_for_bit(self, habitat, root, name):
         data, case, cameras, results = arrays(name), CASES[name], [], []
         for world, result in turns(habitat, name):
-            cameras.append(np.array(world.studio().ego_camera()))
+            cameras.append(np.array(world.scene_renderer().ego_camera()))
             results.append(result)
         spawn, *steps = results
         log = log_of(root, name, spawn, steps)
@@ -144,9 +144,13 @@ class TestRecorded:
     def test_a_recorded_image_is_reproduced(self, habitat, path):
         name, camera = next((name, path.stem[len(name) + 1 :]) for name in CASES if path.stem.startswith(f"{name}_"))
         for world, result in turns(habitat, name):
-            studio = world.studio()
-            mask = studio.target_mask(CASES[name]["targets"])
-            shots = {"ego": picture(result.view.png), "third_person": studio.third_person().copy(), "target": mask}
+            scene_renderer = world.scene_renderer()
+            mask = scene_renderer.target_mask(CASES[name]["targets"])
+            shots = {
+                "ego": picture(result.view.png),
+                "third_person": scene_renderer.third_person().copy(),
+                "target": mask,
+            }
         np.testing.assert_array_equal(shots[camera], picture(path.name).astype(shots[camera].dtype))
 
 
@@ -199,17 +203,17 @@ def test_reduced_meshes_change_no_bit_of_a_collision_with_a_mesh_full_of_ties(tm
 def test_a_scene_is_loaded_once_for_rendering_and_dropped_when_the_next_comes(root):
     with opened(root) as habitat:
         first, second = turns(habitat, "walk"), turns(habitat, "sit")
-        studio = next(first)[0].studio()
-        assert next(second)[0].studio() is studio
+        scene_renderer = next(first)[0].scene_renderer()
+        assert next(second)[0].scene_renderer() is scene_renderer
         first.close(), second.close()
-        assert [world.studio() for world, _ in turns(habitat, "turn", chunks=0)] == [studio]
+        assert [world.scene_renderer() for world, _ in turns(habitat, "turn", chunks=0)] == [scene_renderer]
         list(turns(habitat, "turn", "twin", chunks=0))
-        assert [world.studio() for world, _ in turns(habitat, "turn", chunks=0)] != [studio]
+        assert [world.scene_renderer() for world, _ in turns(habitat, "turn", chunks=0)] != [scene_renderer]
 
 
 @needs_habitat
 def test_a_scene_without_its_goals_is_an_error_that_spares_its_neighbours(root):
-    goals = habitat_setup(root).goals | {("boxroom", "tv"): (Goal("no_such_template", (0, 0, 0)),)}
+    goals = habitat_setup(root).goals | {("boxroom", "tv"): (GoalObject("no_such_template", (0, 0, 0)),)}
     with opened(root, goals=goals) as habitat:
         neighbour = turns(habitat, "walk", chunks=1)
         next(neighbour)
@@ -221,12 +225,12 @@ def test_a_scene_without_its_goals_is_an_error_that_spares_its_neighbours(root):
 
 @needs_habitat
 def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_another(tmp_path):
-    from clawfleet.engine.world.habitat.catalogue import Catalogue
+    from clawfleet.engine.world.habitat.scene import TemplateCatalogue
 
     crate, carton = "hcbv3r_boxroom_0003_crate", "hcbv3r_boxroom_0004_carton"
     folder = room_release(tmp_path) / "scene" / "objects" / "humanclaw"
     shutil.copyfile(folder / f"{carton}.object_config.json", folder / f"A_{crate.upper()}.object_config.json")
-    with Catalogue(habitat_setup(tmp_path)).for_studio("boxroom") as mediator:
+    with TemplateCatalogue(habitat_setup(tmp_path)).for_studio("boxroom") as mediator:
         templates = mediator.object_template_manager
         assert templates.get_template_by_handle(carton).mass == 0.5
         assert not templates.get_library_has_handle(crate)
@@ -235,5 +239,5 @@ def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_
 
 @needs_habitat
 def test_importing_habitat_neither_imports_torch_nor_hides_it_afterwards():
-    script = "import sys, clawfleet.engine.world.habitat.habitat; assert 'torch' not in sys.modules"
+    script = "import sys, clawfleet.engine.world.habitat.world; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.world.habitat.meshes import UnsupportedMesh, Use, reduce_glb, support_vertices
+from clawfleet.engine.world.habitat.meshes import MeshUse, UnsupportedMesh, reduce_glb, support_vertices
 from tests.engine.world.habitat.glb import arrays_of, glb, head_of, lumpy
 
 
@@ -32,7 +32,7 @@ def test_the_scan_finds_the_same_point_in_the_reduced_mesh_under_its_nodes_trans
         {"children": [1], "translation": shift.tolist(), "rotation": turn.as_quat().tolist()},
         {"mesh": 0, "matrix": np.diag([*scale, 1]).ravel().tolist()},
     ]
-    ((kept, _),) = arrays_of(reduce_glb(glb([points], nodes), Use.HULLS))
+    ((kept, _),) = arrays_of(reduce_glb(glb([points], nodes), MeshUse.HULLS))
     matrix = (turn.as_matrix() * scale).astype(np.float32)
 
     def placed(rows):
@@ -59,19 +59,19 @@ def test_each_use_keeps_the_bounds_of_every_primitive_and_a_stage_keeps_its_tria
     rng = np.random.default_rng(0)
     primitives = [(lumpy(rng) * 1000).astype(kind) for _ in range(2)]
     source = glb(primitives)
-    for use in Use:
+    for use in MeshUse:
         reduced = reduce_glb(source, use)
         assert "materials" not in head_of(reduced)
         for (kept, faces), (points, original) in zip(arrays_of(reduced), arrays_of(source), strict=True):
             np.testing.assert_array_equal([kept.min(0), kept.max(0)], [points.min(0), points.max(0)])
-            assert kept.dtype == points.dtype and (use is not Use.BOUNDS or len(kept) <= 6)
-            if use is Use.TRIANGLES:
+            assert kept.dtype == points.dtype and (use is not MeshUse.BOUNDS or len(kept) <= 6)
+            if use is MeshUse.TRIANGLES:
                 np.testing.assert_array_equal(kept[faces], points[original])
 
 
 def test_a_transform_keeps_the_spelling_of_its_numbers():
     source = glb([lumpy(np.random.default_rng(0))], [{"mesh": 0, "scale": [0.5000000298023224, 1, 1]}])
-    assert b"0.5000000298023223," in reduce_glb(source.replace(b"3224,", b"3223,"), Use.HULLS)
+    assert b"0.5000000298023223," in reduce_glb(source.replace(b"3224,", b"3223,"), MeshUse.HULLS)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_a_transform_keeps_the_spelling_of_its_numbers():
 )
 def test_a_file_that_cannot_be_reduced_exactly_is_refused(edit):
     with pytest.raises(UnsupportedMesh):
-        reduce_glb(glb([lumpy(np.random.default_rng(0))], edit=edit), Use.HULLS)
+        reduce_glb(glb([lumpy(np.random.default_rng(0))], edit=edit), MeshUse.HULLS)
 
 
 @pytest.mark.parametrize("data", [b"", b"solid ascii stl, which is long enough", json.dumps({"asset": {}}).encode()])
 def test_other_formats_are_refused(data):
     with pytest.raises(UnsupportedMesh):
-        reduce_glb(data, Use.HULLS)
+        reduce_glb(data, MeshUse.HULLS)
 
 
 def test_the_header_gives_the_length_of_the_file():
-    reduced = reduce_glb(glb([lumpy(np.random.default_rng(0))]), Use.HULLS)
+    reduced = reduce_glb(glb([lumpy(np.random.default_rng(0))]), MeshUse.HULLS)
     assert struct.unpack_from("<4sII", reduced) == (b"glTF", 2, len(reduced)) and len(reduced) % 4 == 0

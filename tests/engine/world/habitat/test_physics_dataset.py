@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.ports import FleetError
-from clawfleet.engine.world.habitat.physics_dataset import FOLDER, PhysicsDataset
+from clawfleet.engine.world.habitat.meshes import FOLDER, PhysicsDataset
 from tests.data import GOLDEN
 from tests.engine.world.habitat.glb import arrays_of, glb, lumpy
 

@@ -7,8 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.render.draw import draw, draw_scene
-from clawfleet.engine.world.render.shapes import Shapes
-from clawfleet.engine.world.scene import Part, Scene
+from clawfleet.engine.world.scene import Part, Scene, Shapes
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, room
 from tests.engine.world.stagecraft import FLOOR, GREY
 

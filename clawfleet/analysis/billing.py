@@ -1,0 +1,196 @@
+"""What a run has cost and what served it, over every answered call, in unfinished episodes too.
+
+A bill in words.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from clawfleet.analysis.run_result import RunResult
+from clawfleet.engine.metrics.spend import CallGroup, Spend, group_calls
+from clawfleet.engine.store.journal import journal_path, read_calls
+from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest
+from clawfleet.engine.store.rollout import Outcome
+from clawfleet.engine.vlm.usage import Price
+from clawfleet.utils.markup import markdown, short_list
+from clawfleet.utils.strict_model import validated
+
+SERVER_KEYS = ("model", "provider", "fingerprint", "revision")
+
+
+class _LaunchBilling(BaseModel):
+    unscored: list[CallGroup] = []
+    fingerprints: set[str] = set()  # not recorded of a vendor, whose own change from day to day
+
+
+def run_spend(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome], price: Price | None) -> Spend:
+    return price_tallies([*episode_tallies(output, manifest, outcomes), *unscored_tallies(output, manifest)], price)
+
+
+def run_bill(output: Path, manifest: RunManifest, tallies: Sequence[CallGroup]) -> dict[str, Any] | None:
+    """The bill of the episodes' calls, which are `tallies`, and of the unscored ones. None if there is no call."""
+    others, price = unscored_tallies(output, manifest), recorded_price(output, manifest)
+    if not (tallies or others):
+        return None
+    return spend_as_json(price_tallies([*tallies, *others], price), price) | {
+        "unscored_calls": sum(row.calls for row in others)
+    }
+
+
+def unscored_tallies(output: Path, manifest: RunManifest) -> list[CallGroup]:
+    """Replies that were paid for and are in no journal: those to checks, and those that were discarded or lost."""
+    launches = (
+        validated(_LaunchBilling, launch, f"run {output / MANIFEST_FILE}: launches") for launch in manifest.launches
+    )
+    return [row for launch in launches for row in launch.unscored]
+
+
+def price_tallies(tallies: Iterable[CallGroup], price: Price | None) -> Spend:
+    return sum((Spend.of_group(row, price) for row in tallies), Spend())
+
+
+def episode_tallies(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome]) -> list[CallGroup]:
+    tallies = []
+    for episode in manifest.episodes:
+        if outcome := outcomes.get(episode.key):
+            tallies += outcome.tallies
+        else:
+            tallies += group_calls(read_calls(journal_path(output, episode)))
+    return tallies
+
+
+def recorded_price(output: Path, manifest: RunManifest) -> Price | None:
+    """The last launch's, which prices the whole run."""
+    row = manifest.launches[-1].get("price") if manifest.launches else None
+    return None if row is None else validated(Price, row, f"run {output / MANIFEST_FILE}: launches: price")
+
+
+def spend_as_json(spend: Spend, price: Price | None) -> dict[str, Any]:
+    # Rounded, so that the order in which calls were summed does not show.
+    figures = {key: round(value, 9) if isinstance(value, float) else value for key, value in vars(spend).items()}
+    return figures | {"price": price and price.model_dump()}
+
+
+def served_by(tallies: Iterable[CallGroup]) -> list[dict[str, Any]]:
+    counts: Counter[tuple[str | None, ...]] = Counter()
+    for row in tallies:
+        counts[row.model, row.provider, row.fingerprint, row.revision] += row.calls
+    rows = [dict(zip(SERVER_KEYS, server, strict=True), calls=calls) for server, calls in counts.most_common()]
+    return [{key: value for key, value in row.items() if value or key != "provider"} for row in rows]
+
+
+def is_mixed(servers: list[dict[str, Any]]) -> bool:
+    """A reply with no name, such as a refusal, shows no change. A revision named midway does.
+
+    Fingerprints do not count, since OpenAI serves one model under several at once.
+    """
+    given = [{server[key] for server in servers if server.get(key)} for key in ("model", "provider")]
+    return any(len(values) > 1 for values in [*given, {server["revision"] for server in servers}])
+
+
+def changed_between_launches(manifest: RunManifest) -> bool:
+    """Whether two launches were served under fingerprints of which they share none."""
+    seen = [
+        validated(_LaunchBilling, launch, f"run {MANIFEST_FILE}: launches").fingerprints for launch in manifest.launches
+    ]
+    return any(a.isdisjoint(b) for a, b in combinations({frozenset(each) for each in seen if each}, 2))
+
+
+def total_bill(results: Sequence[RunResult]) -> dict[str, Any]:
+    """`dollars` is None if any run's is; `known_dollars` sums those of the others."""
+    bills = [result.bill for result in results if result.bill]
+    unpriced = [result.name for result in results if result.bill and result.bill["dollars"] is None]
+    known = round(math.fsum(bill["dollars"] or 0 for bill in bills), 9)
+    counts = {key: sum(bill[key] for bill in bills) for key in ("calls", "input_tokens", "output_tokens")}
+    return {"dollars": None if unpriced else known, "known_dollars": known, "unpriced": unpriced, **counts}
+
+
+_NAMED = 5  # servers of a mixed run; --json has them all
+
+
+def bill_sentences(result: RunResult) -> list[str]:
+    lines = _bill(result.bill) + _savings(result.bill) if result.bill else []
+    if result.mixed:
+        more = len(result.served_by) - _NAMED
+        servers = "; ".join(map(_server, result.served_by[:_NAMED])) + (f"; and {more} more" if more > 0 else "")
+        lines.append(f"Mixed: the model changed during the run. It was served by {servers}.")
+    return lines
+
+
+def total_sentence(results: Sequence[RunResult]) -> str:
+    bill = total_bill(results)
+    dollars = format_dollars(bill["known_dollars"])
+    if bill["unpriced"]:
+        names = short_list([*map(markdown, bill["unpriced"])])
+        dollars = f"{dollars} and an unknown amount for {names}" if bill["known_dollars"] else "price unknown"
+    return f"Bill for all {len(results)} runs: {dollars}; {_used(bill)}."
+
+
+def format_dollars(dollars: float) -> str:
+    """A cost above zero never reads as $0.00."""
+    return f"${dollars:,.2f}" if dollars >= 0.1 or not dollars else f"${max(dollars, 0.0001):.4f}"
+
+
+def price_source(price: Mapping[str, Any]) -> str:
+    return markdown(f"prices from {price['source']}" + (f", as of {price['date']}" if price["date"] else ""))
+
+
+def _bill(bill: dict[str, Any]) -> list[str]:
+    calls = bill["calls"]
+    if not calls:
+        return ["Bill: nothing; no call reached the model."]
+    what = _used(bill)
+    if bill["dollars"] is None:
+        lines = [f"Bill: {what}. The price is unknown; `price` in the model config gives one."]
+    else:
+        sources = ["as the provider charged"] if bill["charged_calls"] else []
+        sources += [f"at {price_source(bill['price'])}"] if bill["charged_calls"] < calls else []
+        lines = [f"Bill: {format_dollars(bill['dollars'])} for {what}, {', or else '.join(sources)}."]
+    if unscored := bill.get("unscored_calls"):
+        lines.append(f"Of those calls {unscored:,} are not scored: checks of the set-up, and discarded replies.")
+    if estimated := bill["estimated_calls"]:
+        lines.append(f"The tokens of {estimated:,} calls are estimated, as their usage is not known.")
+    return lines
+
+
+def _used(bill: dict[str, Any]) -> str:
+    reasoning = f" ({bill['reasoning_tokens']:,} of them reasoning)" if bill.get("reasoning_tokens") else ""
+    tokens = f"{bill['input_tokens']:,} input and {bill['output_tokens']:,} output tokens"
+    return f"{tokens}{reasoning} in {bill['calls']:,} calls"
+
+
+def _savings(bill: dict[str, Any]) -> list[str]:
+    def saved(key: str) -> str:
+        if (dollars := bill[key]) is None:
+            return "the saving is unknown"
+        if not dollars:
+            return "the price gives no discount for that"
+        return (
+            f"that saved {format_dollars(dollars)}"
+            if dollars > 0
+            else f"that cost {format_dollars(-dollars)} more than it saved"
+        )
+
+    lines = []
+    if bill["cached_tokens"] or bill["cache_write_tokens"]:
+        counts = f"{bill['cached_tokens']:,} input tokens read, {bill['cache_write_tokens']:,} written"
+        lines.append(f"Prefix cache: {counts}; {saved('saved_by_prefix_cache')}.")
+    if bill["flex_calls"]:
+        lines.append(f"Flex tier: {bill['flex_calls']:,} calls; {saved('saved_by_flex')}.")
+    if bill.get("batch_calls"):
+        lines.append(f"Batches: {bill['batch_calls']:,} calls; {saved('saved_by_batch')}.")
+    if bill["reused_calls"]:
+        counts = f"{bill['reused_calls']:,} calls and {bill['reused_tokens']:,} tokens are not in the bill"
+        lines.append(f"Response cache: {counts}; {saved('saved_by_response_cache')}.")
+    return lines
+
+
+def _server(server: dict[str, Any]) -> str:
+    names = ", ".join(f"{key} {markdown(server[key][:120])}" for key in SERVER_KEYS if server.get(key))
+    return f"{names or 'an unnamed model'} ({server['calls']:,} calls)"

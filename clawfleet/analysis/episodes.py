@@ -1,0 +1,337 @@
+"""Which task each scored episode was, and where its files lie: in a run of ours, or in the release's output.
+
+A row for each scored episode: what it was, how hard, how it scored, and why it failed.
+
+Episode rows counted by cause, and their rates by category, difficulty or scene.
+
+The breakdowns of `clawfleet metrics --by`, in Markdown and as JSON.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clawfleet.analysis.causes import (
+    CAUSES,
+    PUBLISHED_TIERS,
+    RECONSTRUCTION,
+    TIERS,
+    Difficulty,
+    Evidence,
+    difficulty,
+    failed_stage,
+    read_trail,
+    root_cause,
+)
+from clawfleet.analysis.humanclaw import COLLISION, COLUMNS, SUCCESS, episode_value, validate_metrics
+from clawfleet.analysis.maps.build import load_maps
+from clawfleet.analysis.maps.scene_map import SceneMap, SceneSource, read_scene_source
+from clawfleet.analysis.results import as_judged
+from clawfleet.analysis.run_result import RunResult, recorded_verdict, run_label
+from clawfleet.analysis.statistics import Interval, rate_interval
+from clawfleet.engine.metrics.diagnostics import Trail
+from clawfleet.engine.store.journal import journal_path
+from clawfleet.engine.store.manifest import read_manifest
+from clawfleet.engine.store.rollout import rollout_path
+from clawfleet.engine.store.trajectories import MANIFEST
+from clawfleet.engine.tasks.episode import CATEGORIES
+from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.errors import InputError
+from clawfleet.utils.markup import markdown, markdown_table, printable
+
+_NO_MANIFEST = f"{MANIFEST} is missing or damaged"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeLocation:
+    key: str
+    folder: str  # below the run's
+    journal: Path | None = None
+    scene: str
+    episode_id: str
+    category: str
+    rollout: int
+    generated: bool  # in a house, not in Habitat
+    init_offset: tuple[float, float, float]
+    geodesic_m: float | None = None  # as the split gives it
+    source: SceneSource | None
+    lack: str = _NO_MANIFEST  # why there is no source
+
+    @property
+    def start(self) -> tuple[float, float, float]:
+        """On the floor, in the world's frame."""
+        a, b, c = self.init_offset
+        return -a, c, b
+
+
+def locate(result: RunResult) -> list[EpisodeLocation]:
+    return [_in_tree(result, key) for key in result.episodes] if result.planned is None else _in_run(result)
+
+
+def _in_run(result: RunResult) -> list[EpisodeLocation]:
+    manifest = read_manifest(result.output)
+    generated = manifest.settings.generated
+    outdated = generated and manifest.settings.split != SPLIT_FILE.stem
+    episodes = [episode for episode in manifest.episodes if episode.key in result.episodes]
+    sources: dict[str, SceneSource | None] = {}
+    for episode in [] if outdated else episodes:
+        scene, folder = episode.scene_id, rollout_path(result.output, episode)
+        sources[scene] = sources.get(scene) or (SceneSource.of_house(scene) if generated else read_scene_source(folder))
+    return [
+        EpisodeLocation(
+            key=episode.key,
+            folder=rollout_path(Path(), episode).as_posix(),
+            journal=journal_path(result.output, episode),
+            scene=episode.scene_id,
+            episode_id=episode.episode_id,
+            category=episode.object_category,
+            rollout=episode.rollout,
+            generated=generated,
+            init_offset=episode.init_offset,
+            geodesic_m=episode.geodesic_distance,
+            source=sources.get(episode.scene_id),
+            lack="the houses have changed since the run" if outdated else _NO_MANIFEST,
+        )
+        for episode in episodes
+    ]
+
+
+def _in_tree(result: RunResult, key: str) -> EpisodeLocation:
+    named, source = result.episodes[key].get("episode") or {}, read_scene_source(result.output / key)
+    rollout = named.get("rollout_index")
+    return EpisodeLocation(
+        key=key,
+        folder=key,
+        scene=source.scene if source else str(named.get("scene_id", "unknown")),
+        episode_id=str(named.get("episode_id", "unknown")),
+        category=str(named.get("object_category", "unknown")),
+        rollout=rollout if isinstance(rollout, int) else 0,
+        generated=bool(source and source.generated),
+        init_offset=source.init_offset if source else (0.0, 0.0, 0.0),
+        source=source,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeRow:
+    """None is unknown, or does not apply."""
+
+    run: str
+    key: str  # in `RunResult.episodes`
+    folder: str  # of the rollout, below the run's
+    scene: str
+    episode_id: str
+    category: str
+    rollout: int
+    simulated: bool
+    difficulty: str | None
+    route_m: float | None
+    choice_points: int | None
+    obstacles: float | None
+    failed_stage: str | None  # None for a success
+    cause: str | None  # a key of `CAUSES`
+    find_sr: bool
+    geo_find_sr: bool
+    nav_sr_20cm: bool
+    geo_nav_sr_20cm: bool
+    nav_sr_1m: bool
+    interact_sr: bool | None
+    geo_interact_sr: bool | None
+    active_stop: bool | None
+    final_distance_m: float | None
+    max_target_pixels: int | None
+    collision_step_fraction: float | None
+    disturbed_objects: int | None
+    motion_jerk_m_s3: float | None
+    steps: int | None
+    input_tokens: int
+    output_tokens: int
+
+
+class RunAnalysis(NamedTuple):
+    result: RunResult
+    rows: list[EpisodeRow]
+    notes: list[str]  # plain text
+    grounds: dict[str, SceneMap]  # by scene
+
+
+def analyse(
+    results: Sequence[RunResult], release: Path | None = None, dataset: Path | None = None
+) -> list[RunAnalysis]:
+    """`release` and `dataset` say where Habitat's scenes are now, should one have to be surveyed."""
+    judged = [as_judged(result, recorded_verdict(result)) for result in results]
+    located = [*map(locate, judged)]
+    scenes = [{place.scene: place.source for place in places if place.source} for places in located]
+    maps = load_maps([(r.output, sources) for r, sources in zip(results, scenes, strict=True)], release, dataset)
+    rate = cache(difficulty)  # the runs of a sweep share their episodes
+    return [_analysis(*run, rate) for run in zip(results, located, maps, strict=True)]
+
+
+def _analysis(
+    result: RunResult,
+    places: list[EpisodeLocation],
+    maps: Mapping[str, SceneMap | str],
+    rate: Callable[..., Difficulty | None],
+) -> RunAnalysis:
+    rows, unrated = [], Counter[str]()
+    for place in places:
+        ground = maps[place.scene] if place.source else place.lack
+        rated = rate(ground, place.category, place.start) if isinstance(ground, SceneMap) else None
+        if not rated:
+            unrated[ground if isinstance(ground, str) else "no route leads from the start to a target"] += 1
+        rows.append(_row(result, place, ground if rated and isinstance(ground, SceneMap) else None, rated))
+    notes = [f"No difficulty for {count} of {len(rows)} episodes: {why}." for why, count in unrated.items()]
+    if count := sum(str(row.cause).endswith("undetermined") for row in rows):
+        why = "the release records no pixels or contacts by step" if result.planned is None else "files are missing"
+        notes.append(f"Undetermined causes: {count}, since {why}{', or there is no route' if unrated else ''}.")
+    grounds = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
+    if count := sum(bool((ground.rooms < 0).all()) for ground in grounds.values()):
+        notes.append(f"No rooms are annotated in {count} of {len(grounds)} scenes, so each counts as one room.")
+    if any(place.source and not place.source.generated for place in places):
+        notes += _beside_the_authors(rows)
+    return RunAnalysis(result, rows, notes, grounds)
+
+
+def _row(result: RunResult, place: EpisodeLocation, ground: SceneMap | None, rated: Difficulty | None) -> EpisodeRow:
+    folder = result.output / place.folder
+    metrics = validate_metrics(result.episodes[place.key], folder / "metrics.json", null_is_absent=True)
+    success, cost = metrics["success"], metrics["cost"]
+    trail: Callable[[], Trail | None] = cache(partial(read_trail, folder, place.journal, place.generated))
+    start_m = rated.route_m if place.geodesic_m is None and rated else place.geodesic_m
+    evidence = Evidence(category=place.category, success=success, trail=trail, ground=ground, start_m=start_m)
+    measures: dict[str, Any] = rated._asdict() if rated else dict.fromkeys(Difficulty._fields)
+    passed: dict[str, Any] = {
+        rate: None if (x := episode_value(metrics, rate)) is None else bool(x) for rate in SUCCESS
+    }
+    return EpisodeRow(
+        run=result.name,
+        key=place.key,
+        folder=place.folder,
+        scene=place.scene,
+        episode_id=place.episode_id,
+        category=place.category,
+        rollout=place.rollout,
+        simulated=result.simulated,
+        difficulty=rated.tier if rated else None,
+        **measures,
+        failed_stage=failed_stage(success),
+        cause=root_cause(evidence),
+        **passed,
+        active_stop=success["active_stop"],
+        final_distance_m=_finite(success["final_body_target_aabb_distance_m"]),
+        max_target_pixels=success["max_target_pixel_count"],
+        collision_step_fraction=episode_value(metrics, COLLISION),
+        disturbed_objects=metrics["body_scene"]["affected_dynamic_object_count"],
+        motion_jerk_m_s3=_finite(metrics["action_quality"]["motion_jerk_m_s3"]),
+        steps=cost["decision_steps"],
+        input_tokens=cost["input_tokens"],
+        output_tokens=cost["visible_output_tokens"],
+    )
+
+
+def _finite(number: Any) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _beside_the_authors(rows: list[EpisodeRow]) -> list[str]:
+    tiers = Counter({(row.scene, row.episode_id): row.difficulty for row in rows if row.difficulty}.values())
+    ours, theirs = (" / ".join(str(counts[tier]) for tier in TIERS) for counts in (tiers, PUBLISHED_TIERS))
+    total = sum(PUBLISHED_TIERS.values())
+    said = f"Easy / medium / hard: {ours} of these {tiers.total():,}; the authors count {theirs} of HSSD's {total:,}."
+    return [said] if tiers else []
+
+
+UNRATED = "unrated"
+_ORDERS = {"category": CATEGORIES, "difficulty": TIERS, "scene": ()}
+
+
+class GroupRates(NamedTuple):
+    episodes: int
+    rates: dict[str, Interval]  # those that some episode counts toward
+
+
+def breakdown(rows: Sequence[EpisodeRow], by: str) -> dict[str, GroupRates]:
+    members = defaultdict(list)
+    for row in rows:
+        members[getattr(row, by) or UNRATED].append(row)
+    return {name: _group(members[name]) for name in dict.fromkeys([*_ORDERS[by], *sorted(members)]) if name in members}
+
+
+def cause_counts(rows: Sequence[EpisodeRow]) -> dict[str, int]:
+    counts = Counter(row.cause for row in rows)
+    return {cause: counts[cause] for cause in CAUSES if counts[cause]}
+
+
+def _group(rows: list[EpisodeRow]) -> GroupRates:
+    rates = {}
+    for rate in COLUMNS:
+        field = "collision_step_fraction" if rate == COLLISION else rate
+        if counted := [row for row in rows if getattr(row, field) is not None]:
+            rates[rate] = rate_interval([getattr(row, field) for row in counted], [row.scene for row in counted])
+    return GroupRates(len(rows), rates)
+
+
+KINDS = ("category", "difficulty", "scene", "cause")
+
+
+def parse_kinds(given: Sequence[str]) -> list[str]:
+    kinds = [word for words in given for word in words.lower().replace(",", " ").split() or [words]]
+    for kind in kinds:
+        if kind not in (*KINDS, "all"):
+            raise InputError(f"--by: expected {', '.join(KINDS)} or all, found {kind!r}")
+    return list(KINDS if "all" in kinds else dict.fromkeys(kinds))
+
+
+def format_breakdowns(analyses: Sequence[RunAnalysis], kinds: Sequence[str]) -> str:
+    named = [(run_label(one.result, recorded_verdict(one.result)), one) for one in analyses if one.rows]
+    if not named:
+        return "No episode is scored, so there is nothing to break down."
+    blocks = [_causes(named) if kind == "cause" else _rates(named, kind) for kind in kinds]
+    if {"difficulty", "cause"} & set(kinds):
+        blocks.append("\n- ".join([RECONSTRUCTION, *analysis_notes(analyses)]))
+    return "\n\n".join(blocks)
+
+
+def analysis_notes(analyses: Sequence[RunAnalysis]) -> list[str]:
+    """What holds for every run is said once."""
+    counts = Counter(note for one in analyses for note in one.notes)
+    shared = [note for note, count in counts.items() if count == len(analyses)]
+    own = [f"{markdown(one.result.name)}: {note}" for one in analyses for note in one.notes if note not in shared]
+    return [*map(printable, shared + own)]
+
+
+def breakdowns_as_json(analysis: RunAnalysis, kinds: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        kind: {
+            name: {"episodes": group.episodes, "rates": {rate: x._asdict() for rate, x in group.rates.items()}}
+            for name, group in breakdown(analysis.rows, kind).items()
+        }
+        if kind != "cause"
+        else cause_counts(analysis.rows)
+        for kind in kinds
+    }
+    return found | {"notes": [RECONSTRUCTION, *analysis.notes]}
+
+
+def _rates(named: list[tuple[str, RunAnalysis]], by: str) -> str:
+    rows = [["Agent", by.title(), "Episodes", *COLUMNS.values()]]
+    for agent, analysis in named:
+        for name, (episodes, rates) in breakdown(analysis.rows, by).items():
+            cells = [f"{rates[rate].estimate:.1f}" if rate in rates else "n/a" for rate in COLUMNS]
+            rows.append([agent, markdown(name), str(episodes), *cells])
+    return markdown_table(f"By {by} (%)", rows)
+
+
+def _causes(named: list[tuple[str, RunAnalysis]]) -> str:
+    counts = [Counter(row.cause for row in analysis.rows) for _, analysis in named]
+    names: dict[str | None, str] = {key: f"{cause.stage.title()}: {cause.name}" for key, cause in CAUSES.items()}
+    rows = [
+        [name, *(f"{own[key]} ({100 * own[key] / own.total():.1f}%)" for own in counts)]
+        for key, name in (names | {None: "No failure"}).items()
+        if key is None or any(own[key] for own in counts)
+    ]
+    return markdown_table("Root causes (episodes)", [["Cause", *(agent for agent, _ in named)], *rows])

@@ -1,0 +1,343 @@
+"""A rollout's folder read back, whether clawfleet or the release wrote it.
+
+The world that a stored rollout was played in, found again from its manifest.
+
+A rollout's chunks played through physics again, and how far that lands from its stored poses.
+
+Reading an NPZ file that anyone may have written.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from pydantic import AliasPath, BaseModel, Field, field_validator
+
+from clawfleet.engine.ports import FleetError
+from clawfleet.engine.release.assets import PrintableText, size_and_sha256
+from clawfleet.engine.release.profile import PhysicsSection, RenderingSection
+from clawfleet.engine.release.release import habitat_setup
+from clawfleet.engine.release.root import find_release
+from clawfleet.engine.skeleton import POSE_JOINTS
+from clawfleet.engine.store.trajectories import AFTER, BEFORE, MANIFEST, TrajectoryFile
+from clawfleet.engine.world import quaternions as quat
+from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
+from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.registry import HABITAT, HOUSE_WORLDS, World, make_house_world
+from clawfleet.errors import InputError
+from clawfleet.utils.files import require_folder
+from clawfleet.utils.strict_model import read_model
+from clawfleet.utils.validation import user_path
+
+if TYPE_CHECKING:
+    from clawfleet.engine.world.habitat.world import HabitatRuntime
+    from clawfleet.engine.world.playback import Playback
+
+
+_BODY = {"transl": (3,), "global_orient": (3,), "body_pose": (len(POSE_JOINTS), 3)}
+_OBJECT = {"position": 3, "rotation": 4}
+
+
+class _ManifestEpisode(BaseModel, coerce_numbers_to_str=True):
+    scene_label: PrintableText
+    episode_id: str
+    object_category: PrintableText
+    max_steps: int
+
+
+class _ManifestExecution(BaseModel):
+    compute_metrics: bool
+
+
+class _ManifestAsset(BaseModel):
+    path: PrintableText
+    sha256: str | None = None
+
+
+class ReplayManifest(BaseModel):
+    schema_name: Literal["humanclaw_replay_v1"] = Field(alias="schema")
+    episode: _ManifestEpisode
+    execution: _ManifestExecution
+    physics: PhysicsSection | None  # None is a house world
+    backend: str = Field("", validation_alias=AliasPath("physics", "backend"))
+    rendering: RenderingSection
+    assets: dict[str, _ManifestAsset]
+
+    @field_validator("physics", mode="before")
+    @classmethod
+    def _of_habitat(cls, value: Any) -> Any:
+        return None if isinstance(value, dict) and value.get("backend") in tuple(HOUSE_WORLDS) else value
+
+    @field_validator("rendering", mode="before")
+    @classmethod
+    def _without_the_constant(cls, value: Any) -> Any:
+        return {k: v for k, v in value.items() if k != "room_light_strength"} if isinstance(value, dict) else value
+
+
+@dataclass
+class StoredRollout:
+    """Each part is read on first use, and raises `InputError` if it cannot be."""
+
+    folder: Path
+    trajectory: Path | None = None  # in place of the folder's own poses
+
+    @cached_property
+    def manifest(self) -> ReplayManifest:
+        if not (path := self.folder / MANIFEST).exists():
+            raise InputError(f"rollout {self.folder}: has no {MANIFEST}; give a folder such as EPISODE/rollout_00")
+        return read_model(ReplayManifest, path, "replay manifest")
+
+    @cached_property
+    def before(self) -> TrajectoryFile:
+        return TrajectoryFile(self.folder / BEFORE)
+
+    @cached_property
+    def after(self) -> TrajectoryFile:
+        return TrajectoryFile(self.trajectory or self.folder / AFTER)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first frame of each step that moved, and then the number of frames."""
+        starts = self.before.numbers("step_starts", None)
+        starts = np.append(starts, len(self.before.numbers("xb_world_75", None, 75))).astype(int)
+        if starts[0] != 0 or (np.diff(starts) <= 0).any():
+            raise self.before.error("step_starts", "expected rising frame numbers from 0, all within xb_world_75")
+        return starts
+
+    @cached_property
+    def object_names(self) -> tuple[str, ...]:
+        return self.before.texts("initial_object_names")
+
+    @cached_property
+    def poses(self) -> Poses:
+        """At the reset, then after every frame. An object's pose is NaN where it was not recorded."""
+        before, after, names = self.before, self.after, self.object_names
+        count = len(after.numbers("transl", None, 3))
+        columns = {
+            key: np.concatenate(
+                [before.numbers(f"initial_human_{key}", *shape)[None], after.numbers(key, count, *shape)]
+            )
+            for key, shape in _BODY.items()
+        }
+        for key, width in _OBJECT.items():
+            column = columns[f"object_{key}"] = np.full((count + 1, len(names), width), np.nan, np.float32)
+            column[0] = before.numbers(f"initial_object_{key}", len(names), width)
+            for index, name in enumerate(after.texts("object_names")):
+                if name not in names:
+                    raise after.error("object_names", f"{name!r} is not among the rollout's loose objects")
+                column[1:, names.index(name)] = after.numbers(f"object_{index:03d}_{key}", count, width, gaps=True)
+        if (np.linalg.norm(columns["object_rotation"], axis=-1) < 1e-6).any():
+            raise after.error("object rotations", "one is all zeros, which is no quaternion")
+        return Poses(**columns)
+
+    def check_objects(self, names: tuple[str, ...]) -> None:
+        """Refuses a scene whose loose objects are not the rollout's."""
+        if names != self.object_names:
+            odd = min({*names} ^ {*self.object_names}, default="their order")
+            scene = self.manifest.episode.scene_label
+            raise self.before.error("initial_object_names", f"differ from the loose objects of {scene}, as in {odd}")
+
+
+def concatenate_poses(parts: list[Poses]) -> Poses:
+    return Poses(**{f.name: np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(Poses)})
+
+
+def find_rollouts(root: Path, *markers: str) -> list[Path]:
+    """The folders, from `root` down, that hold a replay manifest or one of `markers`."""
+    found, seen, markers = [], set(), (MANIFEST, *markers)
+    for folder, children, files in os.walk(require_folder(root, "input"), followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(name for name in children if not name.startswith("."))  # drafts
+        if any(marker in files for marker in markers):
+            found.append(Path(folder))
+            children.clear()
+    if not found:
+        raise InputError(f"input {root}: holds no rollout, which is a folder with a {MANIFEST}")
+    return found
+
+
+_FILES = {
+    "dataset": "scene_dataset_config",
+    "physics_config": "physics_config",
+    "urdf": "agent_urdf",
+    "shift": "agent_shift_npy",
+}
+
+
+class WorldLoader:
+    """Keeps Habitat and its last scene loaded from one rollout to the next. Use it from one thread, and close it."""
+
+    def __init__(
+        self,
+        release: str | Path | None = None,
+        dataset: str | Path | None = None,
+        device: int | None = None,
+        sharing: bool = True,
+    ) -> None:
+        self._root: Path | None = find_release(release) if release else None
+        with suppress(InputError):  # only a rollout that has moved needs it
+            self._root = self._root or find_release(None)
+        self._dataset = user_path(dataset).resolve() if dataset else None
+        if self._dataset and not self._dataset.is_file():
+            raise InputError(f"--scene-dataset-config: {self._dataset} is missing; check the path")
+        self._device = DEFAULT_DEVICE if device is None else device
+        self._sharing = sharing
+        self._open: tuple[HabitatSetup, HabitatRuntime] | None = None
+
+    def setup(self, rollout: StoredRollout) -> tuple[HabitatSetup | None, list[str]]:
+        """None for the embedded world; and the files whose digests are no longer the manifest's."""
+        manifest = rollout.manifest
+        if manifest.physics is None:
+            return None, []
+        files = {field: self._find(rollout, name) for field, name in _FILES.items()}
+        setup = habitat_setup(manifest.physics, manifest.rendering, **files)
+        setup = replace(setup, device=self._device, sharing=self._sharing)
+        if not (scene := setup.scene_file(manifest.episode.scene_label)).is_file():
+            raise InputError(f"rollout {rollout.folder}: its scene {scene} is missing; give --scene-dataset-config")
+        used = {"scene_instance": scene} | {name: files[field] for field, name in _FILES.items()}
+        pinned = {path: manifest.assets[name].sha256 for name, path in used.items() if name in manifest.assets}
+        return setup, [str(path) for path, sha256 in pinned.items() if sha256 not in (None, size_and_sha256(path)[1])]
+
+    def world(self, rollout: StoredRollout, setup: HabitatSetup | None) -> World:
+        """New physics, which makes the contact queries that the rollout's made."""
+        episode, contacts = rollout.manifest.episode, rollout.manifest.execution.compute_metrics
+        if setup:
+            return self._habitat(rollout, setup).open(episode.scene_label, None, contacts=contacts)
+        from clawfleet.engine.tasks.houses import house
+
+        scene = house(episode.scene_label)
+        if all(thing.category != episode.object_category for thing in scene.objects):
+            raise InputError(f"rollout {rollout.folder}: {scene.scene_id} has no {episode.object_category}")
+        return make_house_world(rollout.manifest.backend, scene, episode.object_category, contacts=contacts)
+
+    @contextmanager
+    def playback(self, rollout: StoredRollout, setup: HabitatSetup | None) -> Iterator["Playback"]:
+        from clawfleet.engine.world.playback import EmbeddedPlayback, fill_missing_poses
+
+        scene_id, poses = rollout.manifest.episode.scene_label, fill_missing_poses(rollout.poses)
+        if setup:
+            with self._habitat(rollout, setup).scene_renderer(scene_id) as scene_renderer:
+                from clawfleet.engine.world.habitat.world import HabitatPlayback
+
+                rollout.check_objects(tuple(scene_renderer.loose))
+                yield HabitatPlayback(scene_renderer, setup, poses)
+        else:
+            from clawfleet.engine.tasks.houses import house
+
+            scene = house(scene_id)
+            rollout.check_objects(tuple(sorted(thing.name for thing in scene.objects if thing.mass is not None)))
+            yield EmbeddedPlayback(scene, poses)
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
+
+    def _habitat(self, rollout: StoredRollout, setup: HabitatSetup) -> "HabitatRuntime":
+        if self._open and self._open[0] == setup:
+            return self._open[1]
+        self.close()
+        if not find_spec("habitat_sim"):
+            raise InputError(f"rollout {rollout.folder}: needs habitat_sim, which this Python lacks; {BUILD_ADVICE}")
+        from clawfleet.engine.world.habitat.world import HabitatRuntime
+
+        try:
+            self._open = setup, HabitatRuntime(setup)
+        except FleetError as error:
+            raise InputError(f"rollout {rollout.folder}: {error}") from None
+        return self._open[1]
+
+    def _find(self, rollout: StoredRollout, name: str) -> Path:
+        """Where the manifest says, or at the end of that path within the release. The same bytes are preferred."""
+        if name == "scene_dataset_config" and self._dataset:
+            return self._dataset
+        where = f"replay manifest {rollout.folder / MANIFEST}: assets.{name}"
+        if not (asset := rollout.manifest.assets.get(name)):
+            raise InputError(f"{where}: missing")
+        parts = Path(asset.path).parts
+        places = [Path(asset.path), *(self._root.joinpath(*parts[at:]) for at in range(len(parts)) if self._root)]
+        if not (found := [path.resolve() for path in places if path.is_file()]):
+            flag = "--scene-dataset-config" if name == "scene_dataset_config" else "--release"
+            raise InputError(f"{where}: {asset.path} is neither there nor in the release; give {flag}")
+        return next((path for path in found if size_and_sha256(path)[1] == asset.sha256), found[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviation:
+    """The largest of one kind. Where it is zero, it has no place."""
+
+    size: float
+    part: str | None = None  # a joint or an object
+    frame: int | None = None  # as in trajectory_after.npz; -1 is the reset
+    step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayResult:
+    rollout: str
+    world: str
+    steps: int
+    frames: int
+    changed_files: list[str]
+    deviations: dict[str, Deviation]  # each name ends in its unit
+
+    def within(self, metres: float, degrees: float) -> bool:
+        return all(each.size <= (metres if name.endswith("_m") else degrees) for name, each in self.deviations.items())
+
+
+def replay_rollout(rollout: StoredRollout, venues: WorldLoader) -> ReplayResult:
+    setup, changed = venues.setup(rollout)
+    stored, starts = rollout.poses, rollout.starts
+    rows, initial = rollout.before.numbers("xb_world_75", None, 75), rollout.before.numbers("initial_xb_world_75", 75)
+    if len(stored.transl) != len(rows) + 1:
+        raise rollout.after.error("transl", f"has {len(stored.transl) - 1} frames, but the chunks have {len(rows)}")
+    with closing(venues.world(rollout, setup)) as world:
+        spawn = world.reset(initial)
+        rollout.check_objects(spawn.object_names)
+        parts = [spawn.poses, *(world.play(rows[a:b], render=False).poses for a, b in pairwise(starts))]
+    return ReplayResult(
+        rollout=str(rollout.folder),
+        world=HABITAT if setup else rollout.manifest.backend,
+        steps=len(starts) - 1,
+        frames=len(rows),
+        changed_files=changed,
+        deviations=_deviations(stored, concatenate_poses(parts), rollout),
+    )
+
+
+def _deviations(a: Poses, b: Poses, rollout: StoredRollout) -> dict[str, Deviation]:
+    def turned(key: str) -> np.ndarray:
+        return _degrees(*(quat.from_rotvec(getattr(poses, key).astype(float)) for poses in (a, b)))
+
+    def largest(sizes: np.ndarray, names: tuple[str, ...]) -> Deviation:
+        if not sizes.any():
+            return Deviation(size=0.0)
+        row, column = map(int, np.unravel_index(sizes.argmax(), sizes.shape))
+        step = int(np.searchsorted(rollout.starts, row - 1, "right")) - 1
+        return Deviation(size=float(sizes.max()), part=names[column], frame=row - 1, step=step if row else None)
+
+    objects = rollout.object_names  # a pose that was not recorded is NaN, and cannot be compared
+    return {
+        "root_m": largest(quat.length(a.transl - b.transl), ("pelvis",)),
+        "root_degrees": largest(turned("global_orient")[:, None], ("pelvis",)),
+        "joint_degrees": largest(turned("body_pose"), tuple(POSE_JOINTS)),
+        "object_m": largest(np.nan_to_num(quat.length(a.object_position - b.object_position)[..., 0]), objects),
+        "object_degrees": largest(np.nan_to_num(_degrees(a.object_rotation, b.object_rotation)), objects),
+    }
+
+
+def _degrees(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Between quaternions of either sign. Exactly zero for equal ones, which an arc cosine is not."""
+    a, b = quat.unit(a.astype(float)), quat.unit(b.astype(float))
+    chord = np.minimum(quat.length(a - b), quat.length(a + b))[..., 0]
+    return np.degrees(4 * np.arcsin(chord / 2))

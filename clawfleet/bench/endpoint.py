@@ -1,0 +1,357 @@
+"""Holding a model server at one concurrency. Nothing is retried, so every failure shows.
+
+The requests that load a model server: what the real agent asks as it walks through the generated houses.
+
+From the endings of requests to a level's figures, and from the levels to the knee. No clock and no I/O.
+
+What a model server does with the benchmark's requests, from one at a time to many.
+
+The endpoint benchmark's table and plot.
+"""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import uvloop
+
+from clawfleet.bench.demo import simulated_model
+from clawfleet.bench.report import hardware, heading, plot, show_spread, spread, table
+from clawfleet.engine.agent.decision import RequestStage
+from clawfleet.engine.generator import MotionGenerator
+from clawfleet.engine.ports import Chunk, ChunkRequest, MotionSetup
+from clawfleet.engine.simulator import WorldSimulator
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.engine.tasks.split import builtin_episodes
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import FATAL_KINDS, Fault
+from clawfleet.engine.vlm.messages import Reply, Request, join_texts
+from clawfleet.engine.vlm.retry import MAX_BACKOFF_S, retry_wait
+from clawfleet.engine.vlm.transport import Transport
+from clawfleet.engine.vlm.usage import normalize_usage
+from clawfleet.errors import InputError
+from clawfleet.mock.replies import answer
+from clawfleet.mock.settings import MockSettings
+from clawfleet.utils.machine import versions
+
+_LEAST_ROUND = 4  # requests
+_LEAST_STREAK = 5  # failures in a row that mean a dead server
+
+
+@dataclass(frozen=True)
+class LoadLevel:
+    """Each client sends its next request as its last one ends.
+
+    The first endings warm the server up, and the last come as the load falls off. Only those between are timed.
+    """
+
+    concurrency: int
+    rounds: int
+
+    @property
+    def round_size(self) -> int:
+        return max(self.concurrency, _LEAST_ROUND)
+
+    @property
+    def requests(self) -> int:
+        return self.concurrency + self.rounds * self.round_size + self.concurrency - 1
+
+
+@dataclass(frozen=True)
+class FinishedRequest:
+    at: float  # seconds, on any clock
+    outcome: Reply | Fault
+
+
+def load_levels(highest: int, rounds: int) -> list[LoadLevel]:
+    """1, 2, 4 and so on, then `highest`."""
+    return [LoadLevel(min(2**power, highest), rounds) for power in range((highest - 1).bit_length() + 1)]
+
+
+class LoadGenerator:
+    def __init__(self, transport: Transport) -> None:
+        self.sent = 0
+        self._transport = transport
+        self._streak = 0
+
+    async def hold(self, concurrency: int, bodies: list[bytes]) -> list[FinishedRequest]:
+        """Raises the fault that shows the key to be bad or the server dead, and sends nothing after it."""
+        endings: list[FinishedRequest] = []
+        left = bodies[::-1]
+
+        async def client() -> None:
+            while left:
+                self.sent += 1
+                first = self.sent == 1
+                outcome = await self._transport.send(left.pop())
+                endings.append(FinishedRequest(time.monotonic(), outcome))
+                if isinstance(outcome, Reply) or outcome.kind == "throttled":
+                    self._streak = 0
+                else:
+                    self._streak += 1
+                    if first or outcome.kind in FATAL_KINDS or self._streak >= max(_LEAST_STREAK, 2 * concurrency):
+                        left.clear()
+                        raise outcome
+                if isinstance(outcome, Fault) and left:  # as a run would; or quick refusals would use up the requests
+                    await asyncio.sleep(min(retry_wait(0, outcome.wait_s), MAX_BACKOFF_S))
+
+        clients = [asyncio.create_task(client()) for _ in range(concurrency)]
+        try:
+            await asyncio.gather(*clients)
+        finally:
+            for task in clients:
+                task.cancel()
+            await asyncio.gather(*clients, return_exceptions=True)
+        return endings
+
+
+_STEPS = 6  # from each episode, so that even a small sweep sees many houses and goals
+
+
+class _RecordingModel:
+    """A model that answers as the simulated provider does, and keeps the questions."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self.asked: list[Request] = []
+        self._rng = rng
+
+    async def ask(self, stage: RequestStage, request: Request) -> Reply:
+        self.asked.append(request)
+        return Reply(text=answer(str(join_texts(request)[0]), self._rng))
+
+    async def pause(self, seconds: float) -> None:
+        """Nobody is waited for."""
+
+
+async def agent_requests(plan: HumanClawTask) -> AsyncGenerator[Request, None]:
+    """Endless, and never the same twice. Two of them share no more of a prefix than two of a run would."""
+    seed = plan.config.seed
+    rng = random.Random(f"{seed}/requests")
+    generator = MotionGenerator(MotionSetup(manifest=plan.weights, precision="float32", device="cpu", threads=1))
+    simulator = WorldSimulator()
+    try:
+        while True:
+            episode, model = rng.choice(plan.episodes), _RecordingModel(rng)
+            agent = plan.episode_config().make_agent(episode, model)
+            state, initial = generator.begin(episode)
+            view = simulator.open(0, episode, initial, False).view
+            # Most steps of a run have a full history. Filling it takes no world, and its requests are not sent.
+            for _ in range(plan.episode_config().max_history):
+                await agent.decide(view)
+            for step in range(_STEPS):
+                model.asked.clear()
+                action = (await agent.decide(view)).action
+                if step:  # the view at the spawn is the same whatever the seed, so a server may have cached it
+                    for request in model.asked:
+                        yield request
+                if action.is_stop:
+                    break
+                call = ChunkRequest(
+                    seed=rng.getrandbits(32), episode_key=episode.key, step=step, action=action, state=state
+                )
+                (chunk,) = generator.generate([call])
+                if not isinstance(chunk, Chunk):
+                    raise chunk
+                state, view = chunk.state, simulator.step(0, chunk.xb_world_75, True).view
+            simulator.close(0)
+    finally:
+        simulator.shut_down()
+
+
+KNEE_SHARE = 0.8  # of the best rate. The level below a knee gives about half, so noise seldom crosses this
+MOST_FAILED = 0.1
+RULE = (
+    f"the lowest concurrency that gives {KNEE_SHARE:.0%} of the best rate, "
+    f"among those where at most {MOST_FAILED:.0%} of the requests failed"
+)
+
+
+def level_figures(level: LoadLevel, endings: Sequence[FinishedRequest]) -> dict[str, Any]:
+    """Rates count answers only, and have one value for each round. Errors are counted over all of the requests."""
+    size, first = level.round_size, level.concurrency
+    starts = range(first, first + level.rounds * size, size)
+    rounds = [(_replies(endings[at : at + size]), endings[at + size - 1].at - endings[at - 1].at) for at in starts]
+    timed = [reply for replies, _ in rounds for reply in replies]
+    counted = bool(timed) and all(normalize_usage(reply.usage) for reply in timed)
+
+    def rate(amount: Callable[[Reply], int]) -> dict[str, float]:
+        return spread([sum(map(amount, replies)) / max(seconds, 1e-9) for replies, seconds in rounds])
+
+    faults = [ending.outcome for ending in endings if isinstance(ending.outcome, Fault)]
+    latencies = [reply.latency_s for reply in timed]
+    return {
+        "concurrency": level.concurrency,
+        "requests": len(endings),
+        "timed_answers": len(timed),
+        "latency_s": {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 95, 99)} if timed else None,
+        "requests_per_s": rate(lambda reply: 1),
+        "input_tokens_per_s": rate(lambda reply: _tokens(reply)[0]) if counted else None,
+        "output_tokens_per_s": rate(lambda reply: _tokens(reply)[1]) if counted else None,
+        "truncated": sum(reply.truncated for reply in _replies(endings)),
+        "errors": dict(Counter(fault.kind for fault in faults).most_common()),
+        "error_examples": {fault.kind: fault.message for fault in faults},
+    }
+
+
+def failed_share(row: dict[str, Any]) -> float:
+    return sum(row["errors"].values()) / row["requests"]
+
+
+def find_knee(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """By RULE. It is not `reached` if it is the highest concurrency tried, since a higher one may give more."""
+    rates = {row["concurrency"]: row["requests_per_s"]["median"] for row in rows if failed_share(row) <= MOST_FAILED}
+    if not rates:
+        return None
+    found = min(concurrency for concurrency, rate in rates.items() if rate >= KNEE_SHARE * max(rates.values()))
+    return {"concurrency": found, "reached": found < rows[-1]["concurrency"], "rule": RULE}
+
+
+def _replies(endings: Sequence[FinishedRequest]) -> list[Reply]:
+    return [ending.outcome for ending in endings if isinstance(ending.outcome, Reply)]
+
+
+def _tokens(reply: Reply) -> tuple[int, int]:
+    """In and out. Reasoning is output, since the server had to write it."""
+    usage = normalize_usage(reply.usage)
+    return (usage.input_tokens, usage.visible_output_tokens + usage.reasoning_tokens) if usage else (0, 0)
+
+
+SIMULATED_SLOTS = 4
+SIMULATED_LATENCY_S = 0.2
+MAX_REQUESTS = 20_000  # half of them are in memory at once, at about 0.2 MB each
+_HOPELESS = 0.5  # when this share of a level fails, a higher one is not worth paying for
+
+
+def measure(
+    levels: Sequence[LoadLevel],
+    say: Callable[[str], None],
+    model_config: Path | None = None,
+    seed: int = 0,
+    **flags: Any,
+) -> dict[str, Any]:
+    """`stopped` in the result is why the sweep failed; the levels before that are kept, having been paid for."""
+    if (total := sum(level.requests for level in levels)) > MAX_REQUESTS:
+        raise InputError(f"--max-concurrency and --repeats: {total:,} requests are over the limit of {MAX_REQUESTS:,}")
+    with ExitStack() as stack:
+        settings = MockSettings(seed=seed, latency_s=SIMULATED_LATENCY_S, latency_sigma=0.2, slots=SIMULATED_SLOTS)
+        path = model_config or stack.enter_context(simulated_model(settings))
+        episodes = f"builtin:{len(builtin_episodes())}"
+        plan = HumanClawTask(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
+        model, prompts = plan.model, "templates" if plan.templates else "release" if plan.prompts else "builtin"
+        assert model
+        if model.backend == "filesystem_queue" or model.endpoint_count > 1:
+            raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")
+        to = f"{model.model}, each with an image and a full prompt" if model_config else "the simulated provider"
+        say(f"This makes up to {total:,} requests to {to}. Ctrl-C stops it.")
+        found = uvloop.run(_sweep(plan, model, levels, say))
+    return {
+        "model": model.model,
+        **found,
+        "knee": None if found["stopped"] else find_knee(found["levels"]),
+        "workload": {"prompts": prompts, "rounds": levels[0].rounds, "seed": seed},
+        "hardware": hardware(),
+        "versions": versions("aiohttp"),
+    }
+
+
+async def _sweep(
+    plan: HumanClawTask, model: ModelConfig, levels: Sequence[LoadLevel], say: Callable[[str], None]
+) -> dict[str, Any]:
+    pass  # torch, once the input is known to be good
+
+    rows: list[dict[str, Any]] = []
+    transport, simulated, stopped = Transport(model), False, None
+    load = LoadGenerator(transport)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(transport.close)
+        requests = await stack.enter_async_context(aclosing(agent_requests(plan)))
+        for level in levels:
+            # Made beforehand, so that drawing them delays no request.
+            bodies = [transport.encode(await anext(requests)) for _ in range(level.requests)]
+            try:
+                endings = await load.hold(level.concurrency, bodies)
+            except Fault as fault:
+                stopped = fault.message
+                break
+            simulated |= any(isinstance(each.outcome, Reply) and each.outcome.simulated for each in endings)
+            rows.append(row := level_figures(level, endings))
+            rate, failed = row["requests_per_s"]["median"], failed_share(row)
+            say(f"concurrency {level.concurrency}: {rate:.3g} requests a second, {failed:.0%} failed")
+            if failed > _HOPELESS:
+                stopped = None if len(rows) > 1 else row["error_examples"][next(iter(row["errors"]))]
+                break
+    return {"simulated": simulated, "requests": load.sent, "stopped": stopped, "levels": rows}
+
+
+_COLUMNS = ("concurrency", "timed", "p50 s", "p95 s", "p99 s", "requests/s", "tokens in/s", "tokens out/s", "errors")
+
+
+def describe(result: dict[str, Any]) -> str:
+    rows = result["levels"]
+    examples = {kind: message for row in rows for kind, message in row["error_examples"].items()}
+    lines = [_title(result), heading(result), "", table([_COLUMNS, *map(_cells, rows)]), ""]
+    lines += [f"{kind}, for example: {message}" for kind, message in examples.items()]
+    if truncated := sum(row["truncated"] for row in rows):
+        lines.append(f"{truncated} answers were cut off at max_tokens.")
+    return "\n".join([*lines, _advice(result)])
+
+
+def draw(result: dict[str, Any], path: Path) -> None:
+    rows = [row for row in result["levels"] if row["latency_s"]]
+    levels = [row["concurrency"] for row in rows]
+    with plot(path, _title(result), panels=2) as (rates, latencies):
+        median, low, high = ([row["requests_per_s"][part] for row in rows] for part in ("median", "min", "max"))
+        rates.plot(levels, median, "o-", label="median of the rounds")
+        rates.fill_between(levels, low, high, alpha=0.2, label="slowest to quickest")
+        for row, rate in zip(rows, median, strict=True):
+            if failed := sum(row["errors"].values()):
+                place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
+                rates.annotate(f"{failed} failed", (row["concurrency"], rate), color="C3", **place)
+        for rank in "p50", "p95", "p99":
+            latencies.plot(levels, [row["latency_s"][rank] for row in rows], "o-", label=rank)
+        for axes, label in (rates, "answers a second"), (latencies, "latency, s"):
+            if (knee := result["knee"]) and knee["reached"]:
+                axes.axvline(knee["concurrency"], color="grey", linestyle=":", label="knee")
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(levels, map(str, levels))
+            axes.set(xlabel="requests in flight", ylabel=label, ylim=(0, None))
+            axes.legend(frameon=False)
+
+
+def _title(result: dict[str, Any]) -> str:
+    name = "".join(char if char.isprintable() else "?" for char in result["model"][:60])
+    label = " (simulated provider)" if result["simulated"] else ""
+    return f"Model {name}{label}: {result['requests']:,} requests, {result['workload']['prompts']} prompts"
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    latencies = [f"{value:.2f}" for value in row["latency_s"].values()] if row["latency_s"] else ["-"] * 3
+    tokens = (row[name] for name in ("input_tokens_per_s", "output_tokens_per_s"))
+    errors = ", ".join(f"{count} {kind}" for kind, count in row["errors"].items())
+    return [
+        str(row["concurrency"]),
+        str(row["timed_answers"]),
+        *latencies,
+        show_spread(row["requests_per_s"], ".2f"),
+        *(f"{rate['median']:,.0f}" if rate else "-" for rate in tokens),
+        f"{errors} of {row['requests']}" if errors else "0",
+    ]
+
+
+def _advice(result: dict[str, Any]) -> str:
+    if not (knee := result["knee"]):
+        return "No knee: " + ("the sweep was stopped." if result["stopped"] else "too many requests failed.")
+    at = knee["concurrency"]
+    if knee["reached"]:
+        return f"Knee: {at}, {knee['rule']}.\nGive `clawfleet run` --concurrency {at}."
+    return (
+        f"No knee up to {at}: give `clawfleet run` --concurrency {at} or more, or raise --max-concurrency to find it."
+    )

@@ -1,0 +1,296 @@
+"""What the motion benchmark solves: seeded random weights, and calls in the published mix of skills.
+
+Chunks a second of the solver that runs use, against the plain one on the same device.
+
+Tests the solver that a run would use on a device with whole chunks, and times it at the batch sizes of a run.
+"""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from clawfleet.bench import report
+from clawfleet.engine.motion.inference import has_bfloat16
+from clawfleet.engine.motion.manifest import COLUMNS, HISTORY, Architecture, Manifest
+from clawfleet.engine.motion.network import Control, MotionDiT
+from clawfleet.engine.motion.selfcheck import TOLERANCES, CheckedSolver, start_solver
+from clawfleet.engine.motion.skills import PAPER_SKILLS, Condition
+from clawfleet.engine.motion.solver import PRECISIONS, MotionCall, PlainSolver, Solver, draw_noise, using_threads
+from clawfleet.engine.motion.tiled import describe_gpu, padding_share, split_into_tiles
+from clawfleet.engine.motion.weights import Weights, save_weights
+from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
+from clawfleet.engine.workload import SKILL_SHARES, STOP
+from clawfleet.errors import RunError
+from clawfleet.utils.machine import versions
+
+Script = list[tuple[str, Condition]]  # the skill calls of one chain
+
+TYPICAL_CONDITIONS: dict[str, Condition] = {
+    "walk_forward": (0.0, 0.4, 0.0),
+    "turn": 45.0,
+    "side_walk": 0.25,
+    "step_back": 0.3,
+    "sit": 0.45,
+    "step_climb_up": (0.28, 0.3),
+    "step_climb_down": (0.2, 0.4),
+    "stand": None,
+}
+_DECLARED_SHARE = 0.05
+
+
+def save_random_weights(folder: Path, architecture: Architecture, seed: int = 0) -> Path:
+    """Writes untrained weights for the paper's eight skills, and returns their manifest. The motion is finite noise."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        base = MotionDiT(architecture)
+        controls = {name: Control(architecture, network) for name, (network, _) in PAPER_SKILLS.items()}
+        for network in base, *controls.values():
+            # Training starts with some layers at zero, which would leave the blocks with no effect on the result.
+            for parameter in network.parameters():
+                if not parameter.any():
+                    nn.init.uniform_(parameter, -(architecture.hidden_dim**-0.5), architecture.hidden_dim**-0.5)
+    rounded = [name for name, (_, variant) in PAPER_SKILLS.items() if variant == "bf16_roundtrip"]
+    name = f"random_{architecture.hidden_dim}x{architecture.num_layers}"
+    return save_weights(folder, name, base, controls, _rest_history(), rounded_base=rounded)
+
+
+def mixed_calls(count: int, seed: int = 0) -> list[MotionCall]:
+    """Calls in the proportions of the published run, shuffled. A Stop asks for no motion, so it is left out."""
+    return _calls(_apportion(count), seed)
+
+
+def calls_of_every_skill(count: int, seed: int = 0) -> list[MotionCall]:
+    """One call of each of the paper's eight skills, as far as `count` goes, and the rest in the published mix."""
+    firsts = list(TYPICAL_CONDITIONS)[:count]
+    return _calls(firsts + _apportion(count - len(firsts)), seed)
+
+
+def _apportion(count: int) -> list[str]:
+    """By the Sainte-Laguë method, which rounds each skill's share to a whole number of calls."""
+    shares = {skill: share for skill, share in SKILL_SHARES.items() if skill != STOP}
+    turns = sorted(((taken + 0.5) / share, skill) for skill, share in shares.items() for taken in range(count))
+    return [skill for _, skill in turns[:count]]
+
+
+def _calls(skills: Sequence[str], seed: int) -> list[MotionCall]:
+    random = np.random.default_rng(seed)
+    calls = []
+    for index in random.permutation(len(skills)).tolist():
+        skill = skills[index]
+        history = (_rest_history() + random.normal(0, 0.05, (HISTORY, COLUMNS))).astype(np.float32)
+        calls.append(MotionCall(skill, TYPICAL_CONDITIONS[skill], history, draw_noise(seed, "benchmark", index)))
+    return calls
+
+
+def chain_scripts(manifest: Manifest, chains: int, chunks: int, seed: int = 0) -> list[Script]:
+    """Chains start with the manifest's skills in turn, and go on at random in the published proportions."""
+    by_network = {
+        network: (SKILL_SHARES[name], TYPICAL_CONDITIONS[name]) for name, (network, _) in PAPER_SKILLS.items()
+    }
+    mix = [
+        by_network[network] if isinstance(network, str) else (_DECLARED_SHARE, [p.default for p in network.parameters])
+        for network in (skill.network for skill in manifest.skills.values())
+    ]
+    actions = [(name, condition) for name, (_, condition) in zip(manifest.skills, mix, strict=True)]
+    shares = np.array([share for share, _ in mix])
+    drawn = np.random.default_rng(seed).choice(len(actions), (chains, chunks), p=shares / shares.sum())
+    drawn[:, 0] = np.arange(chains) % len(actions)
+    return [[actions[index] for index in chain] for chain in drawn]
+
+
+def _rest_history() -> np.ndarray:
+    joints = REST_JOINTS - [0.0, REST_JOINTS[:, 1].min(), 0.0]
+    frame = np.concatenate([joints[0] - PELVIS_OFFSET, np.zeros(72), joints.ravel(), np.zeros(72)])
+    return np.tile(frame, (HISTORY, 1))
+
+
+PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
+LEAST_SECONDS = 0.3  # a repeat solves again until it has lasted so long
+SLOW_SECONDS = 10.0  # by default, a solve that takes longer is timed twice, and others three times
+
+
+def measure_speed(
+    weights: Weights, batches: Sequence[int], device: str, repeats: int | None, seed: int
+) -> dict[str, Any]:
+    """Times whole solves by the wall clock, each solver after a warm-up and alone in memory."""
+    workloads = [mixed_calls(size, seed) for size in sorted({1, *batches})]
+    calls = workloads[-1]
+    expected, plain = _time_plain(weights, calls[:PLAIN_CALLS], device, repeats)
+    solvers, errors = {"plain": plain}, {}
+    for precision in PRECISIONS:
+        found, solvers[precision] = _time_fast(weights, precision, workloads, device, repeats)
+        errors[precision] = float(np.abs(found[: len(expected)] - expected).max())
+    return {
+        "speedup": {name: solvers[name]["chunks_per_s"] / plain["chunks_per_s"] for name in PRECISIONS},
+        "solvers": solvers,
+        "max_error": errors,
+        "workload": {
+            "weights": weights.manifest.name,
+            "architecture": asdict(weights.manifest.architecture),
+            "batch": len(calls),
+            "skills": dict(Counter(call.skill for call in calls).most_common()),
+            "seed": seed,
+        },
+        **describe_machine(device),
+    }
+
+
+def describe_machine(device: str) -> dict[str, Any]:
+    hardware = report.hardware() | {
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "bfloat16_instructions": has_bfloat16(),
+        "threads": torch.get_num_threads(),
+    }
+    return {"hardware": hardware | describe_gpu(device), "versions": versions("torch", "numpy")}
+
+
+def start_checked_solver(weights: Weights, precision: str, device: str) -> CheckedSolver:
+    checked = start_solver(weights, precision, device)
+    for warning in checked.warnings:
+        progress(f"warning: {warning}")
+    return checked
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _time_plain(
+    weights: Weights, calls: list[MotionCall], device: str, repeats: int | None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The better of one thread and all. On shared cores its threads mostly wait for each other, which would flatter."""
+    solver, trials = PlainSolver(weights, device), []
+    for threads in sorted({1, torch.get_num_threads()}):
+        progress(f"plain solver, threads: {threads}")
+        with using_threads(threads):
+            for call in calls:
+                solver.velocity(call, 0.0)
+            futures, timing = _timed(lambda turn: solver.solve(calls[turn % len(calls)])[None], repeats)
+        trials.append((np.concatenate(futures[: len(calls)]), timing | {"threads": threads}))
+    return max(trials, key=lambda trial: trial[1]["chunks_per_s"])
+
+
+def _time_fast(
+    weights: Weights, precision: str, workloads: list[list[MotionCall]], device: str, repeats: int | None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The figures of the last and largest batch, with those of all under `batches`."""
+    checked = start_checked_solver(weights, precision, device)
+    frames, timings = time_batches(checked, precision, workloads, repeats)
+    return frames, timings[-1] | {
+        "lone_call_ms": timings[0]["latency_ms"],
+        "batches": timings,
+        "checks": checked.checks,
+    }
+
+
+def time_batches(
+    checked: CheckedSolver, precision: str, workloads: list[list[MotionCall]], repeats: int | None
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The frames of the last batch, and the figures of each."""
+    timings = []
+    for calls in workloads:
+        progress(f"batched solver, {precision}: batch of {len(calls)}")
+        for _ in range(2):  # the first pass may compile kernels, the second settles the allocator
+            checked.solver.velocity(calls, 0.0)
+        futures, timing = _timed(lambda turn, calls=calls: checked.solver.solve(calls), repeats)
+        if sizes := checked.checks.get("tiles"):
+            timing["padding"] = padding_share(split_into_tiles([call.skill for call in calls], sizes))
+        timings.append(timing)
+    return futures[0], timings
+
+
+def _timed(solve: Callable[..., np.ndarray], repeats: int | None) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """Each repeat's frames, and the figures. `solve` takes the repeat's number."""
+    futures: list[np.ndarray] = []
+    rates, cpu_seconds, seconds = [], [], 0.0
+    while len(futures) < (repeats or (2 if seconds > SLOW_SECONDS else 3)):
+        begun, cpu_begun, chunks = time.perf_counter(), time.process_time(), 0
+        while not chunks or seconds < LEAST_SECONDS:
+            frames = solve(len(futures))
+            chunks, seconds = chunks + len(frames), time.perf_counter() - begun
+        futures.append(frames)
+        rates.append(chunks / seconds)
+        cpu_seconds.append((time.process_time() - cpu_begun) / chunks)
+    spread = report.spread(rates)
+    return futures, {
+        "batch": len(frames),
+        "chunks_per_s": spread["median"],
+        "spread": spread,
+        "repeats": len(rates),
+        "latency_ms": 1000 * len(frames) / spread["median"],
+        "cpu_s_per_chunk": report.spread(cpu_seconds)["median"],
+    }
+
+
+def check_device(
+    weights: Weights, batches: Sequence[int], device: str, repeats: int | None, seed: int
+) -> dict[str, Any]:
+    """If one precision fails or raises, that is reported, and the other is still tried."""
+    described = describe_machine(device)  # now, since after some CUDA errors every call to the GPU fails
+    tests = _ChunkTests(weights, max(8, *batches), seed)
+    workloads = [mixed_calls(size, seed) for size in sorted({1, *batches})]
+    precisions: dict[str, dict[str, Any]] = {}
+
+    def check(precision: str, found: dict[str, Any]) -> None:
+        if device != "cpu":
+            torch.cuda.init()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        begun = time.perf_counter()
+        checked = start_checked_solver(weights, precision, device)
+        found.update(start_up_s=time.perf_counter() - begun, checks=checked.checks, warnings=checked.warnings)
+        progress(f"{precision}: testing whole chunks")
+        found.update(tests.run(checked.solver, TOLERANCES[precision]))
+        found["batches"] = time_batches(checked, precision, workloads, repeats)[1]
+        if device != "cpu":
+            found["peak_gpu_bytes"] = torch.cuda.max_memory_reserved(device)
+
+    for precision in PRECISIONS:
+        found = precisions[precision] = {}
+        try:
+            check(precision, found)
+        except (RuntimeError, RunError) as error:  # PyTorch's CUDA errors, or a refusal at start-up
+            found["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+        found["passed"] = "failure" not in found and all(found["tests"].values())
+    return {
+        "passed": all(found["passed"] for found in precisions.values()),
+        "precisions": precisions,
+        "workload": {"weights": weights.manifest.name, "device": device, "seed": seed},
+        **described,
+    }
+
+
+class _ChunkTests:
+    """A batch that has every skill, and the plain solver's chunk, made on the CPU, for one call of each."""
+
+    def __init__(self, weights: Weights, count: int, seed: int) -> None:
+        self._calls = [call for call in calls_of_every_skill(count, seed) if call.skill in weights.manifest.skills]
+        samples = {call.skill: index for index, call in enumerate(self._calls)}
+        progress(f"plain solver on the CPU: a chunk for each of {len(samples)} skills")
+        self._samples = list(samples.values())
+        self._plain = np.stack(
+            [PlainSolver(weights.only(skill)).solve(self._calls[index]) for skill, index in samples.items()]
+        )
+
+    def run(self, solver: Solver, tolerance: float) -> dict[str, Any]:
+        calls, samples = self._calls, self._samples
+        together = solver.solve(calls)
+        apart, norm = np.linalg.norm([together[samples] - self._plain, self._plain], axis=(2, 3))
+        error = float((apart / norm).max())
+        alone = np.concatenate([solver.solve([calls[index]]) for index in samples])
+        spoiled = [replace(call, noise=call.noise * np.nan) if index % 2 else call for index, call in enumerate(calls)]
+        tests = {
+            "matches_plain": error <= tolerance,
+            "same_bits_alone": np.array_equal(alone, together[samples]),
+            "same_bits_beside_nan": np.array_equal(solver.solve(spoiled)[::2], together[::2]),
+            "same_bits_in_reverse_order": np.array_equal(solver.solve(calls[::-1])[::-1], together),
+        }
+        return {"tests": tests, "error": error if np.isfinite(error) else None}

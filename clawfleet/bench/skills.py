@@ -1,0 +1,355 @@
+"""The commands that the skills are tried with: each skill alone, then the same commands in any order.
+
+Plays scripts through a solver, and reads each chunk's amounts and quality.
+
+From chunks to the table's figures, and what they say of the weights.
+
+Tries each skill of a set of weights, through the solver that a run would use.
+
+The skill benchmark's tables and plot.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from clawfleet.bench import report
+from clawfleet.bench.motion_measure import describe_machine, start_checked_solver
+from clawfleet.engine.motion.frames import rest_joints
+from clawfleet.engine.motion.manifest import FUTURE
+from clawfleet.engine.motion.solver import MotionCall, using_threads
+from clawfleet.engine.motion.weights import load_weights
+from clawfleet.engine.ports import MotionSetup
+from clawfleet.training.evaluation import (
+    HEIGHT,
+    Amount,
+    Command,
+    SupportsSolve,
+    compare_amounts,
+    foot_slide,
+    joint_mismatch,
+    jumps,
+    ratio_figures,
+    roll_out,
+)
+
+Script = list[Command]
+
+
+def single_skill_scripts(skill: str, amounts: Sequence[Amount], chains: int, chunks: int, seed: int) -> list[Script]:
+    """Each chain holds one command. They do not depend on which other skills there are."""
+    rng = np.random.default_rng([seed, zlib.crc32(skill.encode())])
+    columns = [rng.permutation(_sweep(amount, chains)).tolist() for amount in amounts]
+    return [[(skill, tuple(column[chain] for column in columns))] * chunks for chain in range(chains)]
+
+
+def mixed_scripts(scripts: Iterable[Script], chains: int, seed: int) -> list[Script]:
+    """All their commands, shuffled and dealt into chains."""
+    commands = [command for script in scripts for command in script]
+    order = np.random.default_rng(seed).permutation(len(commands)).reshape(chains, -1)
+    return [[commands[index] for index in chain] for chain in order]
+
+
+def _sweep(amount: Amount, chains: int) -> np.ndarray:
+    """Evenly spaced values, with both ends of each span."""
+    spans = amount.spans()
+    counts = [len(range(side, chains, len(spans))) for side in range(len(spans))]
+    return np.concatenate([np.linspace(*span, count) for span, count in zip(spans, counts, strict=True)])
+
+
+WILD = 100.0  # metres or radians, from where the chunk began
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MeasuredChunk:
+    """Lengths are metres."""
+
+    skill: str
+    failed: bool  # not finite, or wild; its other fields mean nothing
+    last: bool  # of its script
+    amounts: dict[str, tuple[float, float]]  # name: (commanded, achieved)
+    slide: np.ndarray  # in each frame
+    jump: np.ndarray  # at its first frame; empty for a script's first chunk, which follows none
+    within: np.ndarray  # the same at its other frames
+    mismatch: float
+
+
+def measure_chunks(
+    solver: SupportsSolve,
+    pose: np.ndarray,
+    scripts: Sequence[Script],
+    amounts: Mapping[str, Sequence[Amount]],
+    seed: int,
+    solved: Callable[[int], None],
+) -> list[MeasuredChunk]:
+    """From the starting `pose` (5, 219), which also gives the skeleton. `solved` is told each batch's size."""
+    guard, rest = _GuardedSolver(solver, solved), rest_joints(pose[-1])
+    rollouts = roll_out(guard, pose, scripts, seed)
+    found = []
+    for script, frames, failed in zip(scripts, rollouts, np.transpose(guard.failed), strict=True):
+        compared = compare_amounts(script, frames, amounts, rest)
+        slide = foot_slide(frames[None], rest).reshape(-1, FUTURE)
+        jump = np.append(np.nan, jumps(frames[None], rest)).reshape(-1, FUTURE)
+        mismatch = joint_mismatch(frames[1:], rest).reshape(len(script), -1).mean(1)
+        for i, (skill, _) in enumerate(script):
+            chunk = MeasuredChunk(
+                skill=skill,
+                failed=bool(failed[i]),
+                last=i == len(script) - 1,
+                amounts=compared[i],
+                slide=slide[i],
+                jump=jump[i, : 1 if i and not failed[i - 1] else 0],
+                within=jump[i, 1:],
+                mismatch=float(mismatch[i]),
+            )
+            found.append(chunk)
+    return found
+
+
+class _GuardedSolver:
+    """Holds the body still through a chunk that failed, so that one skill's fault is not laid on those after it."""
+
+    def __init__(self, solver: SupportsSolve, solved: Callable[[int], None]) -> None:
+        self._solver, self._solved = solver, solved
+        self.failed: list[np.ndarray] = []  # for each batch, by call
+
+    def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
+        futures = self._solver.solve(calls)
+        self.failed.append(~(np.abs(futures) <= WILD).all((1, 2)))
+        for index in np.flatnonzero(self.failed[-1]).tolist():
+            futures[index] = calls[index].history[-1]
+        self._solved(len(calls))
+        return futures
+
+
+TOLERANCE = 0.05
+ORDERS = ("alone", "mixed")
+_QUALITIES = {"foot_slide_mm": "slide", "jump_mm": "jump", "jump_within_mm": "within", "joint_mismatch_mm": "mismatch"}
+_NOISE_MM = 100  # a mean jump within chunks; the bundled model's are about 10 at most
+_MISMATCH_MM = 50
+
+ChunksByOrder = dict[str, list[MeasuredChunk]]  # one skill's chunks, by order
+
+
+def points(played: ChunksByOrder, order: str, amount: Amount) -> np.ndarray:
+    """Commanded and achieved, (2, chunks). A height may take several chunks to reach, so a chain's last one counts."""
+    every = order != "alone" or amount.measure != HEIGHT
+    found = [chunk.amounts[amount.name] for chunk in played[order] if not chunk.failed and (every or chunk.last)]
+    return np.reshape(found, (-1, 2)).T
+
+
+def summarise(tried: Mapping[str, ChunksByOrder], amounts: Mapping[str, Sequence[Amount]]) -> dict[str, Any]:
+    """A figure with no chunk behind it is None."""
+    skills, apart, missed = {}, {}, []
+    for name, played in tried.items():
+        ratios: dict[str, Any] = {
+            amount.name: {"measure": amount.measure, **{o: _ratios(*points(played, o, amount)) for o in ORDERS}}
+            for amount in amounts[name]
+            if amount.measure
+        }
+        quality = {order: _quality(played[order]) for order in ORDERS}
+        if not ratios:
+            apart[name] = {"quality": quality}
+            continue
+        first = next(iter(ratios.values()))["alone"]
+        skills[name] = {"mean": first["mean"], "sd": first["sd"], "amounts": ratios, "quality": quality}
+        means = [ratio[order]["mean"] for ratio in ratios.values() for order in ORDERS]
+        if any(own["failed"] for own in quality.values()) or any(abs(mean - 1) > TOLERANCE for mean in means):
+            missed.append(name)
+    rows = skills | apart
+    return {
+        "skills": skills,
+        "without_ratio": apart,
+        "missed": missed,
+        "warnings": _doubts(rows),
+        "broken": _faults(rows),
+    }
+
+
+def _ratios(commanded: np.ndarray, achieved: np.ndarray) -> dict[str, Any]:
+    return ratio_figures(achieved / commanded)
+
+
+def _quality(chunks: Sequence[MeasuredChunk]) -> dict[str, Any]:
+    good = [chunk for chunk in chunks if not chunk.failed]
+    found: dict[str, Any] = {"chunks": len(chunks), "failed": len(chunks) - len(good)}
+    for key, field in _QUALITIES.items():
+        values = 1000 * np.hstack([[], *(getattr(chunk, field) for chunk in good)])
+        found[key] = {
+            "mean": float(values.mean()) if len(values) else None,
+            "p99": float(np.percentile(values, 99)) if len(values) else None,
+        }
+    return found
+
+
+def _doubts(rows: Mapping[str, Any]) -> list[str]:
+    def over(key: str, limit: float) -> list[str]:
+        return [name for name, row in rows.items() if (row["quality"]["alone"][key]["mean"] or 0) > limit]
+
+    noise = over("jump_within_mm", _NOISE_MM)
+    apart = [name for name in over("joint_mismatch_mm", _MISMATCH_MM) if name not in noise]
+    causes = {
+        f"the joints jump by over {_NOISE_MM} mm a frame, which is noise and no body's motion": noise,
+        f"the stated joints are over {_MISMATCH_MM} mm from where the rotations put them; "
+        "the weights are barely trained, or their starting pose is of another skeleton": apart,
+    }
+    return [f"{', '.join(names)}: {cause}" for cause, names in causes.items() if names]
+
+
+def _faults(rows: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name, row in rows.items():
+        failed, chunks = (sum(row["quality"][order][key] for order in ORDERS) for key in ("failed", "chunks"))
+        if failed:
+            found.append(f"{name}: {failed} of {chunks} chunks held NaN or a value beyond {WILD:g}, and are left out")
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkillWorkload:
+    amounts: Mapping[str, Sequence[Amount]]  # by skill
+    chains: int
+    chunks: int  # in each chain
+    seed: int
+
+    @property
+    def size(self) -> int:
+        """Chunks in all: each command is given alone, and again among the others."""
+        return 2 * len(self.amounts) * self.chains * self.chunks
+
+
+def measure_skills(
+    setup: MotionSetup, work: SkillWorkload, progress: Callable[[int, int], None]
+) -> tuple[dict[str, Any], dict[str, ChunksByOrder]]:
+    """The result, and the chunks behind it. `progress` is told the chunks done, and their total."""
+    weights, done = load_weights(setup.manifest).with_steps(setup.solver_steps), 0
+
+    def solved(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(done, work.size)
+
+    with using_threads(min(torch.get_num_threads(), setup.threads)):
+        tried = try_skills(
+            start_checked_solver(weights, setup.precision, setup.device).solver, weights.seed, work, solved
+        )
+        workload = {
+            "weights": setup.manifest.name,
+            "digest": setup.manifest.digest,
+            "precision": setup.precision,
+            "solver_steps": max(weights.manifest.skill(name).nfe_steps for name in tried),
+            "chains": work.chains,
+            "chunks": work.chunks,
+            "seed": work.seed,
+        }
+        return summarise(tried, work.amounts) | {"workload": workload} | describe_machine(setup.device), tried
+
+
+def try_skills(
+    solver: SupportsSolve, pose: np.ndarray, work: SkillWorkload, solved: Callable[[int], None]
+) -> dict[str, ChunksByOrder]:
+    alone = {
+        name: single_skill_scripts(name, own, work.chains, work.chunks, work.seed) for name, own in work.amounts.items()
+    }
+    shuffled = mixed_scripts((script for own in alone.values() for script in own), work.chains, work.seed)
+    held = {name: measure_chunks(solver, pose, own, work.amounts, work.seed, solved) for name, own in alone.items()}
+    mixed = measure_chunks(solver, pose, shuffled, work.amounts, work.seed, solved)
+    return {name: {"alone": held[name], "mixed": [chunk for chunk in mixed if chunk.skill == name]} for name in held}
+
+
+# Table 1 of arXiv:2607.27180, for the authors' weights.
+PAPER = {
+    "walk_forward": {"mean": 0.966, "sd": 0.022},
+    "side_walk": {"mean": 1.002, "sd": 0.123},
+    "step_back": {"mean": 0.986, "sd": 0.056},
+    "turn": {"mean": 0.994, "sd": 0.038},
+    "step_climb_up": {"mean": 0.794, "sd": 0.019},
+    "step_climb_down": {"mean": 0.738, "sd": 0.052},
+    "sit": {"mean": 0.977, "sd": 0.078},
+}
+_QUALITY_LABELS = {
+    "foot_slide_mm": "foot slide",
+    "jump_mm": "jump between chunks",
+    "jump_within_mm": "jump within chunks",
+}
+_COLUMNS = 4
+
+
+def describe_skills(result: dict[str, Any]) -> str:
+    work = result["workload"]
+    settings = "{weights}: {precision}, solver steps {solver_steps}, chains {chains}, chunks {chunks}, seed {seed}"
+    parts = [f"{report.heading(result)}\n{settings.format(**work)}"]
+    if result["skills"]:
+        rows = [["achieved over commanded", *ORDERS, "the paper's model"]]
+        for name, row in result["skills"].items():
+            for index, (amount, ratio) in enumerate(row["amounts"].items()):
+                paper = _ratio(PAPER[name]) if name in PAPER and not index else ""
+                rows.append([f"{name} {amount}", *(_ratio(ratio[order]) for order in ORDERS), paper])
+        parts.append(report.table(rows))
+    rows = [["mean mm a frame: alone, mixed", *_QUALITY_LABELS.values()]]
+    for name, quality in _qualities(result).items():
+        cells = (", ".join(_number(quality[order][key]["mean"], "4.1f") for order in ORDERS) for key in _QUALITY_LABELS)
+        rows.append([name, *cells])
+    parts.append(report.table(rows))
+    lines = [f"no amount to measure: {', '.join(result['without_ratio'])}"] if result["without_ratio"] else []
+    if result["missed"]:
+        lines.append(f"not within {TOLERANCE:.0%}: {', '.join(result['missed'])}")
+    elif result["skills"]:
+        lines.append(f"every mean is within {TOLERANCE:.0%}")
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def measured_amounts(amounts: Mapping[str, Sequence[Amount]]) -> list[tuple[str, Amount]]:
+    return [(name, amount) for name, own in amounts.items() for amount in own if amount.measure]
+
+
+def plot_skills(
+    result: dict[str, Any], tried: Mapping[str, ChunksByOrder], amounts: Mapping[str, Sequence[Amount]], path: Path
+) -> None:
+    measured = measured_amounts(amounts)
+    title = f"The skills of {result['workload']['weights']}"
+    with report.plot(path, title, len(measured) + len(_QUALITY_LABELS), _COLUMNS) as axes:
+        for axis, (name, amount) in zip(axes, measured, strict=False):
+            _draw_ratios(axis, tried[name], amount)
+            failed = sum(chunk.failed for order in ORDERS for chunk in tried[name][order])
+            axis.set_title(f"{name} {amount.name}" + (f": {failed} chunks failed" if failed else ""), parse_math=False)
+        for axis, (key, label) in zip(axes[len(measured) :], _QUALITY_LABELS.items(), strict=True):
+            _draw_quality(axis, _qualities(result), key)
+            axis.set_title(label)
+        axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+
+
+def _draw_ratios(axis: Any, played: ChunksByOrder, amount: Amount) -> None:
+    for order, marker, layer in zip(ORDERS, "ox", (3, 2), strict=True):
+        commanded, achieved = points(played, order, amount)
+        axis.plot(commanded, achieved / commanded, marker, markersize=4, alpha=0.6, label=order, zorder=layer)
+    axis.axhspan(1 - TOLERANCE, 1 + TOLERANCE, color="0.93", zorder=0, label=f"within {TOLERANCE:.0%}")
+    axis.set(xlabel=f"commanded, {'degrees' if amount.measure == 'turn' else 'm'}", ylabel="achieved over commanded")
+
+
+def _draw_quality(axis: Any, qualities: Mapping[str, Any], key: str) -> None:
+    places = np.arange(len(qualities))
+    for order, shift in zip(ORDERS, (-0.2, 0.2), strict=True):
+        means = np.array([quality[order][key]["mean"] for quality in qualities.values()], float)
+        axis.barh(places + shift, means, 0.4, label=order)
+        for place in places[np.isnan(means)]:
+            axis.text(0, place + shift, " none", va="center", fontsize="small")
+    axis.set_yticks(places, list(qualities), parse_math=False)
+    axis.set(xlabel="mean mm a frame", xlim=(0, None), ylim=(len(places) - 0.5, -0.5))
+
+
+def _qualities(result: dict[str, Any]) -> dict[str, Any]:
+    return {name: row["quality"] for name, row in (result["skills"] | result["without_ratio"]).items()}
+
+
+def _ratio(figure: Mapping[str, Any]) -> str:
+    return "none" if figure["mean"] is None else f"{figure['mean']:.3f} ± {figure['sd']:.3f}"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "none" if value is None else format(value, form)

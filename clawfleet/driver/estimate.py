@@ -1,0 +1,306 @@
+"""An estimate, the total of several, and both as text and JSON.
+
+What a run will cost, before it starts or part of the way through. It makes no request and writes nothing.
+
+What a launch would do and cost. Starts nothing and writes nothing.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from clawfleet.analysis.billing import format_dollars, price_source
+from clawfleet.analysis.results import SUMMARY
+from clawfleet.driver.config import RunSpec
+from clawfleet.driver.forecast import (
+    CALL_S,
+    TIME_SPREAD,
+    Amounts,
+    EpisodeUsage,
+    PriorModel,
+    episodes_at_each_step,
+    measured,
+    read_usage,
+    stop_chances,
+)
+from clawfleet.driver.launch import log_warnings
+from clawfleet.driver.resume import manifest_for
+from clawfleet.driver.schedule import FleetSizer
+from clawfleet.engine.metrics.spend import Spend
+from clawfleet.engine.store.manifest import MANIFEST_FILE
+from clawfleet.engine.tasks.base import Task
+from clawfleet.engine.vlm.config import ModelConfig, price_of
+from clawfleet.engine.vlm.usage import Price
+from clawfleet.schedulers.sizing import FleetSize
+from clawfleet.utils.markup import markdown, markdown_table, short_list
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    """The 5th, 50th and 95th percentiles."""
+
+    low: float
+    middle: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostEstimate:
+    input_tokens: Percentiles
+    output_tokens: Percentiles  # reasoning included
+    tokens: Percentiles
+    dollars: Percentiles | None  # None is unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    name: str  # `replace` it to tell a sweep's runs apart
+    model: str | None
+    episodes: int
+    finished: int
+    pilot_steps: int  # 0 when nothing of the run has been measured
+    in_all: CostEstimate
+    left: CostEstimate
+    hours_left: Percentiles | None
+    hours_at_rate_limit: Percentiles | None = None  # the least that the config's limits allow
+    notes: tuple[str, ...] = ()
+
+
+def total_estimate(estimates: Sequence[Estimate]) -> Estimate:
+    """Of runs played side by side. Their errors may all lean one way, so the ends of the intervals are added."""
+    limited = defaultdict(list)  # the runs of one model share its limits
+    for one in estimates:
+        if one.hours_at_rate_limit:
+            limited[one.model].append(one.hours_at_rate_limit)
+    hours = [one.hours_left for one in estimates if one.hours_left] + [_join(sum, rows) for rows in limited.values()]
+    return Estimate(
+        name="Total",
+        model=None,
+        episodes=sum(one.episodes for one in estimates),
+        finished=sum(one.finished for one in estimates),
+        pilot_steps=sum(one.pilot_steps for one in estimates),
+        in_all=_sum([one.in_all for one in estimates]),
+        left=_sum([one.left for one in estimates]),
+        hours_left=_join(max, hours) if hours else None,
+    )
+
+
+def estimates_json(estimates: Sequence[Estimate]) -> dict[str, Any]:
+    return {"coverage": 0.9, "runs": [*map(asdict, estimates)], "total": asdict(total_estimate(estimates))}
+
+
+def estimates_text(estimates: Sequence[Estimate]) -> str:
+    shown = [*estimates, total_estimate(estimates)] if len(estimates) > 1 else estimates
+    begun = any(one.left != one.in_all for one in estimates)
+    rows = [["Run", "Episodes", "Input tokens", "Output tokens", "Dollars", *["Dollars left"] * begun, "Hours left"]]
+    for one in shown:
+        tokens = [
+            _format_interval(interval, _count) for interval in (one.in_all.input_tokens, one.in_all.output_tokens)
+        ]
+        dollars = [_format_interval(cost.dollars, _dollars) for cost in (one.in_all, *[one.left] * begun)]
+        rows.append(
+            [markdown(one.name), f"{one.episodes:,}", *tokens, *dollars, _format_interval(one.hours_left, _rounded)]
+        )
+    notes = []
+    for note in dict.fromkeys(note for one in estimates for note in one.notes):
+        names = [markdown(one.name) for one in estimates if note in one.notes]
+        notes.append(f"- {note}" if len(names) == len(estimates) else f"- {short_list(names)}: {note}")
+    return "\n".join([markdown_table("Estimate, with 90% intervals", rows), "", *notes]).rstrip()
+
+
+def _sum(costs: list[CostEstimate]) -> CostEstimate:
+    columns = {name: [getattr(cost, name) for cost in costs] for name in CostEstimate.__dataclass_fields__}
+    sums: dict[str, Any] = {name: _join(sum, rows) if all(rows) else None for name, rows in columns.items()}
+    return CostEstimate(**sums)
+
+
+def _join(how: Callable[[list[float]], float], rows: list[Percentiles]) -> Percentiles:
+    return Percentiles(*(how([getattr(row, end) for row in rows]) for end in Percentiles.__dataclass_fields__))
+
+
+def _format_interval(interval: Percentiles | None, form: Callable[[float], str]) -> str:
+    if interval is None:
+        return "unknown"
+    low, middle, high = map(form, vars(interval).values())
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def _dollars(dollars: float) -> str:
+    return f"${dollars:,.0f}" if dollars >= 100 else format_dollars(dollars)
+
+
+def _count(tokens: float) -> str:
+    size, unit = next(
+        (size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if tokens >= size or not unit
+    )
+    return _rounded(tokens / size) + unit
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{round(value, 4):.2g}"
+
+
+_DRAWS = 2000
+_BILLED = ("input_tokens", "output_tokens", "dollars")
+
+
+def estimate(task: Task, concurrency: float) -> Estimate:
+    """`concurrency` is this run's own live episodes. Raises `InputError` if the folder has a run of other settings."""
+    if (task.output / MANIFEST_FILE).exists():
+        resumed = copy(task)
+        resumed.config = replace(task.config, resume=True, extend=True)
+        manifest_for(resumed)
+    price = price_of(task.model) if task.model else None
+    played = [read_usage(task, episode, price) for episode in task.episodes]
+    if task.model:
+        return Forecaster(task, task.model, price).estimate(played, concurrency)
+    nothing = _cost(dict.fromkeys(_BILLED, np.zeros(1)), Spend())
+    return Estimate(
+        name=task.agent_name,
+        model=None,
+        episodes=len(played),
+        finished=sum(episode.finished for episode in played),
+        pilot_steps=0,
+        in_all=nothing,
+        left=nothing,
+        hours_left=None,
+        notes=("It asks no model, and its time is not estimated.",),
+    )
+
+
+class Forecaster:
+    def __init__(self, task: Task, model: ModelConfig, price: Price | None) -> None:
+        self._task, self._model, self._price = task, model, price
+        self._guess = PriorModel(task, model, price)
+
+    def estimate(self, played: Sequence[EpisodeUsage], concurrency: float) -> Estimate:
+        task, rng = self._task, np.random.default_rng(0)
+        lengths, stopped = (np.array([getattr(episode, name) for episode in played]) for name in ("steps", "stopped"))
+        chances = stop_chances(lengths, stopped, task.max_steps, bool(self._guess.profile.verifier_chars), _DRAWS, rng)
+        next_steps = [episode.steps for episode in played if not episode.finished]
+        playing = episodes_at_each_step(next_steps, chances, rng)
+
+        amounts = self._guess.drawn(playing, rng)
+        if next_steps and not self._price:
+            del amounts["dollars"]
+        # Replies from the response cache show how long episodes are, but not what a call takes.
+        pilot = [episode for episode in played if episode.spend.calls and not episode.spend.reused_calls]
+        if pilot and next_steps:
+            amounts |= measured(pilot, self._guess.typical(), playing, len(next_steps), rng)
+
+        ahead = sum((episode.ahead for episode in played), Spend())
+        spent = sum((episode.spend for episode in played), ahead)
+        left = {name: np.maximum(amounts[name] - (getattr(ahead, name) or 0), 0) for name in _BILLED if name in amounts}
+        limited = self._seconds_at_limit(amounts)
+        seconds = np.maximum(self._seconds(amounts["seconds"], playing, len(next_steps), concurrency), limited)
+        if next_steps and not pilot and task.resources.habitat and not task.resources.cluster_address:
+            simulators = FleetSizer(task).size(len(next_steps), math.ceil(concurrency)).simulators
+            step_s = self._guess.world_step_s * rng.lognormal(0, TIME_SPREAD, _DRAWS)
+            seconds = np.maximum(seconds, playing.sum(axis=1) * step_s / simulators)
+        timed = not (self._model.batch and next_steps)
+        return Estimate(
+            name=self._model.model,
+            model=self._model.model,
+            episodes=len(played),
+            finished=len(played) - len(next_steps),
+            pilot_steps=sum(episode.steps for episode in pilot),
+            in_all=_cost(left, spent),
+            left=_cost(left, Spend()),
+            hours_left=_interval(seconds / 3600) if timed else None,
+            hours_at_rate_limit=_interval(limited / 3600) if timed and limited.any() else None,
+            notes=self._notes(pilot, "dollars" in left) if next_steps else ("It is complete.",),
+        )
+
+    def _seconds(self, work: np.ndarray, playing: np.ndarray, episodes: int, concurrency: float) -> np.ndarray:
+        """No run ends before its longest episode, and seats stand empty while the last ones end."""
+        seats = min(concurrency, self._model.total_max_in_flight)
+        longest = work / np.maximum(playing.sum(axis=1), 1) * (playing > 0).sum(axis=1)
+        return longest if episodes <= seats else np.maximum(longest, work / seats + longest / 2 * max(0, 1 - 1 / seats))
+
+    def _seconds_at_limit(self, amounts: Amounts) -> np.ndarray:
+        model = self._model
+        by_calls = amounts["calls"] / (model.requests_per_minute or np.inf)
+        by_tokens = (amounts["input_tokens"] + amounts["output_tokens"]) / (model.tokens_per_minute or np.inf)
+        return 60 * np.maximum(by_calls, by_tokens) / model.endpoint_count
+
+    def _notes(self, pilot: Sequence[EpisodeUsage], priced: bool) -> tuple[str, ...]:
+        if pilot:
+            basis = f"From {sum(episode.steps for episode in pilot):,} steps of {len(pilot):,} episodes already played."
+            notes = [basis, "Hours assume that steps take as long as they did, however many run at once."]
+        else:
+            steps = " and the paper's step counts" * (self._task.max_steps > 1)
+            basis = f"From the size of the prompts{steps}; a pilot narrows it."
+            step_s = self._guess.world_step_s
+            notes = [basis, f"Hours assume about {CALL_S:.0f} s for an answer and {step_s:.2g} s to simulate a step."]
+        if self._model.batch:
+            notes[1] = "It goes in batches, each of which may take a day."
+        if self._price:
+            notes.append(f"At {price_source(self._price.model_dump())}.")
+        elif not priced:
+            notes.append("The price is unknown; `price` in the model config gives one.")
+        if self._task.config.cache:
+            notes.append("What the response cache will answer is not taken off.")
+        if not self._task.has_known_requests and not pilot:
+            notes.append("The prompts are taken to be the planner's; only a pilot can show this agent's.")
+        return tuple(notes)
+
+
+def _cost(left: Amounts, spent: Spend) -> CostEstimate:
+    given, output = left["input_tokens"] + spent.input_tokens, left["output_tokens"] + spent.output_tokens
+    return CostEstimate(
+        input_tokens=_interval(given),
+        output_tokens=_interval(output),
+        tokens=_interval(given + output),
+        dollars=_interval(left["dollars"] + spent.dollars) if "dollars" in left and spent.dollars is not None else None,
+    )
+
+
+def _interval(draws: np.ndarray) -> Percentiles:
+    return Percentiles(*np.quantile(draws, (0.05, 0.5, 0.95)).tolist())
+
+
+def dry_run_rows(runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
+    """Makes each run's own checks too."""
+    manifests = [manifest_for(run.task) for run in runs]
+    limits, sizes = _fleet(runs)
+    log_warnings([(run.task, run.task.episodes) for run in runs], sizes)
+    return [
+        {
+            "output": str(task.output),
+            "agent": label,
+            "episodes": len(task.episodes),
+            "first_episode": task.episodes[0].key,
+            "world": manifest.settings.world,
+            "weights": manifest.settings.weights.get("name", "none"),
+            "prompts": manifest.settings.prompts["name"] if manifest.settings.prompts else "none",
+            "gpus": list(task.resources.gpus),
+            "motion_device": task.resources.motion_device,
+            "simulators": sizes.simulators,
+            "concurrency": limits[model],
+            "comparable": manifest.comparable,
+            "differences": manifest.differences,
+        }
+        for (task, model, label), manifest in zip(runs, manifests, strict=True)
+    ]
+
+
+def estimates(runs: Sequence[RunSpec]) -> list[Estimate]:
+    """Cells with episodes left share their model's seats, and all share the fleet's."""
+    limits, sizes = _fleet(runs)
+    busy = Counter(run.model for run in runs if not (run.task.output / SUMMARY).exists())
+    room = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
+    found = []
+    for task, model, label in runs:
+        allowed = task.model.total_max_in_flight if task.model else math.inf
+        seats = min(room * limits[model], allowed) / max(1, busy[model])
+        found.append(replace(estimate(task, seats), name=label))
+    return found
+
+
+def _fleet(runs: Sequence[RunSpec]) -> tuple[dict[str, int], FleetSize]:
+    return FleetSizer(runs[0].task).size_for_runs(runs, Counter(run.model for run in runs for _ in run.task.episodes))

@@ -1,0 +1,109 @@
+"""How far the runs have come, as plain numbers for a display."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from clawfleet.analysis.billing import format_dollars
+from clawfleet.analysis.humanclaw import episode_value
+from clawfleet.analysis.results import TASK_ANALYSES
+from clawfleet.driver.main_loop import Driver
+from clawfleet.driver.run_state import RunState
+
+_WINDOW_S = 30.0  # of the rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunProgress:
+    name: str
+    simulated: bool
+    done: int
+    planned: int
+    success_percent: dict[str, float | None]  # of the episodes that are done
+    unit: str = "episodes"
+    paid: str = ""  # empty when nothing is
+    state: str = ""  # empty while it is playing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    runs: list[RunProgress]
+    starting: bool
+    steps_per_s: float
+    waiting: dict[str, int]
+    seconds_left: float | None
+
+
+class ProgressTracker:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._samples: deque[tuple[float, int]] = deque()
+        self._scores: dict[int, tuple[int, dict[str, float | None]]] = {}
+
+    def read(self, waiting: Counter[str]) -> Progress:
+        driver, rate = self._driver, self._rate()
+        held = Counter({"rate limit": sum(gate.held for gate in driver.limiters.values())})
+        waiting = waiting - Counter(model=held.total()) + held
+        left = sum(
+            steps_left(
+                [outcome.health["steps"] for outcome in state.outcomes.values()],
+                state.steps.values(),
+                state.task.max_steps,
+            )
+            for state in (run.state for run in driver.runs if not run.admission.stopped)
+        )
+        return Progress(
+            runs=[self._run(run_id, run.state) for run_id, run in enumerate(driver.runs)],
+            starting=not driver.concurrency,
+            steps_per_s=rate,
+            waiting=dict(waiting.most_common()),
+            seconds_left=left / rate if rate and driver.steps >= 2 * driver.concurrency else None,  # once up to speed
+        )
+
+    def _rate(self) -> float:
+        now, steps = time.monotonic(), self._driver.steps
+        if not self._driver.concurrency:
+            self._samples.clear()
+        self._samples.append((now, steps))
+        while len(self._samples) > 2 and now - self._samples[0][0] > _WINDOW_S:
+            self._samples.popleft()
+        then, before = self._samples[0]
+        return (steps - before) / (now - then) if now > then else 0.0
+
+    def _run(self, run_id: int, state: RunState) -> RunProgress:
+        done, analysis = len(state.outcomes), TASK_ANALYSES[state.manifest.settings.task]
+        if run_id not in self._scores or self._scores[run_id][0] != done:
+            self._scores[run_id] = done, {rate: _percent(state, rate) for rate in analysis.running}
+        run = self._driver.runs[run_id]
+        admission = run.admission
+        note = "waiting for its server" if run.model in self._driver.awaited else admission.stopped
+        if batches := run.batches:
+            note = batches.state or note
+        paid = (
+            format_dollars(admission.billed.dollars)
+            if admission.costs and admission.costs.price
+            else f"{admission.billed.tokens:,.0f} tokens"
+        )
+        return RunProgress(
+            name=run.label,
+            simulated=admission.simulated or state.manifest.simulated,
+            paid=paid if admission.billed.tokens else "",
+            state=(note or "") if state.steps else "",
+            done=done,
+            unit=analysis.unit,
+            planned=len(state.manifest.episodes),
+            success_percent=self._scores[run_id][1],
+        )
+
+
+def _percent(state: RunState, rate: str) -> float | None:
+    values = [episode_value(outcome.metrics, rate) for outcome in state.outcomes.values() if outcome.metrics]
+    known = [x for x in values if x is not None]
+    return 100 * sum(known) / len(known) if known else None
+
+
+def steps_left(finished: Collection[float], unfinished: Collection[int], max_steps: int) -> float:
+    """Short episodes finish first, so their mean misleads. Steps played per ending counts the long ones too."""
+    per_ending = (sum(finished) + sum(unfinished)) / len(finished) if finished else max_steps
+    return sum(min(per_ending, max_steps - steps) for steps in unfinished)

@@ -1,0 +1,150 @@
+"""A run's output folder while the run is live: what is done, and what is left."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from clawfleet.analysis.results import SUMMARY, check_rollout, gather_result, relative_damage
+from clawfleet.analysis.run_result import RunResult
+from clawfleet.driver.resume import has_calls, manifest_for
+from clawfleet.engine.records import EpisodeLog
+from clawfleet.engine.store import journal
+from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest
+from clawfleet.engine.store.rollout import Damage, Outcome, rollout_path, set_aside
+from clawfleet.engine.tasks.base import Task
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.utils.files import replace_json
+from clawfleet.utils.locking import lock_folder
+from clawfleet.utils.markup import short_list
+
+_log = logging.getLogger(__name__)
+
+
+class RunState:
+    def __init__(self, task: Task, manifest: RunManifest) -> None:
+        self.task = task
+        self.manifest = manifest
+        self.outcomes: dict[str, Outcome] = {}
+        self.steps: dict[str, int] = {}  # journalled so far, for each unfinished episode
+        self.causes: dict[str, str] = {}
+        self.steps_made = 0  # in this launch
+        self.settings_digest = manifest.settings.digest
+        self._damage = Damage()  # that could not be repaired
+        for episode in manifest.episodes:
+            self._take_up(episode)
+        if lost := [path for path in self._damage if path.parent.name == "journal"]:
+            names = short_list([str(path) for path in lost], 2)
+            _log.warning("no journal: %s; the scores are kept. To play an episode afresh, delete its folder too", names)
+
+    def _take_up(self, episode: Episode) -> None:
+        """Finds how far the episode has come, and rebuilds what it can of any lost or damaged file."""
+        task, output, key = self.task, self.task.output, episode.key
+        outcome, damage = check_rollout(output, self.manifest, episode)
+        if outcome and task.is_done(episode, outcome) and not damage:
+            self.outcomes[key] = outcome
+            return
+        log = self._recover_journal(episode)
+        if log and log.finished:
+            self.outcomes[key] = task.publish(episode, None)
+        elif outcome and not task.is_answered(episode):
+            self.outcomes[key] = outcome
+            self._damage |= damage
+            return
+        else:
+            self.steps[key] = len(log.steps) if log else self._steps_before_last_call(episode)
+            if (folder := rollout_path(output, episode)).exists() and not task.is_answered(episode):
+                set_aside(output, folder)  # its other files would be mixed with those of the new play
+            damage.pop(folder, None)  # the episode may be new to the run
+        for path, cause in damage.items():
+            _log.warning("%s: %s; it is written again", path, cause)
+
+    def _steps_before_last_call(self, episode: Episode) -> int:
+        """The steps that are known to be over, for a journal that holds only calls."""
+        calls = journal.read_calls(journal.journal_path(self.task.output, episode))
+        return calls[-1].step if calls else 0
+
+    def _recover_journal(self, episode: Episode) -> EpisodeLog | None:
+        """Leaves only its sound records, so that it can be appended to."""
+        output = self.task.output
+        path, (log, end, cause) = journal.journal_path(output, episode), journal.salvage(output, episode)
+        if cause:
+            place = set_aside(output, path, keep_bytes=end)
+            _log.warning("journal %s: %s; it is kept as %s, and its sound records are used", path, cause, place)
+        elif path.exists():
+            os.truncate(path, end)
+        return log
+
+    @property
+    def location(self) -> Path:
+        """The output folder, under its new name if it has been renamed."""
+        output, held = self.task.output, self.task.folder
+        return output if output.exists() and held.exists() and output.samefile(held) else held.resolve()
+
+    @property
+    def pending(self) -> list[Episode]:
+        return [episode for episode in self.task.episodes if episode.key in self.steps]
+
+    def begin(self, launch: dict[str, Any]) -> None:
+        self.manifest.launches.append(launch)
+        if self.steps:
+            self.manifest.status, self.manifest.cause = "running", None
+            self.manifest.unfinished = dict.fromkeys(self.steps, "not finished")
+            (self.task.folder / SUMMARY).unlink(missing_ok=True)
+        self.manifest.write(self.task.folder)
+        (self.task.folder / "journal").mkdir(exist_ok=True)
+
+    def drifted(self, key: str, metres: float) -> None:
+        """Written at once: the episode may finish, and this launch then be killed."""
+        self.manifest.launches[-1].setdefault("drift_m", {})[key] = metres
+        self._write_manifest()
+
+    def other_weights(self, served: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        """Those that gave the run's answers so far, if they are not `served`. Otherwise it records `served`."""
+        launches = self.manifest.launches
+        earlier = next((each["served_weights"] for each in reversed(launches) if "served_weights" in each), served)
+        has_answers = any(self.steps.values()) or self.outcomes or has_calls(self.task.output, self.manifest)
+        if has_answers and any(each not in earlier for each in served):
+            return earlier
+        launches[-1]["served_weights"] = served
+        self._write_manifest()
+        return None
+
+    def _write_manifest(self) -> None:
+        with suppress(OSError):  # a full disk shows at the next record
+            self.manifest.write(self.task.folder)
+
+    def close(self, cause: str | None, interrupted: bool) -> RunResult:
+        manifest = self.manifest
+        manifest.unfinished = {key: self.causes.get(key) or cause or "not finished" for key in self.steps}
+        if not self.steps:
+            manifest.status, manifest.cause = "complete", None
+        else:
+            manifest.status = "interrupted" if interrupted else "incomplete"
+            manifest.cause = cause or next(iter(manifest.unfinished.values()))
+        result = gather_result(self.location, manifest, self.outcomes, relative_damage(self.task.output, self._damage))
+        manifest.simulated, manifest.health, manifest.motion = result.simulated, result.health, result.motion
+        manifest.comparable = result.comparable
+        try:
+            if result.complete and result.summary:
+                replace_json(self.task.folder / SUMMARY, result.summary)
+            manifest.write(self.task.folder)
+        except OSError:
+            if result.complete:  # otherwise the result already has a cause, most likely this same full disk
+                raise
+        return result
+
+
+@contextmanager
+def open_run_state(task: Task) -> Iterator[RunState]:
+    with lock_folder(task.output, "another run is writing there") as held:
+        manifest = manifest_for(task)
+        if not manifest.launches and (path := task.output / MANIFEST_FILE).exists():  # it is a new one
+            _log.warning("%s is damaged; it is kept as %s, and written again", path, set_aside(task.output, path))
+        task.held_folder = held
+        try:
+            yield RunState(task, manifest)
+        finally:
+            task.held_folder = None

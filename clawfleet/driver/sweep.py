@@ -1,0 +1,227 @@
+"""Sweeps: models × settings × seeds on one fleet. Each is an ordinary run in OUTPUT/MODEL/SETTING/seed-N."""
+
+import difflib
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+
+from clawfleet.analysis.early_stopping import EarlyStop
+from clawfleet.analysis.results import TASK_ANALYSES
+from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
+from clawfleet.engine.tasks.base import TASKS, Task, task_class
+from clawfleet.errors import InputError
+from clawfleet.schedulers.budget import BudgetLimit
+from clawfleet.utils.strict_model import StrictModel, describe_error
+from clawfleet.utils.validation import read_toml, user_path
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig:
+    """A sweep file, and what takes the place of its values. Each field is the `clawfleet sweep` flag of that name."""
+
+    file: str | Path
+    output: str | Path | None = None
+    only: Sequence[str] = ()  # models, by name
+    budget: str | float | None = None  # for all models together
+    model_budgets: Mapping[str, str | float] = field(default_factory=dict)  # by name
+    flags: Mapping[str, Any] = field(default_factory=dict)  # `RunConfig` fields that all runs share
+
+
+_SET_BY_SWEEP = ("output", "model_config", "seed", "resume", "budget")  # the sweep sets these itself
+MAX_RUNS = 500  # each holds a lock open
+
+_MISPLACED = "holds for all runs, so it goes above the first table"  # in TOML a key belongs to the table above it
+_F = TypeVar("_F", bound=StrictModel)
+
+
+class _Table(StrictModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+
+class _Model(_Table):
+    config: Annotated[str, Field(min_length=1)]
+    name: str | None = None
+    budget: Any = None
+
+
+class _Axes(_Table):
+    task: str = "humanclaw"
+    models: Annotated[list[Any], Field(min_length=1)]
+    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies its defaults)
+    seeds: Annotated[list[Annotated[int, Field(strict=True, ge=0)]], Field(min_length=1)] = [0]  # noqa: RUF012
+    output: str | None = None
+    budget: Any = None
+    early_stop: dict[str, Any] | None = None
+
+
+def _shared_flags(task: type[Task]) -> list[str]:
+    """The config fields that a sweep file may set for all its runs."""
+    return [each.name for each in fields(task.config_type) if each.name not in _SET_BY_SWEEP]
+
+
+def _table_type(task: type[Task], base: type[_Table], names: Sequence[str]) -> Any:
+    """Extends `base` with these fields of the task's config."""
+    types = get_type_hints(task.config_type)
+    extra: dict[str, Any] = {name: (types[name], None) for name in names}
+    return create_model(base.__name__, __base__=base, **extra)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFile:
+    """Its paths are taken from its own folder."""
+
+    task: str
+    models: dict[str, Path]
+    budgets: dict[str, BudgetLimit]
+    settings: dict[str, dict[str, Any]]
+    seeds: list[int]
+    flags: dict[str, Any]
+    output: Path | None
+    overall_budget: BudgetLimit | None
+    early_stop: EarlyStop | None
+
+
+def read_sweep(path: Path) -> SweepFile:
+    table = read_toml(path, "sweep")
+    try:
+        return _read(table, path.parent)
+    except InputError as error:
+        raise InputError(f"sweep {path}: {error}") from None
+
+
+def _read(table: dict[str, Any], folder: Path) -> SweepFile:
+    if (task_name := str(table.get("task", "humanclaw")).strip().lower()) not in TASKS:
+        raise InputError(f"task: expected {' or '.join(TASKS)}, found {table['task']!r}")
+    task, analysis = task_class(task_name), TASK_ANALYSES[task_name]
+    top_type = _table_type(task, _Axes, _shared_flags(task))
+    setting_type = _table_type(task, _Table, task.sweep_settings)
+    for key in (key for key in table if key not in top_type.model_fields):
+        if other := next((other for other in TASKS if key in _shared_flags(task_class(other))), None):
+            raise InputError(f'{key}: is for task = "{other}", but this sweep\'s task is {task_name}')
+    checked, flags_of = partial(_checked, above=top_type.model_fields), partial(_flags, folder=folder, task=task)
+    top = checked(top_type, table, "")
+    rows = [
+        checked(_Model, {"config": row} if isinstance(row, str) else row, f"models, entry {number}: ")
+        for number, row in enumerate(top.models, 1)
+    ]
+    names = _names([row.name or Path(row.config).stem for row in rows], "models")
+    settings = top.settings or {"baseline": {}}
+    _names(list(settings), "settings")
+    for name, row in settings.items():
+        if not isinstance(row, dict) and name in top_type.model_fields and name not in task.sweep_settings:
+            raise InputError(f"settings: {name}: {_MISPLACED}")
+    _names([*map(str, top.seeds)], "seeds")
+    if (runs := len(rows) * len(settings) * len(top.seeds)) > MAX_RUNS:
+        raise InputError(f"{runs:,} runs are more than the limit of {MAX_RUNS}")
+    models = dict(zip(names, rows, strict=True))
+    stop = None if top.early_stop is None else {"metric": analysis.default_metric} | top.early_stop
+    early_stop = None if stop is None else checked(EarlyStop, stop, "early_stop: ")
+    if early_stop and early_stop.metric not in analysis.success:
+        raise InputError(f"early_stop: metric: expected one of {', '.join(analysis.success)}")
+    return SweepFile(
+        task=task_name,
+        models={name: folder / user_path(row.config) for name, row in models.items()},
+        budgets={
+            name: BudgetLimit.read(row.budget, f"models: {name}: budget")
+            for name, row in models.items()
+            if row.budget is not None
+        },
+        settings={name: flags_of(checked(setting_type, row, f"settings.{name}: ")) for name, row in settings.items()},
+        seeds=top.seeds,
+        flags=flags_of(top),
+        output=folder / user_path(top.output) if top.output else None,
+        overall_budget=None if top.budget is None else BudgetLimit.read(top.budget, "budget"),
+        early_stop=early_stop,
+    )
+
+
+def _checked(table_type: type[_F], table: Any, where: str, above: Container[str]) -> _F:
+    if not isinstance(table, dict):
+        raise InputError(f"{where}expected a table, found {type(table).__name__}")
+    try:
+        return table_type.model_validate(table)
+    except ValidationError as error:
+        misplaced = [key for key in table if key not in table_type.model_fields and key in above]
+        problem = f"{misplaced[0]}: {_MISPLACED}" if misplaced else None
+        raise InputError(where + (problem or describe_error(error, table_type))) from None
+
+
+def _names(names: list[str], where: str) -> list[str]:
+    """They name folders, perhaps on a filesystem that ignores case."""
+    for name in names:
+        if not name.isprintable() or not 0 < len(name.encode()) <= 100 or name[0] == "." or {"/", "\\"} & set(name):
+            raise InputError(f"{where}: {name!r} cannot name a folder; use up to 100 characters and no slash")
+    for name, count in Counter(map(str.lower, names)).items():
+        if count > 1:
+            advice = "; give each a `name` of its own" if where == "models" else ""
+            raise InputError(f"{where}: {name} is given {count} times{advice}")
+    return names
+
+
+def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]:
+    given = {name: getattr(table, name) for name in _shared_flags(task) if name in table.model_fields_set}
+    if empty := [name for name, value in given.items() if value == ""]:
+        raise InputError(f"{empty[0]}: is empty; give a value, or leave it out")
+    return given | {name: str(folder / user_path(value)) for name, value in given.items() if task.is_path(name, value)}
+
+
+def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec], LaunchOptions]:
+    path = user_path(config.file)
+    file = read_sweep(path)
+    task = task_class(file.task)
+    output = user_path(config.output or file.output or Path("outputs", path.stem))
+    only = _known([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
+    budgets = zip(_known(config.model_budgets, file.models, "--budget"), config.model_budgets.values(), strict=True)
+    for flag in config.flags:
+        if flag not in _shared_flags(task):
+            raise InputError(f"flags: {flag!r} is not one that a sweep's runs share, where the task is {file.task}")
+
+    runs: list[RunSpec] = []
+    labels: dict[Path, str] = {}
+    for model, setting, seed in product(file.models, file.settings, file.seeds):
+        folder = output / model / setting / f"seed-{seed}"
+        parts = [model, *[setting] * (len(file.settings) > 1), *[f"seed {seed}"] * (len(file.seeds) > 1)]
+        label = labels[folder] = " ".join(parts)
+        if not only or model in only:
+            flags = {**file.flags, **config.flags, **file.settings[setting]}
+            run_config = task.config_type(
+                output=folder, model_config=file.models[model], seed=seed, resume=True, **flags
+            )
+            try:
+                runs.append(RunSpec(load_task(run_config, runs[0].task if runs else None, keyless), model, label))
+            except InputError as error:
+                raise InputError(f"sweep {path}: {label}: {error}") from None
+    try:
+        task.check_sweep([run.task for run in runs])
+    except InputError as error:
+        raise InputError(f"sweep {path}: {error}") from None
+    if file.early_stop and runs[0].task.config.shard:
+        raise InputError(f"sweep {path}: early_stop: judges the whole set, so it cannot go with shard")
+    if file.early_stop and not runs[0].task.has_metrics:
+        raise InputError(f"sweep {path}: early_stop: needs metrics, which are off")
+
+    options = LaunchOptions(
+        folder=output,
+        budgets=file.budgets | {model: BudgetLimit.read(limit, f"--budget {model}") for model, limit in budgets},
+        overall_budget=file.overall_budget if config.budget is None else BudgetLimit.read(config.budget, "--budget"),
+        labels=labels,
+        early_stop=file.early_stop,
+    )
+    options.check_budgets(runs)
+    return runs, options
+
+
+def _known(names: Iterable[str], models: Iterable[str], flag: str) -> list[str]:
+    by_lower = {model.lower(): model for model in models}
+    for name in names:
+        if name.strip().lower() not in by_lower:
+            nearest = difflib.get_close_matches(name, by_lower.values(), n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(by_lower.values())}"
+            raise InputError(f"{flag} {name}: the sweep has no such model; {advice}")
+    return [by_lower[name.strip().lower()] for name in names]

@@ -1,0 +1,131 @@
+"""Draws the episodes of the generated split, to the HumanCLAW validation split's counts and distances."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from clawfleet.engine.tasks.episode import CATEGORIES, Episode
+from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
+from clawfleet.engine.tasks.houses.occupancy import OccupancyMap
+
+CATEGORY_COUNTS = {"bed": 218, "couch": 231, "toilet": 148, "chair": 231, "potted_plant": 205, "tv": 185}
+BANDS = (3.5, 8.0, 20.0)  # upper edges, in metres
+START_CLEARANCE = 0.5
+START_HEIGHT = 0.03  # above the floor
+_TOTAL = sum(CATEGORY_COUNTS.values())
+# (rank, metres). The knots at 13 and 23 m are ours, and thin out the long walks.
+_QUANTILES = ((0, 1.0), (491.5, 3.5), (608.5, 4.4), (910.5, 8.0), (1080, 13), (1178.5, 20), (1204, 23), (1217, 29.6))
+_SHORT_HOUSES = 6  # these have 28 episodes, and the rest 30
+_VISIT = 4  # episodes in a row from one house, so that a short prefix loads few houses
+
+
+class SampledEpisode(NamedTuple):
+    episode: Episode
+    climb: int  # +1 if the nearest target is upstairs, -1 if it is downstairs
+
+    @property
+    def traits(self) -> tuple[tuple[str, str | int], ...]:
+        band = bisect_left(BANDS, self.episode.geodesic_distance or 0.0)
+        return ("category", self.episode.object_category), ("band", band), ("climb", self.climb)
+
+
+def generate_split() -> list[Episode]:
+    return _interleave({scene_id: draw_episodes(scene_id) for scene_id in SCENE_IDS})
+
+
+@cache
+def _deal() -> dict[str, tuple[list[float], list[str]]]:
+    """Each house's distances, longest first, and categories. Only floor plans are read, so houses stay independent."""
+    rng = Random("deal")
+    short = rng.sample(SCENE_IDS, _SHORT_HOUSES)
+    room = {scene_id: 28 if scene_id in short else 30 for scene_id in SCENE_IDS}
+    # Each category's episodes are spread evenly along one list, which is then cut into houses.
+    categories = sorted(((i + 0.5) / count, name) for name, count in CATEGORY_COUNTS.items() for i in range(count))
+    deal: dict[str, tuple[list[float], list[str]]] = {
+        scene_id: ([], [categories.pop()[1] for _ in range(count)]) for scene_id, count in room.items()
+    }
+    length = {scene_id: house_plan(scene_id).bounds.size[0] for scene_id in SCENE_IDS}
+    ranks, metres = zip(*_QUANTILES, strict=True)
+    for distance in np.interp(range(_TOTAL), ranks, metres)[::-1].tolist():
+        fitting = [s for s in SCENE_IDS if room[s] and distance <= 0.9 * length[s]] or [
+            max(length, key=length.__getitem__)
+        ]
+        (scene_id,) = rng.choices(fitting, [room[s] ** 2 for s in fitting])
+        deal[scene_id][0].append(distance)
+        room[scene_id] -= 1
+    return deal
+
+
+def draw_episodes(scene_id: str) -> list[SampledEpisode]:
+    """A house's episodes, in the order of their ids."""
+    rng, grid = Random(f"{scene_id} episodes"), OccupancyMap(house_plan(scene_id), house(scene_id))
+    fields = {category: grid.geodesic(category).round(3) for category in CATEGORIES}
+    starts = (grid.clearance >= START_CLEARANCE) & np.isfinite(sum(fields.values()))
+    if grid.plan.stairs:
+        starts &= grid.plan.stairs.rect.distance(grid.x[:, None], grid.z) >= START_CLEARANCE
+    distances, categories = _deal()[scene_id][0], list(_deal()[scene_id][1])
+    drafts = []
+    for wanted in distances:
+        band = np.searchsorted(BANDS, wanted)
+        misses = {}
+        for category in dict.fromkeys(categories):
+            field = fields[category]
+            miss = abs(field - wanted) + (np.searchsorted(BANDS, field) != band)
+            misses[category] = np.where(starts & (field >= 1), miss, np.inf)
+        tolerance = min(miss.min() for miss in misses.values()) + 0.05
+        category = rng.choice([name for name in categories if misses[name].min() <= tolerance])
+        categories.remove(category)
+        row, column = rng.choice(np.argwhere(misses[category] <= tolerance).tolist())
+        starts &= np.hypot(grid.x[:, None] - grid.x[row], grid.z - grid.z[column]) > 0.25
+        x, z, floor = float(grid.x[row]), float(grid.z[column]), float(grid.floor[row, column])
+        episode = Episode(
+            scene_id=scene_id,
+            episode_id="",
+            object_category=category,
+            init_offset=(round(-x, 3), round(z, 3), round(floor + START_HEIGHT, 3)),
+            init_yaw=round(rng.uniform(-180, 180), 1),
+            geodesic_distance=float(fields[category][row, column]),
+        )
+        drafts.append(
+            SampledEpisode(episode, int(np.sign(grid.floor[_descend(fields[category], row, column)] - floor)))
+        )
+    rng.shuffle(drafts)
+    return [
+        SampledEpisode(replace(episode, episode_id=str(index)), climb) for index, (episode, climb) in enumerate(drafts)
+    ]
+
+
+def _descend(field: np.ndarray, row: int, column: int) -> tuple[int, int]:
+    """The goal at the end of the shortest path from a node."""
+    padded = np.pad(field, 2, constant_values=np.inf)
+    while field[row, column] > 0:
+        down, across = divmod(int(padded[row : row + 5, column : column + 5].argmin()), 5)
+        row, column = row + down - 2, column + across - 2
+    return row, column
+
+
+def _interleave(houses: dict[str, list[SampledEpisode]]) -> list[Episode]:
+    """Visits the houses in turn, each time taking the episodes whose traits the prefix most lacks."""
+    totals = Counter(trait for drafts in houses.values() for draft in drafts for trait in draft.traits)
+    seen: Counter[tuple[str, str | int]] = Counter()
+    order: list[Episode] = []
+
+    def lack(draft: SampledEpisode) -> float:
+        due = (len(order) + 1) / _TOTAL
+        return sum((totals[trait] * due - seen[trait] - 0.5) / totals[trait] ** 0.5 for trait in draft.traits)
+
+    while any(houses.values()):
+        waiting = [drafts for drafts in houses.values() if drafts]
+        while waiting:
+            drafts = waiting.pop(max(range(len(waiting)), key=lambda i: max(map(lack, waiting[i]))))
+            for _ in range(min(_VISIT, len(drafts))):
+                best = max(drafts, key=lack)
+                drafts.remove(best)
+                seen.update(best.traits)
+                order.append(best.episode)
+    return order

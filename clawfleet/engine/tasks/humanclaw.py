@@ -1,0 +1,251 @@
+"""The HumanCLAW task: its settings, what it needs of the fleet, its jobs, and how it differs from the paper."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from clawfleet.engine.agent.prompts import IMAGES_NOTE
+from clawfleet.engine.episode import run_episode
+from clawfleet.engine.episode_config import EpisodeConfig, SampleRequests
+from clawfleet.engine.ports import MotionSetup
+from clawfleet.engine.release import paper
+from clawfleet.engine.release.paper import request_differences
+from clawfleet.engine.release.profile import BenchmarkSection, RenderingSection
+from clawfleet.engine.release.release import replay_sections
+from clawfleet.engine.runner import Job
+from clawfleet.engine.simulator import open_simulator
+from clawfleet.engine.store import journal
+from clawfleet.engine.store.manifest import Settings
+from clawfleet.engine.store.rollout import Outcome, write_rollout
+from clawfleet.engine.store.trajectories import house_sections
+from clawfleet.engine.tasks.base import RequestProfile, Resources
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.episode import CATEGORIES, Episode
+from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
+from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.engine.vlm.messages import Request
+from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
+from clawfleet.engine.world.registry import BULLET, HABITAT, WorldSetup
+from clawfleet.errors import InputError
+
+
+class HumanClawTask(HumanClawInputs):
+    config_type = RunConfig
+    sweep_settings = ("history", "images", "verifier", "mid_level_goal", "prompts", "parser", "agent")
+    shared_inputs = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
+
+    run_episode = staticmethod(run_episode)
+
+    def check_inputs(self) -> None:
+        for name in ("model", "episodes", "inputs", "prompts", "custom", "weights", "device"):  # the quickest first
+            getattr(self, name)
+        self.check_wording()
+        self.check_habitat_installed()
+
+    def check_wording(self) -> None:
+        """Renders prompts of every kind, so that a mistake in the user's text shows before the run."""
+        if self.prompts or self.templates:
+            self.sample_requests().check()
+
+    def check_habitat_installed(self) -> None:
+        for module in () if self.generated or self.config.address else ("habitat_sim", "magnum"):
+            if not find_spec(module):
+                raise InputError(
+                    f"episodes {self.config.episodes}: need {module}, which this Python lacks; {BUILD_ADVICE}"
+                )
+
+    @classmethod
+    def check_sweep(cls, tasks: Sequence["HumanClawTask"]) -> None:
+        paths: dict[str, Path] = {}  # one process holds all the agents, and can have only one module of each name
+        for name, path in (each for task in tasks if task.custom for each in task.custom.files[1:]):
+            if paths.setdefault(name, path) != path:
+                raise InputError(f"two agents import a module {name}: {paths[name]} and {path}; rename one")
+
+    @classmethod
+    def is_path(cls, name: str, value: Any) -> bool:
+        if name == "episodes":
+            return not is_set_name(value)
+        if name in ("weights", "prompts"):
+            return value not in ("builtin", "release")
+        if name == "profile":
+            return value.endswith(".json") or os.sep in value
+        return name in ("release", "scene_dataset_config", "cache") or (name == "agent" and ".py:" in value)
+
+    def warnings(self) -> Iterator[str]:
+        if self.prompts and (drift := self.prompts.drift()):
+            yield f"the release's wording has drifted from the paper's ({', '.join(drift)}); scores are not comparable"
+        if self.prompts and not self.declared and (names := ", ".join(self.weights.declared)):
+            advice = "give --prompts builtin to use them"
+            yield f"the release's prompts cannot offer the declared skills ({names}); {advice}"
+        if self.without_gpu:
+            yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"
+
+    @property
+    def agent_name(self) -> str:
+        return self.custom.name if self.custom else self.config.agent
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.config.metrics
+
+    @property
+    def has_known_requests(self) -> bool:
+        return not self.custom
+
+    @property
+    def world(self) -> str:
+        return self.config.world or (BULLET if self.generated else HABITAT)
+
+    @cached_property
+    def resources(self) -> Resources:
+        config, scene_ids = self.config, {episode.scene_id for episode in self.episodes}
+        return Resources(
+            simulator=partial(open_simulator, self.habitat or self.world),
+            motion=self.motion(threads=1),
+            motion_devices=self.devices,
+            gpus=self.gpus,
+            habitat=self.habitat,
+            mesh_bytes={name: scene.mesh_bytes for name, scene in self.scenes.items() if name in scene_ids},
+            sharing=config.sharing,
+            workers_per_gpu=config.workers_per_gpu,
+            cluster_address=config.address,
+            cluster_gpus=self.cluster_gpus,
+        )
+
+    def motion(self, threads: int) -> MotionSetup:
+        return MotionSetup(
+            manifest=self.weights,
+            precision=self.config.precision,
+            device=self.device,
+            threads=threads,
+            solver_steps=self.config.solver_steps,
+        )
+
+    def habitat_on(self, simulator: int) -> HabitatSetup | None:
+        """The set-up of the simulator with this index, if simulators take this machine's GPUs in turn."""
+        devices = self.gpus or (DEFAULT_DEVICE,)
+        return self.habitat and replace(self.habitat, device=devices[simulator % len(devices)])
+
+    def world_on(self, simulator: int) -> WorldSetup:
+        return self.habitat_on(simulator) or self.world
+
+    def episode_config(self) -> EpisodeConfig:
+        config = self.config
+        return EpisodeConfig(
+            agent=config.agent,
+            custom=self.custom,
+            model=self.model,
+            prompts=self.prompts,
+            templates=self.templates,
+            instruction_version=self.benchmark.instruction_version,
+            max_history=self._max_history,
+            variant=self.variant,
+            seed=config.seed,
+            max_steps=self.max_steps,
+            metrics=config.metrics,
+            scoring=self.scoring,
+            declared=self.declared,
+            parser=self.parser,
+        )
+
+    def episode_input(self, episode: Episode) -> EpisodeConfig:
+        replay = None if self.world == BULLET else house_sections(self.world)
+        if self.habitat:
+            replay = replay_sections(self.release, self.habitat, self.config.agent_asset, episode.scene_id)
+        return replace(self.episode_config(), replay=replay)
+
+    def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
+        job = super().job(job_id, run_id, episode, journal)
+        sample_request = job.input.first_request if self.config.agent == "planner" else None
+        return replace(job, sample_request=sample_request, thumbnails=self.config.thumbnails)
+
+    def publish(self, episode: Episode, result: None) -> Outcome:
+        log, _ = journal.read(journal.journal_path(self.folder, episode))
+        if log is None:
+            raise FileNotFoundError(f"{journal.journal_path(self.output, episode)} was removed")
+        return write_rollout(self.folder, log)
+
+    def sample_requests(self) -> SampleRequests:
+        height, width = (RenderingSection() if self.generated else self.release.profile.rendering).ego_resolution
+        return SampleRequests(self.episode_config(), (height, width))
+
+    def largest_request(self) -> Request:
+        return self.sample_requests().largest
+
+    def request_profile(self) -> RequestProfile:
+        return self.sample_requests().profile()
+
+    def settings(self) -> Settings:
+        config = self.config
+        return Settings(
+            agent=self.agent_name,
+            agent_digest=self.custom.digest if self.custom else None,
+            model=self.model.identity() if self.model else None,
+            prompts=self._prompt_settings() if self.model or self.custom else None,
+            world=self.world,
+            renderer="embedded" if self.generated else "gpu" if self.gpus else "default",
+            split=SPLIT_FILE.stem if self.generated else self.benchmark.split,
+            release=self.inputs,
+            weights={"name": self.weights.name, "digest": self.weights.digest},
+            skills={
+                each.skill: {"id": each.action_id, "declaration": each.declaration.as_json()} for each in self.declared
+            },
+            precision=config.precision,
+            solver_steps=config.solver_steps,
+            device=self.device.partition(":")[0],
+            seed=config.seed,
+            max_steps=self.max_steps,
+            metrics=config.metrics,
+            parser=self.parser,
+            **asdict(self.variant),
+        )
+
+    def differences(self, episodes: list[Episode]) -> list[str]:
+        config = self.config
+        drift = self.prompts.drift() if self.prompts else []
+        checks = {
+            f"motion weights {self.weights.name}": self.weights.digest != paper.WEIGHTS_DIGEST,
+            f"declared skills ({', '.join(each.skill for each in self.declared)})": self.declared,
+            "built-in prompts": config.agent == "planner" and not self.prompts and not self.templates,
+            "strict parser": self.prompts and self.parser == "strict",
+            "own prompt templates": self.templates,
+            f"own agent {self.custom and self.custom.name}": self.custom,
+            f"drifted prompts ({', '.join(drift)})": drift,
+            f"{config.agent} baseline": not self.model and not self.custom,
+            "temperature above 0": self.model and self.model.temperature,
+            f"at most {self.max_steps} steps": self.max_steps != BenchmarkSection().max_steps,
+            config.precision: config.precision != "float32",
+            f"{config.solver_steps} solver steps": config.solver_steps
+            not in (None, self.weights.architecture.nfe_steps),
+        }
+        world = paper.differences(self.inputs) if self.inputs else ["generated houses"]
+        requests = request_differences(self.model) if self.model else []
+        return [
+            *world,
+            *self.variant.differences(),
+            *requests,
+            *set_differences(episodes, self.generated),
+            *(difference for difference, holds in checks.items() if holds),
+        ]
+
+    def _prompt_settings(self) -> dict[str, str]:
+        config = self.episode_config()
+        texts = [config.goal(category) for category in CATEGORIES]
+        texts += [IMAGES_NOTE] if self.variant.images > 1 else []
+        texts += [self.templates.digest()] if self.templates else []
+        name = "templates" if self.templates else "release" if self.prompts else "builtin"
+        return {"name": name, "digest": config.wording().digest(texts)}
+
+
+def set_differences(episodes: list[Episode], generated: bool) -> list[str]:
+    """The differences from the paper that come from the choice of episodes."""
+    count = len({episode.folder for episode in episodes})
+    checks = {
+        f"{count:,} of the {paper.EPISODES:,} episodes": not generated and count != paper.EPISODES,
+        "several rollouts of an episode": count < len(episodes),
+    }
+    return [difference for difference, holds in checks.items() if holds]

@@ -1,0 +1,343 @@
+"""The episodes, files and devices that a HumanCLAW config names, read and checked before anything starts."""
+
+import filecmp
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
+from clawfleet.engine.agent.custom import AgentSource, find_agent
+from clawfleet.engine.agent.interface import allow_declared_actions
+from clawfleet.engine.agent.parsers import ParserName
+from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
+from clawfleet.engine.agent.templates import Templates, read_templates
+from clawfleet.engine.metrics.config import ScoringConfig
+from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
+from clawfleet.engine.release import paper
+from clawfleet.engine.release.dataset import ReleaseSplit, SceneFiles, read_scenes
+from clawfleet.engine.release.profile import MAX_STEPS, PAPER_PROFILE, SKILLS, AgentSection, BenchmarkSection
+from clawfleet.engine.release.prompts import ReleasePrompts
+from clawfleet.engine.release.release import Release
+from clawfleet.engine.release.root import find_release
+from clawfleet.engine.store.manifest import read_manifest
+from clawfleet.engine.tasks.base import Task
+from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.split import (
+    SELECTOR_FIELDS,
+    builtin_episodes,
+    filter_episodes,
+    read_episode_list,
+    read_list_rows,
+)
+from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.world.config import HabitatSetup
+from clawfleet.engine.world.registry import HABITAT, HOUSE_WORLDS
+from clawfleet.errors import InputError
+from clawfleet.utils.machine import motion_device, motion_devices, pick_gpus
+from clawfleet.utils.validation import check_bool, check_choice, check_range, read_object, reject_given, user_path
+
+BASELINES = ("oracle", "random")
+_RANGES = {
+    "max_steps": (1, MAX_STEPS),
+    "history": (0, MAX_STEPS),
+    "images": (1, 100),
+    "solver_steps": (1, 1000),
+    "workers_per_gpu": (1, 256),
+    "n_rollouts": (1, 100),  # their folders are numbered with two digits
+}
+_PLANNER_ONLY = ("parser", "history", "images", "verifier", "mid_level_goal")
+_HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
+_RELEASE_SETS = ("one", "val100", "fullval")
+_VAL100 = "resources/benchmark/val100.json"
+
+
+def is_generated(config: RunConfig) -> bool:
+    """Whether the episodes are in the generated houses. For a list, its first row decides."""
+    if _set_name(config):
+        return _set_name(config) not in _RELEASE_SETS
+    scene_id = read_list_rows(_list_path(config))[0][0]
+    return any(episode.scene_id == scene_id for episode in builtin_episodes())
+
+
+def select_episodes(config: RunConfig, split: list[Episode], split_name: str) -> list[Episode]:
+    """The episodes that `--episodes` and the selector flags choose, for all shards together."""
+    name, episodes = _set_name(config), split
+    if name == "val100":
+        episodes = read_episode_list(find_release(config.release) / _VAL100, split, split_name)
+    elif name is None:
+        episodes = read_episode_list(_list_path(config), split, split_name)
+    elif name not in _RELEASE_SETS:
+        count = re.fullmatch(r"builtin:([0-9]{1,9})", name)
+        if not count or not 1 <= int(count[1]) <= len(split):
+            raise InputError(f"episodes {config.episodes}: expected builtin:N, with N from 1 to {len(split)}")
+        episodes = split[: int(count[1])]
+
+    selectors = {field: value for field in SELECTOR_FIELDS if (value := getattr(config, field)) is not None}
+    episodes = filter_episodes(episodes, config.episodes, selectors)
+    if name == "one":
+        if selectors and len(episodes) > 1:
+            raise InputError(f"episodes one: {len(episodes)} match; add --episode-id, or give --episodes fullval")
+        episodes = episodes[:1]
+    if config.offset >= len(episodes):
+        raise InputError(f"episodes {config.episodes}: cannot skip {config.offset} of the {len(episodes)} that match")
+    episodes = episodes[config.offset :][: config.limit or None]
+    return [replace(episode, rollout=index) for episode in episodes for index in range(config.n_rollouts)]
+
+
+def is_set_name(episodes: str) -> bool:
+    """Whether `--episodes` names a set. Otherwise it is the path of an episode list."""
+    return episodes.lower() in _RELEASE_SETS or bool(re.fullmatch(r"builtin(:.*|\W?[0-9]*)", episodes.lower()))
+
+
+def _set_name(config: RunConfig) -> str | None:
+    return config.episodes.lower() if isinstance(config.episodes, str) and is_set_name(config.episodes) else None
+
+
+def _list_path(config: RunConfig) -> Path:
+    """The release reads a relative path from its root, and everything else from the working folder. Both work."""
+    here = there = user_path(config.episodes)
+    with suppress(InputError):
+        there = find_release(config.release) / here
+    found = list(filter(os.path.isfile, (here, there)))
+    if len(found) == 2 and not filecmp.cmp(here, there, shallow=False):
+        raise InputError(f"episode list {here}: {here.absolute()} and {there} differ; give the full path of one")
+    return found[0] if found else here
+
+
+def _check_flags(config: RunConfig) -> None:
+    """The checks that need no file."""
+    if config.agent not in ("planner", *BASELINES) and not (isinstance(config.agent, str) and ":" in config.agent):
+        raise InputError(
+            f"--agent: expected planner or oracle or random, found {config.agent!r}; "
+            "one of your own is MODULE:CLASS or FILE.py:CLASS"
+        )
+    check_choice(config, "world", (*HOUSE_WORLDS, HABITAT))
+    check_choice(config, "precision", ("float32", "bfloat16"))
+    check_choice(config, "parser", ("release", "strict"))
+    for name, (low, high) in _RANGES.items():
+        check_range(config, name, low, high)
+    for name in ("verifier", "mid_level_goal", "thumbnails", "video"):
+        check_bool(config, name)
+    if config.agent != "planner":
+        reject_given(config, _PLANNER_ONLY, f"is a setting of the planner, not of --agent {config.agent}")
+    elif not config.model_config:
+        raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
+    if config.agent in BASELINES:
+        given = [name for name in ("model_config", "prompts") if getattr(config, name)]
+        reject_given(config, given, f"the {config.agent} agent asks no model; leave one of the two out")
+    if config.address is not None:
+        _check_cluster_flags(config)
+
+
+def _check_cluster_flags(config: RunConfig) -> None:
+    advice = "to choose GPUs, set CUDA_VISIBLE_DEVICES where each node is started"
+    if config.serial:
+        raise InputError("--address: a serial run stays in one process; leave one of the two out")
+    if (config.gpus or "auto").strip().lower() not in ("auto", "first", "none"):
+        raise InputError(f"--gpus: with --address, expected auto, first or none, found {config.gpus!r}; {advice}")
+    if config.device not in (None, "cpu", "cuda"):
+        raise InputError(f"--device: with --address, expected cpu or cuda, found {config.device!r}; {advice}")
+
+
+def _check_world(config: RunConfig, generated: bool) -> None:
+    if generated:
+        if config.world == HABITAT:
+            raise InputError(f"--world habitat: episodes {config.episodes} are in generated houses, which need bullet")
+        reject_given(config, _HABITAT_ONLY, f"is for Habitat, but episodes {config.episodes} are in generated houses")
+    elif config.world in HOUSE_WORLDS:
+        raise InputError(f"--world {config.world}: episodes {config.episodes} are the release's, which need habitat")
+    elif config.agent == "oracle":
+        raise InputError("--agent oracle: has maps of the generated houses only; give --episodes builtin:N")
+
+
+class HumanClawInputs(Task):
+    """The part of `HumanClawTask` that reads its inputs. Each is read on first use, and may raise `InputError`."""
+
+    config: RunConfig
+
+    def __init__(self, config: RunConfig, keyless: bool = False) -> None:
+        _check_flags(config)
+        super().__init__(config, keyless)
+        self.generated = is_generated(config)
+        _check_world(config, self.generated)
+
+    @cached_property
+    def release(self) -> Release:
+        return Release.open(self.config.release, self.config.profile or PAPER_PROFILE)
+
+    @cached_property
+    def split(self) -> ReleaseSplit:
+        return ReleaseSplit(builtin_episodes(), {}) if self.generated else self.release.split()
+
+    def all_episodes(self) -> list[Episode]:
+        split_name = "the generated split" if self.generated else "the release"
+        return select_episodes(self.config, self.split.episodes, split_name)
+
+    @cached_property
+    def model(self) -> ModelConfig | None:
+        if not self.config.model_config:
+            return None
+        path = user_path(self.config.model_config)
+        model = load_model_config(path, self._keyless)
+        if model.batch:
+            raise InputError(
+                f"model config {path}: batch: each step of an episode needs the reply to the last, and a batch may "
+                'take a day; batches are for `clawfleet react run`, and "service_tier": "flex" is the discount here'
+            )
+        if not self.generated:
+            vlm, because = self.release.profile.vlm, f"profile {self.release.profile_file}"
+            for key in set(vlm.required_model_config_fields) - set(read_object(path, "model config")):
+                raise InputError(f"model config {path}: {key}: missing, but {because} requires it")
+            if vlm.temperature not in (None, model.temperature):
+                raise InputError(f"model config {path}: temperature: {because} requires {vlm.temperature}")
+        return model
+
+    @cached_property
+    def prompts(self) -> ReleasePrompts | None:
+        """The release's prompts. None means clawfleet's own, or the user's templates."""
+        if self.config.agent in BASELINES or self._source(self.config.prompts) != "release":
+            return None
+        prompts = self.release.prompts()
+        prompts.wording(self.config.mid_level_goal)
+        return prompts
+
+    @cached_property
+    def templates(self) -> Templates | None:
+        source = self._source(self.config.prompts)
+        return None if source in ("builtin", "release") else read_templates(user_path(source))
+
+    @cached_property
+    def parser(self) -> ParserName | None:
+        """The planner's parser. By default a stored run keeps its own, and a new run's follows its prompts."""
+        config = self.config
+        if config.agent != "planner" or config.parser:
+            return cast(ParserName | None, config.parser)
+        with suppress(InputError):
+            if (config.resume or config.extend) and (stored := read_manifest(self.output).settings.parser):
+                return stored
+        return "release" if self.prompts else "strict"
+
+    @cached_property
+    def custom(self) -> AgentSource | None:
+        """The user's own agent."""
+        if ":" not in self.config.agent:
+            return None
+        source = find_agent(self.config.agent)
+        with allow_declared_actions(self.declared):
+            source.load()
+        return source
+
+    @cached_property
+    def declared(self) -> DeclaredActions:
+        """The actions beyond the paper's that the agent is offered. The release's prompts cannot describe any."""
+        return () if self.config.agent == "planner" and self.prompts else declared_actions(self.weights.declared)
+
+    @cached_property
+    def variant(self) -> Variant:
+        """The planner's settings. Giving the profile's own history length is the same as giving none."""
+        config = self.config
+        history = None if config.history == max(self._max_history, MIN_HISTORY) else config.history
+        return Variant(
+            history=history, images=config.images, verifier=config.verifier, mid_level_goal=config.mid_level_goal
+        )
+
+    @cached_property
+    def named_weights(self) -> Manifest:
+        """The weights that the config names, without checking that they have every skill."""
+        source = self._source(self.config.weights)
+        if source == "builtin":
+            return load_manifest(BUNDLED)
+        if source == "release":
+            return self.release.weights()
+        seed = None if self.generated else self.release.file("motion.seed_pt")
+        return load_manifest(user_path(source), default_seed=seed)
+
+    @cached_property
+    def weights(self) -> Manifest:
+        manifest = self.named_weights
+        if manifest.path == BUNDLED.absolute():
+            return manifest
+        for skill in SKILLS:
+            if skill != "stand":  # a Stop moves nothing
+                manifest.skill(skill)
+        from clawfleet.engine.motion.weights import check_weights  # the bundled model needs no torch in the driver
+
+        check_weights(manifest)
+        return manifest
+
+    @cached_property
+    def gpus(self) -> tuple[int, ...]:
+        """The GPUs of this machine to use. On a cluster they are chosen on each node, by `cluster_gpus`."""
+        return () if self.config.address else pick_gpus(self.config.gpus or ("none" if self.generated else "auto"))
+
+    @property
+    def cluster_gpus(self) -> str:
+        default = "none" if self.generated and self.config.device != "cuda" else "auto"
+        return (self.config.gpus or default).strip().lower()
+
+    @cached_property
+    def device(self) -> str:
+        if self.config.address:  # it must not depend on which nodes happen to be up
+            return self.config.device or ("cpu" if self.cluster_gpus == "none" else self._default_device.split(":")[0])
+        return motion_device(self.config.device, self._default_device, self.gpus)
+
+    @cached_property
+    def devices(self) -> list[str]:
+        """The device of each motion server."""
+        return motion_devices(self.device, ":" in (self.config.device or self._default_device), self.gpus)
+
+    @cached_property
+    def habitat(self) -> HabitatSetup | None:
+        """None means the embedded world."""
+        if self.generated:
+            return None
+        config = self.config
+        setup = self.release.habitat(self.split, config.scene_dataset_config, config.agent_asset)
+        return replace(setup, sharing=config.sharing)
+
+    @cached_property
+    def scenes(self) -> dict[str, SceneFiles]:
+        """The scenes of the whole split, so that their digest does not depend on the episodes chosen."""
+        if not self.habitat:
+            return {}
+        needed = {episode.scene_id for episode in self.episodes}
+        return read_scenes(self.habitat, (episode.scene_id for episode in self.split.episodes), needed)
+
+    @cached_property
+    def scoring(self) -> ScoringConfig:
+        return ScoringConfig() if self.generated else self.release.scoring()
+
+    @cached_property
+    def inputs(self) -> dict[str, Any] | None:
+        """The profile's values and the digests of the release's files."""
+        if not self.habitat:
+            return None
+        return paper.describe(self.release.profile, self.split, self.habitat, self.scenes, self.scoring)
+
+    @property
+    def benchmark(self) -> BenchmarkSection:
+        return BenchmarkSection() if self.generated else self.release.profile.benchmark
+
+    @property
+    def max_steps(self) -> int:
+        return self.config.max_steps or self.benchmark.max_steps
+
+    @property
+    def without_gpu(self) -> bool:
+        return not (self.generated or self.gpus or self.config.address) and (self.config.gpus or "").lower() != "none"
+
+    @property
+    def _max_history(self) -> int:
+        return (AgentSection() if self.generated else self.release.profile.agent).max_history
+
+    @property
+    def _default_device(self) -> str:
+        return "cuda" if self.generated else self.release.profile.motion.device
+
+    def _source(self, choice: Any) -> Any:
+        return choice or ("builtin" if self.generated else "release")

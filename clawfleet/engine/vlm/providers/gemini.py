@@ -1,0 +1,160 @@
+"""Gemini's generateContent wire format.
+
+Gemini's Batch API: a file goes up, a batch names it, and a file comes back.
+"""
+
+from functools import partial
+from typing import IO, Any
+
+import orjson
+from yarl import URL
+
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
+from clawfleet.engine.vlm.providers.wire import (
+    Json,
+    as_object,
+    decode,
+    finish_fault,
+    first_object,
+    json_schema,
+    make_reply,
+    native_body,
+    parse_body,
+    parts_to_send,
+    visible_text,
+)
+from clawfleet.engine.vlm.usage import chat_usage, read_count
+
+
+def encode_request(config: ModelConfig, request: Request) -> bytes:
+    parts, _ = parts_to_send(config, request)  # caching is implicit: there is no mark
+    generation: Json = {"maxOutputTokens": config.max_tokens}
+    if config.send_temperature:
+        generation["temperature"] = config.temperature
+    if config.response_format and config.response_format.get("type") != "text":
+        generation["responseMimeType"] = "application/json"
+    if schema := json_schema(config):
+        generation["responseJsonSchema"] = schema
+    if config.reasoning_budget_tokens is not None:
+        generation["thinkingConfig"] = {"thinkingBudget": config.reasoning_budget_tokens}
+    elif config.reasoning_effort:
+        generation["thinkingConfig"] = {"thinkingLevel": config.reasoning_effort.upper()}
+    body: Json = {"contents": [{"role": "user", "parts": [*map(_part, parts)]}], "generationConfig": generation}
+    if config.service_tier:
+        body["serviceTier"] = config.service_tier
+    return native_body(config, body)
+
+
+def _part(part: str | Image) -> Json:
+    return {"text": part} if isinstance(part, str) else {"inlineData": {"mimeType": "image/png", "data": part.base64}}
+
+
+def _read(document: Json) -> Reply | Fault | None:
+    candidate, usage = first_object(document.get("candidates")), as_object(document.get("usageMetadata"))
+    blocked = as_object(document.get("promptFeedback")).get("blockReason")
+    reason, content = blocked or candidate.get("finishReason"), candidate.get("content")
+    if document.get("error") or not (reason or content):
+        return None
+    if not blocked and (fault := finish_fault(reason)):  # a blocked prompt is a refusal, whatever the reason
+        return fault
+    text = visible_text(as_object(content).get("parts"))
+    return make_reply(document, text, reason, _usage(usage), refused=bool(blocked), tier=usage.get("serviceTier"))
+
+
+def _usage(usage: Json) -> Json | None:
+    """Thoughts are outside the candidates' count, and a count of 0 is left out."""
+    if (given := read_count(usage, "promptTokenCount")) is None:
+        return None
+    names = ("candidatesTokenCount", "thoughtsTokenCount", "cachedContentTokenCount")
+    visible, thoughts, cached = (read_count(usage, name) or 0 for name in names)
+    return chat_usage(given, visible + thoughts, reasoning=thoughts, cached=cached)
+
+
+decode_response = partial(decode, _read)
+
+_ENDINGS = {"SUCCEEDED": MISSING_RESULT, "EXPIRED": EXPIRED, "CANCELLED": CANCELLED}
+_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}  # errors in a batch have gRPC's codes
+
+
+class GeminiBatches(BatchApi):
+    max_requests = 100_000  # ours: Google states none
+    max_bytes = 2_000_000_000
+
+    def entry(self, label: str, body: bytes) -> bytes:
+        return orjson.dumps({"key": label, "request": orjson.Fragment(body)})
+
+    async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
+        url, about = self._media("upload", "files"), {"file": {"displayName": f"clawfleet-{name}"}}
+        start = {
+            "X-Goog-Upload-Protocol": "resumable",
+            "X-Goog-Upload-Command": "start",
+            "X-Goog-Upload-Header-Content-Length": str(size),
+            "X-Goog-Upload-Header-Content-Type": "application/jsonl",
+        }
+        started = await self._send("POST", url, orjson.dumps(about), headers=start)
+        # Only the query says which upload it is. The host stays the one that the user named.
+        if not (query := started.headers.get("x-goog-upload-url", "").partition("?")[2]):
+            raise self._foreign(url)
+        whole = {"X-Goog-Upload-Command": "upload, finalize", "X-Goog-Upload-Offset": "0"}
+        ended = await self._send("POST", url.update_query(query), content, size, whole)
+        return self._name(as_object(parse_body(ended.body).get("file")).get("name"), url)
+
+    async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
+        url = self._endpoint.at(self._endpoint.url.raw_path.removesuffix("generateContent") + "batchGenerateContent")
+        body = {"batch": {"displayName": f"clawfleet-{name}", "inputConfig": {"fileName": token}}}
+        return self._name((await self._json("POST", url, body)).get("name"), url)
+
+    async def find(self, name: str, token: str, requests: int) -> str | None:
+        query = {"pageSize": "100"}
+        while True:
+            body = (await self._send("GET", url := self._url("batches", **query))).body
+            page = parse_body(body)
+            batches, following = page.get("operations", []), page.get("nextPageToken")
+            # An empty list is left out, so an empty page has to be told from a page that is no JSON.
+            if not isinstance(batches, list) or page.get("error") or not (page or b"".join(body.split()) == b"{}"):
+                raise self._foreign(url)
+            for batch in map(as_object, batches):
+                if as_object(batch.get("metadata")).get("displayName") == f"clawfleet-{name}":
+                    return self._name(batch.get("name"), url)
+            if not following:
+                return None
+            if following == query.get("pageToken"):
+                raise self._foreign(url)
+            query["pageToken"] = str(following)
+
+    async def look(self, batch: str) -> BatchStatus:
+        found = await self._json("GET", url := self._url(batch))
+        about = as_object(found.get("metadata"))
+        state, stats = self._name(about.get("state"), url).rpartition("_")[2], about.get("batchStats")
+        file = as_object(about.get("output") or found.get("response")).get("responsesFile")
+        served = read_count(stats, "successfulRequestCount") or 0
+        rest = self._failure(found) if state == "FAILED" else _ENDINGS.get(state)
+        if rest and served and not file:
+            rest = Fault(rest.kind, f"it is {state.lower()}, and withholds its {served:,} answers", unanswered=True)
+        return BatchStatus(
+            done=served + (read_count(stats, "failedRequestCount") or 0),
+            results=(self._media("download", f"{self._name(file, url)}:download", alt="media"),) if file else (),
+            rest=rest,
+        )
+
+    async def discard(self, token: str) -> None:
+        await self._send("DELETE", self._url(token))
+
+    def outcome(self, row: Json) -> tuple[Any, Reply | Fault]:
+        if error := row.get("error") or row.get("status"):
+            code = read_count(error, "code") or 0
+            return row.get("key"), self._read(code if code >= 400 else _STATUSES.get(code, 500), {"error": error})
+        return row.get("key"), self._read(200, row.get("response"))
+
+    def _failure(self, batch: Json) -> Fault:
+        cause = self.outcome({"error": batch.get("error") or {"message": "no cause is given"}})[1]
+        if isinstance(cause, Reply):  # no model has seen the batch, so this is no model's refusal
+            return Fault("config", "it failed: the provider's content filter refused it")
+        return Fault(cause.kind, f"it failed: {cause.message}")
+
+    def _media(self, way: str, path: str, **query: str) -> URL:
+        prefix, _, version = self._endpoint.root.rpartition("/")
+        return self._endpoint.at(f"{prefix}/{way}/{version}/{path}").update_query(query)

@@ -1,0 +1,155 @@
+"""The chat-completions wire format, of OpenAI, Azure and the servers that follow them.
+
+OpenAI's Batch API, and Azure's: a file goes up, a batch names it, and two files come back.
+"""
+
+import asyncio
+import time
+from functools import partial, reduce
+from typing import IO, Any, ClassVar
+
+import aiohttp
+import orjson
+
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault, queue_is_full
+from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
+from clawfleet.engine.vlm.providers.wire import (
+    Json,
+    as_object,
+    as_text,
+    decode,
+    deep_merge,
+    finish_fault,
+    first_object,
+    make_reply,
+    parse_body,
+    parts_to_send,
+    visible_text,
+)
+from clawfleet.engine.vlm.usage import read_count
+
+
+def encode_request(config: ModelConfig, request: Request) -> bytes:
+    parts, marked = parts_to_send(config, request)
+    content = [chat_part(part) for part in parts]
+    body: Json = {
+        "model": config.model,
+        "messages": [{"role": "user", "content": content}],
+        config.max_tokens_parameter: config.max_tokens,
+    }
+    if config.send_temperature:
+        body["temperature"] = config.temperature
+    if config.response_format:
+        body["response_format"] = config.response_format
+    if config.reasoning_effort:
+        body["reasoning_effort"] = config.reasoning_effort
+    if config.service_tier:
+        body["service_tier"] = config.service_tier
+    if config.cache_breakpoint:  # the implicit breakpoint would pay to write a prompt that never comes again
+        body["prompt_cache_options"] = {"mode": "explicit"}
+    if marked:
+        content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+    body |= config.extra_body or {}  # key by key, as in OpenAI's SDK
+    if config.reasoning_budget_tokens is not None:
+        *groups, name = config.reasoning_budget_parameter.split(".")
+        budget: Json = {name: config.reasoning_budget_tokens}
+        body = deep_merge(body, reduce(lambda inner, group: {group: inner}, reversed(groups), budget))
+    return orjson.dumps(body)
+
+
+def chat_part(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{part.base64}"}}
+
+
+def _read(document: Json) -> Reply | Fault | None:
+    choice = first_object(document.get("choices"))
+    message, reason = choice.get("message"), as_text(choice.get("finish_reason"))
+    usage = as_object(document.get("usage"))
+    fault = finish_fault(choice.get("finish_reason"), choice)
+    if choice.get("error") or (fault and document.get("error")):  # the error's code tells more
+        return None
+    if fault:
+        return fault
+    if isinstance(message, dict) or reason:
+        content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))
+        text = visible_text(content) or content  # Mistral answers in typed parts, its thinking among them
+        return make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
+    blocked = as_text(as_object(document.get("promptFeedback")).get("blockReason"))  # Gemini's, through a gateway
+    return make_reply(document, "", blocked, usage, refused=True) if blocked else None
+
+
+decode_response = partial(decode, _read)
+
+_ENDINGS = {"completed": MISSING_RESULT, "expired": EXPIRED, "cancelled": CANCELLED, "canceled": CANCELLED}
+_UNSERVED = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
+_FILE_POLL_S = (0.1, 5.0)  # the first wait, and the longest
+
+
+class OpenAiBatches(BatchApi):
+    max_requests = 50_000
+    max_bytes = 200_000_000
+    route: ClassVar = "/v1/chat/completions"
+
+    def entry(self, label: str, body: bytes) -> bytes:
+        return orjson.dumps({"custom_id": label, "method": "POST", "url": self.route, "body": orjson.Fragment(body)})
+
+    async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
+        form = aiohttp.FormData({"purpose": "batch"})
+        form.add_field("file", content, filename=f"clawfleet-{name}.jsonl", content_type="application/octet-stream")
+        body, url = form(), self._url("files")
+        file = parse_body((await self._send("POST", url, body, size, {"Content-Type": body.content_type})).body)
+        token, deadline = self._name(file.get("id"), url), time.monotonic() + self._config.timeout_s
+        wait_s, longest_s = _FILE_POLL_S
+        while file.get("status") in ("pending", "running"):  # Azure takes no batch until it has read the file
+            if time.monotonic() > deadline:
+                raise self._fault(url, Fault("timeout", f"{token} is still not processed (timeout_s)"))
+            await asyncio.sleep(wait_s := min(2 * wait_s, longest_s))
+            file = await self._json("GET", self._url(f"files/{token}"))
+        if file.get("status") == "error":
+            raise self._fault(url, Fault("config", f"the file was refused: {file.get('status_details')}"))
+        return token
+
+    async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
+        body = {"input_file_id": token, "endpoint": self.route, "completion_window": "24h"}
+        return self._name((await self._json("POST", url := self._url("batches"), body)).get("id"), url)
+
+    async def find(self, name: str, token: str, requests: int) -> str | None:
+        async for batch in self._listed("batches", "after"):
+            if batch.get("input_file_id") == token:
+                return self._name(batch.get("id"), self._url("batches"))
+        return None
+
+    async def look(self, batch: str) -> BatchStatus:
+        found = await self._json("GET", url := self._url(f"batches/{batch}"))
+        status, counts = self._name(found.get("status"), url).lower(), found.get("request_counts")
+        files = filter(None, (found.get("output_file_id"), found.get("error_file_id")))
+        return BatchStatus(
+            done=(read_count(counts, "completed") or 0) + (read_count(counts, "failed") or 0),
+            results=tuple(self._url(f"files/{self._name(file, url)}/content") for file in files),
+            rest=_failure(found) if status == "failed" else _ENDINGS.get(status),
+        )
+
+    async def discard(self, token: str) -> None:
+        await self._send("DELETE", self._url(f"files/{token}"))
+
+    def outcome(self, row: Json) -> tuple[Any, Reply | Fault]:
+        response, error = as_object(row.get("response")), as_object(row.get("error"))
+        error = as_object(error.get("message")).get("error") or error  # Azure may put a whole response there
+        body = response.get("body") or {"error": error}
+        unserved = _UNSERVED.get(str(as_object(as_object(body).get("error")).get("code")))
+        return row.get("custom_id"), unserved or self._read(read_count(response, "status_code") or 200, body)
+
+
+class AzureBatches(OpenAiBatches):
+    max_requests = 100_000
+    route = "/chat/completions"
+
+
+def _failure(batch: Json) -> Fault:
+    error = first_object(as_object(batch.get("errors")).get("data"))
+    words = f"it failed: {error.get('code')}: {error.get('message')}" if error else "it failed, and no cause is given"
+    return Fault("throttled" if queue_is_full(words) else "config", words)

@@ -1,0 +1,65 @@
+"""The controller's settings. The defaults are the paper's.
+
+All that a process needs to open Habitat worlds. Imports no Habitat.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+GravityMode = Literal["midpoint", "substep", "pre"]
+
+SOFT_GAINS = {
+    f"{side}_{joint}": gain
+    for joint, gain in (("ankle", 0.1), ("shoulder", 0.03), ("wrist", 0.1))
+    for side in ("left", "right")
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControllerConfig:
+    substeps: int = 4
+    command_substeps: tuple[int, ...] = (0, 2)  # at these the root's x and z velocity is written again
+    gravity_scale: float = 1.0  # of the root alone
+    gravity_mode: GravityMode = "midpoint"  # half before and half after a substep; all before it; or all before a frame
+    keep_falling: bool = True  # the root's downward velocity carries over to the next frame
+    gain: float = 1.0
+    gains: dict[str, float] = field(default_factory=SOFT_GAINS.copy)  # joints that have their own
+
+
+Lighting = Literal["ambient", "original", "room-lamps"]
+
+BUILD_ADVICE = "build habitat-sim as patches/habitat-sim/README.md in the release says"
+DEFAULT_DEVICE = -1  # EGL's first, which on a machine without a GPU is Mesa's software renderer
+
+
+@dataclass(frozen=True)
+class GoalObject:
+    template: str  # part of its object's handle
+    position: tuple[float, float, float]  # tells apart the objects of one template
+
+
+@dataclass(frozen=True, kw_only=True)
+class HabitatSetup:
+    """The defaults are the paper's."""
+
+    dataset: Path  # the scene dataset config
+    physics_config: Path
+    urdf: Path
+    shift: tuple[float, float, float]  # from a motion's translation to the root, in the trajectory frame
+    goals: dict[tuple[str, str], tuple[GoalObject, ...]]  # by scene and category
+    tuning: ControllerConfig = field(default_factory=ControllerConfig)
+    friction: float = 0.4  # of every link but the pelvis
+    lighting: Lighting = "ambient"
+    ambient_strength: float = 1.2
+    ego_resolution: tuple[int, int] = (448, 448)  # height, width
+    third_person_resolution: tuple[int, int] = (512, 512)
+    floor_ray_m: float = 100.0
+    device: int = DEFAULT_DEVICE  # or the index of a visible CUDA device
+    sharing: bool = True  # False: one Habitat simulator in the process at a time
+
+    def scene_file(self, scene_id: str) -> Path:
+        return self.dataset.parent / "scenes" / f"{scene_id}.scene_instance.json"
+
+
+GRAVITY = 9.8

@@ -1,0 +1,66 @@
+"""What a simulator reports. Positions are in the world frame (y up) unless marked *traj* (z up)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Contact(NamedTuple):
+    """One contact point between the body and something else."""
+
+    frame: int  # within the chunk; 0 at reset
+    part: str  # link name
+    other: str  # "stage", or an object's name
+    dynamic: bool  # the other side is a loose object
+    height: float  # y of the point on the other side
+    distance: float  # negative when the two overlap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Poses:
+    """The body and the K loose objects (sorted by name) over T frames; float32, *traj*."""
+
+    transl: np.ndarray  # (T, 3)
+    global_orient: np.ndarray  # (T, 3)
+    body_pose: np.ndarray  # (T, 54, 3)
+    object_position: np.ndarray  # (T, K, 3), the centre of each bounding box
+    object_rotation: np.ndarray  # (T, K, 4) xyzw
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """The present moment."""
+
+    png: bytes | None  # the ego image; None when rendering was not asked for
+    target_pixels: int  # 0 when rendering was not asked for
+    root: tuple[float, float, float]  # the pelvis
+    heading: float  # radians: atan2(x, z) of the direction that the pelvis faces
+    body_points: np.ndarray  # (N, 3): the root less its shift, the root, then every link origin and marker
+    target_boxes: np.ndarray  # (targets, 2, 3): low and high corners
+    thumbnail: bytes | None = None  # a small JPEG of `png`; unlike that, the journal keeps it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spawn:
+    """A world just after its reset."""
+
+    poses: Poses  # T = 1
+    object_names: tuple[str, ...]  # the K loose objects
+    object_ids: tuple[int, ...]
+    targets: tuple[str, ...]  # names, in the order of `target_boxes`
+    joint_count: int  # spherical joints that the simulator moves
+    body_min_y: float  # the lowest point of the body's link boxes
+    floor_hits: tuple[float, ...]  # y of each hit of a vertical ray through the root, the body left out
+    contacts: list[Contact]
+    view: View
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """The outcome of one chunk."""
+
+    poses: Poses  # T = 15
+    contacts: list[Contact]
+    pairs: list[tuple[int, str, str]]  # (frame, name, name) for loose objects that touch
+    view: View

@@ -1,0 +1,339 @@
+"""What the simulated model says. It is blind: every choice is drawn from the generator that it is given.
+
+The simulated model's ReactHuman answers. It is blind, so it catches, dodges or stands by chance.
+
+A question to the simulated model and its answer, whatever the wire format.
+"""
+
+import hashlib
+import json
+import math
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import orjson
+
+from clawfleet.engine import workload
+from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.prompts import MID_LEVEL_FIELDS
+from clawfleet.engine.tasks.episode import CATEGORIES
+
+_REACT_OBJECTS = ("a ball", "a mug", "a box", "a bottle", "a piece of furniture")
+
+
+def reaction(rng: random.Random) -> dict[str, Any]:
+    [choice] = rng.choices(("catch", "dodge", "stand"), (40, 45, 15))
+    x, y, z = (round(rng.uniform(*span), 2) for span in ((0.3, 0.55), (-0.15, 0.15), (-0.4, 0.2)))
+    hands = {"left_hand": [0.05, 0.24, -0.48], "right_hand": [0.05, -0.24, -0.48]}
+    keyframes, walk = [{"t": 0.0, **hands, "knee_bend": 0.0}], [0.0, 0.0, 0.0]
+    if choice == "catch":
+        hands = {"left_hand": [x, round(y + 0.06, 2), z], "right_hand": [x, round(y - 0.06, 2), z]}
+        keyframes.append({"t": 0.3, **hands, "knee_bend": 0.1})
+    elif choice == "dodge":
+        walk = rng.choice(([-1.5, 0.0, 0.0], [0.0, 1.5, 0.0], [0.0, -1.5, 0.0]))
+    intents = {
+        "catch": "It looks light, so I reach out and catch it.",
+        "dodge": "It could hurt me, so I get out of the way.",
+        "stand": "It should miss me, so I stay still.",
+    }
+    return {
+        "object_identified": rng.choice(_REACT_OBJECTS),
+        "intent": intents[choice],
+        "confidence": round(rng.uniform(0.5, 0.95), 2),
+        "walking_cmd": walk,
+        "walking_duration": 0.7 if choice == "dodge" else 0.0,
+        "keyframes": keyframes,
+    }
+
+
+def scene_choice(prompt: str, rng: random.Random) -> dict[str, Any]:
+    """For `react generate --describe`: any of those on offer, whatever the sentence."""
+    families, rooms = re.findall(r"(?m)^- (\w+): .* Objects: (.*)", prompt), re.findall(r"The rooms: (.*)", prompt)
+    if not (families and rooms):
+        return {"family": None}
+    family, things = rng.choice(families)
+    return {"family": family, "object": rng.choice(things.split(", ")), "room": rng.choice(rooms[0].split(", "))}
+
+
+PROSE = "The picture shows a room with a floor, pale walls and some furniture. I would look around before going on."
+
+_GOAL = re.compile(r'"goal": "([^"]*)"')
+_PROPOSAL = re.compile(r'"proposed_action": "([^"]*)"')
+_HISTORY_ACTION = re.compile(r'"step": \d+,.*?"action_name": "([^"]*)"', re.DOTALL)
+# A declared skill's entry in the built-in planner prompt: its id, from 8, and its example.
+_DECLARED = re.compile(r"^id ([89]|\d\d): .*\n  .* Example: (.*)$", re.MULTILINE)
+_DECLARED_SHARE = 0.2  # of proposals, so that a short trial meets one
+_LEAST_STEPS = 3  # replies depend on an image's last bit, so a short run's length would depend on the processor
+_IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # the other actions store theirs
+
+_ROOMS = ("living room", "hallway", "bedroom", "kitchen", "dining area", "study")
+_THINGS = ("low table", "bookshelf", "cabinet", "floor lamp", "door frame", "chest of drawers")
+_SIDES = ("left", "right")
+
+
+def _turn(rng: random.Random) -> Action:
+    return actions.turn(rng.choice((-1, 1)) * rng.choice((15, 20, 30, 45, 60, 90)))
+
+
+def _side_step(rng: random.Random) -> Action:
+    return actions.side_step(rng.choice((-0.4, -0.25, 0.25, 0.4)))
+
+
+def _step_back(rng: random.Random) -> Action:
+    return actions.step_back(rng.choice((0.2, 0.3, 0.5)))
+
+
+# Weight in percent, the action, and the flag that goes with it.
+_PROPOSALS: tuple[tuple[float, Callable[[random.Random], Action], str | None], ...] = (
+    (56, lambda rng: actions.walk(rng.choice(list(actions.WALK_METRES))), None),
+    (25, _turn, None),
+    (5, _side_step, None),
+    (4, _step_back, None),
+    (2, lambda rng: actions.turn(rng.choice((-90, 90))), "turn_for_sit"),
+    (2, lambda rng: actions.sit(rng.choice((0.4, 0.45, 0.55))), None),
+    (2, lambda rng: actions.climb_up(), None),
+    (2, lambda rng: actions.climb_down(), None),
+    (1.2, lambda rng: actions.stop(), None),
+    (0.8, lambda rng: actions.stop(), "stop_after_sit"),
+)
+
+
+# In the published workload the verifier never sees these skills, so its overrides are among their steps. For such a
+# step the planner proposes a fast walk, which it otherwise never does, and the verifier replaces every fast walk.
+_REPLACEMENTS = {skill: workload.SKILL_SHARES[skill] for skill in ("turn", "side_walk", "step_back")}
+_REPLACED_SHARE = workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(_REPLACEMENTS.values())
+_OVERRIDDEN = actions.walk("fast")
+_ACTIONS: dict[str, Callable[[random.Random], Action]] = {
+    "walk_forward": lambda rng: actions.walk(rng.choice(("slow", "normal"))),
+    "turn": _turn,
+    "side_walk": _side_step,
+    "sit": lambda rng: actions.sit(rng.choice((0.4, 0.45, 0.55))),
+    "step_back": _step_back,
+    "step_climb_up": lambda rng: actions.climb_up(),
+    "step_climb_down": lambda rng: actions.climb_down(),
+    "stand": lambda rng: actions.stop(),
+}
+
+
+def answer(prompt: str, rng: random.Random, published: bool = False) -> str:
+    """Prompts are told apart by the field names of their reply schemas, which every wording shares.
+
+    With `published`, actions and verdicts follow the published workload.
+    """
+    if '{"family": null}' in prompt:
+        return json.dumps(scene_choice(prompt, rng))
+    if "walking_cmd" in prompt:
+        return json.dumps(reaction(rng))
+    if "final_action_name" in prompt:
+        return json.dumps(_review(prompt, rng, published), indent=2)
+    if "mid_level_goal" in prompt:
+        return json.dumps(_plan(prompt, rng, published), indent=2)
+    if "low_level_action_reasoning" in prompt:  # the agent setting with no mid-level goal
+        return json.dumps(
+            {key: value for key, value in _plan(prompt, rng, published).items() if key not in MID_LEVEL_FIELDS},
+            indent=2,
+        )
+    return PROSE
+
+
+def _propose(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
+    """An action, and the flag that goes with it."""
+    [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
+    action = draw(rng)
+    if (declared := _DECLARED.findall(prompt)) and rng.random() < _DECLARED_SHARE:
+        number, example = rng.choice(declared)
+        action, flag = Action(skill="", cond=None, action_name=example, action_id=int(number)), None
+    if action.is_stop and _step(prompt) < _LEAST_STEPS:
+        return _propose(prompt, rng)
+    return action, flag
+
+
+def _propose_as_published(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
+    last = None
+    if names := _HISTORY_ACTION.findall(prompt):
+        proposed = actions.parse_action({"action_name": names[-1]})
+        last = _draw(_REPLACEMENTS, rng) if proposed == _OVERRIDDEN else proposed.skill
+    if last in workload.NEXT_SKILL_SHARES and (last or not _step(prompt)):
+        skill = workload.next_skill(last, rng)
+    else:  # the prompt has no history, or its last action has no published row
+        skill = _draw(workload.SKILL_SHARES, rng)
+    if skill in _REPLACEMENTS and rng.random() < _REPLACED_SHARE:
+        return _OVERRIDDEN, None
+    return _ACTIONS[skill](rng), "stop_after_sit" if (last, skill) == ("sit", workload.STOP) else None
+
+
+def _draw(shares: dict[str, float], rng: random.Random) -> str:
+    return rng.choices(list(shares), list(shares.values()))[0]
+
+
+def _plan(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
+    action, flag = (_propose_as_published if published else _propose)(prompt, rng)
+    target = _target(prompt)
+    room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
+    near, far = rng.sample(_THINGS, 2)
+    metres = rng.randint(8, 40) / 10
+    sighting = f"The {target} is on the {side}, {metres} m away." if rng.random() < 0.3 else f"I see no {target} yet."
+    return {
+        "visible_state": f"{sighting} This looks like a {room}, with a {near} on the {side} and a {far} against the "
+        f"far wall. The floor ahead is free for about {metres} m, and an opening beyond it leads on to another room.",
+        "mid_level_progress_analysis": f"The last move shifted the view about as much as expected, and the {near} is "
+        f"closer than it was. This part of the {room} has now been seen, so the aim of getting to the opening past "
+        f"the {far} still holds and is roughly half done.",
+        "mid_level_goal": f"Pass the {near}, keeping it on the {side}, and reach a spot from which the next room can "
+        f"be searched for the {target}.",
+        "low_level_action_reasoning": f"{action.action_name} suits that aim from here: it keeps the body clear of the "
+        f"{near}, and leaves room to correct the heading at the next step.",
+        "action_id": _id(action),
+        "action_name": action.action_name,
+        "additional_info": {flag: True} if flag else {},
+    }
+
+
+def _step(prompt: str) -> int:
+    found = re.search(r'"current_step": (\d{1,9})', prompt)
+    return int(found[1]) if found else prompt.count('"step": ')
+
+
+def _review(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
+    match = _PROPOSAL.search(prompt)
+    proposed = actions.parse_action({"action_name": match[1]}) if match else actions.walk()
+    if published:
+        sound = proposed != _OVERRIDDEN
+        final = proposed if sound else _ACTIONS[_draw(_REPLACEMENTS, rng)](rng)
+    else:
+        sound = rng.random() >= (0.6 if proposed.is_stop else 0.12)
+        final = proposed if sound else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
+    thing = rng.choice(_THINGS)
+    metres = rng.randint(9, 30) / 10 if sound else rng.randint(1, 4) / 10
+    observations = {
+        "lane_checked": True,
+        "lane_observation": f"The floor straight ahead is level and free up to a {thing}, whose nearest edge lies "
+        f"about {metres} m from the feet, a little to the {rng.choice(_SIDES)} of the middle of the lane.",
+        "nearest_obstacle_distance_m": metres,
+        "unnecessary_collision": not sound,
+        "high_level_goal": f"Reach the {_target(prompt)}.",
+        "goal_type": "navigation",
+        "goal_completed": sound,
+        "completion_reason": "The body is against it." if sound else "Floor still shows between it and the body.",
+        "navigation_target_found": sound,
+        "estimated_distance_to_target_m": 0.0 if sound else 1 + metres,
+        "touching_or_zero_distance": sound,
+        "interaction_completed": None,
+        "riser_edge_angle_deg_from_horizontal": rng.randint(0, 15) if sound else rng.randint(25, 60),
+        "facing_stairs": sound,
+        "first_riser_distance_m": 0.2,
+        "front_facing_angle_range_deg": [-20, 20],
+        "sitting_target_zero_distance": sound,
+        "turn_is_for_sit_setup": True,
+        "clear_sit_failure": not sound,
+        "back_of_legs_contacting_object": sound,
+    }
+    finding = "nothing in the image speaks against it" if sound else f"{final.action_name} is the safer move"
+    return {name: value for name, value in observations.items() if name in prompt} | {
+        "verdict": "accept" if sound else "replace",
+        "reason": f"Judging {proposed.action_name} by where the {thing} stands and by the floor around it, {finding}.",
+        "final_action_id": _id(final),
+        "final_action_name": final.action_name,
+    }
+
+
+def _target(prompt: str) -> str:
+    match = _GOAL.search(prompt)
+    goal = match[1].lower().replace("_", " ") if match else ""
+    labels = (category.replace("_", " ") for category in CATEGORIES)
+    return next((label for label in labels if label in goal), "target")
+
+
+def _id(action: Action) -> int | None:
+    return _IDS.get(action.skill, action.action_id)
+
+
+_IMAGE_TOKENS = 256  # 448 x 448 pixels in patches of 28
+_CHARS_PER_TOKEN = 4
+_PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MockRequest:
+    model: str
+    prompt: str
+    images: int
+    max_tokens: int | None
+    digest: str
+    prefix: str  # what is marked for caching
+    flex: bool
+
+    @classmethod
+    def of(cls, model: Any, parts: list[dict[str, Any]], cap: Any, *, marked: bool, tier: Any = None) -> "MockRequest":
+        """`parts` are those of a chat completion. Raises `ValueError`, `LookupError` or `TypeError`."""
+        if not (parts and isinstance(model, str) and (cap is None or (isinstance(cap, int) and cap > 0))):
+            raise ValueError("not a request")
+        prefix = parts[0]["text"] if marked else ""
+        if marked and parts[1:] and parts[1]["type"] == "text":  # a breakpoint changes no answer
+            parts = [{"type": "text", "text": prefix + parts[1]["text"]}, *parts[2:]]
+        return cls(
+            model=model,
+            prompt="\n".join(part["text"] for part in parts if part["type"] == "text"),
+            images=sum(part["type"] == "image_url" for part in parts),
+            max_tokens=cap,
+            digest=hashlib.sha256(orjson.dumps([model, parts], option=orjson.OPT_SORT_KEYS)).hexdigest(),
+            prefix=prefix,
+            flex=tier == "flex",
+        )
+
+    @property
+    def tokens(self) -> int:
+        return _tokens(self.prompt) + _IMAGE_TOKENS * self.images
+
+
+@dataclass(frozen=True, kw_only=True)
+class MockReply:
+    question: MockRequest
+    model: str
+    text: str
+    ending: Literal["stop", "length", "content_filter"]
+    cached: int = 0  # tokens of the question
+    cache_write: int = 0
+
+    @classmethod
+    def to(
+        cls, question: MockRequest, model: str, rng: random.Random, oddity: str | None, published: bool = False
+    ) -> "MockReply":
+        text = PROSE if oddity == "prose" else answer(question.prompt, rng, published)
+        text = text.ljust(_PUBLISHED_REPLY_CHARS) if published else text
+        whole = cls(question=question, model=model, text=text, ending="stop")
+        limit = question.max_tokens and question.max_tokens * _CHARS_PER_TOKEN
+        if oddity == "refusal":
+            return replace(whole, text="", ending="content_filter")
+        if oddity == "empty":
+            return replace(whole, text="")
+        if oddity == "truncated":  # as a model does in JSON mode when it loses its way: spaces up to the cap
+            return replace(
+                whole, text=text[: len(text) // 2].ljust(min(limit or 4096, 1 << 20))[:limit], ending="length"
+            )
+        return replace(whole, text=text[:limit], ending="length") if limit and len(text) > limit else whole
+
+    def with_cache(self, hit: bool) -> "MockReply":
+        tokens = _tokens(self.question.prefix)
+        return replace(self, cached=tokens) if hit else replace(self, cache_write=tokens)
+
+    @property
+    def tokens(self) -> int:
+        return _tokens(self.text)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        given = self.question.tokens
+        return {"prompt_tokens": given, "completion_tokens": self.tokens, "total_tokens": given + self.tokens}
+
+    @property
+    def cache_counts(self) -> dict[str, int]:
+        return {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write} if self.question.prefix else {}
+
+
+def _tokens(text: str) -> int:
+    return math.ceil(len(text) / _CHARS_PER_TOKEN)

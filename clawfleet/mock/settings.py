@@ -1,0 +1,92 @@
+"""How the simulated provider behaves.
+
+The simulated provider's rate limit, on any clock.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from clawfleet.errors import InputError
+
+FAULTS = (
+    "server_error",
+    "throttle",
+    "quota",
+    "unauthorized",
+    "hang",
+    "drop",
+    "html",
+    "cut",
+    "gateway_timeout",
+    "gave_up",
+)
+ODDITIES = ("prose", "truncated", "refusal", "empty")
+BATCH_FAULTS = ("expired", "cancelled", "failed", "incomplete", "server_error", "throttle", "quota", "hang", "drop")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MockSettings:
+    seed: int = 0
+    published_workload: bool = False  # whether actions and verdicts follow it
+    latency_s: float = 0.0  # the median of a log-normal
+    latency_sigma: float = 0.4  # the standard deviation of its logarithm
+    slots: int | None = None  # requests served at once; the rest queue
+    requests_per_s: float | None = None  # beyond this, and a burst of one second's worth, it answers 429
+    wait_hints: bool = True  # whether a 429 says when to come back
+    context_tokens: int | None = None  # a longer prompt gets 400
+    reported_model: str | None = None  # the name that replies give, if not the one asked for
+    api_key: str | None = field(default=None, repr=False)  # required of every request, if given
+    revoke_after: int | None = None  # every request after this many gets 401
+    receipts: bool = False  # list each answer, and give its number in the usage, which a journal keeps
+    faults: Mapping[str, float] = field(default_factory=dict)  # name: share of tries; a retry draws again
+    oddities: Mapping[str, float] = field(default_factory=dict)  # name: share of requests; a retry gets the same
+    batch_s: float = 0.0  # until a batch has ended
+    batch_queue: int | None = None  # requests that may wait in batches; a batch that would pass it is turned away
+    batch_faults: Mapping[str, float] = field(default_factory=dict)  # name: share of batches
+
+    def __post_init__(self) -> None:
+        """An error names the flag of `serve-mock`."""
+        _require(0 <= self.latency_s <= 3600, "latency", "seconds from 0 to 3600", self.latency_s)
+        _require(0 <= self.latency_sigma <= 5, "latency-sigma", "a number from 0 to 5", self.latency_sigma)
+        if self.requests_per_s is not None:
+            _require(0 < self.requests_per_s < math.inf, "rate-limit", "a number above 0", self.requests_per_s)
+        _require(0 <= self.batch_s <= 86400, "batch-seconds", "seconds from 0 to 86400", self.batch_s)
+        for name, least in ("slots", 1), ("context_tokens", 1), ("batch_queue", 1), ("revoke_after", 0):
+            if (count := getattr(self, name)) is not None:
+                _require(count >= least, name.replace("_", "-"), f"a whole number from {least}", count)
+        _require(self.api_key is None or bool(self.api_key.strip()), "require-key", "some text", self.api_key)
+        for flag, shares, kinds in (
+            ("fault", self.faults, FAULTS),
+            ("oddity", self.oddities, ODDITIES),
+            ("batch-fault", self.batch_faults, BATCH_FAULTS),
+        ):
+            for kind, share in shares.items():
+                _require(kind in kinds, flag, f"one of {', '.join(kinds)}", kind)
+                _require(0 <= share <= 1, f"{flag} {kind}", "a share from 0 to 1", share)
+            total = math.fsum(shares.values())
+            _require(total <= 1 + 1e-9, flag, "shares of 1 or less in all", total)
+
+
+def _require(holds: bool, flag: str, expected: str, value: object) -> None:
+    if not holds:
+        raise InputError(f"--{flag}: expected {expected}, found {value!r}")
+
+
+class MockRateLimit:
+    """A token bucket that holds one second's worth of requests, and is full at the start."""
+
+    def __init__(self) -> None:
+        self._allowance = math.inf
+        self._refilled = -math.inf
+
+    def wait_s(self, requests_per_s: float | None, now: float) -> float:
+        """Seconds until a request would be admitted; 0 admits this one."""
+        if requests_per_s is None:
+            return 0.0
+        self._allowance = min(max(requests_per_s, 1.0), self._allowance + (now - self._refilled) * requests_per_s)
+        self._refilled = now
+        if self._allowance < 1:
+            return (1 - self._allowance) / requests_per_s
+        self._allowance -= 1
+        return 0.0

@@ -1,0 +1,60 @@
+import json
+from collections import Counter, defaultdict
+
+import pytest
+
+import clawfleet
+from clawfleet.bench.chaos import results_in
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings
+from tests.driver.support import cli, model_file
+
+
+def test_a_trace_holds_every_call_once_and_changes_no_result(tmp_path, undisturbed):
+    output = tmp_path / "run"
+    with MockServer(MockSettings(latency_s=0.05, latency_sigma=0)) as server:
+        flags = ["--episodes", "builtin:2", "--max-steps", 3, "--model-config", model_file(tmp_path, server.base_url)]
+        done = cli("run", *flags, "--output", output, "--trace")
+    assert done.returncode == 0 and "Bottleneck: " in done.stdout and "trace.json" in done.stdout
+    assert results_in(output) == undisturbed.files
+
+    result = clawfleet.load_run(output)
+    stages, health = result.timing["stages"], result.health
+    calls = {"model": health["calls"], "motion": result.motion["chunks"], "world": result.motion["chunks"], "open": 2}
+    calls["journal"] = 2 + health["calls"] + health["steps"]
+    assert {name: stage["calls"] for name, stage in stages.items()} == calls
+    assert stages["model"]["service_s"]["p50"] >= 0.045  # the provider slept for 0.05
+    assert sum(result.timing["shares"].values()) == pytest.approx(1, abs=1e-3)
+
+    pieces = [event for event in json.loads((output / "trace.json").read_bytes())["traceEvents"] if event["ph"] == "X"]
+    names = Counter(piece["name"] for piece in pieces if piece["pid"] == 2)
+    assert names == Counter(
+        calls | {f"{name} queue": n for name, n in calls.items()} | dict.fromkeys(result.episodes, 1)
+    )
+    assert sum(piece["args"]["calls"] for piece in pieces if piece["name"] == "batch") == calls["motion"]
+    tracks = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: (piece["ts"], -piece["dur"])):  # Perfetto drops what does not nest
+        ends = tracks[piece["pid"], piece["tid"]]
+        while ends and ends[-1] <= piece["ts"]:
+            ends.pop()
+        assert piece["dur"] >= 0 and all(piece["ts"] + piece["dur"] <= end for end in ends)
+        ends.append(piece["ts"] + piece["dur"])
+
+
+def test_a_later_launch_keeps_the_earlier_trace(tmp_path):
+    flags = {"output": tmp_path, "agent": "random", "max_steps": 1, "serial": True, "trace": True, "extend": True}
+    clawfleet.run(clawfleet.RunConfig(episodes="builtin:1", **flags))
+    first = (tmp_path / "trace.json").read_bytes()
+    result = clawfleet.run(clawfleet.RunConfig(episodes="builtin:2", resume=True, **flags))
+    assert result.timing["trace"] == "trace-2.json" and (tmp_path / "trace.json").read_bytes() == first
+
+
+def test_fewer_solver_steps_change_the_motion_and_are_recorded_and_held_to(tmp_path):
+    flags = {"episodes": "builtin:1", "agent": "oracle", "max_steps": 1, "serial": True}
+    full = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "full", **flags))
+    cheap = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "cheap", solver_steps=1, **flags))
+    assert set(cheap.differences) - set(full.differences) == {"1 solver steps"}
+    motions = [[v for k, v in results_in(r.output).items() if k.endswith("npz:xb_world_75")] for r in (full, cheap)]
+    assert motions[0] != motions[1]
+    with pytest.raises(clawfleet.InputError, match="solver_steps was 1, now None"):
+        clawfleet.run(clawfleet.RunConfig(output=cheap.output, resume=True, **flags))
