@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from clawfleet.errors import InputError
 
 if TYPE_CHECKING:
+    from clawfleet.analysis.base import RunResult
     from clawfleet.analysis.results import load_run
-    from clawfleet.analysis.run_result import RunResult
     from clawfleet.api import run, sweep
     from clawfleet.driver.sweep import SweepConfig
-    from clawfleet.engine.agent.interface import Agent, Choice, Observation
+    from clawfleet.engine.agent.custom import Agent, Choice, Observation
     from clawfleet.engine.tasks.config import RunConfig
 
 __version__ = "0.1.0"
@@ -29,7 +29,7 @@ __all__ = [
 
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
 _HOMES = {
-    **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.interface"),
+    **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.custom"),
     "RunConfig": "engine.tasks.config",
     "run": "api",
     "SweepConfig": "driver.sweep",

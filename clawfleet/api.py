@@ -2,7 +2,7 @@
 
 import time
 
-from clawfleet.analysis.run_result import RunResult
+from clawfleet.analysis.base import RunResult
 from clawfleet.driver.config import load_runs
 from clawfleet.driver.launch import launch
 from clawfleet.driver.sweep import SweepConfig, load_sweep

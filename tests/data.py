@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clawfleet.engine.release.root import find_package
+from clawfleet.engine.release.profile import find_package
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = Path(os.environ.get("CLAWFLEET_GOLDEN") or ROOT / "tests" / "golden")

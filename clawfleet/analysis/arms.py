@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clawfleet.analysis.base import EpisodeMetrics, RunResult, Verdict, damage_sentence, recorded_verdict
 from clawfleet.analysis.react.results import ACTION_NAMES
 from clawfleet.analysis.results import as_judged, load_all, require_one_task
-from clawfleet.analysis.run_result import Metrics, RunResult, Verdict, damage_sentence, recorded_verdict
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.store.trajectories import BEFORE, MANIFEST
@@ -50,7 +50,7 @@ class ScoredRollout:
     episode: str  # the same in every run and rollout
     rollout: int
     folder: Path
-    metrics: Metrics
+    metrics: EpisodeMetrics
 
     @cached_property
     def actions(self) -> list[RecordedAction] | None:
@@ -122,7 +122,7 @@ def _circumstances(manifest: RunManifest, result: RunResult) -> Iterator[tuple[s
         yield from _flat({"served_by": {key: server.get(key) for key in ("model", "provider", "fingerprint")}})
 
 
-def _release_play(folder: Path, metrics: Metrics) -> ScoredRollout:
+def _release_play(folder: Path, metrics: EpisodeMetrics) -> ScoredRollout:
     row = metrics.get("episode") or {}
     try:
         episode = f"{row['scene_id']}_ep{row['episode_id']}_{row['object_category']}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from clawfleet.analysis.run_result import RunResult
+from clawfleet.analysis.base import RunResult
 from clawfleet.engine.metrics.spend import CallGroup, Spend, group_calls
 from clawfleet.engine.store.journal import journal_path, read_calls
 from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest

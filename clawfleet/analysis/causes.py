@@ -21,7 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from clawfleet.analysis.maps.scene_map import SceneMap
-from clawfleet.engine.metrics.diagnostics import TRAIL_FILE, TRAIL_VERSION, Trail, pelvis_gaps, trail_of
+from clawfleet.engine.metrics.score import TRAIL_FILE, TRAIL_VERSION, Trail, pelvis_gaps, trail_of
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.trajectories import AFTER, BEFORE
 from clawfleet.engine.world.body import HUMANOID

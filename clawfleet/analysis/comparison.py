@@ -10,11 +10,11 @@ from itertools import combinations
 from typing import Any
 
 from clawfleet.analysis.arms import Arm, caveats, differing_settings, divergences, settings_table
+from clawfleet.analysis.base import run_marks, scene_of
 from clawfleet.analysis.humanclaw import episode_value
 from clawfleet.analysis.react.results import DISTANCES, EXECUTION, OWN_CHOICES, as_baseline
 from clawfleet.analysis.react.results import measure_interval as interval_of
 from clawfleet.analysis.results import COLUMNS
-from clawfleet.analysis.run_result import run_marks, scene_of
 from clawfleet.analysis.statistics import ALPHA, ONE_SCENE, Interval, difference_interval, mean_interval, rate_interval
 from clawfleet.errors import InputError
 from clawfleet.react.spec import BASELINES

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from clawfleet.analysis.base import EpisodeMetrics, Verdict
 from clawfleet.analysis.humanclaw import rate_named
 from clawfleet.analysis.results import SUCCESS
-from clawfleet.analysis.run_result import Metrics, Verdict
 from clawfleet.analysis.statistics import LeadTest, rate_bounds
 from clawfleet.engine.metrics.score import SEAT_METRICS
 from clawfleet.engine.tasks.episode import SEAT_CATEGORIES, Episode
@@ -85,7 +85,7 @@ class EarlyStopper:
         self._leads = {pair: LeadTest(len(self._lengths)) for pair in permutations(arms, 2) if rule.behind}
         self._enough = len(self._leads) / (1 - rule.confidence)  # every pair, both ways, shares one error rate
 
-    def record(self, arm: str, episode_key: str, metrics: Metrics) -> None:
+    def record(self, arm: str, episode_key: str, metrics: EpisodeMetrics) -> None:
         """`metrics` is the episode's `metrics.json`. It may bring about a verdict on any arm."""
         own = self._arms[arm]
         own.outcomes[episode_key] = bool(metrics["scores" if "task" in metrics else "success"][self._rule.metric])

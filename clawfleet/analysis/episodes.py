@@ -5,16 +5,23 @@ A row for each scored episode: what it was, how hard, how it scored, and why it 
 Episode rows counted by cause, and their rates by category, difficulty or scene.
 
 The breakdowns of `clawfleet metrics --by`, in Markdown and as JSON.
+
+Episode rows as CSV and as JSON Lines.
 """
 
+import csv
+import json
 import math
+import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clawfleet.analysis.base import RunResult, recorded_verdict, run_label
 from clawfleet.analysis.causes import (
     CAUSES,
     PUBLISHED_TIERS,
@@ -31,9 +38,8 @@ from clawfleet.analysis.humanclaw import COLLISION, COLUMNS, SUCCESS, episode_va
 from clawfleet.analysis.maps.build import load_maps
 from clawfleet.analysis.maps.scene_map import SceneMap, SceneSource, read_scene_source
 from clawfleet.analysis.results import as_judged
-from clawfleet.analysis.run_result import RunResult, recorded_verdict, run_label
 from clawfleet.analysis.statistics import Interval, rate_interval
-from clawfleet.engine.metrics.diagnostics import Trail
+from clawfleet.engine.metrics.score import Trail
 from clawfleet.engine.store.journal import journal_path
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
@@ -41,6 +47,7 @@ from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.engine.tasks.split import SPLIT_FILE
 from clawfleet.errors import InputError
+from clawfleet.utils.files import atomic_file
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
 _NO_MANIFEST = f"{MANIFEST} is missing or damaged"
@@ -335,3 +342,34 @@ def _causes(named: list[tuple[str, RunAnalysis]]) -> str:
         if key is None or any(own[key] for own in counts)
     ]
     return markdown_table("Root causes (episodes)", [["Cause", *(agent for agent, _ in named)], *rows])
+
+
+# Where commas are decimal points, spreadsheets split a line at semicolons, and heed no quotes that open mid-cell.
+_CELL_START = re.compile(r"[^;]+")
+
+
+def spreadsheet_text(text: str) -> str:
+    """On one line, and with an apostrophe before whatever a spreadsheet could take for a formula."""
+    return _CELL_START.sub(lambda part: "'" * _is_formula(part[0]) + part[0], printable(text))
+
+
+def write_csv(path: Path, rows: Iterable[Any], kind: Any = EpisodeRow) -> None:
+    """`kind` is the rows' dataclass."""
+    # Excel reads UTF-8 only after a byte order mark.
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(field.name for field in fields(kind))
+        writer.writerows(map(_cell, vars(row).values()) for row in rows)
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    with atomic_file(path) as draft, draft.open("w", encoding="ascii") as file:
+        file.writelines(json.dumps(vars(row)) + "\n" for row in rows)
+
+
+def _is_formula(text: str) -> bool:
+    return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(tuple("=+-@"))
+
+
+def _cell(value: Any) -> Any:
+    return spreadsheet_text(value) if isinstance(value, str) else int(value) if isinstance(value, bool) else value

@@ -22,15 +22,20 @@ from pydantic import AliasPath, BaseModel, Field, field_validator
 
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.release.assets import PrintableText, size_and_sha256
-from clawfleet.engine.release.profile import PhysicsSection, RenderingSection
+from clawfleet.engine.release.profile import PhysicsSection, RenderingSection, find_release
 from clawfleet.engine.release.release import habitat_setup
-from clawfleet.engine.release.root import find_release
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.store.trajectories import AFTER, BEFORE, MANIFEST, TrajectoryFile
 from clawfleet.engine.world import quaternions as quat
-from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
-from clawfleet.engine.world.observations import Poses
-from clawfleet.engine.world.registry import HABITAT, HOUSE_WORLDS, World, make_house_world
+from clawfleet.engine.world.config import (
+    BUILD_ADVICE,
+    DEFAULT_DEVICE,
+    HABITAT,
+    HOUSE_WORLDS,
+    HabitatSetup,
+    make_house_world,
+)
+from clawfleet.engine.world.interface import Poses, World
 from clawfleet.errors import InputError
 from clawfleet.utils.files import require_folder
 from clawfleet.utils.strict_model import read_model
@@ -38,7 +43,7 @@ from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
     from clawfleet.engine.world.habitat.world import HabitatRuntime
-    from clawfleet.engine.world.playback import Playback
+    from clawfleet.engine.world.interface import Playback
 
 
 _BODY = {"transl": (3,), "global_orient": (3,), "body_pose": (len(POSE_JOINTS), 3)}
@@ -222,7 +227,8 @@ class WorldLoader:
 
     @contextmanager
     def playback(self, rollout: StoredRollout, setup: HabitatSetup | None) -> Iterator["Playback"]:
-        from clawfleet.engine.world.playback import EmbeddedPlayback, fill_missing_poses
+        from clawfleet.engine.world.embedded import EmbeddedPlayback
+        from clawfleet.engine.world.interface import fill_missing_poses
 
         scene_id, poses = rollout.manifest.episode.scene_label, fill_missing_poses(rollout.poses)
         if setup:
@@ -304,7 +310,7 @@ def replay_rollout(rollout: StoredRollout, venues: WorldLoader) -> ReplayResult:
     with closing(venues.world(rollout, setup)) as world:
         spawn = world.reset(initial)
         rollout.check_objects(spawn.object_names)
-        parts = [spawn.poses, *(world.play(rows[a:b], render=False).poses for a, b in pairwise(starts))]
+        parts = [spawn.poses, *(world.step(rows[a:b], render=False).poses for a, b in pairwise(starts))]
     return ReplayResult(
         rollout=str(rollout.folder),
         world=HABITAT if setup else rollout.manifest.backend,

@@ -18,10 +18,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from clawfleet.analysis import billing, humanclaw, run_result
+from clawfleet.analysis import base, billing, humanclaw
+from clawfleet.analysis.base import RunResult, Verdict
 from clawfleet.analysis.humanclaw import HumanClawMetricsFile, validate_metrics
 from clawfleet.analysis.react import results as measures
-from clawfleet.analysis.run_result import RunResult, Verdict
 from clawfleet.engine.metrics.score import summarise
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import MANIFEST_FILE, REBUILD_ADVICE, RunManifest, has_journals, read_manifest
@@ -37,7 +37,7 @@ class TaskAnalysis:
     title: str
     unit: str  # what its episodes are called
     metrics_file: type[BaseModel]
-    summarise: Callable[[Sequence[run_result.Metrics]], dict[str, Any]]
+    summarise: Callable[[Sequence[base.EpisodeMetrics]], dict[str, Any]]
     columns: dict[str, str]  # what can be compared
     success: dict[str, str]  # what is either met or not, so that a sweep can stop early by it
     default_metric: str  # the success rate to go by, unless one is named

@@ -9,11 +9,11 @@ from typing import Any
 
 from clawfleet.analysis import billing, profiling
 from clawfleet.analysis.arms import Arm, differing_settings, read_compared_run, settings_table
+from clawfleet.analysis.base import RunResult, Verdict, damage_sentence, recorded_verdict, run_label
 from clawfleet.analysis.billing import total_sentence
 from clawfleet.analysis.humanclaw import SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
 from clawfleet.analysis.react.tables import react_tables
 from clawfleet.analysis.results import as_judged
-from clawfleet.analysis.run_result import RunResult, Verdict, damage_sentence, recorded_verdict, run_label
 from clawfleet.analysis.statistics import ONE_SCENE, Interval
 from clawfleet.utils.markup import markdown, markdown_table, printable, short_list
 

@@ -20,14 +20,21 @@ import psutil
 
 from clawfleet.api import run
 from clawfleet.bench import report
-from clawfleet.bench.demo import write_model_config
-from clawfleet.bench.fault_schedule import FATAL_FAULTS, FAULT_WEIGHTS, TRANSIENT_FAULTS, ScheduledFault, draw_schedule
-from clawfleet.bench.run_process import POLL_S, RunProcess, alive
+from clawfleet.bench.harness import (
+    FATAL_FAULTS,
+    FAULT_WEIGHTS,
+    POLL_S,
+    TRANSIENT_FAULTS,
+    RunProcess,
+    ScheduledFault,
+    alive,
+    draw_schedule,
+)
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.journal import read_calls
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
-from clawfleet.mock.server import MockServer, Receipt
+from clawfleet.mock.server import MockServer, Receipt, write_model_config
 from clawfleet.mock.settings import MockSettings
 from clawfleet.utils.machine import versions
 

@@ -21,7 +21,7 @@ from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.usage import Price
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 from clawfleet.mock.replies import MockReply, MockRequest
 
 PRICE = Price(input=2, output=10)

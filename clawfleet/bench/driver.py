@@ -18,7 +18,7 @@ import numpy as np
 
 from clawfleet.actors.episode_host import EpisodeHost
 from clawfleet.actors.host_link import HostLink, RunJob
-from clawfleet.actors.local import local_ray
+from clawfleet.actors.ray_setup import local_ray
 from clawfleet.actors.rpc import HOST, ActorAddress, call_result, spawn, this_node
 from clawfleet.bench import report
 from clawfleet.driver.config import load_runs
@@ -27,7 +27,7 @@ from clawfleet.driver.main_loop import Driver, Fleet
 from clawfleet.engine import workload
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Action
-from clawfleet.engine.agent.verifier import pick_route
+from clawfleet.engine.agent.planner import pick_route
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.ports import (
     Chunk,
@@ -45,7 +45,7 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT
 from clawfleet.engine.vlm.retry import PermitSource
-from clawfleet.engine.world.observations import Contact, Poses, Spawn, StepResult, View
+from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, View
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import cpu_seconds, versions
 from clawfleet.utils.timing import ServiceTime, report_service

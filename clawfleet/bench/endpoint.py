@@ -22,7 +22,6 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from clawfleet.bench.demo import simulated_model
 from clawfleet.bench.report import hardware, heading, plot, show_spread, spread, table
 from clawfleet.engine.agent.decision import RequestStage
 from clawfleet.engine.generator import MotionGenerator
@@ -39,6 +38,7 @@ from clawfleet.engine.vlm.transport import Transport
 from clawfleet.engine.vlm.usage import normalize_usage
 from clawfleet.errors import InputError
 from clawfleet.mock.replies import answer
+from clawfleet.mock.server import simulated_model
 from clawfleet.mock.settings import MockSettings
 from clawfleet.utils.machine import versions
 

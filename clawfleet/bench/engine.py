@@ -1,8 +1,11 @@
 """Real runs at several concurrencies, each measured once all its episodes are under way.
 
 The engine benchmark as tables and as a plot.
+
+Simulated models of unequal latency in one sweep, against the slowest of them alone.
 """
 
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +16,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import psutil
 
 from clawfleet.analysis.profiling import Stages, stage_total
+from clawfleet.api import sweep
 from clawfleet.bench import report
-from clawfleet.bench.demo import simulated_model
-from clawfleet.bench.run_process import ACTORS, process_title
+from clawfleet.bench.harness import ACTORS, process_title
 from clawfleet.driver.config import load_runs
 from clawfleet.driver.launch import launch, timing_between
 from clawfleet.driver.main_loop import ClockReading, Driver
+from clawfleet.driver.sweep import SweepConfig
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.errors import InputError
+from clawfleet.mock.server import simulated_model
 from clawfleet.mock.settings import MockSettings
 from clawfleet.utils.machine import usable_cpus, used_memory, versions
 from clawfleet.utils.timing import STAGES
@@ -233,3 +239,47 @@ def _title(result: dict[str, Any]) -> str:
     if work["latency_s"] is not None:
         model = f"simulated provider, median {work['latency_s']:g} s"
     return f"{model}; {work['episodes']}; {work['weights']} in {work['precision']} on {work['device']}"
+
+
+_SPREAD = 8  # the slowest model's latency over the quickest's
+
+
+def measure_sweep(models: int, slowest_s: float, flags: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
+    """The slowest model gets the same replies and latencies both times."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="clawfleet-bench-")))
+        latencies = np.geomspace(slowest_s, slowest_s / _SPREAD, models).tolist()
+        paths = [stack.enter_context(simulated_model(MockSettings(latency_s=each))) for each in latencies]
+        rows = (f'[[models]]\nname = "m{n}"\nconfig = {json.dumps(str(path))}\n' for n, path in enumerate(paths))
+        (folder / "sweep.toml").write_text("".join(rows), encoding="utf-8")
+        config, timed = SweepConfig(file=folder / "sweep.toml", flags=flags), {}
+        for name, only in (("together", []), ("alone", ["m0"])):  # this order gives the sweep the cold start
+            say(name)
+            timed[name] = _timed(replace(config, output=folder / name, only=only))
+    ratios = {key: timed["together"][key] / timed["alone"][key] for key in ("wall_s", "playing_s")}
+    return {**timed, "ratio": ratios, "latencies_s": latencies, "workload": flags, "hardware": report.hardware()}
+
+
+def describe_sweep(result: dict[str, Any]) -> str:
+    rows = [["", "wall s", "playing s", "steps", "cores busy"]]
+    for name, title in (("alone", "the slowest alone"), ("together", f"all {len(result['latencies_s'])}")):
+        row = result[name]
+        rows.append(
+            [title, f"{row['wall_s']:.1f}", f"{row['playing_s']:.1f}", str(row["steps"]), f"{row['cores']:.0%}"]
+        )
+    return report.table([*rows, ["ratio", *(f"{ratio:.2f}" for ratio in result["ratio"].values()), "", ""]])
+
+
+def _timed(config: SweepConfig) -> dict[str, float]:
+    began = time.monotonic()
+    results = sweep(config)
+    if cause := next((result.cause for result in results if result.cause), None):
+        raise FleetError(cause)
+    timing = results[0].timing
+    assert timing
+    return {
+        "wall_s": time.monotonic() - began,
+        "playing_s": timing["playing_s"],
+        "steps": sum(result.health["steps"] for result in results),
+        "cores": timing["use"]["cores"],
+    }

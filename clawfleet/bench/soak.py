@@ -13,11 +13,10 @@ from typing import Any
 import psutil
 
 from clawfleet.bench import report
-from clawfleet.bench.demo import write_model_config
-from clawfleet.bench.run_process import RunProcess, process_title
+from clawfleet.bench.harness import RunProcess, process_title
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.journal import read_journal_progress
-from clawfleet.mock.server import MockServer
+from clawfleet.mock.server import MockServer, write_model_config
 from clawfleet.mock.settings import MockSettings
 from clawfleet.utils.machine import versions
 

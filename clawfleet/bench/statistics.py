@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
+from clawfleet.analysis.base import Verdict
 from clawfleet.analysis.early_stopping import EarlyStop, EarlyStopper, screening_order
 from clawfleet.analysis.humanclaw import PAPER_SCORES
-from clawfleet.analysis.run_result import Verdict
 from clawfleet.analysis.statistics import difference_interval, rate_interval
 from clawfleet.bench.report import table
 from clawfleet.engine.tasks.episode import Episode

@@ -26,7 +26,7 @@ from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.world.controller import TIMED_STAGES
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 from clawfleet.utils.machine import versions
 
 
@@ -79,7 +79,7 @@ def measure(plan: HumanClawTask, steps: int, repeats: int) -> dict[str, Any]:
             group = [script for script in scripts if script.episode.scene_id == scene]
             with closing(_open(make, group[0])) as first:  # it keeps the scene loaded
                 loads.append(time.perf_counter() - began)
-                first.play(group[0].chunks[0])
+                first.step(group[0].chunks[0])
                 growths += [_repeat(make, group, total) for total in totals]
             began = time.perf_counter()
     counts = {name: len(scripts) * (1 if name == "open" else steps) for name in totals[0]}
@@ -113,7 +113,7 @@ def _repeat(make: Callable[[Episode], Any], scripts: list[EpisodeMotion], total:
         opened, cpu = time.perf_counter(), time.process_time()
         for chunks in zip(*(script.chunks for script in scripts), strict=True):
             for world, chunk in zip(worlds, chunks, strict=True):
-                world.play(chunk)
+                world.step(chunk)
                 for stage, seconds in world.watch.seconds.items():
                     total[stage] += seconds
         total["open"] += opened - began

@@ -30,7 +30,7 @@ from typing import Annotated, Any
 import typer
 from typer import Exit, Option
 
-from clawfleet.bench.fault_schedule import FAULT_WEIGHTS
+from clawfleet.bench.harness import FAULT_WEIGHTS
 from clawfleet.cli.flags import config_flags, not_nan
 from clawfleet.cli.output import AsJson, ProgressMeter, say
 from clawfleet.engine.tasks.config import RunConfig
@@ -88,13 +88,7 @@ def skills(
     if not names or set(names) - set(manifest.skills):
         raise InputError(f"--skills: expected some of {', '.join(manifest.skills)}; found {only!r}")
 
-    from clawfleet.bench.skills import (
-        SkillWorkload,
-        describe_skills,
-        measure_skills,  # imports torch
-        measured_amounts,
-        plot_skills,
-    )
+    from clawfleet.bench.skills import SkillWorkload, describe_skills, measure_skills, measured_amounts, plot_skills
     from clawfleet.engine.ports import MotionSetup
 
     amounts = {name: amounts_of(skill.network) for name, skill in manifest.skills.items() if name in names}
@@ -182,7 +176,7 @@ def engine(
     """Steps a second, queueing and the bottleneck of whole runs, at several concurrencies."""
     from clawfleet.bench import engine as engine_report
     from clawfleet.bench import report
-    from clawfleet.bench.engine import measure as measure_2
+    from clawfleet.bench.engine import measure as measure_2_2
 
     if not _LEVELS.fullmatch(concurrency.strip(" ,")):
         raise InputError(
@@ -191,7 +185,7 @@ def engine(
     report.check_plot(plot)
     levels = sorted({int(level) for level in re.findall("[0-9]+", concurrency)})
     config = RunConfig(output="", episodes=episodes, **flags)
-    result = measure_2(config, levels, latency, seconds, repeats, say)
+    result = measure_2_2(config, levels, latency, seconds, repeats, say)
     print(json.dumps(result, indent=2) if as_json else engine_report.describe(result))
     if plot:
         engine_report.draw(result, plot)
@@ -209,10 +203,10 @@ def driver(
 ) -> None:
     """The most steps a second that the driver can serve, when the model, motion and worlds take no time."""
     from clawfleet.bench.driver import describe as describe_2
-    from clawfleet.bench.driver import measure as measure_2
+    from clawfleet.bench.driver import measure as measure_2_2
 
     config = RunConfig(output="", episodes=f"builtin:{episodes}", concurrency=concurrency or episodes, **flags)
-    result = measure_2(config, folder and user_path(folder))
+    result = measure_2_2(config, folder and user_path(folder))
     print(json.dumps(result, indent=2) if as_json else describe_2(result))
 
 
@@ -276,7 +270,7 @@ def plan(
 ) -> None:
     """Predict a run's wall time from measured costs, and name what limits it."""
     from clawfleet.bench.plan.predict import PredictionTarget, predict_run
-    from clawfleet.bench.plan.predict import describe as describe_2
+    from clawfleet.bench.plan.predict import describe as describe_2_2
     from clawfleet.bench.plan.predict import draw as draw_2
     from clawfleet.bench.report import check_plot
 
@@ -297,7 +291,7 @@ def plan(
     # The random agent has no model to check.
     config = RunConfig(output="", agent="random", episodes=episodes or "builtin:1218", seed=seed, **flags)
     result = predict_run(config, target, say, like=like, costs=costs, save_costs=save_costs, sweep=bool(plot))
-    print(json.dumps(result, indent=2) if as_json else describe_2(result))
+    print(json.dumps(result, indent=2) if as_json else describe_2_2(result))
     if plot:
         draw_2(result, plot)
 
@@ -310,11 +304,11 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """The time of a sweep over models of unequal latency, against that of the slowest alone."""
-    from clawfleet.bench.sweep import describe as describe_2
-    from clawfleet.bench.sweep import measure as measure_2
+    from clawfleet.bench.engine import describe_sweep as describe_2_2
+    from clawfleet.bench.engine import measure_sweep as measure_2_2
 
-    result = measure_2(models, latency, {"episodes": episodes, "max_steps": max_steps}, say)
-    print(json.dumps(result, indent=2) if as_json else describe_2(result))
+    result = measure_2_2(models, latency, {"episodes": episodes, "max_steps": max_steps}, say)
+    print(json.dumps(result, indent=2) if as_json else describe_2_2(result))
 
 
 Episodes = Annotated[str, Option(metavar="SET", help="As for `run`.")]
@@ -341,8 +335,8 @@ def chaos(
 ) -> None:
     """A run among provider errors, killed and frozen actors and a killed driver, against an undisturbed twin."""
     from clawfleet.bench.chaos import ChaosWorkload
-    from clawfleet.bench.chaos import describe as describe_2
-    from clawfleet.bench.chaos import measure as measure_2
+    from clawfleet.bench.chaos import describe as describe_2_2
+    from clawfleet.bench.chaos import measure as measure_2_2
 
     chosen = list(FAULT_WEIGHTS if kinds == "all" else dict.fromkeys(re.findall(r"[^,\s]+", kinds)))
     if not chosen or set(chosen) - set(FAULT_WEIGHTS):
@@ -360,8 +354,8 @@ def chaos(
         seed=seed,
     )
     with _folder(keep) as folder:
-        result = measure_2(work, folder, say)
-    print(json.dumps(result, indent=2) if as_json else describe_2(result))
+        result = measure_2_2(work, folder, say)
+    print(json.dumps(result, indent=2) if as_json else describe_2_2(result))
     _exit_if_broken(result)
 
 
@@ -378,17 +372,17 @@ def soak(
     """Memory, open files and threads of each process of one long run."""
     from clawfleet.bench.report import check_plot
     from clawfleet.bench.soak import SoakWorkload
-    from clawfleet.bench.soak import describe as describe_2
-    from clawfleet.bench.soak import draw as draw_2
-    from clawfleet.bench.soak import measure as measure_2
+    from clawfleet.bench.soak import describe as describe_2_2
+    from clawfleet.bench.soak import draw as draw_2_2
+    from clawfleet.bench.soak import measure as measure_2_2
 
     check_plot(plot)
     work = SoakWorkload(steps=steps, episodes=episodes, concurrency=concurrency, latency_s=latency, seed=seed)
     with _folder(keep) as folder:
-        result = measure_2(work, folder, say)
-    print(json.dumps(result, indent=2) if as_json else describe_2(result))
+        result = measure_2_2(work, folder, say)
+    print(json.dumps(result, indent=2) if as_json else describe_2_2(result))
     if plot:
-        draw_2(result, plot)
+        draw_2_2(result, plot)
     _exit_if_broken(result)
 
 

@@ -32,7 +32,7 @@ from clawfleet.utils.files import require_folder
 from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
-    from clawfleet.react.sets import SceneSet, SetRecipe
+    from clawfleet.react.spec import SceneSet, SetRecipe
 
 
 def demo(
@@ -44,11 +44,11 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Generate a few scenes, score and act out both baselines and a simulated model, and write their report."""
-    from clawfleet.bench.demo import react_demo_runs
+    from clawfleet.cli.run import react_demo_runs
 
     pass
     from clawfleet.driver.config import load_runs
-    from clawfleet.react.sets import SetRecipe
+    from clawfleet.react.spec import SetRecipe
 
     output = user_path(output or time.strftime("outputs/react-demo-%Y%m%d-%H%M%S"))
     if (output / "simulated").exists():
@@ -85,8 +85,7 @@ def generate(
 
     from clawfleet.analysis.react.results import ACTION_NAMES
     from clawfleet.react.scenes import generate as sets
-    from clawfleet.react.sets import SetRecipe
-    from clawfleet.react.spec import ACTIONS
+    from clawfleet.react.spec import ACTIONS, SetRecipe
     from clawfleet.utils.strict_model import describe_error
 
     fields = {"count": count, "seed": seed, "disguised_share": disguised_share, "width": width}
@@ -187,8 +186,8 @@ def act(
     """Have the humanoid act out one plan in one scene."""
     from clawfleet.analysis.react.results import ACTION_NAMES
     from clawfleet.react.act.execute import execute
-    from clawfleet.react.baselines import oracle_plan
     from clawfleet.react.plan import Unparseable, parse_plan
+    from clawfleet.react.scoring import oracle_plan
     from clawfleet.react.spec import read_spec
     from clawfleet.utils.validation import read_object, user_path
 
@@ -219,7 +218,7 @@ def check(
 ) -> None:
     """Measure how often the oracle really catches and dodges, beside two controls. Exits with 1 if it falls short."""
     from clawfleet.react.act import check as checks
-    from clawfleet.react.sets import read_set
+    from clawfleet.react.spec import read_set
 
     found = read_set(scenes)
     with ProgressMeter("scenes") as progress:

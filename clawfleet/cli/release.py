@@ -48,8 +48,7 @@ def config(
     **flags: Any,
 ) -> None:
     """Check one of the release's profiles, and print it as JSON."""
-    from clawfleet.engine.release.profile import load_profile, profile_path
-    from clawfleet.engine.release.root import find_release
+    from clawfleet.engine.release.profile import find_release, load_profile, profile_path
     from clawfleet.utils.validation import read_object
 
     path = profile_path(find_release(flags["release"]), profile)
@@ -68,7 +67,7 @@ def assets(
 ) -> None:
     """Check the sizes and hashes of a release's files and weights."""
     from clawfleet.engine.release.assets import check_assets, check_weight_files
-    from clawfleet.engine.release.root import find_release, in_release
+    from clawfleet.engine.release.profile import find_release, in_release
     from clawfleet.utils.validation import user_path
 
     root = find_release(flags["release"])
@@ -115,7 +114,7 @@ def prepare_hssd(
 ) -> None:
     """Build the benchmark's scene dataset from an HSSD download."""
     from clawfleet.engine.release import hssd
-    from clawfleet.engine.release.root import find_release, in_release
+    from clawfleet.engine.release.profile import find_release, in_release
     from clawfleet.utils.validation import user_path
 
     root = find_release(flags["release"])

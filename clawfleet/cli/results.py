@@ -23,7 +23,7 @@ from clawfleet.errors import InputError
 from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
-    from clawfleet.analysis.run_result import RunResult
+    from clawfleet.analysis.base import RunResult
 
 
 @config_flags("release", "scene_dataset_config")
@@ -45,8 +45,8 @@ def metrics(
     **flags: Any,
 ) -> None:
     """Print the paper's tables for a run, finished or not, and why its episodes failed."""
-    from clawfleet.analysis import episodes, export
-    from clawfleet.analysis import recompute as rescoring
+    from clawfleet.analysis import episodes
+    from clawfleet.analysis import humanclaw as rescoring
     from clawfleet.analysis.episodes import analyse
     from clawfleet.analysis.results import load_all
     from clawfleet.utils.machine import usable_cpus
@@ -72,7 +72,7 @@ def metrics(
     if recompute:
         results = rescoring.recompute(results, thresholds, usable_cpus())
     analyses = analyse(results, flags["release"], flags["scene_dataset_config"]) if kinds or csv or jsonl else []
-    for path, write in (csv, export.write_csv), (jsonl, export.write_jsonl):
+    for path, write in (csv, episodes.write_csv), (jsonl, episodes.write_jsonl):
         if path:
             write(path, rows := [row for analysis in analyses for row in analysis.rows])
             say(f"{path}: {len(rows):,} rows")
@@ -88,7 +88,7 @@ def metrics(
 
 
 def _export_scenes(results: "list[RunResult]", csv: Path | None, jsonl: Path | None, refused: str | None) -> None:
-    from clawfleet.analysis import export
+    from clawfleet.analysis import episodes
     from clawfleet.analysis.react.tables import SceneRow, scene_rows
     from clawfleet.analysis.results import require_one_task
 
@@ -96,7 +96,7 @@ def _export_scenes(results: "list[RunResult]", csv: Path | None, jsonl: Path | N
         raise InputError(f"{refused}: is for HumanCLAW runs; ReactHuman's tables have their breakdowns without it")
     require_one_task(results)
     rows = scene_rows(results)
-    for path, write in (csv, partial(export.write_csv, kind=SceneRow)), (jsonl, partial(export.write_jsonl)):
+    for path, write in (csv, partial(episodes.write_csv, kind=SceneRow)), (jsonl, partial(episodes.write_jsonl)):
         if path:
             write(path, rows)
             say(f"{path}: {len(rows):,} rows")

@@ -11,15 +11,19 @@
 `clawfleet status`.
 
 `clawfleet merge`.
+
+The first run: the oracle, and the full planner and verifier against the simulated provider.
 """
 
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Context, Exit, Option
@@ -29,10 +33,14 @@ from clawfleet.cli.output import AsJson, print_fields, print_results, say
 from clawfleet.cli.results import write_report
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
+from clawfleet.mock.server import MockServer, simulated_model, write_model_config
+from clawfleet.mock.settings import MockSettings
+from clawfleet.react.config import ReactConfig
+from clawfleet.react.spec import BASELINES
 from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
-    from clawfleet.analysis.run_result import RunResult
+    from clawfleet.analysis.base import RunResult
     from clawfleet.driver.config import LaunchOptions, RunSpec
     from clawfleet.driver.doctor import Finding
 
@@ -68,7 +76,7 @@ def run_with_progress(
     cells: list["RunSpec"], terms: "LaunchOptions", advice: str, began: float | None = None
 ) -> list["RunResult"]:
     from clawfleet.analysis.results import TASK_ANALYSES
-    from clawfleet.cli.progress import progress_display
+    from clawfleet.cli.output import progress_display
     from clawfleet.driver.launch import launch
     from clawfleet.utils.markup import printable
 
@@ -120,7 +128,7 @@ def _estimate(cells: list["RunSpec"], terms: "LaunchOptions", advice: str, as_js
 
 
 def _failed(results: list["RunResult"]) -> list["RunResult"]:
-    from clawfleet.analysis.run_result import recorded_verdict
+    from clawfleet.analysis.base import recorded_verdict
     from clawfleet.driver.launch import PILOT
 
     return [each for each in results if not (each.complete or each.cause == PILOT or recorded_verdict(each))]
@@ -134,7 +142,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Play the oracle and a simulated model on one fleet, with no key or download, and write their report."""
-    from clawfleet.bench.demo import demo_runs
+    pass
     from clawfleet.driver.config import load_runs
 
     output = user_path(output or time.strftime("outputs/demo-%Y%m%d-%H%M%S"))
@@ -320,3 +328,27 @@ def merge(
 
     merge_shards(folders, output)
     print_results(load_all(output), as_json)
+
+
+PLANNER_STEPS = 20
+LATENCY_S = 0.3
+
+
+@contextmanager
+def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
+    with simulated_model(MockSettings(latency_s=LATENCY_S)) as path:
+        yield [
+            RunConfig(output=output / "oracle", episodes=episodes, agent="oracle"),
+            RunConfig(output=output / "simulated", episodes=episodes, model_config=path, max_steps=PLANNER_STEPS),
+        ]
+
+
+@contextmanager
+def react_demo_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list[ReactConfig]]:
+    each = partial(ReactConfig, scenes=scenes, execute=True, serial=serial)
+    with MockServer(MockSettings(latency_s=LATENCY_S)) as server, TemporaryDirectory() as folder:
+        model = write_model_config(server, Path(folder), model="guesser")
+        yield [
+            each(output=output / "simulated", model_config=model, views="all"),
+            *(each(output=output / agent, agent=agent) for agent in BASELINES),
+        ]

@@ -31,7 +31,7 @@ def node(
     ] = None,
 ) -> None:
     """Lend this machine to runs with --address, until stopped."""
-    from clawfleet.actors.cluster import serve_node
+    from clawfleet.actors.ray_setup import serve_node
     from clawfleet.utils.machine import usable_cpus
     from clawfleet.utils.validation import user_path
 

@@ -37,9 +37,9 @@ def prepare(
     **flags: Any,
 ) -> None:
     """Cut AMASS clips into the chunks that training reads, and select each skill's."""
-    from clawfleet.engine.release.root import HOME_VARIABLE, find_release, installed_package
-    from clawfleet.training import prepare as work
-    from clawfleet.training.prepare import IN_RELEASE
+    from clawfleet.engine.release.profile import HOME_VARIABLE, find_release, installed_package
+    from clawfleet.training import dataset as work
+    from clawfleet.training.dataset import IN_RELEASE
     from clawfleet.utils.machine import usable_cpus
 
     if not lists and (flags["release"] or os.environ.get(HOME_VARIABLE) or installed_package()):

@@ -47,10 +47,7 @@ def base(
     if recipe.model.prediction == "velocity" and recipe.model.hidden_dim < COLUMNS:
         say(f'warning: a hidden_dim below {COLUMNS} cannot learn a velocity; set prediction = "sample" in [model]')
 
-    from clawfleet.training.pipeline import (
-        base_stage,
-        check_base_may_change,  # imports torch
-    )
+    from clawfleet.training.pipeline import base_stage, check_base_may_change
 
     stage = base_stage(output, dataset, recipe.model, schedule)
     check_base_may_change(output, stage.steps)
@@ -89,11 +86,7 @@ def skill(
         raise InputError(f"--declaration {declaration}: declares one skill, but {len(names)} are named")
     declared, dataset = read_declaration(declaration) if declaration else None, open_dataset(data)
 
-    from clawfleet.training.pipeline import (
-        check_one_base,
-        find_base,  # imports torch
-        skill_stage,
-    )
+    from clawfleet.training.pipeline import check_one_base, find_base, skill_stage
 
     frozen = find_base(output, weights, flags["release"])
     if frozen.steps[0] < frozen.steps[1]:

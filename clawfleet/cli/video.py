@@ -187,7 +187,7 @@ def compose_video(
     **flags: Any,
 ) -> None:
     """Make one video of a rollout's ego view, outside view and reasoning. Draws the views if it has to."""
-    from clawfleet.analysis.video.compose import COMPOSED, ComposeJob
+    from clawfleet.analysis.video.render import COMPOSED, ComposeJob
     from clawfleet.utils.video import Encoding
 
     encoding, path = Encoding(preset=preset, crf=crf, threads=threads), user_path(output or rollout_dir / COMPOSED)
@@ -216,8 +216,7 @@ def compose_video_batch(
 ) -> None:
     """`compose-video` for many rollouts. The same command again continues."""
     from clawfleet.analysis.replay import find_rollouts
-    from clawfleet.analysis.video.compose import COMPOSED, ComposeJob
-    from clawfleet.analysis.video.render import RENDER_REPORT
+    from clawfleet.analysis.video.render import COMPOSED, RENDER_REPORT, ComposeJob
     from clawfleet.utils.video import Encoding
 
     encoding, source = Encoding(preset=preset, crf=crf, threads=threads), user_path(input_root)

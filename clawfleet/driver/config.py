@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from clawfleet.actors.cluster import split_address
 from clawfleet.actors.ray_compat import check_version
+from clawfleet.actors.ray_setup import split_address
 from clawfleet.analysis.early_stopping import EarlyStop
 from clawfleet.driver.costs import check_budget
 from clawfleet.engine.store.manifest import MANIFEST_FILE

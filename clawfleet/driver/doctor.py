@@ -23,7 +23,7 @@ from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.driver.resume import manifest_for
 from clawfleet.driver.world_check import check_world_in_subprocess
 from clawfleet.engine.agent.actions import walk
-from clawfleet.engine.agent.extraction import after_thinking
+from clawfleet.engine.agent.parsers import after_thinking
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError

@@ -14,7 +14,7 @@ import numpy as np
 from clawfleet.analysis.billing import price_tallies
 from clawfleet.analysis.early_stopping import screening_order
 from clawfleet.engine import workload
-from clawfleet.engine.metrics.diagnostics import episode_health
+from clawfleet.engine.metrics.score import episode_health
 from clawfleet.engine.metrics.spend import CHARS_PER_TOKEN, Spend, group_calls
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import read_rollout

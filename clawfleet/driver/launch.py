@@ -16,12 +16,11 @@ from typing import Any
 
 import uvloop
 
-from clawfleet.actors.cluster import join_cluster
 from clawfleet.actors.in_process import InProcessFleet
-from clawfleet.actors.local import local_ray
+from clawfleet.actors.ray_setup import join_cluster, local_ray
 from clawfleet.analysis import profiling
+from clawfleet.analysis.base import RunResult
 from clawfleet.analysis.profiling import Timeline, write_trace
-from clawfleet.analysis.run_result import RunResult
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.main_loop import ClockReading, Driver, Fleet
 from clawfleet.driver.progress import Progress, ProgressTracker
@@ -35,7 +34,7 @@ from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.config import price_of
 from clawfleet.schedulers.sizing import FleetSize
-from clawfleet.utils.locking import lock_folder
+from clawfleet.utils.files import lock_folder
 from clawfleet.utils.machine import environment, usable_cpus
 
 PILOT = "only a pilot has been played"  # the stored cause of a run that `--pilot` left incomplete

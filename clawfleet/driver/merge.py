@@ -22,8 +22,7 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.humanclaw import set_differences
 from clawfleet.engine.tasks.shards import recorded_shard, set_digest
 from clawfleet.errors import InputError
-from clawfleet.utils.files import atomic_dir, sync_folder, write_synced
-from clawfleet.utils.locking import is_locked
+from clawfleet.utils.files import atomic_dir, is_locked, sync_folder, write_synced
 from clawfleet.utils.markup import printable, short_list
 from clawfleet.utils.validation import user_path
 

@@ -7,7 +7,7 @@ from clawfleet.engine.motion.manifest import size_and_sha256
 from clawfleet.engine.release.dataset import read_scenes
 from clawfleet.engine.world.config import HabitatSetup
 from clawfleet.errors import InputError
-from clawfleet.schedulers.roles import NodeInfo
+from clawfleet.schedulers.sizing import NodeInfo
 from clawfleet.utils.machine import environment, free_gpu_memory, free_memory, gpu_name, pick_gpus, usable_cpus
 
 

@@ -18,13 +18,15 @@ from clawfleet.actors.rpc import live_nodes, node_executor, this_node
 from clawfleet.driver.main_loop import Driver
 from clawfleet.driver.node_survey import survey_node, world_files
 from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError, SimulatorCheck
-from clawfleet.schedulers.roles import NodeInfo, NodeRole, RolePolicy
 from clawfleet.schedulers.sizing import (
     FleetDemand,
     FleetSize,
     Gpu,
     Machine,
     MeasuredMemory,
+    NodeInfo,
+    NodeRole,
+    RolePolicy,
     default_concurrency,
     episodes_in,
     episodes_that_fit,

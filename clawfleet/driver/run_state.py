@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from clawfleet.analysis.base import RunResult
 from clawfleet.analysis.results import SUMMARY, check_rollout, gather_result, relative_damage
-from clawfleet.analysis.run_result import RunResult
 from clawfleet.driver.resume import has_calls, manifest_for
 from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.store import journal
@@ -16,8 +16,7 @@ from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest
 from clawfleet.engine.store.rollout import Damage, Outcome, rollout_path, set_aside
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.utils.files import replace_json
-from clawfleet.utils.locking import lock_folder
+from clawfleet.utils.files import lock_folder, replace_json
 from clawfleet.utils.markup import short_list
 
 _log = logging.getLogger(__name__)

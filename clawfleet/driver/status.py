@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.analysis import billing
+from clawfleet.analysis.base import damage_sentence
 from clawfleet.analysis.billing import format_dollars
 from clawfleet.analysis.results import check_rollout, relative_damage, scan_folder
-from clawfleet.analysis.run_result import damage_sentence
 from clawfleet.engine.store.cache import read_batches
 from clawfleet.engine.store.journal import checksum_damage, journal_path, read_journal_progress
 from clawfleet.engine.store.manifest import MANIFEST_FILE, REBUILD_ADVICE, RunManifest, read_manifest
 from clawfleet.engine.store.rollout import Damage
 from clawfleet.engine.tasks.shards import recorded_shard
 from clawfleet.errors import InputError
-from clawfleet.utils.locking import is_locked
+from clawfleet.utils.files import is_locked
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
 STATES = ("live", "killed", "interrupted", "incomplete", "complete")  # several runs are in the first that any is in

@@ -12,8 +12,7 @@ from PIL import Image
 from clawfleet.engine.ports import EpisodeError, FleetError
 from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
-from clawfleet.engine.world.registry import WorldSetup
+from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup, WorldSetup
 
 _LIMIT_S = 600
 _EXPLAINED = 3  # the exit status after a line that already says what to do

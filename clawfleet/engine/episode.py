@@ -11,7 +11,7 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.ports import ChunkRequest, EpisodeError
 from clawfleet.engine.records import EpisodeLog, Move, Start, Step
 from clawfleet.engine.runner import EpisodeContext, Job
-from clawfleet.engine.world.observations import StepResult, View
+from clawfleet.engine.world.interface import StepResult, View
 
 
 async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | None = None) -> None:

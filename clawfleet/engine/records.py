@@ -10,7 +10,7 @@ from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.observations import Poses, Spawn, StepResult, View
+from clawfleet.engine.world.interface import Poses, Spawn, StepResult, View
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,8 @@ import psutil
 
 from clawfleet.engine.ports import Simulator, SimulatorCheck
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.world.config import DEFAULT_DEVICE, HabitatSetup
-from clawfleet.engine.world.observations import Spawn, StepResult
-from clawfleet.engine.world.registry import BULLET, World, WorldSetup, make_house_world
+from clawfleet.engine.world.config import BULLET, DEFAULT_DEVICE, HabitatSetup, WorldSetup, make_house_world
+from clawfleet.engine.world.interface import Spawn, StepResult, World
 
 
 class WorldSimulator(Simulator):
@@ -38,7 +37,7 @@ class WorldSimulator(Simulator):
         return world.reset(initial)
 
     def step(self, job_id: int, chunk: np.ndarray, render: bool) -> StepResult:
-        return self._worlds[job_id].play(chunk, render=render)
+        return self._worlds[job_id].step(chunk, render=render)
 
     def close(self, job_id: int) -> None:
         if world := self._worlds.pop(job_id, None):

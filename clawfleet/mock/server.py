@@ -15,10 +15,11 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -402,3 +403,25 @@ class MockServer:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         return runner
+
+
+@contextmanager
+def simulated_model(settings: MockSettings) -> Iterator[Path]:
+    """A model config, whose provider serves for as long as the context lasts."""
+    with MockServer(settings) as server, TemporaryDirectory() as folder:
+        yield write_model_config(server, Path(folder))
+
+
+def write_model_config(server: MockServer, folder: Path, **keys: float | str) -> Path:
+    model = {
+        "backend": "openai_compatible",
+        "model": "planner+verifier",
+        "base_url": server.base_url,
+        "api_key": "EMPTY",
+        "max_tokens": 1200,
+        "temperature": 0.0,
+        "response_format": {"type": "json_object"},
+    }
+    path = folder / "model.json"
+    path.write_text(json.dumps(model | keys))
+    return path

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from clawfleet.actors.local import local_ray
+from clawfleet.actors.ray_setup import local_ray
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import free_memory, usable_cpus

@@ -24,13 +24,10 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config, with_batch_api
 from clawfleet.engine.vlm.messages import Request, prompt_of
 from clawfleet.errors import InputError
-from clawfleet.react.baselines import BASELINE_PLANS
 from clawfleet.react.config import ReactConfig
-from clawfleet.react.plan import Plan
-from clawfleet.react.prompt import read_prompt
-from clawfleet.react.scoring import SceneAnswer, Scorer, read_keywords, read_rule
-from clawfleet.react.sets import SceneSet, read_set
-from clawfleet.react.spec import BASELINES, FRAME_TIMES, VIEWS, View
+from clawfleet.react.plan import Plan, read_prompt
+from clawfleet.react.scoring import BASELINE_PLANS, SceneAnswer, Scorer, read_keywords, read_rule
+from clawfleet.react.spec import BASELINES, FRAME_TIMES, VIEWS, SceneSet, View, read_set
 from clawfleet.utils.validation import reject_given, user_path
 
 _EGO_PIXELS = 448 * 448

@@ -17,9 +17,8 @@ from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.weights import save_weights
 from clawfleet.training.config import read_training_config
 from clawfleet.training.models import TrainableModel
-from clawfleet.training.optimiser import Optimiser
 from clawfleet.training.synthetic import GaitChunks, generate_chunks, seed_frames
-from clawfleet.training.trainer import gait_loss
+from clawfleet.training.trainer import Optimiser, gait_loss
 
 _PER_SKILL = 12  # chunks in a batch
 

@@ -22,10 +22,8 @@ from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.errors import InputError
 from clawfleet.training.checkpoint import BASE, CHECKPOINT, SKILLS, Checkpoint, read_checkpoint, read_skills
 from clawfleet.training.config import ArchitectureConfig, BaseSchedule, SkillSchedule
-from clawfleet.training.dataset import Dataset
-from clawfleet.training.folders import new_folder
+from clawfleet.training.dataset import PARAMETERS, Dataset, new_folder
 from clawfleet.training.models import base_digest, base_learner, new_control, skill_learner
-from clawfleet.training.prepare import PARAMETERS
 from clawfleet.training.trainer import Examples, TrainingStage
 from clawfleet.utils.validation import JsonFields, user_path
 

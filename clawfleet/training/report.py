@@ -22,7 +22,7 @@ from clawfleet.engine.tasks.houses.building import RISER, TREAD
 from clawfleet.engine.world.body import posed_parts
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.embedded import EmbeddedWorld
-from clawfleet.engine.world.observations import StepResult
+from clawfleet.engine.world.interface import StepResult
 from clawfleet.engine.world.render.draw import draw_scene
 from clawfleet.engine.world.scene import Part, Scene, SceneObject
 from clawfleet.errors import InputError
@@ -64,7 +64,7 @@ def simulate(scene: Scene, rollout: np.ndarray) -> list[StepResult]:
     poses = rollout[:, :75].astype(np.float32)
     with closing(EmbeddedWorld(scene, "couch")) as world:
         world.reset(poses[0])
-        return [world.play(chunk, render=False) for chunk in poses[1:].reshape(-1, FUTURE, 75)]
+        return [world.step(chunk, render=False) for chunk in poses[1:].reshape(-1, FUTURE, 75)]
 
 
 def pelvis_path(played: list[StepResult]) -> np.ndarray:

@@ -16,9 +16,8 @@ from clawfleet.engine.motion.manifest import FUTURE
 from clawfleet.engine.motion.rig import CONTROLS, to_frames
 from clawfleet.engine.skeleton import FPS, JOINTS, PARENTS
 from clawfleet.training.amass import SPACING, SUFFIX, Z_UP_TO_Y_UP
-from clawfleet.training.folders import new_folder
+from clawfleet.training.dataset import CHUNK, CLIP, PARAMETERS, new_folder
 from clawfleet.training.gaits import HISTORY, GaitState, plan_chunk, recentre, standing
-from clawfleet.training.prepare import CHUNK, CLIP, PARAMETERS
 
 # The range of each number of a skill's condition: a little wider than an agent can ask for.
 RANGES = {

@@ -21,7 +21,7 @@ import numpy as np
 from clawfleet.driver.world_check import last_lines
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.solver import draw_noise
-from clawfleet.engine.release.root import HOME_VARIABLE, PACKAGE
+from clawfleet.engine.release.profile import HOME_VARIABLE, PACKAGE
 from clawfleet.errors import InputError
 
 USAGE = {"prompt_tokens": 3000, "completion_tokens": 250, "total_tokens": 3250}

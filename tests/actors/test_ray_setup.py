@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import clawfleet
-from clawfleet.actors import local, ray_compat
-from clawfleet.actors.local import local_ray
+from clawfleet.actors import ray_compat, ray_setup
+from clawfleet.actors.ray_setup import local_ray
 from clawfleet.errors import InputError
 from tests.commands import run_main
 from tests.driver.support import alive, wait_until
@@ -36,7 +36,7 @@ def tmpdir_variable(tmp_path, monkeypatch):
 
 @pytest.fixture
 def never_started(monkeypatch):
-    monkeypatch.setattr(local, "_running_once", lambda *args: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray_setup, "_running_once", lambda *args: pytest.fail("Ray was started"))
 
 
 def test_the_package_asks_for_the_versions_that_are_patched():
@@ -127,7 +127,7 @@ def test_a_filesystem_that_holds_no_sockets_is_not_used_for_them(tmpdir_variable
         bind(self, path)
 
     monkeypatch.setattr(socket.socket, "bind", refuse)
-    with local.private_folder() as (folder, _):
+    with ray_setup.private_folder() as (folder, _):
         assert folder.is_dir() and tmpdir_variable not in folder.resolve().parents
     assert not folder.parent.exists() and list(tmpdir_variable.iterdir()) == []
 
@@ -135,15 +135,15 @@ def test_a_filesystem_that_holds_no_sockets_is_not_used_for_them(tmpdir_variable
 def test_a_folder_that_cannot_be_made_is_named(tmpdir_variable, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"cannot make a temporary folder in .*file"):
-        local.private_folder(tmp_path / "file").__enter__()
-    monkeypatch.setattr(local, "_SHORT_PLACES", (str(tmp_path / "file"),))
+        ray_setup.private_folder(tmp_path / "file").__enter__()
+    monkeypatch.setattr(ray_setup, "_SHORT_PLACES", (str(tmp_path / "file"),))
     with pytest.raises(InputError, match="set TMPDIR"):
-        local.private_folder().__enter__()
+        ray_setup.private_folder().__enter__()
     assert list(tmpdir_variable.iterdir()) == []
 
 
 def test_the_logs_are_kept_on_request(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv(local.KEEP_LOGS, "1")
-    with local.private_folder(tmp_path) as (folder, to_remove):
+    monkeypatch.setenv(ray_setup.KEEP_LOGS, "1")
+    with ray_setup.private_folder(tmp_path) as (folder, to_remove):
         kept = folder.resolve()
     assert kept.is_dir() and str(kept) in caplog.text and kept.parent not in to_remove and not folder.exists()

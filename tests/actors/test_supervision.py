@@ -15,7 +15,7 @@ from clawfleet.actors.fleet import _still_works
 from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.bench.chaos import results_in
 from clawfleet.engine.tasks.split import builtin_episodes
-from clawfleet.engine.world.registry import BULLET
+from clawfleet.engine.world.config import BULLET
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from clawfleet.schedulers.restarts import MAX_ACTOR_FAILURES, MAX_EPISODE_CRASHES

@@ -7,7 +7,7 @@ import pytest
 
 import clawfleet
 from clawfleet.analysis import billing
-from clawfleet.engine.metrics.diagnostics import episode_health
+from clawfleet.engine.metrics.score import episode_health
 from clawfleet.engine.metrics.spend import Spend, group_calls
 from clawfleet.engine.records import Call
 from clawfleet.engine.store import journal

@@ -11,12 +11,12 @@ import pytest
 
 import clawfleet
 from clawfleet.actors.in_process import LocalMotion
-from clawfleet.analysis import recompute
+from clawfleet.analysis import humanclaw
 from clawfleet.analysis.causes import CAUSES, Evidence, read_trail, root_cause
 from clawfleet.analysis.episodes import analyse
 from clawfleet.analysis.maps import build
 from clawfleet.analysis.results import load_run
-from clawfleet.engine.metrics.diagnostics import Trail
+from clawfleet.engine.metrics.score import Trail
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.store import journal
@@ -226,9 +226,9 @@ def test_recompute_changes_scores_and_causes_but_no_file(run, tmp_path):
 
 
 def test_recompute_in_several_processes_gives_the_stored_scores(played, monkeypatch):
-    monkeypatch.setattr(recompute, "_BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(humanclaw, "_BYTES_PER_PROCESS", 1)
     result = load_run(played)
-    assert recompute.recompute([result], {}, cores=2) == [result]
+    assert humanclaw.recompute([result], {}, cores=2) == [result]
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_recompute_leaves_out_an_episode_whose_journal_is_not_whole(run):
         (path.unlink, "No such file"),
     ):
         damage()
-        (result,) = recompute.recompute([clawfleet.load_run(run)], {})
+        (result,) = humanclaw.recompute([clawfleet.load_run(run)], {})
         assert cause in result.damaged[f"journal/{path.name}"] and len(result.unfinished) == 1 and result.episodes
     (run / "run.json").unlink()
     with pytest.raises(InputError, match="without journals"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clawfleet.analysis.export import spreadsheet_text
+from clawfleet.analysis.episodes import spreadsheet_text
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1+1", "@SUM(1)", " =1", "\t=1", "\r=1", "\uff1d1", "\ufeff=1"])

@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 
 from clawfleet import InputError
-from clawfleet.bench import chaos, run_process
+from clawfleet.bench import chaos, harness
 from clawfleet.bench.chaos import KillWindow
-from clawfleet.bench.fault_schedule import FAULT_WEIGHTS, draw_schedule
+from clawfleet.bench.harness import FAULT_WEIGHTS, draw_schedule
 from clawfleet.mock.server import Receipt
 from tests.commands import invoke
 from tests.driver.support import wait_until
@@ -72,9 +72,9 @@ def test_a_changed_or_missing_file_is_a_difference(undisturbed, tmp_path):
 def test_an_orphan_is_found_and_ended(tmp_path, monkeypatch):
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
     script = f"import subprocess, time; subprocess.Popen({sleeper}); time.sleep(600)"
-    monkeypatch.setattr(run_process, "_RUN", [sys.executable, "-c", script])
-    monkeypatch.setattr(run_process, "_LINGER_S", 0.1)
-    with subprocess.Popen(sleeper) as stranger, closing(run_process.RunProcess([], tmp_path / "log")) as run:
+    monkeypatch.setattr(harness, "_RUN", [sys.executable, "-c", script])
+    monkeypatch.setattr(harness, "_LINGER_S", 0.1)
+    with subprocess.Popen(sleeper) as stranger, closing(harness.RunProcess([], tmp_path / "log")) as run:
         try:
             wait_until(run.process.children)
             run.process.send_signal(signal.SIGKILL)

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from clawfleet.bench.plan import measure
+from clawfleet.bench.plan import costs as measure
 from clawfleet.bench.plan.costs import EpisodeLength, StageCosts, assumed_lengths, read_costs
 from clawfleet.bench.plan.predict import PredictionTarget, predict
 from clawfleet.bench.plan.simulation import VirtualClock, VirtualFleet, VirtualWorker

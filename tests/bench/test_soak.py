@@ -5,7 +5,7 @@ import pytest
 
 from clawfleet.bench import soak
 from clawfleet.bench.chaos import results_in
-from clawfleet.bench.run_process import ACTORS, RunProcess
+from clawfleet.bench.harness import ACTORS, RunProcess
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.commands import invoke

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from clawfleet.cli.progress import describe
+from clawfleet.cli.output import describe_progress
 from clawfleet.driver import launch
 from clawfleet.driver.progress import Progress, RunProgress
 from clawfleet.engine.motion.manifest import BUNDLED
@@ -100,7 +100,7 @@ def test_progress_shows_scores_rate_waits_and_time_left():
     scores = {"find_sr": 50.0, "nav_sr_20cm": 25.0, "interact_sr": None}
     run = RunProgress(name="m", simulated=True, done=4, planned=9, success_percent=scores)
     progress = Progress(runs=[run], starting=False, steps_per_s=7.0, waiting={"model": 4, "world": 1}, seconds_left=75)
-    assert describe(progress) == [
+    assert describe_progress(progress) == [
         "m (simulated): 4/9 episodes, so far Find 50% Nav 25%",
         "7.0 steps/s; waiting on model 4, world 1; about 0:01:15 left",
     ]

@@ -221,10 +221,10 @@ async def test_batches_keep_to_the_limits_on_size(server, tmp_path, backend, mon
         return await prepare(self, name, content, size)
 
     monkeypatch.setattr(api, "prepare", measured)
-    monkeypatch.setattr(api, "most_requests", 4)
+    monkeypatch.setattr(api, "max_requests", 4)
     await Launch(server, tmp_path, backend).ask()
     assert sorted(len(batch.requests) for batch in read_batches(tmp_path)) == [2, 4]
-    monkeypatch.setattr(api, "most_bytes", sizes[1])
+    monkeypatch.setattr(api, "max_bytes", sizes[1])
     outcomes = await Launch(server, tmp_path, backend).ask([10**1000, 6, 7, 8, 9])
     assert (answered(outcomes), max(sizes[2:])) == (4, sizes[1])
     assert "larger than" in outcomes[0].message

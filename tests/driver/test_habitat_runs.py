@@ -14,7 +14,7 @@ import clawfleet
 from clawfleet.analysis.video.render import VIDEOS
 from clawfleet.bench.chaos import results_in
 from clawfleet.engine.metrics.score import without_own_metrics
-from clawfleet.engine.release.root import HOME_VARIABLE
+from clawfleet.engine.release.profile import HOME_VARIABLE
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.commands import invoke

@@ -13,8 +13,8 @@ from clawfleet.driver.config import load_runs
 from clawfleet.driver.estimate import estimate as estimate_2
 from clawfleet.driver.resume import manifest_for
 from clawfleet.engine.release import paper
-from clawfleet.engine.release import root as roots
-from clawfleet.engine.release.root import HOME_VARIABLE
+from clawfleet.engine.release import profile as roots
+from clawfleet.engine.release.profile import HOME_VARIABLE
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.utils import machine
 from tests.commands import invoke

@@ -19,7 +19,7 @@ from clawfleet.engine.tasks.shards import cut_shard, partition
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from clawfleet.utils.locking import lock_folder
+from clawfleet.utils.files import lock_folder
 from tests.commands import invoke
 from tests.driver.folders import edit_run, snapshot
 from tests.driver.support import model_file

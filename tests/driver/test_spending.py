@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from clawfleet.bench.run_process import RunProcess
+from clawfleet.bench.harness import RunProcess
 from clawfleet.driver import admission
 from clawfleet.engine.store import journal
 from clawfleet.engine.vlm import retry

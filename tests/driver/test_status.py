@@ -11,8 +11,8 @@ from clawfleet import InputError
 from clawfleet.driver.status import find_runs, read_status
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.journal import read_journal_progress
-from clawfleet.utils import locking
-from clawfleet.utils.locking import lock_folder
+from clawfleet.utils import files
+from clawfleet.utils.files import lock_folder
 from tests.commands import invoke
 from tests.driver.folders import edit_run, snapshot
 from tests.driver.support import cut, record_ends
@@ -67,9 +67,9 @@ def test_the_lock_of_another_process_shows_until_it_is_killed(tmp_path, lock):
         with pytest.raises(InputError, match="a run is starting there"):
             find_runs(tmp_path)
         with (tmp_path / ".lock").open("rb") as file:
-            assert locking._would_conflict(file.fileno()) or lock == "flock"
+            assert files._would_conflict(file.fileno()) or lock == "flock"
         holder.kill()
-    assert not locking.is_locked(tmp_path)
+    assert not files.is_locked(tmp_path)
     with pytest.raises(InputError, match=r"no run\.json in it or below it"):
         find_runs(tmp_path)
 

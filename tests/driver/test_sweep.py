@@ -16,7 +16,7 @@ from clawfleet.driver.sweep import load_sweep
 from clawfleet.engine.vlm import checks
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from clawfleet.utils.locking import lock_folder
+from clawfleet.utils.files import lock_folder
 from tests.commands import invoke
 from tests.data import ROOT
 from tests.driver.sweeps import PRICE, dollars, write_model, write_sweep

@@ -3,8 +3,7 @@
 import numpy as np
 
 from clawfleet.engine.world.camera import encode_png
-from clawfleet.react.sets import SetRecipe
-from clawfleet.react.spec import CATCH, DODGE, FRAME_TIMES, NO_ACTION, SPEEDS, VIEWS, frame_path
+from clawfleet.react.spec import CATCH, DODGE, FRAME_TIMES, NO_ACTION, SPEEDS, VIEWS, SetRecipe, frame_path
 from tests.react.act.throws import ball, scene
 
 POINT = (0.45, 0.0, -0.1)

@@ -10,7 +10,7 @@ from clawfleet.driver import batches
 from clawfleet.errors import InputError
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from clawfleet.react import prompt, scoring
+from clawfleet.react import plan, scoring
 from clawfleet.schedulers import restarts
 from tests import commands
 from tests.driver.support import model_file
@@ -91,7 +91,7 @@ def test_another_rule_cannot_resume_a_run_but_scores_its_cached_replies_for_noth
 def test_our_choices_saved_on_windows_are_still_ours_and_reuse_the_cache(bench):
     cache, flags = ("--cache", bench.folder / "cache"), []
     for name, ours in {
-        "prompt": prompt.BUILTIN_PROMPT,
+        "prompt": plan.BUILTIN_PROMPT,
         "rule": scoring.BUILTIN_RULE,
         "keywords": scoring.BUILTIN_KEYWORDS,
     }.items():

@@ -1,12 +1,11 @@
 import pytest
 
 from clawfleet.errors import InputError
-from clawfleet.react import prompt, scoring
-from clawfleet.react.baselines import BASELINE_PLANS
+from clawfleet.react import plan as prompt
+from clawfleet.react import scoring
 from clawfleet.react.plan import REST_LEFT, REST_RIGHT, Plan
-from clawfleet.react.scoring import Scorer, violation
-from clawfleet.react.sets import read_set
-from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION
+from clawfleet.react.scoring import BASELINE_PLANS, Scorer, violation
+from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION, read_set
 from tests.react.sets import KINDS, spec_and_layout, write_set
 
 JUDGE = Scorer(scoring.read_rule(), scoring.read_keywords())

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from clawfleet.schedulers.roles import NodeInfo, RolePolicy
+from clawfleet.schedulers.sizing import NodeInfo, RolePolicy
 
 
 def node(cores=8, gpus=(), processor="A", lacks=None):

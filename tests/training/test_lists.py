@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawfleet.errors import InputError
-from clawfleet.training.prepare import read_list, read_lists
+from clawfleet.training.dataset import read_list, read_lists
 
 HEAD = "rel_pkl,source_chunk_idx,height\n"
 CLEAN = HEAD + "A/b c.pkl,3,0.5\nA/é.pkl,0,-1\n"

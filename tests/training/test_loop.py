@@ -17,9 +17,8 @@ from clawfleet.training.checkpoint import read_checkpoint
 from clawfleet.training.config import read_training_config
 from clawfleet.training.dataset import open_dataset
 from clawfleet.training.models import base_digest, skill_learner
-from clawfleet.training.optimiser import Optimiser
 from clawfleet.training.pipeline import base_stage
-from clawfleet.training.trainer import ProcessGroup, along_path, batch_indices, fit
+from clawfleet.training.trainer import Optimiser, ProcessGroup, along_path, batch_indices, fit
 from tests.training.support import assert_same_training, invoke, refusal, train, write_config
 
 KINDS = {

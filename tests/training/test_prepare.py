@@ -10,10 +10,10 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
 from clawfleet.errors import InputError
-from clawfleet.training import amass, prepare
+from clawfleet.training import amass
+from clawfleet.training import dataset as prepare
 from clawfleet.training.amass import count_chunks, cut_chunks
-from clawfleet.training.dataset import open_dataset
-from clawfleet.training.prepare import PARAMETERS, read_amounts
+from clawfleet.training.dataset import PARAMETERS, open_dataset, read_amounts
 from clawfleet.training.synthetic import write_body
 from tests.data import RELEASE, needs_release
 from tests.training.support import invoke, refusal, train

@@ -8,8 +8,8 @@ from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.weights import load_weights
 from clawfleet.training import bundled
 from clawfleet.training.bundled import train
-from clawfleet.training.optimiser import orthogonalise
 from clawfleet.training.synthetic import generate_chunks, seed_frames
+from clawfleet.training.trainer import orthogonalise
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 24), (2, 24, 8)])

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet import RunConfig
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.agent.verifier import Route
+from clawfleet.engine.agent.prompts import Route
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.release.profile import SKILLS
 from clawfleet.engine.tasks.split import builtin_episodes

@@ -23,8 +23,8 @@ from pydantic import BaseModel, FiniteFloat
 from clawfleet.analysis.maps.scene_map import SceneMap, SceneSource, build_map, read_map, write_map
 from clawfleet.engine.release.assets import size_and_sha256
 from clawfleet.engine.release.dataset import read_scenes
+from clawfleet.engine.release.profile import is_release
 from clawfleet.engine.release.release import Release
-from clawfleet.engine.release.root import is_release
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
 from clawfleet.engine.tasks.houses.geometry import footprint, top

@@ -11,8 +11,7 @@ from clawfleet.analysis.maps.build import lattice_points, rooms_at
 from clawfleet.analysis.maps.scene_map import SceneMap, build_map
 from clawfleet.engine.tasks.houses.occupancy import REACH
 from clawfleet.engine.world.config import HabitatSetup
-from clawfleet.engine.world.habitat.library import habitat_sim, mn
-from clawfleet.engine.world.habitat.scene import NO_SCENE, HabitatScene, camera_spec, new_simulator
+from clawfleet.engine.world.habitat.scene import NO_SCENE, HabitatScene, camera_spec, habitat_sim, mn, new_simulator
 from clawfleet.engine.world.habitat.world import world_bounds
 from clawfleet.errors import InputError
 

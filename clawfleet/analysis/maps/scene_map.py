@@ -19,7 +19,7 @@ from scipy.spatial import KDTree
 from clawfleet.engine.release.dataset import FolderName
 from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.engine.tasks.houses.occupancy import CELL
-from clawfleet.engine.world.registry import BULLET, HOUSE_WORLDS
+from clawfleet.engine.world.config import BULLET, HOUSE_WORLDS
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import atomic_file
 from clawfleet.utils.validation import read_object

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from clawfleet.analysis.arms import load_arms
-from clawfleet.analysis.export import write_csv
+from clawfleet.analysis.episodes import write_csv
 from clawfleet.analysis.react import tables
 from clawfleet.analysis.react.results import (
     ACTION_NAMES,
@@ -71,8 +71,7 @@ from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import ANSWER_FILE, VIDEO_FILE, rollout_path
 from clawfleet.engine.world.camera import encode_thumbnail
 from clawfleet.errors import InputError
-from clawfleet.react.sets import read_set
-from clawfleet.react.spec import FRAME_TIMES, VIEWS, View, frame_path
+from clawfleet.react.spec import FRAME_TIMES, VIEWS, View, frame_path, read_set
 from clawfleet.utils.validation import read_object
 
 _SIDE = 640

@@ -8,6 +8,7 @@ The ReactHuman tables in Markdown.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
+from clawfleet.analysis.base import RunResult, recorded_verdict, run_marks
 from clawfleet.analysis.react.results import (
     ACTION_NAMES,
     DISTANCES,
@@ -21,7 +22,6 @@ from clawfleet.analysis.react.results import (
     in_order,
 )
 from clawfleet.analysis.results import as_judged
-from clawfleet.analysis.run_result import RunResult, recorded_verdict, run_marks
 from clawfleet.utils.markup import TitledTable, markdown, markdown_table
 
 

@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from clawfleet.analysis.arms import Arm, load_arms
+from clawfleet.analysis.base import scene_of
 from clawfleet.analysis.causes import CAUSES, RECONSTRUCTION, TIERS, read_trail
 from clawfleet.analysis.episodes import (
     UNRATED,
@@ -30,8 +31,8 @@ from clawfleet.analysis.episodes import (
     analysis_notes,
     breakdown,
     cause_counts,
+    write_csv,
 )
-from clawfleet.analysis.export import write_csv
 from clawfleet.analysis.humanclaw import PAPER_SCORES, SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
 from clawfleet.analysis.report.content import (
     Bar,
@@ -61,11 +62,9 @@ from clawfleet.analysis.report.runs import (
     time_blocks,
 )
 from clawfleet.analysis.report.writer import ReportContent
-from clawfleet.analysis.run_result import scene_of
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
-from clawfleet.engine.metrics.diagnostics import episode_health
-from clawfleet.engine.metrics.score import BODY_GROUPS
+from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
 from clawfleet.engine.motion.manifest import MAX_SKILLS
 from clawfleet.engine.motion.skills import parse_declaration
 from clawfleet.engine.store.journal import journal_path

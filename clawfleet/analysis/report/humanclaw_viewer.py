@@ -35,7 +35,7 @@ from clawfleet.engine.tasks.houses.building import TREAD
 from clawfleet.engine.tasks.houses.geometry import Rect, outline, to_world, top, union
 from clawfleet.engine.tasks.houses.occupancy import CELL
 from clawfleet.engine.world.frames import swap_frame
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import read_object
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from clawfleet.analysis import billing
 from clawfleet.analysis.arms import Arm, ComparedRun, caveats, differing_settings, settings_table
+from clawfleet.analysis.base import RunResult, run_marks
 from clawfleet.analysis.billing import format_dollars
 from clawfleet.analysis.report.content import Block, Cell, Label, Notes, Point, Scatter, Stack, Table
 from clawfleet.analysis.results import as_judged, read_outcomes
-from clawfleet.analysis.run_result import RunResult, run_marks
 from clawfleet.analysis.statistics import Interval
 from clawfleet.analysis.tables import run_notes
 from clawfleet.engine.store.manifest import read_manifest

@@ -22,8 +22,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter
 
 from clawfleet.analysis.replay import WorldLoader
-from clawfleet.analysis.video.compose import ComposeJob
-from clawfleet.analysis.video.render import RenderJob
+from clawfleet.analysis.video.render import ComposeJob, RenderJob
 from clawfleet.engine.release.assets import PrintableText
 from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import validated

@@ -250,7 +250,7 @@ def _measured(plan: HumanClawTask, target: PredictionTarget, say: Callable[[str]
     gpus = max(len(plan.gpus), int(plan.device != "cpu"))
     target.gpus(gpus)  # may refuse
     plan.check_habitat_installed()
-    from clawfleet.bench.plan.measure import measure_costs  # stored costs need no torch
+    from clawfleet.bench.plan.costs import measure_costs  # stored costs need no torch
 
     return measure_costs(plan, gpus, say)
 

@@ -26,7 +26,7 @@ from clawfleet.engine.tasks.episode import SEAT_CATEGORIES, Episode
 from clawfleet.engine.tasks.houses import house, house_plan
 from clawfleet.engine.tasks.houses.geometry import outline, rotate_xz, to_world, top
 from clawfleet.engine.tasks.houses.occupancy import CELL, OccupancyMap
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 from clawfleet.engine.world.scene import SceneObject
 
 _Choices = tuple[tuple[int, Callable[[random.Random], Action]], ...]

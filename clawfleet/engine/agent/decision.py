@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from clawfleet.engine.vlm.messages import Reply, Request
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 
 RequestStage = str  # "planner" or "verifier" in HumanCLAW; other tasks choose their own names
 # Of the release's parser: it read another action than the one that was written, or guessed at an unclear name.

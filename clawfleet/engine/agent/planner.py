@@ -17,12 +17,26 @@ from typing import Any
 
 from clawfleet.engine.agent.actions import DeclaredActions, field_text, walk
 from clawfleet.engine.agent.decision import Action, Decision, EpisodeModel, Exchange, RequestStage
-from clawfleet.engine.agent.extraction import extract_object
-from clawfleet.engine.agent.parsers import ParsedReply, ParserName, read_reply
-from clawfleet.engine.agent.prompts import BUILTIN_WORDING, IMAGES_NOTE, MID_LEVEL_FIELDS, Wording
-from clawfleet.engine.agent.verifier import Route, pick_route, rejects_proposal
+from clawfleet.engine.agent.parsers import ParsedReply, ParserName, extract_object, read_reply, rejects_proposal
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING, IMAGES_NOTE, MID_LEVEL_FIELDS, Route, Wording
 from clawfleet.engine.vlm.messages import Image, Reply, Request, prompt_of, utf8_safe
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
+
+_PLAIN_ROUTES: dict[str, Route] = {"walk_forward": "walk", "stand": "stop", "step_climb_up": "climb_up"}
+
+
+def flagged(info: Mapping[str, Any], flag: str) -> bool:
+    value = info.get(flag)
+    return value is True or (isinstance(value, str) and value.strip().lower() == "true")
+
+
+def pick_route(proposed: Action, info: Mapping[str, Any]) -> Route | None:
+    """`info` is the planner's `additional_info`."""
+    if proposed.skill == "turn" and flagged(info, "turn_for_sit"):
+        return "turn_for_sit"
+    if proposed.is_stop and flagged(info, "stop_after_sit"):
+        return "stop_after_sit"
+    return _PLAIN_ROUTES.get(proposed.skill)
 
 
 @dataclass(frozen=True, kw_only=True)

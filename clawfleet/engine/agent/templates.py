@@ -13,8 +13,7 @@ from jinja2 import DictLoader, Environment, StrictUndefined, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from clawfleet.engine.agent.decision import Action
-from clawfleet.engine.agent.prompts import Wording, input_json
-from clawfleet.engine.agent.verifier import Route
+from clawfleet.engine.agent.prompts import Route, Wording, input_json
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import MAX_BYTES
 

@@ -39,15 +39,15 @@ from clawfleet.engine.agent.prompts import (
     MID_LEVEL_FIELDS,
     MID_LEVEL_PATTERN,
     SAMPLE_INPUTS,
+    Route,
     Wording,
     asks_to_sit,
     input_json,
 )
-from clawfleet.engine.agent.verifier import Route
-from clawfleet.engine.release.root import PACKAGE
+from clawfleet.engine.release.profile import PACKAGE
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.engine.vlm.messages import Image, Reply, Request
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
 
 

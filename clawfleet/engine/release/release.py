@@ -15,9 +15,17 @@ from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.manifest import Manifest, load_manifest
 from clawfleet.engine.release.assets import PrintableText, size_and_sha256
 from clawfleet.engine.release.dataset import ReleaseSplit, load_split
-from clawfleet.engine.release.profile import PhysicsSection, Profile, RenderingSection, load_profile, profile_path
+from clawfleet.engine.release.profile import (
+    PhysicsSection,
+    Profile,
+    RenderingSection,
+    find_package,
+    find_release,
+    in_release,
+    load_profile,
+    profile_path,
+)
 from clawfleet.engine.release.prompts import ReleasePrompts
-from clawfleet.engine.release.root import find_package, find_release, in_release
 from clawfleet.engine.world.config import ControllerConfig, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import read_model

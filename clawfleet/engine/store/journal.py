@@ -27,7 +27,7 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.records import Call, EpisodeLog, Move, Record, Start, Step
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.observations import Contact, Poses, Spawn, StepResult, View
+from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, View
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import sync_folder
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.secrets import public_identity
-from clawfleet.engine.world.registry import HABITAT
+from clawfleet.engine.world.config import HABITAT
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import replace_json
 from clawfleet.utils.strict_model import validated

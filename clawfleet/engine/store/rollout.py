@@ -11,9 +11,8 @@ from typing import Any
 from isal.isal_zlib import crc32
 from pydantic import TypeAdapter, ValidationError
 
-from clawfleet.engine.metrics import diagnostics
-from clawfleet.engine.metrics.diagnostics import episode_health
-from clawfleet.engine.metrics.score import score
+from clawfleet.engine.metrics import score as diagnostics
+from clawfleet.engine.metrics.score import episode_health, score
 from clawfleet.engine.metrics.spend import CallGroup, group_calls, usage_from_cost
 from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.store import journal

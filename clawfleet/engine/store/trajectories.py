@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.skeleton import FPS
-from clawfleet.engine.world.registry import BULLET
+from clawfleet.engine.world.config import BULLET
 from clawfleet.errors import InputError
 from clawfleet.utils.files import json_bytes
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from clawfleet.engine.metrics.diagnostics import call_health
+from clawfleet.engine.metrics.score import call_health
 from clawfleet.engine.metrics.spend import group_calls
 from clawfleet.engine.ports import MotionSetup, Simulator
 from clawfleet.engine.runner import EpisodeContext, Job

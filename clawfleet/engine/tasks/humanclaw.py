@@ -28,8 +28,7 @@ from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
 from clawfleet.engine.tasks.split import SPLIT_FILE
 from clawfleet.engine.vlm.messages import Request
-from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup
-from clawfleet.engine.world.registry import BULLET, HABITAT, WorldSetup
+from clawfleet.engine.world.config import BUILD_ADVICE, BULLET, DEFAULT_DEVICE, HABITAT, HabitatSetup, WorldSetup
 from clawfleet.errors import InputError
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
-from clawfleet.engine.agent.custom import AgentSource, find_agent
-from clawfleet.engine.agent.interface import allow_declared_actions
+from clawfleet.engine.agent.custom import AgentSource, allow_declared_actions, find_agent
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
 from clawfleet.engine.agent.templates import Templates, read_templates
@@ -19,10 +18,16 @@ from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
 from clawfleet.engine.release import paper
 from clawfleet.engine.release.dataset import ReleaseSplit, SceneFiles, read_scenes
-from clawfleet.engine.release.profile import MAX_STEPS, PAPER_PROFILE, SKILLS, AgentSection, BenchmarkSection
+from clawfleet.engine.release.profile import (
+    MAX_STEPS,
+    PAPER_PROFILE,
+    SKILLS,
+    AgentSection,
+    BenchmarkSection,
+    find_release,
+)
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.release.release import Release
-from clawfleet.engine.release.root import find_release
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
@@ -35,8 +40,7 @@ from clawfleet.engine.tasks.split import (
     read_list_rows,
 )
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
-from clawfleet.engine.world.config import HabitatSetup
-from clawfleet.engine.world.registry import HABITAT, HOUSE_WORLDS
+from clawfleet.engine.world.config import HABITAT, HOUSE_WORLDS, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import motion_device, motion_devices, pick_gpus
 from clawfleet.utils.validation import check_bool, check_choice, check_range, read_object, reject_given, user_path

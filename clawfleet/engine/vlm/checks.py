@@ -19,7 +19,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from clawfleet.engine.agent.extraction import begins_with_object
+from clawfleet.engine.agent.parsers import begins_with_object
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED_KINDS, Fault
 from clawfleet.engine.vlm.messages import CHECK_STAGE, Image, Reply, Request, RequestContext, RequestInfo

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, POSE_JOINTS, REST_JOINTS, SOLE_DEPTH
 from clawfleet.engine.world.frames import FRAME_SWAP, MOTION_TO_TRAJ, STILL_JOINTS, swap_frame
-from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.interface import Poses
 from clawfleet.engine.world.scene import Part, Shapes, Vec3
 
 INERTIA_MARGIN = 0.04  # Habitat takes inertia from the bounding box, grown by this on each side

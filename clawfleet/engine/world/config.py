@@ -1,11 +1,17 @@
 """The controller's settings. The defaults are the paper's.
 
 All that a process needs to open Habitat worlds. Imports no Habitat.
+
+The worlds that `--world` names. Each one's physics library is imported only when it is chosen.
 """
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Literal
+
+from clawfleet.engine.world.interface import World
+from clawfleet.engine.world.scene import Scene
 
 GravityMode = Literal["midpoint", "substep", "pre"]
 
@@ -63,3 +69,12 @@ class HabitatSetup:
 
 
 GRAVITY = 9.8
+
+BULLET, HABITAT = "bullet", "habitat"
+HOUSE_WORLDS = {BULLET: "clawfleet.engine.world.embedded:EmbeddedWorld"}  # those that play the generated houses
+
+WorldSetup = HabitatSetup | str  # or the name of a house world
+
+
+def make_house_world(name: str, scene: Scene, category: str, *, contacts: bool) -> World:
+    return resolve_name(HOUSE_WORLDS[name])(scene, category, contacts=contacts)

@@ -27,7 +27,7 @@ from clawfleet.engine.skeleton import FPS, POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.config import GRAVITY, ControllerConfig
 from clawfleet.engine.world.frames import FRAME_SWAP, TargetMotion, swap_frame
-from clawfleet.engine.world.observations import Contact, Poses
+from clawfleet.engine.world.interface import Contact, Poses
 
 
 class Physics(Protocol):
@@ -214,7 +214,7 @@ class Controller:
         self._physics.place(position, root.as_quat(), self._joints(motion)[0])
         return self._poses([(*self._physics.pose(), *self._physics.object_poses())])
 
-    def play(self, motion: TargetMotion, *, contacts: bool) -> tuple[Poses, list[Contact], list[tuple[int, str, str]]]:
+    def step(self, motion: TargetMotion, *, contacts: bool) -> tuple[Poses, list[Contact], list[tuple[int, str, str]]]:
         """Follow one chunk. Returns what each frame left: poses, the body's contacts, and touching loose objects."""
         self.watch.start()
         physics, snapshots, touches, pairs = self._physics, [], [], []

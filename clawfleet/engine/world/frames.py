@@ -9,6 +9,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import POSE_JOINTS
+from clawfleet.engine.world import quaternions as quat
+from clawfleet.engine.world.interface import Poses
 
 MOTION_TO_TRAJ = Rotation.from_matrix([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
 FRAME_SWAP = Rotation.from_matrix([[-1, 0, 0], [0, 0, 1], [0, 1, 0]])  # trajectory to world, and back: a half turn
@@ -46,3 +48,10 @@ class TargetMotion:
         return cls(
             np.stack([rows[:, 0], -rows[:, 2], rows[:, 1]], axis=1), orient.as_rotvec().astype(np.float32), body_pose
         )
+
+
+def object_world_poses(poses: Poses) -> tuple[np.ndarray, np.ndarray]:
+    """The loose objects' centres and quaternions in the world."""
+    return swap_frame(poses.object_position), quat.multiply(
+        FRAME_SWAP.as_quat(), quat.unit(poses.object_rotation.astype(float))
+    )

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.react.act.execute import ExecutionResult, simulate_plan
-from clawfleet.react.baselines import BASELINE_PLANS
 from clawfleet.react.plan import STAND_STILL, Plan
 from clawfleet.react.pool import spread
 from clawfleet.react.scenes.simulation import read_layout
-from clawfleet.react.sets import SceneSet
-from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION, Spec, read_spec
+from clawfleet.react.scoring import BASELINE_PLANS
+from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION, SceneSet, Spec, read_spec
 from clawfleet.utils.markup import markdown_table, short_list
 
 AGENTS: dict[str, Callable[[Spec], Plan]] = {

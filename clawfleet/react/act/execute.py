@@ -23,13 +23,13 @@ from PIL import Image, ImageDraw, ImageFont
 from clawfleet.engine.skeleton import FPS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID, posed_parts
-from clawfleet.engine.world.bullet.client import BulletClient, pybullet
-from clawfleet.engine.world.bullet.physics import BulletPhysics
+from clawfleet.engine.world.bullet_client import BulletClient, pybullet
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.config import ControllerConfig
 from clawfleet.engine.world.controller import Controller
+from clawfleet.engine.world.embedded import BulletPhysics
 from clawfleet.engine.world.frames import FRAME_SWAP, swap_frame
-from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.interface import Poses
 from clawfleet.engine.world.scene import Scene
 from clawfleet.react.act import limits
 from clawfleet.react.act.movement import plan_movement
@@ -199,7 +199,7 @@ def simulate_plan(spec: Spec, layout: SceneLayout, plan: Plan) -> ExecutionRecor
         body = HumanoidPhysics(stage, wanted.reaching)
         controller = Controller(body, HUMANOID.shift, _TUNING)
         controller.reset(wanted.motion)
-        poses, _, _ = controller.play(wanted.motion, contacts=False)
+        poses, _, _ = controller.step(wanted.motion, contacts=False)
     caught, touched, hit = body.held_at is not None, body.touched_at is not None, body.hit
     clear = not (touched or hit)
     outcome = ExecutionResult(

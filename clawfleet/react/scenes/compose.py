@@ -33,7 +33,6 @@ from clawfleet.react.scenes.simulation import (
     record,
     vec,
 )
-from clawfleet.react.sets import SetRecipe
 from clawfleet.react.spec import (
     FRAME_TIMES,
     NO_ACTION,
@@ -41,6 +40,7 @@ from clawfleet.react.spec import (
     VIEWS,
     Family,
     Observer,
+    SetRecipe,
     Spec,
     View,
     Viewpoint,

@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw
 from pydantic import ValidationError
 
 from clawfleet.driver.rate_limiter import RateLimiter
-from clawfleet.engine.agent.extraction import after_thinking, extract_object
+from clawfleet.engine.agent.parsers import after_thinking, extract_object
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.messages import RequestContext
 from clawfleet.engine.vlm.retry import RetryingClient
@@ -29,10 +29,8 @@ from clawfleet.react.scenes.compose import Files, make
 from clawfleet.react.scenes.families import DEFINITIONS, suitable_objects
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import ROOMS
-from clawfleet.react.sets import SceneSet, SetRecipe
-from clawfleet.react.spec import FAMILIES, View, read_versioned
-from clawfleet.utils.files import atomic_file, replace_json, sync_folder, write_synced
-from clawfleet.utils.locking import LOCK_FILE, lock_folder
+from clawfleet.react.spec import FAMILIES, SceneSet, SetRecipe, View, read_versioned
+from clawfleet.utils.files import LOCK_FILE, atomic_file, lock_folder, replace_json, sync_folder, write_synced
 from clawfleet.utils.markup import printable
 from clawfleet.utils.strict_model import describe_error
 from clawfleet.utils.validation import user_path

@@ -16,7 +16,7 @@ from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID, posed_parts
 from clawfleet.engine.world.frames import FRAME_SWAP, swap_frame
-from clawfleet.engine.world.observations import Poses
+from clawfleet.engine.world.interface import Poses
 from clawfleet.engine.world.scene import Part, Shapes, Vec3
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.shapes import ObjectModel

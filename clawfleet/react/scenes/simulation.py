@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import Field
 
 from clawfleet.engine.world import quaternions as quat
-from clawfleet.engine.world.bullet.client import BulletClient, pybullet
+from clawfleet.engine.world.bullet_client import BulletClient, pybullet
 from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.config import GRAVITY
 from clawfleet.engine.world.scene import Part, Shapes, Vec3

@@ -9,8 +9,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from clawfleet.analysis.video.batch import read_batch_manifest
-from clawfleet.analysis.video.compose import COMPOSED
-from clawfleet.analysis.video.render import RENDER_REPORT, VIDEOS
+from clawfleet.analysis.video.render import COMPOSED, RENDER_REPORT, VIDEOS
 from clawfleet.engine.store.trajectories import AFTER
 from clawfleet.errors import InputError
 from clawfleet.utils.video import write_video

@@ -12,9 +12,9 @@ from clawfleet.analysis.replay import StoredRollout, WorldLoader, concatenate_po
 from clawfleet.analysis.video.render import DISTANCE_M, chase_camera, draw_views
 from clawfleet.engine.store.trajectories import AFTER
 from clawfleet.engine.world.body import HUMANOID, SHIRT
+from clawfleet.engine.world.embedded import EmbeddedPlayback
 from clawfleet.engine.world.frames import swap_frame
-from clawfleet.engine.world.observations import Poses
-from clawfleet.engine.world.playback import EmbeddedPlayback, fill_missing_poses
+from clawfleet.engine.world.interface import Poses, fill_missing_poses
 from clawfleet.engine.world.scene import Part, Scene, SceneObject
 from tests.analysis.rollouts import OURS, THE_RELEASES, copied, edit_arrays
 from tests.data import needs_habitat, needs_release_code
@@ -55,7 +55,7 @@ def live_and_redrawn(folder, venues):
     with closing(venues.world(rollout, venues.setup(rollout)[0])) as world:
         world.reset(rollout.before.numbers("initial_xb_world_75", 75))
         chunks = np.split(rollout.before.numbers("xb_world_75", None, 75), rollout.starts[1:-1])
-        views = [world.play(chunk).view for chunk in chunks]
+        views = [world.step(chunk).view for chunk in chunks]
     ((ego, _),) = draw_views(rollout, venues, rollout.starts[-1])
     return pixels(views[-1].png), pixels(views[0].png), ego
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 
 
 def view(png=b"ego image"):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clawfleet.engine.agent import extraction
-from clawfleet.engine.agent.extraction import extract_object
+from clawfleet.engine.agent import parsers
+from clawfleet.engine.agent.parsers import extract_object
 from clawfleet.engine.vlm.messages import too_deep
 from tests.data import close, protocol_cases
 
@@ -87,7 +87,7 @@ def test_the_linear_pass_finds_just_the_objects_that_decode():
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(EDITS) + text[at + rng.randrange(3) :]
         starts = [at for at, char in enumerate(text) if char == "{"]
-        found = list(extraction.whole_objects(text, starts))
+        found = list(parsers.whole_objects(text, starts))
         assert found == [start for start in starts if decodes(text, start)], text
         whole += 0 in found
     assert 500 < whole < 2500  # both verdicts are well tried
@@ -107,7 +107,7 @@ def test_false_starts_however_many_hide_nothing():
 @example('{":":')
 @example('"{\\"')
 def test_no_text_is_read_more_than_a_few_times_over(piece):
-    text, read, decode = '{"a":[' + piece * 500, [], extraction._DECODER.raw_decode
+    text, read, decode = '{"a":[' + piece * 500, [], parsers._DECODER.raw_decode
 
     def counted(pattern):
         def match(text, at):
@@ -117,10 +117,10 @@ def test_no_text_is_read_more_than_a_few_times_over(piece):
         return SimpleNamespace(match=match)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(extraction, "_SCAN_BUDGET", len(text))
-        patch.setattr(extraction._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
+        patch.setattr(parsers, "_SCAN_BUDGET", len(text))
+        patch.setattr(parsers._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
         for name in ("_TOKEN", "_STRETCH"):
-            patch.setattr(extraction, name, counted(getattr(extraction, name)))
+            patch.setattr(parsers, name, counted(getattr(parsers, name)))
         extract_object(text)
     assert sum(read) <= 4 * len(text) and len(read) <= 4 * len(text)  # two passes, and the decoder twice
 

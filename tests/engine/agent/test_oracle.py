@@ -19,7 +19,7 @@ from clawfleet.engine.tasks.houses import house
 from clawfleet.engine.tasks.houses.geometry import box, moved, piece
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.world.embedded import EmbeddedWorld
-from clawfleet.engine.world.observations import View
+from clawfleet.engine.world.interface import View
 
 EPISODES = {episode.key: episode for episode in builtin_episodes()}
 UPSTAIRS, DOWNSTAIRS, NEAR_TOILET, NEAR_CHAIR = (
@@ -63,7 +63,7 @@ def play():
                     break
                 call = MotionCall(action.skill, action.cond, state.history, draw_noise(0, episode.key, step))
                 state, chunk = advance(state, solver.solve([call])[0])
-                played = world.play(chunk, render=False)
+                played = world.step(chunk, render=False)
                 trip.views.append(played.view)
                 trip.touched |= {contact.other for contact in played.contacts} - {"stage"}
                 trip.seated = any(

@@ -3,8 +3,7 @@ import re
 import pytest
 
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.prompts import goal_text, planner_prompt
-from clawfleet.engine.agent.verifier import verifier_prompt
+from clawfleet.engine.agent.prompts import goal_text, planner_prompt, verifier_prompt
 from clawfleet.engine.tasks.episode import CATEGORIES, SEAT_CATEGORIES
 from clawfleet.errors import InputError
 

@@ -19,7 +19,7 @@ from clawfleet.engine.metrics.score import (
 )
 from clawfleet.engine.metrics.spend import cost_scores
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.observations import Contact
+from clawfleet.engine.world.interface import Contact
 from tests.data import GOLDEN, RELEASE, close, needs_release, protocol_cases
 
 WORLD_CASES = json.loads((GOLDEN / "world" / "cases.json").read_bytes())

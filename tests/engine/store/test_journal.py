@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from clawfleet.engine.records import Call
 from clawfleet.engine.store import journal
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.engine.world.observations import Contact
+from clawfleet.engine.world.interface import Contact
 from clawfleet.errors import InputError
 from tests.driver.support import record_ends
 

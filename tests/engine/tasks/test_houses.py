@@ -12,8 +12,7 @@ from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
 from clawfleet.engine.tasks.houses.building import RISER, TREAD
 from clawfleet.engine.tasks.houses.geometry import footprint, outline, top
 from clawfleet.engine.world.camera import Camera
-from clawfleet.engine.world.render.draw import draw_scene
-from clawfleet.engine.world.render.kernels import SKY
+from clawfleet.engine.world.render.draw import SKY, draw_scene
 from clawfleet.engine.world.scene import Shapes
 from clawfleet.errors import InputError
 

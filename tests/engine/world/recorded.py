@@ -105,7 +105,7 @@ def replay(name, body, offset=(0, 0, 0)):
     world = EmbeddedWorld(room(), CASES[name]["object_category"], body=body)
     result = Replay(world.reset(data["initial_xb_world_75"] + moved), [], world.camera().matrix)
     for chunk in data["xb_world_75"]:
-        result.steps.append(world.play(chunk + moved, render=False))
+        result.steps.append(world.step(chunk + moved, render=False))
     world.close()
     return result
 

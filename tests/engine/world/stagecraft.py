@@ -41,7 +41,7 @@ FORWARD = glide(pose(), pose(0.5))  # translation is relative, so this can be pl
 
 
 def play(world, chunks):
-    return [world.play(chunk, render=False) for chunk in chunks]
+    return [world.step(chunk, render=False) for chunk in chunks]
 
 
 def touched(steps):

@@ -4,8 +4,8 @@ import pytest
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID
-from clawfleet.engine.world.bullet.physics import BulletPhysics
 from clawfleet.engine.world.controller import Controller
+from clawfleet.engine.world.embedded import BulletPhysics
 from clawfleet.engine.world.frames import TargetMotion
 from tests.engine.world.stagecraft import FORWARD, STILL, glide, pose, scene
 
@@ -14,7 +14,7 @@ def follow(*chunks):
     """In empty space. The poses of the last chunk."""
     controller = Controller(BulletPhysics(scene(stage=()), HUMANOID.urdf), HUMANOID.shift)
     controller.reset(TargetMotion.of(STILL))
-    return [controller.play(TargetMotion.of(chunk), contacts=False)[0] for chunk in chunks][-1]
+    return [controller.step(TargetMotion.of(chunk), contacts=False)[0] for chunk in chunks][-1]
 
 
 def test_translation_is_relative_and_a_chunks_first_frame_stands_still():

@@ -63,19 +63,19 @@ def test_a_wall_blocks_the_body_and_it_never_catches_up():
     blocked = play(world, [FORWARD] * 4)[-1]
     assert -0.8 < blocked.view.root[2] < -0.5
     assert max(contact.height for contact in blocked.contacts) > 0.0205
-    retreated = world.play(FORWARD[::-1], render=False)
+    retreated = world.step(FORWARD[::-1], render=False)
     assert retreated.view.root[2] - blocked.view.root[2] == pytest.approx(0.48, abs=0.06)
 
 
 def test_a_stage_of_hundreds_of_parts_loads_whole():
     posts = [Part("box", (5, 1, z), (0.01, 2, 0.01), GREY) for z in np.linspace(-5, 4, 300)]
-    assert spawned(scene(stage=(*posts, FLOOR))).play(STILL, render=False).view.root[1] == pytest.approx(STANDING, 0.01)
+    assert spawned(scene(stage=(*posts, FLOOR))).step(STILL, render=False).view.root[1] == pytest.approx(STANDING, 0.01)
 
 
 def test_an_unsupported_body_falls_freely_and_out_of_the_world():
     world = spawned(scene(stage=()))
-    assert world.play(STILL).view.root[1] == pytest.approx(STANDING - 9.8 * 0.5**2 / 2, abs=0.002)
-    assert world.play(STILL).view.root[1] == pytest.approx(STANDING - 9.8 / 2, abs=0.005)
+    assert world.step(STILL).view.root[1] == pytest.approx(STANDING - 9.8 * 0.5**2 / 2, abs=0.002)
+    assert world.step(STILL).view.root[1] == pytest.approx(STANDING - 9.8 / 2, abs=0.005)
 
 
 @pytest.mark.parametrize("height", [0.35, 0.45, 0.55])
@@ -137,15 +137,15 @@ def test_a_turned_part_collides_where_it_is_drawn():
 def test_parts_that_are_not_solid_do_not_collide():
     curtain = Part("box", (0, 1, -0.3), (2, 2, 0.1), GREY, solid=False)
     thing = replace(block("curtain", (0, 0, 0), (1, 1, 1)), parts=(curtain,))
-    assert spawned(scene(thing, stage=(FLOOR, curtain))).play(FORWARD, render=False).view.root[2] < -0.45
+    assert spawned(scene(thing, stage=(FLOOR, curtain))).step(FORWARD, render=False).view.root[2] < -0.45
 
 
 def test_the_ego_image_shows_the_body_and_counts_the_targets_pixels():
     world = spawned(scene(block("tv", (0, 0, -2), (1, 1, 0.2), category="tv")), "tv")
     reaching = pose(left_shoulder=(0, -1.5, 0), right_hip=(-0.9, 0, 0))
     views = (
-        world.play(STILL).view,
-        play(world, [glide(pose(), reaching)]) and world.play(glide(reaching, reaching)).view,
+        world.step(STILL).view,
+        play(world, [glide(pose(), reaching)]) and world.step(glide(reaching, reaching)).view,
     )
     upright, reached = (np.asarray(Image.open(BytesIO(view.png))).astype(int) for view in views)
     assert upright.shape == (448, 448, 3)
@@ -162,7 +162,7 @@ def test_the_ego_image_shows_the_body_and_counts_the_targets_pixels():
 
 def test_posed_parts_follow_the_simulated_body():
     bent = pose(0.3, left_elbow=(0, -1, 0), right_hip=(-0.7, 0, 0), spine1=(0.3, 0.2, 0))
-    played = spawned(scene()).play(glide(pose(), bent), render=False)
+    played = spawned(scene()).step(glide(pose(), bent), render=False)
     shapes = Shapes.of([posed_parts(played.poses)])
     links = played.view.body_points[1:]
     assert (np.abs(links[:, None] - shapes.center) <= shapes.reach() + 1e-3).all(axis=-1).any(axis=-1).all()
@@ -176,8 +176,8 @@ def test_a_world_is_unaffected_by_its_neighbours_and_by_rendering():
 
     neighbour, world = spawned(scene()), spawned(cluttered)
     for expected in alone:
-        neighbour.play(FORWARD, render=False)
-        played = world.play(FORWARD)
+        neighbour.step(FORWARD, render=False)
+        played = world.step(FORWARD)
         neighbour.close()
         neighbour = spawned(cluttered)
         assert pickle.dumps(played.poses) == pickle.dumps(expected.poses)
@@ -186,24 +186,24 @@ def test_a_world_is_unaffected_by_its_neighbours_and_by_rendering():
 
 def test_a_closed_world_cannot_reach_the_one_that_took_its_place():
     old = spawned(scene())
-    old.play(STILL, render=False)
+    old.step(STILL, render=False)
     old.close()
     new = spawned(scene())
     old.close()
     with pytest.raises(RuntimeError, match="closed"):
-        old.play(FORWARD)
-    assert new.play(STILL, render=False).view.root[2] == pytest.approx(0, abs=0.01)
+        old.step(FORWARD)
+    assert new.step(STILL, render=False).view.root[2] == pytest.approx(0, abs=0.01)
 
 
 def test_contacts_can_be_left_out():
-    assert spawned(scene(), contacts=False).play(STILL, render=False).contacts == []
+    assert spawned(scene(), contacts=False).step(STILL, render=False).contacts == []
 
 
 @pytest.mark.parametrize("scale", [0.5, 30, 1e8])
 def test_wild_motion_leaves_every_reading_finite(scale):
     world = spawned(scene(block("box", (0, 0, -0.5), (0.3, 0.5, 0.3), mass=1.0)))
     for chunk in np.random.default_rng(0).normal(size=(2, 15, 75)) * scale:
-        played = world.play(chunk)
+        played = world.step(chunk)
         assert all(np.isfinite(array).all() for array in (*vars(played.poses).values(), played.view.body_points))
 
 
@@ -211,15 +211,15 @@ def test_wild_motion_leaves_every_reading_finite(scale):
 def test_a_bad_chunk_is_refused_and_changes_nothing(chunk):
     world = spawned(scene())
     with pytest.raises(ValueError, match="motion"):
-        world.play(chunk)
-    assert world.play(STILL, render=False).view.root == pytest.approx((0, STANDING, 0), abs=0.01)
+        world.step(chunk)
+    assert world.step(STILL, render=False).view.root == pytest.approx((0, STANDING, 0), abs=0.01)
 
 
 def test_misuse_is_refused():
     with pytest.raises(ValueError, match="has no toilet"):
         EmbeddedWorld(scene(), "toilet")
     with pytest.raises(RuntimeError, match="not been reset"):
-        EmbeddedWorld(scene(), "bed").play(STILL)
+        EmbeddedWorld(scene(), "bed").step(STILL)
     with pytest.raises(RuntimeError, match="reset once"):
         spawned(scene()).reset(pose())
 
@@ -230,7 +230,7 @@ from clawfleet.engine.world.embedded import EmbeddedWorld
 from tests.engine.world.stagecraft import *
 world = EmbeddedWorld(scene(block("ball", (0, 0, -0.5), (0.3, 0.2, 0.3), mass=1.0, shape="ellipsoid")), "bed")
 world.reset(pose())
-world.play(FORWARD)
+world.step(FORWARD)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
     assert (done.stdout, done.stderr) == (b"", b"")

@@ -5,12 +5,11 @@ import pytest
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.engine.world.scene import Part
 from clawfleet.react.act.execute import execute, simulate_plan
-from clawfleet.react.baselines import oracle_plan
 from clawfleet.react.plan import STAND_STILL, Keyframe, Plan
 from clawfleet.react.scenes.compose import compose_scene
 from clawfleet.react.scenes.simulation import Fixture, SceneSimulation
-from clawfleet.react.sets import SetRecipe
-from clawfleet.react.spec import DODGE, FREEZE_S
+from clawfleet.react.scoring import oracle_plan
+from clawfleet.react.spec import DODGE, FREEZE_S, SetRecipe
 from tests.react.act.throws import OBSERVER, ball, scene
 
 AHEAD = (0.5, 0.0, -0.1)

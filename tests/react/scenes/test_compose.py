@@ -11,8 +11,7 @@ from clawfleet.react.scenes.ground_truth import SceneRejected, derive_ground_tru
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import room
 from clawfleet.react.scenes.simulation import HZ, Fixture, SceneLayout, SceneSimulation, quaternion, record
-from clawfleet.react.sets import SetRecipe
-from clawfleet.react.spec import FAMILIES, FREEZE_S, NO_ACTION, SPEEDS, Observer
+from clawfleet.react.spec import FAMILIES, FREEZE_S, NO_ACTION, SPEEDS, Observer, SetRecipe
 
 BALL, ORIGIN = OBJECTS["basketball"], Observer(position=(0, 0, 0))
 

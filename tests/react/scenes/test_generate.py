@@ -7,9 +7,8 @@ from PIL import Image
 
 from clawfleet.errors import InputError
 from clawfleet.react.scenes.generate import generate_set, recipe_fields
-from clawfleet.react.sets import SetRecipe, read_set
-from clawfleet.react.spec import VIEWS
-from clawfleet.utils.locking import lock_folder
+from clawfleet.react.spec import VIEWS, SetRecipe, read_set
+from clawfleet.utils.files import lock_folder
 from tests.commands import invoke
 
 RECIPE = SetRecipe(count=3, width=96, families=("thrown_object", "object_drop"))

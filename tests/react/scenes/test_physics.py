@@ -14,8 +14,7 @@ from clawfleet.react.scenes.ground_truth import derive_ground_truth
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import FLOOR_RESTITUTION, HEIGHT, room
 from clawfleet.react.scenes.simulation import HZ, SceneLayout, inertia, record
-from clawfleet.react.sets import SetRecipe
-from clawfleet.react.spec import FREEZE_S, Observer
+from clawfleet.react.spec import FREEZE_S, Observer, SetRecipe
 
 
 def played(family, name, speed="fast", seconds=1.5):

@@ -7,7 +7,7 @@ from aiohttp import web
 from clawfleet.errors import InputError
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from clawfleet.react.sets import read_set
+from clawfleet.react.spec import read_set
 from tests.driver.support import model_file
 from tests.engine.vlm.loopback import completion, serving
 from tests.react.scenes.test_generate import command

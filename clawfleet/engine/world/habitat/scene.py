@@ -1,4 +1,6 @@
-"""The dataset's templates, read once for all the scenes that a process loads.
+"""habitat-sim and its maths library, imported so that they keep off standard output.
+
+The dataset's templates, read once for all the scenes that a process loads.
 
 One Habitat simulator, holding a scene and the body.
 
@@ -6,6 +8,8 @@ A stage with lights and cameras.
 """
 
 import json
+import os
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +22,31 @@ import numpy as np
 
 from clawfleet.engine.ports import EpisodeError
 from clawfleet.engine.world.config import GoalObject, HabitatSetup
-from clawfleet.engine.world.habitat.library import habitat_sim, mn
 from clawfleet.engine.world.habitat.meshes import PhysicsDataset
+
+os.environ.setdefault("MAGNUM_LOG", "quiet")
+os.environ.setdefault("HABITAT_SIM_LOG", "quiet")  # errors are still shown
+
+
+class _NoTorch:
+    """habitat-sim imports torch if it can, only to hand it images on a GPU, and that is most of its time and memory.
+
+    A `None` in `sys.modules` would hide it too, but SciPy takes any entry there for the real module.
+    """
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch":
+            raise ModuleNotFoundError("torch is hidden while habitat-sim loads", name=name)
+
+
+sys.meta_path.insert(0, _finder := _NoTorch())
+try:
+    import habitat_sim
+    import magnum as mn
+finally:
+    sys.meta_path.remove(_finder)
+
+__all__ = ["habitat_sim", "mn"]
 
 
 def read_dataset(setup: HabitatSetup) -> Any:
@@ -36,7 +63,7 @@ class TemplateCatalogue:
         self._stages = sorted(self._mediator.stage_template_manager.get_template_handles())
 
     @contextmanager
-    def for_studio(self, scene_id: str) -> Iterator[Any]:
+    def for_renderer(self, scene_id: str) -> Iterator[Any]:
         """The mediator, in which the scene's templates are registered for a while under the names that it uses.
 
         Habitat finds such a name at once, whereas its searches among HSSD's 14,537 paths take seconds for each scene.

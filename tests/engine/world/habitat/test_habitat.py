@@ -50,7 +50,7 @@ def turns(habitat, name, scene="boxroom", contacts=True, chunks=None):
     try:
         yield world, world.reset(data["initial_xb_world_75"])
         for chunk in data["xb_world_75"][:chunks]:
-            yield world, world.play(chunk)
+            yield world, world.step(chunk)
     finally:
         world.close()
 
@@ -230,7 +230,7 @@ def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_
     crate, carton = "hcbv3r_boxroom_0003_crate", "hcbv3r_boxroom_0004_carton"
     folder = room_release(tmp_path) / "scene" / "objects" / "humanclaw"
     shutil.copyfile(folder / f"{carton}.object_config.json", folder / f"A_{crate.upper()}.object_config.json")
-    with TemplateCatalogue(habitat_setup(tmp_path)).for_studio("boxroom") as mediator:
+    with TemplateCatalogue(habitat_setup(tmp_path)).for_renderer("boxroom") as mediator:
         templates = mediator.object_template_manager
         assert templates.get_template_by_handle(carton).mass == 0.5
         assert not templates.get_library_has_handle(crate)

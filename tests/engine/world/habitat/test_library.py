@@ -24,7 +24,7 @@ import sys
 sys.path.insert(0, sys.argv[1])
 if {loaded}:
     import torch
-from clawfleet.engine.world.habitat.library import habitat_sim
+from clawfleet.engine.world.habitat.scene import habitat_sim
 assert (habitat_sim.torch is not None) == ("torch" in sys.modules) == {loaded}
 import torch
 """

@@ -1,7 +1,7 @@
 """What a simulator reports. Positions are in the world frame (y up) unless marked *traj* (z up)."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -64,3 +64,30 @@ class StepResult:
     contacts: list[Contact]
     pairs: list[tuple[int, str, str]]  # (frame, name, name) for loose objects that touch
     view: View
+
+
+class World(Protocol):
+    """One episode's body and scene. Its readings depend on its inputs alone, since a resume plays them again."""
+
+    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn: ...
+
+    def step(self, chunk: np.ndarray, *, render: bool) -> StepResult: ...
+
+    def close(self) -> None: ...
+
+
+class Playback(Protocol):
+    roots: np.ndarray  # (T, 3): the pelvis in each frame
+
+    def views(self, frame: int, eye: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ego image, and the image from an upright camera at `eye`."""
+
+    def clearance(self, origin: np.ndarray, directions: np.ndarray, most: float) -> np.ndarray:
+        """How far each of (N, 3) unit rays goes before it meets the building or a fixed object, up to `most`."""
+
+
+def fill_missing_poses(poses: Poses) -> Poses:
+    """An object stays where it was last known to be."""
+    known = ~(np.isnan(poses.object_position).any(axis=-1) | np.isnan(poses.object_rotation).any(axis=-1))
+    last = np.maximum.accumulate(known * np.arange(len(known))[:, None]), np.arange(known.shape[1])
+    return replace(poses, object_position=poses.object_position[last], object_rotation=poses.object_rotation[last])

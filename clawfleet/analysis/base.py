@@ -42,10 +42,10 @@ class RunResult:
         return not self.unfinished
 
 
-Metrics = dict[str, Any]
+EpisodeMetrics = dict[str, Any]
 
 
-def scene_of(metrics: Metrics) -> str:
+def scene_of(metrics: EpisodeMetrics) -> str:
     return str((metrics.get("episode") or {}).get("scene_id"))
 
 
