@@ -1,6 +1,7 @@
-"""How long each call of an episode queued, and how long it was served. Times are the machine's monotonic clock.
+"""Timing an episode's calls: how long each one queued, and how long it was being served.
 
-Counts and times the calls that one episode makes on its ports.
+Whoever does the work measures it with `timed`. The caller's end of the port passes that to `report_service`, and the
+episode's `Stopwatch` combines it with the total wait into a `Span`. Times are from the machine's monotonic clock.
 """
 
 import time
@@ -19,6 +20,8 @@ EPISODE_SPAN = "episode"  # the span that holds the others
 
 
 class ServiceTime(NamedTuple):
+    """When a call was actually being worked on."""
+
     began: float
     ended: float
     cpu_s: float = 0.0
@@ -26,7 +29,7 @@ class ServiceTime(NamedTuple):
 
 
 class Span(NamedTuple):
-    """All of it but its service is queueing, which includes transport, and a model's failed tries."""
+    """One call of an episode. Time outside `service` counts as queueing, including transport and a model's retries."""
 
     job_id: int
     stage: str
@@ -40,7 +43,7 @@ _services: ContextVar[list[ServiceTime]] = ContextVar("services")
 
 
 def timed(work: Callable[..., T], *args: Any, batch: int = 1, threads: int | None = 1) -> tuple[T, ServiceTime]:
-    """`threads` are those that the work uses, or None for an unknown number."""
+    """Calls `work` and measures it. `threads` is the number that it uses, or None if that is unknown."""
     cpu_clock = time.thread_time if threads == 1 else time.process_time  # the latter counts Ray's threads too
     began, cpu = time.monotonic(), cpu_clock()
     value = work(*args)
@@ -48,13 +51,14 @@ def timed(work: Callable[..., T], *args: Any, batch: int = 1, threads: int | Non
 
 
 def report_service(value: T, service: ServiceTime) -> T:
-    """Tells whoever is timing this task's call, so that no port has to return its timing."""
+    """Passes `service` to whoever is timing this task's call, and returns `value`. So no port has to return timings."""
     _services.get([]).append(service)
     return value
 
 
 @contextmanager
 def collect_services() -> Iterator[list[ServiceTime]]:
+    """Yields a list that receives what `report_service` is given inside the block."""
     token = _services.set([])
     try:
         yield _services.get()
@@ -63,6 +67,8 @@ def collect_services() -> Iterator[list[ServiceTime]]:
 
 
 class Stopwatch:
+    """Times one episode's calls. `waiting` counts those in progress by port, and `note` receives each `Span`."""
+
     def __init__(self, job_id: int, waiting: Counter[str], note: Callable[[Span], None]) -> None:
         self._job_id = job_id
         self._waiting = waiting
@@ -70,9 +76,11 @@ class Stopwatch:
         self._began = self._returned = time.monotonic()
 
     def watch(self, port: object, name: str) -> Any:
+        """Wraps a port, so that every call of its async methods is timed."""
         return _TimedPort(port, name, self)
 
     def stop(self) -> None:
+        """Reports the span of the whole episode."""
         now = time.monotonic()
         self._note(Span(self._job_id, EPISODE_SPAN, 0.0, self._began, now, ServiceTime(self._began, now)))
 

@@ -1,6 +1,7 @@
-"""Reading the JSON and TOML files that users write.
+"""Reading and validating what users write: JSON, TOML and text files, and flags.
 
-Checked reading of a JSON object's fields. Needs only the standard library.
+Every problem is an `InputError` of one line that names the file or flag, the field and the cause. This module needs
+only the standard library, so the motion benchmark can use it. `strict_model` adds validation with pydantic.
 """
 
 import difflib
@@ -25,12 +26,13 @@ _LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[
 
 
 def user_path(path: str | Path) -> Path:
+    """Expands `~` in a path that the user typed."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
-def read_object(path: Path, what: str, most: int = MAX_BYTES) -> dict[str, Any]:
-    """The JSON object in `path`; `what` names the kind of file in errors."""
-    return _read(path, what, lambda data: json.loads(data, object_pairs_hook=_without_repeats), most)
+def read_object(path: Path, what: str, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
+    """Reads the JSON object in `path`. `what` names the kind of file in errors."""
+    return _read_mapping(path, what, lambda data: json.loads(data, object_pairs_hook=_without_repeats), max_bytes)
 
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
@@ -46,28 +48,28 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
             raise ValueError(f"line {line} has a key of more than the limit of {_MAX_KEY_PARTS} dotted parts")
         return tomllib.loads(text)
 
-    return _read(path, what, parse, _MAX_TOML_BYTES)
+    return _read_mapping(path, what, parse, _MAX_TOML_BYTES)
 
 
-def read_text(path: Path, what: str, most: int = _MAX_TEXT_BYTES) -> str:
-    """With no BOM, and a plain newline at each line's end."""
-    text: str = read_with(path, what, lambda data: data.decode("utf-8-sig"), most)
+def read_text(path: Path, what: str, max_bytes: int = _MAX_TEXT_BYTES) -> str:
+    """Reads UTF-8 text, without its byte-order mark and with plain newlines."""
+    text: str = read_with(path, what, lambda data: data.decode("utf-8-sig"), max_bytes)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read(path: Path, what: str, parse: Callable[[bytes], Any], most: int = MAX_BYTES) -> dict[str, Any]:
-    if not isinstance(value := read_with(path, what, parse, most), dict):
+def _read_mapping(path: Path, what: str, parse: Callable[[bytes], Any], max_bytes: int = MAX_BYTES) -> dict[str, Any]:
+    if not isinstance(value := read_with(path, what, parse, max_bytes), dict):
         raise InputError(f"{what} {path}: expected a JSON object, found {type(value).__name__}")
     return value
 
 
-def read_with(path: Path, what: str, parse: Callable[[bytes], Any], most: int = MAX_BYTES) -> Any:
-    """What `parse` makes of the file's bytes. Its ValueError becomes an InputError that names the file."""
+def read_with(path: Path, what: str, parse: Callable[[bytes], Any], max_bytes: int = MAX_BYTES) -> Any:
+    """Returns `parse` of the file's bytes. A ValueError from it becomes an InputError that names the file."""
     try:
         with path.open("rb") as file:
-            data = file.read(most + 1)
-        if len(data) > most:
-            raise ValueError(f"larger than the limit of {most >> 20} MiB")
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise ValueError(f"larger than the limit of {max_bytes >> 20} MiB")
         return parse(data)
     except OSError as error:
         raise InputError(f"{what} {path}: {error.strerror}") from None
@@ -91,9 +93,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class JsonFields:
-    """One JSON object of a file, which knows its own place for error messages."""
+    """One JSON object of a file, whose fields are checked as they are read."""
 
-    prefix: str
+    prefix: str  # of error messages: the file, and the place of this object in it
     values: dict[str, Any]
 
     @classmethod
@@ -104,13 +106,14 @@ class JsonFields:
         raise InputError(f"{self.prefix}{key}: {cause}")
 
     def only(self, keys: Collection[str]) -> None:
+        """Rejects any key that is not among `keys`."""
         for key in self.values:
             if key not in keys:
-                nearest = difflib.get_close_matches(key[:100].lower(), keys, n=1)
-                advice = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(keys)}"
+                advice = suggest_key(key, keys) or f"use {', '.join(keys)}"
                 self.fail(key if key.isidentifier() and len(key) < 40 else reprlib.repr(key), f"unknown key; {advice}")
 
     def get(self, key: str, expected: str, valid: Callable[[Any], object], default: object = None) -> Any:
+        """Returns a field that passes `valid`; `expected` describes such a value. With no default it is required."""
         if key not in self.values and default is None:
             self.fail(key, f"missing; expected {expected}")
         value = self.values.get(key, default)
@@ -176,3 +179,9 @@ def reject_given(config: Any, names: Sequence[str], cause: str) -> None:
     for name in names:
         if is_given(config, name):
             raise InputError(f"{flag_name(config, name)}: {cause}")
+
+
+def suggest_key(key: str, known: Collection[str]) -> str | None:
+    """Advice that names the known key nearest to a misspelt one, if any is near."""
+    nearest = difflib.get_close_matches(key[:80].lower(), known, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else None

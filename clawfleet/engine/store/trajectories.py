@@ -5,6 +5,7 @@ import io
 import json
 import math
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -151,13 +152,20 @@ _LARGEST = 1e9
 
 
 class TrajectoryFile:
-    def __init__(self, path: Path) -> None:
+    """A rollout's NPZ file, which anyone may have written. Every problem is an `InputError` that names the file."""
+
+    def __init__(self, path: Path, keys: Collection[str] | None = None) -> None:
+        """With `keys`, only those arrays are unpacked. Arrays that only unpickling could read are left out."""
         self.path = path
+        self.arrays: dict[str, np.ndarray] = {}
         try:
             with ZipFile(path) as archive:
                 if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                     raise ValueError(f"it unpacks to more than {MAX_BYTES >> 30} GiB")
-                self._arrays = {name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()}
+                for name in archive.namelist():
+                    key = name.removesuffix(".npy")
+                    if (keys is None or key in keys) and (array := _member(archive, name)) is not None:
+                        self.arrays[key] = array
         except OSError as error:
             raise InputError(f"trajectory {path}: {error.strerror or error}") from None
         except (BadZipFile, ValueError, EOFError, RuntimeError, zlib.error) as error:
@@ -177,6 +185,12 @@ class TrajectoryFile:
             raise self.error(key, f"holds a value that is not finite, or is beyond {_LARGEST:g}")
         return array
 
+    def indices(self, key: str) -> np.ndarray:
+        array = self._get(key)
+        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
+            raise self.error(key, f"expected a list of whole numbers, found {array.dtype} {array.shape}")
+        return array.ravel().astype(np.int64)
+
     def texts(self, key: str) -> tuple[str, ...]:
         array = self._get(key)
         if array.size and (array.ndim != 1 or array.dtype.kind != "U"):
@@ -187,7 +201,7 @@ class TrajectoryFile:
         return InputError(f"trajectory {self.path}: {key}: {cause}")
 
     def _get(self, key: str) -> np.ndarray:
-        if (array := self._arrays.get(key)) is None:
+        if (array := self.arrays.get(key)) is None:
             raise self.error(key, "missing, or not a plain array")
         return array
 
