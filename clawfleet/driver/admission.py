@@ -1,4 +1,4 @@
-"""The way of one run's requests: the cache, then its budgets, then its model's gate. It counts what they cost.
+"""The way of one run's requests: the cache, then its budgets, then its model's limiter. It counts what they cost.
 
 Builds each run's admission, with what has been spent already.
 """
@@ -28,18 +28,18 @@ from clawfleet.utils.validation import user_path
 class AdmissionController:
     def __init__(
         self,
-        gate: RateLimiter,
+        limiter: RateLimiter,
         costs: CostModel | None,
-        purses: Sequence[Budget],
+        budgets: Sequence[Budget],
         cache: ResponseCache | None,
         freed: asyncio.Event,
         folder: Path | None = None,
     ) -> None:
-        """`costs` is None for an agent with no model. All admissions that share a purse share `freed`.
+        """`costs` is None for an agent with no model. All admissions that share a budget share `freed`.
 
         `folder` is the run's, where the most that it may have been charged is recorded.
         """
-        self.gate, self.costs, self.purses = gate, costs, purses
+        self.limiter, self.costs, self.budgets = limiter, costs, budgets
         self.billed = Cost()  # to the run, in all its launches
         self.charged = Cost()  # that, and the most that requests with no answer or usage may have cost
         self.unanswered = Cost()  # the part of the difference that this launch accounts for
@@ -56,7 +56,7 @@ class AdmissionController:
 
     @property
     def stopped(self) -> str | None:
-        return self.cause or self.gate.stopped
+        return self.cause or self.limiter.stopped
 
     @property
     def open_calls(self) -> int:
@@ -70,14 +70,14 @@ class AdmissionController:
             if reply := await self.recall(ask):
                 return reply
             most = await self._reserve(ask)
-            endpoint = await self.gate.acquire(ask)
+            endpoint = await self.limiter.acquire(ask)
             self._sent[ask.request_id], permitted = most, True
             await self._record_reservations()
             self._refuse_if_stopped()
         except BaseException:
             if permitted:
                 del self._sent[ask.request_id]
-                self.gate.settle(ask, None)
+                self.limiter.settle(ask, None)
             self.abandon(ask)
             self.pay(Cost(), ask.request_id)
             raise
@@ -101,7 +101,7 @@ class AdmissionController:
 
     def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
         self.book(ask, outcome, self._sent.pop(ask.request_id))
-        self.gate.settle(ask, None if isinstance(outcome, Fault) and awaits_check(ask, outcome) else outcome)
+        self.limiter.settle(ask, None if isinstance(outcome, Fault) and awaits_check(ask, outcome) else outcome)
 
     def book(self, ask: RequestInfo, outcome: Reply | Fault | None, most: Cost) -> None:
         if isinstance(outcome, Reply):
@@ -129,13 +129,13 @@ class AdmissionController:
 
     def affords(self, steps: int) -> bool:
         """Whether an episode with so many steps left may start."""
-        return not self.costs or all(purse.affords(steps, self.costs.step) for purse in self.purses)
+        return not self.costs or all(budget.affords(steps, self.costs.step) for budget in self.budgets)
 
     def claim(self, episode: str, steps: int) -> None:
         """A live episode has so many steps left."""
-        if self.costs and self.purses:
-            for purse in self.purses:
-                purse.claim((self, episode), steps, self.costs.step)
+        if self.costs and self.budgets:
+            for budget in self.budgets:
+                budget.claim((self, episode), steps, self.costs.step)
             self.wake()
 
     def recorded(self, episode: str) -> None:
@@ -145,13 +145,13 @@ class AdmissionController:
     def release(self, episode: str) -> None:
         """The episode is no longer live."""
         self._discard(episode)
-        for purse in self.purses:
-            purse.release((self, episode))
+        for budget in self.budgets:
+            budget.release((self, episode))
         self.wake()
 
     def pay(self, cost: Cost, request: str = "") -> None:
-        for purse in self.purses:
-            purse.pay(cost, request)
+        for budget in self.budgets:
+            budget.pay(cost, request)
         self.wake()
 
     def wake(self) -> None:
@@ -179,19 +179,19 @@ class AdmissionController:
         while True:
             self._refuse_if_stopped()
             most = self.costs.most(ask)
-            if urgent or all(purse.funds((self, ask.context.episode)) for purse in self.purses):
-                if all(purse.can_pay_now(most) for purse in self.purses):
-                    for purse in self.purses:
-                        purse.reserve(ask.request_id, most)
+            if urgent or all(budget.funds((self, ask.context.episode)) for budget in self.budgets):
+                if all(budget.can_pay_now(most) for budget in self.budgets):
+                    for budget in self.budgets:
+                        budget.reserve(ask.request_id, most)
                     return most
-                if empty := [purse for purse in self.purses if not purse.can_ever_pay(most)]:
-                    self.gate.stop(empty[0].refusal(most))
+                if empty := [budget for budget in self.budgets if not budget.can_ever_pay(most)]:
+                    self.limiter.stop(empty[0].exhausted_message(most))
                     continue
             await self._freed.wait()
 
     async def _record_reservations(self) -> None:
         """One write covers all the requests that have gathered during the one before."""
-        if not (self._folder and self.purses):
+        if not (self._folder and self.budgets):
             return
         number = self._reservations = self._reservations + 1
         async with self._writing:
@@ -201,7 +201,7 @@ class AdmissionController:
                     await _finished(asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *most)))
                     self._reservations_on_disk = latest
                 except OSError as error:
-                    self.gate.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
+                    self.limiter.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
 
     def _discard(self, episode: str) -> None:
         if row := self._unrecorded.pop(episode, None):
@@ -234,12 +234,12 @@ def open_admission(
     runs: Sequence[RunSpec], states: Sequence[RunState], options: LaunchOptions
 ) -> list[AdmissionController]:
     models = {run.model: run.task.model for run in runs}
-    gates, freed = {name: RateLimiter(model) for name, model in models.items()}, asyncio.Event()
+    limiters, freed = {name: RateLimiter(model) for name, model in models.items()}, asyncio.Event()
     overall = [Budget("the overall budget", options.overall_budget)] if options.overall_budget else []
     own = {name: [Budget("the budget", cap)] for name, cap in options.budgets.items() if name in models}
     for folder, name in options.other_runs(runs).items():
-        for purse in own.get(name, []) + overall:
-            purse.pay(charged_in(folder, purse.cap))
+        for budget in own.get(name, []) + overall:
+            budget.pay(charged_in(folder, budget.limit))
 
     admissions, probes = [], {name: ServerProbe(model) for name, model in models.items() if model}
     for run, state in zip(runs, states, strict=True):
@@ -247,9 +247,9 @@ def open_admission(
         costs = (
             CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens) if task.model else None
         )
-        purses = own.get(run.model, []) + overall if costs else []
+        budgets = own.get(run.model, []) + overall if costs else []
         admission = AdmissionController(
-            gates[run.model], costs, purses, _cache(state, probes.get(run.model)), freed, task.folder
+            limiters[run.model], costs, budgets, _cache(state, probes.get(run.model)), freed, task.folder
         )
         if costs:
             _count_earlier_launches(admission, costs, state)

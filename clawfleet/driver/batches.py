@@ -41,14 +41,14 @@ class BatchReservation:
     def set(self, *, reserved: Cost = _NOTHING, spent: Cost = _NOTHING) -> None:
         self._till.pay(spent.minus(self._spent), self._id)
         self._spent = spent
-        for purse in self._till.purses:
+        for purse in self._till.budgets:
             purse.reserve(self._id, reserved)
 
     def covers(self, more: Cost, first: bool) -> bool:
         """Stops the model if `more` is for the `first` request of a batch, and no wait would pay for it."""
-        purses = self._till.purses
+        purses = self._till.budgets
         if first and (empty := [purse for purse in purses if not purse.can_ever_pay(more)]):
-            self._till.gate.stop(empty[0].refusal(more))
+            self._till.limiter.stop(empty[0].exhausted_message(more))
         return all(purse.can_pay_now(more) for purse in purses)
 
 
@@ -190,7 +190,7 @@ class BatchQueue:
             if fault.kind == "request" or (fault.kind == "throttled" and not fault.wait_s):
                 self._refused(len(parcels), fault)
             elif cause := self._patience.gives_up("submit", fault):
-                self._till.gate.stop(cause)
+                self._till.limiter.stop(cause)
             return False
         finally:
             self._sent = _places(self._courier.pending.values())
@@ -202,7 +202,7 @@ class BatchQueue:
     def _refused(self, requests: int, fault: Fault) -> None:
         self._intake.refused(requests, len(self._followed))
         if not self._followed and (cause := self._patience.gives_up("queue", Fault("throttled", fault.message))):
-            self._till.gate.stop(cause)
+            self._till.limiter.stop(cause)
 
     async def _follow(self, batch: BatchRecord) -> None:
         try:
@@ -217,7 +217,7 @@ class BatchQueue:
         faults = [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)]
         turned_away = len(faults) == len(outcomes) and all(f.kind == "throttled" and not f.unanswered for f in faults)
         if len(faults) == len(outcomes) > 1 and all(fault.kind in FATAL_KINDS for fault in faults):  # it needs no check
-            self._till.gate.stop(faults[0].message)
+            self._till.limiter.stop(faults[0].message)
         for key, outcome in outcomes.items():
             del self._sent[key]
             if not turned_away:
@@ -243,7 +243,7 @@ class BatchQueue:
         if isinstance(outcome, Fault) and call:
             call.faults.append(outcome.kind)
             if outcome.kind in FATAL_KINDS and not awaits_check(call.ask, outcome):
-                self._till.gate.stop(outcome.message)
+                self._till.limiter.stop(outcome.message)
             elif outcome.kind in RETRIED_KINDS and not outcome.unanswered and len(call.faults) < _TRIES:
                 return  # it was not billed, and goes into the next batch
         self._end(key, outcome)
@@ -253,7 +253,7 @@ class BatchQueue:
             f"a resumed run looks for the batch again; to pay for another, delete {batch.path(self._output.resolve())}"
         )
         lost = self._lost[batch.name] = Fault("stopped", f"{cause}; {advice}")
-        self._till.gate.stop(lost.message)
+        self._till.limiter.stop(lost.message)
         self._hold()
         for key in batch.requests:
             self._end(key, lost)

@@ -183,7 +183,7 @@ def _record_end(
         admission.close()
         own = {
             "timing": state.steps_made and timing,
-            "requests": admission.costs and admission.gate.report(),
+            "requests": admission.costs and admission.limiter.report(),
             "unanswered": admission.unanswered.tokens and admission.unanswered._asdict(),
             "unscored": [*map(asdict, merge_groups(admission.unscored))],
             "fingerprints": run.task.model and not run.task.model.at_vendor and sorted(admission.fingerprints),

@@ -103,7 +103,7 @@ class Driver:
         self.jobs, self._queue, limits, self.sizes = schedule_jobs(
             specs, states, self.sizer, self.early_stop, options.pilot
         )
-        self.limiters = {run.model: run.admission.gate for run in self.runs}
+        self.limiters = {run.model: run.admission.limiter for run in self.runs}
         self._models = {run.model: run.task.model for run in self.runs if run.task.model}
         self._file_queues = {name: FileQueue(model) for name, model in self._models.items() if model.queue_dir}
         self._unchecked = self._models.keys() & limits  # models whose episodes wait for `_check_server`
@@ -215,7 +215,7 @@ class Driver:
         return await self.runs[run_id].admission.keep(info, reply)
 
     def stop_model(self, run_id: int, cause: str) -> None:
-        self.runs[run_id].admission.gate.stop(cause)
+        self.runs[run_id].admission.limiter.stop(cause)
         self.runs[run_id].admission.wake()
 
     async def relay(self, run_id: int, request: Request, context: RequestContext) -> Reply | Fault:

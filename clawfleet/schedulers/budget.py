@@ -61,8 +61,8 @@ class Budget:
     episodes that are nearest to their end, so that what is paid for is also scored.
     """
 
-    def __init__(self, name: str, cap: BudgetLimit) -> None:
-        self.name, self.cap = name, cap
+    def __init__(self, name: str, limit: BudgetLimit) -> None:
+        self.name, self.limit = name, limit
         self.spent = 0.0
         self._reserved: dict[str, float] = {}
         self._claims: dict[Hashable, tuple[int, StepCost]] = {}  # by episode, the oldest first
@@ -71,20 +71,20 @@ class Budget:
 
     @property
     def left(self) -> float:
-        return self.cap.amount - self.spent
+        return self.limit.amount - self.spent
 
     def can_ever_pay(self, most: Cost) -> bool:
-        return self.cap.of(most) <= self.left
+        return self.limit.of(most) <= self.left
 
     def can_pay_now(self, most: Cost) -> bool:
-        return self.cap.of(most) <= self.left - math.fsum(self._reserved.values())
+        return self.limit.of(most) <= self.left - math.fsum(self._reserved.values())
 
     def reserve(self, request: str, most: Cost) -> None:
-        self._reserved[request] = self.cap.of(most)
+        self._reserved[request] = self.limit.of(most)
 
     def pay(self, cost: Cost, request: str = "") -> None:
         self._reserved.pop(request, None)
-        self.spent += self.cap.of(cost)
+        self.spent += self.limit.of(cost)
         self._funded = None
 
     def claim(self, episode: Hashable, steps: int, step_cost: StepCost) -> None:
@@ -99,7 +99,7 @@ class Budget:
 
     def affords(self, steps: int, step_cost: StepCost) -> bool:
         """Whether a new episode could reach its step limit beside the live ones. A first one may always start."""
-        return not self._claims or self._claimed() + steps * self.cap.of(step_cost()) <= self.left
+        return not self._claims or self._claimed() + steps * self.limit.of(step_cost()) <= self.left
 
     def funds(self, episode: Hashable) -> bool:
         """Whether the episode may spend now. The one that is nearest to its end always may."""
@@ -107,7 +107,7 @@ class Budget:
             return True
         if self._funded is None:
             self._funded, left = set(), self.left
-            costs = {step_cost: self.cap.of(step_cost()) for step_cost in self._steps}
+            costs = {step_cost: self.limit.of(step_cost()) for step_cost in self._steps}
             for each, (steps, step_cost) in sorted(self._claims.items(), key=lambda claim: claim[1][0]):
                 if (left := left - steps * costs[step_cost]) < 0 and self._funded:
                     break
@@ -115,11 +115,11 @@ class Budget:
         return episode in self._funded
 
     def _claimed(self) -> float:
-        return sum(steps * self.cap.of(step_cost()) for step_cost, steps in self._steps.items() if steps)
+        return sum(steps * self.limit.of(step_cost()) for step_cost, steps in self._steps.items() if steps)
 
-    def refusal(self, most: Cost) -> str:
-        show = self.cap.show
+    def exhausted_message(self, most: Cost) -> str:
+        show = self.limit.show
         return (
-            f"{self.name} of {show(self.cap.amount)} is reached: {show(self.spent)} spent, and the next request "
-            f"may cost up to {show(self.cap.of(most))}; raise it to go on"
+            f"{self.name} of {show(self.limit.amount)} is reached: {show(self.spent)} spent, and the next request "
+            f"may cost up to {show(self.limit.of(most))}; raise it to go on"
         )

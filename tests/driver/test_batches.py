@@ -56,7 +56,7 @@ class Launch:
 
     async def ask_checked(self, scenes):
         """As a run does."""
-        run = SimpleNamespace(keep=self.till.keep, stop=self.till.gate.stop)
+        run = SimpleNamespace(keep=self.till.keep, stop=self.till.limiter.stop)
         client = CheckedClient(RetryingClient(self.model, self.till, self.batches.ask), self.model, run, None, True)
         try:
             return await asyncio.gather(*(client.ask(*question(scene)) for scene in scenes), return_exceptions=True)
