@@ -1,6 +1,7 @@
-"""The paper's eight actions, and the mapping from a reply to an action. The mapping never fails.
+"""The actions that an agent can take: the paper's eight, and those of skills that a weight manifest declares.
 
-The actions of the skills that a weight manifest declares: how each is written, read and explained.
+`parse_action` maps a reply to an action by the release's lenient rules, and never fails. The strict grammar is in
+`parsers.py`.
 """
 
 import math
@@ -12,110 +13,20 @@ from typing import Any
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.motion.skills import Declaration, Parameter, skill_name_key
 
-FIRST_DECLARED_ID = 8  # the paper's actions have 0 to 7
-
-_NUMBER = re.compile(r"(?<![a-z\d.])-?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
-_BRACKETED = re.compile(r"<([^<>]*)>")
-
-
-@dataclass(frozen=True)
-class DeclaredAction:
-    action_id: int
-    skill: str
-    declaration: Declaration
-
-    @property
-    def title(self) -> str:
-        return self.skill.replace("_", " ").capitalize()
-
-    @property
-    def spelling(self) -> str:
-        """A pattern for the skill's name in lower case, with or without a separator between its words."""
-        return "[ _-]?".join(skill_name_key(self.skill))
-
-    @property
-    def form(self) -> str:
-        """Such as `Crouch<HEIGHT>`."""
-        return self.title + "".join(f"<{parameter.name.upper()}>" for parameter in self._parameters)
-
-    @property
-    def ranged_form(self) -> str:
-        """Such as `Crouch<0.52 to 0.83>`."""
-        return self.title + "".join(f"<{_range(parameter)}>" for parameter in self._parameters)
-
-    @property
-    def explanation(self) -> str:
-        prompt = self.declaration.prompt
-        ranges = "; ".join(f"{parameter.name.upper()} is from {_range(parameter)}" for parameter in self._parameters)
-        example = self.action([parameter.default for parameter in self._parameters]).action_name
-        return f"{prompt}{'.' * prompt[-1].isalnum()} {ranges and f'{ranges}. '}Example: {example}"
-
-    def action(self, values: Sequence[float]) -> Action:
-        """Values are clamped. Only the name rounds them."""
-        clamped = [(float(min(max(v, p.min), p.max)), p) for v, p in zip(values, self._parameters, strict=True)]
-        cond = [value for value, _ in clamped]
-        return Action(
-            skill=self.skill,
-            cond=cond[0] if len(cond) == 1 else cond or None,
-            action_name=self.title + "".join(f"<{_rounded(*each)}>" for each in clamped),
-            action_id=self.action_id,
-        )
-
-    def read(self, name: str) -> Action:
-        """Never fails. A number that is missing is the parameter's default."""
-        text = re.sub(self.spelling, " ", name.lower().replace("\N{MINUS SIGN}", "-"), count=1)  # it may hold digits
-        places = _BRACKETED.findall(text)
-        if len(places) < len(self._parameters):
-            places = _NUMBER.findall(text)
-        found = dict(enumerate(map(_NUMBER.search, places)))
-        return self.action(
-            [float(m[0]) if (m := found.get(at)) else p.default for at, p in enumerate(self._parameters)]
-        )
-
-    def is_named(self, name: str) -> bool:
-        """Whether the words before the parameters are the skill's name and no more."""
-        return bool(re.match(rf"\W*{self.spelling}[\W_]*?(?:<|\d|$)", name.lower()))
-
-    def is_mentioned(self, name: str) -> bool:
-        return bool(re.search(rf"\b{self.spelling}", name.lower()))
-
-    def is_well_formed(self, name: str) -> bool:
-        pattern = self.title + rf"<{_NUMBER.pattern}>" * len(self._parameters)
-        return bool(re.fullmatch(pattern, name, re.IGNORECASE | re.ASCII))
-
-    @property
-    def _parameters(self) -> tuple[Parameter, ...]:
-        return self.declaration.parameters
-
-
-DeclaredActions = tuple[DeclaredAction, ...]
-
-
-def declared_actions(declarations: Mapping[str, Declaration]) -> DeclaredActions:
-    return tuple(DeclaredAction(number, *each) for number, each in enumerate(declarations.items(), FIRST_DECLARED_ID))
-
-
-def _rounded(value: float, parameter: Parameter) -> str:
-    """As the paper's are: hundredths for a range like that of its lengths, and whole numbers for one of angles."""
-    width = parameter.max - parameter.min
-    decimals = 0 if width >= 20 else max(2, math.ceil(math.log10(20 / width)))
-    return f"{round(value, decimals) + 0.0:.{decimals}f}"  # adding zero drops the sign of -0
-
-
-def _range(parameter: Parameter) -> str:
-    ends = ((_rounded(end, parameter), end) for end in (parameter.min, parameter.max))
-    return " to ".join(text if float(text) == end else repr(end) for text, end in ends)
-
-
 WALK_METRES = {"slow": 0.2, "normal": 0.4, "fast": 0.6}
+
+FIRST_DECLARED_ID = 8  # the paper's actions have 0 to 7
 
 _UNSIGNED = re.compile(r"\d+(?:\.\d+)?")
 _SIGNED = re.compile(r"-?\d+(?:\.\d+)?")
 _TOKEN = re.compile(r"<([^>]+)>")
 
+_NUMBER = re.compile(r"(?<![a-z\d.])-?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
+_BRACKETED = re.compile(r"<([^<>]*)>")
+
 
 def walk(speed: str = "slow") -> Action:
-    """An unknown speed is slow."""
+    """A step forward. An unknown speed is treated as slow."""
     speed = speed if speed in WALK_METRES else "slow"
     return Action(skill="walk_forward", cond=[0.0, WALK_METRES[speed], 0.0], action_name=f"Walk<forward><{speed}>")
 
@@ -125,7 +36,7 @@ def stop() -> Action:
 
 
 def turn(degrees: float) -> Action:
-    """Left is positive."""
+    """A turn on the spot. Positive angles turn left."""
     side, sign = _side(degrees)
     angle = _clamp(abs(degrees), 10.0, 120.0)
     return Action(skill="turn", cond=sign * angle, action_name=f"Turn<{side}><{round(angle)}>")
@@ -150,48 +61,143 @@ def step_back(metres: float) -> Action:
 
 
 def side_step(metres: float) -> Action:
-    """Left is positive."""
+    """A step sideways. Positive distances go left."""
     side, sign = _side(metres)
     width = _clamp(abs(metres), 0.10, 0.50)
     return Action(skill="side_walk", cond=sign * width, action_name=f"Side step<{side}><{width:.2f}>", action_id=6)
 
 
+@dataclass(frozen=True)
+class DeclaredAction:
+    """The action of a declared skill: how its name is written, parsed, and explained in a prompt."""
+
+    action_id: int
+    skill: str
+    declaration: Declaration
+
+    @property
+    def title(self) -> str:
+        return self.skill.replace("_", " ").capitalize()
+
+    @property
+    def spelling(self) -> str:
+        """A regular expression for the skill's name in lower case, with optional separators."""
+        return "[ _-]?".join(skill_name_key(self.skill))
+
+    @property
+    def form(self) -> str:
+        """The name with placeholders, such as `Crouch<HEIGHT>`."""
+        return self.title + "".join(f"<{parameter.name.upper()}>" for parameter in self._parameters)
+
+    @property
+    def ranged_form(self) -> str:
+        """The name with each parameter's range, such as `Crouch<0.52 to 0.83>`."""
+        return self.title + "".join(f"<{_range(parameter)}>" for parameter in self._parameters)
+
+    @property
+    def explanation(self) -> str:
+        prompt = self.declaration.prompt
+        ranges = "; ".join(f"{parameter.name.upper()} is from {_range(parameter)}" for parameter in self._parameters)
+        example = self.action([parameter.default for parameter in self._parameters]).action_name
+        return f"{prompt}{'.' * prompt[-1].isalnum()} {ranges and f'{ranges}. '}Example: {example}"
+
+    def action(self, values: Sequence[float]) -> Action:
+        """The action with `values` clamped to their ranges. They are rounded in its name, but not in `cond`."""
+        clamped = [(float(min(max(v, p.min), p.max)), p) for v, p in zip(values, self._parameters, strict=True)]
+        cond = [value for value, _ in clamped]
+        return Action(
+            skill=self.skill,
+            cond=cond[0] if len(cond) == 1 else cond or None,
+            action_name=self.title + "".join(f"<{_rounded(*each)}>" for each in clamped),
+            action_id=self.action_id,
+        )
+
+    def read(self, name: str) -> Action:
+        """Parses the parameters in `name` leniently. A missing number takes the parameter's default."""
+        # Remove the skill's name first, since it may contain digits.
+        text = re.sub(self.spelling, " ", name.lower().replace("\N{MINUS SIGN}", "-"), count=1)
+        places = _BRACKETED.findall(text)
+        if len(places) < len(self._parameters):
+            places = _NUMBER.findall(text)
+        found = dict(enumerate(map(_NUMBER.search, places)))
+        return self.action(
+            [float(m[0]) if (m := found.get(at)) else p.default for at, p in enumerate(self._parameters)]
+        )
+
+    def is_named(self, name: str) -> bool:
+        """Whether the text before the parameters is exactly the skill's name."""
+        return bool(re.match(rf"\W*{self.spelling}[\W_]*?(?:<|\d|$)", name.lower()))
+
+    def is_mentioned(self, name: str) -> bool:
+        return bool(re.search(rf"\b{self.spelling}", name.lower()))
+
+    def is_well_formed(self, name: str) -> bool:
+        pattern = self.title + rf"<{_NUMBER.pattern}>" * len(self._parameters)
+        return bool(re.fullmatch(pattern, name, re.IGNORECASE | re.ASCII))
+
+    @property
+    def _parameters(self) -> tuple[Parameter, ...]:
+        return self.declaration.parameters
+
+
+DeclaredActions = tuple[DeclaredAction, ...]
+
+
+def declared_actions(declarations: Mapping[str, Declaration]) -> DeclaredActions:
+    return tuple(DeclaredAction(number, *each) for number, each in enumerate(declarations.items(), FIRST_DECLARED_ID))
+
+
+def _rounded(value: float, parameter: Parameter) -> str:
+    """Formats a value as the paper's actions do: two or more decimals for a narrow range, and none for a wide one."""
+    width = parameter.max - parameter.min
+    decimals = 0 if width >= 20 else max(2, math.ceil(math.log10(20 / width)))
+    return f"{round(value, decimals) + 0.0:.{decimals}f}"  # adding zero drops the sign of -0
+
+
+def _range(parameter: Parameter) -> str:
+    ends = ((_rounded(end, parameter), end) for end in (parameter.min, parameter.max))
+    return " to ".join(text if float(text) == end else repr(end) for text, end in ends)
+
+
 def field_text(value: Any) -> str:
-    """How the protocol reads a field of any type as text."""
+    """A reply's field of any JSON type as text. As in the release, null, false and 0 become the empty string."""
     return str(value or "").strip()
 
 
 def parse_action(reply: Mapping[str, Any], declared: DeclaredActions = ()) -> Action:
-    """The id outranks the name; nonsense becomes a default value or a Stop."""
+    """Reads an action as the release does: the id overrides the name; nonsense becomes a default value or a Stop."""
     name = field_text(reply.get("action_name"))
     try:
-        family = int(reply["action_id"])
+        action_id = int(reply["action_id"])
     except (KeyError, TypeError, ValueError, OverflowError):
-        family = _named_family(name, declared)
+        action_id = _id_from_name(name, declared)
     for skill in declared:
-        if skill.action_id == family:
+        if skill.action_id == action_id:
             return skill.read(name)
-    return _FAMILIES[family](name) if family in _FAMILIES else stop()
+    return _READERS[action_id](name) if action_id in _READERS else stop()
 
 
 def name_tokens(name: str) -> list[str]:
     """The parameters in `Name<a><b>`."""
-    closed = name[: name.rfind(">") + 1]  # a tail of unclosed brackets would take quadratic time
+    closed = name[: name.rfind(">") + 1]  # trailing unclosed brackets would make the search quadratic
     return [token.strip().lower().replace(" ", "_") for token in _TOKEN.findall(closed)]
 
 
-def _named_family(name: str, declared: DeclaredActions) -> int:
-    """A declared skill's exact name outranks the paper's loose rules, by which "Visit shelf" would be a Sit."""
+def _id_from_name(name: str, declared: DeclaredActions) -> int:
+    """The id of the action that `name` refers to, or that of Stop.
+
+    A declared skill's exact name is tried before the paper's loose rules, which would read "Visit shelf" as a Sit.
+    """
     longest_first = sorted(declared, key=lambda skill: -len(skill_name_key(skill.skill)))
-    families = (
+    ids = (
         *(skill.action_id for skill in longest_first if skill.is_named(name)),
-        *_paper_families(name.lower()),
+        *_paper_ids(name.lower()),
         *(skill.action_id for skill in longest_first if skill.is_mentioned(name)),
     )
-    return families[0] if families else 1
+    return ids[0] if ids else 1
 
 
-def _paper_families(name: str) -> list[int]:
+def _paper_ids(name: str) -> list[int]:
     matches = (
         (7, "downstairs" in name or "climb down" in name),
         (0, name.startswith("walk")),
@@ -202,7 +208,7 @@ def _paper_families(name: str) -> list[int]:
         (5, "step back" in name or name.startswith("back")),
         (6, "side step" in name or "sidestep" in name or "side walk" in name),
     )
-    return [family for family, matched in matches if matched]
+    return [action_id for action_id, matched in matches if matched]
 
 
 def _read_walk(name: str) -> Action:
@@ -222,7 +228,7 @@ def _read_side_step(name: str) -> Action:
     return side_step(-width if "right" in name.lower() else width)
 
 
-_FAMILIES: dict[int, Callable[[str], Action]] = {
+_READERS: dict[int, Callable[[str], Action]] = {
     0: _read_walk,
     2: _read_turn,
     3: lambda name: climb_up(),

@@ -1,8 +1,7 @@
-"""What an agent of the user's own implements. Its classes are public.
+"""A user's own agent (`--agent MODULE:CLASS`): the public interface, and how its class is imported and run.
 
-Finding and importing the class that `--agent MODULE:CLASS` or `--agent FILE.py:CLASS` names.
-
-An agent of the user's own, held to the rules that the planner keeps.
+`Agent`, `Observation` and `Choice` are public. `CustomAgent` gives the user's class the same guarantees as the planner:
+its requests can be replayed, and a fault never becomes an action.
 """
 
 import ast
@@ -44,17 +43,10 @@ _FORMS = {
     "Walk downstairs<normal>": "Walk downstairs<normal>",
 }
 _ACTION = re.compile("|".join(_FORMS.values()), re.IGNORECASE | re.ASCII)
-_DECLARED: ContextVar[DeclaredActions] = ContextVar("declared", default=())  # runs with other weights share a process
+_DECLARED: ContextVar[DeclaredActions] = ContextVar("declared", default=())  # runs may share a process
 
 
-@contextmanager
-def allow_declared_actions(declared: DeclaredActions) -> Iterator[None]:
-    """Within it, a `Choice` may also name these."""
-    token = _DECLARED.set(declared)
-    try:
-        yield
-    finally:
-        _DECLARED.reset(token)
+_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 class AskFunction(Protocol):
@@ -63,19 +55,19 @@ class AskFunction(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """All that an agent is told."""
+    """Everything that an agent is told at one step."""
 
     goal: str
     image: bytes  # the ego view, as a PNG
     step: int  # from 0
     seed: int  # of the episode, for an agent that draws random numbers
-    ask: AskFunction  # sends texts and PNGs to the run's model as one message, and gives the text of its reply
-    skills: tuple[str, ...] = ()  # for each that the weights declare, a line with its form, meaning and ranges
+    ask: AskFunction  # sends texts and PNGs to the run's model as one message, and returns the reply's text
+    skills: tuple[str, ...] = ()  # a line for each skill that the weights declare: its form, meaning and ranges
 
 
 @dataclass(frozen=True)
 class Choice:
-    """An agent's decision. Making one raises `ValueError` if the action is neither one of the eight nor the run's."""
+    """An agent's decision. Raises `ValueError` unless the action is one of the eight or a skill of the run."""
 
     action: str  # such as "Turn<left><30>"; a number out of range is clamped
     visible_state: str = ""  # what the agent says it sees; FindSR reads it
@@ -90,22 +82,33 @@ class Choice:
 
 
 class Agent(Protocol):
-    """Made with no arguments, once for each episode.
+    """A user's agent. It is constructed with no arguments, once for each episode.
 
-    Given the same observations and replies it must ask and choose the same: that is how an episode is resumed.
+    Given the same observations and replies, it must make the same requests and choices, because an episode is resumed
+    by replaying them.
     """
 
     async def act(self, observation: Observation) -> Choice: ...
 
 
+@contextmanager
+def allow_declared_actions(declared: DeclaredActions) -> Iterator[None]:
+    """Inside this context, a `Choice` may also name one of these declared skills."""
+    token = _DECLARED.set(declared)
+    try:
+        yield
+    finally:
+        _DECLARED.reset(token)
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentSource:
-    """Enough for any process that sees the same files to import the same class."""
+    """Where a user's agent class is. Any process that sees the same files can import it from this."""
 
     root: Path  # the folder that the module is imported from
     module: str
     attribute: str
-    files: tuple[tuple[str, Path], ...]  # by module name: its own, then those of the user's that it imports
+    files: tuple[tuple[str, Path], ...]  # (module name, file): the agent's module, then the user's modules it imports
     digest: str
 
     @property
@@ -113,19 +116,104 @@ class AgentSource:
         return f"{self.module}:{self.attribute}"
 
     def load(self) -> type[Agent]:
-        """Once in each process. Raises `InputError`."""
+        """Imports the class, once in each process. Raises `InputError`."""
         return _load(self)
 
     def explain(self, error: BaseException) -> str:
-        """One line, with the last place in the user's code that the error passed through."""
+        """Describes an exception in one line, with the innermost place in the user's code that it passed through."""
         own = {str(path) for _, path in self.files}
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         return f"{type(error).__name__}{place}: {' '.join(str(error).split())}".removesuffix(": ")
 
 
+class CustomAgent:
+    """Adapts a user's `Agent` to the episode loop. Of the view, it passes on only the ego image."""
+
+    def __init__(
+        self, source: AgentSource, model: EpisodeModel, goal: str, seed: int, declared: DeclaredActions = ()
+    ) -> None:
+        self._source = source
+        with allow_declared_actions(declared):
+            self._class = source.load()
+        self._declared = declared
+        self._agent: Agent | None = None
+        self._model = model
+        self._goal = goal
+        self._seed = seed
+        self._step = 0
+
+    async def decide(self, view: View) -> Decision:
+        requests, where = _StepRequests(self._model), f"agent {self._source.name}, step {self._step}"
+        skills = tuple(f"{skill.form}: {skill.explanation}" for skill in self._declared)
+        observation = Observation(
+            goal=self._goal, image=view.png or b"", step=self._step, seed=self._seed, ask=requests.ask, skills=skills
+        )
+        try:
+            with allow_declared_actions(self._declared):
+                if self._agent is None:
+                    self._agent = self._class()
+                choice = await self._agent.act(observation)
+                if isinstance(choice, Choice):
+                    replace(choice)  # validates it again: a module-level constant may predate this run's weights
+        except (Exception, SystemExit, _RequestAborted) as error:
+            await requests.close()
+            raise EpisodeError(f"{where}: {self._source.explain(error)}") from error
+        await requests.close()
+        if not isinstance(choice, Choice):
+            raise EpisodeError(f"{where}: act returned {choice!r:.80}, not a clawfleet.Choice")
+        self._step += 1
+        action = parse_action({"action_name": choice.action}, self._declared)
+        return Decision(
+            action=action, proposed=action, visible_state=choice.visible_state, exchanges=requests.exchanges
+        )
+
+
+class _RequestAborted(BaseException):
+    """Raised in the user's agent when no reply will come. `except Exception` cannot turn it into an action."""
+
+
+class _StepRequests:
+    """One step's model requests. They are sent one at a time, so that a replay makes them in the journal's order."""
+
+    def __init__(self, model: EpisodeModel) -> None:
+        self.exchanges: list[Exchange] = []
+        self._model = model
+        self._lock = asyncio.Lock()
+        self._failure: Exception | None = None
+        self._closed = False
+
+    async def ask(self, *parts: str | bytes) -> str:
+        if not parts or not all(isinstance(p, str) or (isinstance(p, bytes) and p.startswith(_PNG)) for p in parts):
+            raise TypeError("ask takes texts, and images as the bytes of a PNG")
+        request = utf8_safe(tuple(part if isinstance(part, str) else Image(part) for part in parts))
+        async with self._lock:
+            if self._closed or self._failure:
+                raise _RequestAborted("asked after its step had ended")
+            try:
+                await asyncio.sleep(0)  # lets concurrent requests queue up, even when a replay answers at once
+                text = (await self._model.ask("planner", request)).text
+            except asyncio.CancelledError:
+                self._failure = EpisodeError("the agent cancelled a question, so its score would depend on timing")
+                raise
+            except Exception as error:
+                self._failure = error
+                raise _RequestAborted from None
+        found = extract_object(after_thinking(text))
+        response = found.fields if found and not found.inner else text
+        self.exchanges.append(Exchange(stage="planner", prompt=prompt_of(request), response=response))
+        return text
+
+    async def close(self) -> None:
+        """Ends the step, and raises any error that a request met, even if the user's agent caught it."""
+        async with self._lock:  # waits for a request in flight, which is billed and belongs to this step
+            self._closed = True
+        if self._failure:
+            raise self._failure
+
+
 def find_agent(spec: str) -> AgentSource:
-    """A module is looked for in the working folder, then among those installed."""
+    """Locates the class without importing it. The working folder is searched before installed modules."""
     target, _, attribute = (part.strip() for part in spec.rpartition(":"))
     within = ""
     path: Path | None
@@ -137,7 +225,7 @@ def find_agent(spec: str) -> AgentSource:
     elif all(part.isidentifier() for part in target.split(".")):
         root, module = Path.cwd(), target
         if not _file(root, module):
-            within = module.partition(".")[0]  # its neighbours are other people's libraries
+            within = module.partition(".")[0]  # follow only this package: those beside it are third-party libraries
             root = _installed_root(within) or root
         if not (path := _file(root, module)):
             raise InputError(f"--agent {spec}: there is no module {module} in {Path.cwd()}, or installed")
@@ -163,7 +251,7 @@ def _package(module: str, path: Path) -> str:
 
 
 def _with_imports(root: Path, found: dict[str, Path], module: str, within: str) -> dict[str, Path]:
-    """Adds the modules below `root` that import statements lead to."""
+    """Adds to `found` the modules under `root` that `module` imports, directly or indirectly."""
     path = found[module]
     try:
         tree = ast.parse(_read(path))
@@ -202,24 +290,24 @@ def _load(source: AgentSource) -> type[Agent]:
     if _digest(source.files) != source.digest:
         raise InputError(f"agent {source.name}: its source has changed since the run began")
     try:
-        kind = getattr(_execute(source), source.attribute, None)
+        agent_class = getattr(_execute(source), source.attribute, None)
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"agent {source.name}: cannot be imported: {source.explain(error)}") from None
-    if not inspect.isclass(kind):
+    if not inspect.isclass(agent_class):
         raise InputError(f"agent {source.name}: {source.files[0][1]} has no class {source.attribute!r}")
-    if not inspect.iscoroutinefunction(getattr(kind, "act", None)):
+    if not inspect.iscoroutinefunction(getattr(agent_class, "act", None)):
         raise InputError(f"agent {source.name}: needs a method `async def act(self, observation)`")
     try:
-        inspect.signature(kind).bind()
+        inspect.signature(agent_class).bind()
     except TypeError as error:
         raise InputError(f"agent {source.name}: is made with no arguments ({error})") from None
-    return cast(type[Agent], kind)
+    return cast(type[Agent], agent_class)
 
 
 def _execute(source: AgentSource) -> ModuleType:
-    """Afresh and under a name of its own: this process may hold an older version, or another file called agent.py."""
+    """Imports the module afresh under a unique name, as the process may hold an older version or another agent.py."""
     (name, path), *imported = source.files
-    sys.path[:] = dict.fromkeys([str(source.root), *sys.path])  # first, though another agent's folder came since
+    sys.path[:] = dict.fromkeys([str(source.root), *sys.path])  # ahead of any other agent's folder
     for stale, _ in imported:
         sys.modules.pop(stale, None)
     invalidate_caches()
@@ -230,89 +318,3 @@ def _execute(source: AgentSource) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses and pickle look there
     exec(compile(_read(path), path, "exec"), vars(module))
     return module
-
-
-_PNG = b"\x89PNG\r\n\x1a\n"
-
-
-class CustomAgent:
-    """Passes on the ego image, and nothing else of the view."""
-
-    def __init__(
-        self, source: AgentSource, model: EpisodeModel, goal: str, seed: int, declared: DeclaredActions = ()
-    ) -> None:
-        self._source = source
-        with allow_declared_actions(declared):
-            self._kind = source.load()
-        self._declared = declared
-        self._agent: Agent | None = None
-        self._model = model
-        self._goal = goal
-        self._seed = seed
-        self._step = 0
-
-    async def decide(self, view: View) -> Decision:
-        line, where = _Line(self._model), f"agent {self._source.name}, step {self._step}"
-        skills = tuple(f"{skill.form}: {skill.explanation}" for skill in self._declared)
-        seen = Observation(
-            goal=self._goal, image=view.png or b"", step=self._step, seed=self._seed, ask=line.ask, skills=skills
-        )
-        try:
-            with allow_declared_actions(self._declared):
-                if self._agent is None:
-                    self._agent = self._kind()
-                choice = await self._agent.act(seen)
-                if isinstance(choice, Choice):
-                    replace(choice)  # checks it again: a module's constant may date from a run with other weights
-        except (Exception, SystemExit, _Cut) as error:
-            await line.close()
-            raise EpisodeError(f"{where}: {self._source.explain(error)}") from error
-        await line.close()
-        if not isinstance(choice, Choice):
-            raise EpisodeError(f"{where}: act returned {choice!r:.80}, not a clawfleet.Choice")
-        self._step += 1
-        action = parse_action({"action_name": choice.action}, self._declared)
-        return Decision(action=action, proposed=action, visible_state=choice.visible_state, exchanges=line.exchanges)
-
-
-class _Cut(BaseException):
-    """No answer will come. It passes an agent's `except Exception`, since a fault must never become an action."""
-
-
-class _Line:
-    """One step's questions. They go one at a time, so that a replay meets them in the journal's order."""
-
-    def __init__(self, model: EpisodeModel) -> None:
-        self.exchanges: list[Exchange] = []
-        self._model = model
-        self._turn = asyncio.Lock()
-        self._failure: Exception | None = None
-        self._closed = False
-
-    async def ask(self, *parts: str | bytes) -> str:
-        if not parts or not all(isinstance(p, str) or (isinstance(p, bytes) and p.startswith(_PNG)) for p in parts):
-            raise TypeError("ask takes texts, and images as the bytes of a PNG")
-        request = utf8_safe(tuple(part if isinstance(part, str) else Image(part) for part in parts))
-        async with self._turn:
-            if self._closed or self._failure:
-                raise _Cut("asked after its step had ended")
-            try:
-                await asyncio.sleep(0)  # lets other questions queue, also when the journal answers at once
-                text = (await self._model.ask("planner", request)).text
-            except asyncio.CancelledError:
-                self._failure = EpisodeError("the agent cancelled a question, so its score would depend on timing")
-                raise
-            except Exception as error:
-                self._failure = error
-                raise _Cut from None
-        found = extract_object(after_thinking(text))
-        response = found.fields if found and not found.inner else text
-        self.exchanges.append(Exchange(stage="planner", prompt=prompt_of(request), response=response))
-        return text
-
-    async def close(self) -> None:
-        """Raises what a question met, whatever the agent made of it."""
-        async with self._turn:  # a call in flight is paid for, and belongs to this step
-            self._closed = True
-        if self._failure:
-            raise self._failure

@@ -1,4 +1,4 @@
-"""What an agent is shown and what it decides."""
+"""The types that the episode loop and the agents share: an action, a decision, and the agent and model interfaces."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -7,16 +7,18 @@ from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.world.interface import View
 
 RequestStage = str  # "planner" or "verifier" in HumanCLAW; other tasks choose their own names
-# Of the release's parser: it read another action than the one that was written, or guessed at an unclear name.
+# How the release's parser misread a reply: it took another action than the written one, or guessed at an unclear name.
 Misreading = Literal["other_action", "guess"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Action:
+    """A motion skill with its parameters, or a Stop."""
+
     skill: str
-    cond: float | list[float] | None
-    action_name: str  # canonical
-    action_id: int | None = None  # the stored id
+    cond: float | list[float] | None  # the skill's parameters, as the motion model takes them
+    action_name: str  # in its canonical spelling, such as "Turn<left><30>"
+    action_id: int | None = None  # as the release records it: None for the actions with ids 0 to 3
 
     @property
     def text(self) -> str:
@@ -29,7 +31,7 @@ class Action:
 
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
-    """The last attempt of one stage, as a step file holds it."""
+    """The prompt and response of a stage's last attempt, as they are written to the step file."""
 
     stage: RequestStage
     prompt: str
@@ -39,26 +41,31 @@ class Exchange:
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
+    """What an agent decided in one step. It is stored in the journal, so its field names are a file format."""
+
     action: Action
     proposed: Action
-    visible_state: Any  # the planner's field, unchecked; FindSR reads it
+    visible_state: Any  # what the planner says it sees, unvalidated; FindSR reads it
     route: str | None = None  # the verifier's route, if it was asked
     fallback: RequestStage | None = None  # the stage that ran out of attempts
-    salvaged: bool = False  # a broken planner reply whose inner object was read as the reply
+    salvaged: bool = False  # the planner's JSON was broken, and an object nested in it was read as the reply
     misreadings: list[Misreading] = field(default_factory=list)  # at most one for each stage
     exchanges: list[Exchange] = field(default_factory=list)
 
 
 class EpisodeModel(Protocol):
-    """An episode's line to its model. A `Fault` passes through the agent untouched."""
+    """The model as one episode's agent calls it. The agent must let a `Fault` propagate."""
 
     async def ask(self, stage: RequestStage, request: Request) -> Reply: ...
 
     async def pause(self, seconds: float) -> None:
-        """The protocol's pause before another attempt."""
+        """Waits before the next attempt after an unusable answer."""
 
 
 class EpisodeAgent(Protocol):
-    """One per episode. Its decisions are a pure function of the views and replies so far, which is what resumes it."""
+    """What the episode loop calls at each step. Each episode has its own instance.
+
+    Decisions must depend only on the views and replies so far, because an episode is resumed by replaying them.
+    """
 
     async def decide(self, view: View) -> Decision: ...

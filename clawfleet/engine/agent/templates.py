@@ -1,4 +1,4 @@
-"""A user's own prompts: a folder of Jinja templates, each of which takes the place of a built-in text."""
+"""A user's own prompts (`--prompts DIR`): a folder of Jinja templates, each replacing one built-in text."""
 
 import hashlib
 import traceback
@@ -17,7 +17,7 @@ from clawfleet.engine.agent.prompts import Route, Wording, input_json
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import MAX_BYTES
 
-_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only the first is read; a template with another is a slip
+_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only .jinja is read; the others are reported as misnamed
 _PLANNER = ("goal", "step", "history", "image_note", "mid_level_goal", "input_json", "builtin")
 _VERIFIER = ("goal", "route", "proposed_action", "additional_info", "recent_actions", "input_json", "builtin")
 _VARIABLES = {
@@ -29,7 +29,7 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Templates:
-    """It holds their text, so a host needs no file. A mistake raises `InputError`, with file and line."""
+    """The templates' text, so that episode hosts need no files. Errors raise `InputError` with the file and line."""
 
     folder: Path
     sources: tuple[tuple[str, str], ...]  # file name and text
@@ -68,20 +68,20 @@ class Templates:
         return hashlib.sha256(ascii(self.sources).encode()).hexdigest()
 
     def _render(self, stems: list[str], builtin: str, **variables: Any) -> str:
-        """The first of the templates that the folder has."""
+        """Renders the first of `stems` that the folder has, or returns `builtin` if it has none."""
         name = next((name for stem in stems if (name := f"{stem}.jinja") in dict(self.sources)), None)
         if name is None:
             return builtin
-        with self._located(name):
+        with self._errors_located(name):
             text = _environment(self).get_template(name).render(builtin=builtin, **variables)
         if not text.strip():
             raise InputError(f"prompts {self.folder / name}: gives an empty text")
         return text
 
     def _check(self, name: str, known: tuple[str, ...]) -> None:
-        """Finds an unknown variable or part even in a branch that no sample takes."""
+        """Reports unknown variables and missing includes, even in branches that no sample input reaches."""
         environment = _environment(self)
-        with self._located(name):
+        with self._errors_located(name):
             tree = environment.parse(dict(self.sources)[name])
             unknown = meta.find_undeclared_variables(tree) - {*known, *environment.globals}
         for include in tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
@@ -96,7 +96,7 @@ class Templates:
                 raise InputError(f"prompts {self.folder / name}, line {node.lineno}: {cause}")
 
     @contextmanager
-    def _located(self, name: str) -> Iterator[None]:
+    def _errors_located(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a template can divide by zero, say
@@ -125,7 +125,7 @@ def read_templates(folder: Path) -> Templates:
         raise InputError(f"prompts {folder}: holds none of {', '.join(names)}")
     templates = Templates(folder, tuple(sources.items()))
     for name in sources:
-        templates._check(name, _VARIABLES.get(name.removesuffix(".jinja"), ()))  # a part sees its includer's
+        templates._check(name, _VARIABLES.get(name.removesuffix(".jinja"), ()))  # a part uses its includer's variables
     return templates
 
 
@@ -140,13 +140,13 @@ def _read(path: Path) -> str:
 
 class _TemplateLoader(DictLoader):
     def get_source(self, environment: Environment, template: str) -> Any:
-        """Names the file, for tracebacks."""
+        """Gives the template's name as its file name, so that tracebacks show it."""
         return super().get_source(environment, template)[0], template, None
 
 
 @cache
 def _environment(templates: Templates) -> Environment:
-    # Immutable, since `history` is the agent's own memory.
+    # Immutable, because `history` holds the agent's own rows, which a template must not change.
     return ImmutableSandboxedEnvironment(
         loader=_TemplateLoader(dict(templates.sources)),
         undefined=StrictUndefined,

@@ -1,4 +1,4 @@
-"""The thresholds that a profile can set. The defaults are the paper's, but for the body."""
+"""The thresholds of the metrics, which a profile can set. The journal stores them with each episode."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,9 @@ from clawfleet.engine.skeleton import REST_JOINTS
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringConfig:
-    profile: str = "clawfleet_embedded"  # names these rules in `metrics.json`
+    """The defaults are the paper's, except for the profile's name and `rest_joints`, which are our body's."""
+
+    profile: str = "clawfleet_embedded"  # the name that `metrics.json` gives for this config
     find_pixel_threshold: int = 100
     nav_distance_m: float = 0.2
     nav_relaxed_distance_m: float = 1.0

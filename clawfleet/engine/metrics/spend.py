@@ -1,8 +1,7 @@
-"""Cost in tokens. Every answered attempt is a call; a request that met a fault is not.
+"""What model calls cost: the paper's token metric, and the bill in dollars.
 
-Answered calls, summed as far as they can be while any price can still be put on them.
-
-What calls cost. Spends add up, and a sum with an unknown part is unknown.
+Calls are first summed into `CallGroup`s, which need no price and are stored with each episode. A `Spend` is a group
+with a price applied.
 """
 
 import math
@@ -14,11 +13,11 @@ from clawfleet.engine.records import Call
 from clawfleet.engine.vlm.messages import Reply
 from clawfleet.engine.vlm.usage import SHORT_TOKENS, Price, Usage, billed_usage, normalize_usage
 
-CHARS_PER_TOKEN = 4  # the estimate for a reply that gives no usage
+CHARS_PER_TOKEN = 4  # used to estimate the tokens of a reply that reports no usage
 
 
 def cost_scores(calls: Sequence[tuple[int, Reply]], decision_steps: int) -> dict[str, Any]:
-    """`calls` holds (characters in the prompt, reply)."""
+    """The `cost` section of `metrics.json`. `calls` holds (prompt characters, reply) for every answered attempt."""
     exact = sent = visible = reasoning = 0
     for prompt_chars, reply in calls:
         if usage := normalize_usage(reply.usage):
@@ -49,7 +48,7 @@ def cost_scores(calls: Sequence[tuple[int, Reply]], decision_steps: int) -> dict
 
 @dataclass(frozen=True, kw_only=True)
 class CallGroup:
-    """Calls that were served and are priced alike."""
+    """The summed usage of calls that came from the same server and are priced at the same rates."""
 
     model: str | None = None
     provider: str | None = None
@@ -75,7 +74,8 @@ class CallGroup:
             estimated=usage is None,
             calls=1,
             usage=usage or usage_from_cost(cost_scores([(prompt_chars, replace(reply, usage=None))], 1)),
-            charged=0.0 if reply.refused and not reply.usage else _charged(reply.usage or {}),  # it came as an error
+            # A refusal with no usage came as an error, which is not billed.
+            charged=0.0 if reply.refused and not reply.usage else _charged(reply.usage or {}),
         )
 
 
@@ -84,6 +84,7 @@ def group_calls(calls: Iterable[Call]) -> list[CallGroup]:
 
 
 def merge_groups(single_calls: Iterable[CallGroup]) -> list[CallGroup]:
+    """Sums groups of one call each. A call with a long prompt stays separate, since it may bear a surcharge."""
     sums: dict[object, CallGroup] = {}
     for index, new in enumerate(single_calls):
         server = (new.model, new.provider, new.fingerprint, new.revision)
@@ -94,7 +95,7 @@ def merge_groups(single_calls: Iterable[CallGroup]) -> list[CallGroup]:
 
 
 def usage_from_cost(cost: dict[str, Any]) -> Usage:
-    """From the `cost` section of an episode's metrics."""
+    """The token counts in the `cost` section of an episode's metrics."""
     counts = {key: cost[key] for key in ("input_tokens", "visible_output_tokens", "reasoning_tokens")}
     return Usage(**counts, total_tokens=sum(counts.values()))
 
@@ -106,18 +107,21 @@ def _sum(a: CallGroup, b: CallGroup) -> CallGroup:
 
 
 def _charged(usage: dict[str, Any]) -> float | None:
-    """OpenRouter's. With the user's own vendor key, `cost` is only its fee."""
+    """The cost that OpenRouter reports. With the user's own vendor key, `cost` is only OpenRouter's fee."""
     parts = [usage.get("cost")]
     if usage.get("is_byok"):
         details = usage.get("cost_details")
         parts.append(details.get("upstream_inference_cost") if isinstance(details, dict) else None)
-    sound = [part for part in parts if isinstance(part, int | float) and not isinstance(part, bool) and 0 <= part < 1e6]
-    return float(sum(sound)) if len(sound) == len(parts) else None
+    valid = [part for part in parts if isinstance(part, int | float) and not isinstance(part, bool) and 0 <= part < 1e6]
+    return float(sum(valid)) if len(valid) == len(parts) else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spend:
-    """Replies from the response cache count only in the fields that name it. Dollars of None are unknown."""
+    """Tokens and dollars spent. A dollar amount of None is unknown, and so is any sum that includes one.
+
+    Replies from the response cache count only in `reused_calls`, `reused_tokens` and `saved_by_response_cache`.
+    """
 
     dollars: float | None = 0.0
     calls: int = 0
@@ -126,7 +130,7 @@ class Spend:
     cache_write_tokens: int = 0  # of the input
     output_tokens: int = 0
     reasoning_tokens: int = 0  # of the output
-    estimated_calls: int = 0  # gave no usage
+    estimated_calls: int = 0  # the provider reported no usage
     charged_calls: int = 0  # the provider stated their cost
     flex_calls: int = 0
     batch_calls: int = 0
@@ -155,21 +159,21 @@ class Spend:
         return cls.of_group(CallGroup.of(reply, prompt_chars), price)
 
     @classmethod
-    def of_group(cls, tally: CallGroup, price: Price | None) -> "Spend":
-        usage, calls = tally.usage, tally.calls
+    def of_group(cls, group: CallGroup, price: Price | None) -> "Spend":
+        usage, calls = group.usage, group.calls
         output = usage.visible_output_tokens + usage.reasoning_tokens
-        listed = price.cost(usage, tally.tier, calls) if price else None
-        # A gateway that knows no price, or bills elsewhere, states a cost of 0 for tokens that it has counted.
-        stated = tally.charged is not None and not (tally.charged == 0 and listed and not tally.estimated)
-        dollars = tally.charged if stated else listed
-        if tally.reused:
+        listed = price.cost(usage, group.tier, calls) if price else None
+        # A gateway that does not know the price, or bills elsewhere, reports a cost of 0 for tokens that it counted.
+        stated = group.charged is not None and not (group.charged == 0 and listed and not group.estimated)
+        dollars = group.charged if stated else listed
+        if group.reused:
             return cls(reused_calls=calls, reused_tokens=usage.input_tokens + output, saved_by_response_cache=dollars)
 
-        flex, batch = ((tally.tier or "").lower() == tier for tier in ("flex", "batch"))
+        flex, batch = ((group.tier or "").lower() == tier for tier in ("flex", "batch"))
         uncached = replace(usage, cached_tokens=0, cache_write_tokens=0)
         by_prefix, by_tier = (0.0 if uncached == usage else None), None
         if price and listed is not None:
-            undiscounted = price.cost(uncached, tally.tier, calls)
+            undiscounted = price.cost(uncached, group.tier, calls)
             by_prefix = undiscounted - listed
             by_tier = price.cost(uncached, None, calls) - undiscounted
         return cls(
@@ -180,7 +184,7 @@ class Spend:
             cache_write_tokens=usage.cache_write_tokens,
             output_tokens=output,
             reasoning_tokens=usage.reasoning_tokens,
-            estimated_calls=calls * tally.estimated,
+            estimated_calls=calls * group.estimated,
             charged_calls=calls * stated,
             flex_calls=calls * flex,
             batch_calls=calls * batch,

@@ -1,6 +1,6 @@
-"""The model config: the release's JSON, with further optional keys.
+"""`ModelConfig`, the JSON file that `--model-config` names: its fields, validation, API key, and price.
 
-What a model config leaves to its surroundings: variables, and the folder that it is in.
+The format is the release's, with further optional keys.
 """
 
 import math
@@ -27,159 +27,11 @@ from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import StrictModel, describe_error
 from clawfleet.utils.validation import read_object, user_path
 
-_SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
-
-
-def price_of(model: "ModelConfig") -> Price | None:
-    """None is unknown. The table speaks only for requests that go to the vendor's own host."""
-    if model.price:
-        return model.price
-    body = model.extra_body or {}
-    if model.endpoint_count != 1 or any(key in body for key in _SURCHARGED):
-        return None
-    price = listed_price(model.endpoint.host or "", model.model, datetime.now(timezone.utc).date().isoformat())
-    tier = requested_tier(model)
-    plain = tier in ("auto", "default", "standard", "standard_only", "flex", "batch")
-    return price if plain or (price and price.priority > 1 and tier in ("priority", "fast")) else None
-
-
-def requested_tier(model: "ModelConfig") -> str:
-    if model.batch:
-        return "batch"
-    body = model.extra_body or {}
-    return str(body.get("service_tier") or body.get("serviceTier") or model.service_tier or "auto").lower()
-
-
-_AZURE_VARIABLES = {"azure_endpoint": "AZURE_OPENAI_ENDPOINT", "api_version": "AZURE_OPENAI_API_VERSION"}
-
-
-def from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The fields to put in place of the file's own, which have yet to be checked. Raises `ValueError`."""
-    found = {}
-    if name := _variable(fields.get("model_env")):
-        found["model"] = name
-    backend = BACKENDS.get(str(fields.get("backend")))
-    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None
-    if backend and lacks_url and (url := _variable(backend.url_variable)):
-        found["base_url"] = url
-    if isinstance(queue := fields.get("queue_dir"), str) and queue:
-        try:
-            found["queue_dir"] = str((folder / user_path(queue)).resolve())
-        except (ValueError, OSError, RuntimeError):
-            raise ValueError("queue_dir: not a usable path") from None
-    for key, default in _AZURE_VARIABLES.items() if fields.get("backend") == "azure_openai" else ():
-        variable = fields.get(f"{key}_env") or default
-        found[key] = fields.get(key) or _variable(variable)
-        if not found[key]:
-            raise ValueError(f"{key}: Azure needs it; give it, or set {_named(variable, f'{key}_env')}")
-    return found
-
-
-def _resolve_api_key(config: "ModelConfig") -> SecretStr | None:
-    """The key that the config gives or names, or else the vendor's default, if it may go there. Raises `ValueError`."""
-    backend = BACKENDS[config.backend]
-    if not backend.key_variables:
-        return None
-    given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", _key_variable(config)
-    key = given or _variable(variable)
-    if not key and not config.base_url:
-        otherwise = ", or give the base_url of another server" if "base_url" in backend.keys else ""
-        raise ValueError(f"api_key: {backend.title} needs a key; {how_to_give_a_key(config)}{otherwise}")
-    if not (key.isascii() and key.isprintable()):
-        source = "it" if given else _named(variable, "api_key_env")
-        raise ValueError(f"api_key: {source} holds a character that cannot go in an HTTP header")
-    return SecretStr(key) if key else None
-
-
-def how_to_give_a_key(config: "ModelConfig") -> str:
-    """Advice for a config that has none."""
-    if variable := _key_variable(config):
-        return f"set {_named(variable, 'api_key_env')}"
-    backend = BACKENDS[config.backend]
-    return (
-        f"name the variable that holds this server's key in api_key_env, since ${backend.key_variables[-1]} goes by "
-        f"default only to {backend.title}'s own host or to ${backend.url_variable}"
-    )
-
-
-def _key_variable(config: "ModelConfig") -> str | None:
-    """None if the config names no variable, and one of its base URLs is not the vendor's."""
-    backend = BACKENDS[config.backend]
-    if config.api_key_env:
-        return config.api_key_env
-    if all(_is_vendors(url, backend) for url in config.base_urls):
-        return next(filter(_variable, backend.key_variables), backend.key_variables[-1])
-    return None
-
-
-def _is_vendors(url: URL, backend: Backend) -> bool:
-    """Whether it is the vendor's own host, or the base URL that the vendor's variable names."""
-    if (url.scheme, url.port) == ("https", 443) and any(f".{url.host}".endswith(f".{own}") for own in backend.hosts):
-        return True
-    try:
-        return _place(url, backend) == _place(URL(_variable(backend.url_variable)), backend)
-    except ValueError:
-        return False
-
-
-def _place(url: URL, backend: Backend) -> tuple[Any, ...]:
-    """The path counts, since a gateway may route each of its paths to another provider."""
-    return url.scheme, url.host, url.port, url.path.rstrip("/").removesuffix(f"/{backend.version}")
-
-
-def _variable(name: Any) -> str:
-    return os.environ.get(name, "").strip() if isinstance(name, str) else ""
-
-
-def _named(variable: Any, field: str) -> str:
-    """A name in another style may be a key in the wrong field, and is not repeated."""
-    plain = (
-        isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable)
-    )
-    return f"${variable}" if plain else f"the variable that {field} names"
-
-
-def check_settings(config: "ModelConfig") -> None:
-    """Raises `ValueError` for a setting that would not be sent, since that would change a score unseen."""
-    backend, budget = BACKENDS[config.backend], config.reasoning_budget_tokens
-    for key, value in config.model_dump(exclude_defaults=True).items():
-        if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
-            advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
-            raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
-    if config.backend == "filesystem_queue" and not config.queue_dir:
-        raise ValueError("queue_dir: required, but missing")
-    if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
-        schema = wanted.get("json_schema")
-        if wanted.get("type") not in ("json_object", "text") and not (
-            isinstance(schema, dict) and schema.get("schema")
-        ):
-            raise ValueError("response_format: expected the type json_object, or json_schema with its schema")
-    if config.batch:
-        _check_batch(config)
-    if budget is None:
-        return
-    if config.endpoint.host == "api.openai.com":
-        raise ValueError("reasoning_budget_tokens: OpenAI has no such setting; use reasoning_effort")
-    if config.backend == "gemini" and config.reasoning_effort:
-        raise ValueError("reasoning_budget_tokens: Gemini takes this or reasoning_effort, not both")
-    if config.backend == "anthropic" and budget > 0 and not 1024 <= budget < config.max_tokens:
-        raise ValueError("reasoning_budget_tokens: Anthropic takes 0, -1, or from 1,024 to less than max_tokens")
-
-
-def _check_batch(config: "ModelConfig") -> None:
-    if not BACKENDS[config.backend].batches:
-        raise ValueError(f"batch: backend {config.backend} has no batch API")
-    if config.endpoint_count > 1:
-        raise ValueError("batch: a batch goes to one server, but base_url lists several")
-    if config.service_tier:
-        raise ValueError(f"batch: does not go with service_tier {config.service_tier}; choose one discount")
-
-
 NO_JSON_MODE = "no JSON mode"
 
 _QUEUE_TIMEOUT_S = 900.0
 _SHORTEST_REAL_KEY = 20  # a placeholder for a key may well be part of a model's name
-_RESERVED = ("model", "messages", "contents", "stream")  # the client's own parts of a request
+_RESERVED = ("model", "messages", "contents", "stream")  # request fields that only the client may set
 _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
     *("azure_endpoint", "azure_endpoint_env", "api_version_env", "queue_dir"),
@@ -187,8 +39,13 @@ _NOT_IDENTITY = {
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
     *("price", "revision", "batch", "skip_checks"),
 }
-# Stored runs have these whatever their values. Any other is in an identity only when it is not its default.
+# These are always in the identity, because stored runs have them. Other fields are only when not at their default.
 _ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
+
+_SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
+
+
+_AZURE_VARIABLES = {"azure_endpoint": "AZURE_OPENAI_ENDPOINT", "api_version": "AZURE_OPENAI_API_VERSION"}
 
 Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
@@ -222,7 +79,7 @@ class ModelConfig(StrictModel):
     timeout_s: Annotated[Seconds, Field(gt=0)] = 600.0
     retry_deadline_s: Annotated[Seconds, Field(gt=0)] = 120.0
     attempt_backoff_s: Seconds = 0.0
-    requests_per_minute: Annotated[float, Field(gt=0)] | None = None  # these three are for each endpoint
+    requests_per_minute: Annotated[float, Field(gt=0)] | None = None  # these three limits apply to each endpoint
     tokens_per_minute: Annotated[float, Field(gt=0)] | None = None
     max_in_flight: Annotated[int, Field(gt=0)] | None = None
     price: Price | None = None
@@ -231,7 +88,7 @@ class ModelConfig(StrictModel):
 
     @property
     def base_urls(self) -> list[URL]:
-        """With any credentials that they hold. A file queue has one, which is empty."""
+        """The base URLs, including any credentials in them. A file queue has a single empty URL."""
         given = self.base_url or self.azure_endpoint or BACKENDS[self.backend].default_url
         return [URL(url) for url in ((given,) if isinstance(given, str) else given)]
 
@@ -246,24 +103,26 @@ class ModelConfig(StrictModel):
 
     @property
     def at_vendor(self) -> bool:
-        """Whether all its requests go to a vendor's own hosts, which serve the model or deployment that is named."""
-        own = tuple(f".{host}" for backend in BACKENDS.values() for host in backend.hosts)
-        return all(f".{url.host}".endswith(own) for url in self.base_urls)
+        """Whether all requests go to a vendor's own hosts, which can be trusted to serve the named model."""
+        return all(any(backend.is_vendor_host(url) for backend in BACKENDS.values()) for url in self.base_urls)
 
     @property
     def total_max_in_flight(self) -> float:
-        """Over all endpoints."""
+        """The limit on concurrent requests, summed over all endpoints."""
         return (self.max_in_flight or math.inf) * self.endpoint_count
 
     @property
     def secrets(self) -> list[str]:
-        """Every credential that it holds: the key, and those in its URLs and in `extra_body`."""
+        """Every credential in the config: the key, and any in its URLs or `extra_body`."""
         key = [self.api_key.get_secret_value()] if self.api_key else []
         in_urls = [secret for url in self.base_urls for secret in credentials_in_url(url)]
         return [*key, *in_urls, *split_credentials(self.extra_body or {})[1]]
 
     def identity(self) -> dict[str, Any]:
-        """Every setting that can change an answer. A new field counts unless it is listed as exempt."""
+        """Every setting that can change an answer. It goes into the cache key, and is compared on a resume.
+
+        A new field is included unless it is listed in `_NOT_IDENTITY`.
+        """
         settings = self.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
         settings |= self.model_dump(include=_ALWAYS_IDENTITY)
         settings = public_identity(settings, self.secrets)
@@ -282,12 +141,12 @@ class ModelConfig(StrictModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _waits_longer_for_a_queue(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def _default_queue_timeout(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return {"timeout_s": _QUEUE_TIMEOUT_S} | fields if fields.get("backend") == "filesystem_queue" else fields
 
     @field_validator("base_url", "azure_endpoint", mode="before")
     @classmethod
-    def _is_http(cls, value: Any) -> Any:
+    def _validate_urls(cls, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             return None if value is None else _http_url(value)
         urls = tuple(map(_http_url, value))
@@ -297,7 +156,7 @@ class ModelConfig(StrictModel):
 
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
-    def _can_be_sent(cls, value: Any) -> Any:
+    def _validate_json(cls, value: Any) -> Any:
         if isinstance(value, dict) and too_deep(value):
             raise ValueError("is nested too deeply")
         try:
@@ -310,7 +169,7 @@ class ModelConfig(StrictModel):
 
     @field_validator("extra_body", "reasoning_budget_parameter")
     @classmethod
-    def _spares_the_request(cls, value: Any) -> Any:
+    def _reject_reserved_fields(cls, value: Any) -> Any:
         for key in value.split(".")[:1] if isinstance(value, str) else value or ():
             if key in _RESERVED:
                 raise ValueError(f"may not set {key!r}")
@@ -318,18 +177,21 @@ class ModelConfig(StrictModel):
 
 
 def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
-    """Reads the file, and resolves what it leaves to the environment. A `keyless` one cannot be asked."""
+    """Reads and validates the file, and fills in values from the environment.
+
+    With `keyless`, no API key is required or kept, so the config can be inspected but not used for requests.
+    """
     fields = read_object(path, "model config")
     try:
-        config = ModelConfig.model_validate(fields | from_environment(fields, path.parent))
-        check_settings(config)
+        config = ModelConfig.model_validate(fields | _from_environment(fields, path.parent))
+        _check_settings(config)
         try:
             config = config.model_copy(update={"api_key": _resolve_api_key(config)})
         except ValueError:
             if not keyless:
                 raise
         _check_recorded_fields(config)
-        if keyless:  # its identity has to stay the same, even if `extra_body` repeats the key
+        if keyless:  # mask the key in `extra_body` too, so that the identity is the same as with the key
             key = [config.api_key.get_secret_value()] if config.api_key else []
             return config.model_copy(update={"api_key": None, "extra_body": Redactor(key).data(config.extra_body)})
         return config
@@ -340,31 +202,173 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
         raise InputError(f"model config {path}: {error}") from None
 
 
+def with_batch_api(config: ModelConfig) -> ModelConfig:
+    """The config as `--batch` changes it. Such a run should have all its calls live at once, to share batches."""
+    config = config.model_copy(update={"batch": True})
+    try:
+        _check_settings(config)
+    except ValueError as error:
+        raise InputError(f"model {config.model}: {error}") from None
+    return config
+
+
+def price_of(model: ModelConfig) -> Price | None:
+    """The config's price, or else the listed one if requests go to the vendor's own host. None if it is unknown."""
+    if model.price:
+        return model.price
+    body = model.extra_body or {}
+    if model.endpoint_count != 1 or any(key in body for key in _SURCHARGED):
+        return None
+    price = listed_price(model.endpoint.host or "", model.model, datetime.now(timezone.utc).date().isoformat())
+    tier = requested_tier(model)
+    plain = tier in ("auto", "default", "standard", "standard_only", "flex", "batch")
+    return price if plain or (price and price.priority > 1 and tier in ("priority", "fast")) else None
+
+
+def requested_tier(model: ModelConfig) -> str:
+    if model.batch:
+        return "batch"
+    body = model.extra_body or {}
+    return str(body.get("service_tier") or body.get("serviceTier") or model.service_tier or "auto").lower()
+
+
+def _check_settings(config: ModelConfig) -> None:
+    """Raises `ValueError` for a setting that the backend would not send, since that would silently change a score."""
+    backend, budget = BACKENDS[config.backend], config.reasoning_budget_tokens
+    for key, value in config.model_dump(exclude_defaults=True).items():
+        if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
+            advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
+            raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
+    if config.backend == "filesystem_queue" and not config.queue_dir:
+        raise ValueError("queue_dir: required, but missing")
+    if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
+        schema = wanted.get("json_schema")
+        if wanted.get("type") not in ("json_object", "text") and not (
+            isinstance(schema, dict) and schema.get("schema")
+        ):
+            raise ValueError("response_format: expected the type json_object, or json_schema with its schema")
+    if config.batch:
+        _check_batch(config)
+    if budget is None:
+        return
+    if config.endpoint.host == "api.openai.com":
+        raise ValueError("reasoning_budget_tokens: OpenAI has no such setting; use reasoning_effort")
+    if config.backend == "gemini" and config.reasoning_effort:
+        raise ValueError("reasoning_budget_tokens: Gemini takes this or reasoning_effort, not both")
+    if config.backend == "anthropic" and budget > 0 and not 1024 <= budget < config.max_tokens:
+        raise ValueError("reasoning_budget_tokens: Anthropic takes 0, -1, or from 1,024 to less than max_tokens")
+
+
+def _check_batch(config: ModelConfig) -> None:
+    if not BACKENDS[config.backend].batch_class:
+        raise ValueError(f"batch: backend {config.backend} has no batch API")
+    if config.endpoint_count > 1:
+        raise ValueError("batch: a batch goes to one server, but base_url lists several")
+    if config.service_tier:
+        raise ValueError(f"batch: does not go with service_tier {config.service_tier}; choose one discount")
+
+
+def _from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The unvalidated fields that environment variables and the file's folder supply. Raises `ValueError`."""
+    found = {}
+    if name := _env(fields.get("model_env")):
+        found["model"] = name
+    backend = BACKENDS.get(str(fields.get("backend")))
+    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None
+    if backend and lacks_url and (url := _env(backend.url_variable)):
+        found["base_url"] = url
+    if isinstance(queue := fields.get("queue_dir"), str) and queue:
+        try:
+            found["queue_dir"] = str((folder / user_path(queue)).resolve())
+        except (ValueError, OSError, RuntimeError):
+            raise ValueError("queue_dir: not a usable path") from None
+    for key, default in _AZURE_VARIABLES.items() if fields.get("backend") == "azure_openai" else ():
+        variable = fields.get(f"{key}_env") or default
+        found[key] = fields.get(key) or _env(variable)
+        if not found[key]:
+            raise ValueError(f"{key}: Azure needs it; give it, or set {_describe_variable(variable, f'{key}_env')}")
+    return found
+
+
+def _resolve_api_key(config: ModelConfig) -> SecretStr | None:
+    """The key that the config gives or names, or the vendor's default if that is safe to send. Raises `ValueError`."""
+    backend = BACKENDS[config.backend]
+    if not backend.key_variables:
+        return None
+    given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", _key_variable(config)
+    key = given or _env(variable)
+    if not key and not config.base_url:
+        otherwise = ", or give the base_url of another server" if "base_url" in backend.keys else ""
+        raise ValueError(f"api_key: {backend.title} needs a key; {how_to_give_a_key(config)}{otherwise}")
+    if not (key.isascii() and key.isprintable()):
+        source = "it" if given else _describe_variable(variable, "api_key_env")
+        raise ValueError(f"api_key: {source} holds a character that cannot go in an HTTP header")
+    return SecretStr(key) if key else None
+
+
+def how_to_give_a_key(config: ModelConfig) -> str:
+    """Advice on how to supply a key, for a config that has none."""
+    if variable := _key_variable(config):
+        return f"set {_describe_variable(variable, 'api_key_env')}"
+    backend = BACKENDS[config.backend]
+    return (
+        f"name the variable that holds this server's key in api_key_env, since ${backend.key_variables[-1]} goes by "
+        f"default only to {backend.title}'s own host or to ${backend.url_variable}"
+    )
+
+
+def _key_variable(config: ModelConfig) -> str | None:
+    """The variable to read the key from. None if the config names none and some base URL is not the vendor's."""
+    backend = BACKENDS[config.backend]
+    if config.api_key_env:
+        return config.api_key_env
+    if all(_may_receive_key(url, backend) for url in config.base_urls):
+        return next(filter(_env, backend.key_variables), backend.key_variables[-1])
+    return None
+
+
+def _may_receive_key(url: URL, backend: Backend) -> bool:
+    """Whether the vendor's default key may go to `url`: its own host over https, or the URL that its variable names."""
+    if (url.scheme, url.port) == ("https", 443) and backend.is_vendor_host(url):
+        return True
+    try:
+        return _server_of(url, backend) == _server_of(URL(_env(backend.url_variable)), backend)
+    except ValueError:
+        return False
+
+
+def _server_of(url: URL, backend: Backend) -> tuple[Any, ...]:
+    """What identifies a server. The path counts, since a gateway may route each path to a different provider."""
+    return url.scheme, url.host, url.port, url.path.rstrip("/").removesuffix(f"/{backend.version}")
+
+
+def _env(name: Any) -> str:
+    return os.environ.get(name, "").strip() if isinstance(name, str) else ""
+
+
+def _describe_variable(variable: Any, field: str) -> str:
+    """Names a variable in a message. An unusual name may be a key pasted into the wrong field, so it is not shown."""
+    plain = (
+        isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable)
+    )
+    return f"${variable}" if plain else f"the variable that {field} names"
+
+
 def _check_recorded_fields(config: ModelConfig) -> None:
-    """Raises `ValueError` if a credential also stands in a field that is recorded as it is, such as `model`."""
+    """Raises `ValueError` if a credential also appears in a field that is stored verbatim, such as `model`."""
     secrets = [secret for secret in config.secrets if len(secret) >= _SHORTEST_REAL_KEY]
     for name, value in (config.identity() | {"revision": config.revision}).items():
         if name != "extra_body" and any(secret in str(value) for secret in secrets):
             raise ValueError(f"{name}: holds one of the config's keys, and would be written to the run's files")
 
 
-def with_batch_api(config: ModelConfig) -> ModelConfig:
-    """What `--batch` does to a model config. The run should have all its calls live at once: they wait together."""
-    config = config.model_copy(update={"batch": True})
-    try:
-        check_settings(config)
-    except ValueError as error:
-        raise InputError(f"model {config.model}: {error}") from None
-    return config
-
-
 def _http_url(value: Any) -> str:
     text = value.strip() if isinstance(value, str) else ""
     try:
         url = URL(text)
-        host = (url.raw_host or "").encode("idna")  # as the resolver will, which refuses an empty label
+        host = (url.raw_host or "").encode("idna")  # as the resolver will; this rejects an empty label
         usable = url.scheme in ("http", "https") and bool(host) and url.port != 0 and " " not in text
-    except ValueError:  # its text may quote a password
+    except ValueError:  # its message may quote a password, so it is not passed on
         usable = False
     if not usable:
         raise ValueError("expected an http or https URL, such as http://127.0.0.1:8000/v1")

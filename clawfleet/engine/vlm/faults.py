@@ -1,10 +1,8 @@
-"""Failures of the infrastructure. None of them ever reaches an agent as an answer.
+"""`Fault`, a failed model request, and the rules that classify providers' errors and finish reasons.
 
-What a provider's finish reasons and errors mean: the model's own outcome, or a fault of which kind.
-
-Providers agree on little beyond the HTTP status, so their signs are kept here as data, all in lower case.
-
-How long a provider asks us to wait.
+A refusal or a truncation is the model's own answer. Everything else that goes wrong is a fault, which never reaches an
+agent; its kind decides whether `retry.py` retries it. Providers agree on little beyond the HTTP status, so their codes
+and phrases are kept here as data, in lower case.
 """
 
 import math
@@ -18,24 +16,25 @@ from typing import Any, Literal
 from clawfleet.engine.vlm.secrets import scrub_message
 
 FaultKind = Literal[
-    "transient",  # network, 5xx, a cut or foreign body: retry
+    "transient",  # a network error, a 5xx, or a cut-off or unrecognised body: retry
     "timeout",  # sent, but not answered in time: retry
     "throttled",  # rate limit: wait, then retry
-    "auth",  # the key is refused: stop the model
+    "auth",  # the key is rejected: stop the model
     "quota",  # out of money or daily quota: stop the model
     "config",  # wrong URL, model name or parameter: stop the model
     "request",  # this request alone cannot be served: leave its episode unfinished
-    "stopped",  # raised by the gate once the model has been stopped
+    "stopped",  # raised by the rate limiter once the model has been stopped
 ]
 RETRIED_KINDS: frozenset[FaultKind] = frozenset({"transient", "timeout", "throttled"})
 FATAL_KINDS: frozenset[FaultKind] = frozenset({"auth", "quota", "config"})
 
 
 class Fault(Exception):
-    """`message` is one line, free of keys. `wait_s` is the provider's hint of when to come back.
+    """A failure of the infrastructure or of the set-up.
 
-    `unanswered` means that the model may have done the work, and the provider may bill it. `maybe_own` means that the
-    provider's error does not tell whether it would reject any request, or only this one.
+    `message` is one line, with no keys in it. `wait_s` is how long the provider asks us to wait. `unanswered` means
+    that the model may have done the work, so the request may be billed. `maybe_request_specific` means that the error
+    does not show whether the provider would reject every request or only this one.
     """
 
     def __init__(
@@ -57,29 +56,29 @@ class Fault(Exception):
         return self.message
 
     def at(self, place: str, secrets: Iterable[str]) -> "Fault":
-        """Fit to be shown, if its message quotes a provider."""
-        return self.saying(f"{place}: {scrub_message(self.message, secrets)}")
+        """A copy that is safe to show: its message starts with `place`, and has the secrets masked."""
+        return self.with_message(f"{place}: {scrub_message(self.message, secrets)}")
 
-    def saying(self, message: str) -> "Fault":
+    def with_message(self, message: str) -> "Fault":
         return Fault(self.kind, message, self.wait_s, self.unanswered, self.maybe_request_specific)
 
 
-Meaning = FaultKind | Literal["answer", "refusal", "truncated"]  # the last three are the model's outcomes
+Meaning = FaultKind | Literal["answer", "refusal", "truncated"]  # the last three are the model's own outcomes
 
 _FINISH_REASONS: dict[Meaning, tuple[str, ...]] = {
     "answer": (
         *("stop", "tool_calls", "function_call"),  # OpenAI
         *("end_turn", "stop_sequence", "tool_use", "schema_enforcement_failed"),  # Anthropic
-        "finish_reason_unspecified",  # Gemini's way to state none
+        "finish_reason_unspecified",  # Gemini, when it has no reason to give
         *("malformed_function_call", "unexpected_tool_call", "too_many_tool_calls", "malformed_response"),  # Gemini
         "function_call_filter",  # Gemini, through its OpenAI-compatible address
-        *("eos", "eos_token", "complete", "completed"),  # Together, TGI, and gateways that pass a vendor's word on
-        "repetition",  # vLLM has ended a loop of the model's
+        *("eos", "eos_token", "complete", "completed"),  # Together, TGI, and gateways that forward a vendor's reason
+        "repetition",  # vLLM stopped a model that was repeating itself
     ),
     "truncated": (
         *("length", "model_length"),  # OpenAI, Mistral
         *("max_tokens", "model_context_window_exceeded"),  # Anthropic, and Gemini
-        *("continuation", "max_output_tokens"),  # Gemini; OpenAI's Responses API, as a worker passes it on
+        *("continuation", "max_output_tokens"),  # Gemini; OpenAI's Responses API, forwarded by a queue worker
     ),
     "refusal": (
         *("content_filter", "refusal", "sensitive"),  # OpenAI, Anthropic, Z.ai
@@ -88,7 +87,7 @@ _FINISH_REASONS: dict[Meaning, tuple[str, ...]] = {
         *("image_safety", "image_prohibited_content", "image_recitation", "model_armor"),  # Gemini
     ),
     "auth": ("pup_limited_disabled",),  # Gemini has suspended the account
-    # A reason that is not listed is transient too. These count even behind a gateway's "stop".
+    # Unlisted reasons are transient too. These are listed because they override a gateway's "stop".
     "transient": (
         *("error", "abort", "network_error"),  # OpenRouter, vLLM, Z.ai
         *("server_timeout", "insufficient_system_resource", "server_interrupted"),  # Anthropic, DeepSeek, others
@@ -99,14 +98,14 @@ FINISH_REASONS = {reason: meaning for meaning, reasons in _FINISH_REASONS.items(
 
 @dataclass(frozen=True)
 class ErrorRule:
-    """An error with one of the statuses, whose body matches the pattern. An empty pattern matches every body."""
+    """Classifies errors that have one of `statuses` and a body that matches `pattern`. An empty pattern always does."""
 
     meaning: Meaning
     statuses: tuple[int, ...] | range
     pattern: str = ""
-    note: str = ""  # for the user, where the provider's own words do not tell what is wrong or what to change
+    note: str = ""  # advice for the user, if the provider's message does not say what to change
     unanswered: bool = False  # the model may have done the work, so the request may be billed
-    maybe_request_specific: bool = False  # it may concern this request alone, which only another request can show
+    maybe_request_specific: bool = False  # only another request can show whether all would be rejected
 
 
 _REFUSAL_CODES = (
@@ -118,12 +117,12 @@ _TOO_LONG = (
     "context_length_exceeded|context (length|size|window|limit)|maximum model length|prompt is too long"
     "|exceeds the maximum number of tokens"
 )
-_SPENT = "insufficient_quota|credit balance|billing_hard_limit|billing_error|api usage limits"
+_OUT_OF_CREDIT = "insufficient_quota|credit balance|billing_hard_limit|billing_error|api usage limits"
 FILTER_DOWN = "the provider's content filter failed"
 
-# The first sign that matches counts.
+# The first rule that matches applies.
 ERROR_RULES = (
-    ErrorRule("transient", (499, 504, 524), unanswered=True),  # a gateway, or Gemini, has stopped waiting for the model
+    ErrorRule("transient", (499, 504, 524), unanswered=True),  # a gateway or Gemini gave up waiting for the model
     ErrorRule("transient", (408, 409)),
     ErrorRule("transient", range(500, 1000)),
     ErrorRule("quota", (402,)),
@@ -133,10 +132,10 @@ ERROR_RULES = (
     ErrorRule("refusal", (403,), "flagged_input|requires moderation"),  # OpenRouter
     ErrorRule("truncated", (400,), "could not finish the message because max_tokens"),  # OpenAI's reasoning models
     ErrorRule("transient", (400,), "image_parse_error"),  # OpenAI; the images that we send are valid PNGs
-    # Gemini's shows only in a quotaId with "PerDay", and its text may suggest a wait of seconds.
+    # Gemini marks a daily quota only by "PerDay" in a quotaId, and its message may suggest waiting a few seconds.
     ErrorRule("quota", (400, 403, 429), "per[ -]?day", "the quota is daily, so resume once it has renewed"),
-    ErrorRule("quota", (400, 403, 429), _SPENT),
-    ErrorRule("request", (429,), "request too large"),  # OpenAI's for one request beyond a minute's tokens
+    ErrorRule("quota", (400, 403, 429), _OUT_OF_CREDIT),
+    ErrorRule("request", (429,), "request too large"),  # OpenAI: one request exceeds the tokens per minute
     ErrorRule("throttled", (429,)),
     ErrorRule("request", (413,)),
     ErrorRule("request", (400,), _TOO_LONG),
@@ -167,7 +166,7 @@ _NAMED_CODES = {
 
 
 def finish_meaning(reason: Any, unknown: Meaning = "transient") -> Meaning:
-    """A reason that is stated, and not known to be the model's outcome, is a fault. An absent one is not."""
+    """What a finish reason means. A missing reason is an answer, and an unlisted one means `unknown`."""
     # Gemini's OpenAI-compatible address gives reasons such as "content_filter: SAFETY", and a queue's worker may
     # write an SDK's enum as "FinishReason.STOP".
     name = str(reason or "").lower().partition(":")[0].strip().removeprefix("finishreason.")
@@ -175,42 +174,42 @@ def finish_meaning(reason: Any, unknown: Meaning = "transient") -> Meaning:
 
 
 def classify_error(status: int, body: str, *, retry_after: bool) -> ErrorRule:
-    """The sign that an error shows. With none, the config is wrong."""
-    if status == 402 and retry_after:  # with a time to come back, it is OpenRouter's cap on spending in flight
+    """The first rule that matches an error. An error that matches none is taken for a wrong config."""
+    if status == 402 and retry_after:  # with Retry-After, this is OpenRouter's limit on spending in flight
         return ErrorRule("throttled", (status,))
     text = body.lower()
-    matching = (sign for sign in ERROR_RULES if status in sign.statuses and re.search(sign.pattern, text))
+    matching = (rule for rule in ERROR_RULES if status in rule.statuses and re.search(rule.pattern, text))
     return next(matching, ErrorRule("config", (status,)))
 
 
 def queue_is_full(body: str) -> bool:
-    """Whether a batch was turned away because the account may not have so much waiting."""
+    """Whether a batch was rejected because the account already has too much work queued."""
     return any(mark in body.lower() for mark in _QUEUE_FULL)
 
 
 def status_of_error_code(code: Any) -> int:
-    """The status that an error inside a 200 stands for: an upstream failure, unless its code says otherwise."""
+    """The HTTP status that the code of an error inside a 200 response stands for. The default is 502."""
     name = str(code)
     if len(name) == 3 and name.isdecimal() and int(name) >= 400:
         return int(name)
     return _NAMED_CODES.get(name.lower(), 502)
 
 
-MAX_WAIT_S = 60.0  # coming back early costs one more refusal, while a wild hint would stall a run
+MAX_WAIT_S = 60.0  # an early retry costs only one more 429, while an absurd hint would stall a run
 
 _DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
-_RETRY_DELAY = re.compile(r"""retryDelay["']: ?["']([\d.]{1,19}s)""")  # Gemini's, in the details of an error
+_RETRY_DELAY = re.compile(r"""retryDelay["']: ?["']([\d.]{1,19}s)""")  # in the details of a Gemini error
 _UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
 def wait_hint(headers: Mapping[str, str], now: float, *, throttled: bool, body: str = "") -> float | None:
-    """Seconds, from the first usable hint. Headers' names are in lower case; `now` is Unix time."""
+    """The seconds that the provider asks us to wait, if any. Header names are in lower case; `now` is Unix time."""
     hints = _hints(headers, now, throttled, body)
     return next((min(hint, MAX_WAIT_S) for hint in hints if 0 <= hint < math.inf), None)
 
 
 def _hints(headers: Mapping[str, str], now: float, throttled: bool, body: str) -> Iterator[float]:
-    """NaN stands for a header that is absent or unreadable."""
+    """Yields the hints in order of preference, with NaN for a header that is missing or unreadable."""
     yield _number(headers.get("retry-after-ms", "")) / 1000
     yield _number(headers.get("retry-after", ""))
     yield _http_date(headers.get("retry-after", "")) - now
@@ -218,7 +217,7 @@ def _hints(headers: Mapping[str, str], now: float, throttled: bool, body: str) -
         yield _duration(delay[1])
     if not throttled:
         return  # the reset times come with every response, and say nothing about an outage
-    # With requests to spare, the limit that was hit is the one on tokens.
+    # If requests remain, the limit that was hit is the one on tokens.
     if not _number(headers.get("x-ratelimit-remaining-requests", "")) > 0:
         yield _duration(headers.get("x-ratelimit-reset-requests", ""))
     yield _duration(headers.get("x-ratelimit-reset-tokens", ""))
@@ -234,7 +233,7 @@ def _number(text: str) -> float:
 
 
 def _duration(text: str) -> float:
-    """Such as `1m30s` or `500ms`."""
+    """The seconds in a text such as `1m30s` or `500ms`."""
     if not text or _DURATION_PART.sub("", text):
         return math.nan
     return sum(float(amount) * _UNIT_S[unit] for amount, unit in _DURATION_PART.findall(text))

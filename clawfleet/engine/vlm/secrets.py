@@ -1,7 +1,7 @@
-"""Finding the credentials in a model config, and keeping them out of records and messages.
+"""Finds the credentials in a model config, and keeps them out of stored files and messages.
 
-A credential is recognised by the name of its field or by the shape of its value. A field that is taken for one no
-longer tells two runs apart, so ordinary settings such as `eos_token` must not be.
+A credential is recognised by the name of its field or by the shape of its value. Such a field is left out of the
+model's identity and no longer distinguishes two runs, so ordinary settings such as `eos_token` must not match.
 """
 
 import base64
@@ -61,17 +61,17 @@ def names_credential(name: str, value: Any) -> bool:
 
 
 def looks_like_key(text: str) -> bool:
-    """Whether it holds a vendor's key, or a long run of random characters."""
+    """Whether the text contains a vendor's key, or a long run of random characters."""
     return bool(_KEY_SHAPE.search(text) or _RANDOM.search(text))
 
 
 def is_distinctive(secret: str) -> bool:
-    """Whether it could not occur in ordinary text by chance, as a placeholder such as "anything" could."""
+    """Whether a secret could not occur in ordinary text by chance, unlike a placeholder such as "anything"."""
     return len(secret) >= _SHORTEST_KEY and not _WORDS_OR_NUMBER.fullmatch(secret)
 
 
 def is_credential_parameter(name: str, value: str) -> bool:
-    """For a base URL's query. Azure Functions call their key `code`."""
+    """Whether a query parameter of a base URL is a credential. Azure Functions call their key `code`."""
     return names_credential(name, value) or bool(_KEY_SHAPE.search(value)) or (name == "code" and looks_like_key(value))
 
 
@@ -82,19 +82,19 @@ def basic_credentials(url: URL) -> str:
 
 
 def credentials_in_url(url: URL) -> list[str]:
-    """Those before its host and in its query."""
+    """The credentials in a URL's user information and query."""
     in_query = [value for name, value in url.query.items() if is_credential_parameter(name, value)]
     return [*filter(None, (url.password or url.user, basic_credentials(url), *in_query))]
 
 
 def split_credentials(body: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The body without its credentials, at any depth, and those credentials."""
+    """Returns the body with the credentials at any depth removed, and the list of those credentials."""
     found: list[str] = []
     return _without_credentials(body, found), found
 
 
 def public_identity(identity: dict[str, Any], secrets: Iterable[str] = ()) -> dict[str, Any]:
-    """A model's settings as they may be recorded and compared. Stored ones go through this too."""
+    """A model's identity with credentials removed, safe to store. Stored identities are also cleaned on reading."""
     if not isinstance(body := identity.get("extra_body"), dict):
         return identity
     plain, found = split_credentials(body)
@@ -102,7 +102,7 @@ def public_identity(identity: dict[str, Any], secrets: Iterable[str] = ()) -> di
 
 
 class Redactor:
-    """Masks known secrets, as they are and as a server may have escaped them."""
+    """Masks known secrets, both verbatim and in the escaped forms in which a server may echo them."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._forms = _spellings(filter(is_distinctive, secrets))
@@ -119,10 +119,10 @@ class Redactor:
 
 
 def scrub_message(message: str, secrets: Iterable[str] = ()) -> str:
-    """One printable line. Secrets go before it is clipped, or the cut could leave half of one."""
+    """Makes one short printable line. Secrets are masked before it is clipped, or the cut could leave half of one."""
     forms = _spellings(secrets)
     for form in forms:
-        # A placeholder such as "x" is hidden only as a whole word, or it would eat into every message.
+        # A short placeholder such as "x" is masked only as a whole word, or it would garble every message.
         escaped = re.escape(form)
         message = re.sub(escaped if len(form) >= _SHORTEST_KEY else rf"(?<!\w){escaped}(?!\w)", MASK, message)
     message = " ".join(message.split())
@@ -135,7 +135,7 @@ def scrub_message(message: str, secrets: Iterable[str] = ()) -> str:
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    """The longest come first, so that a secret inside another leaves nothing of that one."""
+    """Each secret and its escaped forms, longest first, so that a secret that contains another is masked whole."""
     forms: set[str] = set()
     for secret in filter(None, secrets):
         in_json, data = json.dumps(secret)[1:-1], secret.encode(errors="replace")
@@ -170,7 +170,7 @@ def _is_credential_pair(name: Any, value: Any) -> bool:
 
 
 def _string_without_credentials(text: str, found: list[str]) -> str:
-    """A string may itself be JSON, or a header."""
+    """Removes credentials from a string, which may itself be a JSON document or a header line."""
     if (document := _json_in(text)) is not None:
         plain = _without_credentials(document, found)
         return text if plain == document else json.dumps(plain)
@@ -210,7 +210,7 @@ def _json_in(text: str) -> Any:
 
 
 def _texts_in(value: Any) -> list[str]:
-    """What a server might quote of a credential."""
+    """The strings within a credential's value that a server might quote."""
     if isinstance(value, dict | list):
         return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts_in(item)]
     if not isinstance(value, str):

@@ -1,7 +1,4 @@
-"""Token counts under the names that providers give them, brought to one form.
-
-What a model's tokens cost: the config's price, or else the vendor's from the table.
-"""
+"""Token usage and its price: normalises the counts that providers report, and converts them to dollars."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +12,16 @@ from pydantic import Field, model_validator
 
 from clawfleet.utils.strict_model import StrictModel
 
-_MAX_COUNT = 2**53  # anything larger is no count, and would overflow the sums that are made of it
+SHORT_TOKENS = 32_000  # no price has a surcharge up to this prompt length, so such calls are priced as a sum
+
+_MAX_COUNT = 2**53  # a larger value is not a real count, and would overflow the sums
+
+_TABLE = Path(__file__).with_name("prices.json")  # written by tools/price_table.py
+_SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
+
+PerMillion = Annotated[float, Field(ge=0, le=1e6)]
+OrAsInput = Annotated[float | None, Field(ge=0, le=1e6)]
+Factor = Annotated[float, Field(ge=1, le=100)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +35,7 @@ class Usage:
 
 
 def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
-    """None unless the provider counted both input and output."""
+    """Reads a provider's usage object, whatever its field names. None unless it counts both input and output."""
     if not usage:
         return None
     given = read_count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
@@ -55,9 +61,9 @@ def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
 
 
 def billed_usage(usage: Mapping[str, Any] | None) -> Usage | None:
-    """As `normalize_usage`, which the paper's metric fixes, but with two habits of gateways put right.
+    """The usage to bill. `normalize_usage` must follow the paper's metric; this also corrects two gateway quirks.
 
-    Some add other providers' names for the counts, set to 0. Some leave thinking out of all but the total.
+    Some gateways add other providers' names for the counts, set to 0. Some include thinking only in the total.
     """
     found = normalize_usage(usage)
     if usage and found and not found.input_tokens:
@@ -73,7 +79,7 @@ def billed_usage(usage: Mapping[str, Any] | None) -> Usage | None:
 
 
 def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_write: int = 0) -> dict[str, Any]:
-    """Counts under OpenAI's names, which have one meaning only: each total takes in its details."""
+    """A usage object with OpenAI's field names, which are unambiguous: each total includes its details."""
     return {
         "prompt_tokens": given,
         "completion_tokens": output,
@@ -84,22 +90,12 @@ def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_wr
 
 
 def read_count(usage: Any, *keys: str) -> int | None:
-    """The first of these fields that holds a count."""
+    """The value of the first of these fields that holds a valid count."""
     for key in keys:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if 0 <= (number := int(usage[key])) <= _MAX_COUNT:
                 return number
     return None
-
-
-SHORT_TOKENS = 32_000  # no price has a surcharge on prompts up to this, so such calls can be priced as one sum
-
-_TABLE = Path(__file__).with_name("prices.json")  # written by tools/price_table.py
-_SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
-
-PerMillion = Annotated[float, Field(ge=0, le=1e6)]
-OrAsInput = Annotated[float | None, Field(ge=0, le=1e6)]
-Factor = Annotated[float, Field(ge=1, le=100)]
 
 
 class Price(StrictModel):
@@ -119,7 +115,7 @@ class Price(StrictModel):
     date: str | None = None
 
     def cost(self, usage: Usage, tier: str | None = None, calls: int = 1) -> float:
-        """Dollars. With `calls`, `usage` is the sum of that many of like size."""
+        """The cost in dollars. `usage` may be the sum over several `calls` of similar size."""
         read = min(usage.cached_tokens, usage.input_tokens)
         written = min(usage.cache_write_tokens, usage.input_tokens - read)
         given = self.input * (usage.input_tokens - read - written) + self._read * read + self._write * written
@@ -129,7 +125,7 @@ class Price(StrictModel):
         return factor * self._dollars(given, output, usage.input_tokens / calls)
 
     def most(self, input_tokens: int, output_tokens: int, batch: bool = False) -> float:
-        """No call of up to this size costs more, on any tier or else in a batch, and whatever the prefix cache does."""
+        """An upper bound on the cost of a call of this size, on any tier (or in a batch) and with any caching."""
         given = max(self.input, self._read, self._write) * input_tokens
         factor = self.batch if batch else self.priority
         return factor * self._dollars(given, self.output * output_tokens, input_tokens)
@@ -156,7 +152,7 @@ class Price(StrictModel):
 
 
 def listed_price(host: str, name: str, day: str) -> Price | None:
-    """A dated snapshot with no row of its own has its model's price."""
+    """The price in `prices.json` on `day`. A dated snapshot with no row of its own gets its base model's price."""
     table = orjson.loads(_TABLE.read_bytes())
     rows = [row for row in table["models"] if row["host"] == host and row.get("since", "") <= day]
     name = name.removeprefix("models/")

@@ -14,7 +14,7 @@ from clawfleet.engine.vlm.retry import RetryingClient
 
 QUESTION = ("Give a mid_level_goal.", Image(b"ego image"))
 KEY = "sk-test-0123456789abcdef"
-APIS = {name: batch_api(name) for name, backend in BACKENDS.items() if backend.batches}
+APIS = {name: batch_api(name) for name, backend in BACKENDS.items() if backend.batch_class}
 FIELDS = {"backend": "openai_compatible", "model": "m", "max_tokens": 1200, "temperature": 0, "response_format": None}
 
 

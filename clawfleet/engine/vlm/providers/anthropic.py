@@ -1,7 +1,4 @@
-"""Anthropic's Messages wire format.
-
-Anthropic's Message Batches: the requests go in the call that creates the batch.
-"""
+"""Anthropic: the Messages format, and the Message Batches API."""
 
 from datetime import datetime
 from functools import partial
@@ -26,16 +23,41 @@ from clawfleet.engine.vlm.providers.wire import (
     Json,
     as_object,
     decode,
+    encode_body,
     finish_fault,
     first_object,
     json_schema,
     make_reply,
-    native_body,
     parse_body,
     parts_to_send,
     visible_text,
 )
 from clawfleet.engine.vlm.usage import chat_usage, read_count
+
+_API_VERSION = "2026-10-21"
+_SAMPLING_API_VERSION = "2023-06-01"  # the last version that accepts sampling settings; later ones reject any value
+_SAMPLING = {"temperature", "top_p", "top_k"}
+
+_PATH = "messages/batches"
+_TIME = TypeAdapter(AwareDatetime)
+_EVER = "2000-01-01T00:00:00Z"
+_ENDED = ("succeeded", "errored", "canceled", "expired")
+_UNSERVED = {"expired": EXPIRED, "canceled": CANCELLED}
+_STATUSES = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+}
+
+
+def extra_headers(config: ModelConfig) -> dict[str, str]:
+    """Names the config's API version, or else the newest one that accepts its requests."""
+    sets_sampling = config.send_temperature or _SAMPLING & (config.extra_body or {}).keys()
+    return {"anthropic-version": config.api_version or (_SAMPLING_API_VERSION if sets_sampling else _API_VERSION)}
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
@@ -57,7 +79,7 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["output_config"] = {"effort": config.reasoning_effort}
     if schema := json_schema(config):  # there is no JSON mode without a schema
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
-    return native_body(config, body)
+    return encode_body(config, body)
 
 
 def _block(part: str | Image) -> Json:
@@ -77,7 +99,7 @@ def _read(document: Json) -> Reply | Fault | None:
 
 
 def _usage(usage: Json) -> Json | None:
-    """`input_tokens` leaves out what was read from the cache or written to it; `output_tokens` takes in thinking."""
+    """Converts to OpenAI's names. `input_tokens` excludes cache reads and writes; `output_tokens` includes thinking."""
     fresh, output = read_count(usage, "input_tokens"), read_count(usage, "output_tokens")
     if fresh is None or output is None:
         return None
@@ -91,62 +113,49 @@ def _usage(usage: Json) -> Json | None:
 
 decode_response = partial(decode, _read)
 
-_PATH = "messages/batches"
-_TIME = TypeAdapter(AwareDatetime)
-_EVER = "2000-01-01T00:00:00Z"
-_ENDED = ("succeeded", "errored", "canceled", "expired")
-_UNSERVED = {"expired": EXPIRED, "canceled": CANCELLED}
-_STATUSES = {
-    "invalid_request_error": 400,
-    "authentication_error": 401,
-    "billing_error": 402,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-}
-
 
 class AnthropicBatches(BatchApi):
+    """The requests are sent in the call that creates the batch, so there is no upload."""
+
     max_requests = 100_000
     max_bytes = 256_000_000
     frame = (b'{"requests":[', b",", b"]}")
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self._first_labels: dict[str, str] = {}  # of the batches that a search has opened
+        self._first_labels: dict[str, str] = {}  # by id, for the batches that `find` has opened
 
     def entry(self, label: str, body: bytes) -> bytes:
         return orjson.dumps({"custom_id": label, "params": orjson.Fragment(body)})
 
     async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
-        """The token is the newest batch so far and its time: a search ends there, and needs no clock of ours."""
+        """The token holds the id and time of the newest existing batch, so `find` can stop there without our clock."""
         newest = first_object((await self._json("GET", url := self._url(_PATH, limit="1"))).get("data"))
-        return self._name(f"{newest.get('id')}/{self._time(newest.get('created_at', _EVER)).isoformat()}", url)
+        return self._valid_id(f"{newest.get('id')}/{self._time(newest.get('created_at', _EVER)).isoformat()}", url)
 
     async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
         response = await self._send("POST", url := self._url(_PATH), content, size)
-        return self._name(parse_body(response.body).get("id"), url)
+        return self._valid_id(parse_body(response.body).get("id"), url)
 
     async def find(self, name: str, token: str, requests: int) -> str | None:
-        """A batch has no name here. Only the labels in its results tell it from another of its size."""
-        undecided, (newest, _, since) = False, token.partition("/")
+        """Anthropic's batches have no names, so only the labels in their results distinguish two of one size."""
+        pending, (newest, _, since) = False, token.partition("/")
         async for batch in self._listed(_PATH, "after_id"):
             if batch.get("id") == newest or self._time(batch.get("created_at")) < self._time(since):  # newest first
                 break
             if _total(batch, "processing", *_ENDED) != requests:
                 continue
             if batch.get("processing_status") != "ended":
-                undecided = True
-            elif (await self._first_label(found := self._name(batch.get("id"), self._url(_PATH)))).startswith(name):
+                pending = True
+            elif (await self._first_label(found := self._valid_id(batch.get("id"), self._url(_PATH)))).startswith(name):
                 return found
-        if undecided:
+        if pending:
             raise BatchSearchPending
         return None
 
     async def look(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(f"{_PATH}/{batch}"))
-        ended = self._name(found.get("processing_status"), url) == "ended"
+        ended = self._valid_id(found.get("processing_status"), url) == "ended"
         return BatchStatus(
             done=_total(found, *_ENDED), results=(self._results(batch),), rest=MISSING_RESULT if ended else None
         )
@@ -158,25 +167,25 @@ class AnthropicBatches(BatchApi):
         label, result = row.get("custom_id"), as_object(row.get("result"))
         if result.get("type") == "errored":
             kind = as_object(as_object(result.get("error")).get("error")).get("type")
-            return label, self._read(_STATUSES.get(str(kind), 500), result.get("error"))
-        return label, _UNSERVED.get(str(result.get("type"))) or self._read(200, result.get("message"))
+            return label, self._decode_row(_STATUSES.get(str(kind), 500), result.get("error"))
+        return label, _UNSERVED.get(str(result.get("type"))) or self._decode_row(200, result.get("message"))
 
     async def _first_label(self, batch: str) -> str:
         if batch not in self._first_labels:
             if not (label := first_object(await self.rows(url := self._results(batch))).get("custom_id")):
-                raise self._foreign(url)
+                raise self._unrecognised(url)
             self._first_labels[batch] = str(label)
         return self._first_labels[batch]
 
     def _results(self, batch: str) -> URL:
-        """Not its `results_url`, which would take a gateway's key past the gateway."""
+        """Built here because following the batch's `results_url` would send a gateway's key past the gateway."""
         return self._url(f"{_PATH}/{batch}/results")
 
     def _time(self, value: Any) -> datetime:
         try:
             return _TIME.validate_python(value)
         except ValidationError:
-            raise self._foreign(self._url(_PATH)) from None
+            raise self._unrecognised(self._url(_PATH)) from None
 
 
 def _total(batch: Json, *states: str) -> int:

@@ -1,4 +1,4 @@
-"""What the providers' batch APIs have in common."""
+"""`BatchApi`, the base class for a provider's batch API. The driver decides when to submit and poll batches."""
 
 import json
 import re
@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
 from typing import IO, Any, ClassVar
 
 import orjson
@@ -23,29 +22,29 @@ EXPIRED = Fault("transient", "it expired before this request was served")
 CANCELLED = Fault("request", "it was cancelled before this request was served")
 MISSING_RESULT = Fault("request", "its results leave this request out", unanswered=True)
 
-_MOST_RESPONSE_BYTES = 1 << 30
-_SLOW_BYTES_PER_S = 100_000  # an upload is given time for this rate
+_MAX_RESULT_BYTES = 1 << 30
+_SLOW_BYTES_PER_S = 100_000  # the upload speed that the timeout allows for
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchStatus:
-    """How far a batch has come."""
+    """The progress of a batch."""
 
     done: int = 0  # requests
     results: tuple[URL, ...] = ()
-    rest: Fault | None = None  # set once it has ended: the outcome of a request that the results leave out
+    rest: Fault | None = None  # set once the batch has ended: the outcome of requests that have no result
 
 
 class BatchSearchPending(Exception):
-    """The provider has a batch that may be the one sought, and will tell when that has ended."""
+    """The provider has a batch that may be the one sought, but that cannot be told until the batch has ended."""
 
 
 class BatchApi(ABC):
-    """Every method that asks the provider raises a `Fault` if that fails."""
+    """One provider's batch API. Every method that calls the provider raises a `Fault` on failure."""
 
     max_requests: ClassVar[int]
     max_bytes: ClassVar[int]
-    frame: ClassVar = (b"", b"\n", b"\n")  # before, between and after the entries
+    frame: ClassVar = (b"", b"\n", b"\n")  # the bytes before, between and after the entries
 
     def __init__(self, config: ModelConfig) -> None:
         self.transport = Transport(config)
@@ -57,30 +56,30 @@ class BatchApi(ABC):
 
     @abstractmethod
     def entry(self, label: str, body: bytes) -> bytes:
-        """One request. Its label begins with the name of its batch."""
+        """Encodes one request of a batch. Its label starts with the batch's name."""
 
     @abstractmethod
     async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
-        """All that comes before a batch is created, none of it billed. Gives the token that the others take."""
+        """Does the unbilled work before a batch is created, such as an upload. Returns the other methods' `token`."""
 
     @abstractmethod
     async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
-        """Gives the batch's id. After a fault that is `unanswered`, the batch may exist."""
+        """Creates the batch and returns its id. After a fault that is `unanswered`, the batch may exist anyway."""
 
     @abstractmethod
     async def find(self, name: str, token: str, requests: int) -> str | None:
-        """The id that `create` gave, if it created anything. May raise `Undecided`."""
+        """The id of the batch that an interrupted `create` made, if any. May raise `BatchSearchPending`."""
 
     @abstractmethod
     async def look(self, batch: str) -> BatchStatus: ...
 
     @abstractmethod
     async def discard(self, token: str) -> None:
-        """Deletes what `prepare` left with the provider."""
+        """Deletes whatever `prepare` uploaded."""
 
     @abstractmethod
     def outcome(self, row: Json) -> tuple[Any, Reply | Fault]:
-        """The label and outcome in one line of the results."""
+        """The label and the outcome in one row of the results."""
 
     async def rows(self, url: URL) -> list[Json]:
         return [parse_body(line) for line in (await self._send("GET", url)).body.splitlines()]
@@ -93,12 +92,12 @@ class BatchApi(ABC):
     ) -> HttpResponse:
         given = self._endpoint.headers | (headers or {})
         response = await self.transport.exchange(
-            method, url, size / _SLOW_BYTES_PER_S, data=data, headers=given, max_bytes=_MOST_RESPONSE_BYTES
+            method, url, size / _SLOW_BYTES_PER_S, data=data, headers=given, max_bytes=_MAX_RESULT_BYTES
         )
         if 200 <= response.status < 300:
             return response
         fault = decode(lambda document: None, *response, time.time())
-        if isinstance(fault, Reply):  # no model has seen the batch, so this is no model's refusal
+        if isinstance(fault, Reply):  # no model has seen the batch yet, so this is not a model's refusal
             fault = Fault("config", f"HTTP {response.status}: the provider's content filter refused it")
         kind = "throttled" if queue_is_full(response.body.decode(errors="replace")) else fault.kind
         raise self._fault(url, Fault(kind, fault.message, fault.wait_s, unanswered=kind == "transient"))
@@ -107,39 +106,39 @@ class BatchApi(ABC):
         return parse_body((await self._send(method, url, body and orjson.dumps(body))).body)
 
     async def _listed(self, path: str, cursor: str) -> AsyncIterator[Json]:
-        """Every batch of a list in OpenAI's and Anthropic's form."""
+        """Yields every batch of a paginated list, in the format that OpenAI and Anthropic share."""
         query = {"limit": "100"}
         while True:
             page = await self._json("GET", url := self._url(path, **query))
             if not isinstance(batches := page.get("data"), list):
-                raise self._foreign(url)
+                raise self._unrecognised(url)
             for batch in batches:
                 yield as_object(batch)
             if not (batches and page.get("has_more")):
                 return
-            if query.get(cursor) == (last := self._name(as_object(batches[-1]).get("id"), url)):
-                raise self._foreign(url)
+            if query.get(cursor) == (last := self._valid_id(as_object(batches[-1]).get("id"), url)):
+                raise self._unrecognised(url)
             query[cursor] = last
 
-    def _name(self, value: Any, url: URL) -> str:
+    def _valid_id(self, value: Any, url: URL) -> str:
         if isinstance(value, str) and re.fullmatch(BATCH_ID_PATTERN, value):
             return value
-        raise self._foreign(url)
+        raise self._unrecognised(url)
 
-    def _foreign(self, url: URL) -> Fault:
+    def _unrecognised(self, url: URL) -> Fault:
         return self._fault(url, Fault("transient", "the response is not that of a batch API", unanswered=True))
 
     def _fault(self, url: URL, fault: Fault) -> Fault:
         return self._endpoint.public_fault(fault, url)
 
-    def _read(self, status: int, body: Any) -> Reply | Fault:
-        """As if the request had been sent alone."""
-        text = json.dumps(body).encode()  # orjson refuses half a surrogate pair
-        outcome: Reply | Fault = self.transport.wire.decode_response(status, {}, text, time.time())
+    def _decode_row(self, status: int, body: Any) -> Reply | Fault:
+        """Decodes a row's response as if the request had been sent on its own."""
+        text = json.dumps(body).encode()  # not orjson, which rejects a lone surrogate
+        outcome: Reply | Fault = self.transport.provider.decode_response(status, {}, text, time.time())
         if isinstance(outcome, Fault):
             return outcome
         return replace(self._endpoint.public_reply(outcome), tier="batch", revision=self._config.revision)
 
 
 def batch_api(backend: str) -> type[BatchApi]:
-    return resolve_name(f"clawfleet.engine.vlm.providers.{BACKENDS[backend].batches}")
+    return getattr(BACKENDS[backend].load_module(), BACKENDS[backend].batch_class)

@@ -1,8 +1,7 @@
-"""The release's file queue: requests are left in a folder, for a worker that holds the key.
+"""The release's file queue: requests are written to a folder, and a separate worker that holds the key answers them.
 
-The folders of a file queue, as the release's workers expect them. Every function here blocks.
-
-What a file-queue worker's `response.json` says.
+The layout of the folder and its files is the one that the release's workers expect. The functions that touch files
+block, so `FileQueue` runs them on a thread.
 """
 
 import asyncio
@@ -32,10 +31,17 @@ from clawfleet.engine.vlm.providers.wire import (
     finish_fault,
     first_object,
     make_reply,
+    too_large,
 )
 from clawfleet.engine.vlm.secrets import scrub_message
 
-# As the providers' SDKs begin an exception's text: "Error code: 429 - ..." or "429 RESOURCE_EXHAUSTED. ...".
+_SCHEMA = "humanclaw_vlm_queue_request_v1"
+
+
+_STAGES = {"planner": "planner_skill", "verifier": "verifier"}
+_MISCONFIGURED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
+# The status at the start of an SDK's exception text: "Error code: 429 - ..." or "429 RESOURCE_EXHAUSTED. ...".
 _STATUS = re.compile(r"(?:[\w.]{1,60}: )?(?:Error code: |HTTP )?([45]\d\d)\b")
 _COUNT = re.compile(r"\b(prompt_tokens|completion_tokens|num_reasoning_tokens|total_tokens)=(\d{1,18})")
 _TOP_LEVEL_USAGE = (
@@ -48,14 +54,14 @@ _RENAMED = {"completion_tokens": "output_tokens", "num_reasoning_tokens": "reaso
 
 
 def read_queue_response(response: Any) -> Reply | Fault:
-    """`response` is the parsed file. A worker's error is a fault, unless it passes on the provider's refusal."""
+    """Reads a parsed `response.json`. A worker's error is a fault, unless it forwards the provider's refusal."""
     if not isinstance(response, dict) or too_deep(response):
         return Fault("transient", "the worker's response is not a JSON object", unanswered=True)
     choice = first_object(response.get("choices"))
     if error := response.get("error") or choice.get("error") or (response.get("object") == "error" and response):
-        sign = classify_error(_status(error), str(error), retry_after=False)
-        words, wait_s = as_object(error).get("message") or error, wait_hint({}, 0.0, throttled=False, body=str(error))
-        return error_outcome(sign, response, _usage(response), "the worker failed", str(words), wait_s)
+        rule = classify_error(_status(error), str(error), retry_after=False)
+        detail, wait_s = as_object(error).get("message") or error, wait_hint({}, 0.0, throttled=False, body=str(error))
+        return error_outcome(rule, response, _usage(response), "the worker failed", str(detail), wait_s)
     message = as_object(choice.get("message"))
     text = str(response.get("content") or message.get("content") or "")
     blocked = as_object(response.get("promptFeedback")).get("blockReason")
@@ -84,11 +90,8 @@ def _usage(response: dict[str, Any]) -> dict[str, Any]:
     return usage
 
 
-SCHEMA = "humanclaw_vlm_queue_request_v1"
-
-
-def submit(folder: Path, config: ModelConfig, call_id: str, request: Request, stage: str, step: int) -> None:
-    """A worker sees the whole request or none of it."""
+def _submit(folder: Path, config: ModelConfig, call_id: str, request: Request, stage: str, step: int) -> None:
+    """Writes a request's folder and moves it into `pending`, so that a worker never sees half of it."""
     draft = folder / "tmp" / call_id
     for needed in (folder / "pending", folder / "done", draft):
         needed.mkdir(parents=True, exist_ok=True)
@@ -103,7 +106,7 @@ def submit(folder: Path, config: ModelConfig, call_id: str, request: Request, st
             content.append({"type": "image_url", "image_url": {"stored_image_file": name, "media_type": "image/png"}})
             images.append({"image_file": name, "media_type": "image/png", "bytes": len(part.png)})
     document = {
-        "schema": SCHEMA,
+        "schema": _SCHEMA,
         "call_id": call_id,
         "model": config.model,
         "messages": [{"role": "user", "content": content}],
@@ -123,9 +126,9 @@ def submit(folder: Path, config: ModelConfig, call_id: str, request: Request, st
 
 
 def collect(folder: Path, call_ids: Collection[str]) -> dict[str, Reply | Fault]:
-    """The outcomes that have arrived, whose folders are then deleted. One listing serves any number of calls."""
+    """Returns the outcomes that have arrived, and deletes their folders. One listing serves all the calls."""
     outcomes = {}
-    with suppress(OSError):  # a network file system may be back by the next look
+    with suppress(OSError):  # a network file system may be back by the next poll
         for done in (folder / "done").iterdir():
             if done.name in call_ids and (outcome := _read(done / "response.json")):
                 outcomes[done.name] = outcome
@@ -134,41 +137,35 @@ def collect(folder: Path, call_ids: Collection[str]) -> dict[str, Reply | Fault]
     return outcomes
 
 
-def withdraw(folder: Path, call_id: str) -> None:
-    """Takes back a request that no worker has claimed, so that nobody pays for an answer that will not be read."""
+def _withdraw(folder: Path, call_id: str) -> None:
+    """Removes a request that no worker has claimed, so that nobody pays for an answer that will not be read."""
     with suppress(OSError):
         (folder / "pending" / call_id).replace(folder / "tmp" / call_id)
     shutil.rmtree(folder / "tmp" / call_id, ignore_errors=True)
 
 
 def _read(path: Path) -> Reply | Fault | None:
-    """None while it is unreadable: over NFS a name can arrive before its content."""
+    """The outcome in a response file, or None while it is unreadable: on NFS, a name can appear before its content."""
     try:
         if path.stat().st_size > MAX_RESPONSE_BYTES:
-            return Fault(
-                "request", f"the response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB", unanswered=True
-            )
+            return too_large(MAX_RESPONSE_BYTES)
         response = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     return read_queue_response(response)
 
 
-_STAGES = {"planner": "planner_skill", "verifier": "verifier"}
-_MISCONFIGURED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
-
-
 class FileQueue:
-    """Serves any number of calls at once, on one event loop. It needs no closing."""
+    """Serves any number of concurrent requests on one event loop. It needs no closing."""
 
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
         self._folder = Path(config.queue_dir or "")
         self._numbers = itertools.count()
-        # A thread of its own: a stalled mount holds up nothing else, and a withdrawal comes after its submission.
+        # One dedicated thread: a stalled mount blocks nothing else, and a withdrawal runs after its submission.
         self._files = ThreadPoolExecutor(1, "file-queue")
         self._waiting: dict[str, asyncio.Future[Reply | Fault]] = {}
-        self._abandoned: set[str] = set()  # a late answer to one of these is cleared away
+        self._abandoned: set[str] = set()  # a late answer to one of these is deleted
         self._poller: asyncio.Task[None] | None = None
 
     async def send(self, request: Request, context: RequestContext) -> Reply | Fault:
@@ -196,10 +193,10 @@ class FileQueue:
         answer = self._waiting[call_id] = loop.create_future()
         poller = self._poller = self._poller or asyncio.create_task(self._poll())
         try:
-            await loop.run_in_executor(self._files, submit, self._folder, self._config, call_id, request, stage, step)
+            await loop.run_in_executor(self._files, _submit, self._folder, self._config, call_id, request, stage, step)
             return await answer
         except BaseException:
-            self._files.submit(withdraw, self._folder, call_id)
+            self._files.submit(_withdraw, self._folder, call_id)
             self._abandoned.add(call_id)
             raise
         finally:

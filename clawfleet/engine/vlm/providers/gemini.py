@@ -1,7 +1,4 @@
-"""Gemini's generateContent wire format.
-
-Gemini's Batch API: a file goes up, a batch names it, and a file comes back.
-"""
+"""Gemini: the generateContent format, and the Batch API."""
 
 from functools import partial
 from typing import IO, Any
@@ -17,20 +14,23 @@ from clawfleet.engine.vlm.providers.wire import (
     Json,
     as_object,
     decode,
+    encode_body,
     finish_fault,
     first_object,
     json_schema,
     make_reply,
-    native_body,
     parse_body,
     parts_to_send,
     visible_text,
 )
 from clawfleet.engine.vlm.usage import chat_usage, read_count
 
+_ENDINGS = {"SUCCEEDED": MISSING_RESULT, "EXPIRED": EXPIRED, "CANCELLED": CANCELLED}
+_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}  # errors in a batch have gRPC's codes
+
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
-    parts, _ = parts_to_send(config, request)  # caching is implicit: there is no mark
+    parts, _ = parts_to_send(config, request)  # caching is implicit, so no prefix is marked
     generation: Json = {"maxOutputTokens": config.max_tokens}
     if config.send_temperature:
         generation["temperature"] = config.temperature
@@ -45,7 +45,7 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
     body: Json = {"contents": [{"role": "user", "parts": [*map(_part, parts)]}], "generationConfig": generation}
     if config.service_tier:
         body["serviceTier"] = config.service_tier
-    return native_body(config, body)
+    return encode_body(config, body)
 
 
 def _part(part: str | Image) -> Json:
@@ -65,7 +65,7 @@ def _read(document: Json) -> Reply | Fault | None:
 
 
 def _usage(usage: Json) -> Json | None:
-    """Thoughts are outside the candidates' count, and a count of 0 is left out."""
+    """Converts to OpenAI's names. The candidates' count excludes thoughts, and counts of 0 are omitted."""
     if (given := read_count(usage, "promptTokenCount")) is None:
         return None
     names = ("candidatesTokenCount", "thoughtsTokenCount", "cachedContentTokenCount")
@@ -75,19 +75,18 @@ def _usage(usage: Json) -> Json | None:
 
 decode_response = partial(decode, _read)
 
-_ENDINGS = {"SUCCEEDED": MISSING_RESULT, "EXPIRED": EXPIRED, "CANCELLED": CANCELLED}
-_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}  # errors in a batch have gRPC's codes
-
 
 class GeminiBatches(BatchApi):
-    max_requests = 100_000  # ours: Google states none
+    """Uploads the requests as a file, creates a batch from it, and downloads a file of results."""
+
+    max_requests = 100_000  # our own limit, as Google states none
     max_bytes = 2_000_000_000
 
     def entry(self, label: str, body: bytes) -> bytes:
         return orjson.dumps({"key": label, "request": orjson.Fragment(body)})
 
     async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
-        url, about = self._media("upload", "files"), {"file": {"displayName": f"clawfleet-{name}"}}
+        url, about = self._media_url("upload", "files"), {"file": {"displayName": f"clawfleet-{name}"}}
         start = {
             "X-Goog-Upload-Protocol": "resumable",
             "X-Goog-Upload-Command": "start",
@@ -95,40 +94,40 @@ class GeminiBatches(BatchApi):
             "X-Goog-Upload-Header-Content-Type": "application/jsonl",
         }
         started = await self._send("POST", url, orjson.dumps(about), headers=start)
-        # Only the query says which upload it is. The host stays the one that the user named.
+        # The query identifies the upload. Use only that, so that the host stays the one that the user named.
         if not (query := started.headers.get("x-goog-upload-url", "").partition("?")[2]):
-            raise self._foreign(url)
+            raise self._unrecognised(url)
         whole = {"X-Goog-Upload-Command": "upload, finalize", "X-Goog-Upload-Offset": "0"}
         ended = await self._send("POST", url.update_query(query), content, size, whole)
-        return self._name(as_object(parse_body(ended.body).get("file")).get("name"), url)
+        return self._valid_id(as_object(parse_body(ended.body).get("file")).get("name"), url)
 
     async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
         url = self._endpoint.at(self._endpoint.url.raw_path.removesuffix("generateContent") + "batchGenerateContent")
         body = {"batch": {"displayName": f"clawfleet-{name}", "inputConfig": {"fileName": token}}}
-        return self._name((await self._json("POST", url, body)).get("name"), url)
+        return self._valid_id((await self._json("POST", url, body)).get("name"), url)
 
     async def find(self, name: str, token: str, requests: int) -> str | None:
         query = {"pageSize": "100"}
         while True:
             body = (await self._send("GET", url := self._url("batches", **query))).body
             page = parse_body(body)
-            batches, following = page.get("operations", []), page.get("nextPageToken")
-            # An empty list is left out, so an empty page has to be told from a page that is no JSON.
+            batches, next_page = page.get("operations", []), page.get("nextPageToken")
+            # Gemini omits an empty list, so an empty page must be distinguished from a body that is not JSON.
             if not isinstance(batches, list) or page.get("error") or not (page or b"".join(body.split()) == b"{}"):
-                raise self._foreign(url)
+                raise self._unrecognised(url)
             for batch in map(as_object, batches):
                 if as_object(batch.get("metadata")).get("displayName") == f"clawfleet-{name}":
-                    return self._name(batch.get("name"), url)
-            if not following:
+                    return self._valid_id(batch.get("name"), url)
+            if not next_page:
                 return None
-            if following == query.get("pageToken"):
-                raise self._foreign(url)
-            query["pageToken"] = str(following)
+            if next_page == query.get("pageToken"):
+                raise self._unrecognised(url)
+            query["pageToken"] = str(next_page)
 
     async def look(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(batch))
         about = as_object(found.get("metadata"))
-        state, stats = self._name(about.get("state"), url).rpartition("_")[2], about.get("batchStats")
+        state, stats = self._valid_id(about.get("state"), url).rpartition("_")[2], about.get("batchStats")
         file = as_object(about.get("output") or found.get("response")).get("responsesFile")
         served = read_count(stats, "successfulRequestCount") or 0
         rest = self._failure(found) if state == "FAILED" else _ENDINGS.get(state)
@@ -136,7 +135,9 @@ class GeminiBatches(BatchApi):
             rest = Fault(rest.kind, f"it is {state.lower()}, and withholds its {served:,} answers", unanswered=True)
         return BatchStatus(
             done=served + (read_count(stats, "failedRequestCount") or 0),
-            results=(self._media("download", f"{self._name(file, url)}:download", alt="media"),) if file else (),
+            results=(self._media_url("download", f"{self._valid_id(file, url)}:download", alt="media"),)
+            if file
+            else (),
             rest=rest,
         )
 
@@ -146,15 +147,15 @@ class GeminiBatches(BatchApi):
     def outcome(self, row: Json) -> tuple[Any, Reply | Fault]:
         if error := row.get("error") or row.get("status"):
             code = read_count(error, "code") or 0
-            return row.get("key"), self._read(code if code >= 400 else _STATUSES.get(code, 500), {"error": error})
-        return row.get("key"), self._read(200, row.get("response"))
+            return row.get("key"), self._decode_row(code if code >= 400 else _STATUSES.get(code, 500), {"error": error})
+        return row.get("key"), self._decode_row(200, row.get("response"))
 
     def _failure(self, batch: Json) -> Fault:
         cause = self.outcome({"error": batch.get("error") or {"message": "no cause is given"}})[1]
-        if isinstance(cause, Reply):  # no model has seen the batch, so this is no model's refusal
+        if isinstance(cause, Reply):  # no model has seen the batch yet, so this is not a model's refusal
             return Fault("config", "it failed: the provider's content filter refused it")
         return Fault(cause.kind, f"it failed: {cause.message}")
 
-    def _media(self, way: str, path: str, **query: str) -> URL:
+    def _media_url(self, direction: str, path: str, **query: str) -> URL:
         prefix, _, version = self._endpoint.root.rpartition("/")
-        return self._endpoint.at(f"{prefix}/{way}/{version}/{path}").update_query(query)
+        return self._endpoint.at(f"{prefix}/{direction}/{version}/{path}").update_query(query)

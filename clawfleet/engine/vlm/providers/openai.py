@@ -1,7 +1,4 @@
-"""The chat-completions wire format, of OpenAI, Azure and the servers that follow them.
-
-OpenAI's Batch API, and Azure's: a file goes up, a batch names it, and two files come back.
-"""
+"""OpenAI, Azure and compatible servers: the chat-completions format, and the Batch API."""
 
 import asyncio
 import time
@@ -30,6 +27,10 @@ from clawfleet.engine.vlm.providers.wire import (
 )
 from clawfleet.engine.vlm.usage import read_count
 
+_ENDINGS = {"completed": MISSING_RESULT, "expired": EXPIRED, "cancelled": CANCELLED, "canceled": CANCELLED}
+_UNSERVED_CODES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
+_FILE_POLL_S = (0.1, 5.0)  # the first wait, and the longest
+
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
     parts, marked = parts_to_send(config, request)
@@ -47,11 +48,11 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["reasoning_effort"] = config.reasoning_effort
     if config.service_tier:
         body["service_tier"] = config.service_tier
-    if config.cache_breakpoint:  # the implicit breakpoint would pay to write a prompt that never comes again
+    if config.cache_breakpoint:  # the default breakpoint would pay to cache a whole prompt that never recurs
         body["prompt_cache_options"] = {"mode": "explicit"}
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
-    body |= config.extra_body or {}  # key by key, as in OpenAI's SDK
+    body |= config.extra_body or {}  # a shallow merge, as in OpenAI's SDK
     if config.reasoning_budget_tokens is not None:
         *groups, name = config.reasoning_budget_parameter.split(".")
         budget: Json = {name: config.reasoning_budget_tokens}
@@ -70,7 +71,7 @@ def _read(document: Json) -> Reply | Fault | None:
     message, reason = choice.get("message"), as_text(choice.get("finish_reason"))
     usage = as_object(document.get("usage"))
     fault = finish_fault(choice.get("finish_reason"), choice)
-    if choice.get("error") or (fault and document.get("error")):  # the error's code tells more
+    if choice.get("error") or (fault and document.get("error")):  # let `decode` classify it by the error's code
         return None
     if fault:
         return fault
@@ -78,18 +79,16 @@ def _read(document: Json) -> Reply | Fault | None:
         content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))
         text = visible_text(content) or content  # Mistral answers in typed parts, its thinking among them
         return make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
-    blocked = as_text(as_object(document.get("promptFeedback")).get("blockReason"))  # Gemini's, through a gateway
+    blocked = as_text(as_object(document.get("promptFeedback")).get("blockReason"))  # Gemini, through a gateway
     return make_reply(document, "", blocked, usage, refused=True) if blocked else None
 
 
 decode_response = partial(decode, _read)
 
-_ENDINGS = {"completed": MISSING_RESULT, "expired": EXPIRED, "cancelled": CANCELLED, "canceled": CANCELLED}
-_UNSERVED = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
-_FILE_POLL_S = (0.1, 5.0)  # the first wait, and the longest
-
 
 class OpenAiBatches(BatchApi):
+    """Uploads the requests as a file, creates a batch from it, and downloads a file each of results and errors."""
+
     max_requests = 50_000
     max_bytes = 200_000_000
     route: ClassVar = "/v1/chat/completions"
@@ -102,9 +101,9 @@ class OpenAiBatches(BatchApi):
         form.add_field("file", content, filename=f"clawfleet-{name}.jsonl", content_type="application/octet-stream")
         body, url = form(), self._url("files")
         file = parse_body((await self._send("POST", url, body, size, {"Content-Type": body.content_type})).body)
-        token, deadline = self._name(file.get("id"), url), time.monotonic() + self._config.timeout_s
+        token, deadline = self._valid_id(file.get("id"), url), time.monotonic() + self._config.timeout_s
         wait_s, longest_s = _FILE_POLL_S
-        while file.get("status") in ("pending", "running"):  # Azure takes no batch until it has read the file
+        while file.get("status") in ("pending", "running"):  # Azure accepts no batch until it has processed the file
             if time.monotonic() > deadline:
                 raise self._fault(url, Fault("timeout", f"{token} is still not processed (timeout_s)"))
             await asyncio.sleep(wait_s := min(2 * wait_s, longest_s))
@@ -115,21 +114,21 @@ class OpenAiBatches(BatchApi):
 
     async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
         body = {"input_file_id": token, "endpoint": self.route, "completion_window": "24h"}
-        return self._name((await self._json("POST", url := self._url("batches"), body)).get("id"), url)
+        return self._valid_id((await self._json("POST", url := self._url("batches"), body)).get("id"), url)
 
     async def find(self, name: str, token: str, requests: int) -> str | None:
         async for batch in self._listed("batches", "after"):
             if batch.get("input_file_id") == token:
-                return self._name(batch.get("id"), self._url("batches"))
+                return self._valid_id(batch.get("id"), self._url("batches"))
         return None
 
     async def look(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(f"batches/{batch}"))
-        status, counts = self._name(found.get("status"), url).lower(), found.get("request_counts")
+        status, counts = self._valid_id(found.get("status"), url).lower(), found.get("request_counts")
         files = filter(None, (found.get("output_file_id"), found.get("error_file_id")))
         return BatchStatus(
             done=(read_count(counts, "completed") or 0) + (read_count(counts, "failed") or 0),
-            results=tuple(self._url(f"files/{self._name(file, url)}/content") for file in files),
+            results=tuple(self._url(f"files/{self._valid_id(file, url)}/content") for file in files),
             rest=_failure(found) if status == "failed" else _ENDINGS.get(status),
         )
 
@@ -140,8 +139,8 @@ class OpenAiBatches(BatchApi):
         response, error = as_object(row.get("response")), as_object(row.get("error"))
         error = as_object(error.get("message")).get("error") or error  # Azure may put a whole response there
         body = response.get("body") or {"error": error}
-        unserved = _UNSERVED.get(str(as_object(as_object(body).get("error")).get("code")))
-        return row.get("custom_id"), unserved or self._read(read_count(response, "status_code") or 200, body)
+        unserved = _UNSERVED_CODES.get(str(as_object(as_object(body).get("error")).get("code")))
+        return row.get("custom_id"), unserved or self._decode_row(read_count(response, "status_code") or 200, body)
 
 
 class AzureBatches(OpenAiBatches):

@@ -1,4 +1,4 @@
-"""What the wire formats share: how a body is put together, and how a response that holds no reply is read. No I/O."""
+"""Helpers that all providers use to build request bodies and to decode responses and errors. They do no I/O."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -28,8 +28,12 @@ Json = dict[str, Any]
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
+def too_large(max_bytes: int) -> Fault:
+    return Fault("request", f"the response is larger than the limit of {max_bytes >> 20} MiB", unanswered=True)
+
+
 def parts_to_send(config: ModelConfig, request: Request) -> tuple[Request, bool]:
-    """The parts, and whether the first is a prefix to be cached."""
+    """The parts of a request, and whether the first is a prefix to mark for the provider's cache."""
     split = config.cache_breakpoint and len(request) > 1 and all(isinstance(part, str) and part for part in request[:2])
     return ((request[0], *join_texts(request[1:])), True) if split else (join_texts(request), False)
 
@@ -40,7 +44,7 @@ def json_schema(config: ModelConfig) -> Any:
 
 
 def deep_merge(body: Json, extra: Json | None) -> Json:
-    """Objects are merged at every depth, so that one more option of a group does not drop the others."""
+    """Merges objects at every depth, so that setting one nested option does not drop its siblings."""
     body = dict(body)
     for name, value in (extra or {}).items():
         both = isinstance(value, dict) and isinstance(body.get(name), dict)
@@ -48,49 +52,54 @@ def deep_merge(body: Json, extra: Json | None) -> Json:
     return body
 
 
-def native_body(config: ModelConfig, body: Json) -> bytes:
+def encode_body(config: ModelConfig, body: Json) -> bytes:
     return orjson.dumps(deep_merge(body, config.extra_body))
 
 
 def decode(
     read: Callable[[Json], Reply | Fault | None], status: int, headers: Mapping[str, str], body: bytes, now: float
 ) -> Reply | Fault:
-    """`read` finds the reply in a successful response. A fault's message is still to be scrubbed and clipped."""
+    """Turns an HTTP response into a reply or a fault. `read` is the provider's parser of successful responses.
+
+    The caller must still scrub a fault's message of secrets.
+    """
     document, succeeded = parse_body(body), 200 <= status < 300
     if succeeded and (outcome := read(document)):
         return outcome
     error = first_object(document.get("choices")).get("error") or document.get("error")
     if succeeded and not error:
-        return Fault("transient", f"HTTP {status}, but no reply of a model: {_words(document, body)}", unanswered=True)
-    said = as_object(error) or document  # older vLLM and FastAPI put the message at the top
-    meant = status_of_error_code(said.get("code") or said.get("type")) if succeeded else status
+        return Fault(
+            "transient", f"HTTP {status}, but no reply of a model: {_error_detail(document, body)}", unanswered=True
+        )
+    details = as_object(error) or document  # older vLLM and FastAPI put the message at the top
+    effective_status = status_of_error_code(details.get("code") or details.get("type")) if succeeded else status
     text = body.decode(errors="replace")
-    sign = classify_error(meant, text, retry_after="retry-after" in headers)
-    throttled = sign.meaning == "throttled"
-    wait_s = wait_hint(headers, now, throttled=throttled, body=text) if sign.meaning in RETRIED_KINDS else None
-    target = headers.get("location", "").partition("?")[0]  # the query may be signed
-    words = f"redirects are not followed; it points to {target}" if 300 <= status < 400 else None
+    rule = classify_error(effective_status, text, retry_after="retry-after" in headers)
+    throttled = rule.meaning == "throttled"
+    wait_s = wait_hint(headers, now, throttled=throttled, body=text) if rule.meaning in RETRIED_KINDS else None
+    target = headers.get("location", "").partition("?")[0]  # the query may hold a signature
+    detail = f"redirects are not followed; it points to {target}" if 300 <= status < 400 else None
     title = f"HTTP {status} {_PHRASES.get(status, '')}".strip()
     usage = as_object(document.get("usage"))
-    return error_outcome(sign, document, usage, title, words or _words(said, body), wait_s)
+    return error_outcome(rule, document, usage, title, detail or _error_detail(details, body), wait_s)
 
 
 def error_outcome(
-    sign: ErrorRule, document: Json, usage: Json, title: str, words: str, wait_s: float | None
+    rule: ErrorRule, document: Json, usage: Json, title: str, detail: str, wait_s: float | None
 ) -> Reply | Fault:
-    """A fault, unless the error is the provider's way to report a refusal or a truncation."""
-    match sign.meaning:
+    """The fault for an error, or a reply if the error is how the provider reports a refusal or a truncation."""
+    match rule.meaning:
         case "answer" | "refusal" | "truncated":
-            return make_reply(document, "", "length" if sign.meaning == "truncated" else "content_filter", usage)
+            return make_reply(document, "", "length" if rule.meaning == "truncated" else "content_filter", usage)
         case kind:  # the note comes first, since a long message is clipped
-            message = f"{title} ({sign.note}): {words}" if sign.note else f"{title}: {words}"
-            return Fault(kind, message, wait_s, sign.unanswered, sign.maybe_request_specific)
+            message = f"{title} ({rule.note}): {detail}" if rule.note else f"{title}: {detail}"
+            return Fault(kind, message, wait_s, rule.unanswered, rule.maybe_request_specific)
 
 
 def finish_fault(reason: Any, choice: Json | None = None) -> Fault | None:
-    """The fault that a finish reason shows, with what else the `choice` of a chat completion says of it."""
+    """The fault that a finish reason indicates, if any. `choice` is that of a chat completion, which can say more."""
     choice = choice or {}
-    # OpenRouter may report "stop" where its provider gave up. It knows more providers' reasons than we do.
+    # OpenRouter may report "stop" although its provider failed. An unlisted native reason is left to its judgement.
     if finish_meaning(native := choice.get("native_finish_reason"), unknown="answer") == "transient":
         reason = native
     match finish_meaning(reason):
@@ -105,7 +114,7 @@ def finish_fault(reason: Any, choice: Json | None = None) -> Fault | None:
 
 
 def _filter_failed(results: Json) -> bool:
-    """Azure's: its filter reports an error of its own, and has flagged nothing."""
+    """Whether Azure's content filter reports an error of its own, without having flagged anything."""
     return bool(results.get("error")) and not any(as_object(each).get("filtered") for each in results.values())
 
 
@@ -130,7 +139,7 @@ def make_reply(
 
 
 def visible_text(parts: Any) -> str:
-    """The visible text of a list of parts. Thinking has a type of its own, or for Gemini a flag."""
+    """Joins the text of a list of parts, leaving out thinking, which has its own type or, in Gemini, a flag."""
     objects = map(as_object, parts if isinstance(parts, list) else ())
     visible = (part for part in objects if part.get("type", "text") == "text" and not part.get("thought"))
     return "".join(as_text(part.get("text")) or "" for part in visible)
@@ -145,12 +154,13 @@ def first_object(values: Any) -> Json:
 
 
 def as_text(value: Any) -> str | None:
-    """Text that UTF-8 can carry."""
+    """The value if it is a string, with lone surrogates replaced so that UTF-8 can encode it."""
     return value.encode(errors="replace").decode() if isinstance(value, str) else None
 
 
 def parse_body(body: bytes) -> Json:
-    # orjson refuses half a surrogate pair, which would turn a model's odd answer into an endless fault.
+    """The JSON object in a response body, or an empty one if there is none."""
+    # Not orjson: it rejects a lone surrogate, which would turn a model's odd answer into a fault on every retry.
     try:
         value = json.loads(body.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -159,6 +169,6 @@ def parse_body(body: bytes) -> Json:
     return {} if too_deep(document) else document
 
 
-def _words(error: Json, body: bytes) -> str:
-    words = error.get("message") or error.get("detail") or error.get("error") or error
-    return str(words or body.decode(errors="replace").strip() or "an empty body")
+def _error_detail(error: Json, body: bytes) -> str:
+    detail = error.get("message") or error.get("detail") or error.get("error") or error
+    return str(detail or body.decode(errors="replace").strip() or "an empty body")
