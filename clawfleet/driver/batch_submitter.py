@@ -1,6 +1,6 @@
-"""How long a batch API's faults are put up with.
+"""Submits batches to a provider and downloads their results.
 
-Takes batches to the provider and brings their results back, so that a crash at any point repeats nothing.
+Each step is written to the batch's file first, so that after a crash at any point no request is paid for twice.
 """
 
 import asyncio
@@ -24,35 +24,10 @@ from clawfleet.engine.vlm.providers.batch import MISSING_RESULT, BatchSearchPend
 from clawfleet.schedulers.budget import Cost
 
 _log = logging.getLogger(__name__)
-_DEADLINES = 30  # a run that may wait a day should outlast more than a short outage
+_DEADLINES = 30  # times retry_deadline_s: a run that may wait a day should outlast a longer outage
 
 
-class BatchRetryPolicy:
-    def __init__(self, model: ModelConfig) -> None:
-        self._name, self._most_s = model.model, _DEADLINES * model.retry_deadline_s
-        self._failing_since: dict[str, float] = {}
-        self._hint_s = 0.0
-
-    def gives_up(self, errand: str, fault: Fault) -> str | None:
-        """The cause, if there is no use in trying again."""
-        if fault.kind not in RETRIED_KINDS:
-            return fault.message
-        if errand not in self._failing_since:
-            _log.warning("%s: %s; retrying for up to %g s", self._name, fault.message, self._most_s)
-        if time.monotonic() - self._failing_since.setdefault(errand, time.monotonic()) >= self._most_s:
-            return f"{fault.message}; still failing after {self._most_s:g} s ({_DEADLINES} times retry_deadline_s)"
-        self._hint_s = min(max(self._hint_s, fault.wait_s or 0), self._most_s)
-        return None
-
-    def mended(self, errand: str) -> None:
-        self._failing_since.pop(errand, None)
-
-    async def heed_hints(self) -> None:
-        wait_s, self._hint_s = self._hint_s, 0.0
-        await asyncio.sleep(wait_s)
-
-
-_READINGS = 3  # of results that leave a request out, before they are believed
+_MAX_DOWNLOADS = 3  # how often results that omit a request are downloaded before they are believed
 _NEVER_CREATED = Fault("transient", "the provider never created it")
 
 
@@ -63,31 +38,31 @@ class PendingRequest(NamedTuple):
 
 
 class BatchTooLarge(Fault):
-    """The first of the parcels fits in no batch."""
+    """The first request is too large for any batch."""
 
 
-def total_of(parcels: Sequence[PendingRequest]) -> Cost:
-    return Cost(*map(sum, zip(*(parcel.most for parcel in parcels), strict=True)))
+def total_of(requests: Sequence[PendingRequest]) -> Cost:
+    return Cost(*map(sum, zip(*(item.most for item in requests), strict=True)))
 
 
 class BatchSubmitter:
-    """Its methods raise a `Fault` for the provider, and an `OSError` for the disk."""
+    """Its methods raise `Fault` if the provider fails, and `OSError` if the disk does."""
 
     def __init__(self, model: ModelConfig, output: Path, pending: Sequence[BatchRecord]) -> None:
         self.api = batch_api(model.backend)(model)
         self.pending = {batch.name: batch for batch in pending}
-        self.done: dict[str, int] = {}  # requests of each, as the provider last said
+        self.done: dict[str, int] = {}  # finished requests in each batch, as the provider last reported
         self._model, self._output = model, output
-        self._files = ThreadPoolExecutor(1, "batches")  # one thread, so a write that outlives its task keeps its turn
+        self._files = ThreadPoolExecutor(1, "batches")  # one thread keeps writes in order, even if cancelled
         self._sought_since: dict[str, float] = {}
-        self._readings: Counter[str] = Counter()
+        self._downloads: Counter[str] = Counter()
 
-    async def submit(self, parcels: Sequence[PendingRequest]) -> BatchRecord:
-        """Makes one batch of as many as fit. It is in `pending` from the moment that it may exist."""
+    async def submit(self, requests: Sequence[PendingRequest]) -> BatchRecord:
+        """Creates one batch from as many requests as fit. It is in `pending` from the moment that it may exist."""
         name, folder = secrets.token_hex(BATCH_NAME_DIGITS // 2), self._output / BATCH_FOLDER
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as content:
-            taken, size = await asyncio.to_thread(self._pack, name, parcels, content)
+            taken, size = await asyncio.to_thread(self._pack, name, requests, content)
             batch = BatchRecord(
                 name=name,
                 token=await self.api.prepare(name, content, size),
@@ -95,7 +70,7 @@ class BatchSubmitter:
                 address=self.api.address,
                 model=self._model.identity(),
                 most=total_of(taken),
-                requests=[parcel.key for parcel in taken],
+                requests=[item.key for item in taken],
             )
             await self._write(batch)
             self.pending[name] = batch
@@ -108,45 +83,47 @@ class BatchSubmitter:
         await self._write(batch)
         return batch
 
-    async def follow(self, batch: BatchRecord) -> Mapping[str, Reply | Fault] | None:
-        """Once it has ended, the outcome of each of its requests. The replies are on disk by then."""
+    async def poll(self, batch: BatchRecord) -> Mapping[str, Reply | Fault] | None:
+        """Each request's outcome if the batch has ended, or else None. The replies are on disk by then."""
         if not batch.id and not await self._identify(batch):
             return None if batch.name in self.pending else dict.fromkeys(batch.requests, _NEVER_CREATED)
         assert batch.id
-        standing = await self.api.look(batch.id)
-        self.done[batch.name] = standing.done
-        if not standing.rest:
+        status = await self.api.status(batch.id)
+        self.done[batch.name] = status.done
+        if not status.missing_outcome:
             return None
-        found, rest = await self._download(batch, standing), standing.rest
-        # Any request that is missing from short results may have been answered, and billed.
-        if len(found) < (len(batch.requests) if rest is MISSING_RESULT else standing.done if standing.results else 0):
+        found, missing_outcome = await self._download(batch, status), status.missing_outcome
+        # If the results are incomplete, a request that they omit may have been answered and billed.
+        if len(found) < (
+            len(batch.requests) if missing_outcome is MISSING_RESULT else status.done if status.results else 0
+        ):
             if not found:
                 raise Fault("transient", f"batch {batch.id} has ended, but its results hold none of its requests")
-            self._readings[batch.name] += 1
-            if self._readings[batch.name] < _READINGS:
+            self._downloads[batch.name] += 1
+            if self._downloads[batch.name] < _MAX_DOWNLOADS:
                 return None
-            rest = MISSING_RESULT
-        outcomes = {key: found.get(key, rest) for key in batch.requests}
+            missing_outcome = MISSING_RESULT
+        outcomes = {key: found.get(key, missing_outcome) for key in batch.requests}
         replies = {key: outcome for key, outcome in outcomes.items() if isinstance(outcome, Reply)}
         await self._write(batch.model_copy(update={"replies": replies}))
         await self._forget(batch)
-        hidden = self.api.transport.endpoints[0].secrets
+        known_secrets = self.api.transport.endpoints[0].secrets
         return {
-            key: outcome if isinstance(outcome, Reply) else outcome.at(f"batch {batch.id}", hidden)
+            key: outcome if isinstance(outcome, Reply) else outcome.at(f"batch {batch.id}", known_secrets)
             for key, outcome in outcomes.items()
         }
 
-    async def _download(self, batch: BatchRecord, standing: BatchStatus) -> dict[str, Reply | Fault]:
+    async def _download(self, batch: BatchRecord, status: BatchStatus) -> dict[str, Reply | Fault]:
         keys = {f"{batch.name}-{key}": key for key in batch.requests}
         found: dict[str, Reply | Fault] = {}
-        for url in standing.results:
+        for url in status.results:
             for label, outcome in map(self.api.outcome, await self.api.rows(url)):
                 if (key := keys.get(str(label))) and not isinstance(found.get(key), Reply):
                     found[key] = outcome
         return found
 
     async def _identify(self, batch: BatchRecord) -> bool:
-        """A provider may be slow to list what it has just been sent, so one search is no proof that it has not."""
+        """Looks for a batch whose id was never recorded. Listings may lag, so it is sought for `retry_deadline_s`."""
         since = self._sought_since.setdefault(batch.name, time.monotonic())
         is_last = time.monotonic() - since >= self._model.retry_deadline_s
         with suppress(BatchSearchPending):
@@ -158,17 +135,17 @@ class BatchSubmitter:
         return bool(batch.id)
 
     def _pack(
-        self, name: str, parcels: Sequence[PendingRequest], content: IO[bytes]
+        self, name: str, requests: Sequence[PendingRequest], content: IO[bytes]
     ) -> tuple[list[PendingRequest], int]:
         api, taken = self.api, []
-        joint, between, after = api.frame
-        for parcel in parcels[: api.max_requests]:
-            entry = joint + api.entry(f"{name}-{parcel.key}", api.transport.encode(parcel.request))
+        separator, between, after = api.frame
+        for item in requests[: api.max_requests]:
+            entry = separator + api.entry(f"{name}-{item.key}", api.transport.encode(item.request))
             if content.tell() + len(entry) + len(after) > api.max_bytes:
                 break
             content.write(entry)
-            taken.append(parcel)
-            joint = between
+            taken.append(item)
+            separator = between
         if not taken:
             raise BatchTooLarge(
                 "request", f"the request is larger than the {api.max_bytes:,} bytes that a batch may hold"
@@ -188,3 +165,30 @@ class BatchSubmitter:
         with suppress(Fault):  # a file left behind costs nothing
             await self.api.discard(batch.token)
         del self.pending[batch.name]
+
+
+class BatchRetryPolicy:
+    """How long the faults of each operation on a batch API are retried."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._name, self._max_s = model.model, _DEADLINES * model.retry_deadline_s
+        self._failing_since: dict[str, float] = {}
+        self._hint_s = 0.0
+
+    def gives_up(self, operation: str, fault: Fault) -> str | None:
+        """Records a fault, and returns the reason to give up if another try is pointless."""
+        if fault.kind not in RETRIED_KINDS:
+            return fault.message
+        if operation not in self._failing_since:
+            _log.warning("%s: %s; retrying for up to %g s", self._name, fault.message, self._max_s)
+        if time.monotonic() - self._failing_since.setdefault(operation, time.monotonic()) >= self._max_s:
+            return f"{fault.message}; still failing after {self._max_s:g} s ({_DEADLINES} times retry_deadline_s)"
+        self._hint_s = min(max(self._hint_s, fault.wait_s or 0), self._max_s)
+        return None
+
+    def succeeded(self, operation: str) -> None:
+        self._failing_since.pop(operation, None)
+
+    async def wait_as_hinted(self) -> None:
+        wait_s, self._hint_s = self._hint_s, 0.0
+        await asyncio.sleep(wait_s)

@@ -1,8 +1,7 @@
-"""What a run's pending batches take from its budgets.
+"""Sends a run's requests through a provider's batch API: gathers them, reserves their cost, polls, and retries.
 
-One run's calls on their way through batches: gathered, paid for, submitted, awaited and retried.
-
-Takes up the batches that a run's earlier launches left.
+This module decides when things happen. `batch_submitter.py` talks to the provider and keeps the files from which a
+later launch resumes pending batches.
 """
 
 import asyncio
@@ -28,34 +27,36 @@ from clawfleet.errors import InputError
 from clawfleet.schedulers.budget import Cost
 from clawfleet.schedulers.throttle import BatchQueueLimit
 
+_log = logging.getLogger(__name__)
+GATHER_S = 1.0  # waiting calls are submitted once no new one has arrived for this long
+POLL_S = (1.0, 60.0)  # bounds on the poll interval, which is a tenth of the time since anything happened
+_MAX_TRIES = 3  # the most batches that one request goes into in one launch
+
 _NOTHING = Cost()
 
 
 class BatchReservation:
-    """Others wait for a reservation to come back. So a batch that nobody is following counts as spent instead."""
+    """What a run's pending batches hold of its budgets.
 
-    def __init__(self, till: AdmissionController, spent: Cost) -> None:
-        self._till, self._id, self._spent = till, uuid.uuid4().hex, _NOTHING
+    Other requests wait for a reservation to be released. So a batch that nobody is polling counts as spent instead.
+    """
+
+    def __init__(self, admission: AdmissionController, spent: Cost) -> None:
+        self._admission, self._id, self._spent = admission, uuid.uuid4().hex, _NOTHING
         self.set(spent=spent)
 
     def set(self, *, reserved: Cost = _NOTHING, spent: Cost = _NOTHING) -> None:
-        self._till.pay(spent.minus(self._spent), self._id)
+        self._admission.pay(spent.minus(self._spent), self._id)
         self._spent = spent
-        for purse in self._till.budgets:
-            purse.reserve(self._id, reserved)
+        for budget in self._admission.budgets:
+            budget.reserve(self._id, reserved)
 
     def covers(self, more: Cost, first: bool) -> bool:
-        """Stops the model if `more` is for the `first` request of a batch, and no wait would pay for it."""
-        purses = self._till.budgets
-        if first and (empty := [purse for purse in purses if not purse.can_ever_pay(more)]):
-            self._till.limiter.stop(empty[0].exhausted_message(more))
-        return all(purse.can_pay_now(more) for purse in purses)
-
-
-_log = logging.getLogger(__name__)
-GATHER_S = 1.0  # with no new call, after which those that wait are submitted
-POLL_S = (1.0, 60.0)  # between these, a tenth of the time since anything happened
-_TRIES = 3  # batches for one request, in one launch
+        """Whether the budgets can pay `more` now. Stops the model if a batch's `first` request can never be paid."""
+        budgets = self._admission.budgets
+        if first and (empty := [budget for budget in budgets if not budget.can_ever_pay(more)]):
+            self._admission.limiter.stop(empty[0].exhausted_message(more))
+        return all(budget.can_pay_now(more) for budget in budgets)
 
 
 @dataclass
@@ -68,32 +69,29 @@ class _Call:
 
 
 class BatchQueue:
-    """It works while anyone waits. Callers that are cancelled leave their batches pending, for the next launch."""
+    """Runs a worker while any caller waits. If all are cancelled, their batches stay pending for the next launch."""
 
     def __init__(
-        self, till: AdmissionController, model: ModelConfig, output: Path, pending: Sequence[BatchRecord]
+        self, admission: AdmissionController, model: ModelConfig, output: Path, pending: Sequence[BatchRecord]
     ) -> None:
-        self._till, self._name, self._output = till, model.model, output
-        self._courier, self._intake, self._patience = (
-            BatchSubmitter(model, output, pending),
-            BatchQueueLimit(),
-            BatchRetryPolicy(model),
-        )
-        self._deposit = BatchReservation(till, pending_cost(pending))
-        self._sent = _places(pending)
-        self._lost: dict[str, Fault] = {}  # batches that this launch cannot follow
+        self._admission, self._name, self._output = admission, model.model, output
+        self._submitter = BatchSubmitter(model, output, pending)
+        self._queue_limit, self._retries = BatchQueueLimit(), BatchRetryPolicy(model)
+        self._reservation = BatchReservation(admission, pending_cost(pending))
+        self._sent = _batch_names(pending)
+        self._lost: dict[str, Fault] = {}  # by name, the batches that this launch cannot poll
         self._calls: dict[str, _Call] = {}
         self._callers = 0
         self._worker: asyncio.Task[None] | None = None
-        self._turn, self._arrived = asyncio.Lock(), asyncio.Event()
+        self._lock, self._arrived = asyncio.Lock(), asyncio.Event()
         self._changed = time.monotonic()
 
     @property
     def state(self) -> str:
-        """For a progress line."""
-        if not (pending := self._courier.pending.values()):
+        """What the queue is doing, for the progress line."""
+        if not (pending := self._submitter.pending.values()):
             return "submitting a batch" if self._calls else ""
-        done = sum(self._courier.done.get(batch.name, 0) for batch in pending)
+        done = sum(self._submitter.done.get(batch.name, 0) for batch in pending)
         which = "a batch" if len(pending) == 1 else f"{len(pending)} batches"
         return f"waiting for {which}: {done:,} of {sum(len(batch.requests) for batch in pending):,} requests done"
 
@@ -102,11 +100,11 @@ class BatchQueue:
         try:
             return await self._outcome(ask, request)
         finally:
-            self._till.abandon(ask)
+            self._admission.abandon(ask)
 
     async def _outcome(self, ask: RequestInfo, request: Request) -> Reply | Fault:
         key = request_key(ask)
-        if key not in self._sent and (reply := await self._till.recall(ask)):
+        if key not in self._sent and (reply := await self._admission.recall(ask)):
             return reply
         if lost := self._lost.get(self._sent.get(key, "")):
             return lost
@@ -126,107 +124,108 @@ class BatchQueue:
                 await asyncio.wait([worker])
 
     async def _work(self) -> None:
-        async with self._turn:  # the last worker may still be closing
+        async with self._lock:  # the last worker may still be closing
             self._changed = time.monotonic()
             try:
                 while True:
-                    await self._round()
-            except Exception as error:  # nobody may be left waiting for a worker that is gone
+                    await self._run_once()
+            except Exception as error:  # no caller may be left waiting for a worker that has died
                 while self._calls:
                     self._calls.popitem()[1].outcome.set_exception(error)
             finally:
-                self._deposit.set(spent=pending_cost(self._courier.pending.values()))
-                await self._courier.api.transport.close()
+                self._reservation.set(spent=pending_cost(self._submitter.pending.values()))
+                await self._submitter.api.transport.close()
 
-    async def _round(self) -> None:
-        self._hold()
+    async def _run_once(self) -> None:
+        self._reserve()
         while self._arrived.is_set():
             self._arrived.clear()
             await asyncio.sleep(GATHER_S)
-        for batch in self._followed:
-            await self._follow(batch)
-        while parcels := self._next_parcels():
-            if not await self._submit(parcels):
+        for batch in self._polled:
+            await self._poll(batch)
+        while requests := self._next_requests():
+            if not await self._submit(requests):
                 break
-        await self._patience.heed_hints()
+        await self._retries.wait_as_hinted()
         with suppress(asyncio.TimeoutError):
             pause_s = min(max((time.monotonic() - self._changed) / 10, POLL_S[0]), POLL_S[1])
             await asyncio.wait_for(self._arrived.wait(), pause_s)
 
     @property
-    def _followed(self) -> list[BatchRecord]:
-        return [batch for batch in self._courier.pending.values() if batch.name not in self._lost]
+    def _polled(self) -> list[BatchRecord]:
+        return [batch for batch in self._submitter.pending.values() if batch.name not in self._lost]
 
-    def _hold(self, more: Cost = Cost()) -> None:  # noqa: B008 (immutable)
-        lost = [self._courier.pending[name] for name in self._lost]
-        self._deposit.set(reserved=pending_cost(self._followed).plus(more), spent=pending_cost(lost))
+    def _reserve(self, more: Cost = _NOTHING) -> None:
+        lost = [self._submitter.pending[name] for name in self._lost]
+        self._reservation.set(reserved=pending_cost(self._polled).plus(more), spent=pending_cost(lost))
 
-    def _next_parcels(self) -> list[PendingRequest]:
-        """As many of the calls that are in no batch as the budgets cover and the provider may take."""
-        assert self._till.costs
+    def _next_requests(self) -> list[PendingRequest]:
+        """As many of the unsubmitted calls as the budgets cover and the provider's queue may accept."""
+        assert self._admission.costs
         waiting, total = [key for key in self._calls if key not in self._sent], Cost()
-        parcels: list[PendingRequest] = []
-        for key in waiting[: self._intake.room(len(waiting), len(self._followed))]:
-            most = self._till.costs.most(self._calls[key].ask)
-            if not self._deposit.covers(total := total.plus(most), first=not parcels):
+        requests: list[PendingRequest] = []
+        for key in waiting[: self._queue_limit.room(len(waiting), len(self._polled))]:
+            most = self._admission.costs.most(self._calls[key].ask)
+            if not self._reservation.covers(total := total.plus(most), first=not requests):
                 break
-            parcels.append(PendingRequest(key, self._calls[key].request, most))
-        if cause := self._till.stopped:
+            requests.append(PendingRequest(key, self._calls[key].request, most))
+        if cause := self._admission.stopped:
             for key in waiting:
                 self._end(key, Fault("stopped", cause))
             return []
-        return parcels
+        return requests
 
-    async def _submit(self, parcels: Sequence[PendingRequest]) -> bool:
-        """Whether the next may follow at once."""
-        self._hold(total_of(parcels))
+    async def _submit(self, requests: Sequence[PendingRequest]) -> bool:
+        """Submits one batch, and returns whether another may follow at once."""
+        self._reserve(total_of(requests))
         try:
-            batch = await self._courier.submit(parcels)
+            batch = await self._submitter.submit(requests)
         except (Fault, OSError) as error:
             fault = self._as_fault(error)
-            if fault.kind == "request" and (isinstance(fault, BatchTooLarge) or len(parcels) == 1):
-                self._end(parcels[0].key, fault)
+            if fault.kind == "request" and (isinstance(fault, BatchTooLarge) or len(requests) == 1):
+                self._end(requests[0].key, fault)
                 return True
             if fault.kind == "request" or (fault.kind == "throttled" and not fault.wait_s):
-                self._refused(len(parcels), fault)
-            elif cause := self._patience.gives_up("submit", fault):
-                self._till.limiter.stop(cause)
+                self._rejected(len(requests), fault)
+            elif cause := self._retries.gives_up("submit", fault):
+                self._admission.limiter.stop(cause)
             return False
         finally:
-            self._sent = _places(self._courier.pending.values())
-            self._hold()
-        self._patience.mended("submit")
+            self._sent = _batch_names(self._submitter.pending.values())
+            self._reserve()
+        self._retries.succeeded("submit")
         _log.info("%s: batch %s is submitted, with %d requests", self._name, batch.id, len(batch.requests))
         return True
 
-    def _refused(self, requests: int, fault: Fault) -> None:
-        self._intake.refused(requests, len(self._followed))
-        if not self._followed and (cause := self._patience.gives_up("queue", Fault("throttled", fault.message))):
-            self._till.limiter.stop(cause)
+    def _rejected(self, size: int, fault: Fault) -> None:
+        self._queue_limit.refused(size, len(self._polled))
+        if not self._polled and (cause := self._retries.gives_up("queue", Fault("throttled", fault.message))):
+            self._admission.limiter.stop(cause)
 
-    async def _follow(self, batch: BatchRecord) -> None:
+    async def _poll(self, batch: BatchRecord) -> None:
         try:
-            outcomes = await self._courier.follow(batch)
+            outcomes = await self._submitter.poll(batch)
         except (Fault, OSError) as error:
-            if cause := self._patience.gives_up(batch.name, self._as_fault(error)):
-                self._lose(batch, cause)
+            if cause := self._retries.gives_up(batch.name, self._as_fault(error)):
+                self._give_up(batch, cause)
             return
-        self._patience.mended(batch.name)
+        self._retries.succeeded(batch.name)
         if outcomes is None:
             return
         faults = [outcome for outcome in outcomes.values() if isinstance(outcome, Fault)]
-        turned_away = len(faults) == len(outcomes) and all(f.kind == "throttled" and not f.unanswered for f in faults)
-        if len(faults) == len(outcomes) > 1 and all(fault.kind in FATAL_KINDS for fault in faults):  # it needs no check
-            self._till.limiter.stop(faults[0].message)
+        rejected = len(faults) == len(outcomes) and all(f.kind == "throttled" and not f.unanswered for f in faults)
+        # If a whole batch fails this way, no further check is needed.
+        if len(faults) == len(outcomes) > 1 and all(fault.kind in FATAL_KINDS for fault in faults):
+            self._admission.limiter.stop(faults[0].message)
         for key, outcome in outcomes.items():
             del self._sent[key]
-            if not turned_away:
+            if not rejected:
                 self._receive(key, outcome, Cost(*batch.most).times(1 / len(outcomes)))
-        self._hold()
-        if turned_away:
-            return self._refused(len(outcomes), faults[0])
-        self._intake.served()
-        self._patience.mended("queue")
+        self._reserve()
+        if rejected:
+            return self._rejected(len(outcomes), faults[0])
+        self._queue_limit.served()
+        self._retries.succeeded("queue")
         self._changed = time.monotonic()
         if faults:
             _log.warning("%s: no answer to %d of %d requests; %s", self._name, len(faults), len(outcomes), faults[0])
@@ -235,26 +234,26 @@ class BatchQueue:
         call = self._calls.get(key)
         if isinstance(outcome, Reply):
             if not call:
-                self._till.collected[key] = outcome
+                self._admission.collected[key] = outcome
                 return
             outcome = replace(outcome, latency_s=time.monotonic() - call.began, faults=call.faults)
         if call:
-            self._till.book(call.ask, outcome, most)
+            self._admission.book(call.ask, outcome, most)
         if isinstance(outcome, Fault) and call:
             call.faults.append(outcome.kind)
             if outcome.kind in FATAL_KINDS and not awaits_check(call.ask, outcome):
-                self._till.limiter.stop(outcome.message)
-            elif outcome.kind in RETRIED_KINDS and not outcome.unanswered and len(call.faults) < _TRIES:
+                self._admission.limiter.stop(outcome.message)
+            elif outcome.kind in RETRIED_KINDS and not outcome.unanswered and len(call.faults) < _MAX_TRIES:
                 return  # it was not billed, and goes into the next batch
         self._end(key, outcome)
 
-    def _lose(self, batch: BatchRecord, cause: str) -> None:
+    def _give_up(self, batch: BatchRecord, cause: str) -> None:
         advice = (
             f"a resumed run looks for the batch again; to pay for another, delete {batch.path(self._output.resolve())}"
         )
         lost = self._lost[batch.name] = Fault("stopped", f"{cause}; {advice}")
-        self._till.limiter.stop(lost.message)
-        self._hold()
+        self._admission.limiter.stop(lost.message)
+        self._reserve()
         for key in batch.requests:
             self._end(key, lost)
 
@@ -268,15 +267,18 @@ class BatchQueue:
         return Fault("config", f"cannot write to {self._output.resolve()}: {error.strerror or error}")
 
 
-def _places(batches: Iterable[BatchRecord]) -> dict[str, str]:
-    """The name of each request's batch."""
+def _batch_names(batches: Iterable[BatchRecord]) -> dict[str, str]:
+    """The name of the batch that holds each request, by the request's key."""
     return {key: batch.name for batch in batches for key in batch.requests}
 
 
-def open_batches(till: AdmissionController, model: ModelConfig | None, output: Path, folder: Path) -> BatchQueue | None:
-    """None unless the model's calls go in batches. Either way, the till gets the replies that have come.
+def open_batches(
+    admission: AdmissionController, model: ModelConfig | None, output: Path, folder: Path
+) -> BatchQueue | None:
+    """Loads the batches of earlier launches, and gives `admission` the replies in those that have ended.
 
-    `folder` is the path by which `output` is written.
+    Returns the run's queue, or None if its model does not use batches. `folder` is the path through which `output` is
+    written.
     """
     pending = []
     for batch in read_batches(output) if model else ():
@@ -284,12 +286,12 @@ def open_batches(till: AdmissionController, model: ModelConfig | None, output: P
         where = f"batch {batch.path(output)}"
         batch.model = public_identity(batch.model, model.secrets)
         if batch.model != model.identity():
-            if batch.replies is not None:  # none of them was scored, or the config could not have been mended
+            if batch.replies is not None:  # none of them was scored, or the config could not have been changed
                 continue
             raise InputError(f"{where}: model: it was submitted with other settings; give another output folder")
         if batch.replies is not None:
-            # A flawed reply that no journal holds has not passed its check, and may be a broken set-up's.
-            till.collected |= {key: reply for key, reply in batch.replies.items() if not flaw_of(model, reply)}
+            # A flawed reply that is in no journal has not passed its check, and may come from a broken set-up.
+            admission.collected |= {key: reply for key, reply in batch.replies.items() if not flaw_of(model, reply)}
             continue
         if not model.batch:
             raise InputError(f"{where}: it is pending; resume with --batch, or its requests would be paid for twice")
@@ -298,4 +300,4 @@ def open_batches(till: AdmissionController, model: ModelConfig | None, output: P
         if batch.address != api.address:
             raise InputError(f"{where}: address: it is pending at {batch.address}; resume with that base URL")
         pending.append(batch)
-    return BatchQueue(till, model, folder, pending) if model and model.batch else None
+    return BatchQueue(admission, model, folder, pending) if model and model.batch else None

@@ -1,7 +1,8 @@
-"""A run's use of a response cache: which replies it may reuse, given the model that answers now.
+"""Decides which cached replies a run may reuse, given the model that is answering now.
 
-Two checkpoints may be served under one name at one address. So unless the config names a `revision`, replies are kept
-apart by what the server said of itself, and none is reused until a fresh reply has shown who answers in this launch.
+Two checkpoints may be served under one name at one address. So unless the config names a `revision`, replies are stored
+under the server's identity, and none is reused until a fresh reply has shown which model this launch is talking to.
+`engine/store/cache.py` holds the files.
 """
 
 import asyncio
@@ -29,9 +30,9 @@ from clawfleet.utils.files import replace_unsynced
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
-_NAMED = "revision"  # stands for the server's id when the config names its weights
-# Stored caches have entries whose key leaves out only these fields of `extra_body`, and hashes any other credential.
-_LEFT_OUT_OF_STORED_KEYS = re.compile(
+_REVISION_ID = "revision"  # the server id that is used when the config names a revision
+# In older caches, the key leaves out only these fields of `extra_body`, and includes any other credential.
+_NOT_IN_LEGACY_KEYS = re.compile(
     r"key|token|.*(api.?key|secret|password|authorization|(access|auth|api|session).?token).*", re.IGNORECASE
 )
 
@@ -44,12 +45,12 @@ class ServerIdentity(NamedTuple):
 
 
 class ServerProbe:
-    """Finds out once in a launch who answers for a model. One request is sent for that, while the others wait."""
+    """Identifies a model's server once in each launch. One request is sent for that, while the others wait."""
 
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
         self._server: asyncio.Task[ServerIdentity] | None = None
-        self._sender: str | None = None  # the request that is being sent
+        self._sender: str | None = None  # the key of the request that is being sent
         self._ended = asyncio.Event()
 
     @property
@@ -59,8 +60,8 @@ class ServerProbe:
     async def server(self) -> ServerIdentity | None:
         return await asyncio.shield(self._server) if self._server else None
 
-    async def takes(self, key: str) -> bool:
-        """True if this request is the one to be sent. Otherwise it returns once the server is known."""
+    async def claim(self, key: str) -> bool:
+        """Returns True if this request should be sent as the probe, or else False once the server is known."""
         while not self._server:
             if self._sender in (None, key):
                 self._sender = key
@@ -69,7 +70,7 @@ class ServerProbe:
         return False
 
     def observe(self, key: str, reply: Reply | None) -> None:
-        """Is told how each request ended. A refusal or a truncation that came as an error names no server."""
+        """Records how a request ended. A refusal or truncation that came as an HTTP error identifies no server."""
         if reply and not self._server and (reply.model or not (reply.refused or reply.truncated) or reply.text):
             self._server = asyncio.create_task(self._identify(reply))
         if self._sender and (self._server or self._sender == key):
@@ -79,23 +80,23 @@ class ServerProbe:
 
     async def _identify(self, reply: Reply) -> ServerIdentity:
         weights, created = await asyncio.gather(served_weights(self._model), creation_times(self._model))
-        if weights is None or created is None:  # then it is like no other
+        if weights is None or created is None:  # unknown weights: give the server an identity that matches no other
             weights, created = [], [uuid.uuid4().hex]
         return ServerIdentity(reply.model, reply.fingerprint, [each for each in weights if each], created)
 
 
 class ResponseCache:
     def __init__(self, folder: Path, settings: dict[str, Any], model: ModelConfig, probe: ServerProbe) -> None:
-        """`settings` are those of the run that can change an answer."""
+        """`settings` are the run's settings that can change an answer."""
         served_by = model.revision or [model.queue_dir, *sorted(map(_address, model.base_urls))]
         self._folder, self._model, self._probe = folder, model, probe
         self._scope = {"settings": settings, "served_by": served_by}
-        # Stored caches have entries whose key has no server's id.
-        body = _as_in_stored_keys(model.extra_body or {}) or None
-        stored = settings | {"model": settings["model"] | {"extra_body": body}}
-        self._stored = CacheStore(folder, self._scope | {"settings": stored})
+        # Older caches have entries whose key has no server id.
+        body = _legacy_body(model.extra_body or {}) or None
+        legacy = settings | {"model": settings["model"] | {"extra_body": body}}
+        self._legacy = CacheStore(folder, self._scope | {"settings": legacy})
         self._caches: dict[str, CacheStore] = {}  # by server id
-        # A file for each name and fingerprint that has answered here holds its server's id. Fingerprints that answer
+        # Each (name, fingerprint) that has answered here has a file that holds its server id. Fingerprints that answer
         # in one launch share an id, since a provider may serve one model under several.
         self._ids_folder = folder / "servers" / _digest([served_by, model.model])
         self._ids = {path.name: _read_id(path) for path in self._ids_folder.glob("[!.]*")}
@@ -103,28 +104,28 @@ class ResponseCache:
         self._files = ThreadPoolExecutor(1, "cache")
         self._failed = False
 
-    async def get(self, ask: RequestInfo) -> Reply | None:
+    async def get(self, info: RequestInfo) -> Reply | None:
         if not (self._model.revision or self._probe.has_reply):
-            if not await self._in_thread(self._holds_any, ask):
+            if not await self._in_thread(self._holds_any, info):
                 return None
-            if await self._probe.takes(key := request_key(ask)):
+            if await self._probe.claim(key := request_key(info)):
                 self._probes.add(key)
                 return None
-        return await self._in_thread(self._get, ask, await self._probe.server())
+        return await self._in_thread(self._get, info, await self._probe.server())
 
-    def is_probe(self, ask: RequestInfo) -> bool:
-        return bool(self._probes) and request_key(ask) in self._probes
+    def is_probe(self, info: RequestInfo) -> bool:
+        return bool(self._probes) and request_key(info) in self._probes
 
-    def observe(self, ask: RequestInfo, reply: Reply | None) -> None:
+    def observe(self, info: RequestInfo, reply: Reply | None) -> None:
         if not (self._model.revision or self._probe.has_reply):
-            self._probe.observe(request_key(ask), reply)
+            self._probe.observe(request_key(info), reply)
 
-    async def keep(self, ask: RequestInfo, reply: Reply) -> Reply:
-        """Gives the cached reply in place of a probe's own, so that a rerun repeats the first run."""
+    async def keep(self, info: RequestInfo, reply: Reply) -> Reply:
+        """Stores a reply. A probe gets the cached reply instead of its own, so that a rerun repeats the first run."""
         server = await self._probe.server()
-        if self.is_probe(ask) and (cached := await self._in_thread(self._get, ask, server)):
+        if self.is_probe(info) and (cached := await self._in_thread(self._get, info, server)):
             return cached
-        self._files.submit(self._put, ask, reply, server)
+        self._files.submit(self._put, info, reply, server)
         return reply
 
     def close(self) -> None:
@@ -133,29 +134,29 @@ class ResponseCache:
     async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(self._files.submit(function, *args))
 
-    def _holds_any(self, ask: RequestInfo) -> bool:
-        return any(cache.get(ask) for cache in [self._stored, *map(self._cache_of, set(self._ids.values()))])
+    def _holds_any(self, info: RequestInfo) -> bool:
+        return any(cache.get(info) for cache in [self._legacy, *map(self._cache_of, set(self._ids.values()))])
 
-    def _get(self, ask: RequestInfo, server: ServerIdentity | None) -> Reply | None:
-        if reply := self._cache_of(self._id_of(server)).get(ask):
+    def _get(self, info: RequestInfo, server: ServerIdentity | None) -> Reply | None:
+        if reply := self._cache_of(self._id_of(server)).get(info):
             return reply
-        if not (reply := self._stored.get(ask)) or not self._needed_no_check(ask, reply):
+        if not (reply := self._legacy.get(info)) or not self._needed_no_check(info, reply):
             return None
-        if server and server.weights and not reply.fingerprint:  # the entry cannot show that it is of these weights
+        if server and server.weights and not reply.fingerprint:  # nothing shows that these weights gave the reply
             return None
         theirs = server and server._replace(model=reply.model, fingerprint=reply.fingerprint)
         return reply if self._id_of(theirs) == self._id_of(server) else None
 
-    def _needed_no_check(self, ask: RequestInfo, reply: Reply) -> bool:
-        """Entries with no server's id were kept unchecked."""
+    def _needed_no_check(self, info: RequestInfo, reply: Reply) -> bool:
+        """Whether a reply is sound on its face. Entries with no server id were stored without checks."""
         model = self._model
         return not (
             finish_fault(reply.finish_reason)
             or flaw_of(model, reply)
-            or truncated_prompt_tokens(model, ask.text_bytes, reply)
+            or truncated_prompt_tokens(model, info.text_bytes, reply)
         )
 
-    def _put(self, ask: RequestInfo, reply: Reply, server: ServerIdentity | None) -> None:
+    def _put(self, info: RequestInfo, reply: Reply, server: ServerIdentity | None) -> None:
         try:
             if server:
                 own = server._replace(model=reply.model, fingerprint=reply.fingerprint) if reply.model else server
@@ -163,7 +164,7 @@ class ResponseCache:
                 for each in server, own:
                     self._register(each, self._id_of(server))
             if server or self._model.revision:
-                self._cache_of(self._id_of(server)).put(ask, reply)
+                self._cache_of(self._id_of(server)).put(info, reply)
         except OSError as error:  # the journal has the reply, so the run loses nothing
             if not self._failed:
                 _log.warning("cache %s: %s; some replies are not kept there", self._folder, error.strerror)
@@ -176,15 +177,15 @@ class ResponseCache:
             self._ids[name] = server_id
 
     def _id_of(self, server: ServerIdentity | None) -> str:
-        return self._ids.get(name := self._name_of(server), name) if server else _NAMED
+        return self._ids.get(name := self._name_of(server), name) if server else _REVISION_ID
 
     def _name_of(self, server: ServerIdentity) -> str:
-        """A vendor changes its fingerprints from day to day, and its model's name with the weights."""
+        """Ignores a vendor's fingerprint, which changes from day to day; its model's name changes with the weights."""
         return _digest(server._replace(fingerprint=None) if self._model.at_vendor else server)
 
     def _cache_of(self, server_id: str) -> CacheStore:
         if server_id not in self._caches:
-            self._caches[server_id] = self._stored.with_scope(self._scope | {"server": server_id})
+            self._caches[server_id] = self._legacy.with_scope(self._scope | {"server": server_id})
         return self._caches[server_id]
 
 
@@ -193,7 +194,7 @@ def _digest(value: Any) -> str:
 
 
 def _read_id(path: Path) -> str:
-    """If the file is damaged, its name is the id, as it is for the first fingerprint that answered."""
+    """The server id in a file. If it is damaged, its name, which is the id of the first fingerprint that answered."""
     with suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{32}", text := path.read_text(encoding="ascii")):
             return text
@@ -201,14 +202,14 @@ def _read_id(path: Path) -> str:
 
 
 def _address(url: URL) -> str:
-    """The query may choose a deployment, so it counts. A credential does not: a new key keeps the old replies."""
+    """A base URL as the key has it: with the query, which may select a deployment, but with no credentials."""
     query = sorted((name, value) for name, value in url.query.items() if not is_credential_parameter(name, value))
     return f"{url.host}:{url.port}{url.path.rstrip('/')}{URL.build(query=query)}"
 
 
-def _as_in_stored_keys(body: dict[str, Any]) -> dict[str, Any]:
+def _legacy_body(body: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: _as_in_stored_keys(value) if isinstance(value, dict) else value
+        name: _legacy_body(value) if isinstance(value, dict) else value
         for name, value in body.items()
-        if not (isinstance(value, str) and _LEFT_OUT_OF_STORED_KEYS.fullmatch(name))
+        if not (isinstance(value, str) and _NOT_IN_LEGACY_KEYS.fullmatch(name))
     }

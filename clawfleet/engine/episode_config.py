@@ -34,22 +34,22 @@ from clawfleet.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeConfig:
-    """How the episodes of a run are run."""
+    """The settings that all episodes of a run share."""
 
     agent: str
     custom: AgentSource | None  # the user's own agent, if there is one
     model: ModelConfig | None
-    prompts: ReleasePrompts | None  # None is clawfleet's own wording
-    templates: Templates | None  # these replace parts of clawfleet's own wording
+    prompts: ReleasePrompts | None  # None selects the built-in wording
+    templates: Templates | None  # these replace parts of the built-in wording
     instruction_version: str
-    max_history: int  # the profile's
+    max_history: int  # from the profile
     variant: Variant
     seed: int
     max_steps: int
     metrics: bool
     scoring: ScoringConfig
-    declared: DeclaredActions = ()  # the actions on offer beyond the paper's
-    parser: ParserName | None = None  # the planner's
+    declared: DeclaredActions = ()  # the actions of skills beyond the paper's
+    parser: ParserName | None = None  # how the planner's replies are read
     replay: dict[str, Any] | None = None  # the replay manifest's description of the world; None for Bullet
 
     @property
@@ -101,13 +101,13 @@ class EpisodeConfig:
         return planner.planner_request([image])
 
 
-# Prose, since a tokenizer makes far more or fewer tokens of filler.
+# Realistic prose, because filler text would give a very different number of tokens.
 _PROSE = (
     "A low wooden table stands about 1.4 meters ahead, slightly to the left, and a doorway opens behind it on the "
     "right. The floor between them is clear, so the next move should line the body up with that opening without "
     "touching the furniture, and then carry on into the room beyond. "
 )
-# Lengths in characters. Models exceed the limits of a history row, except for the goal, which is asked to be short.
+# Lengths in characters. Models usually fill a history row's fields to their limits, except the goal.
 _TYPICAL = {"visible_state": 220, "mid_level_progress_analysis": 220, "mid_level_goal": 80}
 _LONGEST = dict.fromkeys((*_TYPICAL, "action_name"), len(_PROSE))
 _REJECTED_EVERY = 10  # steps
@@ -115,7 +115,7 @@ _GRAIN = 3  # grey levels of noise, which give a PNG the size of a furnished roo
 
 
 class SampleRequests:
-    """Requests like the planner's, made with no world and no model, for trying an endpoint and for estimating cost."""
+    """Planner-like requests, made with no world or model, for testing an endpoint and estimating cost."""
 
     def __init__(self, config: EpisodeConfig, size: tuple[int, int]) -> None:
         self._config = config

@@ -22,7 +22,7 @@ from tests.engine.agent.scripted import ScriptedModel, prompt_input, view
 from tests.engine.release.made_up_agent import made_up_prompts
 
 PAPER = ReleasePrompts(root=RELEASE, package=RELEASE_CODE)
-WALK = {"action_name": "Walk<forward><fast>", "mid_level_goal": "The door.", "visible_state": "A door."}
+WALK_TO_DOOR = {"action_name": "Walk<forward><fast>", "mid_level_goal": "The door.", "visible_state": "A door."}
 SIT_STOP = {"action_id": 1, "additional_info": {"stop_after_sit": True}}
 
 
@@ -45,7 +45,7 @@ async def asked(wording, plans, prefix="", **settings):
 
 @pytest.mark.parametrize(("rows", "recent"), [(0, "none"), (3, "Walk<forward><fast> x3")])
 async def test_a_short_history_is_kept_to_by_both_stages(wording, rows, recent):
-    plans, reviews, _ = await asked(wording, [*[WALK] * 12, SIT_STOP], history=rows)
+    plans, reviews, _ = await asked(wording, [*[WALK_TO_DOOR] * 12, SIT_STOP], history=rows)
     shown = prompt_input(plans[-1][0])
     assert (shown["current_step"], [row["step"] for row in shown["history"]]) == (12, list(range(12 - rows, 12)))
     assert prompt_input(reviews[-1][0])["recent_actions"] == recent
@@ -55,7 +55,7 @@ async def test_a_short_history_is_kept_to_by_both_stages(wording, rows, recent):
 @pytest.mark.parametrize("rows", [10, 20, 50, 100])
 def test_a_long_history_is_the_releases_own(rows):
     objection = {"verdict": "replace", "final_action_name": "Turn<left><20>", "reason": "A wall."}
-    steps = [[WALK, {}], [WALK, objection], [""], [SIT_STOP, objection]]
+    steps = [[WALK_TO_DOOR, {}], [WALK_TO_DOOR, objection], [""], [SIT_STOP, objection]]
     script = steps * (rows // 4 + 2)
     theirs = run_release_agent(IsolatedImporter(RELEASE, RELEASE_CODE), script, max_history=rows)
     assert run_our_agent(PAPER.wording(), script, variant=Variant(history=rows)) == theirs
@@ -63,8 +63,8 @@ def test_a_long_history_is_the_releases_own(rows):
 
 
 async def test_both_stages_get_the_latest_images_oldest_first_and_are_told_so(wording):
-    plain = await asked(wording, [WALK])
-    for requests, [alone] in zip((await asked(wording, [WALK] * 4, images=3))[:2], plain[:2], strict=True):
+    plain = await asked(wording, [WALK_TO_DOOR])
+    for requests, [alone] in zip((await asked(wording, [WALK_TO_DOOR] * 4, images=3))[:2], plain[:2], strict=True):
         assert [b"".join(image.png for image in images) for _, *images in requests] == [
             *(b"\0", b"\0\1", b"\0\1\2", b"\1\2\3")
         ]
@@ -77,7 +77,7 @@ async def test_both_stages_get_the_latest_images_oldest_first_and_are_told_so(wo
 async def test_a_step_that_a_fault_interrupts_leaves_no_image_behind():
     model = ScriptedModel()
     agent = PlannerAgent(model, "Find a bed.", backoff_s=0, variant=Variant(images=5))
-    model.load([WALK, WALK], [Fault("auth", "dead key"), {}])
+    model.load([WALK_TO_DOOR, WALK_TO_DOOR], [Fault("auth", "dead key"), {}])
     with pytest.raises(Fault):
         await agent.decide(view())
     await agent.decide(view())
@@ -86,7 +86,7 @@ async def test_a_step_that_a_fault_interrupts_leaves_no_image_behind():
 
 async def test_without_the_verifier_every_proposal_stands(wording):
     turn = {"action_name": "Turn<left><90>", "additional_info": {"turn_for_sit": True}}
-    script = [WALK, turn, {"action_id": 3}, SIT_STOP, {"action_id": 1}]
+    script = [WALK_TO_DOOR, turn, {"action_id": 3}, SIT_STOP, {"action_id": 1}]
     plans, reviews, last = await asked(wording, script, verifier=False)
     assert reviews == [] and last.action.is_stop and last.route is None and len(last.exchanges) == 1
     checked, reviews, _ = await asked(wording, script)
@@ -94,8 +94,8 @@ async def test_without_the_verifier_every_proposal_stands(wording):
 
 
 async def test_without_the_mid_level_goal_only_the_sitting_advice_stays(wording):
-    plans, reviews, _ = await asked(wording, [WALK, WALK], mid_level_goal=False)
-    full, full_reviews, _ = await asked(wording, [WALK, WALK])
+    plans, reviews, _ = await asked(wording, [WALK_TO_DOOR, WALK_TO_DOOR], mid_level_goal=False)
+    full, full_reviews, _ = await asked(wording, [WALK_TO_DOOR, WALK_TO_DOOR])
     prompt = plans[-1][0]
     assert not MID_LEVEL_PATTERN.search(prompt) and reviews == full_reviews
     assert list(prompt_input(prompt)["history"][0]) == [
@@ -108,8 +108,8 @@ async def test_without_the_mid_level_goal_only_the_sitting_advice_stays(wording)
 
 async def test_the_fixed_prefix_is_a_text_of_its_own(wording):
     prefix = wording(True).fixed_prefix()
-    [(first, rest, image)], reviews, decision = await asked(wording, [WALK], prefix)
-    [(whole, _)], whole_reviews, whole_decision = await asked(wording, [WALK])
+    [(first, rest, image)], reviews, decision = await asked(wording, [WALK_TO_DOOR], prefix)
+    [(whole, _)], whole_reviews, whole_decision = await asked(wording, [WALK_TO_DOOR])
     assert (first, first + rest, image) == (prefix, whole, Image(b"\0")) and rest.startswith('{\n  "goal"')
     assert (reviews, decision) == (whole_reviews, whole_decision)
 

@@ -55,7 +55,7 @@ async def tapped(backend, path=""):
             token = await api.prepare(NAME, io.BytesIO(content), len(content))
             batch = await api.create(NAME, token, io.BytesIO(content), len(content))
             assert await api.find(NAME, token, 1) == batch
-            [(label, reply)] = map(api.outcome, await api.rows(*(await api.look(batch)).results))
+            [(label, reply)] = map(api.outcome, await api.rows(*(await api.status(batch)).results))
             await api.discard(token)
             await api.transport.close()
             ours, seen[:] = seen[:], []
@@ -141,7 +141,7 @@ async def test_a_foreign_page_is_no_proof_that_a_batch_does_not_exist(backend):
             asked = (
                 api.find(NAME, "none/2000-01-01T00:00:00Z", 1),
                 api.create(NAME, "f", io.BytesIO(), 0),
-                api.look("b"),
+                api.status("b"),
             )
             for fault in await asyncio.gather(*asked, return_exceptions=True):
                 assert (fault.kind, fault.unanswered, KEY in fault.message) == ("transient", True, False)

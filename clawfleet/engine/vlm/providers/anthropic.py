@@ -153,11 +153,13 @@ class AnthropicBatches(BatchApi):
             raise BatchSearchPending
         return None
 
-    async def look(self, batch: str) -> BatchStatus:
+    async def status(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(f"{_PATH}/{batch}"))
         ended = self._valid_id(found.get("processing_status"), url) == "ended"
         return BatchStatus(
-            done=_total(found, *_ENDED), results=(self._results(batch),), rest=MISSING_RESULT if ended else None
+            done=_total(found, *_ENDED),
+            results=(self._results(batch),),
+            missing_outcome=MISSING_RESULT if ended else None,
         )
 
     async def discard(self, token: str) -> None:

@@ -32,7 +32,7 @@ class BatchStatus:
 
     done: int = 0  # requests
     results: tuple[URL, ...] = ()
-    rest: Fault | None = None  # set once the batch has ended: the outcome of requests that have no result
+    missing_outcome: Fault | None = None  # set once the batch has ended: the outcome of requests with no result
 
 
 class BatchSearchPending(Exception):
@@ -71,7 +71,7 @@ class BatchApi(ABC):
         """The id of the batch that an interrupted `create` made, if any. May raise `BatchSearchPending`."""
 
     @abstractmethod
-    async def look(self, batch: str) -> BatchStatus: ...
+    async def status(self, batch: str) -> BatchStatus: ...
 
     @abstractmethod
     async def discard(self, token: str) -> None:

@@ -124,21 +124,23 @@ class GeminiBatches(BatchApi):
                 raise self._unrecognised(url)
             query["pageToken"] = str(next_page)
 
-    async def look(self, batch: str) -> BatchStatus:
+    async def status(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(batch))
         about = as_object(found.get("metadata"))
         state, stats = self._valid_id(about.get("state"), url).rpartition("_")[2], about.get("batchStats")
         file = as_object(about.get("output") or found.get("response")).get("responsesFile")
         served = read_count(stats, "successfulRequestCount") or 0
-        rest = self._failure(found) if state == "FAILED" else _ENDINGS.get(state)
-        if rest and served and not file:
-            rest = Fault(rest.kind, f"it is {state.lower()}, and withholds its {served:,} answers", unanswered=True)
+        missing = self._failure(found) if state == "FAILED" else _ENDINGS.get(state)
+        if missing and served and not file:
+            missing = Fault(
+                missing.kind, f"it is {state.lower()}, and withholds its {served:,} answers", unanswered=True
+            )
         return BatchStatus(
             done=served + (read_count(stats, "failedRequestCount") or 0),
             results=(self._media_url("download", f"{self._valid_id(file, url)}:download", alt="media"),)
             if file
             else (),
-            rest=rest,
+            missing_outcome=missing,
         )
 
     async def discard(self, token: str) -> None:

@@ -122,14 +122,14 @@ class OpenAiBatches(BatchApi):
                 return self._valid_id(batch.get("id"), self._url("batches"))
         return None
 
-    async def look(self, batch: str) -> BatchStatus:
+    async def status(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(f"batches/{batch}"))
         status, counts = self._valid_id(found.get("status"), url).lower(), found.get("request_counts")
         files = filter(None, (found.get("output_file_id"), found.get("error_file_id")))
         return BatchStatus(
             done=(read_count(counts, "completed") or 0) + (read_count(counts, "failed") or 0),
             results=tuple(self._url(f"files/{self._valid_id(file, url)}/content") for file in files),
-            rest=_failure(found) if status == "failed" else _ENDINGS.get(status),
+            missing_outcome=_failure(found) if status == "failed" else _ENDINGS.get(status),
         )
 
     async def discard(self, token: str) -> None:
