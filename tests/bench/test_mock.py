@@ -21,7 +21,7 @@ from clawfleet.mock.replies import answer
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.engine.agent.scripted import view
-from tests.engine.vlm.loopback import FIELDS, QUESTION, ClientModel, RecordingGate, connected, until
+from tests.engine.vlm.loopback import FIELDS, QUESTION, ClientModel, RecordingPermits, connected, until
 
 QUESTIONS = [(QUESTION[0], Image(bytes([number]))) for number in range(60)]
 
@@ -55,7 +55,7 @@ async def test_the_real_agent_meets_the_published_workload_when_that_is_asked_fo
         return decisions
 
     with MockServer(MockSettings(published_workload=True)) as server:
-        async with connected(server.base_url, RecordingGate(limit=10**6)) as client:
+        async with connected(server.base_url, RecordingPermits(limit=10**6)) as client:
             episodes = await asyncio.gather(*(episode(client, number) for number in range(25)))
     steps = [decision for decisions in episodes for decision in decisions]
     skills, verified = Counter(step.action.skill for step in steps), [step for step in steps if step.route]
@@ -140,7 +140,7 @@ async def test_latency_is_seeded_and_log_normal_about_its_median(monkeypatch):
 
 
 async def test_beyond_its_rate_it_says_when_to_come_back():
-    gate = RecordingGate(limit=2)
+    gate = RecordingPermits(limit=2)
     with MockServer(MockSettings(requests_per_s=0.02)) as server:
         async with connected(server.base_url, gate, retry_deadline_s=0.01) as client:
             await client.ask(QUESTION)
@@ -181,7 +181,7 @@ async def test_it_stops_cleanly_while_requests_hang():
     server = MockServer(MockSettings(faults={"hang": 1}))
     with server:
         url = server.base_url
-        client = client_module.RetryingClient(ModelConfig(**FIELDS, base_url=url), RecordingGate(limit=3))
+        client = client_module.RetryingClient(ModelConfig(**FIELDS, base_url=url), RecordingPermits(limit=3))
         asking = asyncio.gather(*map(client.ask, QUESTIONS[:3]), return_exceptions=True)
         await until(lambda: server.counts["hang"] == 3)
     assert [fault.kind for fault in await asking] == ["stopped"] * 3

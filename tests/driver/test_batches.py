@@ -1,4 +1,4 @@
-"""Calls go through a till's batches to the simulated provider. Each `Launch` is a process's worth of state."""
+"""Requests go through a `BatchQueue` to the simulated provider. Each `Launch` is a process's worth of state."""
 
 import asyncio
 import json
@@ -36,33 +36,35 @@ def question(scene):
 
 
 class Launch:
-    def __init__(self, server, output, backend="openai_compatible", purses=(), cache=None, **fields):
+    def __init__(self, server, output, backend="openai_compatible", budgets=(), cache=None, **fields):
         given = {"api_key": KEY, "batch": True, "retry_deadline_s": 0.1, "price": {"input": 2, "output": 10}}
         self.model = ModelConfig(**FIELDS | server.model_fields(backend) | given | fields)
         cache = cache and ResponseCache(cache, {"model": self.model.identity()}, self.model, ServerProbe(self.model))
-        self.till = AdmissionController(
-            RateLimiter(self.model), CostModel(self.model, 1), purses, cache, asyncio.Event()
+        self.admission = AdmissionController(
+            RateLimiter(self.model), CostModel(self.model, 1), budgets, cache, asyncio.Event()
         )
-        self.batches = open_batches(self.till, self.model, output, output)
+        self.batches = open_batches(self.admission, self.model, output, output)
 
     async def ask(self, scenes=range(SCENES)):
-        client = RetryingClient(self.model, self.till, self.batches and self.batches.ask)
+        client = RetryingClient(self.model, self.admission, self.batches and self.batches.ask)
         try:
             asking = asyncio.gather(*(client.ask(*question(scene)) for scene in scenes), return_exceptions=True)
             return await asyncio.wait_for(asking, 30)
         finally:
             await client.close()
-            self.till.close()
+            self.admission.close()
 
     async def ask_checked(self, scenes):
         """As a run does."""
-        run = SimpleNamespace(keep=self.till.keep, stop=self.till.limiter.stop)
-        client = CheckedClient(RetryingClient(self.model, self.till, self.batches.ask), self.model, run, None, True)
+        run = SimpleNamespace(keep=self.admission.keep, stop=self.admission.limiter.stop)
+        client = CheckedClient(
+            RetryingClient(self.model, self.admission, self.batches.ask), self.model, run, None, True
+        )
         try:
             return await asyncio.gather(*(client.ask(*question(scene)) for scene in scenes), return_exceptions=True)
         finally:
             await client.close()
-            self.till.close()
+            self.admission.close()
 
     async def leave_when(self, condition):
         asking = asyncio.create_task(self.ask())
@@ -111,7 +113,7 @@ async def test_a_batch_gives_each_scene_the_reply_it_would_get_alone_at_half_the
     assert len({reply.text for reply in replies}) > 2
     assert (server.counts["requests"], server.counts["batches"], server.counts["batched"]) == (SCENES, 1, SCENES)
     assert server.counts["files_deleted"] == (backend != "anthropic")
-    assert together.till.billed.dollars == pytest.approx(alone.till.billed.dollars / 2)
+    assert together.admission.billed.dollars == pytest.approx(alone.admission.billed.dollars / 2)
     spend = sum((Spend.of_reply(reply, 0, together.model.price) for reply in replies), Spend())
     assert (spend.batch_calls, spend.saved_by_batch) == (SCENES, pytest.approx(spend.dollars))
 
@@ -120,7 +122,7 @@ async def test_a_batch_gives_each_scene_the_reply_it_would_get_alone_at_half_the
 async def test_a_pending_batch_is_taken_up_and_only_new_scenes_are_submitted(server, tmp_path, backend):
     first = await leave_pending(server, tmp_path, backend)
     assert first.batches.state == "waiting for a batch: 0 of 6 requests done"
-    assert first.till.unanswered.tokens == 0
+    assert first.admission.unanswered.tokens == 0
     change(server, batch_s=0)
     assert answered(await Launch(server, tmp_path, backend).ask(range(SCENES + 2))) == SCENES + 2
     assert (server.counts["batches"], server.counts["batched"]) == (2, SCENES + 2)
@@ -171,7 +173,7 @@ async def test_replies_that_never_reached_a_journal_are_billed_without_the_provi
     first = Launch(server, tmp_path)
     replies, second = await first.ask(), Launch(server, tmp_path, batch=batch, api_key="revoked")
     assert [reply.text for reply in await second.ask()] == [reply.text for reply in replies]
-    assert second.till.billed == pytest.approx(first.till.billed)
+    assert second.admission.billed == pytest.approx(first.admission.billed)
 
 
 @every_api
@@ -198,7 +200,10 @@ async def test_what_a_batch_left_unanswered_waits_for_a_resume(server, tmp_path,
     outcomes = await (first := Launch(server, tmp_path, backend)).ask()
     assert (answered(outcomes), server.counts["batches"]) == (got, 1)
     assert all(words in message for message in faults(outcomes))
-    assert (bool(first.till.stopped), bool(first.till.unanswered.dollars)) == (event == "failed", event == "incomplete")
+    assert (bool(first.admission.stopped), bool(first.admission.unanswered.dollars)) == (
+        event == "failed",
+        event == "incomplete",
+    )
     assert answered(await Launch(server, tmp_path, backend).ask()) == SCENES
     assert server.counts["batched"] == 2 * SCENES - got
 
@@ -208,7 +213,7 @@ async def test_a_request_that_is_too_long_fails_alone(server, tmp_path, backend)
     change(server, context_tokens=300)
     outcomes = await (launch := Launch(server, tmp_path, backend)).ask([1, 10**200, 2])
     assert [isinstance(outcome, Reply) for outcome in outcomes] == [True, False, True]
-    assert (launch.till.stopped, server.counts["batches"]) == (None, 1)
+    assert (launch.admission.stopped, server.counts["batches"]) == (None, 1)
 
 
 @every_api
@@ -249,7 +254,7 @@ async def test_a_queue_that_stays_full_stops_the_model(server, tmp_path):
 async def test_a_spent_quota_stops_the_model_and_leaves_nothing_pending(server, tmp_path, backend):
     server.script_batches("quota")
     assert answered(await (launch := Launch(server, tmp_path, backend)).ask()) == 0
-    assert launch.till.stopped
+    assert launch.admission.stopped
     assert read_batches(tmp_path) == []
 
 
@@ -304,20 +309,20 @@ async def test_nothing_is_submitted_that_could_not_be_recorded(server, tmp_path,
 
 
 async def test_a_budget_counts_pending_batches_and_is_never_passed(server, tmp_path):
-    most = Launch(server, tmp_path).till.costs.most(RequestInfo.of(*question(0))).dollars
+    most = Launch(server, tmp_path).admission.costs.most(RequestInfo.of(*question(0))).dollars
     cap = BudgetLimit(2.5 * most, in_dollars=True)
-    await leave_pending(server, tmp_path, purses=[Budget("the budget", cap)])
+    await leave_pending(server, tmp_path, budgets=[Budget("the budget", cap)])
     assert server.counts["batched"] == 2
 
-    launch = Launch(server, tmp_path, purses=[purse := Budget("the budget", cap)])
+    launch = Launch(server, tmp_path, budgets=[budget := Budget("the budget", cap)])
     asking = asyncio.create_task(launch.ask(range(60)))
     await asyncio.sleep(0.2)
     assert server.counts["batched"] == 2
     change(server, batch_s=0)
     outcomes = await asking
     assert 2 < answered(outcomes) == server.counts["batched"] < 60
-    assert "the budget" in launch.till.stopped
-    assert cap.amount >= purse.spent == pytest.approx(launch.till.billed.dollars)
+    assert "the budget" in launch.admission.stopped
+    assert cap.amount >= budget.spent == pytest.approx(launch.admission.billed.dollars)
 
 
 @pytest.mark.parametrize(("revision", "probes"), [("r", 0), (None, 1)])

@@ -29,13 +29,13 @@ def working_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def step(tmp_path):
-    """Plays one step of an agent whose `act` has that body, which starts at line 5."""
+    """Runs one step of an agent whose `act` has that body, which starts at line 5."""
 
-    async def play(body, model=None):
+    async def decide(body, model=None):
         write(tmp_path / "mine.py", HEAD + indent(body, " " * 8))
         return await CustomAgent(find_agent("mine:Mine"), model, "Find a bed.", 7).decide(view(PNG))
 
-    return play
+    return decide
 
 
 def scripted(*replies):
@@ -77,7 +77,7 @@ async def test_each_action_can_be_chosen_by_its_name(step, action):
         ("await seen.ask(b'JFIF')", "line 5: ask takes texts, and images"),
     ],
 )
-async def test_a_slip_in_the_agent_is_explained(step, body, cause):
+async def test_a_mistake_in_the_agent_is_explained(step, body, cause):
     with pytest.raises(EpisodeError, match=cause):
         await step(body)
 

@@ -28,7 +28,7 @@ def as_recorded(usage):
     return usage and {name: getattr(usage, name) for name in names}
 
 
-class RecordingGate:
+class RecordingPermits:
     """Permits `limit` requests, then stops the model."""
 
     def __init__(self, limit=10_000):
@@ -38,7 +38,7 @@ class RecordingGate:
 
     async def acquire(self, ask):
         if self.acquired == self.limit:
-            raise Fault("stopped", "the gate has closed")
+            raise Fault("stopped", "no permits are left")
         self.acquired += 1
         return 0
 
@@ -47,15 +47,15 @@ class RecordingGate:
 
 
 @asynccontextmanager
-async def connected(base_url=None, gate=None, relay=None, **fields):
+async def connected(base_url=None, permits=None, relay=None, **fields):
     """A client, whose every permit must have come back by the end."""
-    gate = gate or RecordingGate()
-    client = RetryingClient(ModelConfig(**FIELDS | fields, base_url=base_url), gate, relay)
+    permits = permits or RecordingPermits()
+    client = RetryingClient(ModelConfig(**FIELDS | fields, base_url=base_url), permits, relay)
     try:
         yield client
     finally:
         await client.close()
-        assert len(gate.outcomes) == gate.acquired
+        assert len(permits.outcomes) == permits.acquired
 
 
 @asynccontextmanager

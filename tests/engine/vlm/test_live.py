@@ -12,7 +12,7 @@ from clawfleet.engine.vlm.config import load_model_config
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.vlm.retry import RetryingClient
 from clawfleet.engine.vlm.usage import normalize_usage
-from tests.engine.vlm.loopback import RecordingGate
+from tests.engine.vlm.loopback import RecordingPermits
 
 CONFIG = os.environ.get("CLAWFLEET_LIVE_MODEL_CONFIG")
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not CONFIG, reason="CLAWFLEET_LIVE_MODEL_CONFIG is not set")]
@@ -24,7 +24,7 @@ async def test_a_real_model_receives_the_image_and_reports_its_usage():
     question = "What color is this image? Answer in JSON."
     config = load_model_config(Path(CONFIG))
     assert await wait_until_ready(config, 300, print) is None
-    client = RetryingClient(config, RecordingGate())
+    client = RetryingClient(config, RecordingPermits())
     try:
         blind = await client.ask((question,))
         reply = await client.ask((question, Image(png.getvalue())))

@@ -12,7 +12,7 @@ from yarl import URL
 from clawfleet.engine.vlm import transport
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
-from tests.engine.vlm.loopback import KEY, QUESTION, RecordingGate, completion, connected, serving
+from tests.engine.vlm.loopback import KEY, QUESTION, RecordingPermits, completion, connected, serving
 
 CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 CA_FILE = "a1742729.0"  # by `openssl x509 -hash`, of the subject O=lab, OU=lab
@@ -25,11 +25,11 @@ def no_proxy_variables(monkeypatch):
 
 
 async def first_fault(url, **fields):
-    gate = RecordingGate(limit=1)
-    async with connected(url, gate, retry_deadline_s=0.01, **fields) as client:
+    permits = RecordingPermits(limit=1)
+    async with connected(url, permits, retry_deadline_s=0.01, **fields) as client:
         with pytest.raises(Fault):
             await client.ask(QUESTION)
-    return gate.outcomes[0]
+    return permits.outcomes[0]
 
 
 async def echo(request):

@@ -1,3 +1,5 @@
+"""The chat-completions format."""
+
 import json
 
 import pytest

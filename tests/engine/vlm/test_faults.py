@@ -1,16 +1,18 @@
-"""The table of providers' signs: what each means on every wire, and that it covers their SDKs' lists."""
+"""What each provider's errors, finish reasons and wait hints mean."""
 
 from typing import get_args
 
 import pytest
 from aiohttp import web
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from clawfleet.engine.vlm import retry as client_module
-from clawfleet.engine.vlm.faults import FINISH_REASONS, Fault
+from clawfleet.engine.vlm import retry
+from clawfleet.engine.vlm.faults import FINISH_REASONS, MAX_WAIT_S, Fault, wait_hint
 from clawfleet.engine.vlm.providers import anthropic, gemini, openai
 from clawfleet.engine.vlm.providers.file_queue import read_queue_response
 from tests.engine.vlm.loopback import QUESTION, completion, connected, serving
-from tests.engine.vlm.test_wires import candidate, decode, message
+from tests.engine.vlm.providers.test_wire import candidate, decode, message
 
 FILTER_ERROR = {"error": {"code": "content_filter_error", "message": "The contents are not filtered"}}
 
@@ -93,7 +95,7 @@ def test_an_error_means_the_same_from_a_server_and_through_a_worker(status, erro
 
 
 async def test_the_agent_gets_only_the_answer_that_follows_such_faults(monkeypatch):
-    monkeypatch.setattr(client_module, "FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(retry, "FIRST_BACKOFF_S", 0.001)
     script = [
         (200, completion('{"action', "network_error")),
         (200, choice(None, "content_filter", content_filter_results=FILTER_ERROR)),
@@ -109,3 +111,56 @@ async def test_the_agent_gets_only_the_answer_that_follows_such_faults(monkeypat
     async with serving(follow_script) as url, connected(url) as client:
         reply = await client.ask(QUESTION)
     assert (reply.text, reply.faults) == ("whole", ["transient"] * 4)
+
+
+NOW = 784111777.0  # 1994-11-06 08:49:37 UTC
+RESETS = {"x-ratelimit-reset-requests": "0m30.5s", "x-ratelimit-reset-tokens": "500ms"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({}, None),
+        ({"retry-after-ms": "250", "retry-after": "1"}, 0.25),
+        ({"retry-after-ms": "soon", "retry-after": "1.5"} | RESETS, 1.5),
+        ({"retry-after": "Sun, 06 Nov 1994 08:49:47 GMT"}, 10),
+        ({"retry-after": "Sun Nov  6 08:49:47 1994"}, 10),
+        ({"retry-after": "Sun, 06 Nov 1994 08:00:00 GMT"}, None),
+        ({"retry-after": "86400"}, MAX_WAIT_S),
+        *[({"retry-after": bad}, None) for bad in ("-1", "nan", "inf", "1e999", "")],
+        (RESETS, 30.5),
+        (RESETS | {"x-ratelimit-remaining-requests": "99"}, 0.5),
+        ({"x-ratelimit-reset-tokens": "-5s"}, None),
+        ({"anthropic-ratelimit-tokens-reset": "1994-11-06T08:49:40Z"}, 3),
+    ],
+)
+def test_the_first_usable_hint_is_taken(headers, seconds):
+    assert wait_hint(headers, NOW, throttled=True) == seconds
+
+
+def test_reset_times_are_no_hint_in_an_outage():
+    assert wait_hint(RESETS, NOW, throttled=False) is None
+
+
+PIECES = [
+    "Sun,",
+    " 06",
+    " Nov",
+    " 1994",
+    " 99999999999999999999",
+    " 08:49:47",
+    " +9999",
+    " GMT",
+    "-",
+    "1",
+    ".",
+    "s",
+    "²",
+]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text(max_size=8))
+def test_any_header_gives_a_bounded_wait_or_none(text):
+    hint = wait_hint(dict.fromkeys(("retry-after", *RESETS), text), NOW, throttled=True)
+    assert hint is None or 0 <= hint <= MAX_WAIT_S

@@ -1,3 +1,5 @@
+"""Each metric against the release's recorded results."""
+
 import json
 
 import numpy as np

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from clawfleet.engine.vlm import retry as client_module
+from clawfleet.engine.vlm import retry
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.usage import normalize_usage
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from tests.engine.vlm.loopback import KEY, QUESTION, RecordingGate, connected
+from tests.engine.vlm.loopback import KEY, QUESTION, RecordingPermits, connected
 
 HTTP = [name for name in BACKENDS if name != "filesystem_queue"]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -24,8 +24,8 @@ def server(tmp_path):
         yield server
 
 
-def client_of(server, backend, gate=None, **fields):
-    return connected(gate=gate, **server.model_fields(backend) | {"api_key": KEY} | fields)
+def client_of(server, backend, permits=None, **fields):
+    return connected(permits=gate, **server.model_fields(backend) | {"api_key": KEY} | fields)
 
 
 async def test_every_transport_carries_the_same_reply_and_counts(server):
@@ -53,7 +53,7 @@ async def test_refusals_and_truncations_are_answers(server, backend):
 
 @every_backend
 async def test_passing_faults_are_retried(server, backend, monkeypatch):
-    monkeypatch.setattr(client_module, "FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(retry, "FIRST_BACKOFF_S", 0.001)
     server.settings = replace(server.settings, wait_hints=False)
     server.script("server_error", "throttle", "html", "cut", "drop")
     async with client_of(server, backend) as client:
@@ -67,7 +67,7 @@ async def test_passing_faults_are_retried(server, backend, monkeypatch):
 )
 async def test_lasting_faults_have_one_kind(server, backend, settings, kind):
     server.settings = replace(server.settings, **settings)
-    async with client_of(server, backend, RecordingGate(limit=1)) as client:
+    async with client_of(server, backend, RecordingPermits(limit=1)) as client:
         with pytest.raises(Fault, match="simulated") as caught:
             await client.ask(QUESTION)
     assert caught.value.kind == kind
@@ -75,13 +75,13 @@ async def test_lasting_faults_have_one_kind(server, backend, settings, kind):
 
 @pytest.mark.parametrize("backend", HTTP)
 @pytest.mark.parametrize(("wait_hints", "wait_s"), [(True, 1.0), (False, None)])
-async def test_a_wait_hint_reaches_the_gate(server, backend, wait_hints, wait_s):
+async def test_a_wait_hint_reaches_the_rate_limiter(server, backend, wait_hints, wait_s):
     server.settings = replace(server.settings, wait_hints=wait_hints, faults={"throttle": 1})
-    gate = RecordingGate(limit=1)
-    async with client_of(server, backend, gate, retry_deadline_s=0.001) as client:
+    permits = RecordingPermits(limit=1)
+    async with client_of(server, backend, permits, retry_deadline_s=0.001) as client:
         with pytest.raises(Fault):
             await client.ask(QUESTION)
-    assert (gate.outcomes[0].kind, gate.outcomes[0].wait_s) == ("throttled", wait_s)
+    assert (permits.outcomes[0].kind, permits.outcomes[0].wait_s) == ("throttled", wait_s)
 
 
 @pytest.mark.parametrize("backend", HTTP)
@@ -105,8 +105,8 @@ async def test_a_reply_says_whether_it_was_served_on_the_flex_tier(server, backe
         assert (await flex.ask(QUESTION)).tier == "flex" != (await plain.ask(QUESTION)).tier
 
 
-async def test_each_try_goes_to_the_endpoint_that_the_gate_names():
-    class Choosing(RecordingGate):
+async def test_each_try_goes_to_the_endpoint_that_its_permit_names():
+    class Choosing(RecordingPermits):
         async def acquire(self, ask):
             await super().acquire(ask)
             return int(self.acquired > 1)

@@ -1,9 +1,11 @@
+"""Waiting for a server to start. Whole runs in tests/driver/test_checks.py cover the checks of replies."""
+
 import asyncio
 
 import pytest
 from aiohttp import web
 
-from clawfleet.engine.vlm import checks as readiness
+from clawfleet.engine.vlm import checks
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
@@ -12,11 +14,11 @@ from tests.engine.vlm.loopback import FIELDS, serving, until
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(readiness, "POLL_S", 0.005)
+    monkeypatch.setattr(checks, "POLL_S", 0.005)
 
 
 def wait(base_url, seconds, said):
-    return readiness.wait_until_ready(ModelConfig(**FIELDS, base_url=base_url), seconds, said.append)
+    return checks.wait_until_ready(ModelConfig(**FIELDS, base_url=base_url), seconds, said.append)
 
 
 async def loading(request):

@@ -1,3 +1,5 @@
+"""Which faults are retried, for how long, and that retries change no reply."""
+
 import asyncio
 import time
 from contextlib import ExitStack
@@ -8,18 +10,18 @@ import uvloop
 from aiohttp import web
 
 from clawfleet.engine.agent.planner import PlannerAgent
-from clawfleet.engine.vlm import retry as client_module
+from clawfleet.engine.vlm import retry
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.retry import retry_wait
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.engine.agent.scripted import view
-from tests.engine.vlm.loopback import QUESTION, ClientModel, RecordingGate, completion, connected, serving, until
+from tests.engine.vlm.loopback import QUESTION, ClientModel, RecordingPermits, completion, connected, serving, until
 
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(client_module, "FIRST_BACKOFF_S", 0.005)
+    monkeypatch.setattr(retry, "FIRST_BACKOFF_S", 0.005)
 
 
 @pytest.fixture
@@ -52,42 +54,42 @@ async def test_a_refused_key_ends_the_step_at_once_with_no_fallback(server, good
 
 
 async def test_an_outage_changes_neither_the_decisions_nor_the_usage():
-    server, gate = MockServer(MockSettings()), RecordingGate()
+    server, permits = MockServer(MockSettings()), RecordingPermits()
     with ExitStack() as stack:
         stack.enter_context(server)
-        async with connected(server.base_url, gate) as client:
+        async with connected(server.base_url, permits) as client:
             (calm, calm_replies), (agent, replies) = agent_on(client), agent_on(client)
             expected = [await calm.decide(view()) for _ in range(2)]
             first = await agent.decide(view())
             stack.close()
             second = asyncio.create_task(agent.decide(view()))
-            await until(lambda: sum(isinstance(outcome, Fault) for outcome in gate.outcomes) >= 3)
+            await until(lambda: sum(isinstance(outcome, Fault) for outcome in permits.outcomes) >= 3)
             stack.enter_context(server)
             assert [first, await second] == expected
     assert [reply.usage for reply in replies] == [reply.usage for reply in calm_replies]
 
 
 async def test_a_dead_server_is_given_up_on_at_the_deadline():
-    gate = RecordingGate()
+    permits = RecordingPermits()
 
     async def hang_up(request):
         request.transport.close()
         return web.Response()
 
-    async with serving(hang_up) as url, connected(url, gate, retry_deadline_s=0.2) as client:
+    async with serving(hang_up) as url, connected(url, permits, retry_deadline_s=0.2) as client:
         started = time.monotonic()
         with pytest.raises(Fault, match=r"127\.0\.0\.1.*disconnected.*0\.2 s \(retry_deadline_s\)") as caught:
             await client.ask(QUESTION)
     assert caught.value.kind == "transient"
     assert time.monotonic() - started >= 0.2
-    assert gate.acquired > 1
+    assert permits.acquired > 1
 
 
 async def test_a_daily_quota_is_raised_at_once_whatever_wait_it_suggests():
     async def spent(request):
         return gemini_quota("GenerateRequestsPerDayPerProjectPerModel")
 
-    async with serving(spent) as url, connected(url, RecordingGate(limit=1)) as client:
+    async with serving(spent) as url, connected(url, RecordingPermits(limit=1)) as client:
         with pytest.raises(Fault, match="exceeded your current quota") as caught:
             await client.ask(QUESTION)
     assert caught.value.kind == "quota"
@@ -104,16 +106,16 @@ async def test_a_limit_per_minute_is_waited_out_for_as_long_as_hinted():
         response.headers["Retry-After"] = "0.2"
         return response
 
-    gate = RecordingGate()
-    async with serving(limited) as url, connected(url, gate) as client:
+    permits = RecordingPermits()
+    async with serving(limited) as url, connected(url, permits) as client:
         assert (await client.ask(QUESTION)).faults == ["throttled"]
-    assert gate.outcomes[0].wait_s == 0.2
+    assert permits.outcomes[0].wait_s == 0.2
     assert arrivals[1] - arrivals[0] >= 0.2
 
 
-async def test_throttling_outlasts_the_deadline_until_the_gate_stops_it(server):
+async def test_throttling_outlasts_the_deadline_until_the_model_is_stopped(server):
     server.settings = MockSettings(faults={"throttle": 1})
-    async with connected(server.base_url, RecordingGate(limit=6), retry_deadline_s=0.01) as client:
+    async with connected(server.base_url, RecordingPermits(limit=6), retry_deadline_s=0.01) as client:
         with pytest.raises(Fault) as caught:
             await client.ask(QUESTION)
     assert (caught.value.kind, server.counts["throttle"]) == ("stopped", 6)
@@ -125,15 +127,15 @@ async def test_time_spent_throttled_does_not_count_against_a_later_fault(server)
         assert (await client.ask(QUESTION)).faults == ["throttled", "throttled", "transient"]
 
 
-async def test_time_in_the_gates_queue_does_not_count_against_a_request(server):
-    class SlowGate(RecordingGate):
+async def test_time_waiting_for_a_permit_does_not_count_against_a_request(server):
+    class SlowPermits(RecordingPermits):
         async def acquire(self, ask):
             if self.acquired == 1:
                 await asyncio.sleep(1.1)
             return await super().acquire(ask)
 
     server.script("server_error", "server_error")
-    async with connected(server.base_url, SlowGate(), retry_deadline_s=1) as client:
+    async with connected(server.base_url, SlowPermits(), retry_deadline_s=1) as client:
         assert (await client.ask(QUESTION)).faults == ["transient", "transient"]
 
 
@@ -178,7 +180,7 @@ async def test_every_form_of_refusal_has_one_outcome(status, body):
     async def refuse(request):
         return web.json_response(body, status=status)
 
-    async with serving(refuse) as url, connected(url, RecordingGate(limit=5)) as client:
+    async with serving(refuse) as url, connected(url, RecordingPermits(limit=5)) as client:
         agent, replies = agent_on(client)
         assert (await agent.decide(view())).fallback == "planner"
     assert [(reply.text, reply.refused) for reply in replies] == [("", True)] * 5
@@ -197,7 +199,7 @@ def test_replies_in_reverse_order_reach_their_own_callers_under_uvloop():
             done[number].set()
             return web.json_response(completion(str(number)) | {"usage": {"prompt_tokens": number}})
 
-        async with serving(last_first) as url, connected(url, RecordingGate(limit=count), timeout_s=60) as client:
+        async with serving(last_first) as url, connected(url, RecordingPermits(limit=count), timeout_s=60) as client:
             return await asyncio.gather(*(client.ask((str(number),)) for number in range(count)))
 
     replies = uvloop.run(run())
@@ -206,14 +208,14 @@ def test_replies_in_reverse_order_reach_their_own_callers_under_uvloop():
 
 async def test_a_cancelled_request_returns_its_permit_as_abandoned(server):
     server.script("hang")
-    gate = RecordingGate()
-    async with connected(server.base_url, gate) as client:
+    permits = RecordingPermits()
+    async with connected(server.base_url, permits) as client:
         asking = asyncio.create_task(client.ask(QUESTION))
         await until(lambda: server.counts["hang"])
         asking.cancel()
         with pytest.raises(asyncio.CancelledError):
             await asking
-    assert gate.outcomes == [None]
+    assert permits.outcomes == [None]
 
 
 def test_backoff_grows_to_a_cap_with_jitter_and_a_hint_overrides_it():
