@@ -38,15 +38,15 @@ async def test_it_waits_for_a_server_to_listen_and_asks_it_nothing():
 
 
 async def test_it_waits_for_a_server_that_lists_its_model_while_loading_it():
-    checks = []
+    paths = []
 
     async def llama_cpp(request):
-        checks.append(request.path)
-        return web.Response(status=503 if request.path == "/health" and len(checks) < 6 else 200)
+        paths.append(request.path)
+        return web.Response(status=503 if request.path == "/health" and len(paths) < 6 else 200)
 
     async with serving(llama_cpp) as url:
         assert await wait(url, 60, []) is None
-    assert checks == ["/v1/models", "/health"] * 3
+    assert paths == ["/v1/models", "/health"] * 3
 
 
 async def test_it_gives_up_only_if_no_url_is_ready():

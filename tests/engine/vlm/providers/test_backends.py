@@ -25,7 +25,7 @@ def server(tmp_path):
 
 
 def client_of(server, backend, permits=None, **fields):
-    return connected(permits=gate, **server.model_fields(backend) | {"api_key": KEY} | fields)
+    return connected(permits=permits, **server.model_fields(backend) | {"api_key": KEY} | fields)
 
 
 async def test_every_transport_carries_the_same_reply_and_counts(server):
