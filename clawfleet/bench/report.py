@@ -1,4 +1,7 @@
-"""What every benchmark reports beside its figures, and its table and plot. Needs only the standard library."""
+"""What the benchmarks share for reporting: statistics of repeats, the machine, tables and plots.
+
+It needs only the standard library, since `python -m clawfleet.bench.motion` imports it.
+"""
 
 import os
 import statistics
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.errors import InputError
-from clawfleet.utils.machine import processor, usable_cpus
+from clawfleet.utils.machine import processor, usable_cpus, versions
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -26,6 +29,11 @@ def hardware() -> dict[str, Any]:
     return {"cpu": processor(), "cores": usable_cpus()}
 
 
+def environment(*packages: str) -> dict[str, Any]:
+    """A result's `hardware`, and its `versions` of these packages."""
+    return {"hardware": hardware(), "versions": versions(*packages)}
+
+
 def heading(result: dict[str, Any]) -> str:
     """Two lines, from a result's `hardware` and `versions`."""
     return "\n".join(
@@ -34,26 +42,30 @@ def heading(result: dict[str, Any]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row names the columns, and the first column the rows."""
+    """Aligns rows as text. The first row names the columns, and the first column names the rows."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows)
 
 
-def check_plot(path: Path | None) -> None:
-    """Call it before measuring, so that minutes of work are not lost to a typo."""
-    if path is None:
-        return
-    if path.suffix.lower() not in _PICTURES:
-        raise InputError(f"--plot {path}: expected a name that ends in {', '.join(_PICTURES)}")
+def check_writable(flag: str, path: Path) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise InputError(f"--plot {path}: cannot be written; choose a file in a folder that exists")
-    if not find_spec("matplotlib"):
-        raise InputError("--plot: needs matplotlib, which clawfleet's `plot` extra installs")
+        raise InputError(f"{flag} {path}: cannot be written; choose a file in a folder that exists")
+
+
+def check_plot(path: Path | None) -> Path | None:
+    """Validates `--plot` and returns it. Call it before measuring, so that minutes of work are not lost to a typo."""
+    if path is not None:
+        if path.suffix.lower() not in _PICTURES:
+            raise InputError(f"--plot {path}: expected a name that ends in {', '.join(_PICTURES)}")
+        check_writable("--plot", path)
+        if not find_spec("matplotlib"):
+            raise InputError("--plot: needs matplotlib, which clawfleet's `plot` extra installs")
+    return path
 
 
 @contextmanager
 def plot(path: Path, title: str, panels: int = 1, most_columns: int | None = None) -> Iterator[list[Any]]:
-    """Gives axes, by default in one row, and saves them at the end."""
+    """Yields the axes of a new figure, by default in one row, and then saves it as `path`."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

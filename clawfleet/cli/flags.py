@@ -10,10 +10,10 @@ from typer import BadParameter, Option
 
 from clawfleet.engine.tasks.config import RunConfig
 
-Command = Callable[..., None]
+_Command = Callable[..., None]
 Serial = Annotated[bool, Option("--serial", help="Work in this process alone, with no Ray.")]
 
-# By the name of the field that each fills.
+# Keyed by the name of the field that the flag fills.
 FLAGS: dict[str, Any] = {
     "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
     "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the agent asks.")],
@@ -23,9 +23,9 @@ FLAGS: dict[str, Any] = {
     "object_category": Annotated[str | None, Option(help="Keep only this category's episodes.")],
     "offset": Annotated[int, Option(help="Then skip this many.")],
     "limit": Annotated[int, Option(help="Then keep this many; 0 is all.")],
-    "n_rollouts": Annotated[int, Option(help="Times to play each episode, on other motion noise.")],
+    "n_rollouts": Annotated[int, Option(help="Run each episode this many times, with different motion noise.")],
     "shard": Annotated[
-        str | None, Option(metavar="I/N", help="Play only part I of N, counting from 1; `merge` joins the parts.")
+        str | None, Option(metavar="I/N", help="Run only part I of N, counting from 1; `merge` joins the parts.")
     ],
     "release": Annotated[
         Path | None,
@@ -47,14 +47,14 @@ FLAGS: dict[str, Any] = {
         str | None, Option(help="How replies are read: release or strict.  [default: release with its prompts]")
     ],
     "history": Annotated[
-        int | None, Option(help="Earlier steps that the planner reads of.  [default: the profile's, 10]")
+        int | None, Option(help="Earlier steps in the planner's prompt.  [default: the profile's, 10]")
     ],
-    "images": Annotated[int, Option(help="The latest ego images in each request.")],
+    "images": Annotated[int, Option(help="How many recent ego images each request holds.")],
     "verifier": Annotated[bool, Option(help="Have risky actions reviewed by a second call.")],
     "mid_level_goal": Annotated[bool, Option(help="Have the planner set itself an aim for the next few seconds.")],
-    "precision": Annotated[str, Option(help="Of the motion model: float32 or bfloat16.")],
-    "solver_steps": Annotated[int | None, Option(help="Of the motion model; fewer are cheaper.  [default: its own]")],
-    "device": Annotated[str | None, Option(help="Of the motion model: cpu, cuda or cuda:N.  [default: each GPU]")],
+    "precision": Annotated[str, Option(help="The motion model's precision: float32 or bfloat16.")],
+    "solver_steps": Annotated[int | None, Option(help="Denoising steps; fewer are cheaper.  [default: the weights']")],
+    "device": Annotated[str | None, Option(help="For the motion model: cpu, cuda or cuda:N.  [default: each GPU]")],
     "gpus": Annotated[
         str | None, Option(help="auto, first, none, or ids such as 0,1.  [default: auto in Habitat, else none]")
     ],
@@ -62,7 +62,7 @@ FLAGS: dict[str, Any] = {
         int | None, Option(help="Simulator processes on each GPU.  [default: by cores, memory and GPU memory]")
     ],
     "sharing": Annotated[bool, Option(help="Let a Habitat process hold many episodes at once.")],
-    "seed": Annotated[int, Option(help="Of the motion noise and the random agent.")],
+    "seed": Annotated[int, Option(help="Seeds the motion noise and the random agent.")],
     "max_steps": Annotated[int | None, Option(help="Decisions in an episode, at most.  [default: the profile's, 100]")],
     "metrics": Annotated[
         bool, Option("--metrics/--no-metrics", "--compute-metrics", help="Query contacts and score the episodes.")
@@ -73,11 +73,11 @@ FLAGS: dict[str, Any] = {
     "serial": Serial,
     "resume": Annotated[bool, Option("--resume", help="Continue the run in the output folder from its journal.")],
     "extend": Annotated[bool, Option("--extend", help="Add to the run in the output folder.")],
-    "trace": Annotated[bool, Option("--trace", help="Write trace.json there, a timeline that Perfetto opens.")],
+    "trace": Annotated[bool, Option("--trace", help="Also write trace.json, a timeline that Perfetto opens.")],
     "thumbnails": Annotated[bool, Option(help="Keep a small ego image of each step, for `report`.")],
     "video": Annotated[bool, Option("--video", "--save-video", help="Also draw ego.mp4 and exo.mp4 of each episode.")],
-    "budget": Annotated[str | None, Option(metavar="CAP", help="Never spend more in all: 20usd or 5Mtokens, say.")],
-    "cache": Annotated[Path | None, Option(metavar="DIR", help="Keep replies there, and reuse them.")],
+    "budget": Annotated[str | None, Option(metavar="LIMIT", help="The most to spend, such as 20usd or 5Mtokens.")],
+    "cache": Annotated[Path | None, Option(metavar="DIR", help="Keep replies in this folder, and reuse them.")],
     "wait_for_endpoint": Annotated[
         bool, Option("--wait-for-endpoint", help="Wait up to an hour for a model's server to start.")
     ],
@@ -88,12 +88,12 @@ FLAGS: dict[str, Any] = {
 }
 
 
-def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Gives a command the named flags, or all but some. It gets them as `**flags`."""
-    if "extend" in but:  # such a command always extends its run, which a shard cannot
+def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[_Command], _Command]:
+    """A decorator that adds the named flags to a command, or all flags `but` some. They arrive as `**flags`."""
+    if "extend" in but:  # such a command always extends its run, and a shard cannot be extended
         but = (*but, "shard")
 
-    def add(command: Command) -> Command:
+    def add(command: _Command) -> _Command:
         keyword = inspect.Parameter.KEYWORD_ONLY
         *own, _ = (p.replace(kind=keyword) for p in inspect.signature(command).parameters.values())
         added = {name: FLAGS[name] for name in names or FLAGS if name not in but}
@@ -106,7 +106,7 @@ def config_flags(*names: str, but: tuple[str, ...] = ()) -> Callable[[Command], 
 
 
 def not_nan(value: float) -> float:
-    """The ranges of Typer's releases for Python 3.10 let it through."""
+    """An option's callback that rejects NaN, which passes the range check of Typer's releases for Python 3.10."""
     if math.isnan(value):
         raise BadParameter("expected a number, found nan")
     return value

@@ -1,8 +1,6 @@
-"""Has Typer refuse a flag's value as clawfleet does: in one line, with the flag and what was expected.
+"""The entry point: the list of commands, signal handling, and how errors become an exit status.
 
-The first Ctrl-C, SIGTERM or SIGHUP stops a command cleanly, and a second Ctrl-C stops it at once.
-
-The command line. Each command imports what it needs only when it runs, so that --help is quick.
+Each command imports what it needs only when it runs, so that `--help` is quick.
 """
 
 import os
@@ -20,25 +18,25 @@ from clawfleet.cli import bench, react, release, results, run, servers, train, v
 from clawfleet.cli.output import protect_streams, say
 from clawfleet.errors import InputError, RunError, reworded
 
+# A wrapper such as `uv run` forwards a signal that the terminal has already sent. A repeat this soon is ignored.
+_DUPLICATE_SIGNAL_S = 0.1
+
 
 class _CommandGroup(TyperGroup):
+    """Reports a value that Typer rejects as clawfleet's own errors do: the flag and the cause, in one line."""
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except BadParameter as error:
             parameter: Any = error.param
-            name = (
-                parameter.opts[0]
-                if parameter.param_type_name == "option"
-                else parameter.metavar or parameter.name.upper()
-            )
+            is_option = parameter.param_type_name == "option"
+            name = parameter.opts[0] if is_option else parameter.metavar or parameter.name.upper()
             raise InputError(f"{name}: {reworded(error.message) or 'missing'}") from None
 
 
-_ECHO_S = 0.1  # a wrapper such as `uv run` passes on a signal that the terminal has already sent
-
-
 def handle_stops() -> None:
+    """Makes the first Ctrl-C, SIGTERM or SIGHUP stop a command cleanly, and a second Ctrl-C stop it at once."""
     first: float | None = None
 
     def stop(number: int, _frame: object) -> None:
@@ -46,16 +44,16 @@ def handle_stops() -> None:
         if first is None:
             first = time.monotonic()
             raise KeyboardInterrupt
-        if number == signal.SIGINT and time.monotonic() - first > _ECHO_S:
-            os._exit(130)  # as safe as a kill: journals are whole, and the janitor ends the actors
+        if number == signal.SIGINT and time.monotonic() - first > _DUPLICATE_SIGNAL_S:
+            os._exit(130)  # this is safe: journals survive a kill, and the janitor ends the actors
 
     signal.signal(signal.SIGTERM, stop)
     for number in signal.SIGINT, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background job, or under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # a shell's background job and nohup ignore them on purpose
             signal.signal(number, stop)
 
 
-# Typer's own tracebacks can show local variables, and a key may be among them.
+# Typer's own tracebacks can show local variables, and an API key may be among them.
 app = typer.Typer(
     cls=_CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )

@@ -1,9 +1,4 @@
-"""What the commands share: results on stdout, and the exit status.
-
-Progress through a known number of things: a bar on a terminal, and a line now and then in a log.
-
-The progress display: redrawn in place on a terminal, and a line now and then in a log.
-"""
+"""What the commands print: results on stdout, and messages and progress on stderr."""
 
 import io
 import json
@@ -18,18 +13,17 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from clawfleet.analysis.results import TASK_ANALYSES
-from clawfleet.driver.progress import Progress, RunProgress
 
 if TYPE_CHECKING:
-    from clawfleet.analysis.base import RunResult
+    from rich.console import Console
 
+    from clawfleet.analysis.base import RunResult
+    from clawfleet.driver.progress import Progress, RunProgress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_LOG_EVERY_S = 10.0  # between progress lines, when stderr is not a terminal
+_MAX_RUNS_SHOWN = 20  # more would not fit a terminal
 
 
 class _LenientStderr(io.FileIO):
@@ -41,7 +35,7 @@ class _LenientStderr(io.FileIO):
 
 
 def protect_streams() -> None:
-    """No command fails for a character that its terminal lacks, or because nothing reads its progress any more."""
+    """Keeps a command from failing on a character that its terminal lacks, or on a stderr that nobody reads."""
     if sys.stdout is sys.__stdout__ and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if (own := sys.__stderr__) and sys.stderr is own:
@@ -50,13 +44,17 @@ def protect_streams() -> None:
 
 
 def say(line: str) -> None:
+    """Prints a message for the user on stderr."""
     print(line, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
 
 
 def print_fields(fields: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(fields, indent=2))
-        return
+        return print_json(fields)
     for name, value in fields.items():
         print(f"{name}: {(', '.join(map(str, value)) or 'none') if isinstance(value, list) else value}")
 
@@ -64,7 +62,10 @@ def print_fields(fields: dict[str, Any], as_json: bool) -> None:
 def print_results(
     found: "RunResult | list[RunResult]", as_json: bool, more_keys: Sequence[dict[str, Any]] = (), more_text: str = ""
 ) -> None:
-    """The last two are added to each run's JSON, or to the tables."""
+    """Prints the tables of one run or several, and exits with 1 if any is incomplete.
+
+    `more_keys` are added to each run's JSON, and `more_text` follows the tables.
+    """
     from clawfleet.analysis import billing, tables
     from clawfleet.analysis.base import recorded_verdict
 
@@ -73,22 +74,18 @@ def print_results(
         rows = [tables.result_as_json(result) for result in results]
         for row, keys in zip(rows, more_keys, strict=False):
             row.update(keys)
-        print(
-            json.dumps(
-                {"runs": rows, "bill": billing.total_bill(results)} if isinstance(found, list) else rows[0], indent=2
-            )
-        )
+        print_json({"runs": rows, "bill": billing.total_bill(results)} if isinstance(found, list) else rows[0])
     else:
         print(tables.format_results(results) + (f"\n\n{more_text}" if more_text else ""))
     if not all(result.complete or recorded_verdict(result) for result in results):
         raise typer.Exit(1)
 
 
-LOG_EVERY_S = 10.0
-
-
 class ProgressMeter:
-    """A context manager, called as the work goes on. It reads "label: 3/10 unit, note"; a new label starts afresh."""
+    """Shows progress through a known number of items: a bar on a terminal, and an occasional line in a log.
+
+    Enter it, then call it as the work goes on. It reads "label: 3/10 unit, note", and a new label restarts it.
+    """
 
     def __init__(self, unit: str, label: str = "") -> None:
         from rich.console import Console
@@ -117,23 +114,24 @@ class ProgressMeter:
         line = ": ".join(filter(None, [self._label, ", ".join(filter(None, [count, note]))]))
         if self._live:
             self._bar.update(self._task, completed=done, total=total or None, description=line)
-        elif line and (done == total or time.monotonic() - self._logged_at >= LOG_EVERY_S):
+        elif line and (done == total or time.monotonic() - self._logged_at >= _LOG_EVERY_S):
             self._logged_at = time.monotonic()
             say(line)
 
 
-_MOST_RUNS = 20  # a longer view would not fit a terminal
-_SCORES = {rate: name for task in TASK_ANALYSES.values() for rate, name in task.running.items()}
-
-
 @contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
+def progress_display() -> Iterator[Callable[["Progress"], None]]:
+    """Yields the function that shows a launch's progress: redrawn on a terminal, or an occasional line in a log."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     logged_at = -math.inf
 
-    def log(progress: Progress) -> None:
+    def log(progress: "Progress") -> None:
         nonlocal logged_at
-        if time.monotonic() - logged_at >= LOG_EVERY_S:
+        if time.monotonic() - logged_at >= _LOG_EVERY_S:
             logged_at = time.monotonic()
             console.print(" | ".join(describe_progress(progress)))
 
@@ -141,9 +139,9 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
         logger, handler = logging.getLogger("clawfleet"), _ConsoleHandler(console)
         logger.addHandler(handler)
         stack.callback(logger.removeHandler, handler)
-        news = logging.getLogger("clawfleet.driver")
-        stack.callback(news.setLevel, news.level)
-        news.setLevel(logging.INFO)
+        driver_logger = logging.getLogger("clawfleet.driver")
+        stack.callback(driver_logger.setLevel, driver_logger.level)
+        driver_logger.setLevel(logging.INFO)
         if console.is_interactive:
             live = stack.enter_context(Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False))
             yield lambda progress: live.update(Text("\n".join(describe_progress(progress))), refresh=True)
@@ -151,10 +149,10 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
             yield log
 
 
-def describe_progress(progress: Progress) -> list[str]:
+def describe_progress(progress: "Progress") -> list[str]:
     shown = progress.runs
-    if len(shown) > _MOST_RUNS:
-        shown = sorted(shown, key=lambda run: run.done == run.planned)[:_MOST_RUNS]
+    if len(shown) > _MAX_RUNS_SHOWN:
+        shown = sorted(shown, key=lambda run: run.done == run.planned)[:_MAX_RUNS_SHOWN]
     runs = [_describe_run(run) for run in shown]
     if len(progress.runs) > 1:
         done, planned = (sum(getattr(run, count) for run in progress.runs) for count in ("done", "planned"))
@@ -169,9 +167,12 @@ def describe_progress(progress: Progress) -> list[str]:
     return [*runs, "; ".join(parts)]
 
 
-def _describe_run(run: RunProgress) -> str:
+def _describe_run(run: "RunProgress") -> str:
+    from clawfleet.analysis.results import TASK_ANALYSES
+
+    names = {key: name for task in TASK_ANALYSES.values() for key, name in task.running.items()}
     scores = [
-        f"{name} {value:.0f}%" for key, name in _SCORES.items() if (value := run.success_percent.get(key)) is not None
+        f"{name} {rate:.0f}%" for key, name in names.items() if (rate := run.success_percent.get(key)) is not None
     ]
     line = f"{run.name}{' (simulated)' if run.simulated else ''}: {run.done}/{run.planned} {run.unit}"
     state = textwrap.shorten(run.state, 80, placeholder="...")
@@ -179,9 +180,9 @@ def _describe_run(run: RunProgress) -> str:
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints through the console, which keeps a message clear of the live lines."""
+    """Prints log messages through the console, so that they do not overwrite the live progress lines."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: "Console") -> None:
         super().__init__(logging.INFO)
         self._console = console
 

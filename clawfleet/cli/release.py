@@ -1,11 +1,4 @@
-"""`clawfleet verify`.
-
-`clawfleet config`.
-
-`clawfleet assets`.
-
-`clawfleet prepare-hssd`.
-"""
+"""Commands for the user's copy of the HumanCLAW release: `verify`, `config`, `assets` and `prepare-hssd`."""
 
 import json
 from dataclasses import asdict
@@ -16,8 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.output import AsJson, ProgressMeter, say
+from clawfleet.cli.output import AsJson, ProgressMeter, print_json, say
 from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.utils.validation import read_object, user_path
 
 
 @config_flags(
@@ -26,17 +20,17 @@ from clawfleet.engine.tasks.config import RunConfig
 )
 def verify(
     episodes: Annotated[str, Option(metavar="SET", help="one, val100, fullval, or a list to draw from.")] = "fullval",
-    count: Annotated[int, Option("--limit", "--count", min=1, max=100, help="Episodes to play, at most.")] = 6,
+    limit: Annotated[int, Option(min=1, max=100, help="Episodes to run, at most.")] = 6,
     output: Annotated[Path | None, Option(metavar="DIR", help="Keep both sides' rollouts and images here.")] = None,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Play a few episodes through the release and through clawfleet, with no model call; exit 1 if they differ."""
+    """Run a few episodes through the release and through clawfleet, with no model call; exit 1 if they differ."""
     from clawfleet.verify.compare import verify_release
 
     with TemporaryDirectory(prefix="clawfleet-verify-") as folder:
         config = RunConfig(output=output or folder, episodes=episodes, **flags)
-        report = verify_release(config, count, say)
+        report = verify_release(config, limit, say)
     print(json.dumps({"ok": report.passed, **asdict(report)}, indent=2) if as_json else report.text())
     raise Exit(0 if report.passed else 1)
 
@@ -49,11 +43,10 @@ def config(
 ) -> None:
     """Check one of the release's profiles, and print it as JSON."""
     from clawfleet.engine.release.profile import find_release, load_profile, profile_path
-    from clawfleet.utils.validation import read_object
 
     path = profile_path(find_release(flags["release"]), profile)
     load_profile(path)
-    print(json.dumps(read_object(path, "profile"), indent=2))
+    print_json(read_object(path, "profile"))
 
 
 @config_flags("release")
@@ -68,24 +61,23 @@ def assets(
     """Check the sizes and hashes of a release's files and weights."""
     from clawfleet.engine.release.assets import check_assets, check_weight_files
     from clawfleet.engine.release.profile import find_release, in_release
-    from clawfleet.utils.validation import user_path
 
     root = find_release(flags["release"])
     weights = check_weight_files(in_release(root, weights_manifest), user_path(weights_root)) if weights_root else []
     own = check_assets(root)
     wrong = [row for row in own + weights if not row["ok"]]
     if as_json:
-        print(json.dumps(own + weights, indent=2))
+        print_json(own + weights)
     else:
         for row in wrong:
             print(f"{row['path']}: {_difference(row)}")
-        print(f"assets: {_tally(own)}")
-        print(f"weights: {_tally(weights) if weights else 'not checked; give --weights-root'}")
+        print(f"assets: {_count_matches(own)}")
+        print(f"weights: {_count_matches(weights) if weights else 'not checked; give --weights-root'}")
     if wrong:
         raise Exit(1)
 
 
-def _tally(rows: list[dict[str, Any]]) -> str:
+def _count_matches(rows: list[dict[str, Any]]) -> str:
     return f"{sum(row['ok'] for row in rows)} of {len(rows)} match"
 
 
@@ -115,7 +107,6 @@ def prepare_hssd(
     """Build the benchmark's scene dataset from an HSSD download."""
     from clawfleet.engine.release import hssd
     from clawfleet.engine.release.profile import find_release, in_release
-    from clawfleet.utils.validation import user_path
 
     root = find_release(flags["release"])
     with ProgressMeter("files") as meter:
@@ -128,7 +119,7 @@ def prepare_hssd(
             progress=lambda stage, done, total: meter(done, total, label=stage),
         )
     if as_json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
     else:
         counts = "{scene_count} scenes, {object_instance_count} objects, {linked_object_asset_count} meshes"
         print(f"{counts.format(**result)}; checked by size{' only' if skip_hash_check else ' and SHA-256'}")

@@ -1,18 +1,7 @@
-"""What `run` and `sweep` do with their cells: rehearse, estimate or play them.
+"""Commands that start runs or look after them.
 
-`clawfleet demo`.
-
-`clawfleet run`, and the release's two other ways to ask for a run: `rollout` and `batch`.
-
-`clawfleet doctor`.
-
-`clawfleet sweep`.
-
-`clawfleet status`.
-
-`clawfleet merge`.
-
-The first run: the oracle, and the full planner and verifier against the simulated provider.
+`run`, `sweep` and `demo` start runs, as do the release's `rollout` and `batch`. `doctor` checks a run beforehand,
+`status` says where one stands, and `merge` joins its shards.
 """
 
 import json
@@ -29,129 +18,30 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from typer import Argument, Context, Exit, Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.output import AsJson, print_fields, print_results, say
+from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, progress_display, say
 from clawfleet.cli.results import write_report
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
-from clawfleet.mock.server import MockServer, simulated_model, write_model_config
 from clawfleet.mock.settings import MockSettings
-from clawfleet.react.config import ReactConfig
-from clawfleet.react.spec import BASELINES
+from clawfleet.utils.markup import printable
 from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
     from clawfleet.analysis.base import RunResult
     from clawfleet.driver.config import LaunchOptions, RunSpec
     from clawfleet.driver.doctor import Finding
+    from clawfleet.react.config import ReactConfig
 
 
 DryRun = Annotated[bool, Option("--dry-run", help="Check files and settings, say what would run, and stop.")]
 Estimate = Annotated[bool, Option("--estimate", help="Say what it would take in tokens, dollars and hours, and stop.")]
 Pilot = Annotated[
-    int, Option(min=0, metavar="N", help="Play N episodes or scenes, which are kept; then estimate, and stop.")
+    int, Option(min=0, metavar="N", help="Run N episodes or scenes, which are kept; then estimate, and stop.")
 ]
-Planning = Callable[[bool], tuple[list["RunSpec"], "LaunchOptions"]]  # told whether it can do without keys
+RunLoader = Callable[[bool], tuple[list["RunSpec"], "LaunchOptions"]]  # its argument: whether API keys may be missing
 
-
-def evaluate(planning: Planning, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
-    """`advice` says how to go on after a stop."""
-    from clawfleet.driver.launch import exports_videos
-
-    if dry_run and (estimate or pilot):
-        raise InputError("--dry-run: cannot go with --estimate or --pilot; leave one out")
-    began = time.monotonic()
-    cells, terms = planning(estimate and not pilot)
-    if dry_run:
-        _dry_run(cells, bool(terms.labels), as_json)
-    elif estimate or pilot:
-        _estimate(cells, replace(terms, pilot=pilot), advice, as_json)
-    else:
-        results = run_with_progress(cells, terms, advice, began)
-        print_results(results if terms.labels else results[0], as_json)
-        if exports_videos(cells[0].task):
-            _check_videos(cells, advice)
-
-
-def run_with_progress(
-    cells: list["RunSpec"], terms: "LaunchOptions", advice: str, began: float | None = None
-) -> list["RunResult"]:
-    from clawfleet.analysis.results import TASK_ANALYSES
-    from clawfleet.cli.output import progress_display
-    from clawfleet.driver.launch import launch
-    from clawfleet.utils.markup import printable
-
-    try:
-        with progress_display() as display:
-            results = launch(cells, terms, display, began=began)
-    except KeyboardInterrupt:
-        say(f"interrupted; {advice}")
-        raise Exit(130) from None
-    if failed := _failed(results):
-        for result in failed:
-            print("error:", printable(f"{result.name}: " * (len(results) > 1) + str(result.cause)), file=sys.stderr)
-        left, planned = sum(len(result.unfinished) for result in failed), sum(result.planned or 0 for result in results)
-        say(f"{left} of {planned} {TASK_ANALYSES[failed[0].task].unit} are unfinished; {advice}")
-    return results
-
-
-def _check_videos(cells: list["RunSpec"], advice: str) -> None:
-    from clawfleet.driver.video_export import count_missing
-
-    if missing := sum(count_missing(cell.task) for cell in cells):
-        say(f"error: {missing} episodes have their scores but no videos; {advice}")
-        raise Exit(1)
-
-
-def _dry_run(cells: list["RunSpec"], several: bool, as_json: bool) -> None:
-    from clawfleet.driver.estimate import dry_run_rows
-
-    rows = dry_run_rows(cells)
-    if as_json:
-        print(json.dumps({"runs": rows} if several else rows[0], indent=2))
-        return
-    for number, row in enumerate(rows):
-        print("\n" * bool(number), end="")
-        print_fields(row, False)
-
-
-def _estimate(cells: list["RunSpec"], terms: "LaunchOptions", advice: str, as_json: bool) -> None:
-    from clawfleet.driver import estimate as report
-    from clawfleet.driver.estimate import estimates
-
-    failed = _failed(run_with_progress(cells, terms, advice)) if terms.pilot else []
-    found = estimates(cells)
-    print(json.dumps(report.estimates_json(found), indent=2) if as_json else report.estimates_text(found))
-    if failed:
-        raise Exit(1)
-    if terms.pilot:
-        say(f"the pilot is kept; without --pilot and --estimate, {advice}")
-
-
-def _failed(results: list["RunResult"]) -> list["RunResult"]:
-    from clawfleet.analysis.base import recorded_verdict
-    from clawfleet.driver.launch import PILOT
-
-    return [each for each in results if not (each.complete or each.cause == PILOT or recorded_verdict(each))]
-
-
-def demo(
-    output: Annotated[
-        Path | None, Option(metavar="DIR", help="A new folder.  [default: outputs/demo-DATE-TIME]")
-    ] = None,
-    episodes: Annotated[str, Option(metavar="SET", help="builtin:N, or an episode list.")] = "builtin:12",
-    as_json: AsJson = False,
-) -> None:
-    """Play the oracle and a simulated model on one fleet, with no key or download, and write their report."""
-    pass
-    from clawfleet.driver.config import load_runs
-
-    output = user_path(output or time.strftime("outputs/demo-%Y%m%d-%H%M%S"))
-    with demo_runs(output, episodes) as configs:
-        results = run_with_progress(
-            *load_runs(configs), advice="a demo is not resumed: run it again, into a new folder"
-        )
-    print_results(results, as_json)
-    print(f"\nOpen the report: {write_report([output]).as_uri()}", file=sys.stderr if as_json else sys.stdout)
+_DEMO_STEPS = 20  # of the simulated model's episodes
+_DEMO_PROVIDER = MockSettings(latency_s=0.3)
 
 
 @config_flags()
@@ -170,7 +60,7 @@ def run(
 @config_flags(but=("episodes", "scene_id", "offset", "limit", "world", "gpus", "extend"))
 def rollout(
     scene_id: Annotated[str, Option(help="The episode's scene.")],
-    episode_index: Annotated[int, Option(min=0, help="Its place among those that match; --episode-id wins.")] = 0,
+    episode_index: Annotated[int, Option(min=0, help="Its index among the matching episodes; --episode-id wins.")] = 0,
     output_root: Annotated[
         Path | None,
         Option("--output", "--output-root", metavar="DIR", help="A run to add to.  [default: outputs/SCENE-DATE-TIME]"),
@@ -179,7 +69,7 @@ def rollout(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Play one of the release's episodes."""
+    """Run one of the release's episodes."""
     if flags["resume"] and not output_root:
         raise InputError("--resume: give the run's folder as --output")
     config = RunConfig(
@@ -204,7 +94,7 @@ def batch(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Play a slice of the release's episodes."""
+    """Run a slice of the release's episodes."""
     config = RunConfig(
         output=output_root, episodes=episodes or "fullval", gpus=devices or "first", extend=True, **flags
     )
@@ -218,6 +108,27 @@ def _evaluate(config: RunConfig, dry_run: bool, as_json: bool, estimate: bool = 
     evaluate(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
 
 
+def demo(
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder.  [default: outputs/demo-DATE-TIME]")
+    ] = None,
+    episodes: Annotated[str, Option(metavar="SET", help="builtin:N, or an episode list.")] = "builtin:12",
+    as_json: AsJson = False,
+) -> None:
+    """Run the oracle and a simulated model on one fleet, with no key or download, and write their report."""
+    from clawfleet.driver.config import load_runs
+    from clawfleet.mock.server import simulated_model
+
+    output = user_path(output or time.strftime("outputs/demo-%Y%m%d-%H%M%S"))
+    with simulated_model(_DEMO_PROVIDER) as model:
+        oracle = RunConfig(output=output / "oracle", episodes=episodes, agent="oracle")
+        planner = RunConfig(output=output / "simulated", episodes=episodes, model_config=model, max_steps=_DEMO_STEPS)
+        advice = "a demo is not resumed: run it again, into a new folder"
+        results = run_with_progress(*load_runs([oracle, planner]), advice)
+    print_results(results, as_json)
+    print(f"\nOpen the report: {write_report([output]).as_uri()}", file=sys.stderr if as_json else sys.stdout)
+
+
 @config_flags()
 def doctor(
     output: Annotated[Path, Option(metavar="DIR", help="Where the run would go.")] = Path("outputs/new-run"),
@@ -227,10 +138,10 @@ def doctor(
     """Check all that a run with these flags needs. Makes two requests to each endpoint; exit 1 if a check fails."""
     from clawfleet.driver.doctor import check_run
 
-    print_findings(check_run(RunConfig(output=output, **flags)), as_json)
+    _print_findings(check_run(RunConfig(output=output, **flags)), as_json)
 
 
-def print_findings(found: Iterable["Finding"], as_json: bool) -> NoReturn:
+def _print_findings(found: Iterable["Finding"], as_json: bool) -> NoReturn:
     findings = []
     for finding in found:
         findings.append(finding)
@@ -238,18 +149,15 @@ def print_findings(found: Iterable["Finding"], as_json: bool) -> NoReturn:
             print(f"{finding.status:<8}{finding.check:<14}{finding.detail}", flush=True)
     passed = all(finding.status != "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": passed, "checks": list(map(asdict, findings))}, indent=2))
+        print_json({"ok": passed, "checks": list(map(asdict, findings))})
     raise Exit(0 if passed else 1)
 
 
-_FLAGS = (
+@config_flags(
     *("episodes", "limit", "shard", "max_steps", "extend", "cache", "wait_for_endpoint", "trace", "thumbnails"),
     *("release", "scene_dataset_config", "weights", "precision"),
     *("device", "gpus", "workers_per_gpu", "sharing", "concurrency", "serial", "video", "hang_timeout", "address"),
 )
-
-
-@config_flags(*_FLAGS)
 def sweep(
     context: Context,
     file: Annotated[Path, Argument(metavar="FILE", help="A TOML file of models, agent settings and seeds.")],
@@ -257,10 +165,12 @@ def sweep(
         Path | None,
         Option(metavar="DIR", help="Gets a folder for each run.  [default: the file's, or outputs/ITS-NAME]"),
     ] = None,
-    only: Annotated[list[str] | None, Option(metavar="MODEL", help="Play this model alone; may be repeated.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="MODEL", help="Run this model alone; may be repeated.")] = None,
     budget: Annotated[
         list[str] | None,
-        Option(metavar="[MODEL=]CAP", help="For all models or one, such as 200usd or qwen=5Mtokens; may be repeated."),
+        Option(
+            metavar="[MODEL=]LIMIT", help="For all models or one, such as 200usd or qwen=5Mtokens; may be repeated."
+        ),
     ] = None,
     estimate: Estimate = False,
     pilot: Pilot = 0,
@@ -277,21 +187,21 @@ def sweep(
     """
     from clawfleet.driver.sweep import SweepConfig, load_sweep
 
-    caps = dict(cap.rpartition("=")[::2] for cap in budget or ())
-    if len(caps) < len(budget or ()):
+    limits = dict(limit.rpartition("=")[::2] for limit in budget or ())
+    if len(limits) < len(budget or ()):
         raise InputError("--budget: is given twice for the same model, or twice for all")
     config = SweepConfig(
         file=file,
         output=output,
         only=only or (),
-        budget=caps.pop("", None),
-        model_budgets=caps,
+        budget=limits.pop("", None),
+        model_budgets=limits,
         flags={name: value for name, value in flags.items() if _is_given(context, name)},
     )
     if doctor:
         from clawfleet.driver.doctor import check_sweep
 
-        print_findings(check_sweep(load_sweep(config)[0]), as_json)
+        _print_findings(check_sweep(load_sweep(config)[0]), as_json)
     evaluate(partial(load_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
 
 
@@ -306,7 +216,6 @@ def status(
 ) -> None:
     """Say where a live or stopped run stands, and what to do next."""
     from clawfleet.driver.status import combine_statuses, find_runs, read_status, status_text
-    from clawfleet.utils.validation import user_path
 
     folder = user_path(folder)
     outputs = find_runs(folder)
@@ -330,23 +239,95 @@ def merge(
     print_results(load_all(output), as_json)
 
 
-PLANNER_STEPS = 20
-LATENCY_S = 0.3
+def evaluate(load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
+    """Loads runs, and then checks, estimates or launches them as the flags say.
+
+    `advice` tells the user how to continue if they stop before their end.
+    """
+    from clawfleet.driver.launch import exports_videos
+
+    if dry_run and (estimate or pilot):
+        raise InputError("--dry-run: cannot go with --estimate or --pilot; leave one out")
+    began = time.monotonic()
+    runs, options = load(estimate and not pilot)
+    if dry_run:
+        _dry_run(runs, bool(options.labels), as_json)
+    elif estimate or pilot:
+        _estimate(runs, replace(options, pilot=pilot), advice, as_json)
+    else:
+        results = run_with_progress(runs, options, advice, began)
+        print_results(results if options.labels else results[0], as_json)
+        if exports_videos(runs[0].task):
+            _check_videos(runs, advice)
+
+
+def run_with_progress(
+    runs: list["RunSpec"], options: "LaunchOptions", advice: str, began: float | None = None
+) -> list["RunResult"]:
+    """Launches runs under the progress display, and prints the cause for each one that is left incomplete."""
+    from clawfleet.analysis.results import TASK_ANALYSES
+    from clawfleet.driver.launch import launch
+
+    try:
+        with progress_display() as display:
+            results = launch(runs, options, display, began=began)
+    except KeyboardInterrupt:
+        say(f"interrupted; {advice}")
+        raise Exit(130) from None
+    if failed := _failed(results):
+        for result in failed:
+            say("error: " + printable(f"{result.name}: " * (len(results) > 1) + str(result.cause)))
+        left, planned = sum(len(result.unfinished) for result in failed), sum(result.planned or 0 for result in results)
+        say(f"{left} of {planned} {TASK_ANALYSES[failed[0].task].unit} are unfinished; {advice}")
+    return results
+
+
+def _check_videos(runs: list["RunSpec"], advice: str) -> None:
+    from clawfleet.driver.video_export import count_missing
+
+    if missing := sum(count_missing(run.task) for run in runs):
+        say(f"error: {missing} episodes have their scores but no videos; {advice}")
+        raise Exit(1)
+
+
+def _dry_run(runs: list["RunSpec"], several: bool, as_json: bool) -> None:
+    from clawfleet.driver.estimate import dry_run_rows
+
+    rows = dry_run_rows(runs)
+    if as_json:
+        return print_json({"runs": rows} if several else rows[0])
+    for number, row in enumerate(rows):
+        print("\n" * bool(number), end="")
+        print_fields(row, False)
+
+
+def _estimate(runs: list["RunSpec"], options: "LaunchOptions", advice: str, as_json: bool) -> None:
+    from clawfleet.driver.estimate import estimates, estimates_json, estimates_text
+
+    failed = _failed(run_with_progress(runs, options, advice)) if options.pilot else []
+    found = estimates(runs)
+    print(json.dumps(estimates_json(found), indent=2) if as_json else estimates_text(found))
+    if failed:
+        raise Exit(1)
+    if options.pilot:
+        say(f"the pilot is kept; without --pilot and --estimate, {advice}")
+
+
+def _failed(results: list["RunResult"]) -> list["RunResult"]:
+    from clawfleet.analysis.base import recorded_verdict
+    from clawfleet.driver.launch import PILOT
+
+    return [each for each in results if not (each.complete or each.cause == PILOT or recorded_verdict(each))]
 
 
 @contextmanager
-def demo_runs(output: Path, episodes: str) -> Iterator[list[RunConfig]]:
-    with simulated_model(MockSettings(latency_s=LATENCY_S)) as path:
-        yield [
-            RunConfig(output=output / "oracle", episodes=episodes, agent="oracle"),
-            RunConfig(output=output / "simulated", episodes=episodes, model_config=path, max_steps=PLANNER_STEPS),
-        ]
+def react_demo_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list["ReactConfig"]]:
+    from clawfleet.mock.server import MockServer, write_model_config
+    from clawfleet.react.config import ReactConfig
+    from clawfleet.react.spec import BASELINES
 
-
-@contextmanager
-def react_demo_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list[ReactConfig]]:
     each = partial(ReactConfig, scenes=scenes, execute=True, serial=serial)
-    with MockServer(MockSettings(latency_s=LATENCY_S)) as server, TemporaryDirectory() as folder:
+    with MockServer(_DEMO_PROVIDER) as server, TemporaryDirectory() as folder:
         model = write_model_config(server, Path(folder), model="guesser")
         yield [
             each(output=output / "simulated", model_config=model, views="all"),

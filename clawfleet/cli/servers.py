@@ -1,7 +1,4 @@
-"""`clawfleet node`.
-
-`clawfleet serve-mock`.
-"""
+"""Commands that serve until they are stopped: `node` and `serve-mock`."""
 
 import json
 from contextlib import suppress
@@ -24,26 +21,25 @@ def node(
         str | None, Option(metavar="HOST:PORT", help="The head to join.  [default: be the head]")
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="Where a head listens; 0 picks a free port.")] = 6379,
-    ip: Annotated[str | None, Option(help="This machine's, as the other nodes reach it.")] = None,
-    cores: Annotated[int | None, Option(min=0, help="For motion and simulators.  [default: all]")] = None,
+    ip: Annotated[str | None, Option(help="This machine's address, as the other nodes reach it.")] = None,
+    cores: Annotated[int | None, Option(min=0, help="Cores for motion and simulators.  [default: all]")] = None,
     temp_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For Ray's logs and for copies of weights, while the node is up.")
     ] = None,
 ) -> None:
-    """Lend this machine to runs with --address, until stopped."""
+    """Make this machine a cluster node for runs with --address, until stopped."""
     from clawfleet.actors.ray_setup import serve_node
     from clawfleet.utils.machine import usable_cpus
-    from clawfleet.utils.validation import user_path
 
     folder = user_path(temp_dir) if temp_dir else None
     serve_node(address, port, ip, usable_cpus() if cores is None else cores, folder)
 
 
 def serve_mock(
-    port: Annotated[int, Option(help="On 127.0.0.1; 0 takes a free one.")] = 8100,
-    seed: Annotated[int, Option(help="Of replies, latency and faults.")] = 0,
+    port: Annotated[int, Option(help="The port on 127.0.0.1; 0 takes a free one.")] = 8100,
+    seed: Annotated[int, Option(help="Seeds replies, latency and faults.")] = 0,
     published_workload: Annotated[
-        bool, Option("--published-workload", help="Act, verify and take as long as the model of a published run did.")
+        bool, Option("--published-workload", help="Imitate the actions and latency of a published run's model.")
     ] = False,
     latency: Annotated[
         float | None, Option(help="Median seconds to a reply.  [default: 0.5, or the published workload's]")
@@ -62,9 +58,10 @@ def serve_mock(
         list[str] | None, Option(metavar="KIND=SHARE", help=f"Fail this share of tries: {', '.join(FAULTS)}.")
     ] = None,
     oddity: Annotated[
-        list[str] | None, Option(metavar="KIND=SHARE", help=f"Spoil this share of answers: {', '.join(ODDITIES)}.")
+        list[str] | None,
+        Option(metavar="KIND=SHARE", help=f"Make this share of answers unusable: {', '.join(ODDITIES)}."),
     ] = None,
-    batch_seconds: Annotated[float, Option(help="Until a batch has ended.")] = 5.0,
+    batch_seconds: Annotated[float, Option(help="How long a batch takes.")] = 5.0,
     batch_queue: Annotated[int | None, Option(help="Requests that may wait in batches.")] = None,
     batch_fault: Annotated[
         list[str] | None, Option(metavar="KIND=SHARE", help=f"Fail this share of batches: {', '.join(BATCH_FAULTS)}.")
