@@ -1,4 +1,4 @@
-"""Which waiting motion calls go into the next batch, and how long a host's calls and messages gather."""
+"""Batching policy: which waiting motion calls form the next batch, and how often a host sends its calls."""
 
 from collections import defaultdict
 from typing import Generic, TypeVar
@@ -11,25 +11,27 @@ _LONG_QUEUE_S, _MESSAGE_SHARE, _MAX_MESSAGE_PACE_S = 0.25, 0.02, 0.1
 
 
 def pace_s(episodes: int, queue_s: float) -> float:
-    """The least time between a host's calls to a motion server, each of which costs milliseconds of CPU.
+    """The minimum time between a host's RPCs to a motion server, each of which costs milliseconds of CPU.
 
-    `queue_s` is how long the host's last episode waited for its simulator: a delay before that only shortens the wait.
+    `queue_s` is how long the host's last episode waited for its simulator. An episode that is delayed here spends that
+    much less time in the simulator's queue, so it loses nothing.
     """
     return max(min(_PACE_S_PER_EPISODE * (episodes - 1), _MAX_PACE_S), _QUEUE_SHARE * min(queue_s, _MAX_QUEUE_S))
 
 
 def message_pace_s(queue_s: float) -> float:
-    """The least time between a host's sends to the driver. Messages are cheap, so they gather only beside a long queue.
+    """The minimum time between a host's sends to the driver.
 
-    A step sends four or five times, which together take under a tenth of `queue_s`.
+    Messages are cheap, so they are delayed only when the simulators' queue is long. A step sends four or five times,
+    and the delays add up to under a tenth of `queue_s`.
     """
     return min(_MESSAGE_SHARE * queue_s, _MAX_MESSAGE_PACE_S) if queue_s >= _LONG_QUEUE_S else 0.0
 
 
 class Batcher(Generic[T]):
-    """Never holds a call back to wait for company: batches grow only while the device is busy.
+    """The queue of a motion server. It never delays a call to fill a batch: batches grow only while the device is busy.
 
-    When more calls wait than fit, each skill in a batch costs a pass over its own weights. So a batch is filled skill
+    Each skill in a batch costs a pass over its own weights. So when more calls wait than fit, a batch is filled skill
     by skill, in the order of each skill's oldest call. The oldest call always goes, so no skill starves.
     """
 

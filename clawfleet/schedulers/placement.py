@@ -1,6 +1,7 @@
-"""Which job a simulator takes next.
+"""Placement policy: which episode starts next, and on which simulator.
 
-Whose episode starts next, and on which simulator.
+Loading a scene is expensive, so `SceneQueues` keeps each simulator with its scene. `PlacementPolicy` has such queues
+for each model, and shares the simulators among the models.
 """
 
 from bisect import bisect_left
@@ -8,18 +9,18 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-SCENES_PER_SIMULATOR = 2  # one that is running out and the next; each holds its meshes and textures on a GPU
+SCENES_PER_SIMULATOR = 2  # one that is finishing and the next; each keeps its meshes and textures on a GPU
 
 
 class SceneQueues:
-    """One queue, from which each simulator draws whenever it has room, so that none is given more than its share.
+    """A queue of jobs for each scene. A simulator takes a job whenever it has room, so the load evens out.
 
-    A simulator stays with its scene. When that has no job left, it starts one that nobody has; when there is none, it
-    joins the scene with the longest queue. Jobs of one scene leave in order.
+    A simulator stays with its scene. When that has no job left, it starts a scene that nobody has; when there is none,
+    it joins the scene with the longest queue. The jobs of one scene leave in order.
     """
 
     def __init__(self, scenes: Sequence[str]) -> None:
-        """`scenes` has each job's; a job is its index there."""
+        """`scenes` has the scene of each job. A job is its index there."""
         self._scenes = scenes
         self._queues: dict[str, deque[int]] = {}
         for job, scene in enumerate(scenes):
@@ -32,7 +33,7 @@ class SceneQueues:
         return not self._queues
 
     def peek(self, simulator: int, room: int | None = None) -> int | None:
-        """None if no job is left, or if the simulator must first finish one of its scenes.
+        """The simulator's next job. None if no job is left, or if it must first finish one of its scenes.
 
         `room` is given when simulators are filled one after another: it is how many more jobs this one is to take.
         """
@@ -60,7 +61,7 @@ class SceneQueues:
         return job
 
     def release(self, simulator: int, job: int, again: bool = False) -> None:
-        """With `again`, the job is the next of its scene, and that scene the next to be started."""
+        """Ends a job. With `again`, it returns to the head of its queue, and its scene is the next to be started."""
         scene = self._scenes[job]
         self._live[simulator] -= Counter([scene])
         if again:
@@ -85,19 +86,21 @@ class QueuedJob(NamedTuple):
 
 
 def scenes_per_simulator(models: int) -> int:
-    """Models of unequal speed drift into different scenes, and the slowest must not take all the room."""
+    """Twice the usual with several models: they drift into different scenes, and the slowest must not fill all."""
     return SCENES_PER_SIMULATOR * min(models, 2)
 
 
 class PlacementPolicy:
-    """Each model has a queue and a limit of its own. When room is short, the one with the fewest live episodes goes.
+    """Each model has its own queue and limit. When slots are scarce, the model with the fewest live episodes goes
+    first.
 
-    The emptiest simulator draws next. But when all of a model's episodes start at once, no later draw can even out the
-    simulators, so each is filled to its share in turn, from scenes that fit, in whatever order they become ready.
+    The emptiest simulator takes the next job. But when all of a model's episodes start at once, no later job can even
+    out the load. Then the simulators are filled to their shares one by one, as they come up, from the scenes that fit
+    best.
     """
 
     def __init__(self, entries: Sequence[QueuedJob], limits: Mapping[str, int], total: int, simulators: int) -> None:
-        """A job is its index in `entries`. `limits` has each model's live episodes, and `total` those of all."""
+        """A job is its index in `entries`. `limits` bounds each model's live episodes, and `total` their sum."""
         self.live: dict[str, set[int]] = {model: set() for model in limits}
         self._entries, self._limits, self._total = entries, limits, total
         self._jobs = {model: [job for job, entry in enumerate(entries) if entry.model == model] for model in limits}
@@ -106,43 +109,44 @@ class PlacementPolicy:
             for model, jobs in self._jobs.items()
         }
         self._scenes: dict[int, Counter[str]] = defaultdict(Counter)
-        self._seats: dict[int, tuple[int, int]] = {}  # a live job's simulator, and its place in its model's queue
+        self._placed: dict[int, tuple[int, int]] = {}  # a live job's simulator, and its place in its model's queue
         self._shares: dict[int, int] = {}
         all_at_once = len(limits) == 1 and len(entries) <= min(total, *limits.values())
         self._packs = all_at_once and len({entry.scene for entry in entries}) > 1
         self._filling: int | None = None  # the simulator that took the last job
         self.resize(dict.fromkeys(range(simulators), total))
 
-    def resize(self, seats: Mapping[int, int]) -> None:
-        """`seats` has the simulators that there are now, each with the most episodes that it can hold."""
-        for simulator in self._shares.keys() - seats.keys():
+    def resize(self, slots: Mapping[int, int]) -> None:
+        """Sets the simulators that exist now, each with the most episodes that it can hold."""
+        for simulator in self._shares.keys() - slots.keys():
             for queue in self._queues.values():
                 queue.retire(simulator)
-        self.room = min(self._total, sum(seats.values()))
-        share = bisect_left(range(self.room), self.room, key=lambda level: sum(min(level, n) for n in seats.values()))
-        self._shares = {simulator: min(share, most) for simulator, most in seats.items()}
+        self.room = min(self._total, sum(slots.values()))
+        share = bisect_left(range(self.room), self.room, key=lambda level: sum(min(level, n) for n in slots.values()))
+        self._shares = {simulator: min(share, most) for simulator, most in slots.items()}
 
     def waiting(self) -> list[str]:
+        """The models that have jobs queued."""
         return [model for model, queue in self._queues.items() if not queue.empty]
 
     def take(self, admit: Callable[[int], bool], throttled: Callable[[str], bool]) -> tuple[int, int] | None:
-        """A job that `admit` allows, and its simulator. A throttled model gets only room that no other wants."""
-        if len(self._seats) >= self._total:
+        """Starts a job that `admit` allows, and returns it with its simulator. Throttled models go last."""
+        if len(self._placed) >= self._total:
             return None
         models = [model for model in self.waiting() if len(self.live[model]) < self._limits[model]]
         for model in sorted(models, key=lambda model: (throttled(model), len(self.live[model]))):
-            if (seat := self._seat(model)) and admit(job := self._jobs[model][seat[1]]):
-                self._queues[model].take(seat[0], self._room_to_fill(seat[0]))
-                self._filling = seat[0] if self._packs else None
-                self._seats[job] = seat
-                self._scenes[seat[0]][self._entries[job].scene] += 1
+            if (slot := self._find_slot(model)) and admit(job := self._jobs[model][slot[1]]):
+                self._queues[model].take(slot[0], self._room_to_fill(slot[0]))
+                self._filling = slot[0] if self._packs else None
+                self._placed[job] = slot
+                self._scenes[slot[0]][self._entries[job].scene] += 1
                 self.live[model].add(job)
-                return job, seat[0]
+                return job, slot[0]
         return None
 
     def release(self, job: int, again: bool = False) -> None:
-        """With `again`, it goes back to the head of its queue."""
-        (simulator, place), entry = self._seats.pop(job), self._entries[job]
+        """Ends a job. With `again`, it returns to the head of its queue."""
+        (simulator, place), entry = self._placed.pop(job), self._entries[job]
         self._queues[entry.model].release(simulator, place, again)
         self._scenes[simulator] -= Counter([entry.scene])
         self.live[entry.model].remove(job)
@@ -150,7 +154,8 @@ class PlacementPolicy:
     def _room_to_fill(self, simulator: int) -> int | None:
         return self._shares[simulator] - self._scenes[simulator].total() if self._packs else None
 
-    def _seat(self, model: str) -> tuple[int, int] | None:
+    def _find_slot(self, model: str) -> tuple[int, int] | None:
+        """A simulator with room, and the position in the model's queue of the job that it would take."""
         most = scenes_per_simulator(len(self._limits))
         for simulator in sorted(self._shares, key=lambda each: (each != self._filling, self._scenes[each].total())):
             scenes = self._scenes[simulator]

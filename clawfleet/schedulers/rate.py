@@ -1,8 +1,7 @@
-"""Whether an endpoint answers: when to avoid it, when to try it again, and when to give up on it.
+"""Rate limiting policy: when a model may be sent another request, at which endpoint, and when to give up on it.
 
-All that limits the requests to one endpoint.
-
-When a model may be sent another request, at which of its endpoints, and when to give up on it.
+`RatePolicy` chooses among a model's endpoints. Each has an `EndpointState`, which combines its health with the limits
+in `throttle.py`.
 """
 
 import math
@@ -14,50 +13,53 @@ from typing import Any, Literal
 from clawfleet.schedulers.throttle import DeclaredLimits, LatencyLimiter, LatencyProbe, SentRequest, Throttle
 
 _DOWN_AFTER = 3  # failures in a row
-_PROBE_S = 1.0, 30.0  # between tries: as long as it has been failing, within these
+_PROBE_S = 1.0, 30.0  # bounds on the wait between tries, which is otherwise as long as it has been failing
+
+RequestStatus = Literal["answered", "throttled", "timeout", "transient", "abandoned"]
+
+# A server that queues and never rejects would let most of a whole split's first requests time out. So more than this
+# many go at once only if the server has lately answered as many within a part of the timeout.
+_UNPROVEN_IN_FLIGHT = 256
+_PROOF_SHARE = 0.25  # of the timeout
 
 
 class EndpointHealth:
+    """Whether an endpoint answers: when to avoid it, when to try it again, and when to give up on it."""
+
     def __init__(self, deadline_s: float) -> None:
         self.probe_at = -math.inf
         self._deadline_s = deadline_s
         self._failures = 0  # since the last answer
-        self._broken = 0  # those of them that were no refusals
+        self._errors = 0  # those of them that were not rate-limit rejections
         self._failing_since = 0.0
         self._first_request = ""
-        self._general = False  # the failures are not one request's own
-        self._retried = False  # nor only those of a backlog that was sent before they began
+        self._several_requests = False  # the failures are not specific to one request
+        self._retried = False  # a request that was sent after the first failure has failed too
 
     @property
     def is_down(self) -> bool:
-        return self._broken >= _DOWN_AFTER
+        return self._errors >= _DOWN_AFTER
 
     def answered(self) -> None:
-        self._failures = self._broken = 0
+        self._failures = self._errors = 0
 
     def failed(self, request: str, sent_at: float, now: float, *, throttled: bool) -> None:
         if not self._failures:
-            self._failing_since, self._first_request, self._general, self._retried = now, request, False, False
-        self._general |= throttled or request != self._first_request
+            self._failing_since, self._first_request, self._several_requests, self._retried = now, request, False, False
+        self._several_requests |= throttled or request != self._first_request
         self._retried |= sent_at >= self._failing_since
         self._failures += 1
-        self._broken += not throttled
+        self._errors += not throttled
         self.probe_at = now + min(max(now - self._failing_since, _PROBE_S[0]), _PROBE_S[1])
 
     def is_unavailable(self, in_flight: int, now: float) -> bool:
-        """Only failures for the whole deadline. A few among many requests still out do not count, nor do refusals
-        while a slow answer is on its way."""
+        """Whether it has done nothing but fail for the whole retry deadline.
+
+        A few errors among many requests in flight do not count, nor do rejections while a slow answer is on its way.
+        """
         overdue = now - self._failing_since >= self._deadline_s
-        most = self._broken > in_flight if in_flight else self._failures > 0
-        return overdue and most and self._general and self._retried
-
-
-RequestStatus = Literal["answered", "throttled", "timeout", "transient", "abandoned"]
-
-# A server that queues and never refuses would let most of a whole split's first requests time out. So more than this
-# many go at once only if the server has lately answered as many within a part of the timeout.
-_UNPROVEN_IN_FLIGHT = 256
-_PROOF_SHARE = 0.25  # of the timeout
+        most = self._errors > in_flight if in_flight else self._failures > 0
+        return overdue and most and self._several_requests and self._retried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,57 +72,59 @@ class RateLimits:
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _InFlight:
     sent: SentRequest
-    place: LatencyProbe
+    probe: LatencyProbe
     guess: float  # tokens
     charged: float
 
 
 class EndpointState:
+    """The requests in flight at one endpoint, and all the limits on them."""
+
     def __init__(self, limits: RateLimits) -> None:
         self.health = EndpointHealth(limits.retry_deadline_s)
-        self.flights: dict[str, _Flight] = {}
+        self.flights: dict[str, _InFlight] = {}
         self.used_at = -math.inf
         self._limits = limits
-        self._allowance = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
+        self._declared = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
         self._throttle = Throttle(slowest_s=min(30.0, limits.retry_deadline_s / 4))
-        self._backlog = LatencyLimiter(limits.timeout_s)
+        self._latency = LatencyLimiter(limits.timeout_s)
         self._counts: Counter[str] = Counter()
         self._answered_at: deque[float] = deque()  # the latest answers
 
     @property
     def next_at(self) -> float:
-        """When a request may go; infinite while that hangs on another one ending."""
+        """When the next request may be sent. It is infinite if another has to end first."""
         if len(self.flights) + 1 > min(self._most_in_flight, self._proven_in_flight):
             return math.inf
-        return max(self._allowance.next_at, self._throttle.next_at(len(self.flights)))
+        return max(self._declared.next_at, self._throttle.next_at(len(self.flights)))
 
     def send(self, request: str, tokens: float, now: float) -> None:
         others = len(self.flights)
-        sent, place = self._throttle.send(others, now), self._backlog.send(others + 1, now)
-        self.flights[request] = _Flight(sent, place, tokens, self._allowance.spend(tokens, now))
+        sent, probe = self._throttle.send(others, now), self._latency.send(others + 1, now)
+        self.flights[request] = _InFlight(sent, probe, tokens, self._declared.spend(tokens, now))
         self.used_at = now
         self._counts["requests"] += 1
 
-    def end(self, request: str, ending: RequestStatus, now: float, wait_s: float, tokens: int | None) -> None:
+    def end(self, request: str, status: RequestStatus, now: float, wait_s: float, tokens: int | None) -> None:
         load, flight = len(self.flights), self.flights.pop(request)
-        self._counts[ending] += 1
-        if ending in ("answered", "timeout"):
-            self._backlog.ended(flight.place, load, now, timed_out=ending == "timeout")
+        self._counts[status] += 1
+        if status in ("answered", "timeout"):
+            self._latency.ended(flight.probe, load, now, timed_out=status == "timeout")
         else:
-            self._backlog.dropped(flight.place)
-        if ending == "answered":
+            self._latency.dropped(flight.probe)
+        if status == "answered":
             self._answered_at.append(now)
             self.health.answered()
-            self._throttle.strays.answered()
+            self._throttle.random_rejections.answered()
             if tokens:
-                self._allowance.correct(flight.guess, flight.charged, tokens)
-        elif ending != "abandoned":
-            self.health.failed(request, flight.sent.at, now, throttled=ending == "throttled")
+                self._declared.correct(flight.guess, flight.charged, tokens)
+        elif status != "abandoned":
+            self.health.failed(request, flight.sent.at, now, throttled=status == "throttled")
         self._forget_answers(now - _PROOF_SHARE * self._limits.timeout_s)
-        if ending == "throttled":
-            self._throttle.refused(flight.sent, len(self.flights), min(wait_s, self._limits.retry_deadline_s), now)
+        if status == "throttled":
+            self._throttle.rejected(flight.sent, len(self.flights), min(wait_s, self._limits.retry_deadline_s), now)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -139,20 +143,20 @@ class EndpointState:
 
     @property
     def _proven_in_flight(self) -> int:
-        """A declared limit needs no proof."""
+        """How many requests the server has shown that it can take at once. A declared limit is trusted."""
         return self._limits.max_in_flight or max(_UNPROVEN_IN_FLIGHT, len(self._answered_at))
 
     @property
     def _most_in_flight(self) -> float:
-        return min(self._limits.max_in_flight or math.inf, self._throttle.cap, self._backlog.limit)
+        return min(self._limits.max_in_flight or math.inf, self._throttle.cap, self._latency.limit)
 
     @property
     def _interval_s(self) -> float:
-        return max(self._allowance.interval_s, 1 / self._throttle.rate)
+        return max(self._declared.interval_s, 1 / self._throttle.rate)
 
 
 class RatePolicy:
-    """A request is known by a name, which its retries share."""
+    """Paces one model's requests over its endpoints. A request is known by a name, which its retries share."""
 
     def __init__(self, limits: RateLimits, clock: Callable[[], float], endpoints: int = 1) -> None:
         self._clock = clock
@@ -165,28 +169,29 @@ class RatePolicy:
         return all(each.health.is_unavailable(len(each.flights), self._clock()) for each in self._endpoints)
 
     def delay(self, request: str) -> float:
-        """Seconds until it may go; infinite while that hangs on another one ending."""
-        return max(0.0, min(self._openings(request).values()) - self._clock())
+        """Seconds until the request may be sent. It is infinite if another has to end first."""
+        return max(0.0, min(self._ready_times(request).values()) - self._clock())
 
     def send(self, request: str, tokens: float = 0.0) -> int:
-        """Once there is no delay: the index of the least loaded endpoint that is open. `tokens` is a guess."""
+        """Call it when `delay` is 0. Returns the least loaded endpoint that is ready. `tokens` is an estimate."""
         now, failed_at = self._clock(), self._failed_at.get(request)
-        openings = self._openings(request)
+        ready_at = self._ready_times(request)
         chosen = min(
-            openings, key=lambda each: (max(openings[each], now), each is failed_at, len(each.flights), each.used_at)
+            ready_at, key=lambda each: (max(ready_at[each], now), each is failed_at, len(each.flights), each.used_at)
         )
         chosen.send(request, tokens, now)
         self._sent_to[request] = chosen
         return self._endpoints.index(chosen)
 
     def end(
-        self, request: str, ending: RequestStatus, *, wait_s: float | None = None, tokens: int | None = None
+        self, request: str, status: RequestStatus, *, wait_s: float | None = None, tokens: int | None = None
     ) -> None:
+        """`wait_s` is the provider's Retry-After hint, and `tokens` the usage that it reported."""
         endpoint = self._sent_to.pop(request)
-        endpoint.end(request, ending, self._clock(), wait_s or 0.0, tokens)
-        if ending in ("timeout", "transient"):
+        endpoint.end(request, status, self._clock(), wait_s or 0.0, tokens)
+        if status in ("timeout", "transient"):
             self._failed_at[request] = endpoint
-        elif ending != "throttled":
+        elif status != "throttled":
             self._failed_at.pop(request, None)
 
     def report(self) -> dict[str, Any]:
@@ -198,11 +203,14 @@ class RatePolicy:
     def _up(self) -> list[EndpointState]:
         return [endpoint for endpoint in self._endpoints if not endpoint.health.is_down]
 
-    def _openings(self, request: str) -> dict[EndpointState, float]:
-        """While another is up, an endpoint that is down gets one request at a time, and none that has failed before."""
-        openings = {endpoint: endpoint.next_at for endpoint in self._endpoints}
+    def _ready_times(self, request: str) -> dict[EndpointState, float]:
+        """When each endpoint could take the request.
+
+        While another endpoint is up, one that is down gets one request at a time, and none that has failed before.
+        """
+        ready_at = {endpoint: endpoint.next_at for endpoint in self._endpoints}
         for endpoint in self._endpoints:
             if endpoint.health.is_down and self._up:
                 barred = endpoint.flights or request in self._failed_at
-                openings[endpoint] = math.inf if barred else max(openings[endpoint], endpoint.health.probe_at)
-        return openings
+                ready_at[endpoint] = math.inf if barred else max(ready_at[endpoint], endpoint.health.probe_at)
+        return ready_at

@@ -1,19 +1,22 @@
-"""Whose fault an actor's death was, and when to stop trying. Every bound is on deaths with no step between them."""
+"""Restart policy: which episode caused an actor's death, and when to give up on the episode or the actor.
+
+`actors/supervisor.py` does the restarting. Every limit here counts deaths with no completed step between them.
+"""
 
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-MAX_EPISODE_CRASHES = 3  # deaths during its own call
-MAX_ACTOR_FAILURES = 5  # deaths that no episode is still on trial for
-MAX_ACTOR_DEATHS = 50  # deaths of any kind; finding one deadly call among 256 takes 12
+MAX_EPISODE_CRASHES = 3  # deaths during one episode's call
+MAX_ACTOR_FAILURES = 5  # deaths outside any call, plus episodes abandoned
+MAX_ACTOR_DEATHS = 50  # deaths of any kind; isolating one fatal call among 256 takes 12
 _RECOVERY_BATCHES = 8  # a death in mid-batch is remembered for so many times that batch's size in steps
 _RELAPSE_FACTOR = 4  # it is remembered so much longer each time that full batches turn out to be fatal again
 
 
 @dataclass
 class _BatchDeaths:
-    """A post's recent deaths in a batch of several calls."""
+    """An actor's recent deaths during a batch of several calls."""
 
     suspects: set[int] = field(default_factory=set)  # the jobs of those batches that have not made a step since
     limit: int | None = None
@@ -23,58 +26,62 @@ class _BatchDeaths:
 
 
 class RestartPolicy:
-    """A post is an actor and its replacements."""
+    """Actors are known by name, which stays the same across restarts."""
 
     def __init__(self) -> None:
         self.abandoned: dict[int, str] = {}  # job: cause
-        self._strikes: Counter[int] = Counter()
+        self._crashes: Counter[int] = Counter()
         self._failures: Counter[str] = Counter()
         self._deaths: Counter[str] = Counter()
         self._batch_deaths: dict[str, _BatchDeaths] = {}
 
-    def stepped(self, job: int, posts: Collection[str]) -> None:
+    def stepped(self, job: int, actors: Collection[str]) -> None:
+        """Records that the job completed a step on these actors, which resets their counts."""
         self.cleared(job)
-        for post in posts:
-            self._failures.pop(post, None)
-            self._deaths.pop(post, None)
-            self._recover(post)
+        for actor in actors:
+            self._failures.pop(actor, None)
+            self._deaths.pop(actor, None)
+            self._recover(actor)
 
     def cleared(self, job: int) -> None:
         """The job is no longer a suspect, since it has made a step or has ended."""
-        self._strikes.pop(job, None)
+        self._crashes.pop(job, None)
         for recent in self._batch_deaths.values():
             recent.suspects.discard(job)
 
-    def died(self, post: str, suspects: Collection[int], cause: str) -> bool:
-        """`suspects` are the jobs that it was working for. True if the post is to be filled again."""
-        self._deaths[post] += 1
+    def died(self, actor: str, suspects: Collection[int], cause: str) -> bool:
+        """Records a death. `suspects` are the jobs that it was working for. True if it should be restarted."""
+        self._deaths[actor] += 1
         if len(suspects) > 1:
-            self._died_in_batch(post, suspects)
-        elif not suspects or self._strike(post, min(suspects), cause):
-            self._failures[post] += 1
-        return self._failures[post] < MAX_ACTOR_FAILURES and self._deaths[post] < MAX_ACTOR_DEATHS
+            self._died_in_batch(actor, suspects)
+        elif not suspects or self._count_crash(actor, min(suspects), cause):
+            self._failures[actor] += 1
+        return self._failures[actor] < MAX_ACTOR_FAILURES and self._deaths[actor] < MAX_ACTOR_DEATHS
 
-    def deaths_in_a_row(self, post: str) -> int:
-        return self._deaths[post]
+    def deaths_in_a_row(self, actor: str) -> int:
+        return self._deaths[actor]
 
-    def batch_limit(self, post: str, usual: int) -> int:
-        """Halving frees memory, and in the end leaves a deadly call on its own. Steps without a death undo it."""
-        recent = self._batch_deaths.get(post)
+    def batch_limit(self, actor: str, usual: int) -> int:
+        """The largest batch that a motion server may take.
+
+        It is halved after repeated deaths in mid-batch, which frees memory and in the end isolates a fatal call.
+        """
+        recent = self._batch_deaths.get(actor)
         return recent.limit if recent and recent.limit else usual
 
-    def _died_in_batch(self, post: str, suspects: Collection[int]) -> None:
-        if recent := self._batch_deaths.get(post):
+    def _died_in_batch(self, actor: str, suspects: Collection[int]) -> None:
+        if recent := self._batch_deaths.get(actor):
             recent.limit = len(suspects) // 2
             recent.steps_needed *= _RELAPSE_FACTOR if recent.restored else 1
         else:  # once may be chance
-            recent = self._batch_deaths[post] = _BatchDeaths()
+            recent = self._batch_deaths[actor] = _BatchDeaths()
         recent.suspects.update(suspects)
         recent.restored, recent.steps = False, 0
         recent.steps_needed = max(recent.steps_needed, _RECOVERY_BATCHES * len(suspects))
 
-    def _recover(self, post: str) -> None:
-        """A long enough time without a death lifts the limit, and as long again forgets the deaths."""
-        if not (recent := self._batch_deaths.get(post)):
+    def _recover(self, actor: str) -> None:
+        """After enough steps without a death the limit is lifted, and after as many again the deaths are forgotten."""
+        if not (recent := self._batch_deaths.get(actor)):
             return
         recent.steps += 1
         if recent.suspects or recent.steps < recent.steps_needed:
@@ -82,12 +89,13 @@ class RestartPolicy:
         if recent.limit:
             recent.limit, recent.restored, recent.steps = None, True, 0
         else:
-            del self._batch_deaths[post]
+            del self._batch_deaths[actor]
 
-    def _strike(self, post: str, job: int, cause: str) -> bool:
-        self._strikes[job] += 1
-        if self._strikes[job] < MAX_EPISODE_CRASHES:
+    def _count_crash(self, actor: str, job: int, cause: str) -> bool:
+        """True if the job has now crashed an actor too often, and is abandoned."""
+        self._crashes[job] += 1
+        if self._crashes[job] < MAX_EPISODE_CRASHES:
             return False
         self.abandoned[job] = f"{MAX_EPISODE_CRASHES} times at the same step, {cause}"
-        self._batch_deaths.pop(post, None)  # its size was not the trouble
+        self._batch_deaths.pop(actor, None)  # the batch size was not the cause
         return True

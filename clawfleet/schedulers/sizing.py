@@ -1,6 +1,6 @@
-"""How many actors, threads and live episodes suit a machine's cores, memory and GPU memory.
+"""Fleet sizing: how many actors, threads and live episodes fit the cores, memory and GPU memory of a machine.
 
-Which nodes of a cluster make motion, and which simulate.
+On a cluster, `RolePolicy` first decides which nodes run motion servers, and which run simulators.
 """
 
 import math
@@ -35,14 +35,16 @@ _RAY_BYTES = 500 * _MB
 _EPISODES_SHARE = 0.7  # of the memory that the actors and their scenes leave
 
 _SMALL_WIDTH = 128  # a network up to this wide is bound by per-operation overhead, and gains nothing from threads
-_EPISODES_TO_KEEP_BUSY = 16  # a simulator: the published 19 s of model time a step, over a world step of 1.2 s
+_EPISODES_TO_KEEP_BUSY = 16  # per simulator: the published 19 s of model time a step, divided by a 1.2 s world step
 _FILES_PER_EPISODE = 2  # its request's socket, and as much again for idle connections and the host's own files
 
 SimulatorLimit = Literal["cores", "memory", "GPU memory", "live episodes", "--workers-per-gpu"]
 
+HardwareKind = tuple[tuple[str, str], ...]
+
 
 class Gpu(NamedTuple):
-    """One that simulators render on."""
+    """A GPU that simulators render on."""
 
     free_bytes: float
     makes_motion: bool
@@ -96,7 +98,7 @@ class FleetSize:
 
     @property
     def motion_has_low_priority(self) -> bool:
-        """When its threads fill every core, simulators go first: only motion gains from a longer queue."""
+        """When motion threads fill every core, simulators go first: only motion gets cheaper with a longer queue."""
         return self.motion_threads > 1
 
     def server_of(self, simulator: int) -> int:
@@ -112,7 +114,7 @@ class MeasuredMemory(NamedTuple):
 
 
 def size_fleet(machine: Machine, demand: FleetDemand) -> FleetSize:
-    """A number that the user asked for is taken as it is, whatever the memory."""
+    """Chooses the numbers of actors. A number that the user gave is taken as it is, whatever the memory."""
     live = min(demand.episodes, demand.concurrency or default_concurrency(machine.cpus, demand))
     limits: dict[SimulatorLimit, int] = {"live episodes": live}
     if demand.workers_per_gpu:
@@ -132,25 +134,25 @@ def size_fleet(machine: Machine, demand: FleetDemand) -> FleetSize:
         hosts=_hosts(machine, live),
         simulators=simulators,
         motion_servers=min(machine.motion_devices, simulators),
-        motion_threads=1 if demand.light_motion else machine.cpus,  # never by the concurrency, so neither are the bits
+        motion_threads=1 if demand.light_motion else machine.cpus,  # not by concurrency: threads can change bits
         max_batch=256 if demand.motion_on_gpu else 64,
         simulators_limited_by=limited_by,
     )
 
 
 def default_concurrency(cpus: int, demand: FleetDemand) -> int:
-    """Enough to fill the cores while a provider takes 4 s to answer. A large network on a CPU fills them sooner."""
+    """Enough episodes to fill the cores while a provider takes 4 s to answer. A large network on a CPU needs fewer."""
     return (64 if demand.light_motion else 16) * cpus
 
 
 def gpu_of_each_simulator(machine: Machine, demand: FleetDemand, sizes: FleetSize) -> list[int]:
-    """Places in `machine.gpus`. Simulators take the GPUs in turn, and pass over one that is full."""
-    places, count = range(len(machine.gpus)), sizes.simulators
-    if demand.workers_per_gpu or not places:
-        return list(islice(cycle(places), count))
+    """Indices into `machine.gpus`. Simulators take the GPUs in turn, and skip one that is full."""
+    indices, count = range(len(machine.gpus)), sizes.simulators
+    if demand.workers_per_gpu or not indices:
+        return list(islice(cycle(indices), count))
     room = [_simulators_on(gpu, machine, demand, sizes.concurrency, count) for gpu in machine.gpus]
-    fitting = [place for turn in range(count) for place in places if turn < room[place]]
-    emptiest = max(places, key=lambda place: _gpu_budget(machine.gpus[place]))
+    fitting = [index for turn in range(count) for index in indices if turn < room[index]]
+    emptiest = max(indices, key=lambda index: _gpu_budget(machine.gpus[index]))
     return list(islice(cycle(fitting or [emptiest]), count))
 
 
@@ -165,10 +167,10 @@ def episodes_that_fit(
         return sizes.simulators
     fit = _episodes_in_memory(machine, demand, sizes.simulators, sizes.concurrency, measured)
     if machine.gpus and not demand.workers_per_gpu:
-        places = gpu_of_each_simulator(machine, demand, sizes)
+        indices = gpu_of_each_simulator(machine, demand, sizes)
         spare = sum(
-            _gpu_budget(machine.gpus[place]) - _gpu_bytes(demand, places.count(place), sizes.concurrency)
-            for place in set(places)
+            _gpu_budget(machine.gpus[index]) - _gpu_bytes(demand, indices.count(index), sizes.concurrency)
+            for index in set(indices)
         )
         fit = min(fit, max(spare / GPU_EPISODE_BYTES, _EPISODES_TO_KEEP_BUSY * sizes.simulators))
     return int(max(1, min(fit, sizes.concurrency * sizes.simulators)))
@@ -203,7 +205,7 @@ def _episodes_in_memory(
 
 
 def _simulators_in_memory(machine: Machine, demand: FleetDemand, live: int, most: int) -> int:
-    """As many as leave room for the episodes that keep them busy."""
+    """The most simulators that leave memory for the episodes that keep them busy."""
     each = _EPISODES_TO_KEEP_BUSY if demand.sharing else 1
     counts = range(1, most + 1)
     return sum(_episodes_in_memory(machine, demand, count, live) >= min(live, each * count) for count in counts)
@@ -222,12 +224,9 @@ def _gpu_budget(gpu: Gpu) -> float:
     return GPU_SHARE * gpu.free_bytes - gpu.makes_motion * GPU_MOTION_BYTES
 
 
-HardwareKind = tuple[tuple[str, str], ...]
-
-
 @dataclass(frozen=True, kw_only=True)
 class NodeInfo:
-    """What was found on a node."""
+    """A node's hardware and software."""
 
     cores: int
     environment: dict[str, str]  # the processor and library versions
@@ -242,22 +241,25 @@ class NodeRole:
     devices: list[str]  # one for each motion server
     simulates: bool
     gpus: list[int]  # to render on
-    why_not: str | None  # it has no work at all
+    why_not: str | None  # why it gets no work at all
 
 
 class RolePolicy:
-    """Each job goes to nodes of one kind, the largest at the start: across kinds, a score would depend on placement."""
+    """Motion and simulation each run on one kind of hardware: the most plentiful among the `first` nodes.
+
+    The last bits of a trajectory depend on the hardware, so with several kinds a score would depend on placement.
+    """
 
     def __init__(self, first: Sequence[NodeInfo], motion_on_gpu: bool, render_on_gpu: bool) -> None:
         self._motion_on_gpu, self._render_on_gpu = motion_on_gpu, render_on_gpu
-        self._motion = _largest(first, motion_on_gpu)
-        self._world = _largest([node for node in first if not node.lacks], render_on_gpu)
-        cores = [node.cores for node in first if self._motion in _offers(node, motion_on_gpu).values()]
+        self._motion = _most_plentiful(first, motion_on_gpu)
+        self._world = _most_plentiful([node for node in first if not node.lacks], render_on_gpu)
+        cores = [node.cores for node in first if self._motion in _hardware(node, motion_on_gpu).values()]
         self.motion_cores = min(cores, default=1)  # sets every server's threads, since bits can depend on those
 
     def of(self, node: NodeInfo) -> NodeRole:
-        motion = [at for at, kind in _offers(node, self._motion_on_gpu).items() if kind == self._motion]
-        world = [at for at, kind in _offers(node, self._render_on_gpu).items() if kind == self._world]
+        motion = [at for at, kind in _hardware(node, self._motion_on_gpu).items() if kind == self._motion]
+        world = [at for at, kind in _hardware(node, self._render_on_gpu).items() if kind == self._world]
         simulates = bool(world) and not node.lacks
         return NodeRole(
             devices=["cpu" if at is None else f"cuda:{at}" for at in motion],
@@ -267,27 +269,27 @@ class RolePolicy:
         )
 
     def _why_not(self, node: NodeInfo) -> str:
-        offers = _offers(node, self._render_on_gpu)
-        if node.lacks or not offers:
+        hardware = _hardware(node, self._render_on_gpu)
+        if node.lacks or not hardware:
             return node.lacks or ("it has no GPU" if node.cores else "it declares no CPU")
         wanted = dict(self._world or ())
         unlike = [
-            f"{key} {value}, not {wanted.get(key)}" for key, value in min(offers.values()) if value != wanted.get(key)
+            f"{key} {value}, not {wanted.get(key)}" for key, value in min(hardware.values()) if value != wanted.get(key)
         ]
         return f"a score would depend on its {'; '.join(unlike)}"
 
 
-def _offers(node: NodeInfo, on_gpu: bool) -> dict[int | None, HardwareKind]:
-    """The kind of each of its GPUs, or under None, that of its CPU."""
+def _hardware(node: NodeInfo, on_gpu: bool) -> dict[int | None, HardwareKind]:
+    """The kind of each of the node's GPUs by index, or the kind of its CPU under the key None."""
     kind = tuple(sorted(node.environment.items()))
     if not node.cores:
         return {}
     return {at: (*kind, ("GPU", name)) for at, name in node.gpus.items()} if on_gpu else {None: kind}
 
 
-def _largest(nodes: Sequence[NodeInfo], on_gpu: bool) -> HardwareKind | None:
+def _most_plentiful(nodes: Sequence[NodeInfo], on_gpu: bool) -> HardwareKind | None:
     sizes: Counter[HardwareKind] = Counter()
     for node in nodes:
-        for kind in _offers(node, on_gpu).values():
+        for kind in _hardware(node, on_gpu).values():
             sizes[kind] += 1 if on_gpu else node.cores
     return max(sorted(sizes), key=sizes.__getitem__, default=None)

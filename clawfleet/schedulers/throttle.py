@@ -1,18 +1,9 @@
-"""Requests spread evenly in time, since a provider may enforce a limit for a minute second by second.
+"""The limits on requests to one endpoint, both declared and discovered.
 
-Two causes of refusals that a slower pace does not cure: a cap on requests in flight, and chance.
-
-Finds a provider's undisclosed limit from its refusals, and keeps just under it.
-
-A limit on requests or tokens is met with a pace, and one on requests in flight with a cap: neither can do the other's
-work. After each cut the setting creeps back up, ever faster, until the next refusal.
-
-Keeps the queue of a server that never refuses from pushing long answers past their deadline.
-
-Nothing is limited until answers take half the deadline. Then fewer are sent at once, but only for as long as that makes
-them quicker: a provider that is merely slow gets its requests back.
-
-How much a provider's batch queue will take, found by being turned away.
+- `DeclaredLimits` keeps to the requests and tokens per minute of the model config.
+- `Throttle` finds an undisclosed limit from the provider's rejections (HTTP 429).
+- `LatencyLimiter` keeps the queue of a server that never rejects from causing timeouts.
+- `BatchQueueLimit` finds how much a provider's batch queue accepts.
 """
 
 import math
@@ -20,12 +11,34 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
-# A late timer is made up for, but hardly at a slow pace, where a provider may allow no two requests closer together.
+# Pacer: time lost to a late timer is made up for, but less at a slow pace, where a provider may enforce the interval.
 _SLACK_S = 0.1
 _FULL_SLACK_BELOW_S = 0.05  # between requests
 
+# RandomRejections
+_RANDOM_SHARE = 0.02  # of requests: so few rejections are not worth a limit
+_MAX_IGNORED = 6.0  # rejections close together that may still be chance
+
+# Throttle
+_MARGIN = 0.025  # of the rate, given up at a cut
+_RAMP_REQUESTS = 6, 200  # to climb back to the last limit: few while searching, many once it is known
+_MAX_RAMP_PER_S = 8  # faster requests do not speed up the climb, or a fast provider's hints would fill the time
+_FIRST_BURST, _DOUBLING_S = 4, 0.25  # so that the first rejections are back before every episode has asked
+_OWN_HINT_S = 5.0  # after the first random rejection, a Retry-After up to this long delays only its own request
+
+# LatencyLimiter
+_LATE = 0.5  # of the timeout, as are the next two
+_AIM = 0.4  # for the longest answer
+_BRIEF = 0.05  # a typical answer this quick has waited too little to matter
+_CUT_FACTOR = 0.6
+_SAMPLE_SIZE = 32  # requests
+_TIMEOUT_STREAK = 4  # timeouts in a row
+_INSTANT_S = 1e-6  # in place of no time at all
+
 
 class Pacer:
+    """Spreads requests evenly in time, since a provider may enforce a per-minute limit second by second."""
+
     def __init__(self) -> None:
         self.next_at = -math.inf
 
@@ -35,13 +48,13 @@ class Pacer:
 
 
 class DeclaredLimits:
-    """The limits that a model config declares. A request's tokens are guessed first, and put right by its usage."""
+    """The limits in a model config. A request's tokens are estimated first, and corrected from its reported usage."""
 
     def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
         self._request_s = 60 / (requests_per_minute or math.inf)
         self._token_s = 60 / (tokens_per_minute or math.inf)
         self._requests, self._tokens = Pacer(), Pacer()
-        self._guessed = self._used = 0.0  # fading sums over the answers
+        self._guessed = self._used = 0.0  # decaying sums over the answers
         self._last_tokens = 0.0
 
     @property
@@ -53,7 +66,7 @@ class DeclaredLimits:
         return max(self._request_s, self._last_tokens * self._token_s)
 
     def spend(self, guess: float, now: float) -> float:
-        """The tokens charged."""
+        """Returns the tokens charged: the estimate, scaled by how far off recent estimates were."""
         self._last_tokens = guess * self._used / self._guessed if self._guessed else guess
         self._requests.spend(self._request_s, now)
         self._tokens.spend(self._last_tokens * self._token_s, now)
@@ -64,79 +77,77 @@ class DeclaredLimits:
         self._guessed, self._used = 0.95 * self._guessed + guess, 0.95 * self._used + used
 
 
-_STRAY_SHARE = 0.02  # of requests: too few to be worth a limit
-_SPARE = 6.0  # refusals close together that may still be strays
-
-
 class InFlightLimitFinder:
-    """Under a cap, refusals come when the most requests are in flight, and at no other time."""
+    """Detects a cap on requests in flight, under which rejections come only when the most requests are in flight."""
 
     def __init__(self) -> None:
         self.cap: int | None = None
-        self._signs = 0  # such refusals in a row
-        self._proof = 2  # how many it takes; more after each mistake
-        self._doubts = 0.0
+        self._evidence = 0  # such rejections in a row
+        self._evidence_needed = 2  # doubled after each cap that proves false
+        self._doubt = 0.0
 
     def suspect(self, others: int, peak: int, accepted: int) -> None:
-        """Told of a refusal under a pace: the others in flight, and their peak and count since the last cut."""
+        """Records a rejection while no cap is known.
+
+        `others` were in flight with it. Since the last cut, `peak` were in flight at most, and `accepted` were
+        accepted.
+        """
         if others < max(1, min(peak - 1, 0.8 * peak)):  # our count runs a little ahead of the provider's
-            self._signs = 0
-        elif accepted > min(others, 10) or not self._signs:  # else the same requests are still in flight
-            self._signs += 1
-        if self._signs >= self._proof:
-            self.cap, self._signs, self._doubts = others, 0, 0.0
+            self._evidence = 0
+        elif accepted > min(others, 10) or not self._evidence:  # else the same requests are still in flight
+            self._evidence += 1
+        if self._evidence >= self._evidence_needed:
+            self.cap, self._evidence, self._doubt = others, 0, 0.0
 
     def revise(self, others: int, allowed: int, beyond: float) -> None:
-        """Told of a refusal under the cap, `beyond` requests after it was raised to `allowed`."""
-        # A true cap refuses nothing until it is raised, and then at once.
-        self._doubts = 0.7 * self._doubts + (not 0 <= beyond < 10)
+        """Records a rejection under the cap, `beyond` requests after the cap was raised to `allowed`."""
+        # A true cap rejects nothing until it is raised, and then at once.
+        self._doubt = 0.7 * self._doubt + (not 0 <= beyond < 10)
         self.cap = max(1, min(allowed - 1, others), int(0.8 * (self.cap or 0)))
-        if self._doubts > 2:
-            self.cap, self._proof = None, 2 * self._proof
+        if self._doubt > 2:
+            self.cap, self._evidence_needed = None, 2 * self._evidence_needed
 
 
 class RandomRejections:
-    """Refusals that would have come at any pace, as from a provider that is short of capacity."""
+    """Recognises rejections that would have come at any rate, as from a provider that is short of capacity."""
 
     def __init__(self) -> None:
         self.count = 0
         self._share = 0.0  # of requests, once that has been shown
-        self._spare = 1.0  # refusals that may be overlooked now
-        self._answered = False  # until then, refusals are most likely the first burst's
+        self._ignorable = 1.0  # rejections that may be ignored now
+        self._answered = False  # before the first answer, rejections are most likely due to the first burst
         self._best = 0.0  # the highest rate that the provider has kept up between two cuts
-        self._spells: list[int] = []  # requests accepted between the cuts since then
+        self._accepted_between_cuts: list[int] = []  # for each cut since then
 
     def answered(self) -> None:
-        earned = max(_STRAY_SHARE, 3 * self._share) if self._answered else _SPARE / 2
-        self._spare, self._answered = min(self._spare + earned, _SPARE), True
+        earned = max(_RANDOM_SHARE, 3 * self._share) if self._answered else _MAX_IGNORED / 2
+        self._ignorable, self._answered = min(self._ignorable + earned, _MAX_IGNORED), True
 
-    def overlook(self, *, limited: bool) -> bool:
-        if self._spare < 1 or (limited and not self._share):
+    def ignore(self, *, limited: bool) -> bool:
+        """Records a rejection. True if it is put down to chance. `limited` says that a rate is in force."""
+        if self._ignorable < 1 or (limited and not self._share):
             self._share = 0.0
             return False
-        self._spare -= 1
+        self._ignorable -= 1
         self.count += 1
         return True
 
     def explain(self, accepted: int, span_s: float, pace: float) -> float | None:
-        """Told of each cut. If scattered refusals have gone on far below the best rate, gives that to go back to."""
+        """Records a cut.
+
+        If scattered rejections have gone on far below the best rate, slowing down has not helped: returns that rate, to
+        go back to.
+        """
         if accepted < 3:
             return None
-        if (rate := (accepted - math.sqrt(accepted)) / span_s) >= self._best:  # a short spell may have been lucky
-            self._best, self._spells = rate, []
-        self._spells.append(accepted)
-        if len(self._spells) < 5 or pace >= 0.6 * self._best:
+        if (rate := (accepted - math.sqrt(accepted)) / span_s) >= self._best:  # a short span may have been lucky
+            self._best, self._accepted_between_cuts = rate, []
+        self._accepted_between_cuts.append(accepted)
+        if len(self._accepted_between_cuts) < 5 or pace >= 0.6 * self._best:
             return None
         best, self._best = self._best, 0.0
-        self._share, self._spare = len(self._spells) / sum(self._spells), _SPARE
+        self._share, self._ignorable = len(self._accepted_between_cuts) / sum(self._accepted_between_cuts), _MAX_IGNORED
         return best
-
-
-_MARGIN = 0.025  # of the pace, given up at a cut
-_PATIENCE = 6, 200  # requests over which the setting is passed again: few while searching, many once it is known
-_BRISK_PER_S = 8  # requests beyond this rate hasten nothing, or a fast provider's hints would fill the time
-_FIRST_BURST, _DOUBLING_S = 4, 0.25  # so that the first refusals are back before every episode has asked
-_OWN_HINT_S = 5.0  # after the first stray, a hint up to this long is left to its own request
 
 
 @dataclass(frozen=True)
@@ -148,18 +159,25 @@ class SentRequest:
 
 
 class Throttle:
+    """Finds a provider's undisclosed limit from its rejections, and keeps just under it.
+
+    A limit on requests or tokens per minute is met with a `rate`, and one on requests in flight with a `cap`: neither
+    can do the other's work. A rejection causes a *cut*, which lowers the setting. It then climbs back, ever faster,
+    until the next rejection.
+    """
+
     def __init__(self, slowest_s: float) -> None:
-        """`slowest_s` is the longest interval that it will set."""
-        self.strays = RandomRejections()
+        """`slowest_s` is the longest interval between requests that it will set."""
+        self.random_rejections = RandomRejections()
         self._slowest_s = slowest_s
         self._pace, self._finder = Pacer(), InFlightLimitFinder()
         self._rate = math.inf  # requests a second, as measured at the last cut
-        self._patience: float = _PATIENCE[0]
-        self._progress = 0.0  # since the last cut; 1 when the patience is spent
+        self._ramp_requests: float = _RAMP_REQUESTS[0]
+        self._progress = 0.0  # of the climb since the last cut; 1 after `_ramp_requests` requests
         self._recent: deque[float] = deque()  # when the latest requests were sent
         self._sent = self._sent_by_cut = self._peak = 0
         self._cut_at, self._began = -math.inf, math.inf
-        self._accepted = self._span_s = 0.0  # fading sums over the spells between cuts
+        self._accepted = self._span_s = 0.0  # decaying sums over the spans between cuts
         self._opening_s = 0.0  # what the first rate is measured over, until the second cut; a burst counts as a second
         self._raised = False  # the rate was set above what was measured
         self._bursts = False  # that has failed, so the provider saves up what goes unused
@@ -185,10 +203,10 @@ class Throttle:
 
     def send(self, others: int, now: float) -> SentRequest:
         if self._rate < math.inf:
-            # While searching, a long interval counts for several requests, so that a storm of refusals is soon over.
-            steps = max(min(1, (now - self._recent[-1]) * _BRISK_PER_S), 2 / self.rate / self._patience)
-            self._progress += steps / self._patience
-        if self._progress > 10:  # far past the limit, and no refusal
+            # While searching, a long interval counts for several requests, so that a burst of rejections is soon over.
+            steps = max(min(1, (now - self._recent[-1]) * _MAX_RAMP_PER_S), 2 / self.rate / self._ramp_requests)
+            self._progress += steps / self._ramp_requests
+        if self._progress > 10:  # far past the limit, and no rejection
             self._restart(math.inf)
         self._pace.spend(1 / self.rate, now)
         self._recent.append(now)
@@ -199,16 +217,17 @@ class Throttle:
         self._peak = max(self._peak, others + 1)
         return sent
 
-    def refused(self, sent: SentRequest, others: int, hint_s: float, now: float) -> None:
-        if self.strays.overlook(limited=self._rate < math.inf):
-            hint_s = hint_s if self.strays.count == 1 or hint_s > _OWN_HINT_S else 0.0
+    def rejected(self, sent: SentRequest, others: int, hint_s: float, now: float) -> None:
+        """Records a rejection, with the `others` still in flight and the provider's Retry-After hint."""
+        if self.random_rejections.ignore(limited=self._rate < math.inf):
+            hint_s = hint_s if self.random_rejections.count == 1 or hint_s > _OWN_HINT_S else 0.0
         elif sent.number == self._sent_by_cut + 1 and self.rate < math.inf:
             # Nothing was accepted since the cut, as in a spent window: waiting helps, and a slower pace does not.
             self._sent_by_cut = self._sent
             hint_s = max(hint_s, min((now - self._cut_at) / 4, self._slowest_s))
         elif sent.number > self._sent_by_cut:
             self._cut(sent, others, now)
-            # Long enough for the other refusals on their way to arrive, and for the provider to save up a little.
+            # Long enough for the other rejections on their way to arrive, and for the provider to save up a little.
             rest_s = min((3 if self._bursts else 1) / self.rate, self._slowest_s)
             hint_s = max(hint_s, min(now - sent.at, 1.0), sent.at + rest_s - now)
         elif self._finder.cap:  # sent before the cut: the same excess, but more of it
@@ -220,23 +239,27 @@ class Throttle:
 
     def _cut(self, sent: SentRequest, others: int, now: float) -> None:
         accepted, span_s = sent.number - self._sent_by_cut - 1, max(sent.at - self._cut_at, 1e-3)
-        if self._rate == math.inf:  # all that were sent lately, less each refusal as it comes
+        if self._rate == math.inf:  # all that were sent lately, less each rejection as it comes
             self._opening_s = max(1.0, now - self._recent[0])
             rate, accepted = max(1, len(self._recent) - 2) / self._opening_s, 0
         else:
             self._opening_s, rate = 0.0, self._measure(accepted, span_s)
         if self._finder.cap:
-            self._finder.revise(max(sent.others, others), int(self.cap), (self._progress - 1) * self._patience)
+            self._finder.revise(max(sent.others, others), int(self.cap), (self._progress - 1) * self._ramp_requests)
         else:
             self._rate = max(rate, 1 / self._slowest_s)
             self._finder.suspect(sent.others, sent.peak, accepted)
-        self._patience = min(max(2 * self._accepted, _PATIENCE[0]), 3 * self._patience, _PATIENCE[1])
+        self._ramp_requests = min(
+            max(2 * self._accepted, _RAMP_REQUESTS[0]), 3 * self._ramp_requests, _RAMP_REQUESTS[1]
+        )
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
-        if kept_up := self.strays.explain(accepted, span_s, self._rate):
+        if kept_up := self.random_rejections.explain(accepted, span_s, self._rate):
             self._restart(kept_up)
 
     def _measure(self, accepted: int, span_s: float) -> float:
-        """The provider had nothing left at any refusal, so what it accepted between them is its rate, or less."""
+        """Estimates the provider's rate. Its allowance was used up at each rejection, so it is what was accepted
+        between.
+        """
         overtaken = self._progress > 1
         weight = 0.0 if overtaken else 0.6
         self._accepted, self._span_s = weight * self._accepted + accepted, weight * self._span_s + span_s
@@ -249,29 +272,32 @@ class Throttle:
         return max(min(rate, 0.98 * self.rate), self._rate / 3)
 
     def _restart(self, rate: float) -> None:
-        self._rate, self._patience, self._progress, self._accepted, self._span_s = rate, _PATIENCE[0], 0.0, 0.0, 0.0
+        self._rate, self._ramp_requests, self._progress, self._accepted, self._span_s = (
+            rate,
+            _RAMP_REQUESTS[0],
+            0.0,
+            0.0,
+            0.0,
+        )
         self._finder = InFlightLimitFinder()
-
-
-_LATE = 0.5  # of the deadline, as are the next two
-_AIM = 0.4  # for the longest answer
-_BRIEF = 0.05  # a typical answer this quick has waited too little to matter
-_STEP = 0.6
-_SAMPLE = 32  # requests
-_STREAK = 4  # timeouts in a row
-_INSTANT_S = 1e-6  # in place of no time at all
 
 
 @dataclass(frozen=True)
 class LatencyProbe:
     at: float
     load: int  # requests in flight, with this one
-    answers: int  # until then
+    answers: int  # received before it was sent
     round: int
     sampled: bool
 
 
 class LatencyLimiter:
+    """Limits the requests in flight at a server that queues them, so that long answers do not time out.
+
+    Nothing is limited until answers take half the timeout. Then fewer are sent at once, but only for as long as that
+    makes them quicker: for a provider that is merely slow, the limit is lifted again. Latency is sampled in rounds.
+    """
+
     def __init__(self, timeout_s: float) -> None:
         self.limit = math.inf
         self._timeout_s = timeout_s
@@ -279,7 +305,7 @@ class LatencyLimiter:
         self._queues = True  # whether latency follows load; presumed until tried
         self._reference: tuple[float, float] | None = None  # a load, and the typical latency under it
         self._sample: list[tuple[int, float]] = []  # load and latency, of this round's first requests
-        self._size = self._unsent = _SAMPLE
+        self._size = self._unsent = _SAMPLE_SIZE
         self._longest_s = _INSTANT_S
 
     def send(self, load: int, now: float) -> LatencyProbe:
@@ -287,41 +313,42 @@ class LatencyLimiter:
         self._unsent -= 1
         return LatencyProbe(now, load, self._answers, self._round, self._unsent >= 0)
 
-    def dropped(self, place: LatencyProbe) -> None:
-        """It ended in a way that says nothing of latency, so another takes its place in the sample."""
-        if place.sampled and place.round == self._round:
+    def dropped(self, probe: LatencyProbe) -> None:
+        """The request ended in a way that says nothing about latency, so another replaces it in the sample."""
+        if probe.sampled and probe.round == self._round:
             self._unsent = max(0, self._unsent) + 1
 
-    def ended(self, place: LatencyProbe, load: int, now: float, *, timed_out: bool) -> None:
+    def ended(self, probe: LatencyProbe, load: int, now: float, *, timed_out: bool) -> None:
         self._answers += not timed_out
         self._streak = self._streak + 1 if timed_out else 0
-        if place.round < self._cut_round:
+        if probe.round < self._cut_round:
             return
-        self._longest_s = max(self._longest_s, now - place.at)
-        if self._streak >= _STREAK:
-            # By Little's law, what was answered within one deadline is the load at which a request takes that long.
-            self._cut(min(self.limit, max(place.load / 32, (self._answers - place.answers) / 4)))
+        self._longest_s = max(self._longest_s, now - probe.at)
+        if self._streak >= _TIMEOUT_STREAK:
+            # By Little's law, what was answered within one timeout is the load at which a request takes that long.
+            self._cut(min(self.limit, max(probe.load / 32, (self._answers - probe.answers) / 4)))
             self._queues, self._reference = True, None
             self._begin_round()
-        elif place.sampled and place.round == self._round:
-            self._sample.append((max(place.load, load), max(now - place.at, _INSTANT_S)))
-            if len(self._sample) >= 0.9 * self._size:  # a hung request or two do not hold up the verdict
-                self._judge()
+        elif probe.sampled and probe.round == self._round:
+            self._sample.append((max(probe.load, load), max(now - probe.at, _INSTANT_S)))
+            if len(self._sample) >= 0.9 * self._size:  # a hung request or two do not hold up the round
+                self._adjust_limit()
                 self._begin_round()
 
-    def _judge(self) -> None:
+    def _adjust_limit(self) -> None:
         load = fmean(load for load, _ in self._sample)
         typical_s = math.exp(fmean(math.log(seconds) for _, seconds in self._sample))
         self._compare(load, typical_s)
         spare = self._timeout_s * max(_BRIEF / typical_s, _AIM / self._longest_s)  # answers could be this much slower
         if not self._queues:
-            self.limit = max(self.limit, load / _STEP + 1)
+            self.limit = max(self.limit, load / _CUT_FACTOR + 1)
         elif spare < 1 and self._longest_s > _LATE * self._timeout_s:
-            self._cut(min(self.limit, load) * _STEP)
+            self._cut(min(self.limit, load) * _CUT_FACTOR)
         if spare > 1:
             self.limit = max(self.limit, load * min(spare, 4))
 
     def _compare(self, load: float, typical_s: float) -> None:
+        """Decides whether latency follows load, by comparing this round with an earlier one."""
         if self._reference:
             heavier, slower = math.log(load / self._reference[0]), math.log(typical_s / self._reference[1])
             if abs(heavier) > 0.3:
@@ -337,27 +364,30 @@ class LatencyLimiter:
 
     def _begin_round(self) -> None:
         self._round += 1
-        self._size = self._unsent = int(min(_SAMPLE, 4 * self.limit))
+        self._size = self._unsent = int(min(_SAMPLE_SIZE, 4 * self.limit))
         self._sample, self._longest_s = [], _INSTANT_S
 
 
 class BatchQueueLimit:
-    """No account tells its limit on waiting tokens, and a batch that passes it is refused whole, at no cost."""
+    """Finds how many requests a provider's batch queue accepts.
+
+    No account discloses its limit on queued tokens, and a batch that exceeds it is rejected whole, at no cost.
+    """
 
     def __init__(self) -> None:
         self._most = math.inf
-        self._crowded = False
+        self._one_at_a_time = False
 
     def room(self, waiting: int, pending: int) -> int:
         """How many of the waiting requests the next batch may hold, beside `pending` batches."""
-        return 0 if self._crowded and pending else int(min(waiting, self._most))
+        return 0 if self._one_at_a_time and pending else int(min(waiting, self._most))
 
     def refused(self, requests: int, pending: int) -> None:
-        """From now on batches go one at a time. One that was refused alone was too large."""
-        self._crowded = True
+        """From now on batches go one at a time. One that was rejected with none `pending` was too large."""
+        self._one_at_a_time = True
         if not pending:
             self._most = max(1, requests // 2)
 
     def served(self) -> None:
-        """The queue may have been full of other runs' batches, so the limit is tried again."""
+        """Raises the limit after a success, since the queue may only have been full of other runs' batches."""
         self._most += 1 + self._most / 4
