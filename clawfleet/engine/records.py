@@ -1,4 +1,8 @@
-"""The records that an episode leaves, and the log that they add up to."""
+"""The records that an episode writes to its journal, and `EpisodeLog`, which is a whole journal in memory.
+
+These classes are the stored format: their lowercased names, and the field names of every class nested in them, are
+written as they are.
+"""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -15,6 +19,8 @@ from clawfleet.engine.world.interface import Poses, Spawn, StepResult, View
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
+    """The first record: the episode, its settings and its initial state."""
+
     episode: Episode
     max_steps: int
     metrics: bool  # contact queries can change a trajectory, so a replay must make the same ones
@@ -28,7 +34,7 @@ class Start:
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """One answered attempt."""
+    """One model request that got a reply."""
 
     step: int
     stage: RequestStage
@@ -36,11 +42,13 @@ class Call:
     prompt_chars: int
     prompt_sha256: str
     reply: Reply
-    settings_digest: str | None = None  # a model config may be mended between the start and the first call
+    settings_digest: str | None = None  # a model config may be corrected between the start and the first call
 
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
+    """The motion that a step generated, and what came of simulating it."""
+
     chunk: np.ndarray  # (15, 75) xb_world_75
     state: MotionState  # after the chunk
     played: StepResult
@@ -51,6 +59,8 @@ class Move:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """The agent's decision, and its result."""
+
     step: int
     decision: Decision
     agent_s: float
@@ -72,7 +82,7 @@ class EpisodeLog:
 
     @property
     def profile(self) -> str:
-        """As the release's files name it, but so that a stray file still says whether its replies were simulated."""
+        """The profile name for the release's file formats. Its suffix marks files made from simulated replies."""
         simulated = any(call.reply.simulated for call in self.calls)
         return self.start.scoring.profile + ("_simulated" if simulated else "")
 

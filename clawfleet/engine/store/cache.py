@@ -1,6 +1,6 @@
-"""The response cache: a file for each reply, so that processes can share it with no lock, on any filesystem.
+"""Replies that are stored outside the journals, so that none is paid for twice.
 
-A run's batches: a file for each, written before the provider is asked to create it.
+`CacheStore` is the response cache, which runs can share. A `BatchRecord` holds one of a run's batches at a provider.
 """
 
 import copy
@@ -14,28 +14,37 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from clawfleet.engine.vlm.messages import BATCH_ID_PATTERN, Reply, RequestInfo
 from clawfleet.errors import InputError, unknown_version
-from clawfleet.utils.files import json_bytes, replace_json, replace_unsynced, sync_folder
+from clawfleet.utils.files import json_bytes, make_folder, replace_json, replace_unsynced, sync_folder
 from clawfleet.utils.strict_model import describe_error
 from clawfleet.utils.validation import read_object
 
 VERSION = 1
-_MARK = "clawfleet-cache.json"
+_MARKER_FILE = "clawfleet-cache.json"
 _REPLY = TypeAdapter(Reply)
+
+BATCH_VERSION = 1
+BATCH_FOLDER = "batches"
+BATCH_NAME_DIGITS = 16
+_DELETE_ADVICE = "if you delete the file, those of its requests that are in no journal are paid for again"
+
+_Name = Annotated[str, Field(pattern=BATCH_ID_PATTERN)]
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class CacheStore:
+    """A file for each reply, so that processes can share the folder with no lock, on any filesystem."""
+
     def __init__(self, folder: Path, scope: dict[str, Any]) -> None:
-        """`scope` is all that can change an answer, besides the request and where in the run it is made."""
+        """`scope` is everything that can change a reply, besides the request and its place in the run."""
         self.folder = folder
         self._scope = _text(scope)
+        make_folder(folder, "cache")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / _MARK).exists():
-                _write(folder / _MARK, {"version": VERSION})
+            if not (folder / _MARKER_FILE).exists():
+                _write(folder / _MARKER_FILE, {"version": VERSION})
         except OSError as error:
-            cause = "is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(f"cache {folder}: {cause}") from None
-        if (version := read_object(folder / _MARK, "cache").get("version")) != VERSION:
+            raise InputError(f"cache {folder}: {error.strerror}") from None
+        if (version := read_object(folder / _MARKER_FILE, "cache").get("version")) != VERSION:
             raise InputError(f"cache {folder}: {unknown_version(version, VERSION)}")
 
     def with_scope(self, scope: dict[str, Any]) -> "CacheStore":
@@ -73,24 +82,17 @@ def _write(path: Path, value: Any) -> None:
     replace_unsynced(path, json_bytes(value))
 
 
-BATCH_VERSION = 1
-BATCH_FOLDER = "batches"
-BATCH_NAME_DIGITS = 16
-_ADVICE = "if you delete the file, those of its requests that are in no journal are paid for again"
-
-_Name = Annotated[str, Field(pattern=BATCH_ID_PATTERN)]
-_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
 class BatchRecord(BaseModel):
+    """A batch's file. It is written before the provider is asked to create the batch, and again as that progresses."""
+
     version: int = BATCH_VERSION
-    name: Annotated[str, Field(pattern=rf"^[0-9a-f]{{{BATCH_NAME_DIGITS}}}$")]  # ours
+    name: Annotated[str, Field(pattern=rf"^[0-9a-f]{{{BATCH_NAME_DIGITS}}}$")]  # our own name for it
     id: _Name | None = None  # the provider's; None until it is known to have created the batch
-    token: _Name  # by which it is found until then
+    token: _Name  # finds it in the provider's list while `id` is unknown
     submitted: str  # ISO 8601, UTC
     address: str
-    model: dict[str, Any]  # its identity
-    most: tuple[_Amount, _Amount]  # tokens and dollars
+    model: dict[str, Any]  # the model config's identity
+    most: tuple[_Amount, _Amount]  # its worst-case cost, in tokens and dollars
     requests: Annotated[list[str], Field(min_length=1)]  # their keys
     replies: dict[str, Reply] | None = None  # None until it has ended
 
@@ -103,13 +105,13 @@ class BatchRecord(BaseModel):
 
 
 def request_key(ask: RequestInfo) -> str:
-    """The same in every launch."""
+    """Identifies a request in a batch. It is the same in every launch."""
     at = ask.context
     return hashlib.sha256(json.dumps([ask.digest, at.episode, at.step, at.stage, at.attempt]).encode()).hexdigest()[:32]
 
 
 def read_batches(output: Path) -> list[BatchRecord]:
-    """A file that cannot be read is an error: to pass over it would be to pay for its requests again."""
+    """All of a run's batches. An unreadable file is an error, since skipping it would pay for its requests again."""
     batches = []
     for path in sorted((output / BATCH_FOLDER).glob("[0-9a-f]" * BATCH_NAME_DIGITS + ".json")):
         try:
@@ -122,7 +124,7 @@ def read_batches(output: Path) -> list[BatchRecord]:
         except FileNotFoundError:  # a live run has withdrawn it
             continue
         except ValidationError as error:
-            raise InputError(f"batch {path}: {describe_error(error, BatchRecord)}; {_ADVICE}") from None
+            raise InputError(f"batch {path}: {describe_error(error, BatchRecord)}; {_DELETE_ADVICE}") from None
         except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"batch {path}: {getattr(error, 'strerror', error)}; {_ADVICE}") from None
+            raise InputError(f"batch {path}: {getattr(error, 'strerror', error)}; {_DELETE_ADVICE}") from None
     return batches

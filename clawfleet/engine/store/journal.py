@@ -1,10 +1,7 @@
-"""The journal's format: JSON Lines, each line a gzip member of its own, so that a torn record spoils no other.
+"""Writing and reading journals: JSON Lines, with each line a gzip member of its own, so a torn record spoils no other.
 
-A journal's calls alone. Its steps are most of its bytes, and a run that is interrupted should not wait for them.
-
-The journal of a ReactHuman scene holds one call and nothing else, so this is the only way to read it.
-
-How far a journal has got, from its last whole record alone.
+`read`, `decode` and `salvage` parse a whole journal. Steps are most of its bytes, so `read_calls`,
+`read_journal_progress` and `checksum_damage` answer narrower questions without parsing them all.
 """
 
 import base64
@@ -35,7 +32,8 @@ VERSION = 4  # each version only adds fields, whose defaults mean what the one b
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _GZIP = 31  # as `wbits`
 _MOVE_KEY = b',"move":'
-_BLOCK = 1 << 16
+_BLOCK_BYTES = 1 << 16
+_PEEK_BYTES = 64  # at the start of a line; they hold its version and kind
 MAX_RECORD_BYTES = 256 << 20  # unpacked; a step has some 50 KB
 
 Json = dict[str, Any]
@@ -46,12 +44,16 @@ def journal_path(output: Path, episode: Episode) -> Path:
 
 
 def encode(record: Record, thumbnails: bool = True) -> bytes:
+    """One record, ready to append. Ego images are never stored."""
     row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
-    plain = partial(_plain, left_out=("png",) if thumbnails else ("png", "thumbnail"))
-    return isal_zlib.compress(_line(row, plain), 2, _GZIP)  # as small as zlib's level 1, in a sixth of the time
+    to_json = partial(_to_json, left_out=("png",) if thumbnails else ("png", "thumbnail"))
+    return isal_zlib.compress(
+        _encode_line(row, to_json), 2, _GZIP
+    )  # as small as zlib's level 1, in a sixth of the time
 
 
 def append(path: Path, data: bytes) -> None:
+    """Returns once the data is on disk."""
     with path.open("ab") as file:
         is_new = file.tell() == 0
         file.write(data)
@@ -62,11 +64,16 @@ def append(path: Path, data: bytes) -> None:
 
 
 class JournalScan(NamedTuple):
-    """What a journal holds, up to its first damage. A torn last record is left out, and is no damage."""
+    """What a journal holds up to its first damage. A torn last record is left out, and does not count as damage."""
 
     log: EpisodeLog | None
     end: int  # the bytes of its sound records
     damage: str | None
+
+
+class JournalProgress(NamedTuple):
+    steps: int
+    finished: bool
 
 
 class _NewerVersion(ValueError):
@@ -74,7 +81,7 @@ class _NewerVersion(ValueError):
 
 
 def decode(data: bytes) -> tuple[EpisodeLog | None, int]:
-    """The log, and how many bytes hold it. Any damage is a ValueError."""
+    """Returns the log and the length of its whole records. Any damage is a ValueError."""
     log, end, damage = _scan(data)
     if damage:
         raise ValueError(damage)
@@ -82,8 +89,8 @@ def decode(data: bytes) -> tuple[EpisodeLog | None, int]:
 
 
 def read(path: Path) -> tuple[EpisodeLog | None, bytes]:
-    """The log in `path`, and the bytes of its whole records."""
-    data = path.read_bytes() if path.exists() else b""
+    """Returns the log in `path` and the bytes of its whole records. Any damage is an `InputError`."""
+    data = _read_bytes(path)
     try:
         log, end = decode(data)
     except ValueError as error:
@@ -92,7 +99,10 @@ def read(path: Path) -> tuple[EpisodeLog | None, bytes]:
 
 
 def salvage(output: Path, episode: Episode) -> JournalScan:
-    """Raises `InputError` if a newer clawfleet wrote it, or if it cannot be read, which may pass."""
+    """Reads what is sound of an episode's journal.
+
+    Raises `InputError` if a newer clawfleet wrote it, or if the file cannot be read, which may be temporary.
+    """
     path = journal_path(output, episode)
     try:
         found = _scan(path.read_bytes())
@@ -108,8 +118,8 @@ def salvage(output: Path, episode: Episode) -> JournalScan:
 
 
 def checksum_damage(path: Path) -> str | None:
-    """Finds damage to the bytes, without the time that parsing them takes."""
-    data, end = path.read_bytes() if path.exists() else b"", 0
+    """Describes any damage that gzip's checksums reveal. It is much faster than parsing."""
+    data, end = _read_bytes(path), 0
     try:
         while member := _member(data, end):
             end = member[1]
@@ -118,11 +128,61 @@ def checksum_damage(path: Path) -> str | None:
     return _damage_after(data, end)
 
 
+def read_calls(path: Path) -> list[Call]:
+    return decode_calls(_read_bytes(path))
+
+
+def decode_calls(data: bytes) -> list[Call]:
+    """Only the calls. A torn or damaged record is skipped: use `read` to learn whether the journal is sound.
+
+    This is the only way to read the journal of a task that records nothing but calls, such as ReactHuman.
+    """
+    header, calls = data[: len(_GZIP_HEADER)], []  # every record has the same header
+    for rest in data.split(header)[1:] if data else ():
+        with suppress(zlib.error, KeyError, TypeError, ValueError):
+            row = _unpack_row(header + rest, b'"record":"call"')
+            del row["version"], row["record"]
+            calls.append(_call(row))
+    return calls
+
+
+def read_journal_progress(path: Path, max_steps: int) -> JournalProgress | None:
+    """How far the episode has got, from its last whole record alone. None if the journal has no such record."""
+    data = _read_bytes(path)
+    start, problem = len(data), None
+    while start and (start := data.rfind(data[: len(_GZIP_HEADER)], 0, start)) >= 0:
+        with suppress(zlib.error, KeyError, TypeError, ValueError):
+            row = _unpack_row(data[start:])
+            if problem := _version_problem(row["version"]):
+                break
+            if row["record"] != "step":
+                return JournalProgress(int(row.get("step", 0)), False)
+            return JournalProgress(row["step"] + 1, row["move"] is None or row["step"] + 1 == max_steps)
+    if problem:
+        raise InputError(f"journal {path}: {problem}")
+    return None
+
+
+def _read_bytes(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _unpack_row(data: bytes, marker: bytes = b"") -> Any:
+    """The JSON of the record that `data` starts with. Raises if it is torn, or if its first bytes lack `marker`."""
+    inflater = zlib.decompressobj(wbits=_GZIP)
+    line = inflater.decompress(data, _PEEK_BYTES)
+    if marker in line:
+        line += inflater.decompress(inflater.unconsumed_tail, MAX_RECORD_BYTES)
+        if inflater.eof:
+            return json.loads(line)
+    raise ValueError("not a whole record of this kind")
+
+
 def _scan(data: bytes) -> JournalScan:
     log, end = None, 0
     try:
         while member := _member(data, end):
-            log, end = _extended(log, member[0], end), member[1]
+            log, end = _add_record(log, member[0], end), member[1]
     except _NewerVersion:
         raise
     except ValueError as error:
@@ -130,7 +190,7 @@ def _scan(data: bytes) -> JournalScan:
     return JournalScan(log, end, _damage_after(data, end))
 
 
-def _extended(log: EpisodeLog | None, line: bytes, start: int) -> EpisodeLog | None:
+def _add_record(log: EpisodeLog | None, line: bytes, start: int) -> EpisodeLog | None:
     try:
         record = _record(_row(line))
     except _NewerVersion:
@@ -150,19 +210,21 @@ def _extended(log: EpisodeLog | None, line: bytes, start: int) -> EpisodeLog | N
 
 
 def _damage_after(data: bytes, end: int) -> str | None:
+    """The bytes after the last whole record are a torn write, unless another record starts among them."""
     if not end and not _GZIP_HEADER.startswith(data[: len(_GZIP_HEADER)].rstrip(b"\0")):
         return "not a compressed journal"
     return f"the record at byte {end} is damaged" if data.find(_GZIP_HEADER, end + 1) != -1 else None
 
 
-def version_problem(version: Any) -> str | None:
+def _version_problem(version: Any) -> str | None:
     return None if version in range(1, VERSION + 1) else unknown_version(version, VERSION)
 
 
 def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
+    """The unpacked gzip member at `start`, and where it ends. None if it is torn or damaged."""
     inflater, parts = isal_zlib.decompressobj(wbits=_GZIP), []
-    for at in range(start, len(data), _BLOCK):
-        block = data[at : at + _BLOCK]
+    for at in range(start, len(data), _BLOCK_BYTES):
+        block = data[at : at + _BLOCK_BYTES]
         try:
             parts.append(inflater.decompress(block))
         except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
@@ -174,15 +236,15 @@ def _member(data: bytes, start: int) -> tuple[bytes, int] | None:
     return None
 
 
-def _line(row: Json, plain: Callable[[Any], Any]) -> bytes:
+def _encode_line(row: Json, to_json: Callable[[Any], Any]) -> bytes:
     """Only a step's move, which is most of its bytes, goes through the quicker orjson.
 
-    A model's reply may hold NaN, huge integers or lone surrogates, which orjson would refuse or change.
+    A model's reply may hold NaN, huge integers or lone surrogates, which orjson would reject or change.
     """
-    dumps = partial(json.dumps, default=plain, separators=(",", ":"))
+    dumps = partial(json.dumps, default=to_json, separators=(",", ":"))
     if row.get("move"):
         with suppress(orjson.JSONEncodeError):
-            move = orjson.dumps(row["move"], plain, orjson.OPT_PASSTHROUGH_DATACLASS)
+            move = orjson.dumps(row["move"], to_json, orjson.OPT_PASSTHROUGH_DATACLASS)
             if b"null" not in move:  # which is what orjson makes of NaN and infinity
                 rest = dumps({name: value for name, value in row.items() if name != "move"}).encode()
                 return b"".join([rest[:-1], _MOVE_KEY, move, b"}\n"])
@@ -190,7 +252,10 @@ def _line(row: Json, plain: Callable[[Any], Any]) -> bytes:
 
 
 def _row(line: bytes) -> Any:
-    """Both parts parse only if the line was split at the record's own last key, and the move holds no NaN."""
+    """Parses a line, using orjson for a step's move.
+
+    Both parts parse only if the line was split at the record's own last key, and the move holds no NaN.
+    """
     rest, found, move = line.partition(_MOVE_KEY)
     if found and move.endswith(b"}\n"):
         with suppress(ValueError):
@@ -198,8 +263,8 @@ def _row(line: bytes) -> Any:
     return json.loads(line)
 
 
-def _plain(value: Any, left_out: tuple[str, ...]) -> Any:
-    if isinstance(value, tuple):  # a named one
+def _to_json(value: Any, left_out: tuple[str, ...]) -> Any:
+    if isinstance(value, tuple):  # a NamedTuple, which is stored by position
         return list(value)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
@@ -212,10 +277,10 @@ def _plain(value: Any, left_out: tuple[str, ...]) -> Any:
 
 def _record(row: Json) -> Record:
     version, kind = row.pop("version"), row.pop("record")
-    if problem := version_problem(version):
+    if problem := _version_problem(version):
         raise (_NewerVersion if isinstance(version, int) and version > VERSION else ValueError)(problem)
     if kind == "call":
-        return _build(Call, row, reply=lambda r: Reply(**r))
+        return _call(row)
     if kind == "step":
         return _build(Step, row, decision=_decision, move=lambda r: r and _move(r))
     return _build(
@@ -231,6 +296,10 @@ def _record(row: Json) -> Record:
 
 def _build(cls: Any, row: Json, **convert: Any) -> Any:
     return cls(**{**row, **{name: function(row[name]) for name, function in convert.items()}})
+
+
+def _call(row: Json) -> Call:
+    return _build(Call, row, reply=lambda r: Reply(**r))
 
 
 def _array(row: Json) -> np.ndarray:
@@ -252,10 +321,10 @@ def _decision(row: Json) -> Decision:
 
 
 def _move(row: Json) -> Move:
-    return _build(Move, row, chunk=_array, state=_state, played=_played)
+    return _build(Move, row, chunk=_array, state=_state, played=_step_result)
 
 
-def _played(row: Json) -> StepResult:
+def _step_result(row: Json) -> StepResult:
     return _build(StepResult, row, poses=_poses, contacts=_contacts, view=_view, pairs=lambda rows: [*map(tuple, rows)])
 
 
@@ -275,53 +344,3 @@ def _contacts(rows: list[list[Any]]) -> list[Contact]:
 def _view(row: Json) -> View:
     images = {"png": None, "thumbnail": base64.b64decode(text) if (text := row.get("thumbnail")) else None}
     return _build(View, row | images, root=tuple, body_points=_array, target_boxes=_array)
-
-
-_CALL_HEADER_BYTES = 8  # the same for every record
-_PEEK_BYTES = 64  # of a line: its version and kind
-
-
-def read_calls(path: Path) -> list[Call]:
-    """A torn or damaged record is passed over. It is for `journal.read` to say whether the journal is sound."""
-    return decode_calls(path.read_bytes() if path.exists() else b"")
-
-
-def decode_calls(data: bytes) -> list[Call]:
-    header, calls = data[:_CALL_HEADER_BYTES], []
-    for rest in data.split(header)[1:] if data else ():
-        inflater = zlib.decompressobj(wbits=31)
-        with suppress(zlib.error, KeyError, TypeError, ValueError):
-            if b'"record":"call"' in (start := inflater.decompress(header + rest, _PEEK_BYTES)):
-                row = json.loads(start + inflater.decompress(inflater.unconsumed_tail, MAX_RECORD_BYTES))
-                del row["version"], row["record"]
-                if inflater.eof:
-                    calls.append(Call(**row | {"reply": Reply(**row["reply"])}))
-    return calls
-
-
-_HEADER_BYTES = 8  # the same for every record
-
-
-class JournalProgress(NamedTuple):
-    steps: int
-    finished: bool
-
-
-def read_journal_progress(path: Path, max_steps: int) -> JournalProgress | None:
-    """None if it has no whole record. As in `read_calls`, a torn or damaged one is passed over."""
-    data = path.read_bytes() if path.exists() else b""
-    end, problem = len(data), None
-    while end and (end := data.rfind(data[:_HEADER_BYTES], 0, end)) >= 0:
-        inflater = zlib.decompressobj(wbits=31)
-        with suppress(zlib.error, KeyError, TypeError, ValueError):
-            row = json.loads(inflater.decompress(memoryview(data)[end:], MAX_RECORD_BYTES))
-            if not inflater.eof:
-                continue
-            if problem := version_problem(row["version"]):
-                break
-            if row["record"] != "step":
-                return JournalProgress(int(row.get("step", 0)), False)
-            return JournalProgress(row["step"] + 1, row["move"] is None or row["step"] + 1 == max_steps)
-    if problem:
-        raise InputError(f"journal {path}: {problem}")
-    return None

@@ -1,8 +1,8 @@
-"""`run.json`: what a run set out to do, under which settings, and how far it got.
+"""The files that describe a whole run.
 
-`spending.json`: the most that a run may have been charged, over all its launches and its requests in flight.
-
-Under a budget it is on disk before a request is sent, so the budget holds even if the answer never is.
+`run.json`, the manifest, has the run's episodes, settings and status. `spending.json` has the most that it may have
+been charged, over all its launches and including requests in flight. Under a budget that is written before each request
+is sent, so the budget holds even if the reply is never recorded.
 """
 
 import hashlib
@@ -25,13 +25,22 @@ VERSION = 5  # each version only adds fields, whose defaults mean what the one b
 MANIFEST_FILE = "run.json"
 REBUILD_ADVICE = "the run's own command with --resume writes it again"
 
+SPENDING_VERSION = 1
+SPENDING_FILE = "spending.json"
+
+_log = logging.getLogger(__name__)
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
 
 class Settings(BaseModel, frozen=True):
-    """Everything that can change a result. A run is resumed only under the same."""
+    """Everything that can change a result. A run can be resumed only with the same settings.
+
+    The field names and defaults are part of `digest` and of the response cache's key.
+    """
 
     task: str = "humanclaw"
     agent: str
-    agent_digest: str | None = None  # of the source of a user's own
+    agent_digest: str | None = None  # of the source code of a custom agent
     model: dict[str, Any] | None
     prompts: dict[str, str] | None  # name and digest
     world: str
@@ -39,14 +48,14 @@ class Settings(BaseModel, frozen=True):
     split: str  # changes with the generated houses
     release: dict[str, Any] | None  # the profile's values, and digests of the files that it names
     weights: dict[str, str]  # name and digest
-    skills: dict[str, dict[str, Any]] = {}  # declared ones, by name: the action's `id`, and its `declaration`
+    skills: dict[str, dict[str, Any]] = {}  # declared skills, by name: the action's `id`, and its `declaration`
     precision: str
-    solver_steps: int | None  # None is the weights' own
+    solver_steps: int | None  # None means the weights' default
     device: str
     seed: int
     max_steps: int
     metrics: bool
-    history: int | None = None  # None is the profile's
+    history: int | None = None  # None means the profile's default
     images: int = 1
     verifier: bool = True
     mid_level_goal: bool = True
@@ -56,14 +65,14 @@ class Settings(BaseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _has_a_parser(cls, row: Any) -> Any:
+    def _default_parser(cls, row: Any) -> Any:
         """Before version 5 the planner had only the release's."""
         return {"parser": "release"} | row if isinstance(row, dict) and row.get("agent") == "planner" else row
 
     @field_validator("model")
     @classmethod
-    def _holds_no_credential(cls, model: dict[str, Any] | None) -> dict[str, Any] | None:
-        """A stored run may hold one, which must neither reach a report nor stand in the way of a resume."""
+    def _remove_credentials(cls, model: dict[str, Any] | None) -> dict[str, Any] | None:
+        """An older run may have stored one. It must neither reach a report nor prevent a resume."""
         return model and public_identity(model)
 
     @property
@@ -78,7 +87,7 @@ class Settings(BaseModel, frozen=True):
 
     @property
     def generated(self) -> bool:
-        """In the generated houses, not the release's scenes."""
+        """Whether the run is in the generated houses, rather than the release's scenes."""
         return self.world != HABITAT
 
 
@@ -86,7 +95,7 @@ class Shard(BaseModel, frozen=True):
     index: int  # from 1
     count: int
     digest: str  # of the whole set
-    places: list[int]  # of the run's episodes in the whole set
+    places: list[int]  # the indices of the run's episodes in the whole set
 
     @property
     def name(self) -> str:
@@ -106,10 +115,11 @@ class RunManifest(BaseModel):
     launches: list[dict[str, Any]] = []  # the first, then each resume: machine, versions, sizes, time
     unfinished: dict[str, str] = {}  # episode key: cause
     shard: Shard | None = None
-    scene_set: list[str] = []  # where ReactHuman's was last read: its full path, and its path from the run
+    scene_set: list[str] = []  # where ReactHuman's scenes were last read: absolute, and relative to the run
     episodes: list[Episode]
 
     def write(self, output: Path) -> None:
+        """A manifest that was read from an older version is written as the current one."""
         replace_json(output / MANIFEST_FILE, self.model_dump(mode="json") | {"version": VERSION})
 
 
@@ -122,18 +132,19 @@ def has_journals(output: Path) -> bool:
 
 
 def read_manifest(output: Path) -> RunManifest:
+    """Raises `DamagedManifest` if `--resume` could rebuild the file, and otherwise a plain `InputError`."""
     path, version = output / MANIFEST_FILE, None
     try:
         row = read_object(path, "run")
         version = row.get("version")
-        return _checked(row, path)
+        return _validate_manifest(row, path)
     except InputError as error:
         if (isinstance(version, int) and version > VERSION) or not has_journals(output):
             raise
         raise DamagedManifest(f"{error}; {REBUILD_ADVICE}") from None
 
 
-def _checked(row: dict[str, Any], path: Path) -> RunManifest:
+def _validate_manifest(row: dict[str, Any], path: Path) -> RunManifest:
     if (version := row.get("version")) not in range(1, VERSION + 1):
         raise InputError(f"run {path}: {unknown_version(version, VERSION)}")
     manifest = validated(RunManifest, row, f"run {path}")
@@ -141,13 +152,6 @@ def _checked(row: dict[str, Any], path: Path) -> RunManifest:
         if Path(episode.key).name != episode.key:
             raise InputError(f"run {path}: episodes: {episode.key!r} is not a folder name")
     return manifest
-
-
-SPENDING_VERSION = 1
-SPENDING_FILE = "spending.json"
-
-_log = logging.getLogger(__name__)
-_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class _Spending(BaseModel):

@@ -1,7 +1,6 @@
-"""A finished episode's folder, in the release's layout. It appears whole or not at all."""
+"""A finished episode's folder, in the release's layout: writing it atomically, reading it back, and finding damage."""
 
 import os
-import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -19,12 +18,12 @@ from clawfleet.engine.store import journal
 from clawfleet.engine.store.trajectories import REPLAY_FILES, replay_files
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import InputError, unknown_version
-from clawfleet.utils.files import json_bytes, sync_folder, write_all_synced, write_synced
+from clawfleet.utils.files import atomic_dir, json_bytes, write_all_synced, write_synced
 from clawfleet.utils.validation import read_object
 
 HEALTH_VERSION = 2  # version 1 has no tallies and no count of timeouts
-ANSWER_FILE = "answer.json"  # an episode of one question has it in place of the step and replay files, and no id
-VIDEO_FILE = "execution.mp4"  # and this, if it was filmed
+ANSWER_FILE = "answer.json"  # replaces the step and replay files for a one-question episode, which has no id
+VIDEO_FILE = "execution.mp4"  # such an episode's video, if one was made
 FILE_MISSING = "No such file or directory"
 _HEALTH, _METRICS = "health.json", "metrics.json"
 _FILES = TypeAdapter(dict[str, tuple[int, int]])
@@ -36,6 +35,8 @@ Damage = dict[Path, str]  # the cause, by lost or damaged file
 
 @dataclass(frozen=True)
 class Outcome:
+    """A finished episode's scores, health counts and model calls, as its folder has them."""
+
     metrics: dict[str, Any] | None  # None when the run has metrics off
     health: dict[str, float]
     tallies: list[CallGroup] = field(default_factory=list)
@@ -50,6 +51,7 @@ def rollout_path(output: Path, episode: Episode) -> Path:
 
 
 def write_rollout(output: Path, log: EpisodeLog) -> Outcome:
+    """Scores a HumanCLAW episode and writes its folder."""
     outcome = Outcome.of(log)
     files = replay_files(log)
     for step in log.steps:
@@ -64,23 +66,14 @@ def write_rollout(output: Path, log: EpisodeLog) -> Outcome:
 
 
 def write_folder(folder: Path, outcome: Outcome, files: dict[str, bytes]) -> Outcome:
-    """`files` are the task's own."""
+    """Writes the task's own `files`, with `metrics.json` and `health.json`."""
     row = {"version": HEALTH_VERSION, "counts": outcome.health, "tallies": [*map(asdict, outcome.tallies)]}
     row["files"] = {name: [len(data), crc32(data)] for name, data in files.items()}
     if outcome.metrics:
         files[_METRICS] = json_bytes(outcome.metrics)
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    write_all_synced(draft, files)
-    write_synced(draft / _HEALTH, json_bytes(row))  # last, so that a file which is newer has been changed
-    sync_folder(draft)
-    if folder.exists():  # it has lost a file; anything that the user added stays
-        for path in draft.iterdir():
-            path.replace(folder / path.name)
-        draft.rmdir()
-    else:
-        draft.rename(folder)
+    with atomic_dir(folder, merge=True) as draft:  # if the folder exists it is being repaired, and added files stay
+        write_all_synced(draft, files)
+        write_synced(draft / _HEALTH, json_bytes(row))  # last, so that any newer file is known to have been changed
     return outcome
 
 
@@ -90,20 +83,20 @@ def read_rollout(output: Path, episode: Episode, metrics: bool) -> Outcome | Non
 
 
 def inspect_rollout(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None, Damage]:
-    """As `read_rollout`, with each lost or damaged file of a folder that exists, even one that no score needs."""
+    """As `read_rollout`, and also lists every lost or damaged file of the folder, even one that no score needs."""
     folder = rollout_path(output, episode)
     if not folder.exists():
         return None, {}
     outcome, damage, listed = _read(output, episode, metrics)
     if listed:
         written_ns = (folder / _HEALTH).stat().st_mtime_ns
-        causes = {folder / name: _change(folder / name, *sums, written_ns) for name, sums in listed.items()}
+        causes = {folder / name: _file_damage(folder / name, *sums, written_ns) for name, sums in listed.items()}
         damage = {path: cause for path, cause in causes.items() if cause} | damage
     return outcome, damage
 
 
 def _read(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None, Damage, dict[str, tuple[int, int]]]:
-    """The last is the size and checksum of each file, as it was written."""
+    """Returns the outcome, the damage that prevents reading it, and the recorded size and checksum of each file."""
     folder, damage, listed = rollout_path(output, episode), Damage(), {}
     needed, section = (REPLAY_FILES, "success") if episode.episode_id else ((ANSWER_FILE,), "scores")
 
@@ -131,11 +124,11 @@ def _read(output: Path, episode: Episode, metrics: bool) -> tuple[Outcome | None
         return None, damage, listed
     with suppress(ValidationError):
         return Outcome(scores, row["counts"], _TALLIES.validate_python(row.get("tallies"))), damage, listed
-    return _recounted(journal.journal_path(output, episode), scores, row["counts"]), damage, listed
+    return _outcome_without_tallies(journal.journal_path(output, episode), scores, row["counts"]), damage, listed
 
 
-def _change(path: Path, size: int, checksum: int, written_ns: int) -> str | None:
-    """To be quick, it reads a file only if that has been written to since the folder was."""
+def _file_damage(path: Path, size: int, checksum: int, written_ns: int) -> str | None:
+    """How a file differs from what was written. For speed, its checksum is tested only if it is newer than that."""
     try:
         status = path.stat()
         if status.st_size == size and (status.st_mtime_ns <= written_ns or crc32(path.read_bytes()) == checksum):
@@ -145,8 +138,11 @@ def _change(path: Path, size: int, checksum: int, written_ns: int) -> str | None
     return "it has changed since it was written"
 
 
-def _recounted(path: Path, scores: dict[str, Any] | None, counts: dict[str, float]) -> Outcome:
-    """Where the journal has been deleted, the cost metric still has the tokens, though not how they were billed."""
+def _outcome_without_tallies(path: Path, scores: dict[str, Any] | None, counts: dict[str, float]) -> Outcome:
+    """For a `health.json` of version 1: counts the calls again from the journal.
+
+    If that has been deleted, the cost metric still has the tokens, though not how they were billed.
+    """
     with suppress(InputError):
         if (log := journal.read(path)[0]) and log.finished:
             return Outcome(scores, episode_health(log) | counts, group_calls(log.calls))
@@ -159,7 +155,7 @@ def _recounted(path: Path, scores: dict[str, Any] | None, counts: dict[str, floa
 
 
 def set_aside(output: Path, path: Path, keep_bytes: int = 0) -> Path:
-    """Moves a damaged file or folder into the run's `damaged` folder, and leaves a file's first bytes in its place."""
+    """Moves a damaged file or folder into the run's `damaged` folder. A file's first `keep_bytes` stay in place."""
     name = "-".join(path.relative_to(output).parts)
     places = (output / "damaged" / (f"{number}-{name}" if number > 1 else name) for number in count(1))
     place = next(place for place in places if not os.path.lexists(place))

@@ -1,4 +1,7 @@
-"""The release's three replay files, from a journal."""
+"""The release's three replay files: making them from a journal, and reading the two that are NPZ files.
+
+`trajectory_before.npz` has the generated motion, before physics. `trajectory_after.npz` has the simulated result.
+"""
 
 import hashlib
 import io
@@ -21,9 +24,12 @@ from clawfleet.utils.files import json_bytes
 
 REPLAY_FILES = BEFORE, AFTER, MANIFEST = "trajectory_before.npz", "trajectory_after.npz", "replay_manifest.json"
 
+MAX_BYTES = 1 << 30  # unpacked; 1,000 steps among 500 loose objects take a fifth of it
+_LARGEST = 1e9
+
 
 def house_sections(world: str = BULLET) -> dict[str, Any]:
-    """Those of a replay manifest that describe a house world."""
+    """The sections of a replay manifest that describe a generated house."""
     return {
         "physics": {"backend": world, "fps": float(FPS)},
         "rendering": {"ego_resolution": [448, 448]},
@@ -32,6 +38,7 @@ def house_sections(world: str = BULLET) -> dict[str, Any]:
 
 
 def replay_files(log: EpisodeLog) -> dict[str, bytes]:
+    """The contents of the three files, by name."""
     files = {BEFORE: _npz(_before(log)), AFTER: _npz(_after(log))}
     return {**files, MANIFEST: json_bytes(_manifest(log, files))}
 
@@ -147,10 +154,6 @@ def _npz(arrays: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-MAX_BYTES = 1 << 30  # unpacked; 1,000 steps among 500 loose objects take a fifth of it
-_LARGEST = 1e9
-
-
 class TrajectoryFile:
     """A rollout's NPZ file, which anyone may have written. Every problem is an `InputError` that names the file."""
 
@@ -172,7 +175,7 @@ class TrajectoryFile:
             raise InputError(f"trajectory {path}: not a readable NPZ file: {error}") from None
 
     def numbers(self, key: str, *shape: int | None, gaps: bool = False) -> np.ndarray:
-        """None in `shape` is any length. With `gaps`, NaN is allowed."""
+        """A float32 array of finite values. None in `shape` allows any length. With `gaps`, NaN is allowed."""
         array = self._get(key)
         if not array.size and shape[0] in (0, None):  # an empty array may have been saved with any shape
             return np.empty([length or 0 for length in shape], np.float32)
@@ -207,7 +210,7 @@ class TrajectoryFile:
 
 
 def _member(archive: ZipFile, name: str) -> np.ndarray | None:
-    """None for what only unpickling could read."""
+    """Reads one array, after checking that its header does not ask for more memory than it has data."""
     with archive.open(name) as file:
         header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = header(file)
