@@ -1,4 +1,4 @@
-"""An episode host: one coroutine for each episode, all of them only awaiting."""
+"""The episode host: an actor that runs a coroutine for each episode. They only await, so one process holds hundreds."""
 
 import asyncio
 import gc
@@ -10,22 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.actors import host_link
-from clawfleet.actors.host_link import (
-    Acquire,
-    CacheReply,
-    Drift,
-    DriverResponse,
-    HostRequest,
-    JobEnded,
-    Outbox,
-    Relay,
-    RunJob,
-    Settle,
-    StopModel,
-    StoreRecord,
-    ToDriver,
-    Waiting,
-)
+from clawfleet.actors.host_link import DriverCall, DriverResponse, JobEnded, Outbox, RunJob, ToDriver, Waiting
 from clawfleet.actors.motion_server import RemoteMotion, motion_batcher
 from clawfleet.actors.rpc import ActorAddress, RpcBatcher
 from clawfleet.actors.simulator import RemoteSimulator, simulator_batcher
@@ -41,17 +26,17 @@ _HEARTBEAT_S = 0.5  # keeps the progress display fresh
 
 
 class EpisodeHost(SupervisedActor):
-    """It gets its jobs by calls of `run_jobs`. All else passes over a socket, which `serve` connects."""
+    """Jobs arrive by calls of `run_jobs`. Everything else passes over a socket, which `serve` connects."""
 
     def __init__(self) -> None:
         super().__init__()
         self._driver = _RemoteDriverClient()
         self._runner = EpisodeRunner(self._driver)
-        self._batchers: dict[str, tuple[ActorAddress, RpcBatcher]] = {}  # to the latest holder of each post
+        self._batchers: dict[str, tuple[ActorAddress, RpcBatcher]] = {}  # to each actor's latest instance, by name
         self._episodes: set[asyncio.Task[None]] = set()
 
     def adopt_environment(self, environment: dict[str, str], folder: Path, task_module: str) -> None:
-        """On a cluster, this process did not inherit the driver's proxies and certificates, or its folder."""
+        """Takes on the driver's variables, such as proxies, and its working folder, which a cluster's actor lacks."""
         os.environ.update({name: value for name, value in environment.items() if not name.startswith("RAY_")})
         os.chdir(folder)
         import_module(task_module)  # now, while the other actors start, rather than with the first job
@@ -73,7 +58,7 @@ class EpisodeHost(SupervisedActor):
             task.add_done_callback(self._episodes.discard)
 
     async def _report_end(self, order: RunJob, episode: Coroutine[Any, Any, JobResult]) -> None:
-        self._driver.outbox.put(JobEnded(order.job.job_id, await self._box.follow(order.attempt, episode)))
+        self._driver.outbox.put(JobEnded(order.job.job_id, await self._crash_log.track(order.attempt, episode)))
 
     async def _report_waiting(self) -> None:
         while True:
@@ -89,12 +74,14 @@ class EpisodeHost(SupervisedActor):
         return RemoteMotion(order.server.actor, batcher, order.attempt), simulator
 
     def _batcher(self, address: ActorAddress, make_batcher: Callable[[ActorAddress], RpcBatcher]) -> RpcBatcher:
-        if address.post not in self._batchers or self._batchers[address.post][0] != address:
-            self._batchers[address.post] = address, make_batcher(address)
-        return self._batchers[address.post][1]
+        if address.name not in self._batchers or self._batchers[address.name][0] != address:
+            self._batchers[address.name] = address, make_batcher(address)
+        return self._batchers[address.name][1]
 
 
 class _RemoteDriverClient:
+    """The `DriverClient` of a host's episodes. Each call goes over the socket to the driver's `HostLink`."""
+
     def __init__(self) -> None:
         self.outbox: Outbox[ToDriver] = Outbox()
         self.queue_s = 0.0  # the latest wait for a simulator
@@ -109,34 +96,35 @@ class _RemoteDriverClient:
         return message_pace_s(self.queue_s)
 
     async def acquire(self, run_id: int, info: RequestInfo) -> int | Reply:
-        return await self._ask(Acquire(next(self._tickets), run_id, info))
+        return await self._call("acquire", run_id, info)
 
     def settle(self, run_id: int, info: RequestInfo, outcome: Reply | Fault | None) -> None:
-        self.outbox.put(Settle(run_id, info, outcome))
+        self.outbox.put(DriverCall("settle", (run_id, info, outcome)))
 
     async def keep(self, run_id: int, info: RequestInfo, reply: Reply) -> Reply:
-        return await self._ask(CacheReply(next(self._tickets), run_id, info, reply))
+        return await self._call("keep", run_id, info, reply)
 
     def stop_model(self, run_id: int, cause: str) -> None:
-        self.outbox.put(StopModel(run_id, cause))
+        self.outbox.put(DriverCall("stop_model", (run_id, cause)))
 
     async def relay(self, run_id: int, request: Request, context: RequestContext) -> Reply | Fault:
-        return await self._ask(Relay(next(self._tickets), run_id, request, context))
+        return await self._call("relay", run_id, request, context)
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
-        await self._ask(StoreRecord(next(self._tickets), job_id, record, ends_step))
+        await self._call("store", job_id, record, ends_step)
 
     def note(self, span: Span) -> None:
-        self.outbox.put_deferred(span)
+        self.outbox.put_deferred(DriverCall("note", (span,)))
         if span.stage == "world":
             self.queue_s = span.service.began - span.began
 
     def drifted(self, job_id: int, metres: float) -> None:
-        self.outbox.put_deferred(Drift(job_id, metres))
+        self.outbox.put_deferred(DriverCall("drifted", (job_id, metres)))
 
-    async def _ask(self, message: HostRequest) -> Any:
-        future = self._answers[message.ticket] = asyncio.get_running_loop().create_future()
-        self.outbox.put(message)
+    async def _call(self, method: str, *args: Any) -> Any:
+        ticket = next(self._tickets)
+        future = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        self.outbox.put(DriverCall(method, args, ticket))
         answer = await future
         if answer.error:
             raise answer.error

@@ -1,4 +1,8 @@
-"""The Ray actors of a run: hosts, motion servers and simulators, each replaced when it is lost."""
+"""The fleet: the Ray actors of a launch, each under a supervisor.
+
+`RayFleet` starts the hosts, motion servers and simulators, tells the driver how many episodes each simulator can hold,
+and sends each job to a host.
+"""
 
 import asyncio
 import logging
@@ -35,7 +39,7 @@ from clawfleet.schedulers.restarts import RestartPolicy
 from clawfleet.schedulers.sizing import FleetSize
 
 _log = logging.getLogger(__name__)
-_ANY_NUMBER = 1_000_000  # of calls waiting at a motion server
+_UNLIMITED_CALLS = 1_000_000  # as Ray's limit on the calls that wait at a motion server
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +50,12 @@ class NodeSpec:
     motion: Sequence[MotionSetup]  # one for each server
     simulators: Sequence[tuple[Callable[[], Simulator], Episode]]  # each one's factory, and its sample episode
     slots: Callable[[Sequence[SimulatorCheck]], Awaitable[int]]  # how many live episodes those that are up may hold
-    low_priority: bool = False  # its motion servers, to its simulators
+    low_priority: bool = False  # whether its motion servers yield the cores to its simulators
     facts: Mapping[str, Any] = field(default_factory=dict)  # of a cluster's node, for `run.json`
 
 
 class RayFleet:
-    """Its actors start side by side, and a simulator takes episodes as soon as it and its motion server are up."""
+    """All actors start in parallel, and a simulator takes episodes as soon as it and its motion server are up."""
 
     def __init__(
         self,
@@ -72,8 +76,8 @@ class RayFleet:
         self._slots: dict[int, int] = {}  # by simulator, of those that are up
         self._changed = asyncio.Event()  # an actor has come up or died, or a task has ended
         self._policy = RestartPolicy()
-        self._batch_limits: dict[ActorSupervisor, int] = {}  # what each motion server was last told
-        self._attempts: list[int] = []  # each one's job
+        self._batch_limits: dict[ActorSupervisor, int] = {}  # the limit that each motion server was last given
+        self._attempts: list[int] = []  # the job of each attempt
         self._running: dict[int, tuple[ActorSupervisor, ...]] = {}  # by job: its host, motion server and simulator
         self._loads: Counter[ActorSupervisor] = Counter()  # live episodes, by host
         self._warned: set[str] = set()
@@ -83,32 +87,24 @@ class RayFleet:
 
     @property
     def waiting(self) -> Counter[str]:
-        waiting = sum(
-            (supervisor.instance.started.waiting for supervisor in self._supervisors[HOST] if supervisor.instance),
-            Counter[str](),
-        )
-        down = {
-            supervisor
-            for supervisors in self._supervisors.values()
-            for supervisor in supervisors
-            if not supervisor.instance
-        }
-        return waiting + Counter(
-            restart=sum(not down.isdisjoint(supervisors) for supervisors in self._running.values())
-        )
+        """Live episodes, by what they are waiting for."""
+        restarting = sum(not all(each.instance for each in actors) for actors in self._running.values())
+        return sum((link.waiting for link in self._links()), +Counter(restart=restarting))
 
     async def start(self, driver: DriverClient) -> None:
         """Returns once an episode can start."""
         self._driver = driver
         for _ in range(self._sizes.hosts):
-            self._open(HOST, this_node(), lambda supervisor: spawn(EpisodeHost, supervisor.node), self._link)
-        all_up = self._run(self._settle([self._start_node(node) for node in await anext(self._node_specs)]))
-        self._run(self._grow())
+            self._supervise(HOST, this_node(), lambda host: spawn(EpisodeHost, host.node), self._connect_host)
+        starting = [self._start_node(node) for node in await anext(self._node_specs)]
+        all_up = self._start_task(self._warn_if_short_of_slots(starting))
+        self._start_task(self._add_joining_nodes())
         while not self.slots() or (self._wait_for_all and not all_up.done()):
             self._changed.clear()
             await self._changed.wait()
 
     def slots(self) -> dict[int, int]:
+        """How many live episodes each simulator can hold. Raises `FleetError` if a role has no actor left."""
         for task in [task for task in self._tasks if task.done()]:
             self._tasks.remove(task)
             task.result()
@@ -116,42 +112,31 @@ class RayFleet:
             if not self._working(role) and (role != SERVER or self._has_motion):
                 raise FleetError(supervisors[-1].given_up if supervisors else f"no node can run a {role}")
         simulators, servers = self._supervisors[SIMULATOR], self._supervisors[SERVER]
-        available = {
-            index: slots
-            for index, slots in self._slots.items()
+        slots = {
+            index: count
+            for index, count in self._slots.items()
             if not simulators[index].given_up and (not self._has_motion or servers[self.server_of(index)].started)
         }
-        expected = len(self._working(SIMULATOR))
-        if (
-            len(available) < expected
-        ):  # an episode never moves, so the shares of those that are not yet up are kept free
-            available = {
-                index: min(slots, max(1, self._sizes.concurrency // expected)) for index, slots in available.items()
-            }
-        if available and not any(
-            available.values()
-        ):  # the few that had memory for an episode are gone, which has freed it
-            available[min(available)] = 1
-        return {index: slots for index, slots in available.items() if slots}
+        # An episode never moves, so the shares of the simulators that are not yet up are kept free for them.
+        if len(slots) < (expected := len(self._working(SIMULATOR))):
+            share = max(1, self._sizes.concurrency // expected)
+            slots = {index: min(count, share) for index, count in slots.items()}
+        if slots and not any(slots.values()):  # the few that had memory for an episode are gone, which has freed it
+            slots[min(slots)] = 1
+        return {index: count for index, count in slots.items() if count}
 
     def server_of(self, simulator: int) -> int:
-        """One on the simulator's own node, if there is one. A server's first start is waited for, unless it fails."""
+        """The simulator's motion server, on its own node if possible. One that is still starting is waited for."""
         if not self._has_motion:
             return 0
         servers, node = self._supervisors[SERVER], self._supervisors[SIMULATOR][simulator].node
         working = self._working(SERVER)
-        sound = [
-            supervisor
-            for supervisor in working
-            if supervisor.started or not self._policy.deaths_in_a_row(supervisor.name)
-        ]
-        choice = [supervisor for supervisor in sound if supervisor.node == node] or sound or working or servers
+        healthy = [each for each in working if each.started or not self._policy.deaths_in_a_row(each.name)]
+        choice = [each for each in healthy if each.node == node] or healthy or working or servers
         return servers.index(choice[simulator % len(choice)])
 
     def report(self) -> dict[str, Any]:
-        servers, simulators = (
-            [p.started for p in self._supervisors[role] if p.started] for role in (SERVER, SIMULATOR)
-        )
+        servers, simulators = _started(self._supervisors[SERVER]), _started(self._supervisors[SIMULATOR])
         return {
             "renderers": sorted({check.renderer for check in simulators} - {""}),
             "motion_checks": [checks.results for checks in servers],
@@ -187,13 +172,12 @@ class RayFleet:
         return result
 
     async def close(self) -> None:
-        links = [supervisor.instance.started for supervisor in self._supervisors[HOST] if supervisor.instance]
-        await asyncio.gather(*(link.close() for link in links))
+        await asyncio.gather(*(link.close() for link in self._links()))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _grow(self) -> None:
+    async def _add_joining_nodes(self) -> None:
         async for nodes in self._node_specs:
             for node in nodes:
                 self._start_node(node)
@@ -203,24 +187,22 @@ class RayFleet:
         if node.facts:
             self._nodes.append({**node.facts, "motion_servers": len(node.motion), "simulators": len(node.simulators)})
         server = partial(self._spawn_server, node.low_priority)
-        servers = [self._open(SERVER, node.node_id, server, partial(_load, setup)) for setup in node.motion]
+        servers = [self._supervise(SERVER, node.node_id, server, partial(_load_motion, setup)) for setup in node.motion]
         simulators = {
-            index: self._open(SIMULATOR, node.node_id, _spawn_simulator, partial(_start_simulator, *simulator))
+            index: self._supervise(SIMULATOR, node.node_id, _spawn_simulator, partial(_start_simulator, *simulator))
             for index, simulator in enumerate(node.simulators, len(self._samples))
         }
         self._samples += [sample for _, sample in node.simulators]
-        return self._run(self._share_slots(node, servers, simulators))
+        return self._start_task(self._share_slots(node, servers, simulators))
 
     async def _share_slots(
         self, node: NodeSpec, servers: Sequence[ActorSupervisor], simulators: Mapping[int, ActorSupervisor]
     ) -> None:
         """Asks the node for its slots whenever more of its simulators are up, and divides them evenly."""
-        starting, counted = {self._run(_settled(supervisor)) for supervisor in (*servers, *simulators.values())}, 0
+        starting, counted = {self._start_task(each.ready()) for each in (*servers, *simulators.values())}, 0
         while starting:
             _, starting = await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-            for warning in (
-                each for supervisor in servers if supervisor.started for each in supervisor.started.warnings
-            ):
+            for warning in (warning for checks in _started(servers) for warning in checks.warnings):
                 if warning not in self._warned:
                     self._warned.add(warning)
                     _log.warning("%s", warning)
@@ -229,42 +211,39 @@ class RayFleet:
             up = {index: supervisor.started for index, supervisor in simulators.items() if supervisor.started}
             if len(up) > counted:
                 counted = len(up)
-                each, rest = divmod(await node.slots([*up.values()]), counted)
-                self._slots |= {index: each + (place < rest) for place, index in enumerate(up)}
+                share, rest = divmod(await node.slots([*up.values()]), counted)
+                self._slots |= {index: share + (place < rest) for place, index in enumerate(up)}
                 self._changed.set()
 
-    async def _settle(self, nodes: Sequence[asyncio.Task[None]]) -> None:
+    async def _warn_if_short_of_slots(self, nodes: Sequence[asyncio.Task[None]]) -> None:
         await asyncio.gather(*nodes)
         slots, wanted = sum(self._slots.values()), self._sizes.concurrency
-        if 0 < slots < wanted and not any(
-            supervisor.given_up for supervisor in self._supervisors[SIMULATOR]
-        ):  # that has its own warning
+        lost = any(each.given_up for each in self._supervisors[SIMULATOR])  # which has its own warning
+        if 0 < slots < wanted and not lost:
             limit = "the nodes' cores and memory allow" if self._nodes else "memory allows"
             _log.warning("%s %d live episodes, not %d; the rest queue", limit, slots, wanted)
 
-    def _open(
-        self, role: str, node: str, make: Callable[[ActorSupervisor], Any], boot: Callable[[Any], Awaitable[Any]]
+    def _supervise(
+        self, role: str, node: str, spawn: Callable[[ActorSupervisor], Any], initialize: Callable[[Any], Awaitable[Any]]
     ) -> ActorSupervisor:
         name = f"{role} {len(self._supervisors[role])}"
-        supervisor = ActorSupervisor(
-            role=role, name=name, node=node, spawn=make, boot=boot, judge=self._judge, hang_timeout=self._hang_timeout
-        )
+        supervisor = ActorSupervisor(role, name, node, spawn, initialize, self._on_death, self._hang_timeout)
         self._supervisors[role].append(supervisor)
-        self._run(supervisor.keep())
+        self._start_task(supervisor.run())
         return supervisor
 
     def _spawn_server(self, low_priority: bool, supervisor: ActorSupervisor) -> Any:
         limit = self._batch_limits[supervisor] = self._policy.batch_limit(supervisor.name, self._sizes.max_batch)
         if limit < self._sizes.max_batch:
             _log.warning("%s now takes batches of up to %d", supervisor.name, limit)
-        return spawn(MotionServer, supervisor.node, limit, low_priority, max_concurrency=_ANY_NUMBER)
+        return spawn(MotionServer, supervisor.node, limit, low_priority, max_concurrency=_UNLIMITED_CALLS)
 
-    async def _link(self, host: Any) -> HostLink:
-        # By a call, which goes straight to the actor: a constructor's arguments are kept on the cluster's head.
+    async def _connect_host(self, host: Any) -> HostLink:
+        # The environment holds keys. A call goes straight to the actor, but the head keeps a constructor's arguments.
         await call_result(host.adopt_environment.remote(dict(os.environ), Path.cwd(), self._task_module), HOST)
-        return HostLink(host, self._driver, self._stepped)
+        return HostLink(host, self._driver, self._on_step)
 
-    def _stepped(self, job_id: int) -> None:
+    def _on_step(self, job_id: int) -> None:
         supervisors = self._running.get(job_id, ())
         self._policy.stepped(job_id, [supervisor.name for supervisor in supervisors])
         for server in (supervisor for supervisor in supervisors if supervisor.role == SERVER):
@@ -274,7 +253,8 @@ class RayFleet:
                 server.instance.actor.limit_batches.remote(limit)
                 _log.info("%s takes batches of up to %d again", server.name, limit)
 
-    def _judge(self, supervisor: ActorSupervisor, death: ActorDeath) -> str | None:
+    def _on_death(self, supervisor: ActorSupervisor, death: ActorDeath) -> str | None:
+        """Returns None to restart the actor, or why it is given up."""
         self._changed.set()
         suspects = {self._attempts[attempt] for attempt in death.attempts}
         if not death.final and self._policy.died(supervisor.name, suspects, death.cause):
@@ -290,25 +270,29 @@ class RayFleet:
             _log.warning("%s: %s; going on without it", supervisor.name, cause)
         return cause
 
+    def _links(self) -> list[HostLink]:
+        return [host.instance.started for host in self._supervisors[HOST] if host.instance]
+
     def _working(self, role: str) -> list[ActorSupervisor]:
         return [supervisor for supervisor in self._supervisors[role] if not supervisor.given_up]
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start_task(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._changed.set())
         self._tasks.add(task)
         return task
 
 
+def _started(supervisors: Sequence[ActorSupervisor]) -> list[Any]:
+    """The start-up results of those that have started."""
+    return [each.started for each in supervisors if each.started]
+
+
 def _spawn_simulator(supervisor: ActorSupervisor) -> Any:
     return spawn(SimulatorActor, supervisor.node)
 
 
-async def _settled(supervisor: ActorSupervisor) -> None:
-    await supervisor.ready()
-
-
-async def _load(setup: MotionSetup, server: Any) -> Any:
+async def _load_motion(setup: MotionSetup, server: Any) -> Any:
     return await call_result(server.load.remote(setup), SERVER)
 
 
@@ -338,7 +322,7 @@ async def _replace_lost_actor(
         if failure.lost == HOST:  # the host would have closed the world
             simulator.actor.serve.remote(pickle.dumps([("close", attempt)]))
         instances[failure.lost].terminate(failure.cause)  # even if it was only unreachable, since its state is unknown
-        await instances[failure.lost].judged.wait()
+        await instances[failure.lost].death_handled.wait()
     return failure
 
 

@@ -1,11 +1,7 @@
-"""What a host and the driver say to each other. Each side sends all that it has at once.
+"""The link between the driver and an episode host: its messages, its Unix socket, and `HostLink`, the driver's end.
 
-Messages between the driver and an episode host, over a Unix socket.
-
-The two always share a machine. A step takes four or five round trips, and a Ray call for each would cost both ends
-over a millisecond of CPU.
-
-The driver's end of one host: sends it jobs, and serves its episodes at the desk.
+The two always share a machine. A step takes four or five round trips, and a Ray call for each would cost both ends over
+a millisecond of CPU. Each side sends all the messages that it has at once.
 """
 
 import asyncio
@@ -17,106 +13,42 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from clawfleet.actors.rpc import HOST, ActorAddress, T, call_result, scratch_folder
+from clawfleet.actors.rpc import HOST, ActorAddress, call_result, scratch_folder
 from clawfleet.engine.ports import ActorLost, DriverClient, JobFailure, JobResult
 from clawfleet.engine.runner import Job
-from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
-from clawfleet.utils.timing import ServiceTime, Span, collect_services
+from clawfleet.engine.vlm.messages import Reply, RequestInfo
+from clawfleet.utils.timing import ServiceTime, collect_services
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 8  # in front of each pickled list of messages
+_BUFFER_BYTES = 4 << 20
 
 
-class Outbox(Generic[T]):
-    """Messages pile up while the last lot travels, and leave together, in order."""
+class DriverCall(NamedTuple):
+    """A call of one of the methods of `DriverClient`."""
 
-    def __init__(self) -> None:
-        self._messages: list[T] = []
-        self._due = False
-        self._taker: asyncio.Future[None] | None = None
-
-    def put(self, message: T) -> None:
-        self._messages.append(message)
-        self.wake()
-
-    def put_deferred(self, message: T) -> None:
-        """It leaves with the next lot, and causes no call of its own."""
-        self._messages.append(message)
-
-    def wake(self) -> None:
-        """Lets `drain` return, even empty-handed."""
-        self._due = True
-        self._release()
-
-    async def drain(self) -> list[T]:
-        """One that is still waiting gives way to this one, and returns nothing."""
-        self._release()
-        taker = self._taker = asyncio.get_running_loop().create_future()
-        await (asyncio.sleep(0) if self._due else taker)
-        if taker is not self._taker:
-            return []
-        messages, self._messages, self._due = self._messages, [], False
-        return messages
-
-    def _release(self) -> None:
-        if self._taker and not self._taker.done():
-            self._taker.set_result(None)
+    method: str
+    args: tuple[Any, ...]
+    ticket: int | None = None  # given if the caller awaits a `DriverResponse`
 
 
 @dataclass(frozen=True)
-class Acquire:
+class DriverResponse:
+    """What a `DriverCall` returned or raised."""
+
     ticket: int
-    run_id: int
-    ask: RequestInfo
-
-
-@dataclass(frozen=True)
-class Relay:
-    ticket: int
-    run_id: int
-    request: Request
-    context: RequestContext
-
-
-@dataclass(frozen=True)
-class Settle:
-    run_id: int
-    ask: RequestInfo
-    outcome: Reply | Fault | None
-
-
-@dataclass(frozen=True)
-class CacheReply:
-    ticket: int
-    run_id: int
-    ask: RequestInfo
-    reply: Reply
-
-
-@dataclass(frozen=True)
-class StopModel:
-    run_id: int
-    cause: str
-
-
-@dataclass(frozen=True)
-class StoreRecord:
-    ticket: int
-    job_id: int
-    record: bytes
-    ends_step: bool
+    error: Exception | None
+    value: Any = None
+    service: ServiceTime | None = None
 
 
 @dataclass(frozen=True)
 class JobEnded:
     job_id: int
     result: JobResult
-
-
-@dataclass(frozen=True)
-class Drift:
-    job_id: int
-    metres: float
 
 
 @dataclass(frozen=True)
@@ -129,31 +61,40 @@ class Waiting:
 @dataclass(frozen=True)
 class RunJob:
     job: Job
-    attempt: int  # unlike the job's id, new each time that it is played; names its world
+    attempt: int  # unlike the job's id, it is new each time that the job is run; it names the job's world
     server: ActorAddress | None  # None for a task without a motion model
     simulator: ActorAddress
 
 
-@dataclass(frozen=True)
-class DriverResponse:
-    """A permit, a reply or an acknowledgement, or the reason for its refusal."""
-
-    ticket: int
-    error: Exception | None
-    value: Any = None
-    service: ServiceTime | None = None
+ToDriver = DriverCall | JobEnded | Waiting
 
 
-HostRequest = Acquire | Relay | CacheReply | StoreRecord  # each gets an `Answer`
-ToDriver = HostRequest | Settle | StopModel | JobEnded | Drift | Waiting | Span
+class Outbox(Generic[T]):
+    """Collects messages while earlier ones are being sent, so that they leave together and in order."""
 
-_LENGTH_BYTES = 8  # in front of each pickled list of messages
-_BUFFER_BYTES = 4 << 20
+    def __init__(self) -> None:
+        self._messages: list[T] = []
+        self._due = asyncio.Event()
+
+    def put(self, message: T) -> None:
+        self._messages.append(message)
+        self._due.set()
+
+    def put_deferred(self, message: T) -> None:
+        """Adds a message that leaves with the next one, and causes no send of its own."""
+        self._messages.append(message)
+
+    async def drain(self) -> list[T]:
+        """Waits until a message is due and takes all. It always yields to the event loop, so that more can gather."""
+        await (asyncio.sleep(0) if self._due.is_set() else self._due.wait())
+        self._due.clear()
+        messages, self._messages = self._messages, []
+        return messages
 
 
 @contextmanager
 def listen(folder: Path) -> Iterator[socket.socket]:
-    """Only this user must be able to enter `folder`, since what arrives is unpickled."""
+    """Opens a socket in `folder`, which other users must not be able to enter, since what arrives is unpickled."""
     path = folder / secrets.token_hex(4)  # short, as a socket's path may have 107 bytes
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
@@ -183,7 +124,7 @@ async def exchange(
 ) -> None:
     """Sends what is put in `outbox` and gives `handle` what arrives, both in order, until the other end closes.
 
-    `pace_s` gives the least time between two sends.
+    `pace_s` gives the minimum time between two sends.
     """
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_BUFFER_BYTES)
 
@@ -222,21 +163,24 @@ async def first_to_end(*work: Coroutine[Any, Any, Any]) -> None:
 
 
 class HostLink:
-    def __init__(self, host: Any, desk: DriverClient, on_step: Callable[[int], None]) -> None:
+    """Sends jobs to one host, and passes its episodes' calls on to the driver."""
+
+    def __init__(self, host: Any, driver: DriverClient, on_step: Callable[[int], None]) -> None:
         self.jobs: dict[int, asyncio.Future[JobResult]] = {}
         self.waiting: Counter[str] = Counter()
         self._host = host
-        self._desk = desk
+        self._driver = driver
         self._on_step = on_step
-        self._permits: dict[str, Acquire] = {}  # granted and not yet settled, by request
+        self._permits: dict[str, tuple[int, RequestInfo]] = {}  # granted and not yet settled, by request
         self._writes: set[asyncio.Task[None]] = set()
         self._outbox: Outbox[DriverResponse] = Outbox()
         self._orders: Outbox[RunJob] = Outbox()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._calls: set[asyncio.Task[None]] = set()  # in progress, apart from journal writes
         self._lost: JobFailure | None = None
         self._receiving = asyncio.create_task(self._receive())
 
     async def submit(self, order: RunJob) -> JobResult:
+        """Runs a job on the host. If the host is lost, the result is a failure that says so."""
         if self._lost:
             return self._lost
         ended = self.jobs[order.job.job_id] = asyncio.get_running_loop().create_future()
@@ -249,13 +193,13 @@ class HostLink:
     async def close(self) -> None:
         self._receiving.cancel()
         await asyncio.wait([self._receiving])
-        await self._wind_up()
+        await self._finish_calls()
 
-    async def _wind_up(self) -> None:
-        """A record that has reached the driver is written."""
-        for task in self._tasks - self._writes:
+    async def _finish_calls(self) -> None:
+        """Cancels the calls in progress, except journal writes: a record that has reached the driver is written."""
+        for task in self._calls:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._calls, *self._writes, return_exceptions=True)
 
     async def _send_orders(self) -> None:
         while True:
@@ -267,66 +211,50 @@ class HostLink:
     async def _receive(self) -> None:
         try:
             with listen(scratch_folder()) as listener:
-                # Ray tells of the host's death even if a child of the host keeps the socket open.
+                # Ray reports the host's death even if a child of the host keeps the socket open.
                 serving = call_result(self._host.serve.remote(listener.getsockname()), HOST)
                 await first_to_end(serving, self._exchange(listener), self._send_orders())
             raise ActorLost(HOST)
-        except Exception as error:  # after any fault here, messages may be missing: the host is as good as dead
-            await self._wind_up()
-            for permit in self._permits.values():
-                self._desk.settle(permit.run_id, permit.ask, None)
+        except Exception as error:  # after any fault here, messages may be missing: treat the host as dead
+            await self._finish_calls()
+            for run_id, info in self._permits.values():
+                self._driver.settle(run_id, info, None)
             cause = str(error) if isinstance(error, ActorLost) else f"the link to the {HOST} failed: {error!r}"
             self._lost = JobFailure(cause, lost=HOST)
             for job_id in self.jobs:
                 self._end(job_id, self._lost)
 
     def _handle(self, message: ToDriver) -> None:
-        if isinstance(message, Span):
-            self._desk.note(message)
-        elif isinstance(message, Settle):
-            del self._permits[message.ask.request_id]
-            self._desk.settle(message.run_id, message.ask, message.outcome)
-        elif isinstance(message, StopModel):
-            self._desk.stop_model(message.run_id, message.cause)
-        elif isinstance(message, JobEnded):
+        if isinstance(message, JobEnded):
             self._end(message.job_id, message.result)
         elif isinstance(message, Waiting):
             self.waiting = message.counts
-        elif isinstance(message, Drift):
-            self._desk.drifted(message.job_id, message.metres)
-        elif isinstance(message, StoreRecord):
-            self._writes.add(writing := self._spawn(self._answer(message)))
-            writing.add_done_callback(self._writes.discard)
+        elif message.ticket is None:
+            if message.method == "settle":
+                del self._permits[message.args[1].request_id]
+            getattr(self._driver, message.method)(*message.args)
         else:
-            self._spawn(self._answer(message))
+            task = asyncio.create_task(self._answer(message.method, message.args, message.ticket))
+            tasks = self._writes if message.method == "store" else self._calls
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
 
-    async def _answer(self, message: HostRequest) -> None:
+    async def _answer(self, method: str, args: tuple[Any, ...], ticket: int) -> None:
         try:
             with collect_services() as services:
-                value = await self._serve(message)
+                value = await getattr(self._driver, method)(*args)
+            if method == "acquire" and not isinstance(value, Reply):
+                run_id, info = args
+                self._permits[info.request_id] = run_id, info
+            elif method == "store":
+                job_id, _, ends_step = args
+                if ends_step:
+                    self._on_step(job_id)
         except Exception as error:  # raised again in the episode that asked
-            self._outbox.put(DriverResponse(message.ticket, error))
+            self._outbox.put(DriverResponse(ticket, error))
         else:
-            self._outbox.put(DriverResponse(message.ticket, None, value, *services))
-
-    async def _serve(self, message: HostRequest) -> Any:
-        if isinstance(message, Relay):
-            return await self._desk.relay(message.run_id, message.request, message.context)
-        if isinstance(message, CacheReply):
-            return await self._desk.keep(message.run_id, message.ask, message.reply)
-        if isinstance(message, Acquire):
-            if not isinstance(permit := await self._desk.acquire(message.run_id, message.ask), Reply):
-                self._permits[message.ask.request_id] = message
-            return permit
-        await self._desk.store(message.job_id, message.record, message.ends_step)
-        return self._on_step(message.job_id) if message.ends_step else None
+            self._outbox.put(DriverResponse(ticket, None, value, *services))
 
     def _end(self, job_id: int, result: JobResult) -> None:
         if (ended := self.jobs.get(job_id)) and not ended.done():
             ended.set_result(result)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

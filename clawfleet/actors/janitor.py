@@ -1,6 +1,6 @@
-"""Ends Ray's processes and removes their folders if the process that started them is killed.
+"""A small process that kills Ray's processes and removes their folders if the process that started them is killed.
 
-Left alone, two of them spend a minute reporting the loss.
+Without it, two of them would spend a minute reporting the loss. It is a module of its own so that it starts quickly.
 """
 
 import shutil
@@ -15,16 +15,16 @@ from pathlib import Path
 import psutil
 
 _VARIABLE = "CLAWFLEET_RAY"
-_PATIENCE_S = 10.0  # a process that waits for a stalled disk cannot be killed
+_TIMEOUT_S = 10.0  # a process that waits for a stalled disk cannot be killed
 
 
 def marker_environment(mark: str) -> dict[str, str]:
-    """Ray's processes hand this environment down. It shows whose they are once they are orphans, as ancestry cannot."""
-    return {_VARIABLE: mark, "SPT_NOENV": "1"}  # or a worker's title would overwrite it
+    """Variables that Ray's processes inherit. They identify a run's processes even once those are orphans."""
+    return {_VARIABLE: mark, "SPT_NOENV": "1"}  # or setting a worker's title would overwrite them
 
 
 def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[bytes]:
-    """It acts when its standard input closes, as that does however this process ends."""
+    """The janitor acts when its standard input closes, which happens however this process ends."""
     return subprocess.Popen(
         [sys.executable, "-m", __name__, mark, *folders],
         stdin=subprocess.PIPE,
@@ -53,7 +53,7 @@ def remove(folders: Iterable[Path]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _bearing(mark: str) -> set[psutil.Process]:
+def _marked_processes(mark: str) -> set[psutil.Process]:
     everyone = psutil.process_iter(["environ"])
     return {process for process in everyone if (process.info["environ"] or {}).get(_VARIABLE) == mark}
 
@@ -62,9 +62,9 @@ if __name__ == "__main__":
     for number in signal.SIGTERM, signal.SIGHUP:  # Slurm and systemd send them to every process of a job
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     # Until none is left: one may have started another meanwhile, or may still be writing.
-    while (wards := _bearing(sys.argv[1])) and time.monotonic() < deadline:
-        kill(wards)
+    while (remaining := _marked_processes(sys.argv[1])) and time.monotonic() < deadline:
+        kill(remaining)
         time.sleep(0.01)
     remove(map(Path, sys.argv[2:]))

@@ -1,6 +1,6 @@
-"""The motion server: one batch of denoising at a time, for all the episodes that use its device.
+"""The motion server: an actor that denoises one batch at a time, for all the episodes that use its device.
 
-Gets the driver's weight files to a node that shares no filesystem with it.
+`RemoteMotion` is an episode's client for it. `copy_weights` gets its weights to a node with no shared filesystem.
 """
 
 import asyncio
@@ -34,14 +34,16 @@ from clawfleet.errors import InputError
 from clawfleet.schedulers.batching import Batcher
 from clawfleet.utils.timing import ServiceTime, timed
 
-_Answer = asyncio.Future[tuple[Chunk, ServiceTime]]
+_PendingChunk = asyncio.Future[tuple[Chunk, ServiceTime]]
 _NICENESS = 10
+
+_BLOCK_BYTES = 16 << 20  # well within the object store
 
 
 class MotionServer(SupervisedActor):
     def __init__(self, max_batch: int, low_priority: bool = False) -> None:
         super().__init__()
-        self._batcher: Batcher[tuple[ChunkRequest, int, _Answer]] = Batcher(max_batch)
+        self._batcher: Batcher[tuple[ChunkRequest, int, _PendingChunk]] = Batcher(max_batch)
         self._device = ThreadPoolExecutor(1)  # the event loop goes on collecting the next batch
         if low_priority:
             self._device.submit(os.nice, _NICENESS)  # the threads that it starts inherit that
@@ -66,22 +68,25 @@ class MotionServer(SupervisedActor):
     async def begin(self, episode: Episode) -> tuple[MotionState, np.ndarray]:
         return self._generator.begin(episode)
 
-    async def serve(self, lot: bytes) -> bytes:
-        calls = [self.generate(*call) for call in pickle.loads(lot)]
+    async def serve(self, batch: bytes) -> bytes:
+        """Runs the calls of one RPC from an `RpcBatcher`."""
+        calls = [self.generate(*call) for call in pickle.loads(batch)]
         return pickle.dumps(await asyncio.gather(*calls, return_exceptions=True))
 
     async def generate(self, request: ChunkRequest, attempt: int = 0) -> tuple[Chunk, ServiceTime]:
-        answer: _Answer = asyncio.get_running_loop().create_future()
+        answer: _PendingChunk = asyncio.get_running_loop().create_future()
         self._batcher.add(request.action.skill, (request, attempt, answer))
         if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._work())
+            self._serving = asyncio.create_task(self._run_batches())
         return await answer
 
-    async def _work(self) -> None:
+    async def _run_batches(self) -> None:
         while batch := self._batcher.take():
             requests, attempts, answers = map(list, zip(*batch, strict=True))
-            with self._box.working_for(attempts):
-                solving = self._device.submit(timed, self._answer, requests, batch=len(batch), threads=self._threads)
+            with self._crash_log.working_for(attempts):
+                solving = self._device.submit(
+                    timed, self._solve_or_fail, requests, batch=len(batch), threads=self._threads
+                )
                 chunks, service = await asyncio.wrap_future(solving)
             for answer, chunk in zip(answers, chunks, strict=True):
                 if answer.cancelled():
@@ -91,11 +96,11 @@ class MotionServer(SupervisedActor):
                 else:
                     answer.set_exception(chunk)
 
-    def _answer(self, requests: list[ChunkRequest]) -> list[Chunk | Exception]:
+    def _solve_or_fail(self, requests: list[ChunkRequest]) -> list[Chunk | Exception]:
         """Tells a bad call from a broken device, such as a GPU after a CUDA error that only a new process clears.
 
-        If a call fails, one that succeeded earlier is repeated. If that fails too, or there is none, this server
-        answers from then on that it is lost. The fleet replaces it, and the episodes go on from their journals.
+        If a call fails, one that succeeded earlier is repeated. If that fails too, or there is none, every call gets
+        `ActorLost` from then on. The fleet replaces this server, and the episodes go on from their journals.
         """
         if self._broken:
             return [ActorLost(SERVER)] * len(requests)
@@ -103,7 +108,7 @@ class MotionServer(SupervisedActor):
         if failed := [row for row, chunk in enumerate(chunks) if not isinstance(chunk, Chunk | InputError)]:
             if not self._still_works(requests[failed[0]].action.skill):
                 self._broken = True
-                self._box.seal(str(chunks[failed[0]]))
+                self._crash_log.seal(str(chunks[failed[0]]))
                 return [ActorLost(SERVER)] * len(requests)
             for row in failed:  # the fault may have passed, as when another program gives memory back
                 (chunks[row],) = self._solve([requests[row]])
@@ -118,7 +123,7 @@ class MotionServer(SupervisedActor):
         try:
             chunks: list[Chunk | Exception] = [*self._generator.generate(requests)]
         except Exception as error:
-            if len(requests) == 1:  # only its words are kept: its traceback holds tensors
+            if len(requests) == 1:  # only the message is kept: its traceback holds tensors
                 return [InputError(str(error)) if isinstance(error, InputError) else as_episode_error(SERVER, error)]
         else:
             for request, chunk in zip(requests, chunks, strict=True):
@@ -130,12 +135,12 @@ class MotionServer(SupervisedActor):
 
 
 def motion_batcher(address: ActorAddress) -> RpcBatcher:
-    return RpcBatcher(address.actor.serve.remote, SERVER, clock_ahead_s=address.clock_offset_s)
+    return RpcBatcher(address.actor.serve.remote, SERVER, clock_offset_s=address.clock_offset_s)
 
 
 @dataclass
 class RemoteMotion:
-    """The `Motion` port of one attempt at a job."""
+    """The `MotionPort` of one attempt at a job."""
 
     server: Any
     batcher: RpcBatcher
@@ -148,24 +153,21 @@ class RemoteMotion:
         return await self.batcher.call((request, self.attempt))
 
 
-_BLOCK_BYTES = 16 << 20  # well within the object store
-
-
 async def copy_weights(manifest: Manifest, run: RunOnNode) -> Manifest:
-    """The same model, with the paths that its files have on the errands' node."""
+    """Copies any weight file that the node lacks, and returns the manifest with the paths on that node."""
     paths = {manifest.base_path, manifest.seed_path, *(skill.path for skill in manifest.skills.values())}
-    there = {path: await _deliver(path, run) for path in paths}
+    there = {path: await _copy_file(path, run) for path in paths}
     skills = {name: replace(skill, path=there[skill.path]) for name, skill in manifest.skills.items()}
     return replace(manifest, base_path=there[manifest.base_path], seed_path=there[manifest.seed_path], skills=skills)
 
 
-async def _deliver(path: Path, run: RunOnNode) -> Path:
+async def _copy_file(path: Path, run: RunOnNode) -> Path:
     sha256 = await asyncio.to_thread(lambda: _sha256(path, path.stat().st_mtime_ns))
-    if not (found := await run(_find, path, sha256)):
+    if not (found := await run(_find_on_node, path, sha256)):
         with path.open("rb") as file:
             while block := await asyncio.to_thread(file.read, _BLOCK_BYTES):
-                await run(_write, _copy_name(path, sha256), file.tell() - len(block), block)
-        if not (found := await run(_find, path, sha256)):
+                await run(_write_block, _copy_name(path, sha256), file.tell() - len(block), block)
+        if not (found := await run(_find_on_node, path, sha256)):
             raise EpisodeError(f"its copy of {path} differs from the driver's")
     return found
 
@@ -179,7 +181,7 @@ def _copy_name(path: Path, sha256: str) -> str:
     return sha256 + path.suffix
 
 
-def _find(path: Path, sha256: str) -> Path | None:
+def _find_on_node(path: Path, sha256: str) -> Path | None:
     for candidate in (path, scratch_folder() / _copy_name(path, sha256)):
         try:
             if size_and_sha256(candidate)[1] == sha256:
@@ -189,8 +191,8 @@ def _find(path: Path, sha256: str) -> Path | None:
     return None
 
 
-def _write(name: str, offset: int, block: bytes) -> None:
-    """In place: two runs that deliver one file at once write the same bytes."""
+def _write_block(name: str, offset: int, block: bytes) -> None:
+    """Writes in place, which is safe because two runs that copy one file at once write the same bytes."""
     copy = scratch_folder() / name
     copy.touch()
     with copy.open("r+b") as file:

@@ -107,7 +107,7 @@ def connect(address: str, worker_environment: dict[str, str]) -> None:
 
 
 def shutdown() -> None:
-    """Kills the processes that `start_local` started. Ray would first wait for each to heed a SIGTERM."""
+    """Kills the processes that `start_local` started. By default Ray would first wait for each to obey a SIGTERM."""
     import ray
     from ray._private.node import Node
 
@@ -119,7 +119,7 @@ def shutdown() -> None:
 
 
 def has_token() -> bool:
-    """False if authentication is on, and Ray finds no token."""
+    """False if authentication is on and Ray finds no token."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray.exceptions import AuthenticationError
 
@@ -181,7 +181,7 @@ def _patched() -> Iterator[None]:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Ray's processes inherit the mask, to which Ray adds SIGINT.
+    """Makes Ray's processes ignore SIGHUP and SIGTERM: they inherit the signal mask, to which Ray adds SIGINT.
 
     A terminal or Slurm signals every process of a job, and the hosts must live until the calls in flight are recorded.
     """

@@ -1,10 +1,7 @@
-"""What every Ray that clawfleet starts has in common: its environment, its private folder, and its clean-up.
+"""Starting Ray, or joining it.
 
-A private Ray on this machine: loopback only, token-protected, silent to the outside, and gone afterwards.
-
-Joining a Ray cluster as its driver.
-
-Serving as a node of a Ray cluster, as `ray start --block` would with clawfleet's settings.
+`local_ray` starts a private Ray on this machine, `join_cluster` connects a driver to a cluster, and `serve_node` runs
+one node of a cluster. Any Ray that clawfleet starts has a private folder, and is cleaned up however its owner ends.
 """
 
 import logging
@@ -26,7 +23,6 @@ import psutil
 
 from clawfleet.actors import ray_compat
 from clawfleet.actors.janitor import kill, marker_environment, remove, start_janitor, with_descendants
-from clawfleet.actors.ray_compat import start_local
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
 
@@ -34,28 +30,85 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _TRIES = 3
+_CONNECT_TIMEOUT_S = 10.0
 _OPEN_FILES = 65_536
-_SHORT_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
+_SHORT_PARENTS = ("/tmp", "/var/tmp", "/dev/shm")
 KEEP_LOGS = "CLAWFLEET_KEEP_RAY_LOGS"
-WORKER_ENVIRONMENT = {
+_WORKER_ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the motion server is told its device
     "OMP_NUM_THREADS": "1",  # the motion server sets its own
     "OPENBLAS_NUM_THREADS": "1",
 }
-DRIVER_ENVIRONMENT = {
+_DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use their node's interpreter
 }
-
-
-def node_environment() -> dict[str, str]:
-    """Set it before Ray is imported."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return WORKER_ENVIRONMENT | DRIVER_ENVIRONMENT | ray_compat.node_settings(cores)
+_TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so every run in this one has the same
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on Linux too: the node's address is loopback
+    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
+    "RAY_AUTH_TOKEN": _TOKEN,
+}
 
 
 @contextmanager
-def managed_ray(start: Callable[[Path], T], parent: Path | None = None) -> Iterator[T]:
+def local_ray() -> Iterator[None]:
+    """Runs a private Ray: on loopback only, protected by a token, and making no outside connection.
+
+    Enter it from a thread that outlives the run, since Ray's processes die with the thread that started them.
+    """
+    with mock.patch.dict(os.environ, _node_environment() | _LOCAL_ENVIRONMENT), _managed_ray(ray_compat.start_local):
+        yield
+
+
+@contextmanager
+def join_cluster(address: str) -> Iterator[None]:
+    """Connects this process as a driver. Ray ends a driver's actors when it leaves or dies, and the cluster stays."""
+    _check_reachable(address)
+    with mock.patch.dict(os.environ, _DRIVER_ENVIRONMENT | _authentication()):
+        ray_compat.check_internals()
+        import ray
+
+        try:
+            ray_compat.connect(address.strip(), _WORKER_ENVIRONMENT)
+        except Exception as error:
+            raise FleetError(f"--address {address}: could not join: {' '.join(str(error).split())}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def serve_node(address: str | None, port: int, ip: str | None, cores: int, folder: Path | None) -> None:
+    """Runs a node, as `ray start --block` would, until it or its head is stopped. With no `address` it is the head."""
+    os.environ.update(_node_environment() | _authentication())
+    ray_compat.check_internals()
+    if not ray_compat.has_token():
+        raise InputError("RAY_AUTH_TOKEN: not set; every node and driver of a cluster needs the same secret")
+    if address:
+        _check_reachable(address)
+    start = partial(ray_compat.ClusterNode, head=address and address.strip(), port=port, ip=ip, cores=cores)
+    with _managed_ray(start, folder) as node:
+        print(f"Node {node.ip} is up with {cores} cores. Its cluster is --address {node.head_address}", flush=True)
+        while not (dead := node.dead_process()):
+            time.sleep(1)
+        output = ""
+        with suppress(OSError):
+            output = " ".join((node.logs / f"{dead}.err").read_text(errors="replace").split())[:300]
+        raise FleetError(
+            f"Ray's {dead} has ended, as it does when the head is gone{output and ': '}{output}; "
+            f"{KEEP_LOGS}=1 keeps Ray's logs"
+        )
+
+
+def _node_environment() -> dict[str, str]:
+    """The variables for a node's processes. They must be set before Ray is imported."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _WORKER_ENVIRONMENT | _DRIVER_ENVIRONMENT | ray_compat.node_settings(cores)
+
+
+@contextmanager
+def _managed_ray(start: Callable[[Path], T], parent: Path | None = None) -> Iterator[T]:
     """Calls `start` with a private folder for Ray, made under `parent` or the temporary directory.
 
     Afterwards the processes that it started are ended and the folder is removed, even if this process is killed.
@@ -69,7 +122,7 @@ def managed_ray(start: Callable[[Path], T], parent: Path | None = None) -> Itera
     with ExitStack() as stack:
         for tries_left in reversed(range(_TRIES)):
             try:
-                started = stack.enter_context(_running_once(start, parent))
+                started = stack.enter_context(_managed_ray_once(start, parent))
                 break
             except FleetError as error:
                 if not tries_left or isinstance(error.__cause__, AuthenticationError):
@@ -79,7 +132,7 @@ def managed_ray(start: Callable[[Path], T], parent: Path | None = None) -> Itera
 
 
 @contextmanager
-def _running_once(start: Callable[[Path], T], parent: Path | None) -> Iterator[T]:
+def _managed_ray_once(start: Callable[[Path], T], parent: Path | None) -> Iterator[T]:
     mark = secrets.token_hex(16)
     with private_folder(parent) as (folder, to_remove), start_janitor(mark, to_remove):
         others = set(psutil.Process().children())
@@ -136,16 +189,17 @@ def _new_folder(parent: Path | str) -> Path:
 
 
 def _new_short_folder(unsuitable: Path) -> Path:
-    for place in _SHORT_PLACES:
+    for place in _SHORT_PARENTS:
         with suppress(OSError):
             return _new_folder(place)
     raise InputError(
-        f"Ray's sockets cannot be in {unsuitable}, and none of {', '.join(_SHORT_PLACES)} can be written; "
+        f"Ray's sockets cannot be in {unsuitable}, and none of {', '.join(_SHORT_PARENTS)} can be written; "
         "set TMPDIR to a local folder whose path has at most 17 characters"
     )
 
 
 def _suits_ray(folder: Path) -> bool:
+    """Whether the path is short and plain enough for Ray, on a filesystem that supports sockets."""
     if len(str(folder)) > ray_compat.LONGEST_FOLDER or not re.fullmatch(r"[\w./-]+", str(folder), re.ASCII):
         return False
     try:
@@ -158,7 +212,7 @@ def _suits_ray(folder: Path) -> bool:
 
 
 def _allow_open_files() -> None:
-    """Ray's processes inherit the limit. A host needs a socket for each request, and the usual limit is 1,024."""
+    """Raises the limit on open files, usually 1,024, which Ray's processes inherit. Each request needs a socket."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -166,24 +220,6 @@ def _allow_open_files() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):  # macOS has a lower limit than it reports
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-_TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so every run in this one has the same
-_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on Linux too: the node's address is loopback
-    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
-    "RAY_AUTH_TOKEN": _TOKEN,
-}
-
-
-@contextmanager
-def local_ray() -> Iterator[None]:
-    """Enter it from a thread that outlives the run: Ray's processes die with the thread that started them."""
-    with mock.patch.dict(os.environ, node_environment() | _ENVIRONMENT), managed_ray(start_local):
-        yield
-
-
-_KNOCK_S = 10.0
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -196,54 +232,14 @@ def split_address(address: str) -> tuple[str, int]:
     raise InputError(f"--address: expected the head's HOST:PORT, such as node1:6379, found {address!r}")
 
 
-@contextmanager
-def join_cluster(address: str) -> Iterator[None]:
-    """Ray ends a driver's actors when it leaves or dies, and the cluster stays."""
-    check_reachable(address)
-    with mock.patch.dict(os.environ, DRIVER_ENVIRONMENT | authentication()):
-        ray_compat.check_internals()
-        import ray
-
-        try:
-            ray_compat.connect(address.strip(), WORKER_ENVIRONMENT)
-        except Exception as error:
-            raise FleetError(f"--address {address}: could not join: {' '.join(str(error).split())}") from error
-        try:
-            yield
-        finally:
-            ray.shutdown()
-
-
-def authentication() -> dict[str, str]:
-    """Without it, whoever reaches a node's ports can run code there."""
+def _authentication() -> dict[str, str]:
+    """Turns token authentication on by default. Without it, whoever reaches a node's ports can run code there."""
     return {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
 
 
-def check_reachable(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails at once if no head listens at the address. Ray would go on trying for many minutes."""
     try:
-        socket.create_connection(split_address(address), _KNOCK_S).close()
+        socket.create_connection(split_address(address), _CONNECT_TIMEOUT_S).close()
     except OSError as error:
         raise FleetError(f"--address {address}: no head answers there: {error.strerror or error}") from None
-
-
-def serve_node(address: str | None, port: int, ip: str | None, cores: int, folder: Path | None) -> None:
-    """Until it is stopped, or its head is. With no `address`, this is the head."""
-    os.environ.update(node_environment() | authentication())
-    ray_compat.check_internals()
-    if not ray_compat.has_token():
-        raise InputError("RAY_AUTH_TOKEN: not set; every node and driver of a cluster needs the same secret")
-    if address:
-        check_reachable(address)
-    start = partial(ray_compat.ClusterNode, head=address and address.strip(), port=port, ip=ip, cores=cores)
-    with managed_ray(start, folder) as node:
-        print(f"Node {node.ip} is up with {cores} cores. Its cluster is --address {node.head_address}", flush=True)
-        while not (dead := node.dead_process()):
-            time.sleep(1)
-        words = ""
-        with suppress(OSError):
-            words = " ".join((node.logs / f"{dead}.err").read_text(errors="replace").split())[:300]
-        raise FleetError(
-            f"Ray's {dead} has ended, as it does when the head is gone{words and ': '}{words}; "
-            f"{KEEP_LOGS}=1 keeps Ray's logs"
-        )

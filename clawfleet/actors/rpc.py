@@ -1,10 +1,6 @@
-"""Helpers for both ends of an actor call.
+"""Calling Ray actors: placing them on a node, translating Ray's errors, and batching calls.
 
-Putting an actor on a given node, and running a function there.
-
-Many calls to an actor in one Ray call, which costs each end over a millisecond of CPU.
-
-A lot and its answers travel as bytes: Ray's own pickler runs Python code for every object.
+A Ray call costs each end over a millisecond of CPU, so `RpcBatcher` sends many calls in one.
 """
 
 import asyncio
@@ -15,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -24,11 +20,26 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError
 from clawfleet.utils.timing import ServiceTime, report_service
 
-T = TypeVar("T")
+RunOnNode = Callable[..., Awaitable[Any]]  # runs a function, with its arguments, on some node
+
+RpcResult = tuple[Any, ServiceTime] | Exception
+_Call = tuple[Any, asyncio.Future[RpcResult]]
+_DECAY = 0.8  # of the slowest call time, per batch, so that one quick batch does not make the next too long
+
+HOST, SERVER, SIMULATOR = "episode host", "motion server", "simulator"
+
+
+@dataclass(frozen=True)
+class ActorAddress:
+    """What a host needs to call one actor instance."""
+
+    name: str  # its supervisor's name, which stays the same across restarts
+    actor: Any
+    clock_offset_s: float  # how far its node's clock is ahead of the driver's and the hosts'
 
 
 async def call_result(reference: Awaitable[Any], actor: str) -> Any:
-    """The result of a call, with Ray's errors told apart: one call raised, or the actor is gone."""
+    """Awaits a Ray call. Raises `EpisodeError` if the call raised, and `ActorLost` if the actor is gone."""
     try:
         return await reference
     except RayTaskError as error:
@@ -38,7 +49,7 @@ async def call_result(reference: Awaitable[Any], actor: str) -> Any:
 
 
 def as_episode_error(actor: str, error: BaseException) -> EpisodeError:
-    """What an episode is told of an error in an actor."""
+    """Words an error in an actor for the episode whose call caused it."""
     if isinstance(error, EpisodeError):
         return error
     if isinstance(error, FleetError):  # worded for the user already
@@ -47,11 +58,8 @@ def as_episode_error(actor: str, error: BaseException) -> EpisodeError:
 
 
 def is_unexpected(actor: str, cause: str) -> bool:
-    """Whether an episode's failure came from an error in that actor which clawfleet has no explanation for."""
+    """Whether an episode's failure came from an error in that actor that clawfleet does not recognise."""
     return cause.startswith(f"the {actor} raised ")
-
-
-RunOnNode = Callable[..., Awaitable[Any]]  # takes a function and its arguments
 
 
 def this_node() -> str:
@@ -63,7 +71,7 @@ def live_nodes() -> dict[str, dict[str, Any]]:
 
 
 def scratch_folder() -> Path:
-    """On the caller's node, among the files of its Ray."""
+    """A private folder on the caller's node, which is removed with Ray's files."""
     context = ray.get_runtime_context()
     folder = Path(context.get_temp_dir(), context.get_session_name(), "clawfleet")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -71,7 +79,7 @@ def scratch_folder() -> Path:
 
 
 def spawn(cls: type, node: str, *args: Any, **options: int) -> Any:
-    """No CPU is reserved: on a small machine some actors would never be scheduled."""
+    """Starts an actor on a node. It reserves no CPU, or on a small machine some actors would never be scheduled."""
     declare: Any = ray.remote
     place = NodeAffinitySchedulingStrategy(node, soft=False)
     return declare(num_cpus=0, enable_task_events=False, scheduling_strategy=place, **options)(cls).remote(*args)
@@ -84,50 +92,47 @@ class NodeExecutor:
 
 @contextmanager
 def node_executor(node: str) -> Iterator[RunOnNode]:
-    """A process of its own there, which takes with it whatever the errands import."""
-    visitor = spawn(NodeExecutor, node)
+    """Runs functions on a node, in a temporary process, so that what they import does not stay in memory."""
+    executor = spawn(NodeExecutor, node)
     try:
-        yield lambda *call: call_result(visitor.run.remote(*call), "node")
+        yield lambda *call: call_result(executor.run.remote(*call), "node")
     finally:
-        ray.kill(visitor)
-
-
-RpcResult = tuple[Any, ServiceTime] | Exception
-_Call = tuple[Any, asyncio.Future[RpcResult]]
-_FADING = 0.8  # for each lot, so that one of quick calls does not make the next too long
+        ray.kill(executor)
 
 
 class RpcBatcher:
-    """Calls leave in order: those of one turn of the loop together, and those that find `ahead` lots under way later.
+    """Sends the calls of one event-loop iteration as one RPC, in order, with at most `max_in_flight` RPCs under way.
 
-    A call's answer waits for the rest of its lot, so a lot holds about `seconds` of work at most.
+    A call's result waits for the rest of its batch, so a batch holds about `batch_s` of work at most. Batches and their
+    results travel as bytes, because Ray's own pickler runs Python code for every object.
     """
 
     def __init__(
         self,
         send: Callable[[bytes], Awaitable[bytes]],
         actor: str,
-        ahead: float = math.inf,
-        seconds: float = math.inf,
-        clock_ahead_s: float = 0.0,
+        max_in_flight: float = math.inf,
+        batch_s: float = math.inf,
+        clock_offset_s: float = 0.0,
     ) -> None:
-        self.pace_s: Callable[[], float] = lambda: 0.0  # gives the least time between two lots
-        self._resting = False
-        self._send, self._actor, self._clock_ahead_s = send, actor, clock_ahead_s
-        self._ahead, self._seconds = ahead, seconds
+        self.pace_s: Callable[[], float] = lambda: 0.0  # gives the minimum time between two RPCs
+        self._paused = False
+        self._send, self._actor, self._clock_offset_s = send, actor, clock_offset_s
+        self._max_in_flight, self._batch_s = max_in_flight, batch_s
         self._waiting: deque[_Call] = deque()
-        self._under_way: set[asyncio.Task[None]] = set()
+        self._in_flight: set[asyncio.Task[None]] = set()
         self._call_s = 1.0  # of the slowest recent call
 
     async def call(self, request: Any) -> Any:
-        answer = await self.post(request)
+        answer = await self.submit(request)
         if isinstance(answer, Exception):
             raise answer
         value, service = answer
-        shift = self._clock_ahead_s
+        shift = self._clock_offset_s
         return report_service(value, service._replace(began=service.began - shift, ended=service.ended - shift))
 
-    def post(self, request: Any) -> asyncio.Future[RpcResult]:
+    def submit(self, request: Any) -> asyncio.Future[RpcResult]:
+        """Queues a call without waiting for it."""
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
         self._waiting.append((request, answer))
@@ -135,44 +140,34 @@ class RpcBatcher:
         return answer
 
     def _dispatch(self) -> None:
-        while self._waiting and len(self._under_way) < self._ahead and not self._resting:
-            size = int(min(len(self._waiting), max(1, self._seconds / self._call_s)))
+        while self._waiting and len(self._in_flight) < self._max_in_flight and not self._paused:
+            size = int(min(len(self._waiting), max(1, self._batch_s / self._call_s)))
             self._start([self._waiting.popleft() for _ in range(size)])
             if seconds := self.pace_s():
-                self._resting = True
-                asyncio.get_running_loop().call_later(seconds, self._rested)
+                self._paused = True
+                asyncio.get_running_loop().call_later(seconds, self._resume)
 
-    def _rested(self) -> None:
-        self._resting = False
+    def _resume(self) -> None:
+        self._paused = False
         self._dispatch()
 
-    def _start(self, lot: list[_Call]) -> None:
-        task = asyncio.create_task(self._deliver(lot))
-        self._under_way.add(task)
-        task.add_done_callback(self._delivered)
+    def _start(self, batch: list[_Call]) -> None:
+        task = asyncio.create_task(self._send_batch(batch))
+        self._in_flight.add(task)
+        task.add_done_callback(self._batch_done)
 
-    async def _deliver(self, lot: list[_Call]) -> None:
+    async def _send_batch(self, batch: list[_Call]) -> None:
         try:
-            sent = self._send(pickle.dumps([request for request, _ in lot]))
+            sent = self._send(pickle.dumps([request for request, _ in batch]))
             answers = pickle.loads(await call_result(sent, self._actor))
         except Exception as error:  # raised again in each episode
-            answers = [error] * len(lot)
+            answers = [error] * len(batch)
         if services := [answer[1] for answer in answers if not isinstance(answer, Exception)]:
-            self._call_s = max(1e-3, _FADING * self._call_s, *(each.ended - each.began for each in services))
-        for (_, future), answer in zip(lot, answers, strict=True):
+            self._call_s = max(1e-3, _DECAY * self._call_s, *(each.ended - each.began for each in services))
+        for (_, future), answer in zip(batch, answers, strict=True):
             if not future.cancelled():
                 future.set_result(answer)
 
-    def _delivered(self, task: asyncio.Task[None]) -> None:
-        self._under_way.discard(task)
+    def _batch_done(self, task: asyncio.Task[None]) -> None:
+        self._in_flight.discard(task)
         self._dispatch()
-
-
-HOST, SERVER, SIMULATOR = "episode host", "motion server", "simulator"
-
-
-@dataclass(frozen=True)
-class ActorAddress:
-    post: str
-    actor: Any
-    clock_offset_s: float  # its node's clock, of the driver's and the hosts'

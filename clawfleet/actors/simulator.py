@@ -24,11 +24,12 @@ class SimulatorActor(SupervisedActor):
         return measured
 
     def serve(self, calls: bytes) -> bytes:
+        """Runs the calls of one RPC from an `RpcBatcher`. An error in one is returned as its result."""
         return pickle.dumps([self._call(*call) for call in pickle.loads(calls)])
 
     def _call(self, method: str, attempt: int, *args: Any) -> RpcResult:
         try:
-            with self._box.working_for([attempt]):
+            with self._crash_log.working_for([attempt]):
                 return timed(getattr(self._simulator, method), attempt, *args, threads=self._simulator.threads)
         except Exception as error:
             return as_episode_error(SIMULATOR, error)
@@ -55,4 +56,6 @@ class RemoteSimulator:
         return await self.batcher.call(("step", self.attempt, *args))
 
     async def close(self, job_id: int) -> None:
-        self.batcher.post(("close", self.attempt))  # not awaited, so that the next episode need not wait for the queue
+        self.batcher.submit(
+            ("close", self.attempt)
+        )  # not awaited, so that the next episode need not wait for the queue

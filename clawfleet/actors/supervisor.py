@@ -1,6 +1,8 @@
-"""What an actor leaves on its node for after its death: whom it was working for, since when, and its last words.
+"""Restarts a simulator, motion server or episode host that dies or hangs.
 
-A post in the fleet: an actor, the watchdog that ends it if it hangs, and its replacements.
+An `ActorSupervisor` in the driver starts one Ray actor, pings it, and replaces it when it is lost. The actor keeps a
+`CrashLog` on its node, from which the supervisor learns which episodes it was working for. Whether to restart once more
+is decided in `schedulers/restarts.py`.
 """
 
 import asyncio
@@ -25,22 +27,189 @@ T = TypeVar("T")
 _TAIL_BYTES = 1 << 16
 _LAST_LINES = 3
 _CRASH_REPORTS = ("*** SIG", "Fatal Python error")  # what follows is a stack, not the library's message
+_PING_INTERVAL_S = 5.0  # at most; a death is also noticed by the first call that fails
+_START_TIMEOUT_S = 300.0  # at least, for imports, compilation and weights on a slow disk
+_READ_TIMEOUT_S = 60.0
+_PINGS = 5  # to measure the clock offset of another node
+_RETRY_S = 2.0  # doubled each time that a replacement raises an error while starting
+
+
+class ActorInstance:
+    """One process of a supervised actor, from its start to its death."""
+
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self.clock_offset_s = 0.0  # how far its node's clock is ahead of the driver's
+        self.crash_log: Path | None = None
+        self.started: Any = None  # what `initialize` returned
+        self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # the cause of its end
+        self.death_handled = asyncio.Event()  # set once it is decided whether to restart it
+        self.attempts: tuple[int, ...] = ()  # the job attempts that `terminate` blamed
+
+    def terminate(self, cause: str, attempts: tuple[int, ...] = ()) -> None:
+        """Asks the supervisor to kill it. Without `attempts`, the suspects are those in the actor's crash log."""
+        if not self.end.done():
+            self.attempts = attempts
+            self.end.set_result(cause)
+
+
+@dataclass(frozen=True)
+class ActorDeath:
+    cause: str
+    attempts: tuple[int, ...]  # the job attempts that it was working for
+    final: bool  # a restart would end the same way
+
+
+@dataclass(eq=False)
+class ActorSupervisor:
+    """Keeps one actor of the fleet running, through any number of instances."""
+
+    role: str
+    name: str
+    node: str
+    spawn: Callable[["ActorSupervisor"], Any]  # creates the Ray actor
+    initialize: Callable[[Any], Awaitable[Any]]  # prepares a new actor for work
+    on_death: Callable[["ActorSupervisor", ActorDeath], str | None]  # returns why to give up, or None to restart
+    hang_timeout: float
+
+    def __post_init__(self) -> None:
+        self.instance: ActorInstance | None = None  # while one is up
+        self.started: Any = None  # what the first successful `initialize` returned
+        self.given_up: str | None = None  # why, once it has been
+        self._changed = asyncio.Event()
+
+    async def ready(self) -> ActorInstance | None:
+        """Waits through any restart, and returns the running instance, or None if the actor has been given up."""
+        while not self.given_up and (not self.instance or self.instance.end.done()):
+            self._changed.clear()
+            await self._changed.wait()
+        return self.instance
+
+    def address(self, instance: ActorInstance) -> ActorAddress:
+        return ActorAddress(self.name, instance.actor, instance.clock_offset_s)
+
+    async def run(self) -> None:
+        """Starts the actor, and restarts it after each death until it is given up."""
+        delay_s = _RETRY_S
+        while not self.given_up:
+            instance = ActorInstance(self.spawn(self))
+            serving = asyncio.create_task(self._start_and_watch(instance))
+            try:
+                endings: list[asyncio.Future[Any]] = [serving, instance.end]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                serving.cancel()
+                ray.kill(instance.actor)
+            start_failed = serving.done() and serving.result()
+            death = await self._explain_death(instance, start_failed)
+            self.instance = None
+            self.given_up = self.on_death(self, death)
+            instance.death_handled.set()
+            self._changed.set()
+            if start_failed and not self.given_up:  # a GPU may be resetting, or still hold the last actor's memory
+                await asyncio.sleep(delay_s)
+            delay_s = 2 * delay_s if start_failed else _RETRY_S
+
+    async def _start_and_watch(self, instance: ActorInstance) -> bool:
+        """Returns when the instance has died, hung or failed to start. True if it raised an error while starting."""
+        try:
+            await asyncio.wait_for(self._start(instance), timeout_s := max(_START_TIMEOUT_S, 6 * self.hang_timeout))
+            self.instance, self.started = instance, self.started or instance.started
+            self._changed.set()
+            await self._watch(instance)
+            instance.terminate(f"the {self.role} hung for {self.hang_timeout:g} s (--hang-timeout)")
+        except asyncio.TimeoutError:
+            instance.terminate(f"the {self.role} did not start in {timeout_s:g} s (six times --hang-timeout)")
+        except ActorLost as error:
+            instance.terminate(str(error) if instance is self.instance else f"{error} as it started")
+        except EpisodeError as error:
+            instance.terminate(str(error))
+            return True
+        return False
+
+    async def _start(self, instance: ActorInstance) -> None:
+        instance.crash_log = await call_result(instance.actor.open_crash_log.remote(), self.role)
+        if self.node != this_node():
+            instance.clock_offset_s = min([await self._ping(instance) for _ in range(_PINGS)])[1]
+        instance.started = await self.initialize(instance.actor)
+
+    async def _ping(self, instance: ActorInstance) -> tuple[float, float]:
+        """Returns the round-trip time, and how far ahead the actor's clock is."""
+        sent = time.monotonic()
+        there = await call_result(instance.actor.pulse.remote(), self.role)
+        back = time.monotonic()
+        return back - sent, there - (sent + back) / 2
+
+    async def _watch(self, instance: ActorInstance) -> None:
+        """Returns if the actor hangs. Time is counted in ticks, so that suspending the machine is not a hang."""
+        tick_s = min(_PING_INTERVAL_S, self.hang_timeout / 4)
+        while True:
+            await asyncio.sleep(tick_s)
+            pulse, waited_s = asyncio.ensure_future(self._ping(instance)), 0.0
+            try:
+                while not (await asyncio.wait([pulse], timeout=tick_s))[0]:
+                    waited_s += tick_s
+                    if waited_s >= self.hang_timeout:  # it may only have a long queue
+                        waited_s = (await self._read_crash_log(instance)).silent_s
+                        if waited_s >= self.hang_timeout and not pulse.done():
+                            return
+                pulse.result()
+            finally:
+                pulse.cancel()
+
+    async def _explain_death(self, instance: ActorInstance, start_failed: bool) -> ActorDeath:
+        cause = instance.end.result()
+        if start_failed:
+            return ActorDeath(cause, (), final=not self.started)  # an actor that has started before may do so again
+        found = await self._read_crash_log(instance)
+        if self.node not in await asyncio.to_thread(live_nodes):
+            return ActorDeath("its node was lost", (), final=True)
+        cause = f"{cause}: {found.last_output}" if found.last_output else cause
+        return ActorDeath(cause, instance.attempts or found.attempts, final=False)
+
+    async def _read_crash_log(self, instance: ActorInstance) -> "CrashReport":
+        with suppress(ActorLost, EpisodeError, OSError, asyncio.TimeoutError):  # its node or its files are gone too
+            if instance.crash_log and self.node == this_node():
+                return await asyncio.to_thread(read_crash_log, instance.crash_log)
+            if instance.crash_log:
+                with node_executor(self.node) as run:
+                    return await asyncio.wait_for(run(read_crash_log, instance.crash_log), _READ_TIMEOUT_S)
+        return CrashReport()
+
+
+class SupervisedActor:
+    """The base class of every actor that has a supervisor."""
+
+    def __init__(self) -> None:
+        self._crash_log = CrashLog()
+
+    def open_crash_log(self) -> Path:
+        return self._crash_log.open(scratch_folder())
+
+    def pulse(self) -> Any:
+        """Returns this node's clock. It must run on the thread that does the work, so that it blocks if that hangs."""
+        return time.monotonic()
 
 
 class CrashReport(NamedTuple):
-    attempts: tuple[int, ...] = ()
+    """What a crash log says."""
+
+    attempts: tuple[int, ...] = ()  # the job attempts that the actor was working for
     silent_s: float = float("inf")  # since it last began or ended a piece of work
-    last_words: str = ""
+    last_output: str = ""  # the end of its standard error
 
 
 class CrashLog:
-    """Does nothing until it is opened."""
+    """Two files that outlive an actor: the job attempts that it is working for right now, and its standard error.
+
+    It does nothing until it is opened.
+    """
 
     def __init__(self) -> None:
         self._marker: int | None = None
 
     def open(self, parent: Path) -> Path:
-        """Takes over this process's standard error."""
+        """Redirects this process's standard error, and returns the log's folder."""
         folder = Path(tempfile.mkdtemp(prefix="actor-", dir=parent))
         self._marker = os.open(folder / "work", os.O_WRONLY | os.O_CREAT)
         with (folder / "stderr").open("ab") as file:
@@ -55,16 +224,16 @@ class CrashLog:
         finally:
             self._mark(())
 
-    def seal(self, last_words: str) -> None:
-        """For an actor that can do no more work: the record of whom it is working for now stays as it is."""
+    def seal(self, last_output: str) -> None:
+        """For an actor that can do no more work: logs why, and freezes the record of its current attempts."""
         if self._marker is not None:
-            os.write(2, f"\n{' '.join(last_words.split())}\n".encode())
+            os.write(2, f"\n{' '.join(last_output.split())}\n".encode())
             os.close(self._marker)
             self._marker = None
 
     @coroutine
-    def follow(self, attempt: int, work: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
-        """Awaits `work`, and marks each stretch in which it holds the event loop."""
+    def track(self, attempt: int, work: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
+        """Awaits `work`, and records `attempt` whenever that coroutine is the one running on the event loop."""
         thrown: BaseException | None = None
         while True:
             try:
@@ -92,164 +261,3 @@ def read_crash_log(folder: Path) -> CrashReport:
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith(":")]  # Ray's own tags
     attempts = tuple(map(int, marker.read_text().partition("\n")[0].split()))
     return CrashReport(attempts, time.time() - marker.stat().st_mtime, scrub_message(" ".join(lines[-_LAST_LINES:])))
-
-
-_PULSE_S = 5.0  # at most; a death is also told by the first call that meets it
-_BOOT_S = 300.0  # at least, for imports, compilation and weights on a slow disk
-_INQUEST_S = 60.0
-_PINGS = 5
-_RETRY_S = 2.0  # doubled each time that a replacement raises as it starts
-
-
-class SupervisedActor:
-    """What an actor needs to hold a post."""
-
-    def __init__(self) -> None:
-        self._box = CrashLog()
-
-    def open_crash_log(self) -> Path:
-        return self._box.open(scratch_folder())
-
-    def pulse(self) -> Any:
-        """This node's clock, from the thread that does the work."""
-        return time.monotonic()
-
-
-class ActorInstance:
-    """One actor, from its start to its death."""
-
-    def __init__(self, actor: Any) -> None:
-        self.actor = actor
-        self.clock_offset_s = 0.0  # its node's clock, of the driver's
-        self.box: Path | None = None
-        self.started: Any = None  # what its post's `boot` gave
-        self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.judged = asyncio.Event()
-        self.attempts: tuple[int, ...] = ()  # that it was condemned for
-
-    def terminate(self, cause: str, attempts: tuple[int, ...] = ()) -> None:
-        """Without `attempts`, the suspects are those that the actor itself noted."""
-        if not self.end.done():
-            self.attempts = attempts
-            self.end.set_result(cause)
-
-
-@dataclass(frozen=True)
-class ActorDeath:
-    cause: str
-    attempts: tuple[int, ...]  # that it was working for
-    final: bool  # another try would end the same way
-
-
-@dataclass(eq=False, kw_only=True)
-class ActorSupervisor:
-    role: str
-    name: str
-    node: str
-    spawn: Callable[["ActorSupervisor"], Any]
-    boot: Callable[[Any], Awaitable[Any]]
-    judge: Callable[["ActorSupervisor", ActorDeath], str | None]  # why it is given up, or None to fill it again
-    hang_timeout: float
-
-    def __post_init__(self) -> None:
-        self.instance: ActorInstance | None = None  # while one serves
-        self.started: Any = None  # what the first successful `boot` gave
-        self.given_up: str | None = None  # the cause
-        self._changed = asyncio.Event()
-
-    async def ready(self) -> ActorInstance | None:
-        """Waits through a restart. None means that the post was given up."""
-        while not self.given_up and (not self.instance or self.instance.end.done()):
-            self._changed.clear()
-            await self._changed.wait()
-        return self.instance
-
-    def address(self, instance: ActorInstance) -> ActorAddress:
-        return ActorAddress(self.name, instance.actor, instance.clock_offset_s)
-
-    async def keep(self) -> None:
-        delay_s = _RETRY_S
-        while not self.given_up:
-            instance = ActorInstance(self.spawn(self))
-            serving = asyncio.create_task(self._serve(instance))
-            try:
-                endings: list[asyncio.Future[Any]] = [serving, instance.end]
-                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                serving.cancel()
-                ray.kill(instance.actor)
-            refused = serving.done() and serving.result()
-            death = await self._inquest(instance, refused)
-            self.instance = None
-            self.given_up = self.judge(self, death)
-            instance.judged.set()
-            self._changed.set()
-            if refused and not self.given_up:  # a GPU may be resetting, or still hold the last actor's memory
-                await asyncio.sleep(delay_s)
-            delay_s = 2 * delay_s if refused else _RETRY_S
-
-    async def _serve(self, instance: ActorInstance) -> bool:
-        """Condemns the actor when the time comes. True if it raised as it started."""
-        try:
-            await asyncio.wait_for(self._start(instance), patience := max(_BOOT_S, 6 * self.hang_timeout))
-            self.instance, self.started = instance, self.started or instance.started
-            self._changed.set()
-            await self._watch(instance)
-            instance.terminate(f"the {self.role} hung for {self.hang_timeout:g} s (--hang-timeout)")
-        except asyncio.TimeoutError:
-            instance.terminate(f"the {self.role} did not start in {patience:g} s (six times --hang-timeout)")
-        except ActorLost as error:
-            instance.terminate(str(error) if instance is self.instance else f"{error} as it started")
-        except EpisodeError as error:
-            instance.terminate(str(error))
-            return True
-        return False
-
-    async def _start(self, instance: ActorInstance) -> None:
-        instance.box = await call_result(instance.actor.open_crash_log.remote(), self.role)
-        if self.node != this_node():
-            instance.clock_offset_s = min([await self._ping(instance) for _ in range(_PINGS)])[1]
-        instance.started = await self.boot(instance.actor)
-
-    async def _ping(self, instance: ActorInstance) -> tuple[float, float]:
-        """The round trip, and how far ahead the actor's clock is."""
-        sent = time.monotonic()
-        there = await call_result(instance.actor.pulse.remote(), self.role)
-        back = time.monotonic()
-        return back - sent, there - (sent + back) / 2
-
-    async def _watch(self, instance: ActorInstance) -> None:
-        """Returns if the actor hangs. Time is counted in ticks, so that a suspended machine condemns nobody."""
-        tick_s = min(_PULSE_S, self.hang_timeout / 4)
-        while True:
-            await asyncio.sleep(tick_s)
-            pulse, waited_s = asyncio.ensure_future(self._ping(instance)), 0.0
-            try:
-                while not (await asyncio.wait([pulse], timeout=tick_s))[0]:
-                    waited_s += tick_s
-                    if waited_s >= self.hang_timeout:  # it may only have a long queue
-                        waited_s = (await self._read(instance)).silent_s
-                        if waited_s >= self.hang_timeout and not pulse.done():
-                            return
-                pulse.result()
-            finally:
-                pulse.cancel()
-
-    async def _inquest(self, instance: ActorInstance, refused: bool) -> ActorDeath:
-        cause = instance.end.result()
-        if refused:
-            return ActorDeath(cause, (), final=not self.started)  # what has started once may start again
-        found = await self._read(instance)
-        if self.node not in await asyncio.to_thread(live_nodes):
-            return ActorDeath("its node was lost", (), final=True)
-        cause = f"{cause}: {found.last_words}" if found.last_words else cause
-        return ActorDeath(cause, instance.attempts or found.attempts, final=False)
-
-    async def _read(self, instance: ActorInstance) -> CrashReport:
-        with suppress(ActorLost, EpisodeError, OSError, asyncio.TimeoutError):  # its node or its files are gone too
-            if instance.box and self.node == this_node():
-                return await asyncio.to_thread(read_crash_log, instance.box)
-            if instance.box:
-                with node_executor(self.node) as run:
-                    return await asyncio.wait_for(run(read_crash_log, instance.box), _INQUEST_S)
-        return CrashReport()
