@@ -1,6 +1,7 @@
-"""The way of one run's requests: the cache, then its budgets, then its model's limiter. It counts what they cost.
+"""Admits a model request: checks the cache, reserves its cost in the budgets, then waits for the rate limiter.
 
-Builds each run's admission, with what has been spent already.
+Each run has an `AdmissionController`, which also counts what the run's requests cost. The arithmetic of a budget is in
+`schedulers/budget.py`.
 """
 
 import asyncio
@@ -35,116 +36,121 @@ class AdmissionController:
         freed: asyncio.Event,
         folder: Path | None = None,
     ) -> None:
-        """`costs` is None for an agent with no model. All admissions that share a budget share `freed`.
+        """`costs` is None for an agent with no model. Controllers that share a budget must share the event `freed`.
 
-        `folder` is the run's, where the most that it may have been charged is recorded.
+        `folder` is the run's output, where `spending.json` is kept.
         """
         self.limiter, self.costs, self.budgets = limiter, costs, budgets
-        self.billed = Cost()  # to the run, in all its launches
-        self.charged = Cost()  # that, and the most that requests with no answer or usage may have cost
-        self.unanswered = Cost()  # the part of the difference that this launch accounts for
+        self.billed = Cost()  # by the replies' own usage, over all the run's launches
+        self.charged = Cost()  # `billed`, plus the worst case of requests with no reply or no usage
+        self.unanswered = Cost()  # this launch's part of the difference between the two
         self.unscored: list[CallGroup] = []  # this launch's replies that are in no journal
         self.fingerprints: set[str] = set()  # of this launch's replies
         self.simulated = False
         self.cause: str | None = None  # why this run alone was stopped
         self.collected: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
         self._cache, self._freed, self._folder = cache, freed, folder
-        self._sent: dict[str, Cost] = {}
+        self._sent: dict[str, Cost] = {}  # the worst-case cost of each request in flight
         self._unrecorded: dict[str, CallGroup] = {}  # by episode: its latest reply, until that is in its journal
         self._writing = asyncio.Lock()
         self._reservations = self._reservations_on_disk = 0
 
     @property
     def stopped(self) -> str | None:
+        """Why no more requests are sent, if the run or its model has been stopped."""
         return self.cause or self.limiter.stopped
 
     @property
     def open_calls(self) -> int:
-        """Those in flight, and those whose reply is on its way to the journal."""
+        """The calls in flight, and those whose reply is on its way to the journal."""
         return len(self._sent) + len(self._unrecorded)
 
-    async def acquire(self, ask: RequestInfo) -> int | Reply:
-        self._refuse_if_stopped()
+    async def acquire(self, info: RequestInfo) -> int | Reply:
+        """Returns a stored reply, or else waits for a permit and returns the index of the endpoint to use."""
+        self._raise_if_stopped()
         permitted = False
         try:
-            if reply := await self.recall(ask):
+            if reply := await self.stored_reply(info):
                 return reply
-            most = await self._reserve(ask)
-            endpoint = await self.limiter.acquire(ask)
-            self._sent[ask.request_id], permitted = most, True
+            worst_case = await self._reserve(info)
+            endpoint = await self.limiter.acquire(info)
+            self._sent[info.request_id], permitted = worst_case, True
             await self._record_reservations()
-            self._refuse_if_stopped()
+            self._raise_if_stopped()
         except BaseException:
             if permitted:
-                del self._sent[ask.request_id]
-                self.limiter.settle(ask, None)
-            self.abandon(ask)
-            self.pay(Cost(), ask.request_id)
+                del self._sent[info.request_id]
+                self.limiter.settle(info, None)
+            self.abandon(info)
+            self.pay(Cost(), info.request_id)
             raise
         return endpoint
 
-    async def recall(self, ask: RequestInfo) -> Reply | None:
-        """A reply that is paid for already. After None, the request must be booked or abandoned."""
-        if ask.context.stage == CHECK_STAGE:
+    async def stored_reply(self, info: RequestInfo) -> Reply | None:
+        """A reply from an ended batch or the cache. After None, the caller must call `account` or `abandon`."""
+        if info.context.stage == CHECK_STAGE:
             return None
-        if self.collected and (reply := self.collected.get(request_key(ask))):
-            self.book(ask, reply, Cost())
+        if self.collected and (reply := self.collected.get(request_key(info))):
+            self.account(info, reply, Cost())
             return reply
-        if self._cache and (reply := await self._cache.get(ask)):
-            self._count(ask, reply)
+        if self._cache and (reply := await self._cache.get(info)):
+            self._cost_of(info, reply)
             return reply
         return None
 
-    def abandon(self, ask: RequestInfo) -> None:
+    def abandon(self, info: RequestInfo) -> None:
+        """Tells the cache that the request will get no reply."""
         if self._cache:
-            self._cache.observe(ask, None)
+            self._cache.observe(info, None)
 
-    def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
-        self.book(ask, outcome, self._sent.pop(ask.request_id))
-        self.limiter.settle(ask, None if isinstance(outcome, Fault) and awaits_check(ask, outcome) else outcome)
+    def settle(self, info: RequestInfo, outcome: Reply | Fault | None) -> None:
+        """Ends a request that `acquire` permitted. None means that it was abandoned."""
+        self.account(info, outcome, self._sent.pop(info.request_id))
+        self.limiter.settle(info, None if isinstance(outcome, Fault) and awaits_check(info, outcome) else outcome)
 
-    def book(self, ask: RequestInfo, outcome: Reply | Fault | None, most: Cost) -> None:
+    def account(self, info: RequestInfo, outcome: Reply | Fault | None, worst_case: Cost) -> None:
+        """Charges a request to the run and its budgets. If its real cost is unknown, that is `worst_case`."""
         if isinstance(outcome, Reply):
-            billed, unsure = self._count(ask, outcome), not billed_usage(outcome.usage)
+            billed, may_be_billed = self._cost_of(info, outcome), not billed_usage(outcome.usage)
             self.fingerprints.update(filter(None, [outcome.fingerprint]))
-            if ask.context.stage == CHECK_STAGE:
-                self.unscored.append(CallGroup.of(outcome, ask.text_bytes))
+            if info.context.stage == CHECK_STAGE:
+                self.unscored.append(CallGroup.of(outcome, info.text_bytes))
             else:
-                self._discard(ask.context.episode)
-                self._unrecorded[ask.context.episode] = CallGroup.of(outcome, ask.text_bytes)
+                self._mark_unscored(info.context.episode)
+                self._unrecorded[info.context.episode] = CallGroup.of(outcome, info.text_bytes)
         else:
-            billed, unsure = Cost(), outcome is None or outcome.unanswered
+            billed, may_be_billed = Cost(), outcome is None or outcome.unanswered
         if self._cache:
-            self._cache.observe(ask, outcome if isinstance(outcome, Reply) else None)
-        cost = Cost(*map(max, billed, most)) if unsure else billed
+            self._cache.observe(info, outcome if isinstance(outcome, Reply) else None)
+        cost = Cost(*map(max, billed, worst_case)) if may_be_billed else billed
         self.unanswered = self.unanswered.plus(cost.minus(billed))
         self.billed, self.charged = self.billed.plus(billed), self.charged.plus(cost)
-        self.pay(cost, ask.request_id)
+        self.pay(cost, info.request_id)
 
-    async def keep(self, ask: RequestInfo, reply: Reply) -> Reply:
-        """Caches a reply that has passed its checks, and gives the one to use."""
-        if self._cache and (reply := await self._cache.keep(ask, reply)).reused:
-            self._discard(ask.context.episode)
+    async def keep(self, info: RequestInfo, reply: Reply) -> Reply:
+        """Caches a reply that has passed its checks, and returns the reply to use."""
+        if self._cache and (reply := await self._cache.keep(info, reply)).reused:
+            self._mark_unscored(info.context.episode)
         return reply
 
     def affords(self, steps: int) -> bool:
         """Whether an episode with so many steps left may start."""
-        return not self.costs or all(budget.affords(steps, self.costs.step) for budget in self.budgets)
+        return not self.costs or all(budget.affords(steps, self.costs.step_cost) for budget in self.budgets)
 
     def claim(self, episode: str, steps: int) -> None:
-        """A live episode has so many steps left."""
+        """Tells the budgets how many steps a live episode has left."""
         if self.costs and self.budgets:
             for budget in self.budgets:
-                budget.claim((self, episode), steps, self.costs.step)
+                budget.claim((self, episode), steps, self.costs.step_cost)
             self.wake()
 
     def recorded(self, episode: str) -> None:
-        """The episode's journal has all that it was answered."""
+        """Notes that all of the episode's replies are in its journal."""
         self._unrecorded.pop(episode, None)
 
     def release(self, episode: str) -> None:
-        """The episode is no longer live."""
-        self._discard(episode)
+        """Drops the claims of an episode that is no longer live."""
+        self._mark_unscored(episode)
         for budget in self.budgets:
             budget.release((self, episode))
         self.wake()
@@ -155,75 +161,78 @@ class AdmissionController:
         self.wake()
 
     def wake(self) -> None:
-        """Has all who wait for money look again."""
+        """Makes every request that is waiting for a budget check it again."""
         self._freed.set()
         self._freed.clear()
 
     def close(self) -> None:
-        """Requests still in flight may be billed too."""
+        """Charges the requests still in flight, since they may be billed too, and writes the final total."""
         while self._sent:
-            most = self._sent.popitem()[1]
-            self.unanswered, self.charged = self.unanswered.plus(most), self.charged.plus(most)
+            worst_case = self._sent.popitem()[1]
+            self.unanswered, self.charged = self.unanswered.plus(worst_case), self.charged.plus(worst_case)
         for episode in list(self._unrecorded):
-            self._discard(episode)
+            self._mark_unscored(episode)
         if self._folder and self.charged.tokens:
             with suppress(OSError):  # under a budget, the file already has at least as much
                 write_spending(self._folder, *self.charged)
         if self._cache:
             self._cache.close()
 
-    async def _reserve(self, ask: RequestInfo) -> Cost:
+    async def _reserve(self, info: RequestInfo) -> Cost:
+        """Waits until every budget can cover the request's worst case. Stops the model if one never can."""
         assert self.costs
-        # Other episodes wait for these two kinds, so they cannot wait for those episodes to end.
-        urgent = ask.context.stage == CHECK_STAGE or (self._cache and self._cache.is_probe(ask))
+        # Other episodes wait for checks and cache probes, so those must not wait for other episodes to end.
+        urgent = info.context.stage == CHECK_STAGE or (self._cache and self._cache.is_probe(info))
         while True:
-            self._refuse_if_stopped()
-            most = self.costs.most(ask)
-            if urgent or all(budget.funds((self, ask.context.episode)) for budget in self.budgets):
-                if all(budget.can_pay_now(most) for budget in self.budgets):
+            self._raise_if_stopped()
+            worst_case = self.costs.worst_case(info)
+            if urgent or all(budget.funds((self, info.context.episode)) for budget in self.budgets):
+                if all(budget.can_pay_now(worst_case) for budget in self.budgets):
                     for budget in self.budgets:
-                        budget.reserve(ask.request_id, most)
-                    return most
-                if empty := [budget for budget in self.budgets if not budget.can_ever_pay(most)]:
-                    self.limiter.stop(empty[0].exhausted_message(most))
+                        budget.reserve(info.request_id, worst_case)
+                    return worst_case
+                if exhausted := [budget for budget in self.budgets if not budget.can_ever_pay(worst_case)]:
+                    self.limiter.stop(exhausted[0].exhausted_message(worst_case))
                     continue
             await self._freed.wait()
 
     async def _record_reservations(self) -> None:
-        """One write covers all the requests that have gathered during the one before."""
+        """Puts the reservations on disk before a request is sent. One write covers all that are waiting for it."""
         if not (self._folder and self.budgets):
             return
         number = self._reservations = self._reservations + 1
         async with self._writing:
             if self._reservations_on_disk < number and not self.stopped:
-                latest, most = self._reservations, reduce(Cost.plus, self._sent.values(), self.charged)
+                latest, worst_case = self._reservations, reduce(Cost.plus, self._sent.values(), self.charged)
                 try:
-                    await _finished(asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *most)))
+                    await _wait_through_cancel(
+                        asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *worst_case))
+                    )
                     self._reservations_on_disk = latest
                 except OSError as error:
                     self.limiter.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
 
-    def _discard(self, episode: str) -> None:
+    def _mark_unscored(self, episode: str) -> None:
         if row := self._unrecorded.pop(episode, None):
             self.unscored.append(row)
 
-    def _count(self, ask: RequestInfo, reply: Reply) -> Cost:
+    def _cost_of(self, info: RequestInfo, reply: Reply) -> Cost:
         assert self.costs
         self.simulated |= reply.simulated
-        return self.costs.of(ask, reply)
+        return self.costs.record(info, reply)
 
-    def _refuse_if_stopped(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self.stopped:
             raise Fault("stopped", self.stopped)
 
 
-def awaits_check(ask: RequestInfo, fault: Fault) -> bool:
-    """Whether the fault stops the model only if a check meets it too."""
-    return fault.maybe_request_specific and ask.context.stage != CHECK_STAGE
+def awaits_check(info: RequestInfo, fault: Fault) -> bool:
+    """Whether the fault may be specific to this request, so that it stops the model only if a check fails too."""
+    return fault.maybe_request_specific and info.context.stage != CHECK_STAGE
 
 
-async def _finished(writing: asyncio.Task[None]) -> None:
-    """Waits for it even when cancelled, so that no second write begins beside it."""
+async def _wait_through_cancel(writing: asyncio.Task[None]) -> None:
+    """Waits for the write even when cancelled, so that no second write overlaps it."""
     try:
         await asyncio.shield(writing)
     finally:
@@ -233,10 +242,11 @@ async def _finished(writing: asyncio.Task[None]) -> None:
 def open_admission(
     runs: Sequence[RunSpec], states: Sequence[RunState], options: LaunchOptions
 ) -> list[AdmissionController]:
+    """Builds each run's controller, with what earlier launches and a sweep's other runs have spent."""
     models = {run.model: run.task.model for run in runs}
     limiters, freed = {name: RateLimiter(model) for name, model in models.items()}, asyncio.Event()
     overall = [Budget("the overall budget", options.overall_budget)] if options.overall_budget else []
-    own = {name: [Budget("the budget", cap)] for name, cap in options.budgets.items() if name in models}
+    own = {name: [Budget("the budget", limit)] for name, limit in options.budgets.items() if name in models}
     for folder, name in options.other_runs(runs).items():
         for budget in own.get(name, []) + overall:
             budget.pay(charged_in(folder, budget.limit))

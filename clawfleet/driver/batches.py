@@ -104,7 +104,7 @@ class BatchQueue:
 
     async def _outcome(self, ask: RequestInfo, request: Request) -> Reply | Fault:
         key = request_key(ask)
-        if key not in self._sent and (reply := await self._admission.recall(ask)):
+        if key not in self._sent and (reply := await self._admission.stored_reply(ask)):
             return reply
         if lost := self._lost.get(self._sent.get(key, "")):
             return lost
@@ -165,7 +165,7 @@ class BatchQueue:
         waiting, total = [key for key in self._calls if key not in self._sent], Cost()
         requests: list[PendingRequest] = []
         for key in waiting[: self._queue_limit.room(len(waiting), len(self._polled))]:
-            most = self._admission.costs.most(self._calls[key].ask)
+            most = self._admission.costs.worst_case(self._calls[key].ask)
             if not self._reservation.covers(total := total.plus(most), first=not requests):
                 break
             requests.append(PendingRequest(key, self._calls[key].request, most))
@@ -238,7 +238,7 @@ class BatchQueue:
                 return
             outcome = replace(outcome, latency_s=time.monotonic() - call.began, faults=call.faults)
         if call:
-            self._admission.book(call.ask, outcome, most)
+            self._admission.account(call.ask, outcome, most)
         if isinstance(outcome, Fault) and call:
             call.faults.append(outcome.kind)
             if outcome.kind in FATAL_KINDS and not awaits_check(call.ask, outcome):

@@ -1,4 +1,4 @@
-"""What one run's requests cost: at most, as a rule, and so far."""
+"""What a run's requests cost: the worst case of one, the expected cost of a step, and the total so far."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,76 +21,81 @@ _OUTPUT_KEYS = ("max_tokens", "max_completion_tokens", "maxOutputTokens", "n", "
 _PAPER_STEP = Usage(input_tokens=5000, visible_output_tokens=400, reasoning_tokens=0, total_tokens=5400)
 _PAPER_PROMPT_BYTES = 10_000
 _FULL_HISTORY = 10  # prompts grow until this step
-_MEMORY = 0.9  # of the running mean of each stage's cost
+_DECAY = 0.9  # of the running mean of each stage's cost
 
 
 class CostModel:
-    def __init__(self, model: ModelConfig, max_steps: int, ego_images: bool = True, image_tokens: int = 0) -> None:
-        """`ego_images` means that all images have one size, as an own agent's may not.
+    """Bounds and estimates for one run, which it corrects from the usage that replies report."""
 
-        `image_tokens` is the most that one may take, if it is larger than an ego image.
+    def __init__(self, model: ModelConfig, max_steps: int, ego_images: bool = True, image_tokens: int = 0) -> None:
+        """`ego_images` means that all images have the same size, which a custom agent's may not.
+
+        `image_tokens` is the most that an image may take, if that is more than an ego image does.
         """
         self._ego_images, self._batch = ego_images, model.batch
         self.price = price_of(model)
         self._typical_step = min(_FULL_HISTORY, max_steps - 1)
-        self._settled = False
+        self._prompts_are_full = False
         self._image_tokens = max(_IMAGE_TOKENS, image_tokens)
-        # A queue's worker may count its reasoning apart.
-        apart = max(0, model.reasoning_budget_tokens or 0) if model.backend == "filesystem_queue" else 0
-        self._output_tokens = model.max_tokens + apart
-        self._input_tokens = 0  # the largest count that passed its bound, as when a gateway adds a prompt of its own
+        # A queue's worker may count reasoning tokens on top of max_tokens.
+        reasoning = max(0, model.reasoning_budget_tokens or 0) if model.backend == "filesystem_queue" else 0
+        self._output_tokens = model.max_tokens + reasoning
+        self._input_tokens = 0  # the largest count that exceeded its bound, as when a gateway adds a prompt of its own
         self._stages: dict[str, Cost] = {}
         self._calls_in_a_step = 2 if max_steps > 1 else 1
 
     def learn(self, earlier: Spend) -> None:
-        """From the calls of earlier launches, in case their provider passed the bounds."""
+        """Raises the bounds if the mean call of earlier launches exceeded them."""
         if counted := earlier.calls:
             self._input_tokens = earlier.input_tokens // counted
             self._output_tokens = max(self._output_tokens, earlier.output_tokens // counted)
 
-    def most(self, ask: RequestInfo) -> Cost:
-        return self._most(ask.text_bytes, ask.images)
+    def worst_case(self, info: RequestInfo) -> Cost:
+        return self._worst_case(info.text_bytes, info.images)
 
-    def _most_input(self, text_bytes: int, images: int) -> int:
+    def record(self, info: RequestInfo, reply: Reply) -> Cost:
+        """Returns what the reply cost, and updates the bounds and estimates from it."""
+        spend = Spend.of_reply(reply, info.text_bytes, self.price)
+        if spend.calls and not spend.estimated_calls:
+            self._output_tokens = max(self._output_tokens, spend.output_tokens)  # a provider may exceed max_tokens
+            if spend.input_tokens > self._max_input_tokens(info.text_bytes, info.images):
+                self._input_tokens = spend.input_tokens
+            if info.images and self._ego_images:
+                self._image_tokens = min(self._image_tokens, spend.input_tokens // info.images)
+        if info.context.stage == CHECK_STAGE:
+            return cost_of(spend)
+        # A cached reply counts at its full price here, since later steps may miss the cache.
+        fresh = cost_of(Spend.of_reply(replace(reply, reused=False), info.text_bytes, self.price))
+        mean = self._stages.get(info.context.stage, fresh)
+        self._stages[info.context.stage] = mean.times(_DECAY).plus(fresh.times(1 - _DECAY))
+        self._prompts_are_full |= info.context.step >= self._typical_step
+        return cost_of(spend)
+
+    def step_cost(self) -> Cost:
+        """The expected cost of a step. It is on the high side: every stage counts, though the verifier sees only some
+        steps.
+
+        Until there has been a reply, it is the worst case of a typical step.
+        """
+        if not self._stages:
+            return self._worst_case(_PAPER_PROMPT_BYTES, 1).times(self._calls_in_a_step)
+        seen = Cost(*map(sum, zip(*self._stages.values(), strict=True)))
+        paper = Cost(_PAPER_STEP.total_tokens, self.price.cost(_PAPER_STEP) if self.price else 0.0)
+        return seen if self._prompts_are_full else Cost(*map(max, seen, paper))
+
+    def _max_input_tokens(self, text_bytes: int, images: int) -> int:
         """No tokeniser makes more tokens of a text than it has bytes."""
         return max(self._input_tokens, _TEMPLATE_TOKENS + text_bytes + images * self._image_tokens)
 
-    def _most(self, text_bytes: int, images: int) -> Cost:
-        given = self._most_input(text_bytes, images)
-        dollars = self.price.most(given, self._output_tokens, self._batch) if self.price else 0.0
-        return Cost(given + self._output_tokens, dollars)
-
-    def of(self, ask: RequestInfo, reply: Reply) -> Cost:
-        """Also learns from it."""
-        spend = Spend.of_reply(reply, ask.text_bytes, self.price)
-        if spend.calls and not spend.estimated_calls:
-            self._output_tokens = max(self._output_tokens, spend.output_tokens)  # a provider may overrun its cap
-            if spend.input_tokens > self._most_input(ask.text_bytes, ask.images):
-                self._input_tokens = spend.input_tokens
-            if ask.images and self._ego_images:
-                self._image_tokens = min(self._image_tokens, spend.input_tokens // ask.images)
-        if ask.context.stage == CHECK_STAGE:
-            return cost_of(spend)
-        fresh = cost_of(Spend.of_reply(replace(reply, reused=False), ask.text_bytes, self.price))  # a cache runs out
-        mean = self._stages.get(ask.context.stage, fresh)
-        self._stages[ask.context.stage] = mean.times(_MEMORY).plus(fresh.times(1 - _MEMORY))
-        self._settled |= ask.context.step >= self._typical_step
-        return cost_of(spend)
-
-    def step(self) -> Cost:
-        """On the high side: every stage is counted, though the verifier sees only some steps.
-
-        Until there has been a reply, it is the most that a typical step can cost.
-        """
-        if not self._stages:
-            return self._most(_PAPER_PROMPT_BYTES, 1).times(self._calls_in_a_step)
-        seen = Cost(*map(sum, zip(*self._stages.values(), strict=True)))
-        paper = Cost(_PAPER_STEP.total_tokens, self.price.cost(_PAPER_STEP) if self.price else 0.0)
-        return seen if self._settled else Cost(*map(max, seen, paper))
+    def _worst_case(self, text_bytes: int, images: int) -> Cost:
+        input_tokens = self._max_input_tokens(text_bytes, images)
+        dollars = self.price.most(input_tokens, self._output_tokens, self._batch) if self.price else 0.0
+        return Cost(input_tokens + self._output_tokens, dollars)
 
 
-def check_budget(cap: BudgetLimit, model: ModelConfig, name: str) -> None:
-    if cap.in_dollars and not price_of(model):
+def check_budget(limit: BudgetLimit, model: ModelConfig, name: str) -> None:
+    """Raises `InputError` if the budget could not be enforced for this model."""
+    if limit.in_dollars and not price_of(model):
         raise InputError(f"--budget: the price of {name} is unknown; add `price` to its model config, or cap tokens")
     body = model.extra_body or {}
     inner = body.get("generationConfig")
@@ -100,7 +105,7 @@ def check_budget(cap: BudgetLimit, model: ModelConfig, name: str) -> None:
 
 
 def charged(manifest: RunManifest, answered: Spend) -> Cost:
-    """With the most that requests which got no answer, or no usage, may have cost."""
+    """The cost of the `answered` calls, plus the worst case of the requests that got no reply or no usage."""
     cost = cost_of(answered)
     for launch in manifest.launches:
         cost = cost.plus(Cost(**launch.get("unanswered", {})))
@@ -116,17 +121,18 @@ def unaccounted(output: Path, manifest: RunManifest, answered: Spend) -> Cost:
     return Cost(round(rest.tokens), max(rest.dollars, 0.0)) if rest.tokens >= 1 else Cost()
 
 
-def charged_in(output: Path, cap: BudgetLimit) -> Cost:
+def charged_in(output: Path, limit: BudgetLimit) -> Cost:
+    """All that the run in `output` may have been charged, including its pending batches."""
     manifest = read_manifest(output)
     answered = run_spend(output, manifest, read_outcomes(output, manifest), recorded_price(output, manifest))
-    if cap.in_dollars and answered.dollars is None:
+    if limit.in_dollars and answered.dollars is None:
         raise InputError(f"--budget: {output} counts toward it, but its price is unknown; move it away, or cap tokens")
     known = charged(manifest, answered).plus(unaccounted(output, manifest, answered))
     return known.plus(pending_cost(read_batches(output)))
 
 
 def pending_cost(batches: Iterable[BatchRecord]) -> Cost:
-    """The most that those with no results yet may cost."""
+    """The worst-case cost of the batches that have no results yet."""
     return Cost(*map(sum, zip(*(batch.most for batch in batches if batch.replies is None), strict=True)))
 
 

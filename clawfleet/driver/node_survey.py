@@ -1,4 +1,4 @@
-"""Looks a cluster's node over, in a process on that node."""
+"""Finds a cluster node's hardware and software, and whether it has the run's scenes. It runs on that node."""
 
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -14,25 +14,25 @@ from clawfleet.utils.machine import environment, free_gpu_memory, free_memory, g
 def survey_node(
     declared_cpus: int, gpus: str, habitat: HabitatSetup | None, files: dict[str, str], scenes: list[str]
 ) -> NodeInfo:
-    """`files` is the driver's `world_files` for those scenes."""
+    """`files` is the result of `world_files` on the driver, for the same scenes."""
     picked = pick_gpus(gpus)
     return NodeInfo(
         cores=min(usable_cpus(), declared_cpus),
         environment=environment(),
         gpus={index: gpu_name(index) for index in picked},
-        lacks=_lacks(habitat, files, scenes) if habitat else None,
+        lacks=_why_no_scenes(habitat, files, scenes) if habitat else None,
         free_bytes=free_memory(),
         gpu_free_bytes=dict(zip(picked, free_gpu_memory(picked), strict=True)) if habitat else {},
     )
 
 
 def world_files(habitat: HabitatSetup, scenes: Collection[str]) -> dict[str, str]:
-    """The digest of each that a simulator opens."""
+    """The digest of each file that a simulator opens."""
     found = {f"scene {name}": files.digest for name, files in read_scenes(habitat, scenes, scenes).items()}
     return found | {str(path): size_and_sha256(path)[1] for path in (habitat.physics_config, habitat.urdf)}
 
 
-def _lacks(habitat: HabitatSetup, files: dict[str, str], scenes: list[str]) -> str | None:
+def _why_no_scenes(habitat: HabitatSetup, files: dict[str, str], scenes: list[str]) -> str | None:
     try:
         own = world_files(habitat, scenes)
     except InputError as error:

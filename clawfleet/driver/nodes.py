@@ -1,6 +1,7 @@
-"""What a node is to run: its motion servers, and its simulators with the episode that each tries out.
+"""Decides which actors each node runs, and how many episodes it may hold.
 
-What each node of a cluster is to run, for those that are there at the start and those that join.
+`local_node` does so for a run on one machine. `ClusterNodes` does so for a cluster's nodes, including those that join
+later.
 """
 
 import asyncio
@@ -17,7 +18,8 @@ from clawfleet.actors.motion_server import copy_weights
 from clawfleet.actors.rpc import live_nodes, node_executor, this_node
 from clawfleet.driver.main_loop import Driver
 from clawfleet.driver.node_survey import survey_node, world_files
-from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError, SimulatorCheck
+from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError, Simulator, SimulatorCheck
+from clawfleet.engine.tasks.episode import Episode
 from clawfleet.schedulers.sizing import (
     FleetDemand,
     FleetSize,
@@ -38,11 +40,15 @@ from clawfleet.utils.machine import free_memory
 _log = logging.getLogger(__name__)
 _POLL_S = 0.2
 
+_NODE_POLL_S = 2.0
+_SURVEY_TIMEOUT_S = 600.0  # PyTorch is imported, and every scene's files are read
+_UNREACHABLE = (ActorLost, EpisodeError, asyncio.TimeoutError)
+
 
 class SlotLimit:
-    """Answers `NodeSpec.slots`: the live episodes that the simulators which are up so far may hold together.
+    """Computes `NodeSpec.slots`: how many live episodes the simulators that are up so far may hold together.
 
-    They get only their part of the node's memory, and of the episodes: an episode never moves, so the first simulator
+    They get only their share of the node's memory and of the episodes. An episode never moves, so the first simulator
     to be ready would otherwise take them all.
     """
 
@@ -52,22 +58,22 @@ class SlotLimit:
         demand: FleetDemand,
         sizes: FleetSize,
         read_free_bytes: Callable[[], Awaitable[float]],
-        most_each: Callable[[], int] | None = None,
+        max_per_simulator: Callable[[], int] | None = None,
     ) -> None:
-        """`most_each` limits each simulator even when all are up, for a node that shares the episodes with others."""
+        """`max_per_simulator` applies even when all are up. It is for a node that shares the episodes with others."""
         self._machine, self._demand, self._sizes = machine, demand, sizes
-        self._read_free_bytes, self._most_each = read_free_bytes, most_each
+        self._read_free_bytes, self._max_per_simulator = read_free_bytes, max_per_simulator
         self._first: tuple[float, int] | None = None  # the free bytes, and the simulators that were up then
 
-    async def __call__(self, trials: Sequence[SimulatorCheck]) -> int:
-        sizes, up = self._sizes, len(trials)
+    async def __call__(self, checks: Sequence[SimulatorCheck]) -> int:
+        sizes, up = self._sizes, len(checks)
         if not self._demand.sharing:
             return up
         # Free memory is read once, before any episode is live here. It shows what other programs took meanwhile.
         self._first = self._first or (await self._read_free_bytes(), up)
         free_bytes, loaded = self._first
         measured = MeasuredMemory(
-            max(trial.world_bytes for trial in trials), fmean(trial.scene_bytes for trial in trials)
+            max(check.world_bytes for check in checks), fmean(check.scene_bytes for check in checks)
         )
         to_load = max(0, len(self._demand.scenes_held(sizes.simulators, sizes.concurrency)) - loaded)
         fit = min(
@@ -75,8 +81,8 @@ class SlotLimit:
             episodes_in(free_bytes - to_load * measured.scene_bytes, measured.episode_bytes),
         )
         slots = int(fit * up / sizes.simulators)
-        if self._most_each:
-            slots = min(slots, up * self._most_each())
+        if self._max_per_simulator:
+            slots = min(slots, up * self._max_per_simulator())
         elif up < sizes.simulators:
             slots = min(slots, up * math.ceil(sizes.concurrency / sizes.simulators))
         return max(1, slots)
@@ -98,12 +104,11 @@ async def local_node(driver: Driver) -> AsyncIterator[Sequence[NodeSpec]]:
         sizes = replace(sizes, simulators=min(sizes.simulators, size_fleet(machine, demand).simulators))
     motion = replace(resources.motion, threads=sizes.motion_threads)
     gpus = [resources.gpus[index] for index in gpu_of_each_simulator(machine, demand, sizes)]
-    samples = driver.samples(sizes.simulators)
     yield [
         NodeSpec(
             node_id=this_node(),
             motion=[replace(motion, device=device) for device in resources.motion_devices[: sizes.motion_servers]],
-            simulators=[(resources.simulator_on(gpus, index), sample) for index, sample in enumerate(samples)],
+            simulators=_simulators(driver, gpus, sizes.simulators),
             slots=SlotLimit(machine, demand, sizes, lambda: asyncio.to_thread(free_memory)),
             low_priority=sizes.motion_has_low_priority,
         )
@@ -117,22 +122,22 @@ def _node_without_motion(driver: Driver) -> NodeSpec:
     async def slots(checks: Sequence[SimulatorCheck]) -> int:
         return len(checks) * math.ceil(sizes.concurrency / sizes.simulators)
 
-    samples = driver.samples(sizes.simulators)
-    simulators = [(resources.simulator_on(resources.gpus, index), sample) for index, sample in enumerate(samples)]
+    simulators = _simulators(driver, resources.gpus, sizes.simulators)
     return NodeSpec(node_id=this_node(), motion=(), simulators=simulators, slots=slots)
 
 
+def _simulators(driver: Driver, gpus: Sequence[int], count: int) -> list[tuple[Callable[[], Simulator], Episode]]:
+    """The factory and the sample episode of each simulator."""
+    on = driver.task.resources.simulator_on
+    return [(on(gpus, index), sample) for index, sample in enumerate(driver.samples(count))]
+
+
 def _local_models(driver: Driver) -> set[str]:
-    """Those whose address names this machine."""
+    """The models whose address names this machine."""
     here = {"localhost", "127.0.0.1", "::1", "0.0.0.0", socket.gethostname().lower()}
     return {
         run.model for run in driver.runs if run.task.model and any(url.host in here for url in run.task.model.base_urls)
     }
-
-
-_NODE_POLL_S = 2.0
-_SURVEY_S = 600.0  # PyTorch is imported, and every scene's files are read
-_OUT_OF_REACH = (ActorLost, EpisodeError, asyncio.TimeoutError)
 
 
 class ClusterNodes:
@@ -147,21 +152,22 @@ class ClusterNodes:
         self._simulators = 0  # of all the nodes so far
 
     async def watch(self) -> AsyncIterator[Sequence[NodeSpec]]:
-        found = await self._newcomers()
+        """Yields the specs of the nodes that exist now, and then, for ever, of those that have joined since."""
+        found = await self._survey_new_nodes()
         roles = RolePolicy([*found.values()], self._on_gpu, self._render_on_gpu)
-        sites = await self._sites(found, roles)
-        if not any(site.simulators for site in sites):
-            raise self._unfit("simulate", self._render_on_gpu)
-        if not any(site.motion for site in sites):
-            raise self._unfit("make motion", self._on_gpu)
+        specs = await self._specs(found, roles)
+        if not any(spec.simulators for spec in specs):
+            raise self._no_suitable_node("simulate", self._render_on_gpu)
+        if not any(spec.motion for spec in specs):
+            raise self._no_suitable_node("make motion", self._on_gpu)
         while True:
-            yield sites
+            yield specs
             await asyncio.sleep(_NODE_POLL_S)
-            sites = await self._sites(await self._newcomers(), roles)
-            for site in sites:
-                _log.info("node %s has joined", site.facts["name"])
+            specs = await self._specs(await self._survey_new_nodes(), roles)
+            for spec in specs:
+                _log.info("node %s has joined", spec.facts["name"])
 
-    async def _newcomers(self) -> dict[str, NodeInfo]:
+    async def _survey_new_nodes(self) -> dict[str, NodeInfo]:
         new = {node: entry for node, entry in (await asyncio.to_thread(live_nodes)).items() if node not in self._nodes}
         self._nodes |= new
         working = [node for node, entry in new.items() if entry["Resources"].get("CPU")]
@@ -173,23 +179,23 @@ class ClusterNodes:
         try:
             with node_executor(node) as run:
                 surveying = run(survey_node, cpus, resources.cluster_gpus, resources.habitat, self._files, self._scenes)
-                return await asyncio.wait_for(surveying, _SURVEY_S)
-        except _OUT_OF_REACH as error:
+                return await asyncio.wait_for(surveying, _SURVEY_TIMEOUT_S)
+        except _UNREACHABLE as error:
             self._leave_out(node, f"{str(error) or 'it does not answer'}; does its Python have this clawfleet?")
             return None
 
-    async def _sites(self, found: dict[str, NodeInfo], roles: RolePolicy) -> list[NodeSpec]:
-        sites = await asyncio.gather(*(self._site(node, seen, roles) for node, seen in found.items()))
-        return [site for site in sites if site]
+    async def _specs(self, found: dict[str, NodeInfo], roles: RolePolicy) -> list[NodeSpec]:
+        specs = await asyncio.gather(*(self._spec(node, info, roles) for node, info in found.items()))
+        return [spec for spec in specs if spec]
 
-    async def _site(self, node: str, seen: NodeInfo, roles: RolePolicy) -> NodeSpec | None:
-        resources, role = self._resources, roles.of(seen)
+    async def _spec(self, node: str, info: NodeInfo, roles: RolePolicy) -> NodeSpec | None:
+        resources, role = self._resources, roles.of(info)
         if role.why_not:
             self._leave_out(node, role.why_not)
             return None
-        if seen.lacks:
-            _log.warning("node %s only makes motion: %s", self._name(node), seen.lacks)
-        machine, demand = self._machine(seen, role), self._demand()
+        if info.lacks:
+            _log.warning("node %s only makes motion: %s", self._name(node), info.lacks)
+        machine, demand = self._machine(info, role), self._demand()
         sizes = size_fleet(machine, demand)
         assert resources.motion
         motion = replace(resources.motion, threads=size_fleet(Machine(cpus=roles.motion_cores), demand).motion_threads)
@@ -197,7 +203,7 @@ class ClusterNodes:
             if role.devices:
                 with node_executor(node) as run:
                     motion = replace(motion, manifest=await copy_weights(motion.manifest, run))
-        except _OUT_OF_REACH as error:
+        except _UNREACHABLE as error:
             self._leave_out(node, str(error))
             return None
 
@@ -205,38 +211,38 @@ class ClusterNodes:
             try:
                 with node_executor(node) as run:
                     return float(await run(free_memory))
-            except _OUT_OF_REACH:  # its actors will find out why
-                return seen.free_bytes
+            except _UNREACHABLE:  # its actors will find out why
+                return info.free_bytes
 
-        def most_each() -> int:
+        def max_per_simulator() -> int:
             share = self._driver.sizes.concurrency / self._simulators
-            by_cores = math.inf if self._driver.task.config.concurrency else default_concurrency(seen.cores, demand)
+            by_cores = math.inf if self._driver.task.config.concurrency else default_concurrency(info.cores, demand)
             return math.ceil(min(share, by_cores / sizes.simulators))
 
         gpus = [role.gpus[place] for place in gpu_of_each_simulator(machine, demand, sizes)]
-        samples = self._driver.samples(sizes.simulators) if role.simulates else []
-        self._simulators += len(samples)
+        simulators = _simulators(self._driver, gpus, sizes.simulators) if role.simulates else []
+        self._simulators += len(simulators)
         return NodeSpec(
             node_id=node,
             motion=[replace(motion, device=device) for device in role.devices],
-            simulators=[(resources.simulator_on(gpus, index), sample) for index, sample in enumerate(samples)],
-            slots=SlotLimit(machine, demand, sizes, read_free_bytes, most_each),
+            simulators=simulators,
+            slots=SlotLimit(machine, demand, sizes, read_free_bytes, max_per_simulator),
             low_priority=sizes.motion_has_low_priority,
             facts={
                 "name": self._name(node),
-                "cores": seen.cores,
-                "gpus": [*seen.gpus.values()],
+                "cores": info.cores,
+                "gpus": [*info.gpus.values()],
                 "simulators_limited_by": sizes.simulators_limited_by,
-                **seen.environment,
+                **info.environment,
             },
         )
 
-    def _machine(self, seen: NodeInfo, role: NodeRole) -> Machine:
-        gpus = [Gpu(seen.gpu_free_bytes[index], f"cuda:{index}" in role.devices) for index in role.gpus]
-        return Machine(cpus=seen.cores, free_bytes=seen.free_bytes, gpus=gpus, motion_devices=len(role.devices))
+    def _machine(self, info: NodeInfo, role: NodeRole) -> Machine:
+        gpus = [Gpu(info.gpu_free_bytes[index], f"cuda:{index}" in role.devices) for index in role.gpus]
+        return Machine(cpus=info.cores, free_bytes=info.free_bytes, gpus=gpus, motion_devices=len(role.devices))
 
     def _demand(self) -> FleetDemand:
-        """Of one node, which is sized as if it had to play the run alone."""
+        """The demand on one node, which is sized as if it had to run all the episodes alone."""
         driver = self._driver
         asked = driver.task.config.concurrency if self._resources.sharing else None
         return driver.sizer.demand(driver.sizes.concurrency, asked and driver.sizes.concurrency, len(driver.limiters))
@@ -248,7 +254,7 @@ class ClusterNodes:
         self._left_out.append(f"node {self._name(node)} is left out: {why}")
         _log.warning("%s", self._left_out[-1])
 
-    def _unfit(self, job: str, needs_gpu: bool) -> FleetError:
+    def _no_suitable_node(self, job: str, needs_gpu: bool) -> FleetError:
         advice = "; to do without a GPU, give --gpus none" if needs_gpu else ""
         return FleetError(
             f"no node of the cluster can {job}{advice}" + "".join(f"; {why}" for why in self._left_out[:1])

@@ -1,4 +1,4 @@
-"""One model's gate, for all hosts and runs: permits in the order they were asked for, under the rate policy."""
+"""A model's rate limiter, shared by all hosts and runs. It grants permits in order, when `RatePolicy` allows."""
 
 import asyncio
 import logging
@@ -16,17 +16,14 @@ from clawfleet.engine.vlm.usage import billed_usage
 from clawfleet.schedulers.rate import RateLimits, RatePolicy, RequestStatus
 
 _log = logging.getLogger(__name__)
-_QUIET_S = 30.0  # between two warnings about retries
+_WARNING_INTERVAL_S = 30.0  # between two warnings about retries
 _BYTES_PER_TOKEN, _IMAGE_TOKENS = 4, 500  # a first guess, which the policy scales by the usage that it sees
 
 
 class RateLimiter:
     def __init__(self, model: ModelConfig | None, clock: Callable[[], float] = time.monotonic) -> None:
-        limits = (
-            RateLimits(**{each.name: getattr(model, each.name) for each in fields(RateLimits)})
-            if model
-            else RateLimits()
-        )
+        declared = {each.name: getattr(model, each.name) for each in fields(RateLimits)} if model else {}
+        limits = RateLimits(**declared)
         self.stopped: str | None = None  # the cause
         self.simulated = False
         self._name = model.model if model else ""
@@ -39,47 +36,50 @@ class RateLimiter:
 
     @property
     def held(self) -> int:
+        """The requests that are waiting for a permit."""
         return sum(not permit.cancelled() for _, permit in self._queue)
 
     def report(self) -> dict[str, Any]:
         """Counts of requests, in all and by endpoint, with each endpoint's present limits."""
         return self._policy.report()
 
-    async def acquire(self, ask: RequestInfo) -> int:
+    async def acquire(self, info: RequestInfo) -> int:
+        """Waits for a permit, and returns the index of the endpoint to use. Raises `Fault` once it is stopped."""
         permit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._queue.append((ask, permit))
+        self._queue.append((info, permit))
         self._dispatch()
         try:
             return await permit
         except asyncio.CancelledError:
             if permit.done() and not permit.cancelled() and not permit.exception():  # granted, but too late
-                self.settle(ask, None)
+                self.settle(info, None)
             raise
 
-    def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
+    def settle(self, info: RequestInfo, outcome: Reply | Fault | None) -> None:
+        """Returns a permit. None means that the request was abandoned."""
         if isinstance(outcome, Reply):
             usage = billed_usage(outcome.usage)
-            self._policy.end(ask.request_id, "answered", tokens=usage.total_tokens if usage else None)
+            self._policy.end(info.request_id, "answered", tokens=usage.total_tokens if usage else None)
             self.simulated |= outcome.simulated
         elif outcome is not None and outcome.kind in RETRIED_KINDS:
-            self._retry_or_stop(ask, outcome)
+            self._retry_or_stop(info, outcome)
         else:
-            self._policy.end(ask.request_id, "abandoned")
+            self._policy.end(info.request_id, "abandoned")
             if outcome is not None and outcome.kind in FATAL_KINDS:
                 self.stop(outcome.message)
         self._dispatch()
 
     def stop(self, cause: str) -> None:
-        """Requests in flight are still answered and recorded; no other is permitted."""
+        """Grants no more permits. Requests in flight are still answered and recorded."""
         self.stopped = self.stopped or cause
         self._dispatch()
 
-    def _retry_or_stop(self, ask: RequestInfo, fault: Fault) -> None:
-        self._policy.end(ask.request_id, cast(RequestStatus, fault.kind), wait_s=fault.wait_s)
+    def _retry_or_stop(self, info: RequestInfo, fault: Fault) -> None:
+        self._policy.end(info.request_id, cast(RequestStatus, fault.kind), wait_s=fault.wait_s)
         if self._policy.is_unavailable:
             advice = "; if the server is only overloaded, set max_in_flight" if fault.kind == "timeout" else ""
             self.stop(f"no answer for {self._deadline_s:g} s (retry_deadline_s): {fault.message}{advice}")
-        elif not self.stopped and self._clock() - self._warned_at >= _QUIET_S:
+        elif not self.stopped and self._clock() - self._warned_at >= _WARNING_INTERVAL_S:
             self._warned_at = self._clock()
             _log.warning(
                 "%s: %s; retrying until nothing has been answered for %g s", self._name, fault.message, self._deadline_s
@@ -89,17 +89,17 @@ class RateLimiter:
         if self._timer:
             self._timer.cancel()
         while self._queue:
-            ask, permit = self._queue[0]
+            info, permit = self._queue[0]
             if permit.cancelled():
                 pass
             elif self.stopped:
                 permit.set_exception(Fault("stopped", self.stopped))
-            elif delay := self._policy.delay(ask.request_id):
+            elif delay := self._policy.delay(info.request_id):
                 if math.isfinite(delay):  # else a request in flight has to end first
                     # uvloop rounds to milliseconds, and would spin through anything less.
                     self._timer = asyncio.get_running_loop().call_later(max(delay, 1e-3), self._dispatch)
                 return
             else:
-                tokens = ask.text_bytes / _BYTES_PER_TOKEN + ask.images * _IMAGE_TOKENS
-                permit.set_result(self._policy.send(ask.request_id, tokens))
+                tokens = info.text_bytes / _BYTES_PER_TOKEN + info.images * _IMAGE_TOKENS
+                permit.set_result(self._policy.send(info.request_id, tokens))
             self._queue.popleft()

@@ -58,8 +58,8 @@ class EndpointHealth:
         A few errors among many requests in flight do not count, nor do rejections while a slow answer is on its way.
         """
         overdue = now - self._failing_since >= self._deadline_s
-        most = self._errors > in_flight if in_flight else self._failures > 0
-        return overdue and most and self._several_requests and self._retried
+        mostly_failing = self._errors > in_flight if in_flight else self._failures > 0
+        return overdue and mostly_failing and self._several_requests and self._retried
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ _MAX_IGNORED = 6.0  # rejections close together that may still be chance
 
 # Throttle
 _MARGIN = 0.025  # of the rate, given up at a cut
-_RAMP_REQUESTS = 6, 200  # to climb back to the last limit: few while searching, many once it is known
+_RAMP = 6, 200  # requests to climb back to the last limit: few while searching, many once it is known
 _MAX_RAMP_PER_S = 8  # faster requests do not speed up the climb, or a fast provider's hints would fill the time
 _FIRST_BURST, _DOUBLING_S = 4, 0.25  # so that the first rejections are back before every episode has asked
 _OWN_HINT_S = 5.0  # after the first random rejection, a Retry-After up to this long delays only its own request
@@ -89,8 +89,7 @@ class InFlightLimitFinder:
     def suspect(self, others: int, peak: int, accepted: int) -> None:
         """Records a rejection while no cap is known.
 
-        `others` were in flight with it. Since the last cut, `peak` were in flight at most, and `accepted` were
-        accepted.
+        `others` were in flight with it. `peak` and `accepted` are the most in flight and the total since the last cut.
         """
         if others < max(1, min(peak - 1, 0.8 * peak)):  # our count runs a little ahead of the provider's
             self._evidence = 0
@@ -172,8 +171,8 @@ class Throttle:
         self._slowest_s = slowest_s
         self._pace, self._finder = Pacer(), InFlightLimitFinder()
         self._rate = math.inf  # requests a second, as measured at the last cut
-        self._ramp_requests: float = _RAMP_REQUESTS[0]
-        self._progress = 0.0  # of the climb since the last cut; 1 after `_ramp_requests` requests
+        self._ramp: float = _RAMP[0]
+        self._progress = 0.0  # of the climb since the last cut; 1 after `_ramp` requests
         self._recent: deque[float] = deque()  # when the latest requests were sent
         self._sent = self._sent_by_cut = self._peak = 0
         self._cut_at, self._began = -math.inf, math.inf
@@ -204,8 +203,8 @@ class Throttle:
     def send(self, others: int, now: float) -> SentRequest:
         if self._rate < math.inf:
             # While searching, a long interval counts for several requests, so that a burst of rejections is soon over.
-            steps = max(min(1, (now - self._recent[-1]) * _MAX_RAMP_PER_S), 2 / self.rate / self._ramp_requests)
-            self._progress += steps / self._ramp_requests
+            steps = max(min(1, (now - self._recent[-1]) * _MAX_RAMP_PER_S), 2 / self.rate / self._ramp)
+            self._progress += steps / self._ramp
         if self._progress > 10:  # far past the limit, and no rejection
             self._restart(math.inf)
         self._pace.spend(1 / self.rate, now)
@@ -245,21 +244,17 @@ class Throttle:
         else:
             self._opening_s, rate = 0.0, self._measure(accepted, span_s)
         if self._finder.cap:
-            self._finder.revise(max(sent.others, others), int(self.cap), (self._progress - 1) * self._ramp_requests)
+            self._finder.revise(max(sent.others, others), int(self.cap), (self._progress - 1) * self._ramp)
         else:
             self._rate = max(rate, 1 / self._slowest_s)
             self._finder.suspect(sent.others, sent.peak, accepted)
-        self._ramp_requests = min(
-            max(2 * self._accepted, _RAMP_REQUESTS[0]), 3 * self._ramp_requests, _RAMP_REQUESTS[1]
-        )
+        self._ramp = min(max(2 * self._accepted, _RAMP[0]), 3 * self._ramp, _RAMP[1])
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
         if kept_up := self.random_rejections.explain(accepted, span_s, self._rate):
             self._restart(kept_up)
 
     def _measure(self, accepted: int, span_s: float) -> float:
-        """Estimates the provider's rate. Its allowance was used up at each rejection, so it is what was accepted
-        between.
-        """
+        """Estimates the provider's rate from what it accepted between rejections, when its allowance was used up."""
         overtaken = self._progress > 1
         weight = 0.0 if overtaken else 0.6
         self._accepted, self._span_s = weight * self._accepted + accepted, weight * self._span_s + span_s
@@ -272,13 +267,8 @@ class Throttle:
         return max(min(rate, 0.98 * self.rate), self._rate / 3)
 
     def _restart(self, rate: float) -> None:
-        self._rate, self._ramp_requests, self._progress, self._accepted, self._span_s = (
-            rate,
-            _RAMP_REQUESTS[0],
-            0.0,
-            0.0,
-            0.0,
-        )
+        self._rate, self._ramp = rate, _RAMP[0]
+        self._progress = self._accepted = self._span_s = 0.0
         self._finder = InFlightLimitFinder()
 
 

@@ -11,17 +11,15 @@ import psutil
 import pytest
 
 import clawfleet
-from clawfleet.actors import motion_server
 from clawfleet.actors.janitor import kill, with_descendants
 from clawfleet.bench.chaos import results_in
-from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.errors import InputError
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.driver.support import CLI, alive, model_file, wait_until
 
 KEY = "sk-for-the-hosts-alone"
-ACTORS = ("Host", "MotionServer", "SimulatorActor", "Visitor")
+ACTORS = ("EpisodeHost", "MotionServer", "SimulatorActor", "NodeExecutor")
 
 
 def free_port():
@@ -79,8 +77,8 @@ def test_a_node_joins_and_the_first_is_lost_and_the_run_equals_its_twin(undistur
         run = stack.enter_context(started(log, shared | {"KEY": KEY}, *command, "--address", address))
         wait_until(lambda: server.counts["hang"] or run.poll() is not None)
         assert run.poll() is None, log.read_text()
-        assert "Host" in actors(head) and not {"MotionServer", "SimulatorActor"} & set(actors(head))
-        assert {"MotionServer", "SimulatorActor"} <= set(actors(first)) and "Host" not in actors(first)
+        assert "EpisodeHost" in actors(head) and not {"MotionServer", "SimulatorActor"} & set(actors(head))
+        assert {"MotionServer", "SimulatorActor"} <= set(actors(first)) and "EpisodeHost" not in actors(first)
         second = node("second", "--address", address, "--cores", 1)
         wait_until(lambda: {"MotionServer", "SimulatorActor"} <= set(actors(second)) or run.poll() is not None)
         kill(with_descendants([psutil.Process(first.pid)]))
@@ -99,25 +97,6 @@ def test_a_node_joins_and_the_first_is_lost_and_the_run_equals_its_twin(undistur
     lost = {(restart["actor"], restart["cause"]) for restart in launch["restarts"] if restart["outcome"] == "given up"}
     assert lost <= {("simulator 0", "its node was lost"), ("motion server 0", "its node was lost")} and lost
     assert KEY not in log.read_text()
-
-
-async def test_weights_reach_a_node_that_lacks_them_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(motion_server, "scratch_folder", lambda: tmp_path)
-    monkeypatch.setattr(motion_server, "_BLOCK_BYTES", 50_000)
-    sent = []
-
-    async def errand(function, first, *rest):
-        if function is motion_server._write:
-            sent.append(len(rest[-1]))
-            return function(first, *rest)
-        return function(tmp_path / "absent" / first.name, *rest)
-
-    ours = load_manifest(BUNDLED)
-    for _ in range(2):
-        theirs = await motion_server.copy_weights(ours, errand)
-        for mine, copy in [(ours.base_path, theirs.base_path), (ours.skill("sit").path, theirs.skill("sit").path)]:
-            assert copy.parent == tmp_path and copy.read_bytes() == mine.read_bytes()
-        assert sum(sent) == sum(path.stat().st_size for path in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

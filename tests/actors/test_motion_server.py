@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from clawfleet.actors import motion_server
 from clawfleet.actors.motion_server import MotionServer
 from clawfleet.engine.agent import actions
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
@@ -101,3 +102,22 @@ async def test_a_fault_that_passes_costs_nothing(server, requests, monkeypatch):
 async def test_the_limit_on_batches_can_be_raised(server, requests):
     await server.limit_batches(6)
     assert {chunk.batch_size for chunk, _ in await asyncio.gather(*map(server.generate, requests))} == {6}
+
+
+async def test_weights_reach_a_node_that_lacks_them_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(motion_server, "scratch_folder", lambda: tmp_path)
+    monkeypatch.setattr(motion_server, "_BLOCK_BYTES", 50_000)
+    sent = []
+
+    async def run_on_node(function, first, *rest):
+        if function is motion_server._write_block:
+            sent.append(len(rest[-1]))
+            return function(first, *rest)
+        return function(tmp_path / "absent" / first.name, *rest)
+
+    ours = load_manifest(BUNDLED)
+    for _ in range(2):
+        theirs = await motion_server.copy_weights(ours, run_on_node)
+        for mine, copy in [(ours.base_path, theirs.base_path), (ours.skill("sit").path, theirs.skill("sit").path)]:
+            assert copy.parent == tmp_path and copy.read_bytes() == mine.read_bytes()
+        assert sum(sent) == sum(path.stat().st_size for path in tmp_path.iterdir())

@@ -36,7 +36,7 @@ def tmpdir_variable(tmp_path, monkeypatch):
 
 @pytest.fixture
 def never_started(monkeypatch):
-    monkeypatch.setattr(ray_setup, "_running_once", lambda *args: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray_setup, "_managed_ray_once", lambda *args: pytest.fail("Ray was started"))
 
 
 def test_the_package_asks_for_the_versions_that_are_patched():
@@ -136,7 +136,7 @@ def test_a_folder_that_cannot_be_made_is_named(tmpdir_variable, tmp_path, monkey
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"cannot make a temporary folder in .*file"):
         ray_setup.private_folder(tmp_path / "file").__enter__()
-    monkeypatch.setattr(ray_setup, "_SHORT_PLACES", (str(tmp_path / "file"),))
+    monkeypatch.setattr(ray_setup, "_SHORT_PARENTS", (str(tmp_path / "file"),))
     with pytest.raises(InputError, match="set TMPDIR"):
         ray_setup.private_folder().__enter__()
     assert list(tmpdir_variable.iterdir()) == []

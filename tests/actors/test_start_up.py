@@ -18,7 +18,7 @@ EPISODES, SIMULATORS, SERVERS = 1218, 60, 4
 
 
 class StandIn(ActorSupervisor):
-    async def keep(self):
+    async def run(self):
         pass
 
     def come_up(self):
@@ -42,22 +42,15 @@ async def begin(monkeypatch):
     monkeypatch.setattr(fleet_module, "this_node", lambda: "node")
     fleets = []
 
-    async def begin(seats, servers=SERVERS, **options):
+    async def begin(slots, servers=SERVERS, **options):
         async def ask(trials):
-            return seats(len(trials))
+            return slots(len(trials))
 
-        async def sites():
+        async def nodes():
             yield [NodeSpec(node_id="node", motion=[None] * servers, simulators=[(None, None)] * SIMULATORS, slots=ask)]
 
-        fleets.append(
-            RayFleet(
-                sites(),
-                SimpleNamespace(concurrency=EPISODES, hosts=8, max_batch=256, motion_servers=servers),
-                "",
-                300,
-                **options,
-            )
-        )
+        sizes = SimpleNamespace(concurrency=EPISODES, hosts=8, max_batch=256, motion_servers=servers)
+        fleets.append(RayFleet(nodes(), sizes, "", 300, **options))
         starting = asyncio.create_task(fleets[-1].start(None))
         await settle()
         return fleets[-1], starting, fleets[-1]._supervisors[SERVER], fleets[-1]._supervisors[SIMULATOR]
@@ -69,38 +62,38 @@ async def begin(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("seats", "each"), [(lambda up: 10_000, (20, 21)), (lambda up: 5 * up, (5,))])
-async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed, seats, each, caplog):
-    fleet, starting, servers, simulators = await begin(seats)
-    dispatch, loads = PlacementPolicy([QueuedJob("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()
+async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed, slots, each, caplog):
+    fleet, starting, servers, simulators = await begin(slots)
+    placement, loads = PlacementPolicy([QueuedJob("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()
     served = Counter()
-    for post in random.Random(seed).sample(servers + simulators, SERVERS + SIMULATORS):
-        post.come_up()
+    for supervisor in random.Random(seed).sample(servers + simulators, SERVERS + SIMULATORS):
+        supervisor.come_up()
         await settle()
         ready = {n for n, simulator in enumerate(simulators) if simulator.started and servers[n % SERVERS].started}
         assert set(fleet.slots()) == ready and starting.done() == bool(ready)
-        dispatch.resize(fleet.slots())
-        while taken := dispatch.take(lambda job: True, lambda model: False):
+        placement.resize(fleet.slots())
+        while taken := placement.take(lambda job: True, lambda model: False):
             loads[taken[1]] += 1
             served[fleet.server_of(taken[1])] += 1
     assert len(loads) == SIMULATORS and set(loads.values()) == set(each)
-    assert loads.total() == min(EPISODES, seats(SIMULATORS)) and min(served.values()) >= 15 * min(each)
-    assert caplog.text.count("memory allows") == (seats(SIMULATORS) < EPISODES)
+    assert loads.total() == min(EPISODES, slots(SIMULATORS)) and min(served.values()) >= 15 * min(each)
+    assert caplog.text.count("memory allows") == (slots(SIMULATORS) < EPISODES)
 
 
 async def test_the_shares_of_actors_that_are_given_up_go_to_the_rest(begin):
     fleet, _, servers, simulators = await begin(lambda up: 10_000)
-    for post in servers[0], simulators[1]:
-        post.come_up()
-    for post in *servers[1:], simulators[0], *simulators[2:]:
-        post.give_up()
+    for supervisor in servers[0], simulators[1]:
+        supervisor.come_up()
+    for supervisor in *servers[1:], simulators[0], *simulators[2:]:
+        supervisor.give_up()
     await settle()
     assert fleet.slots() == {1: 10_000} and fleet.server_of(1) == 0
 
 
 async def test_losing_the_only_simulator_that_had_memory_leaves_room_for_one(begin):
     fleet, _, servers, simulators = await begin(lambda up: 1)
-    for post in servers + simulators:
-        post.come_up()
+    for supervisor in servers + simulators:
+        supervisor.come_up()
     await settle()
     simulators[0].give_up()
     assert fleet.slots() == {1: 1}
@@ -115,8 +108,8 @@ async def test_a_fleet_with_no_motion_server_says_why_without_waiting_for_its_si
 
 async def test_a_benchmark_waits_for_the_last_actor(begin):
     _, starting, servers, simulators = await begin(lambda up: 10_000, wait_for_all=True)
-    for post in servers + simulators:
+    for supervisor in servers + simulators:
         assert not starting.done()
-        post.come_up()
+        supervisor.come_up()
         await settle()
     await starting

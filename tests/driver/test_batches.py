@@ -309,7 +309,7 @@ async def test_nothing_is_submitted_that_could_not_be_recorded(server, tmp_path,
 
 
 async def test_a_budget_counts_pending_batches_and_is_never_passed(server, tmp_path):
-    most = Launch(server, tmp_path).admission.costs.most(RequestInfo.of(*question(0))).dollars
+    most = Launch(server, tmp_path).admission.costs.worst_case(RequestInfo.of(*question(0))).dollars
     cap = BudgetLimit(2.5 * most, in_dollars=True)
     await leave_pending(server, tmp_path, budgets=[Budget("the budget", cap)])
     assert server.counts["batched"] == 2

@@ -8,10 +8,12 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from filelock import FileLock
 
 import clawfleet
+from clawfleet.analysis import tables
 from clawfleet.analysis.tables import run_notes
 from clawfleet.bench.chaos import results_in
 from clawfleet.driver.config import load_runs
@@ -19,8 +21,9 @@ from clawfleet.driver.launch import launch
 from clawfleet.engine.agent import prompts
 from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.store import journal
+from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from tests.driver.support import logs_in, model_file, record_ends, wait_until
+from tests.driver.support import cut, logs_in, model_file, record_ends, wait_until
 
 
 @pytest.fixture
@@ -93,7 +96,7 @@ def test_a_revoked_key_stops_the_model_at_once_and_is_written_nowhere(twin, undi
     assert_resumes_to_the_undisturbed(twin, undisturbed, server)
 
 
-def test_a_model_config_may_be_mended_until_the_first_answer(twin, undisturbed, server, tmp_path):
+def test_a_model_config_may_be_corrected_until_the_first_answer(twin, undisturbed, server, tmp_path):
     model_file(tmp_path, server.base_url, model="misspelt")
     server.script("unauthorized")
     assert not clawfleet.run(twin).complete
@@ -139,10 +142,10 @@ def test_a_full_disk_is_a_clear_stop_that_can_be_resumed(twin, undisturbed, serv
 
 
 def test_an_episode_that_breaks_its_simulator_takes_no_neighbour_with_it(twin, undisturbed, server, monkeypatch):
-    play = WorldSimulator.step
+    step = WorldSimulator.step
     with monkeypatch.context() as patch:
         patch.setattr(
-            WorldSimulator, "step", lambda self, job_id, *args: play(self, job_id, *args) if job_id else 1 / 0
+            WorldSimulator, "step", lambda self, job_id, *args: step(self, job_id, *args) if job_id else 1 / 0
         )
         result = clawfleet.run(twin)
     assert len(result.episodes) == len(result.unfinished) == 1 and "ZeroDivisionError" in result.cause
@@ -265,7 +268,7 @@ async def test_it_can_be_called_where_a_loop_is_running(twin):
     assert clawfleet.run(replace(twin, episodes="builtin:1", max_steps=1)).complete
 
 
-def test_episodes_added_to_a_run_are_played_once_and_scored_with_it(twin, undisturbed, server):
+def test_episodes_added_to_a_run_are_run_once_and_scored_with_it(twin, undisturbed, server):
     clawfleet.run(replace(twin, offset=1))
     with pytest.raises(clawfleet.InputError, match=r"already holds .*; add --resume"):
         clawfleet.run(replace(twin, extend=True))
@@ -282,3 +285,44 @@ def test_further_rollouts_have_their_own_folders_and_noise(twin, undisturbed):
     assert [path.name for path in sorted(twin.output.glob("*/rollout_*"))] == ["rollout_00", "rollout_01"]
     assert [scores["episode"]["rollout_index"] for scores in result.episodes.values()] == [0, 1]
     assert clawfleet.load_run(twin.output) == result
+
+
+def test_a_request_that_is_never_answered_shows_in_the_progress_and_is_asked_again(undisturbed, tmp_path):
+    shown = []
+    with MockServer(MockSettings()) as server:
+        server.script("hang")
+        model = model_file(tmp_path, server.base_url, timeout_s=2)
+        config = clawfleet.RunConfig(output=tmp_path, model_config=model, **undisturbed.flags)
+        (result,) = launch(*load_runs([config]), lambda progress: shown.append((server.counts, progress.waiting)))
+    assert {"model": 1} in [waiting for counts, waiting in shown if counts["requests"] == 1]
+    assert result.health["timeouts"] >= 1 and results_in(tmp_path) == undisturbed.files
+
+
+def test_a_body_that_falls_out_of_the_world_is_scored_and_flagged(undisturbed, tmp_path, monkeypatch):
+    open_world, step, aside = (
+        WorldSimulator.open,
+        WorldSimulator.step,
+        np.eye(75, dtype=np.float32)[0] * 500,
+    )  # off the floor
+    monkeypatch.setattr(WorldSimulator, "open", lambda *args: open_world(*args[:3], args[3] + aside, args[4]))
+    monkeypatch.setattr(WorldSimulator, "step", lambda *args: step(*args[:2], args[2] + aside, args[3]))
+    config = clawfleet.RunConfig(output=tmp_path, episodes="builtin:1", agent="random", max_steps=4, serial=True)
+    result = clawfleet.run(config)
+    assert result.complete and len(result.episodes) == result.health["falls"] == 1
+    assert "falls out of the world" in tables.format_results([result])
+    assert "falls out of the world" not in tables.format_results([undisturbed.result])
+
+
+@pytest.mark.parametrize("queried", [True, False])
+def test_a_resume_queries_contacts_as_the_run_did(tmp_path, monkeypatch, queried):
+    flags = {"episodes": "builtin:1", "agent": "random", "max_steps": 3, "serial": True}
+    config = clawfleet.RunConfig(output=tmp_path, metrics=queried, resume=True, **flags)
+    clawfleet.run(config)
+    expected = results_in(tmp_path)
+    cut(tmp_path, 3)
+    with pytest.raises(clawfleet.InputError, match=f"metrics was {queried}"):
+        clawfleet.run(replace(config, metrics=not queried))
+    modes, open_world = [], WorldSimulator.open
+    monkeypatch.setattr(WorldSimulator, "open", lambda *args: modes.append(args[-1]) or open_world(*args))
+    clawfleet.run(config)
+    assert modes[-1] == logs_in(tmp_path)[0].start.metrics == queried and results_in(tmp_path) == expected

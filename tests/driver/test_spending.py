@@ -28,7 +28,7 @@ def test_a_budget_that_covers_seven_of_twelve_live_episodes_finishes_seven(tmp_p
     assert len(result.episodes) == 7 and len(server.bodies) * 10_000 <= 362_000 and "is reached" in result.cause
 
 
-def test_the_cap_holds_after_a_kill_with_a_call_in_flight(tmp_path):
+def test_the_budget_holds_after_a_kill_with_a_call_in_flight(tmp_path):
     killed, model = threading.Event(), {"max_tokens": 98_000}
 
     def answer(number, _):
@@ -92,7 +92,7 @@ def test_a_stated_cost_of_nothing_does_not_override_the_configs_price(tmp_path):
 
 
 @pytest.mark.parametrize("status", [504, 524])
-def test_requests_that_a_gateway_gives_up_on_count_toward_the_cap(tmp_path, monkeypatch, status):
+def test_requests_that_a_gateway_gives_up_on_count_toward_the_budget(tmp_path, monkeypatch, status):
     monkeypatch.setattr(retry, "FIRST_BACKOFF_S", 0.001)
     with ScriptedServer(lambda *_: (status, {})) as server:
         assert "is reached" in server.run(tmp_path, budget="40000tokens").cause and len(server.bodies) == 2

@@ -36,7 +36,7 @@ def limits(policy):
     ],
     ids=str,
 )
-def test_an_undisclosed_limit_is_held_with_few_refusals(episodes, provider):
+def test_an_undisclosed_limit_is_held_with_few_rejections(episodes, provider):
     used, refused = hidden_limit(Provider(**provider), episodes)
     assert used >= 0.9 and refused < 0.03
 
@@ -59,7 +59,7 @@ def test_a_limit_that_changes_is_followed(before, after):
     assert late.count("answered") >= 0.9 * 150 * after and late.count("throttled") < 0.03 * len(late)
 
 
-def test_the_pace_comes_back_after_a_minute_of_refusals():
+def test_the_pace_comes_back_after_a_minute_of_rejections():
     class Stormy(Provider):
         def refusal(self, tokens, now, rng):
             return 0 if 100 < now < 160 else super().refusal(tokens, now, rng)
@@ -69,7 +69,7 @@ def test_the_pace_comes_back_after_a_minute_of_refusals():
 
 
 @pytest.mark.parametrize(("share", "hints", "least"), [(0.01, "exact", 0.95), (0.05, "none", 0.85)])
-def test_stray_refusals_cost_little(share, hints, least):
+def test_random_rejections_cost_little(share, hints, least):
     provider = Provider(strays=share, hints=hints)
     assert Run(provider, episodes=32, calls=3200).per_s >= least * 32 / provider.mean_s
 
@@ -96,7 +96,7 @@ def test_nothing_is_held_back_while_most_answers_are_far_from_the_deadline(provi
     assert sum(at <= 1.26 for at, *_ in run.log) >= 128 and limits(run.policy) == (math.inf, math.inf)
 
 
-def test_declared_limits_are_met_without_a_refusal():
+def test_declared_limits_are_met_without_a_rejection():
     by_requests = Run(Provider(per_s=5), episodes=32, calls=600, requests_per_minute=300)
     by_tokens = Run(Provider(per_s=5, **TOKEN_LIMIT), episodes=32, calls=1500, tokens_per_minute=300 * TOKENS)
     assert all(run.refused == 0 and run.per_s == pytest.approx(5, rel=0.04) for run in (by_requests, by_tokens))
@@ -126,12 +126,12 @@ def test_a_dead_replica_is_avoided_and_then_used_again(latency_s):
 
 
 @pytest.mark.parametrize("dead", [{"down": (0, math.inf)}, {"strays": 1}], ids=str)
-def test_the_model_is_out_once_every_endpoint_has_failed_for_the_deadline(dead):
+def test_the_model_is_unavailable_once_every_endpoint_has_failed_for_the_deadline(dead):
     run = Run(Provider(**dead), Provider(**dead), episodes=4, calls=50)
     assert run.stopped and 120 <= run.log[-1][0] < 160
 
 
-def test_refusals_are_no_outage_while_a_slow_answer_is_on_its_way():
+def test_rejections_are_no_outage_while_a_slow_answer_is_on_its_way():
     assert not Run(Provider(latency_s=200, cap=2), episodes=16, calls=40).stopped
 
 

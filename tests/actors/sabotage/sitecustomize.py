@@ -84,7 +84,7 @@ def sabotage(target):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if target == "stall":
         wait_for_other_workers(4)  # a host, a motion server and two simulators
-    open_world, play, poisoned = WorldSimulator.open, WorldSimulator.step, set()
+    open_world, step, poisoned = WorldSimulator.open, WorldSimulator.step, set()
 
     def open_and_note(self, job_id, episode, *rest):
         if target == "start":
@@ -97,7 +97,7 @@ def sabotage(target):
 
     WorldSimulator.open = open_and_note
     WorldSimulator.step = lambda self, job_id, *rest: (
-        abort("bad mesh") if job_id in poisoned else play(self, job_id, *rest)
+        abort("bad mesh") if job_id in poisoned else step(self, job_id, *rest)
     )
 
 

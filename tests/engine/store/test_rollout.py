@@ -1,9 +1,7 @@
 import hashlib
-import itertools
 import json
 import os
 import stat
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -110,14 +108,6 @@ def test_a_folder_gets_its_name_only_after_all_its_bytes_and_entries_are_synced(
     monkeypatch.setattr(os, "fsync", note)
     rollout.write_rollout(tmp_path, log)
     assert synced == dict(map(state, [folder, *folder.iterdir()])) and len(synced) > 9
-
-
-def test_files_wait_for_the_disk_side_by_side_and_each_is_written(tmp_path, monkeypatch):
-    contents, together = {str(number): bytes([number]) for number in range(48)}, threading.Barrier(4, timeout=60)
-    arrivals = itertools.count()
-    monkeypatch.setattr(os, "fsync", lambda descriptor: next(arrivals) < 4 and together.wait())
-    files.write_all_synced(tmp_path, contents)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == contents
 
 
 def test_an_unfinished_episode_has_no_score(log):

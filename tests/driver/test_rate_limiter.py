@@ -16,25 +16,25 @@ from clawfleet.schedulers import throttle
 from tests.driver.support import model_file
 from tests.engine.vlm.loopback import FIELDS, QUESTION, completion, serving
 
-ASK = RequestInfo.of(QUESTION, RequestContext())
+INFO = RequestInfo.of(QUESTION, RequestContext())
 
 
-async def full_gate():
+async def full_limiter():
     """One request may be in flight, and one is."""
-    gate = RateLimiter(ModelConfig(**FIELDS, max_in_flight=1))
-    await gate.acquire(ASK)
-    return gate
+    limiter = RateLimiter(ModelConfig(**FIELDS, max_in_flight=1))
+    await limiter.acquire(INFO)
+    return limiter
 
 
-async def queue_up(gate, count):
-    tasks = [asyncio.create_task(gate.acquire(ASK)) for _ in range(count)]
+async def queue_up(limiter, count):
+    tasks = [asyncio.create_task(limiter.acquire(INFO)) for _ in range(count)]
     await asyncio.sleep(0)
     return tasks
 
 
 async def load(model, episodes, calls):
-    gate = RateLimiter(model)
-    client = RetryingClient(model, gate)
+    limiter = RateLimiter(model)
+    client = RetryingClient(model, limiter)
 
     async def episode():
         for _ in range(calls):
@@ -44,36 +44,36 @@ async def load(model, episodes, calls):
         await asyncio.gather(*(episode() for _ in range(episodes)))
     finally:
         await client.close()
-    return gate
+    return limiter
 
 
 async def test_permits_go_in_order_and_skip_the_cancelled():
-    gate = await full_gate()
-    cancelled, second, third = await queue_up(gate, 3)
+    limiter = await full_limiter()
+    cancelled, second, third = await queue_up(limiter, 3)
     cancelled.cancel()
-    gate.settle(ASK, None)
+    limiter.settle(INFO, None)
     await second
-    assert not third.done() and gate.held == 1
-    gate.settle(ASK, Reply(text=""))
+    assert not third.done() and limiter.held == 1
+    limiter.settle(INFO, Reply(text=""))
     await third
 
 
 @pytest.mark.parametrize("kind", ["auth", "quota", "config"])
 async def test_a_fatal_fault_turns_away_the_waiting_and_the_later(kind):
-    gate = await full_gate()
-    (waiting,) = await queue_up(gate, 1)
-    gate.settle(ASK, Fault(kind, "the cause"))
-    for permit in (waiting, gate.acquire(ASK)):
+    limiter = await full_limiter()
+    (waiting,) = await queue_up(limiter, 1)
+    limiter.settle(INFO, Fault(kind, "the cause"))
+    for permit in (waiting, limiter.acquire(INFO)):
         with pytest.raises(Fault, match="the cause") as caught:
             await permit
         assert caught.value.kind == "stopped"
 
 
 async def test_one_unservable_request_stops_nobody_else():
-    gate = await full_gate()
-    gate.settle(ASK, Fault("request", "too long"))
-    await gate.acquire(ASK)
-    assert gate.stopped is None
+    limiter = await full_limiter()
+    limiter.settle(INFO, Fault("request", "too long"))
+    await limiter.acquire(INFO)
+    assert limiter.stopped is None
 
 
 async def test_a_prompt_that_is_too_long_leaves_only_its_episode_unfinished(tmp_path):
@@ -91,33 +91,33 @@ async def test_a_prompt_that_is_too_long_leaves_only_its_episode_unfinished(tmp_
 
 
 async def test_a_permit_granted_as_its_request_is_cancelled_comes_back():
-    gate = await full_gate()
-    (waiting,) = await queue_up(gate, 1)
-    gate.settle(ASK, None)
+    limiter = await full_limiter()
+    (waiting,) = await queue_up(limiter, 1)
+    limiter.settle(INFO, None)
     waiting.cancel()
     await asyncio.wait([waiting])
-    await asyncio.wait_for(gate.acquire(ASK), 5)
+    await asyncio.wait_for(limiter.acquire(INFO), 5)
 
 
 async def test_usage_corrects_the_tokens_that_were_guessed():
-    gate = RateLimiter(ModelConfig(**FIELDS, tokens_per_minute=6e6))
-    await gate.acquire(ASK)
-    gate.settle(ASK, Reply(text="", usage={"prompt_tokens": 10**7, "completion_tokens": 1}))
-    (waiting,) = await queue_up(gate, 1)
+    limiter = RateLimiter(ModelConfig(**FIELDS, tokens_per_minute=6e6))
+    await limiter.acquire(INFO)
+    limiter.settle(INFO, Reply(text="", usage={"prompt_tokens": 10**7, "completion_tokens": 1}))
+    (waiting,) = await queue_up(limiter, 1)
     await asyncio.sleep(0.03)  # the guess alone would hold it for 5 ms
-    assert gate.held == 1
+    assert limiter.held == 1
     waiting.cancel()
-    assert gate.held == 0
+    assert limiter.held == 0
 
 
 async def test_a_model_goes_on_without_a_dead_replica_and_the_warning_names_it(caplog):
     with MockServer(MockSettings(faults={"drop": 1})) as dead, MockServer(MockSettings()) as sound:
         model = ModelConfig(**FIELDS | {"model": "two-replicas"}, base_url=(dead.base_url, sound.base_url))
-        gate = await load(model, episodes=8, calls=5)
-    report = gate.report()
+        limiter = await load(model, episodes=8, calls=5)
+    report = limiter.report()
     assert [row["requests"] for row in report["endpoints"]] == [dead.counts["requests"], 40]
     assert report["endpoints"][0]["down"] and report["transient"] == dead.counts["requests"] < 10
-    assert gate.stopped is None and "127.0.0.1" not in json.dumps(report) and "two-replicas: " in caplog.text
+    assert limiter.stopped is None and "127.0.0.1" not in json.dumps(report) and "two-replicas: " in caplog.text
 
 
 async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_limit(monkeypatch):
@@ -130,6 +130,6 @@ async def test_timeouts_at_a_server_that_only_queues_are_counted_and_bring_a_lim
 
     monkeypatch.setattr(throttle, "_FIRST_BURST", 40)
     async with serving(queueing) as url:
-        gate = await load(ModelConfig(**FIELDS, base_url=url, timeout_s=0.5), episodes=40, calls=1)
-    (endpoint,) = gate.report()["endpoints"]
-    assert endpoint["timeouts"] >= 4 and endpoint["max_in_flight"] < 40 and gate.stopped is None
+        limiter = await load(ModelConfig(**FIELDS, base_url=url, timeout_s=0.5), episodes=40, calls=1)
+    (endpoint,) = limiter.report()["endpoints"]
+    assert endpoint["timeouts"] >= 4 and endpoint["max_in_flight"] < 40 and limiter.stopped is None

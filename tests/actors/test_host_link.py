@@ -2,13 +2,16 @@
 
 import asyncio
 import random
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ray.exceptions import RayActorError
 
 from clawfleet.actors import host_link
-from clawfleet.actors.host_link import Acquire, JobEnded, Outbox, StoreRecord
+from clawfleet.actors.host_link import DriverCall, JobEnded, Outbox
 from clawfleet.actors.rpc import HOST
 from clawfleet.engine.ports import JobFailure
 
@@ -58,8 +61,8 @@ class ScriptedHost:
         await asyncio.Future()
 
     async def _begin(self, orders):
-        self.outbox.put(Acquire(0, 0, SimpleNamespace(request_id="r")))
-        self.outbox.put(StoreRecord(1, orders[0].job.job_id, b"record", False))
+        self.outbox.put(DriverCall("acquire", (0, SimpleNamespace(request_id="r")), 0))
+        self.outbox.put(DriverCall("store", (orders[0].job.job_id, b"record", False), 1))
 
 
 @pytest.mark.parametrize("ending", ["its child holds the socket", "the socket closes", "the episode ends"])
@@ -72,12 +75,38 @@ async def test_a_job_always_ends_and_a_lost_hosts_permits_are_returned(folder, e
     async def store(*record):
         stored.append(record)
 
-    desk = SimpleNamespace(acquire=acquire, store=store, settle=lambda run_id, ask, outcome: settled.append(outcome))
-    line = host_link.HostLink(host, desk, None)
-    failure = await line.submit(SimpleNamespace(job=SimpleNamespace(job_id=7)))
+    driver = SimpleNamespace(acquire=acquire, store=store, settle=lambda run_id, ask, outcome: settled.append(outcome))
+    link = host_link.HostLink(host, driver, None)
+    failure = await link.submit(SimpleNamespace(job=SimpleNamespace(job_id=7)))
     lost = ending != "the episode ends"
     assert failure == (JobFailure("the episode host died", lost=HOST) if lost else JobFailure("gave up"))
     assert stored == [(7, b"record", False)] and settled == [None] * lost
-    await line.close()
+    await link.close()
     await asyncio.wait([host.talking])
     assert list(folder.iterdir()) == []
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.sampled_from(["put", "put_deferred", "turn"]), max_size=30))
+def test_every_message_leaves_once_and_in_order_and_a_deferred_one_causes_no_send(moves):
+    async def run():
+        outbox, sent, batches = Outbox(), [], []
+
+        async def send():
+            while True:
+                batches.append(await outbox.drain())
+
+        sending = asyncio.create_task(send())
+        for index, move in enumerate([*moves, "turn", "turn", "turn", "put", "turn", "turn", "turn"]):
+            if index == len(moves) + 3:
+                assert {number for number in sent if moves[number] == "put"} <= set(chain(*batches))
+                assert all(any(moves[number] == "put" for number in batch) for batch in batches)
+            if move == "turn":
+                await asyncio.sleep(0)
+            else:
+                getattr(outbox, move)(index)
+                sent.append(index)
+        assert list(chain(*batches)) == sent
+        sending.cancel()
+
+    asyncio.run(run())

@@ -36,19 +36,24 @@ def actor(process, kind):
 
 def test_each_actor_is_killed_and_one_hangs_and_the_run_equals_its_twin(undisturbed, tmp_path):
     output = tmp_path / "run"
-    blows = [("SimulatorActor", "kill"), ("MotionServer", "kill"), ("Host", "kill"), ("SimulatorActor", "suspend")]
+    faults = [
+        ("SimulatorActor", "kill"),
+        ("MotionServer", "kill"),
+        ("EpisodeHost", "kill"),
+        ("SimulatorActor", "suspend"),
+    ]
     with MockServer(MockSettings()) as server:
-        # Every answer is followed by a call that hangs, during which the next blow falls.
-        server.script(*["ok", "hang"] * len(blows))
+        # Every answer is followed by a call that hangs, during which the next actor is killed or frozen.
+        server.script(*["ok", "hang"] * len(faults))
         command = ["run", "--episodes", "builtin:2", "--max-steps", "3", "--output", output, "--concurrency", "1"]
         command += ["--hang-timeout", "10", "--model-config", model_file(tmp_path, server.base_url, timeout_s=3)]
         with subprocess.Popen([*CLI, *map(str, command)], stdout=-1, stderr=-1, text=True) as process:
             try:
                 victims = []
-                for count, (kind, blow) in enumerate(blows, 1):
+                for count, (kind, fault) in enumerate(faults, 1):
                     wait_until(lambda count=count: server.counts["hang"] >= count or process.poll() is not None)
                     victims.append(actor(process, kind))
-                    getattr(victims[-1], blow)()
+                    getattr(victims[-1], fault)()
                     wait_until(lambda: not alive(victims))
                 printed, errors = process.communicate()
             finally:
@@ -103,8 +108,8 @@ async def test_a_sound_simulator_passes_the_check_that_follows_an_error_and_keep
     simulator, sample = SimulatorActor(), builtin_episodes()[0]
     simulator.start(BULLET, sample)
 
-    async def serve(lot):
-        return simulator.serve(lot)
+    async def serve(calls):
+        return simulator.serve(calls)
 
     instance = SimpleNamespace(actor=SimpleNamespace(serve=SimpleNamespace(remote=serve)))
     assert await _still_works(instance, 7, sample) and not simulator._simulator._worlds

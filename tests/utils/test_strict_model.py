@@ -34,13 +34,13 @@ class Table(StrictModel):
         ({"spares": {"a": {"length": 1, "zzz": 1}}}, "spares.a: unknown key 'zzz'; use length"),
     ],
 )
-def test_a_refusal_names_the_file_the_place_and_the_cause(fields, problem):
-    with pytest.raises(clawfleet.InputError) as refusal:
+def test_an_error_names_the_file_the_place_and_the_cause(fields, problem):
+    with pytest.raises(clawfleet.InputError) as caught:
         validated(Table, fields, "table t.json")
-    assert str(refusal.value) == f"table t.json: {problem}"
+    assert str(caught.value) == f"table t.json: {problem}"
 
 
 def test_nothing_else_words_pydantics_errors():
     package = Path(clawfleet.__file__).parent
     wording = [path for path in package.rglob("*.py") if re.search(r"\.errors\(\)", path.read_text())]
-    assert sorted(wording) == [package / "utils/strict_model.py", package / "react/plan.py"]
+    assert sorted(wording) == [package / "react/plan.py", package / "utils/strict_model.py"]
