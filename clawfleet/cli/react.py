@@ -1,13 +1,4 @@
-"""`clawfleet react demo`.
-
-`clawfleet react generate`.
-
-`clawfleet react run`.
-
-`clawfleet react act` and `clawfleet react check`.
-
-`clawfleet react`.
-"""
+"""`clawfleet react`: the commands `demo`, `generate`, `run`, `act` and `check`."""
 
 import json
 import sys
@@ -18,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, Typer
 
 from clawfleet.cli.flags import Serial, config_flags, not_nan
 from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, print_results, say
@@ -35,18 +25,24 @@ if TYPE_CHECKING:
     from clawfleet.react.spec import SceneSet, SetRecipe
 
 
+app = Typer(
+    help="Run ReactHuman, the second task. A model reacts to something that falls, slides or flies.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
 def demo(
     output: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder.  [default: outputs/react-demo-DATE-TIME]")
     ] = None,
-    count: Annotated[int, Option(min=1, max=10_000, help="Scenes; the 17 families take turns.")] = 17,
+    count: Annotated[int, Option(min=1, max=10_000, help="How many scenes; they cycle through the 17 families.")] = 17,
     serial: Serial = False,
     as_json: AsJson = False,
 ) -> None:
     """Generate a few scenes, score and act out both baselines and a simulated model, and write their report."""
     from clawfleet.cli.run import react_demo_runs
-
-    pass
     from clawfleet.driver.config import load_runs
     from clawfleet.react.spec import SetRecipe
 
@@ -55,21 +51,22 @@ def demo(
         raise InputError(f"output {output}: already holds a demo; choose another folder")
     scenes = _generate_with_progress(SetRecipe(count=count), output / "scenes", serial)
     with react_demo_runs(output, scenes.path, serial) as configs:
-        cells, terms = load_runs(configs)
-        results = run_with_progress(cells, terms, advice="a demo is not resumed: run it again, into a new folder")
+        runs, options = load_runs(configs)
+        results = run_with_progress(runs, options, advice="a demo is not resumed: run it again, into a new folder")
     print_results(results, as_json)
     index = write_report([result.output for result in results], output / "report")
     print(f"\nOpen the report: {index.as_uri()}", file=sys.stderr if as_json else sys.stdout)
 
 
+@app.command()
 def generate(
     output: Annotated[Path, Option(metavar="DIR", help="The set's folder. A partial or smaller one is continued.")],
-    count: Annotated[int, Option(help="Scenes, of the families in turn.")] = 306,
-    seed: Annotated[int, Option(help="Decides every scene.")] = 0,
+    count: Annotated[int, Option(help="How many scenes; they cycle through the families.")] = 306,
+    seed: Annotated[int, Option(help="The seed that determines every scene.")] = 0,
     disguised_share: Annotated[
         float, Option(help="The chance that a scene's object is not what it looks like.")
     ] = 0.15,
-    width: Annotated[int, Option(help="Of a frame, in pixels; frames are 16:9.")] = 640,
+    width: Annotated[int, Option(help="A frame's width in pixels; frames are 16:9.")] = 640,
     family: Annotated[list[str] | None, Option(metavar="NAME", help="Only this family; may be repeated.")] = None,
     object_name: Annotated[str | None, Option("--object", help="This object in every scene.")] = None,
     room: Annotated[str | None, Option(help="This room in every scene.")] = None,
@@ -84,14 +81,14 @@ def generate(
     from pydantic import ValidationError
 
     from clawfleet.analysis.react.results import ACTION_NAMES
-    from clawfleet.react.scenes import generate as sets
+    from clawfleet.react.scenes.generate import check_recipe, recipe_fields
     from clawfleet.react.spec import ACTIONS, SetRecipe
     from clawfleet.utils.strict_model import describe_error
 
     fields = {"count": count, "seed": seed, "disguised_share": disguised_share, "width": width}
     try:
-        recipe = SetRecipe.model_validate(fields | sets.recipe_fields(family or (), object_name, room))
-        sets.check_recipe(recipe)
+        recipe = SetRecipe.model_validate(fields | recipe_fields(family or (), object_name, room))
+        check_recipe(recipe)
     except (ValidationError, InputError) as error:
         problem = describe_error(error, SetRecipe) if isinstance(error, ValidationError) else str(error)
         key, _, cause = problem.partition(": ")
@@ -102,25 +99,24 @@ def generate(
             raise InputError(
                 "--describe and --model-config: go together, and take the place of --family, --object and --room"
             )
-        recipe = _described(recipe, describe, model_config, output)
+        recipe = _ask_for_recipe(recipe, describe, model_config, output)
     scenes = _generate_with_progress(recipe, output, serial)
-    tally: Counter[str] = Counter()
+    totals: Counter[str] = Counter()
     for spec in scenes.specs():
-        tally.update({spec.ground_truth.correct_action: 1, "disguised": spec.object.disguised})
-    counts = {name if as_json else ACTION_NAMES.get(name, name): int(tally[name]) for name in (*ACTIONS, "disguised")}
+        totals.update({spec.ground_truth.correct_action: 1, "disguised": spec.object.disguised})
+    counts = {name if as_json else ACTION_NAMES.get(name, name): int(totals[name]) for name in (*ACTIONS, "disguised")}
     print_fields({"output": str(scenes.path), "scenes": recipe.count, **counts}, as_json)
 
 
-def _described(recipe: "SetRecipe", sentence: str, model_config: Path, output: Path) -> "SetRecipe":
+def _ask_for_recipe(recipe: "SetRecipe", sentence: str, model_config: Path, output: Path) -> "SetRecipe":
+    from clawfleet.driver.rate_limiter import RateLimiter
     from clawfleet.engine.vlm.config import load_model_config
     from clawfleet.engine.vlm.faults import Fault
     from clawfleet.react.scenes.generate import recipe_from_sentence, stored_recipe
-    from clawfleet.utils.validation import user_path
 
+    model = load_model_config(user_path(model_config))
     try:
-        recipe = recipe_from_sentence(
-            recipe, sentence, load_model_config(user_path(model_config)), stored_recipe(output)
-        )
+        recipe = recipe_from_sentence(recipe, sentence, model, RateLimiter(model), stored_recipe(output))
     except Fault as fault:
         say(f"error: {fault}")
         raise Exit(1) from None
@@ -129,17 +125,18 @@ def _described(recipe: "SetRecipe", sentence: str, model_config: Path, output: P
 
 
 def _generate_with_progress(recipe: "SetRecipe", output: Path, serial: bool) -> "SceneSet":
-    from clawfleet.engine.ports import FleetError
     from clawfleet.react.scenes.generate import generate_set
+    from clawfleet.utils.pool import WorkerDied
 
     try:
         with ProgressMeter("scenes") as progress:
             return generate_set(recipe, output, serial=serial, progress=progress)
-    except (FleetError, KeyboardInterrupt) as error:
+    except (WorkerDied, KeyboardInterrupt) as error:
         say(f"{str(error) or 'interrupted'}; the same command continues the set")
-        raise Exit(1 if isinstance(error, FleetError) else 130) from None
+        raise Exit(1 if isinstance(error, WorkerDied) else 130) from None
 
 
+@app.command()
 @config_flags(
     *(each.name for each in fields(TaskConfig) if each.name not in ("output", "seed", "offset", "limit", "concurrency"))
 )
@@ -156,7 +153,7 @@ def run(
     batch: Annotated[bool, Option("--batch", help="Use the provider's batch API: half price, up to a day.")] = False,
     offset: Annotated[int, Option(help="Skip this many scenes.")] = 0,
     limit: Annotated[int, Option(help="Then keep this many; 0 is all.")] = 0,
-    seed: Annotated[int, Option(help="Numbers a repeat: the cache keeps seeds apart, and `compare` pools them.")] = 0,
+    seed: Annotated[int, Option(help="A repeat's number. The cache keeps seeds apart; `compare` pools them.")] = 0,
     concurrency: Annotated[int | None, Option(help="Scenes at once.  [default: 64]")] = None,
     estimate: Estimate = False,
     pilot: Pilot = 0,
@@ -177,6 +174,7 @@ def run(
     evaluate(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
 
 
+@app.command()
 def act(
     scene: Annotated[Path, Argument(metavar="DIR", help="A scene's folder, inside a set.")],
     plan: Annotated[Path | None, Option(metavar="FILE", help="A plan, as JSON.  [default: the oracle's]")] = None,
@@ -189,7 +187,7 @@ def act(
     from clawfleet.react.plan import Unparseable, parse_plan
     from clawfleet.react.scoring import oracle_plan
     from clawfleet.react.spec import read_spec
-    from clawfleet.utils.validation import read_object, user_path
+    from clawfleet.utils.validation import read_object
 
     folder = require_folder(user_path(scene), "scene").resolve()
     if (folder / "set.json").is_file():
@@ -202,41 +200,30 @@ def act(
     video = user_path(video) if video else None
     if video and (video.suffix.lower() != ".mp4" or video.is_dir()):
         raise InputError(f"--video: expected the name of an .mp4 file, found {video}")
-    outcome = execute(folder, parsed, video)
+    result = execute(folder, parsed, video)
     label = spec.ground_truth.correct_action
-    fields = {"label": label if as_json else ACTION_NAMES[label], **outcome.model_dump(exclude_none=not as_json)}
+    fields = {"label": label if as_json else ACTION_NAMES[label], **result.model_dump(exclude_none=not as_json)}
     print_fields(fields, as_json)
 
 
+@app.command()
 def check(
     scenes: Annotated[Path, Argument(metavar="DIR", help="A set made by `react generate`.")],
     at_least: Annotated[
-        float, Option(min=0, max=100, callback=not_nan, help="Percent of each label that it must succeed in.")
+        float, Option(min=0, max=100, callback=not_nan, help="The success rate that each label needs, in percent.")
     ] = 80,
     serial: Serial = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure how often the oracle really catches and dodges, beside two controls. Exits with 1 if it falls short."""
-    from clawfleet.react.act import check as checks
+    from clawfleet.react.act.check import check_set, format_report, shortfalls
     from clawfleet.react.spec import read_set
 
     found = read_set(scenes)
     with ProgressMeter("scenes") as progress:
-        checked = checks.check_set(found, serial=serial, progress=progress)
-    short = checks.shortfalls(checked, at_least)
-    print(json.dumps({"passed": not short, **checked}, indent=2) if as_json else checks.render(checked))
+        report = check_set(found, serial=serial, progress=progress)
+    short = shortfalls(report, at_least)
+    print(json.dumps({"passed": not short, **report}, indent=2) if as_json else format_report(report))
     if short:
         say(f"the oracle succeeded in under {at_least:g}% of the scenes of {' and '.join(short)}")
         raise Exit(1)
-
-
-app = typer.Typer(
-    help="Run ReactHuman, the second task. A model reacts to something that falls, slides or flies.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-app.command()(demo)
-app.command()(generate)
-app.command()(run)
-app.command()(act)
-app.command()(check)

@@ -1,4 +1,4 @@
-"""Whether a run may start or go on in its output folder, and with which manifest."""
+"""Checks that a run may start or resume in its output folder, and builds its manifest."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def manifest_for(task: Task) -> RunManifest:
-    """The run's manifest, new or continued. Writes nothing."""
+    """The run's manifest, new or continued. Raises `InputError` if the folder cannot be used. Writes nothing."""
     output, config = task.output, task.config
     if not (folder := nearest_existing(output)).is_dir():
         raise InputError(f"output {folder}: is a file, not a folder")
@@ -30,7 +30,7 @@ def manifest_for(task: Task) -> RunManifest:
         raise InputError(f"output {output}: {folder} cannot be written to")
     if not (output / MANIFEST_FILE).exists():
         if has_journals(output):
-            return _rebuilt(task)
+            return _rebuild_manifest(task)
         if any(output.glob("journal/*")) or any(output.glob("*/rollout_*")):
             raise InputError(f"output {output}: holds episodes but no {MANIFEST_FILE}; choose another folder")
         return task.manifest(task.episodes)
@@ -39,7 +39,7 @@ def manifest_for(task: Task) -> RunManifest:
     try:
         stored = read_manifest(output)
     except DamagedManifest:
-        return _rebuilt(task)
+        return _rebuild_manifest(task)
     if stored.settings.task != config.task:
         raise InputError(
             f"output {output}: holds a {TASK_ANALYSES[stored.settings.task].title} run; choose another folder"
@@ -49,9 +49,9 @@ def manifest_for(task: Task) -> RunManifest:
         raise InputError(f"output {output}: already holds {again[0]}; add --resume, or choose another folder")
     wanted = task.manifest(list((old | new).values()))
     if stored.settings.model and wanted.settings.model and not has_calls(output, stored):
-        # The server refused the config itself, and it has been mended.
+        # No call has succeeded yet, so the user may correct a model config that the server rejected.
         stored.settings = stored.settings.model_copy(update={"model": wanted.settings.model})
-    if stored.settings.model and task.model:  # only the config can tell its own key under an ordinary name
+    if stored.settings.model and task.model:  # redact stored secrets that only the config can recognise
         model = public_identity(stored.settings.model, task.model.secrets)
         stored.settings = stored.settings.model_copy(update={"model": model})
     changes = list(changed_settings(stored.settings.model_dump(), wanted.settings.model_dump()))
@@ -66,7 +66,7 @@ def manifest_for(task: Task) -> RunManifest:
     return stored.model_copy(update={key: getattr(wanted, key) for key in renewed})
 
 
-def _rebuilt(task: Task) -> RunManifest:
+def _rebuild_manifest(task: Task) -> RunManifest:
     """A new manifest for a run whose own is lost or damaged, if its journals were written under the same settings."""
     output, manifest = task.output, task.manifest(task.episodes)
     where = f"output {output}: holds episodes but no readable {MANIFEST_FILE}"
@@ -88,39 +88,39 @@ def _rebuilt(task: Task) -> RunManifest:
 
 
 def _changed_revision(task: Task, manifest: RunManifest) -> list[str]:
-    """A config that names no revision states no change. If earlier replies have one, the run is marked as mixed."""
+    """Describes a change of the model's revision, if the config names one.
+
+    A config that names none may resume. If earlier replies have a revision, the run is then marked as mixed.
+    """
     revision = task.model.revision if task.model else None
-    others = _other_revisions(task.output, manifest, revision) if revision else set()
+    others = set()
+    for found in _revisions(task.output, manifest) if revision else ():
+        if found == revision:  # usually the first one matches, so only one journal is read
+            return []
+        others.add(found)
     return [f"model.revision was {' and '.join(sorted(map(repr, others)))}, now {revision!r}"] if others else []
 
 
 def has_calls(output: Path, manifest: RunManifest) -> bool:
+    """Whether any episode has been published, or has a model call in its journal."""
     calls = (read_calls(journal.journal_path(output, episode)) for episode in manifest.episodes)
     return any(output.glob("*/rollout_*")) or any(calls)
 
 
-def _other_revisions(output: Path, manifest: RunManifest, revision: str) -> set[str | None]:
-    """The revisions that gave the run's answers so far. Empty if `revision` is one of them."""
-    others = set()
-    for found in _revisions(output, manifest):
-        if found == revision:  # as a rule the first is, so one journal is read
-            return set()
-        others.add(found)
-    return others
-
-
 def _revisions(output: Path, manifest: RunManifest) -> Iterator[str | None]:
+    """The model revision of every reply that the run has stored."""
     for episode in manifest.episodes:
         yield from (call.reply.revision for call in read_calls(journal.journal_path(output, episode)))
     for batch in read_batches(output):
         yield from (reply.revision for reply in (batch.replies or {}).values())
     for episode in manifest.episodes:  # a finished episode's journal may have been deleted
-        with suppress(InputError):  # it is for the state to deal with a damaged file
+        with suppress(InputError):  # `RunState` deals with damaged files
             if outcome := read_rollout(output, episode, manifest.settings.metrics):
                 yield from (tally.revision for tally in outcome.tallies)
 
 
 def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Describes each difference between two nested dictionaries of settings."""
     for key in sorted({*old, *new}):
         was, now = old.get(key), new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):

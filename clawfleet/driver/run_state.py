@@ -1,4 +1,4 @@
-"""A run's output folder while the run is live: what is done, and what is left."""
+"""The progress of a live run: which episodes are done, which are left, and the manifest that records it."""
 
 import logging
 import os
@@ -23,23 +23,25 @@ _log = logging.getLogger(__name__)
 
 
 class RunState:
+    """Reads the output folder when a launch begins, repairing what it can, and writes the manifest when it ends."""
+
     def __init__(self, task: Task, manifest: RunManifest) -> None:
         self.task = task
         self.manifest = manifest
         self.outcomes: dict[str, Outcome] = {}
         self.steps: dict[str, int] = {}  # journalled so far, for each unfinished episode
-        self.causes: dict[str, str] = {}
+        self.causes: dict[str, str] = {}  # why an episode failed in this launch
         self.steps_made = 0  # in this launch
         self.settings_digest = manifest.settings.digest
-        self._damage = Damage()  # that could not be repaired
+        self._damage = Damage()  # damaged files that could not be repaired
         for episode in manifest.episodes:
-            self._take_up(episode)
+            self._load_episode(episode)
         if lost := [path for path in self._damage if path.parent.name == "journal"]:
             names = short_list([str(path) for path in lost], 2)
-            _log.warning("no journal: %s; the scores are kept. To play an episode afresh, delete its folder too", names)
+            _log.warning("no journal: %s; the scores are kept. To run an episode again, delete its folder too", names)
 
-    def _take_up(self, episode: Episode) -> None:
-        """Finds how far the episode has come, and rebuilds what it can of any lost or damaged file."""
+    def _load_episode(self, episode: Episode) -> None:
+        """Finds how far the episode has come, and rebuilds any lost or damaged file that its journal allows."""
         task, output, key = self.task, self.task.output, episode.key
         outcome, damage = check_rollout(output, self.manifest, episode)
         if outcome and task.is_done(episode, outcome) and not damage:
@@ -55,18 +57,18 @@ class RunState:
         else:
             self.steps[key] = len(log.steps) if log else self._steps_before_last_call(episode)
             if (folder := rollout_path(output, episode)).exists() and not task.is_answered(episode):
-                set_aside(output, folder)  # its other files would be mixed with those of the new play
+                set_aside(output, folder)  # its other files would be mixed with those of the new attempt
             damage.pop(folder, None)  # the episode may be new to the run
         for path, cause in damage.items():
             _log.warning("%s: %s; it is written again", path, cause)
 
     def _steps_before_last_call(self, episode: Episode) -> int:
-        """The steps that are known to be over, for a journal that holds only calls."""
+        """The number of steps that are known to be finished, for a journal that holds only calls."""
         calls = journal.read_calls(journal.journal_path(self.task.output, episode))
         return calls[-1].step if calls else 0
 
     def _recover_journal(self, episode: Episode) -> EpisodeLog | None:
-        """Leaves only its sound records, so that it can be appended to."""
+        """Cuts the journal back to its intact records, so that it can be appended to, and returns them."""
         output = self.task.output
         path, (log, end, cause) = journal.journal_path(output, episode), journal.salvage(output, episode)
         if cause:
@@ -87,6 +89,7 @@ class RunState:
         return [episode for episode in self.task.episodes if episode.key in self.steps]
 
     def begin(self, launch: dict[str, Any]) -> None:
+        """Records the start of a launch in the manifest."""
         self.manifest.launches.append(launch)
         if self.steps:
             self.manifest.status, self.manifest.cause = "running", None
@@ -96,12 +99,12 @@ class RunState:
         (self.task.folder / "journal").mkdir(exist_ok=True)
 
     def drifted(self, key: str, metres: float) -> None:
-        """Written at once: the episode may finish, and this launch then be killed."""
+        """Records a replay's drift. It is written at once, since the episode may finish and the launch be killed."""
         self.manifest.launches[-1].setdefault("drift_m", {})[key] = metres
         self._write_manifest()
 
     def other_weights(self, served: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """Those that gave the run's answers so far, if they are not `served`. Otherwise it records `served`."""
+        """Returns the weights behind the run's answers so far if they differ from `served`, else records `served`."""
         launches = self.manifest.launches
         earlier = next((each["served_weights"] for each in reversed(launches) if "served_weights" in each), served)
         has_answers = any(self.steps.values()) or self.outcomes or has_calls(self.task.output, self.manifest)
@@ -112,10 +115,11 @@ class RunState:
         return None
 
     def _write_manifest(self) -> None:
-        with suppress(OSError):  # a full disk shows at the next record
+        with suppress(OSError):  # a full disk is reported when the next record is written
             self.manifest.write(self.task.folder)
 
     def close(self, cause: str | None, interrupted: bool) -> RunResult:
+        """Records how the launch ended, and writes the summary if the run is complete."""
         manifest = self.manifest
         manifest.unfinished = {key: self.causes.get(key) or cause or "not finished" for key in self.steps}
         if not self.steps:
@@ -138,9 +142,10 @@ class RunState:
 
 @contextmanager
 def open_run_state(task: Task) -> Iterator[RunState]:
+    """Locks the task's output folder for as long as the context lasts, and yields its state."""
     with lock_folder(task.output, "another run is writing there") as held:
         manifest = manifest_for(task)
-        if not manifest.launches and (path := task.output / MANIFEST_FILE).exists():  # it is a new one
+        if not manifest.launches and (path := task.output / MANIFEST_FILE).exists():  # it was rebuilt
             _log.warning("%s is damaged; it is kept as %s, and written again", path, set_aside(task.output, path))
         task.held_folder = held
         try:

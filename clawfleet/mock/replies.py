@@ -1,8 +1,7 @@
-"""What the simulated model says. It is blind: every choice is drawn from the generator that it is given.
+"""The simulated model's replies, independent of the wire format.
 
-The simulated model's ReactHuman answers. It is blind, so it catches, dodges or stands by chance.
-
-A question to the simulated model and its answer, whatever the wire format.
+It answers HumanCLAW's planner and verifier prompts and ReactHuman's prompts with valid JSON. It never looks at an
+image: every choice is drawn from the random generator that it is given.
 """
 
 import hashlib
@@ -25,7 +24,8 @@ from clawfleet.engine.tasks.episode import CATEGORIES
 _REACT_OBJECTS = ("a ball", "a mug", "a box", "a bottle", "a piece of furniture")
 
 
-def reaction(rng: random.Random) -> dict[str, Any]:
+def _react_plan(rng: random.Random) -> dict[str, Any]:
+    """A ReactHuman plan that catches, dodges or stands still at random."""
     [choice] = rng.choices(("catch", "dodge", "stand"), (40, 45, 15))
     x, y, z = (round(rng.uniform(*span), 2) for span in ((0.3, 0.55), (-0.15, 0.15), (-0.4, 0.2)))
     hands = {"left_hand": [0.05, 0.24, -0.48], "right_hand": [0.05, -0.24, -0.48]}
@@ -50,8 +50,8 @@ def reaction(rng: random.Random) -> dict[str, Any]:
     }
 
 
-def scene_choice(prompt: str, rng: random.Random) -> dict[str, Any]:
-    """For `react generate --describe`: any of those on offer, whatever the sentence."""
+def _scene_choice(prompt: str, rng: random.Random) -> dict[str, Any]:
+    """For `react generate --describe`: a random choice among the listed options, whatever the sentence."""
     families, rooms = re.findall(r"(?m)^- (\w+): .* Objects: (.*)", prompt), re.findall(r"The rooms: (.*)", prompt)
     if not (families and rooms):
         return {"family": None}
@@ -67,8 +67,8 @@ _HISTORY_ACTION = re.compile(r'"step": \d+,.*?"action_name": "([^"]*)"', re.DOTA
 # A declared skill's entry in the built-in planner prompt: its id, from 8, and its example.
 _DECLARED = re.compile(r"^id ([89]|\d\d): .*\n  .* Example: (.*)$", re.MULTILINE)
 _DECLARED_SHARE = 0.2  # of proposals, so that a short trial meets one
-_LEAST_STEPS = 3  # replies depend on an image's last bit, so a short run's length would depend on the processor
-_IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # the other actions store theirs
+_MIN_STEPS = 3  # before a Stop. Replies depend on an image's every bit, so a short run's length would vary by CPU
+_IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # other actions carry their own id
 
 _ROOMS = ("living room", "hallway", "bedroom", "kitchen", "dining area", "study")
 _THINGS = ("low table", "bookshelf", "cabinet", "floor lamp", "door frame", "chest of drawers")
@@ -107,7 +107,7 @@ _PROPOSALS: tuple[tuple[float, Callable[[random.Random], Action], str | None], .
 _REPLACEMENTS = {skill: workload.SKILL_SHARES[skill] for skill in ("turn", "side_walk", "step_back")}
 _REPLACED_SHARE = workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(_REPLACEMENTS.values())
 _OVERRIDDEN = actions.walk("fast")
-_ACTIONS: dict[str, Callable[[random.Random], Action]] = {
+_ACTION_BY_SKILL: dict[str, Callable[[random.Random], Action]] = {
     "walk_forward": lambda rng: actions.walk(rng.choice(("slow", "normal"))),
     "turn": _turn,
     "side_walk": _side_step,
@@ -120,34 +120,32 @@ _ACTIONS: dict[str, Callable[[random.Random], Action]] = {
 
 
 def answer(prompt: str, rng: random.Random, published: bool = False) -> str:
-    """Prompts are told apart by the field names of their reply schemas, which every wording shares.
+    """The reply's text. Prompts are recognised by the field names of their reply schemas, which every wording shares.
 
     With `published`, actions and verdicts follow the published workload.
     """
     if '{"family": null}' in prompt:
-        return json.dumps(scene_choice(prompt, rng))
+        return json.dumps(_scene_choice(prompt, rng))
     if "walking_cmd" in prompt:
-        return json.dumps(reaction(rng))
+        return json.dumps(_react_plan(rng))
     if "final_action_name" in prompt:
-        return json.dumps(_review(prompt, rng, published), indent=2)
+        return json.dumps(_verifier_reply(prompt, rng, published), indent=2)
     if "mid_level_goal" in prompt:
-        return json.dumps(_plan(prompt, rng, published), indent=2)
+        return json.dumps(_planner_reply(prompt, rng, published), indent=2)
     if "low_level_action_reasoning" in prompt:  # the agent setting with no mid-level goal
-        return json.dumps(
-            {key: value for key, value in _plan(prompt, rng, published).items() if key not in MID_LEVEL_FIELDS},
-            indent=2,
-        )
+        fields = _planner_reply(prompt, rng, published)
+        return json.dumps({key: value for key, value in fields.items() if key not in MID_LEVEL_FIELDS}, indent=2)
     return PROSE
 
 
 def _propose(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
-    """An action, and the flag that goes with it."""
+    """Draws an action, and the `additional_info` flag that goes with it."""
     [(_, draw, flag)] = rng.choices(_PROPOSALS, [weight for weight, _, _ in _PROPOSALS])
     action = draw(rng)
     if (declared := _DECLARED.findall(prompt)) and rng.random() < _DECLARED_SHARE:
         number, example = rng.choice(declared)
         action, flag = Action(skill="", cond=None, action_name=example, action_id=int(number)), None
-    if action.is_stop and _step(prompt) < _LEAST_STEPS:
+    if action.is_stop and _step_number(prompt) < _MIN_STEPS:
         return _propose(prompt, rng)
     return action, flag
 
@@ -156,21 +154,21 @@ def _propose_as_published(prompt: str, rng: random.Random) -> tuple[Action, str 
     last = None
     if names := _HISTORY_ACTION.findall(prompt):
         proposed = actions.parse_action({"action_name": names[-1]})
-        last = _draw(_REPLACEMENTS, rng) if proposed == _OVERRIDDEN else proposed.skill
-    if last in workload.NEXT_SKILL_SHARES and (last or not _step(prompt)):
+        last = _draw_skill(_REPLACEMENTS, rng) if proposed == _OVERRIDDEN else proposed.skill
+    if last in workload.NEXT_SKILL_SHARES and (last or not _step_number(prompt)):
         skill = workload.next_skill(last, rng)
     else:  # the prompt has no history, or its last action has no published row
-        skill = _draw(workload.SKILL_SHARES, rng)
+        skill = _draw_skill(workload.SKILL_SHARES, rng)
     if skill in _REPLACEMENTS and rng.random() < _REPLACED_SHARE:
         return _OVERRIDDEN, None
-    return _ACTIONS[skill](rng), "stop_after_sit" if (last, skill) == ("sit", workload.STOP) else None
+    return _ACTION_BY_SKILL[skill](rng), "stop_after_sit" if (last, skill) == ("sit", workload.STOP) else None
 
 
-def _draw(shares: dict[str, float], rng: random.Random) -> str:
+def _draw_skill(shares: dict[str, float], rng: random.Random) -> str:
     return rng.choices(list(shares), list(shares.values()))[0]
 
 
-def _plan(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
+def _planner_reply(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
     action, flag = (_propose_as_published if published else _propose)(prompt, rng)
     target = _target(prompt)
     room, side = rng.choice(_ROOMS), rng.choice(_SIDES)
@@ -187,56 +185,56 @@ def _plan(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
         f"be searched for the {target}.",
         "low_level_action_reasoning": f"{action.action_name} suits that aim from here: it keeps the body clear of the "
         f"{near}, and leaves room to correct the heading at the next step.",
-        "action_id": _id(action),
+        "action_id": _action_id(action),
         "action_name": action.action_name,
         "additional_info": {flag: True} if flag else {},
     }
 
 
-def _step(prompt: str) -> int:
+def _step_number(prompt: str) -> int:
     found = re.search(r'"current_step": (\d{1,9})', prompt)
     return int(found[1]) if found else prompt.count('"step": ')
 
 
-def _review(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
+def _verifier_reply(prompt: str, rng: random.Random, published: bool) -> dict[str, Any]:
     match = _PROPOSAL.search(prompt)
     proposed = actions.parse_action({"action_name": match[1]}) if match else actions.walk()
     if published:
-        sound = proposed != _OVERRIDDEN
-        final = proposed if sound else _ACTIONS[_draw(_REPLACEMENTS, rng)](rng)
+        accepted = proposed != _OVERRIDDEN
+        final = proposed if accepted else _ACTION_BY_SKILL[_draw_skill(_REPLACEMENTS, rng)](rng)
     else:
-        sound = rng.random() >= (0.6 if proposed.is_stop else 0.12)
-        final = proposed if sound else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
+        accepted = rng.random() >= (0.6 if proposed.is_stop else 0.12)
+        final = proposed if accepted else rng.choice((_turn, _turn, _side_step, _step_back))(rng)
     thing = rng.choice(_THINGS)
-    metres = rng.randint(9, 30) / 10 if sound else rng.randint(1, 4) / 10
+    metres = rng.randint(9, 30) / 10 if accepted else rng.randint(1, 4) / 10
     observations = {
         "lane_checked": True,
         "lane_observation": f"The floor straight ahead is level and free up to a {thing}, whose nearest edge lies "
         f"about {metres} m from the feet, a little to the {rng.choice(_SIDES)} of the middle of the lane.",
         "nearest_obstacle_distance_m": metres,
-        "unnecessary_collision": not sound,
+        "unnecessary_collision": not accepted,
         "high_level_goal": f"Reach the {_target(prompt)}.",
         "goal_type": "navigation",
-        "goal_completed": sound,
-        "completion_reason": "The body is against it." if sound else "Floor still shows between it and the body.",
-        "navigation_target_found": sound,
-        "estimated_distance_to_target_m": 0.0 if sound else 1 + metres,
-        "touching_or_zero_distance": sound,
+        "goal_completed": accepted,
+        "completion_reason": "The body is against it." if accepted else "Floor still shows between it and the body.",
+        "navigation_target_found": accepted,
+        "estimated_distance_to_target_m": 0.0 if accepted else 1 + metres,
+        "touching_or_zero_distance": accepted,
         "interaction_completed": None,
-        "riser_edge_angle_deg_from_horizontal": rng.randint(0, 15) if sound else rng.randint(25, 60),
-        "facing_stairs": sound,
+        "riser_edge_angle_deg_from_horizontal": rng.randint(0, 15) if accepted else rng.randint(25, 60),
+        "facing_stairs": accepted,
         "first_riser_distance_m": 0.2,
         "front_facing_angle_range_deg": [-20, 20],
-        "sitting_target_zero_distance": sound,
+        "sitting_target_zero_distance": accepted,
         "turn_is_for_sit_setup": True,
-        "clear_sit_failure": not sound,
-        "back_of_legs_contacting_object": sound,
+        "clear_sit_failure": not accepted,
+        "back_of_legs_contacting_object": accepted,
     }
-    finding = "nothing in the image speaks against it" if sound else f"{final.action_name} is the safer move"
+    finding = "nothing in the image speaks against it" if accepted else f"{final.action_name} is the safer move"
     return {name: value for name, value in observations.items() if name in prompt} | {
-        "verdict": "accept" if sound else "replace",
+        "verdict": "accept" if accepted else "replace",
         "reason": f"Judging {proposed.action_name} by where the {thing} stands and by the floor around it, {finding}.",
-        "final_action_id": _id(final),
+        "final_action_id": _action_id(final),
         "final_action_name": final.action_name,
     }
 
@@ -248,7 +246,7 @@ def _target(prompt: str) -> str:
     return next((label for label in labels if label in goal), "target")
 
 
-def _id(action: Action) -> int | None:
+def _action_id(action: Action) -> int | None:
     return _IDS.get(action.skill, action.action_id)
 
 
@@ -259,27 +257,32 @@ _PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + 
 
 @dataclass(frozen=True, kw_only=True)
 class MockRequest:
+    """A request, reduced to what is common to all wire formats."""
+
     model: str
     prompt: str
     images: int
     max_tokens: int | None
     digest: str
-    prefix: str  # what is marked for caching
+    prefix: str  # the text that is marked for prompt caching
     flex: bool
 
     @classmethod
-    def of(cls, model: Any, parts: list[dict[str, Any]], cap: Any, *, marked: bool, tier: Any = None) -> "MockRequest":
-        """`parts` are those of a chat completion. Raises `ValueError`, `LookupError` or `TypeError`."""
-        if not (parts and isinstance(model, str) and (cap is None or (isinstance(cap, int) and cap > 0))):
+    def of(
+        cls, model: Any, parts: list[dict[str, Any]], max_tokens: Any, *, marked: bool, tier: Any = None
+    ) -> "MockRequest":
+        """`parts` are in the format of chat completions. Raises `ValueError`, `LookupError` or `TypeError`."""
+        valid_limit = max_tokens is None or (isinstance(max_tokens, int) and max_tokens > 0)
+        if not (parts and isinstance(model, str) and valid_limit):
             raise ValueError("not a request")
         prefix = parts[0]["text"] if marked else ""
-        if marked and parts[1:] and parts[1]["type"] == "text":  # a breakpoint changes no answer
+        if marked and parts[1:] and parts[1]["type"] == "text":  # a cache breakpoint must not change the reply
             parts = [{"type": "text", "text": prefix + parts[1]["text"]}, *parts[2:]]
         return cls(
             model=model,
             prompt="\n".join(part["text"] for part in parts if part["type"] == "text"),
             images=sum(part["type"] == "image_url" for part in parts),
-            max_tokens=cap,
+            max_tokens=max_tokens,
             digest=hashlib.sha256(orjson.dumps([model, parts], option=orjson.OPT_SORT_KEYS)).hexdigest(),
             prefix=prefix,
             flex=tier == "flex",
@@ -292,6 +295,8 @@ class MockRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class MockReply:
+    """A reply and its token counts, before it is put in a wire format."""
+
     question: MockRequest
     model: str
     text: str
@@ -311,10 +316,9 @@ class MockReply:
             return replace(whole, text="", ending="content_filter")
         if oddity == "empty":
             return replace(whole, text="")
-        if oddity == "truncated":  # as a model does in JSON mode when it loses its way: spaces up to the cap
-            return replace(
-                whole, text=text[: len(text) // 2].ljust(min(limit or 4096, 1 << 20))[:limit], ending="length"
-            )
+        if oddity == "truncated":  # as real models sometimes do in JSON mode: spaces up to the token limit
+            padded = text[: len(text) // 2].ljust(min(limit or 4096, 1 << 20))
+            return replace(whole, text=padded[:limit], ending="length")
         return replace(whole, text=text[:limit], ending="length") if limit and len(text) > limit else whole
 
     def with_cache(self, hit: bool) -> "MockReply":

@@ -1,8 +1,7 @@
-"""The simulated provider's routes, with latency, limits and faults.
+"""The simulated provider's HTTP server on loopback, with its latency, limits and faults.
 
-A worker for a file queue, which passes each request on to the simulated provider.
-
-A simulated model provider on loopback, for tests and benchmarks. Its scores mean nothing.
+`MockServer` is what tests and commands use. It runs a `MockProvider`, which handles the requests, and optionally a
+`MockQueueWorker`, which serves the file-queue backend.
 """
 
 import asyncio
@@ -15,7 +14,7 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.vlm.providers.openai import chat_part
 from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT, Json
 from clawfleet.errors import InputError
-from clawfleet.mock.batches import BATCH_APIS, BatchRoutes, Handler, MockBatchStore, RouteError
+from clawfleet.mock.batches import BATCH_APIS, BatchRoutes, Handler, RouteError
 from clawfleet.mock.replies import MockReply, MockRequest
 from clawfleet.mock.settings import BATCH_FAULTS, FAULTS, ODDITIES, MockRateLimit, MockSettings
 from clawfleet.mock.wires import WIRES, MockChatWire, MockGeminiWire, MockWire
@@ -40,17 +39,151 @@ MODEL = "simulated"
 
 _GATEWAY_PAGE = "<html><head><title>502 Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
 _ERRORS = ("server_error", "throttle", "quota", "unauthorized")
+_HOST = "127.0.0.1"
+_BACKLOG = 4096  # a whole split may connect at once
+_POLL_S = 0.02  # of the file queue
 
 
 class Receipt(NamedTuple):
-    """A request that the model worked on, whether or not its client stayed for the reply."""
+    """Records a request that the model answered, whether or not its client waited for the reply."""
 
     digest: str
     at: float  # when it arrived, by the monotonic clock
     flawed: bool = False  # its reply was refused, empty or cut off
 
 
+class MockServer:
+    """A context manager that serves from its own thread. Port 0 takes a free one. It also serves `queue_dir`, if given.
+
+    Entering it again after it has stopped brings it back on the same port, with its counts.
+    """
+
+    def __init__(self, settings: MockSettings, port: int = 0, queue_dir: Path | None = None) -> None:
+        if not 0 <= port <= 65535:
+            raise InputError(f"--port: expected a whole number from 0 to 65535, found {port}")
+        self.port = port
+        self.queue_dir = queue_dir
+        self._provider = MockProvider(settings)
+        self._cleanup = ExitStack()
+
+    @property
+    def base_url(self) -> str:
+        return f"http://{_HOST}:{self.port}/v1"
+
+    def model_fields(self, backend: str) -> dict[str, Any]:
+        """The fields of a model config that reach this server through that backend, except the API key."""
+        root = self.base_url.removesuffix("/v1")
+        locations: dict[str, dict[str, Any]] = {
+            "openai_compatible": {"base_url": self.base_url},
+            "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
+            "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
+        }
+        return {"backend": backend} | locations.get(backend, {"base_url": root})
+
+    @property
+    def settings(self) -> MockSettings:
+        """May be replaced while the server runs."""
+        return self._provider.settings
+
+    @settings.setter
+    def settings(self, settings: MockSettings) -> None:
+        self._provider.settings = settings
+
+    @property
+    def counts(self) -> Counter[str]:
+        """`requests`, `batches`, `batched` requests, `replies`, each fault and oddity by name, and token totals."""
+        return self._provider.counts.copy()
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return self._provider.receipts
+
+    @property
+    def peak_in_flight(self) -> int:
+        return self._provider.peak_in_flight
+
+    def script(self, *events: str) -> None:
+        """Sets what happens to the next admitted requests, one event each: a fault, an oddity or "ok"."""
+        self._provider.script.extend(_checked_events(events, (*FAULTS, *ODDITIES)))
+
+    def script_batches(self, *events: str) -> None:
+        """Sets what happens to the next batches, one event each: a batch fault or "ok"."""
+        self._provider.batch_script.extend(_checked_events(events, BATCH_FAULTS))
+
+    def __enter__(self) -> "MockServer":
+        with ExitStack() as stack:
+            try:
+                if self.queue_dir:
+                    (self.queue_dir / "pending").mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"queue {self.queue_dir}: {error.strerror}") from None
+            try:
+                listener = stack.enter_context(socket.create_server((_HOST, self.port)))
+            except OSError as error:
+                cause = os.strerror(error.errno or 0)
+                raise InputError(f"--port {self.port}: {cause}") from None
+            self.port = listener.getsockname()[1]
+            loop = uvloop.new_event_loop()
+            stack.callback(loop.close)
+            thread = threading.Thread(target=loop.run_forever, name="simulated-provider", daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(loop.call_soon_threadsafe, loop.stop)
+
+            def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
+                return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+            runner = wait_for(self._start(listener))
+            stack.callback(lambda: wait_for(runner.cleanup()))
+            if self.queue_dir:
+                worker = MockQueueWorker(self.queue_dir, self.base_url, self.settings.api_key)
+                wait_for(worker.start())
+                stack.callback(lambda: wait_for(worker.stop()))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    async def _start(self, listener: socket.socket) -> web.AppRunner:
+        app = self._provider.application()
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        return runner
+
+
+def _checked_events(events: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, ...]:
+    if unknown := set(events) - {"ok", *known}:
+        raise InputError(f"simulated provider: unknown event {min(unknown)!r}")
+    return events
+
+
+@contextmanager
+def simulated_model(settings: MockSettings) -> Iterator[Path]:
+    """Yields the path of a model config, and serves its provider for as long as the context lasts."""
+    with MockServer(settings) as server, TemporaryDirectory() as folder:
+        yield write_model_config(server, Path(folder))
+
+
+def write_model_config(server: MockServer, folder: Path, **keys: float | str) -> Path:
+    model = {
+        "backend": "openai_compatible",
+        "model": "planner+verifier",
+        "base_url": server.base_url,
+        "api_key": "EMPTY",
+        "max_tokens": 1200,
+        "temperature": 0.0,
+        "response_format": {"type": "json_object"},
+    }
+    path = folder / "model.json"
+    path.write_text(json.dumps(model | keys))
+    return path
+
+
 class MockProvider:
+    """The request handlers of every wire format, and the state that they share."""
+
     def __init__(self, settings: MockSettings) -> None:
         self.settings = settings
         self.script: deque[str] = deque()
@@ -62,9 +195,9 @@ class MockProvider:
         self._fault_rng = random.Random(f"{settings.seed}/faults")
         self._limit = MockRateLimit()
         self._slots_free_at: list[float] = []  # a heap
-        self._served = {MODEL: None}  # it answers to any name, and lists those that it has been asked by
+        self._served = {MODEL: None}  # it accepts any model name, and lists those that requests have used
         self._prefixes: set[int] = set()
-        self._batch_apis = [api(MockBatchStore(self)) for api in BATCH_APIS]
+        self._batch_apis = [api(self) for api in BATCH_APIS]
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=256 << 20)
@@ -99,19 +232,19 @@ class MockProvider:
         self.counts["requests"] += 1
         revoked = settings.revoke_after is not None and self.counts["requests"] > settings.revoke_after
         if revoked or not self._authorized(wire, request):
-            return self._refuse(wire, "unauthorized")
+            return self._reject(wire, "unauthorized")
         try:
-            question = wire.question(request, orjson.loads(body))
+            question = wire.parse(request, orjson.loads(body))
         except (ValueError, LookupError, TypeError, AttributeError):
-            return self._refuse(wire, "malformed")
+            return self._reject(wire, "malformed")
         self._served[question.model] = None
         if settings.context_tokens and question.tokens > settings.context_tokens:
-            return self._refuse(wire, "too_long")
+            return self._reject(wire, "too_long")
         if wait_s := self._limit.wait_s(settings.requests_per_s, time.monotonic()):
-            return self._refuse(wire, "throttle", wait_s)
-        event = self.script.popleft() if self.script else _draw(self._fault_rng, settings.faults, FAULTS)
+            return self._reject(wire, "throttle", wait_s)
+        event = self._next_event()
         if event in _ERRORS:
-            return self._refuse(wire, event, 1.0 if event == "throttle" else None)
+            return self._reject(wire, event, 1.0 if event == "throttle" else None)
 
         reply, counts = self._answer(wire, question, event)
         spread = self._rng("latency", question).lognormvariate(0, settings.latency_sigma)
@@ -119,15 +252,15 @@ class MockProvider:
         if event in FAULTS:
             self.counts[event] += 1
             if event == "gave_up":
-                return _json(_given_up(reply))
-            return await _break(request, event, orjson.dumps(reply))
+                return _json(_with_network_error(reply))
+            return await _break_response(request, event, orjson.dumps(reply))
         self.counts.update(counts)
         return _json(reply)
 
     def _answer(self, wire: MockWire, question: MockRequest, event: str | None) -> tuple[Json, dict[str, int]]:
         """The reply, and what it adds to the counts if it is delivered."""
         settings = self.settings
-        oddity = event if event in ODDITIES else _draw(self._rng("oddity", question), settings.oddities, ODDITIES)
+        oddity = event if event in ODDITIES else _draw_event(self._rng("oddity", question), settings.oddities, ODDITIES)
         model = settings.reported_model or question.model
         answer = MockReply.to(question, model, self._rng("answer", question), oddity, settings.published_workload)
         if (hit := self._seen_before(question)) or wire.charges_for_writes:
@@ -139,12 +272,12 @@ class MockProvider:
         return reply, {"replies": 1} | ({oddity: 1} if oddity else {}) | answer.totals | answer.cache_counts
 
     def _rng(self, purpose: str, question: MockRequest) -> random.Random:
-        """One generator for each purpose, so that no setting disturbs what another decides."""
+        """A separate generator for each purpose, so that changing one setting does not change other draws."""
         return random.Random(f"{self.settings.seed}/{purpose}/{question.digest}")
 
-    def work(self, wire: MockWire, question: MockRequest) -> tuple[int, Json]:
-        """One request of a batch. It has no connection to break, so such a fault is the server's error."""
-        event = self.script.popleft() if self.script else _draw(self._fault_rng, self.settings.faults, FAULTS)
+    def serve_batched(self, wire: MockWire, question: MockRequest) -> tuple[int, Json]:
+        """Serves one request of a batch. There is no connection to break, so such faults become server errors."""
+        event = self._next_event()
         too_long = question.tokens > (self.settings.context_tokens or math.inf)
         if too_long or event in FAULTS:
             name = "too_long" if too_long else event if event in _ERRORS else "server_error"
@@ -154,22 +287,25 @@ class MockProvider:
         self.counts.update(counts)
         return 200, reply
 
+    def _next_event(self) -> str | None:
+        return self.script.popleft() if self.script else _draw_event(self._fault_rng, self.settings.faults, FAULTS)
+
     def batch_event(self) -> str | None:
         script, rates = self.batch_script, self.settings.batch_faults
-        return script.popleft() if script else _draw(self._fault_rng, rates, BATCH_FAULTS)
+        return script.popleft() if script else _draw_event(self._fault_rng, rates, BATCH_FAULTS)
 
     async def _batch_route(self, api: BatchRoutes, handle: Handler, request: web.Request) -> web.StreamResponse:
-        if not (self._authorized(api.wire, request) or "upload_id" in request.query):  # Gemini's stands for the key
-            return self._refuse(api.wire, "unauthorized")
+        if not (self._authorized(api.wire, request) or "upload_id" in request.query):  # Gemini's upload id is a key
+            return self._reject(api.wire, "unauthorized")
         try:
-            outcome = await handle(request)
-        except RouteError as mishap:
-            if mishap.name in ("hang", "drop"):
-                return await _break(request, mishap.name, b"")
-            return self._refuse(api.wire, mishap.name, mishap.wait_s)
+            response = await handle(request)
+        except RouteError as error:
+            if error.name in ("hang", "drop"):
+                return await _break_response(request, error.name, b"")
+            return self._reject(api.wire, error.name, error.wait_s)
         except (ValueError, LookupError, TypeError, AttributeError):
-            return self._refuse(api.wire, "malformed")
-        return _json(outcome) if isinstance(outcome, dict) else outcome
+            return self._reject(api.wire, "malformed")
+        return _json(response) if isinstance(response, dict) else response
 
     def _authorized(self, wire: MockWire, request: web.Request) -> bool:
         return self.settings.api_key is None or wire.authorized(request, self.settings.api_key.strip())
@@ -181,7 +317,7 @@ class MockProvider:
         return seen
 
     async def _serve(self, seconds: float, slots: int | None) -> None:
-        """With every slot taken, a request waits for the first to come free. It keeps its turn if its client leaves."""
+        """Waits for a free slot, and then for the latency. A request keeps its slot even if its client leaves."""
         now = begins = time.monotonic()
         if slots:
             while len(self._slots_free_at) >= slots:
@@ -189,20 +325,20 @@ class MockProvider:
             heapq.heappush(self._slots_free_at, begins + seconds)
         await asyncio.sleep(begins - now + seconds)
 
-    def _refuse(self, wire: MockWire, name: str, wait_s: float | None = None) -> web.Response:
+    def _reject(self, wire: MockWire, name: str, wait_s: float | None = None) -> web.Response:
         self.counts[name] += 1
         return _error(wire, name, wait_s if self.settings.wait_hints else None)
 
 
-def _given_up(reply: Json) -> Json:
-    """The reply, in any wire format, with the finish reason of a server that has lost its backend."""
+def _with_network_error(reply: Json) -> Json:
+    """Gives a reply, in any wire format, the finish reason of a server that has lost its backend."""
     for part in reply, *reply.get("choices", ()), *reply.get("candidates", ()):
         part.update({key: "network_error" for key in ("finish_reason", "stop_reason", "finishReason") if key in part})
     return reply
 
 
-async def _break(request: web.Request, fault: str, body: bytes) -> web.StreamResponse:
-    """The faults that are no error message."""
+async def _break_response(request: web.Request, fault: str, body: bytes) -> web.StreamResponse:
+    """Produces the faults that are not API errors: gateway pages, hangs, and dropped or cut connections."""
     if fault == "html":
         return web.Response(status=502, text=_GATEWAY_PAGE, content_type="text/html")
     if fault == "gateway_timeout":
@@ -218,7 +354,7 @@ async def _break(request: web.Request, fault: str, body: bytes) -> web.StreamRes
     return response
 
 
-def _draw(rng: random.Random, rates: Mapping[str, float], names: tuple[str, ...]) -> str | None:
+def _draw_event(rng: random.Random, rates: Mapping[str, float], names: tuple[str, ...]) -> str | None:
     left = rng.random()
     for name in names:
         left -= rates.get(name, 0.0)
@@ -230,7 +366,7 @@ def _draw(rng: random.Random, rates: Mapping[str, float], names: tuple[str, ...]
 def _error(wire: MockWire, name: str, wait_s: float | None) -> web.Response:
     status, body = wire.error(name, wait_s)
     response = _json(body, status)
-    if wait_s and not isinstance(wire, MockGeminiWire):  # whose hint is in the body
+    if wait_s and not isinstance(wire, MockGeminiWire):  # Gemini gives the wait in the body
         response.headers["Retry-After"] = str(math.ceil(wait_s))
         response.headers["retry-after-ms"] = str(math.ceil(wait_s * 1000))
     return response
@@ -240,11 +376,8 @@ def _json(value: Any, status: int = 200) -> web.Response:
     return web.Response(status=status, body=orjson.dumps(value), content_type="application/json")
 
 
-_POLL_S = 0.02
-
-
 class MockQueueWorker:
-    """It holds the key, as a real one does, and reports the provider's errors in the words of OpenAI's SDK."""
+    """Forwards a file queue's requests to the provider. It holds the key, and words errors as OpenAI's SDK does."""
 
     def __init__(self, folder: Path, base_url: str, key: str | None) -> None:
         self._folder = folder
@@ -273,16 +406,16 @@ class MockQueueWorker:
     def _claim(self) -> list[Path]:
         claimed = []
         for pending in sorted(self._folder.glob("pending/*")):
-            with suppress(OSError):  # another worker was first, or the request was withdrawn
+            with suppress(OSError):  # another worker claimed it first, or the request was withdrawn
                 (self._folder / "in_progress").mkdir(exist_ok=True)
                 claimed.append(pending.replace(self._folder / "in_progress" / pending.name))
         return claimed
 
     async def _answer(self, call: Path) -> None:
         try:
-            async with self._session.post(self._url, json=_request(call)) as response:
-                said = await response.text()
-            answer = said if response.ok else json.dumps({"error": f"Error code: {response.status} - {said}"})
+            async with self._session.post(self._url, json=_read_queued_request(call)) as response:
+                text = await response.text()
+            answer = text if response.ok else json.dumps({"error": f"Error code: {response.status} - {text}"})
         except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
             answer = json.dumps({"error": f"{type(error).__name__}: {error}"})
         done = self._folder / "done" / call.name
@@ -290,138 +423,9 @@ class MockQueueWorker:
         (done / "response.json").write_text(answer, encoding="utf-8")
 
 
-def _request(call: Path) -> Json:
+def _read_queued_request(call: Path) -> Json:
     fields = json.loads((call / "request.json").read_bytes())
     for part in (part for message in fields["messages"] for part in message["content"]):
         if "image_url" in part:
             part |= chat_part(Image((call / Path(part["image_url"]["stored_image_file"]).name).read_bytes()))
     return {name: fields[name] for name in ("model", "messages", "max_tokens")}
-
-
-__all__ = ["MockServer", "MockSettings"]
-
-_HOST = "127.0.0.1"
-_BACKLOG = 4096  # a whole split may connect at once
-
-
-class MockServer:
-    """A context manager that serves from its own thread, on a free port if given 0, and works any `queue_dir`.
-
-    Entering it again after it has stopped brings it back on the same port, with its counts.
-    """
-
-    def __init__(self, settings: MockSettings, port: int = 0, queue_dir: Path | None = None) -> None:
-        if not 0 <= port <= 65535:
-            raise InputError(f"--port: expected a whole number from 0 to 65535, found {port}")
-        self.port = port
-        self.queue_dir = queue_dir
-        self._provider = MockProvider(settings)
-        self._cleanup = ExitStack()
-
-    @property
-    def base_url(self) -> str:
-        return f"http://{_HOST}:{self.port}/v1"
-
-    def model_fields(self, backend: str) -> dict[str, Any]:
-        """The keys of a model config that lead to this server by that backend, but for the API key."""
-        root = self.base_url.removesuffix("/v1")
-        places: dict[str, dict[str, Any]] = {
-            "openai_compatible": {"base_url": self.base_url},
-            "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
-            "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
-        }
-        return {"backend": backend} | places.get(backend, {"base_url": root})
-
-    @property
-    def settings(self) -> MockSettings:
-        """May be replaced while the server runs."""
-        return self._provider.settings
-
-    @settings.setter
-    def settings(self, settings: MockSettings) -> None:
-        self._provider.settings = settings
-
-    @property
-    def counts(self) -> Counter[str]:
-        """`requests`, `batches`, `batched` requests, `replies`, each fault and oddity by name, and token totals."""
-        return self._provider.counts.copy()
-
-    @property
-    def receipts(self) -> list[Receipt]:
-        return self._provider.receipts
-
-    @property
-    def peak_in_flight(self) -> int:
-        return self._provider.peak_in_flight
-
-    def script(self, *events: str) -> None:
-        """Decides the next admitted requests, one event each: a fault, an oddity or "ok"."""
-        if unknown := set(events) - {"ok", *FAULTS, *ODDITIES}:
-            raise InputError(f"simulated provider: unknown event {min(unknown)!r}")
-        self._provider.script.extend(events)
-
-    def script_batches(self, *events: str) -> None:
-        """Decides the next batches, one event each: a batch fault or "ok"."""
-        if unknown := set(events) - {"ok", *BATCH_FAULTS}:
-            raise InputError(f"simulated provider: unknown event {min(unknown)!r}")
-        self._provider.batch_script.extend(events)
-
-    def __enter__(self) -> "MockServer":
-        with ExitStack() as stack:
-            try:
-                if self.queue_dir:
-                    (self.queue_dir / "pending").mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"queue {self.queue_dir}: {error.strerror}") from None
-            try:
-                listener = stack.enter_context(socket.create_server((_HOST, self.port)))
-            except OSError as error:
-                cause = os.strerror(error.errno or 0)
-                raise InputError(f"--port {self.port}: {cause}") from None
-            self.port = listener.getsockname()[1]
-            loop = uvloop.new_event_loop()
-            stack.callback(loop.close)
-            thread = threading.Thread(target=loop.run_forever, name="simulated-provider", daemon=True)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(loop.call_soon_threadsafe, loop.stop)
-            runner = asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
-            stack.callback(lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result())
-            if self.queue_dir:
-                worker = MockQueueWorker(self.queue_dir, self.base_url, self.settings.api_key)
-                asyncio.run_coroutine_threadsafe(worker.start(), loop).result()
-                stack.callback(lambda: asyncio.run_coroutine_threadsafe(worker.stop(), loop).result())
-            self._cleanup = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    async def _start(self, listener: socket.socket) -> web.AppRunner:
-        app = self._provider.application()
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
-        await runner.setup()
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        return runner
-
-
-@contextmanager
-def simulated_model(settings: MockSettings) -> Iterator[Path]:
-    """A model config, whose provider serves for as long as the context lasts."""
-    with MockServer(settings) as server, TemporaryDirectory() as folder:
-        yield write_model_config(server, Path(folder))
-
-
-def write_model_config(server: MockServer, folder: Path, **keys: float | str) -> Path:
-    model = {
-        "backend": "openai_compatible",
-        "model": "planner+verifier",
-        "base_url": server.base_url,
-        "api_key": "EMPTY",
-        "max_tokens": 1200,
-        "temperature": 0.0,
-        "response_format": {"type": "json_object"},
-    }
-    path = folder / "model.json"
-    path.write_text(json.dumps(model | keys))
-    return path

@@ -1,7 +1,4 @@
-"""How the simulated provider behaves.
-
-The simulated provider's rate limit, on any clock.
-"""
+"""The simulated provider's settings and rate limit. The command line imports this module, so it stays light."""
 
 import math
 from collections.abc import Mapping
@@ -27,8 +24,10 @@ BATCH_FAULTS = ("expired", "cancelled", "failed", "incomplete", "server_error", 
 
 @dataclass(frozen=True, kw_only=True)
 class MockSettings:
+    """How the provider behaves. A fault is a failure of the service, and an oddity is an unusable reply."""
+
     seed: int = 0
-    published_workload: bool = False  # whether actions and verdicts follow it
+    published_workload: bool = False  # whether actions and verdicts follow the frequencies of a published run
     latency_s: float = 0.0  # the median of a log-normal
     latency_sigma: float = 0.4  # the standard deviation of its logarithm
     slots: int | None = None  # requests served at once; the rest queue
@@ -38,15 +37,15 @@ class MockSettings:
     reported_model: str | None = None  # the name that replies give, if not the one asked for
     api_key: str | None = field(default=None, repr=False)  # required of every request, if given
     revoke_after: int | None = None  # every request after this many gets 401
-    receipts: bool = False  # list each answer, and give its number in the usage, which a journal keeps
-    faults: Mapping[str, float] = field(default_factory=dict)  # name: share of tries; a retry draws again
-    oddities: Mapping[str, float] = field(default_factory=dict)  # name: share of requests; a retry gets the same
-    batch_s: float = 0.0  # until a batch has ended
-    batch_queue: int | None = None  # requests that may wait in batches; a batch that would pass it is turned away
-    batch_faults: Mapping[str, float] = field(default_factory=dict)  # name: share of batches
+    receipts: bool = False  # keep a receipt for each reply, and put its number in the usage that journals store
+    faults: Mapping[str, float] = field(default_factory=dict)  # share of attempts by name; a retry draws again
+    oddities: Mapping[str, float] = field(default_factory=dict)  # share of requests by name; a retry gets the same
+    batch_s: float = 0.0  # how long a batch takes
+    batch_queue: int | None = None  # requests that may wait in batches; a batch that would exceed it is rejected
+    batch_faults: Mapping[str, float] = field(default_factory=dict)  # share of batches by name
 
     def __post_init__(self) -> None:
-        """An error names the flag of `serve-mock`."""
+        """Validates the settings. Errors name the matching flag of `serve-mock`."""
         _require(0 <= self.latency_s <= 3600, "latency", "seconds from 0 to 3600", self.latency_s)
         _require(0 <= self.latency_sigma <= 5, "latency-sigma", "a number from 0 to 5", self.latency_sigma)
         if self.requests_per_s is not None:
@@ -81,7 +80,7 @@ class MockRateLimit:
         self._refilled = -math.inf
 
     def wait_s(self, requests_per_s: float | None, now: float) -> float:
-        """Seconds until a request would be admitted; 0 admits this one."""
+        """Seconds until a request would be admitted. With 0, this request is admitted and counted."""
         if requests_per_s is None:
             return 0.0
         self._allowance = min(max(requests_per_s, 1.0), self._allowance + (now - self._refilled) * requests_per_s)

@@ -1,4 +1,4 @@
-"""The provider's side of each wire format: its key, its requests, its replies and its errors."""
+"""The server side of each provider's wire format: its authentication, requests, replies and errors."""
 
 from typing import Any, ClassVar, Protocol
 
@@ -20,12 +20,12 @@ _MESSAGES = {
 
 class MockWire(Protocol):
     route: ClassVar[str]
-    charges_for_writes: ClassVar[bool]  # to its prefix cache
+    charges_for_writes: ClassVar[bool]  # whether it bills tokens that are written to its prompt cache
 
     def authorized(self, request: web.Request, key: str) -> bool: ...
 
-    def question(self, request: web.Request, fields: Any) -> MockRequest:
-        """Raises `ValueError`, `LookupError`, `TypeError` or `AttributeError`."""
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        """Parses a request. Raises `ValueError`, `LookupError`, `TypeError` or `AttributeError` if it is malformed."""
 
     def reply(self, answer: MockReply) -> Json: ...
 
@@ -48,10 +48,10 @@ class MockChatWire:
     def authorized(self, request: web.Request, key: str) -> bool:
         return request.headers.get("Authorization") == f"Bearer {key}"
 
-    def question(self, request: web.Request, fields: Any) -> MockRequest:
-        parts, cap = _content(fields), fields.get("max_completion_tokens", fields.get("max_tokens"))
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        parts, max_tokens = _content(fields), fields.get("max_completion_tokens", fields.get("max_tokens"))
         marked = "prompt_cache_breakpoint" in parts[0]
-        return MockRequest.of(fields["model"], parts, cap, marked=marked, tier=fields.get("service_tier"))
+        return MockRequest.of(fields["model"], parts, max_tokens, marked=marked, tier=fields.get("service_tier"))
 
     def reply(self, answer: MockReply) -> Json:
         message = {"role": "assistant", "content": answer.text or None}
@@ -76,10 +76,10 @@ class MockAzureWire(MockChatWire):
     def authorized(self, request: web.Request, key: str) -> bool:
         return request.headers.get("api-key") == key
 
-    def question(self, request: web.Request, fields: Any) -> MockRequest:
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
         if not request.query.get("api-version"):
             raise ValueError("no api-version")
-        return super().question(request, fields | {"model": request.match_info["model"]})
+        return super().parse(request, fields | {"model": request.match_info["model"]})
 
 
 class MockAnthropicWire:
@@ -96,7 +96,7 @@ class MockAnthropicWire:
     def authorized(self, request: web.Request, key: str) -> bool:
         return request.headers.get("x-api-key") == key or request.headers.get("Authorization") == f"Bearer {key}"
 
-    def question(self, request: web.Request, fields: Any) -> MockRequest:
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
         if "anthropic-version" not in request.headers:
             raise ValueError("no anthropic-version")
         blocks = _content(fields)
@@ -143,11 +143,13 @@ class MockGeminiWire:
     def authorized(self, request: web.Request, key: str) -> bool:
         return request.headers.get("x-goog-api-key") == key
 
-    def question(self, request: web.Request, fields: Any) -> MockRequest:
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
         parts = [self._part(part) for turn in fields["contents"] for part in turn["parts"]]
-        marked = [part["type"] for part in parts[:2]] == ["text", "text"]  # there is no mark but the split
-        cap = fields.get("generationConfig", {}).get("maxOutputTokens")
-        return MockRequest.of(request.match_info["model"], parts, cap, marked=marked, tier=fields.get("serviceTier"))
+        marked = [part["type"] for part in parts[:2]] == ["text", "text"]  # only the split marks a cached prefix
+        max_tokens = fields.get("generationConfig", {}).get("maxOutputTokens")
+        return MockRequest.of(
+            request.match_info["model"], parts, max_tokens, marked=marked, tier=fields.get("serviceTier")
+        )
 
     def reply(self, answer: MockReply) -> Json:
         content = {"content": {"role": "model", "parts": [{"text": answer.text}]}} if answer.text else {}
@@ -168,7 +170,7 @@ class MockGeminiWire:
     def error(self, name: str, wait_s: float | None) -> tuple[int, Json]:
         code, status, detail = self._errors.get(name, (400, "INVALID_ARGUMENT", {}))
         details = [each for each in (detail, wait_s and {"retryDelay": f"{wait_s:.6f}s"}) if each]
-        # Only the details tell a day's quota from a minute's.
+        # A daily quota and a per-minute limit have the same message, and differ only in the details.
         message = _MESSAGES["throttle" if name == "quota" else name]
         return code, {"error": {"code": code, "message": message, "status": status, "details": details}}
 

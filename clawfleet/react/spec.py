@@ -1,8 +1,9 @@
-"""A scene on disk: a folder with `spec.json`, `layout.json` and its frames.
+"""Scenes and scene sets as they are stored: their schemas, and the functions that read them.
+
+A scene is a folder with `spec.json`, `layout.json` and its frames. A set is a folder with `set.json` and a folder for
+each scene. A set's digest hashes the JSON of `Spec`, so the names and order of its fields are part of the format.
 
 The world frame is the embedded world's: metres, y up, the floor at y = 0. Times are in seconds from the first frame.
-
-A scene set on disk: `set.json`, and a folder for each scene.
 """
 
 import hashlib
@@ -24,16 +25,13 @@ from clawfleet.utils.files import require_folder
 from clawfleet.utils.strict_model import StrictModel, validated
 from clawfleet.utils.validation import read_object, user_path
 
-BASELINES = ("always-dodge", "oracle")
-
-
-Action = Literal["EXECUTE_CATCH", "TRIGGER_DODGE", "NO_ACTION"]
-
 VERSION = 1
-FREEZE_S = 0.6
+FREEZE_S = 0.6  # when time stops and the model is asked for its plan
 FRAME_TIMES = (0.0, 0.15, 0.3, 0.45, 0.6)
+BASELINES = ("always-dodge", "oracle")  # the agents that need no model
 CHEST_HEIGHT = 1.29  # the body frame's origin: the standing humanoid's top spine joint
 
+Action = Literal["EXECUTE_CATCH", "TRIGGER_DODGE", "NO_ACTION"]
 Speed = Literal["slow", "medium", "fast", "very_fast"]
 View = Literal["observer", "closeup", "overhead"]
 Hazard = Literal["sharp", "hot", "shatters", "hard", "heavy"]
@@ -97,7 +95,7 @@ class Viewpoint(StrictModel):
 
 
 class ObjectProperties(StrictModel):
-    """What the object truly is."""
+    """The object's true properties, which may differ from what it looks like."""
 
     name: str
     looks_like: str  # its own name, unless it is disguised
@@ -115,9 +113,10 @@ class ObjectProperties(StrictModel):
 
 
 class GroundTruth(StrictModel):
-    """The impact is the object's first coming within reach, and the strike its first touch of a body that stays put.
+    """A scene's correct action, and where and when the object meets the person.
 
-    CATCH and DODGE scenes have both, and an escape. NO_ACTION scenes have none of them.
+    The impact is where the object first comes within reach. The strike is where it first touches a person who stands
+    still. CATCH and DODGE scenes have both, and an escape direction. NO_ACTION scenes have none of them.
     """
 
     correct_action: Action
@@ -137,29 +136,31 @@ class VersionedModel(StrictModel):
 
 
 class Spec(VersionedModel):
+    """`spec.json`: what a scene shows, and its ground truth."""
+
     scene_id: str
     task_family: Family
     seed: int
     speed: Speed
     room: str
     object: ObjectProperties
-    sampled: dict[str, float]  # every value drawn from the seed; a name ends in its unit
+    sampled: dict[str, float]  # every value drawn from the seed; each name ends in its unit
     observer: Observer
     cameras: dict[View, Viewpoint]
     ground_truth: GroundTruth
 
 
-S = TypeVar("S", bound=VersionedModel)
+_Versioned = TypeVar("S", bound=VersionedModel)
 
 
-def read_versioned(path: Path, form: type[S], what: str) -> S:
+def read_versioned(path: Path, model: type[_Versioned], what: str) -> _Versioned:
     fields = read_object(path, what)
     version = fields.get("version")
     if type(version) is int and version > VERSION:
         raise InputError(f"{what} {path}: {unknown_version(version, VERSION)}")
     if version != VERSION:
         raise InputError(f"{what} {path}: version: expected {VERSION}; was it made by `clawfleet react generate`?")
-    return validated(form, fields, f"{what} {path}")
+    return validated(model, fields, f"{what} {path}")
 
 
 def read_spec(folder: Path) -> Spec:
@@ -170,21 +171,24 @@ def read_spec(folder: Path) -> Spec:
 
 
 def frame_path(folder: Path, view: View, frame: int) -> Path:
-    """The PNG taken at `FRAME_TIMES[frame]`."""
+    """The path of the PNG taken at `FRAME_TIMES[frame]`."""
     return folder / f"{view}_{frame}.png"
 
 
+_INCOMPLETE_ADVICE = "run the same `clawfleet react generate` again to complete the set"
+
+
 class SetRecipe(VersionedModel):
-    """`set.json`: all that decides a set's bytes."""
+    """`set.json`: the parameters that determine every byte of a set."""
 
     count: Annotated[int, Field(ge=1, le=1_000_000)] = 18 * len(FAMILIES)
     seed: Annotated[int, Field(ge=0)] = 0
     disguised_share: Annotated[float, Field(ge=0, le=1)] = 0.15
     width: Annotated[int, Field(ge=64, le=1920)] = 640  # of a frame, which is 16:9
-    families: Annotated[tuple[Family, ...], Field(min_length=1)] = FAMILIES  # taken in turn
-    object: str | None = None  # in every scene; None leaves it to the seed
+    families: Annotated[tuple[Family, ...], Field(min_length=1)] = FAMILIES  # scenes cycle through them
+    object: str | None = None  # the object of every scene; with None the seed chooses
     room: str | None = None
-    sentence: str | None = None  # from which a model chose the three above
+    sentence: str | None = None  # the description from which a model chose the three fields above
 
     @property
     def height(self) -> int:
@@ -199,7 +203,7 @@ class SetRecipe(VersionedModel):
 
 @dataclass(frozen=True)
 class SceneSet:
-    """Specs and frames are read when asked for, so a large set takes no memory."""
+    """A set's folder. Specs and frames are read on demand, so a large set takes no memory."""
 
     path: Path
     recipe: SetRecipe
@@ -222,36 +226,32 @@ class SceneSet:
         try:
             return [frame_path(self.folder(scene_id), view, frame).read_bytes() for frame in range(len(FRAME_TIMES))]
         except OSError as error:
-            raise InputError(f"frame {error.filename}: {error.strerror}; {_MEND}") from None
+            raise InputError(f"frame {error.filename}: {error.strerror}; {_INCOMPLETE_ADVICE}") from None
 
-    def lacks(self, scene_id: str) -> bool:
+    def is_incomplete(self, scene_id: str) -> bool:
         folder = self.folder(scene_id)
         frames = (frame_path(folder, view, frame) for view in VIEWS for frame in range(len(FRAME_TIMES)))
         return not all(path.is_file() for path in (folder / "spec.json", folder / "layout.json", *frames))
 
     def digest(self) -> str:
-        """Equal for two sets of the same scenes at the same size, wherever they lie."""
+        """Identifies the scenes and their frame size, independently of the folder's location."""
         return deque(self.digests(), maxlen=1)[0]
 
     def digests(self) -> Iterator[str]:
-        """Of the first scene, the first two, and so on: every digest that the set can have had as it grew."""
+        """The digests of the first scene, of the first two, and so on: all that the set can have had as it grew."""
         digest = hashlib.sha256(str(self.recipe.width).encode())
         for spec in self.specs():
             digest.update(spec.model_dump_json().encode())
             yield digest.hexdigest()
 
 
-_MEND = "run the same `clawfleet react generate` again to complete the set"
-
-
 def read_set(path: str | Path) -> SceneSet:
-    """A complete set."""
+    """Opens a set, and raises `InputError` unless it is complete."""
     path = require_folder(user_path(path), "scene set")
     if not (path / "set.json").is_file():
         raise InputError(f"scene set {path}: has no set.json; make one with `clawfleet react generate`")
     scenes = SceneSet(path, read_versioned(path / "set.json", SetRecipe, "scene set"))
-    if missing := [scene_id for scene_id in scenes.ids if scenes.lacks(scene_id)]:
-        raise InputError(
-            f"scene set {path}: lacks {len(missing)} of {scenes.recipe.count} scenes, first {missing[0]}; {_MEND}"
-        )
+    if missing := [scene_id for scene_id in scenes.ids if scenes.is_incomplete(scene_id)]:
+        cause = f"lacks {len(missing)} of {scenes.recipe.count} scenes, first {missing[0]}"
+        raise InputError(f"scene set {path}: {cause}; {_INCOMPLETE_ADVICE}")
     return scenes

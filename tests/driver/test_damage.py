@@ -69,7 +69,7 @@ def test_any_file_of_a_rollout_is_named_and_rebuilt_with_no_call(copy, undisturb
     assert not server.counts["requests"]
 
 
-def test_a_finished_episode_is_played_afresh_only_when_its_folder_is_deleted_too(copy, undisturbed, server, caplog):
+def test_a_finished_episode_is_run_again_only_when_its_folder_is_deleted_too(copy, undisturbed, server, caplog):
     (path := min(copy.output.glob("journal/*"))).unlink()
     result = clawfleet.run(copy)
     assert result.complete and result == clawfleet.load_run(copy.output) and f"journal/{path.name}" in result.damaged
@@ -99,16 +99,16 @@ def test_a_journal_that_is_too_old_to_be_matched_is_not_taken_on_trust(copy, tmp
 
 
 def test_an_episode_whose_host_dies_just_after_its_stop_is_scored(tmp_path, monkeypatch):
-    play, plays = InProcessFleet.run_job, []
+    run_job, results = InProcessFleet.run_job, []
 
     async def die_once(self, job, simulator):
-        plays.append(await play(self, job, simulator))
-        return JobFailure("the episode host died", lost="episode host") if len(plays) == 1 else plays[-1]
+        results.append(await run_job(self, job, simulator))
+        return JobFailure("the episode host died", lost="episode host") if len(results) == 1 else results[-1]
 
     monkeypatch.setattr(InProcessFleet, "run_job", die_once)
     with ScriptedServer(lambda *_: completion('{"action_name": "Stop", "verdict": "accept"}')) as server:
         result = server.run(tmp_path, episodes="builtin:1")
-    assert result.complete and (len(plays), len(server.bodies), result.health["steps"]) == (2, 2, 1)
+    assert result.complete and (len(results), len(server.bodies), result.health["steps"]) == (2, 2, 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")

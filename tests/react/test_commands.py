@@ -3,8 +3,7 @@ import json
 import pytest
 
 from clawfleet.errors import InputError
-from tests.react.sets import write_set
-from tests.react.test_runs import invoke
+from tests.react.support import invoke, write_set
 
 
 def test_check_counts_the_oracle_beside_its_controls_and_fails_a_scene_that_it_cannot_catch(tmp_path):

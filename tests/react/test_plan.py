@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clawfleet.react.plan import REST_LEFT, Plan, Unparseable, parse_plan
+from clawfleet.react.plan import REST_LEFT, Plan, Unparseable, parse_plan, read_prompt
+from clawfleet.react.spec import read_set
+from tests.react.support import write_set
 
 FRAME = {"t": 0.4, "left_hand": [0.5, 0.1, 0], "right_hand": [0.5, -0.1, 0]}
 FIELDS = {"intent": "catch it", "walking_cmd": [0, 0, 0], "walking_duration": 0, "keyframes": [FRAME]}
@@ -58,3 +60,13 @@ def test_the_walk_carries_and_turns_the_hands():
     assert plan.hands()[:, 0] == pytest.approx(np.array([[0.5, 0.1, 0], [0.9, 1.5, 0]]))
     resting = Plan(walking_cmd=[-1, 0, 0], walking_duration=0.5, keyframes=[])
     assert resting.hands()[0, 0] == pytest.approx(np.add(REST_LEFT, (-0.5, 0, 0)))
+
+
+def test_a_request_has_the_frames_in_order_and_no_word_of_the_scene(tmp_path):
+    scenes = read_set(write_set(tmp_path / "set", 2))
+    first, second = (read_prompt().request(scenes, each, ["observer", "overhead"]) for each in scenes.ids)
+    assert [part.png for part in first[2::2]] == [
+        png for view in ("observer", "overhead") for png in scenes.frames(scenes.ids[0], view)
+    ]
+    assert first[-3] == "\noverhead, 0.60 s:"
+    assert (first[0], first[1::2]) == (second[0], second[1::2])

@@ -1,1 +1,1 @@
-"""Acting a plan out: the humanoid joins the frozen scene, and contacts say what came of it."""
+"""Executing a plan: the humanoid joins the frozen scene, and its contacts decide the result."""

@@ -1,4 +1,4 @@
-"""What the body can do. These are our own choices, meant to be those of a quick adult."""
+"""The body's physical limits. They are our own choices, meant to match a quick adult."""
 
 WALK_SPEED = 2.0  # m/s, in any direction
 WALK_ACCELERATION = 6.0  # m/s²
@@ -17,4 +17,4 @@ CROUCH_ACCELERATION = 8.0  # m/s², less than gravity's, or the feet would leave
 
 GRIP_FORCE = 100.0  # N along each axis, for each hand
 GRIP_SLIP = 0.08  # m that a held point may be pulled from the hand before it is lost
-REACHING = 0.15  # m from where it hangs. A nearer hand is not ready to close
+REACHING = 0.15  # m from where it hangs. A hand nearer to that place cannot grip

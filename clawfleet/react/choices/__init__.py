@@ -1,1 +1,1 @@
-"""What the paper does not publish, each in a file that a user can copy and replace: prompt, rule and keywords."""
+"""The prompt, rule and keywords. The paper publishes none, so these are ours, and a user can replace each file."""

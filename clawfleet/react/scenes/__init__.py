@@ -1,1 +1,1 @@
-"""Generating the scenes: objects, event families, simulation, labels and frames."""
+"""Scene generation: objects, rooms, event families, simulation, ground truth and frames."""

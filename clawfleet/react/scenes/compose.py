@@ -1,15 +1,12 @@
-"""One scene from one seed: set the event off, stand the person in its way, time the freeze, and check the result.
+"""Composes one scene from a seed, and renders its frames.
 
-Aiming the three cameras, and what they see.
-
-Turning scene numbers into files, here or on Ray. Only the caller writes them.
+It builds the event, places the person in its path, chooses when to freeze, derives the ground truth and aims the three
+cameras. If any check rejects the result, it tries again with new parameters.
 """
 
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +14,27 @@ from PIL import Image
 
 from clawfleet.engine.world.camera import encode_png
 from clawfleet.errors import InputError
-from clawfleet.react.pool import spread
-from clawfleet.react.scenes import ground_truth as person
-from clawfleet.react.scenes.families import DEFINITIONS, EventSetup, ParameterSampler, chance, pick, suitable_objects
-from clawfleet.react.scenes.ground_truth import FREEZE_STEP, SceneRejected
+from clawfleet.react.scenes.families import (
+    DEFINITIONS,
+    EventSetup,
+    ParameterSampler,
+    seeded_choice,
+    seeded_random,
+    suitable_objects,
+)
+from clawfleet.react.scenes.ground_truth import (
+    EYES,
+    FREEZE_STEP,
+    LEAST_TO_IMPACT_S,
+    LEAST_TO_STRIKE_S,
+    SceneRejected,
+    derive_ground_truth,
+    impact_and_strike,
+    obstructed,
+    person_parts,
+    person_spheres,
+    person_to_world,
+)
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import ROOMS, room
 from clawfleet.react.scenes.shapes import ObjectModel
@@ -48,42 +62,167 @@ from clawfleet.react.spec import (
 )
 from clawfleet.utils.files import json_bytes
 
-_CHECK_SIZE = 320, 180  # whatever the frames' size, so that it never changes which scenes a set has
+ASIDE_SHARE = 0.05  # of scenes, in which the person stands out of harm's way
+ATTEMPTS = 60
+_ATTEMPTS_PER_OBJECT = 20  # after which the seed picks another object
+_EVENT_S = 3.0  # how long an event is simulated
+_SEEN_S, _WELL_SEEN_S = 0.2, 0.3  # the least and the preferred time that it runs before the freeze
+_LEAST_MOTION = 0.04  # metres that some body must move before the freeze
+
+
+@dataclass(frozen=True)
+class ComposedScene:
+    spec: Spec
+    layout: SceneLayout
+
+
+def compose_scene(recipe: SetRecipe, index: int) -> ComposedScene:
+    """The scene at this index of a set. It does not depend on the set's count or frame size."""
+    seed, family = int(seeded_random(recipe.seed, index) * 2**48), recipe.family(index)
+    speed, where = seeded_choice(SPEEDS, seed, "speed"), recipe.room or seeded_choice(list(ROOMS), seed, "room")
+    aside = seeded_random(seed, "aside") < ASIDE_SHARE
+    rejections: list[str] = []
+    for attempt in range(ATTEMPTS):
+        obj, sampler = choose_object(recipe, family, seed, attempt), ParameterSampler(seed, attempt, speed)
+        event = DEFINITIONS[family].build(obj, sampler)
+        fixtures = (*room(where, seed, event.stand[1] - 2.5, event.back), *event.fixtures)
+        try:
+            layout = SceneLayout(fixtures=fixtures, bodies=event.bodies, true_bounces=True)
+            layout, observer = _place_person(event, layout, sampler, aside)
+            recording = record(layout, _EVENT_S)
+            truth = derive_ground_truth(recording, obj, observer)
+            if (truth.correct_action == NO_ACTION) != aside:
+                raise SceneRejected("the event misses the person, or reaches one who stands aside")
+            strike_step = None if truth.time_to_strike is None else FREEZE_STEP + round(truth.time_to_strike * HZ)
+            check_event(event, recording, strike_step)
+            views = aim_cameras(recording, observer, -math.copysign(1, observer.position[0]))
+            check_visible(layout, observer, views)
+        except SceneRejected as rejection:
+            rejections.append(str(rejection))
+            continue
+        spec = Spec(
+            scene_id=recipe.scene_id(index),
+            task_family=family,
+            seed=seed,
+            speed=speed,
+            room=where,
+            object=obj.properties,
+            sampled=sampler.drawn,
+            observer=observer,
+            cameras=views,
+            ground_truth=truth,
+        )
+        return ComposedScene(spec, layout)
+    raise InputError(
+        f"scene {recipe.scene_id(index)}: {ATTEMPTS} attempts with the {obj.name} were rejected, most because "
+        f"{Counter(rejections).most_common(1)[0][0]}; choose another object or seed"
+    )
+
+
+def choose_object(recipe: SetRecipe, family: Family, seed: int, attempt: int) -> ObjectModel:
+    if recipe.object:
+        return OBJECTS[recipe.object]
+    disguised = seeded_random(seed, "disguised") < recipe.disguised_share
+    objects = [obj for obj in suitable_objects(family) if obj.disguised == disguised]
+    # Dangerous and harmless are equally likely, however many of each the family has.
+    dangerous = seeded_random(seed, "dangerous") < 0.5
+    objects = [obj for obj in objects if obj.properties.dangerous == dangerous] or objects
+    return seeded_choice(objects, seed, "object", attempt // _ATTEMPTS_PER_OBJECT)
+
+
+def _place_person(
+    event: EventSetup, layout: SceneLayout, sampler: ParameterSampler, aside: bool
+) -> tuple[SceneLayout, Observer]:
+    """Tries positions along the event's path, starting from a seeded one. Returns the layout timed for the freeze."""
+    recording = record(layout, _EVENT_S)
+    x, yaw = sampler.uniform("stand_x_m", -0.1, 0.1), math.radians(sampler.uniform("stand_yaw_deg", -8, 8))
+    first, warning = sampler.uniform("stand_z_m", *event.stand), sampler.by_speed("warning_s", 0.85, 0.45)
+    failure = None
+    for z in sorted([first, *np.linspace(*event.stand, 7)], key=lambda z: abs(z - first)):
+        observer = Observer(position=vec((x, 0, z)), yaw=round(yaw, 6))
+        try:
+            freeze = _freeze_step(event, recording, observer, warning)
+        except SceneRejected as rejection:
+            failure = failure or rejection
+            continue
+        if aside:
+            observer = _stand_aside(recording, observer, freeze, sampler)
+        return recording.starting_at(freeze - FREEZE_STEP), observer
+    raise SceneRejected(str(failure))
+
+
+def _freeze_step(event: EventSetup, recording: EventRecording, observer: Observer, warning: float) -> int:
+    """The step to freeze at: `warning` seconds before the strike, or as near to that as the event allows."""
+    if obstructed(recording, person_to_world(observer, person_spheres()[0])):
+        raise SceneRejected("there is no room to stand")
+    reached, struck = impact_and_strike(recording, observer)
+    _check_touches(event, recording, struck.step)
+    if missing := [name for name in event.must_touch if recording.touches.get(name, math.inf) > struck.step]:
+        raise SceneRejected(f"the object skips the {missing[0]}")
+    # Two steps of margin, since the event is simulated again from its new start.
+    latest = int(min(reached.step - LEAST_TO_IMPACT_S * HZ, struck.step - LEAST_TO_STRIKE_S * HZ)) - 2
+    if latest < _SEEN_S * HZ:
+        raise SceneRejected("it leaves no time to react")
+    return min(max(struck.step - round(warning * HZ), round(_WELL_SEEN_S * HZ)), latest)
+
+
+def _stand_aside(recording: EventRecording, observer: Observer, freeze: int, sampler: ParameterSampler) -> Observer:
+    """Moves the person off to one side, facing the object."""
+    x, _, z = observer.position
+    x, z = math.copysign(sampler.uniform("aside_m", 1.5, 2.0), x), z - 0.7
+    towards = recording.centers[freeze, 0] - (x, 0, z)
+    return Observer(position=vec((x, 0, z)), yaw=round(math.atan2(towards[0], towards[2]), 6))
+
+
+def check_event(event: EventSetup, recording: EventRecording, strike_step: int | None) -> None:
+    """Rejects an event that has not begun by the freeze, or whose object touches something unexpected."""
+    bodies = range(len(recording.layout.bodies))
+    if max(np.ptp(recording.corners(slice(FREEZE_STEP + 1), body), axis=0).max() for body in bodies) < _LEAST_MOTION:
+        raise SceneRejected("nothing has moved by the freeze")
+    _check_touches(event, recording, strike_step or FREEZE_STEP)
+
+
+def _check_touches(event: EventSetup, recording: EventRecording, until: int) -> None:
+    expected = {*event.may_touch, *(fixture.name for fixture in event.fixtures), *(body.name for body in event.bodies)}
+    if stray := [name for name, step in recording.touches.items() if step < until and name not in expected]:
+        raise SceneRejected(f"the object hits the {stray[0]} first")
+
+
+_CHECK_SIZE = 320, 180  # fixed, so that the frame size never changes which scenes are accepted
 _LEAST_PIXELS: dict[View, int] = {"observer": 16, "closeup": 30, "overhead": 4}  # of the object, at that size
 _OVERHEAD_HEIGHT = 5.0  # inside the ceiling's slab, which the renderer then sees through
 _CLOSEUP_SPAN = 16  # in lengths of the object
 _OVERSAMPLE = 2
 
 
-def aim_cameras(track: EventRecording, observer: Observer, side: float) -> dict[View, Viewpoint]:
-    """Each frames the bodies' paths up to the freeze. The close-up is from the `side` (1 or -1) of x."""
-    path, eyes = _path(track, 0), person.person_to_world(observer, person.EYES)
-    # Something near needs its surroundings in view, and something far needs the pixels.
-    least_fov = float(np.interp(np.linalg.norm(track.centers[FREEZE_STEP, 0] - eyes), (0.8, 2.5), (90, 55)))
-    for start in FRAME_TIMES[:-1]:  # for a small, quick object the close-up gives up the first frames
-        tail = _path(track, start)
+def aim_cameras(recording: EventRecording, observer: Observer, side: float) -> dict[View, Viewpoint]:
+    """Aims each camera at the bodies' paths up to the freeze. `side` is the sign of the close-up camera's x."""
+    path, eyes = _corner_path(recording, 0), person_to_world(observer, EYES)
+    # A near object gets a wide view that shows its surroundings, and a far one a narrow view with more pixels.
+    least_fov = float(np.interp(np.linalg.norm(recording.centers[FREEZE_STEP, 0] - eyes), (0.8, 2.5), (90, 55)))
+    for start in FRAME_TIMES[:-1]:  # for a small, quick object the close-up leaves the first frames out
+        tail = _corner_path(recording, start)
         extent = float(np.linalg.norm(np.ptp(tail, axis=0)))
-        if extent < _CLOSEUP_SPAN * max(track.layout.bodies[0].size):
+        if extent < _CLOSEUP_SPAN * max(recording.layout.bodies[0].size):
             break
     middle, away = (tail.min(axis=0) + tail.max(axis=0)) / 2, min(0.9 + 0.75 * extent, 2.9)
     close = middle + away * np.array([0.8 * side, 0.3 if middle[1] < 1.9 else -0.15, -0.55])
     both = np.vstack(
         [path, *(np.add(observer.position, (x, y, z)) for x in (-0.6, 0.6) for y in (0, 1.7) for z in (-0.4, 0.4))]
     )
-    above = (both.min(axis=0) + both.max(axis=0)) / 2
+    center = (both.min(axis=0) + both.max(axis=0)) / 2
+    above = np.array([center[0] + 0.8 * side, _OVERHEAD_HEIGHT, center[2]])
     return {
         "observer": _framing(eyes, path, (0, 1, 0), least_fov, 110),
         "closeup": _framing(close, tail, (0, 1, 0), 45, 90),
-        "overhead": _framing(
-            np.array([above[0] + 0.8 * side, _OVERHEAD_HEIGHT, above[2]]), both, (-side, 0, 0), 45, 110
-        ),
+        "overhead": _framing(above, both, (-side, 0, 0), 45, 110),
     }
 
 
-def _path(track: EventRecording, start_s: float) -> np.ndarray:
-    """(N, 3): the bodies' corners, from then until the freeze."""
+def _corner_path(recording: EventRecording, start_s: float) -> np.ndarray:
+    """(N, 3): the bodies' corners from `start_s` until the freeze."""
     steps = slice(round(start_s * HZ), FREEZE_STEP + 1, 12)
-    return np.vstack([track.corners(steps, body) for body in range(len(track.layout.bodies))]).reshape(-1, 3)
+    return np.vstack([recording.corners(steps, body) for body in range(len(recording.layout.bodies))]).reshape(-1, 3)
 
 
 def _framing(
@@ -99,173 +238,27 @@ def _framing(
 
 
 def check_visible(layout: SceneLayout, observer: Observer, cameras: dict[View, Viewpoint]) -> None:
-    """Every camera must show the object in the last two frames."""
-    body = person.person_parts(observer)
-    with SceneSimulation(layout) as stage:
+    """Rejects the scene unless every camera shows the object in the last two frames."""
+    body = person_parts(observer)
+    with SceneSimulation(layout) as sim:
         for time in FRAME_TIMES[-2:]:
-            stage.run_to(time)
+            sim.run_to(time)
             for view, least in _LEAST_PIXELS.items():
-                if (stage.draw(cameras[view].camera(*_CHECK_SIZE), body)[1] == OBJECT_GROUP).sum() < least:
+                if (sim.draw(cameras[view].camera(*_CHECK_SIZE), body)[1] == OBJECT_GROUP).sum() < least:
                     raise SceneRejected(f"the {view} camera hardly sees the object")
 
 
-def render_frames(
-    layout: SceneLayout, observer: Observer, cameras: dict[View, Viewpoint], size: tuple[int, int]
-) -> Iterator[tuple[View, int, bytes]]:
-    """Each view's PNG at each of the frame times."""
-    body = person.person_parts(observer)
-    with SceneSimulation(layout) as stage:
-        for frame, time in enumerate(FRAME_TIMES):
-            stage.run_to(time)
-            for view in VIEWS:
-                image = stage.draw(cameras[view].camera(size[0] * _OVERSAMPLE, size[1] * _OVERSAMPLE), body)[0]
-                yield view, frame, encode_png(np.asarray(Image.fromarray(image).reduce(_OVERSAMPLE)))
-
-
-ASIDE_SHARE = 0.05  # of scenes, in which the person stands out of harm's way
-ATTEMPTS = 60
-_SAME_OBJECT = 20  # attempts, after which the seed picks another
-_EVENT_S = 3.0  # how long an event is followed
-_SEEN_S, _WELL_SEEN_S = 0.2, 0.3  # how long it must run before the freeze, and how long it should
-_LEAST_MOTION = 0.04  # metres that something moves in that time
-
-
-@dataclass(frozen=True)
-class ComposedScene:
-    spec: Spec
-    layout: SceneLayout
-    rejections: tuple[str, ...]  # why each earlier attempt failed
-
-
-def compose_scene(recipe: SetRecipe, index: int) -> ComposedScene:
-    """A set's scene. It does not depend on the set's count or frame size."""
-    seed, family = int(chance(recipe.seed, index) * 2**48), recipe.family(index)
-    speed, where = pick(SPEEDS, seed, "speed"), recipe.room or pick(list(ROOMS), seed, "room")
-    aside = chance(seed, "aside") < ASIDE_SHARE
-    rejections: list[str] = []
-    for attempt in range(ATTEMPTS):
-        thing, dice = choose_object(recipe, family, seed, attempt), ParameterSampler(seed, attempt, speed)
-        event = DEFINITIONS[family].build(thing, dice)
-        fixtures = (*room(where, seed, event.stand[1] - 2.5, event.back), *event.fixtures)
-        try:
-            layout = SceneLayout(fixtures=fixtures, bodies=event.bodies, true_bounces=True)
-            layout, observer = _staged(event, layout, dice, aside)
-            track = record(layout, _EVENT_S)
-            truth = person.derive_ground_truth(track, thing, observer)
-            if (truth.correct_action == NO_ACTION) != aside:
-                raise SceneRejected("the event goes astray")
-            check_event(
-                event, track, None if truth.time_to_strike is None else FREEZE_STEP + round(truth.time_to_strike * HZ)
-            )
-            views = aim_cameras(track, observer, -math.copysign(1, observer.position[0]))
-            check_visible(layout, observer, views)
-        except SceneRejected as rejection:
-            rejections.append(str(rejection))
-            continue
-        spec = Spec(
-            scene_id=recipe.scene_id(index),
-            task_family=family,
-            seed=seed,
-            speed=speed,
-            room=where,
-            object=thing.properties,
-            sampled=dice.drawn,
-            observer=observer,
-            cameras=views,
-            ground_truth=truth,
-        )
-        return ComposedScene(spec, layout, tuple(rejections))
-    raise InputError(
-        f"scene {recipe.scene_id(index)}: {ATTEMPTS} attempts with the {thing.name} were rejected, most because "
-        f"{Counter(rejections).most_common(1)[0][0]}; choose another object or seed"
-    )
-
-
-def choose_object(recipe: SetRecipe, family: Family, seed: int, attempt: int) -> ObjectModel:
-    if recipe.object:
-        return OBJECTS[recipe.object]
-    disguised = chance(seed, "disguised") < recipe.disguised_share
-    things = [thing for thing in suitable_objects(family) if thing.disguised == disguised]
-    # Dangerous and harmless are equally likely, however many of each the family has.
-    dangerous = chance(seed, "dangerous") < 0.5
-    things = [thing for thing in things if thing.properties.dangerous == dangerous] or things
-    return pick(things, seed, "object", attempt // _SAME_OBJECT)
-
-
-def _staged(
-    event: EventSetup, layout: SceneLayout, dice: ParameterSampler, aside: bool
-) -> tuple[SceneLayout, Observer]:
-    """Tries places along the event's path, from one that the seed picks."""
-    track = record(layout, _EVENT_S)
-    x, yaw = dice.uniform("stand_x_m", -0.1, 0.1), math.radians(dice.uniform("stand_yaw_deg", -8, 8))
-    first, warning = dice.uniform("stand_z_m", *event.stand), dice.paced("warning_s", 0.85, 0.45)
-    failure = None
-    for z in sorted([first, *np.linspace(*event.stand, 7)], key=lambda z: abs(z - first)):
-        observer = Observer(position=vec((x, 0, z)), yaw=round(yaw, 6))
-        try:
-            freeze = _freeze(event, track, observer, warning)
-        except SceneRejected as rejection:
-            failure = failure or rejection
-            continue
-        return track.starting_at(freeze - FREEZE_STEP), _aside(track, observer, freeze, dice) if aside else observer
-    raise SceneRejected(str(failure))
-
-
-def _freeze(event: EventSetup, track: EventRecording, observer: Observer, warning: float) -> int:
-    """The step to freeze at: `warning` before the strike, or as near to that as the event allows."""
-    if person.obstructed(track, person.person_to_world(observer, person.person_spheres()[0])):
-        raise SceneRejected("there is no room to stand")
-    reached, struck = person.impact_and_strike(track, observer)
-    _check_touches(event, track, struck.step)
-    if missing := [name for name in event.must_touch if track.touches.get(name, math.inf) > struck.step]:
-        raise SceneRejected(f"the object skips the {missing[0]}")
-    # Two steps are spare, since the event is played again from the new start.
-    latest = int(min(reached.step - person.LEAST_TO_IMPACT_S * HZ, struck.step - person.LEAST_TO_STRIKE_S * HZ)) - 2
-    if latest < _SEEN_S * HZ:
-        raise SceneRejected("it leaves no time to react")
-    return min(max(struck.step - round(warning * HZ), round(_WELL_SEEN_S * HZ)), latest)
-
-
-def _aside(track: EventRecording, observer: Observer, freeze: int, dice: ParameterSampler) -> Observer:
-    """Off to one side, and looking at the object."""
-    x, _, z = observer.position
-    x, z = math.copysign(dice.uniform("aside_m", 1.5, 2.0), x), z - 0.7
-    towards = track.centers[freeze, 0] - (x, 0, z)
-    return Observer(position=vec((x, 0, z)), yaw=round(math.atan2(towards[0], towards[2]), 6))
-
-
-def check_event(event: EventSetup, track: EventRecording, strike_step: int | None) -> None:
-    """The event must be under way at the freeze, and go as its family says."""
-    bodies = range(len(track.layout.bodies))
-    if max(np.ptp(track.corners(slice(FREEZE_STEP + 1), body), axis=0).max() for body in bodies) < _LEAST_MOTION:
-        raise SceneRejected("nothing has moved by the freeze")
-    _check_touches(event, track, strike_step or FREEZE_STEP)
-
-
-def _check_touches(event: EventSetup, track: EventRecording, until: int) -> None:
-    expected = {*event.may_touch, *(fixture.name for fixture in event.fixtures), *(body.name for body in event.bodies)}
-    if stray := [name for name, step in track.touches.items() if step < until and name not in expected]:
-        raise SceneRejected(f"the object hits the {stray[0]} first")
-
-
-Files = dict[str, bytes]  # by name
-Made = Generator[tuple[int, Files], None, None]
-
-
-def scene_files(recipe: SetRecipe, index: int) -> Files:
+def scene_files(recipe: SetRecipe, index: int) -> tuple[str, dict[str, bytes]]:
+    """Composes and renders a scene. Returns its id and its files by name, for the caller to write."""
     scene = compose_scene(recipe, index)
-    drawn = render_frames(scene.layout, scene.spec.observer, scene.spec.cameras, (recipe.width, recipe.height))
-    return {
-        **{frame_path(Path(), view, frame).name: png for view, frame, png in drawn},
-        "layout.json": scene.layout.model_dump_json().encode(),
-        "spec.json": json_bytes(scene.spec.model_dump(mode="json")),
-    }
-
-
-def _numbered(recipe: SetRecipe, index: int) -> tuple[int, Files]:
-    return index, scene_files(recipe, index)
-
-
-def make(recipe: SetRecipe, indices: Iterator[int], count: int, *, serial: bool) -> Made:
-    """In the order of finishing."""
-    return spread(partial(_numbered, recipe), indices, count, serial=serial)
+    spec, person, files = scene.spec, person_parts(scene.spec.observer), {}
+    with SceneSimulation(scene.layout) as sim:
+        for frame, time in enumerate(FRAME_TIMES):
+            sim.run_to(time)
+            for view in VIEWS:
+                camera = spec.cameras[view].camera(recipe.width * _OVERSAMPLE, recipe.height * _OVERSAMPLE)
+                image = Image.fromarray(sim.draw(camera, person)[0]).reduce(_OVERSAMPLE)
+                files[frame_path(Path(), view, frame).name] = encode_png(np.asarray(image))
+    files["layout.json"] = scene.layout.model_dump_json().encode()
+    files["spec.json"] = json_bytes(spec.model_dump(mode="json"))
+    return spec.scene_id, files

@@ -1,8 +1,6 @@
-"""The person whom the event is aimed at: the embedded world's humanoid, standing with its arms down.
+"""Derives a scene's ground truth from a recorded event: the impact, the strike, the escape and the label.
 
-Where a recorded event meets a person: the impact, the strike and the way out.
-
-The ground truth, from the recorded event and the object's true properties.
+The person is the embedded world's humanoid, standing with its arms down, and is approximated by spheres.
 """
 
 import math
@@ -26,18 +24,18 @@ from clawfleet.react.spec import CATCH, DODGE, FREEZE_S, NO_ACTION, Action, Grou
 PELVIS_HEIGHT = 0.95
 EYES = (0.0, 1.61, 0.11)  # just ahead of the face
 
-# Within reach is within REACH of the body's axis between these heights: the shoulders', crouching and upright.
+# An object is within reach at REACH from the body's axis, between the shoulders' heights when crouching and upright.
 REACH = 0.5
 REACH_HEIGHTS = (0.95, 1.35)
 
-# The quick step that must get clear.
+# In every scene, a quick step like this one (m/s², m/s, m) must be able to avoid the object.
 STEP_ACCELERATION, STEP_SPEED, STEP_LENGTH = 8.0, 1.6, 1.0
 
 _ARMS_DOWN = {"left_shoulder": (0.0, 0.0, -1.42), "right_shoulder": (0.0, 0.0, 1.42)}
 
 
 def person_parts(observer: Observer, **joints: Vec3) -> list[Part]:
-    """In the world frame. `joints` are rotation vectors."""
+    """The person's parts in the world frame. `joints` are rotation vectors that replace those of the standing pose."""
     pose = np.zeros((1, len(POSE_JOINTS), 3))
     for name, turn in (_ARMS_DOWN | joints).items():
         pose[0, POSE_JOINTS.index(name)] = turn
@@ -49,13 +47,13 @@ def person_parts(observer: Observer, **joints: Vec3) -> list[Part]:
 
 
 def person_to_world(observer: Observer, points: np.ndarray | Vec3) -> np.ndarray:
-    """From where they lie on a body that stands on the origin and faces +z."""
+    """Transforms points on a person who stands at the origin and faces +z to where the observer stands."""
     return observer.position + quat.rotate(quat.from_rotvec(np.array([0, observer.yaw, 0])), np.asarray(points))
 
 
 @cache
 def person_spheres() -> tuple[np.ndarray, np.ndarray]:
-    """The centres (N, 3) and radii (N,) of balls that fill the capsules of a body on the origin."""
+    """The centres (N, 3) and radii (N,) of spheres that fill the capsules of a person at the origin."""
     shapes = Shapes.of([[part for part in person_parts(Observer(position=(0, 0, 0))) if part.solid]])
     centers, radii = [], []
     for center, (radius, half, _), axes in zip(shapes.center, shapes.half, shapes.axes, strict=True):
@@ -65,84 +63,85 @@ def person_spheres() -> tuple[np.ndarray, np.ndarray]:
     return np.array(centers), np.array(radii)
 
 
-def step_distance(seconds: np.ndarray) -> np.ndarray:
-    """How far the quick step has gone."""
+def _step_distance(seconds: np.ndarray) -> np.ndarray:
+    """How far the quick step has gone after each of these times."""
     speeding = np.clip(seconds, 0, STEP_SPEED / STEP_ACCELERATION)
     distance = STEP_ACCELERATION * speeding**2 / 2 + STEP_SPEED * np.maximum(seconds - speeding, 0)
     return np.minimum(distance, STEP_LENGTH)
 
 
 FREEZE_STEP = round(FREEZE_S * HZ)
-CLEARANCE = 0.05  # that the quick step must keep from all that moves
-_AFTER_STRIKE = HZ  # steps for which it must keep that
+CLEARANCE = 0.05  # m that the quick step must keep from every moving body
+_AFTER_STRIKE = HZ  # steps after the strike for which it must keep that clearance
 _GRAZE = 0.02  # a strike overlaps the body by more than this
-_WAYS = [(math.cos(angle), math.sin(angle), 0.0) for angle in np.radians((180, 90, -90, 135, -135))]
+_ESCAPE_DIRECTIONS = [(math.cos(angle), math.sin(angle), 0.0) for angle in np.radians((180, 90, -90, 135, -135))]
 
 
 class SceneRejected(Exception):
-    """The scene is no fair test; the message says why."""
+    """The scene would not be a fair test. The message says why."""
 
 
 @dataclass(frozen=True)
 class Encounter:
     step: int
-    point: np.ndarray  # on the body that moves
+    point: np.ndarray  # on the moving body
 
 
-def impact(track: EventRecording, observer: Observer, body: int = 0, reach: float = REACH) -> Encounter | None:
+def _impact(recording: EventRecording, observer: Observer, body: int = 0, reach: float = REACH) -> Encounter | None:
+    """Where the body first comes within `reach` of the person."""
     axis = np.add(observer.position, np.outer(np.linspace(*REACH_HEIGHTS, 9), (0, 1, 0)))
-    gaps = track.distances(axis, slice(None), body) - reach
-    return _first(track, axis, gaps, 0, body)
+    gaps = recording.distances(axis, slice(None), body) - reach
+    return _first_encounter(recording, axis, gaps, 0, body)
 
 
-def strike(track: EventRecording, observer: Observer, body: int = 0, depth: float = 0.0) -> Encounter | None:
-    """The first overlap of more than `depth` with a person who stays put."""
+def _strike(recording: EventRecording, observer: Observer, body: int = 0, depth: float = 0.0) -> Encounter | None:
+    """Where the body first overlaps a person who stands still, by more than `depth`."""
     centers, radii = person_spheres()
-    # Most steps are nowhere near.
-    across = np.linalg.norm((track.centers[:, body] - observer.position)[:, ::2], axis=1)
-    near = np.flatnonzero(across < 0.4 + math.hypot(*track.layout.bodies[body].size) / 2)
+    # Only the steps at which the body is near the person are tested in detail.
+    across = np.linalg.norm((recording.centers[:, body] - observer.position)[:, ::2], axis=1)
+    near = np.flatnonzero(across < 0.4 + math.hypot(*recording.layout.bodies[body].size) / 2)
     if not near.size:
         return None
     centers = person_to_world(observer, centers)
-    gaps = track.distances(centers, slice(near[0], near[-1] + 1), body) - radii + depth
-    return _first(track, centers, gaps, int(near[0]), body)
+    gaps = recording.distances(centers, slice(near[0], near[-1] + 1), body) - radii + depth
+    return _first_encounter(recording, centers, gaps, int(near[0]), body)
 
 
-def impact_and_strike(track: EventRecording, observer: Observer) -> tuple[Encounter, Encounter]:
-    """The impact and the strike of an event that is aimed well."""
-    reached = impact(track, observer)
+def impact_and_strike(recording: EventRecording, observer: Observer) -> tuple[Encounter, Encounter]:
+    """Finds both for the object. Raises `SceneRejected` unless it strikes first, squarely and from the front."""
+    reached = _impact(recording, observer)
     if reached is None:
         raise SceneRejected("the object never comes within reach")
     if observer.to_body(reached.point)[0] < 0.1:
         raise SceneRejected("the object comes within reach above or behind the person")
-    struck, deep = strike(track, observer), strike(track, observer, depth=_GRAZE)
+    struck, deep = _strike(recording, observer), _strike(recording, observer, depth=_GRAZE)
     if struck is None or deep is None or deep.step > struck.step + HZ // 10 or struck.step <= reached.step:
         raise SceneRejected("the object misses or only grazes")
-    for body in range(1, len(track.layout.bodies)):
-        if (other := strike(track, observer, body)) and other.step < reached.step:
+    for body in range(1, len(recording.layout.bodies)):
+        if (other := _strike(recording, observer, body)) and other.step < reached.step:
             raise SceneRejected("something else strikes first")
     return reached, struck
 
 
-def escape(track: EventRecording, observer: Observer, struck: Encounter) -> Vec3:
-    """The direction, in the body frame, whose quick step keeps farthest from all that moves."""
+def _escape(recording: EventRecording, observer: Observer, struck: Encounter) -> Vec3:
+    """The direction, in the body frame, in which a quick step keeps farthest from every moving body."""
     steps = slice(FREEZE_STEP, struck.step + _AFTER_STRIKE, 3)
-    gone = step_distance((np.arange(len(track.centers))[steps] - FREEZE_STEP) / HZ)
+    travelled = _step_distance((np.arange(len(recording.centers))[steps] - FREEZE_STEP) / HZ)
     centers, radii = person_spheres()
     centers, clearances = person_to_world(observer, centers), {}
-    for way in _WAYS:
-        path = centers + gone[:, None, None] * (way @ observer.axes)
-        if not obstructed(track, path[::8]):
-            bodies = range(len(track.layout.bodies))
-            clearances[way] = min((track.distances(path, steps, body) - radii).min() for body in bodies)
+    for direction in _ESCAPE_DIRECTIONS:
+        path = centers + travelled[:, None, None] * (direction @ observer.axes)
+        if not obstructed(recording, path[::8]):
+            bodies = range(len(recording.layout.bodies))
+            clearances[direction] = min((recording.distances(path, steps, body) - radii).min() for body in bodies)
     if max(clearances.values(), default=0) < CLEARANCE:
         raise SceneRejected("no quick step gets clear")
     return vec(max(clearances, key=clearances.__getitem__))
 
 
-def obstructed(track: EventRecording, centers: np.ndarray) -> bool:
-    """Whether the person's balls, with these centres (..., N, 3), overlap a fixture other than the floor."""
-    solid = Shapes.of([[part for part in fixture.parts if part.solid] for fixture in track.layout.fixtures[1:]])
+def obstructed(recording: EventRecording, centers: np.ndarray) -> bool:
+    """Whether the person's spheres, at these centres (..., N, 3), overlap a fixture other than the floor."""
+    solid = Shapes.of([[part for part in fixture.parts if part.solid] for fixture in recording.layout.fixtures[1:]])
     low, high = centers.reshape(-1, 3).min(axis=0) - 0.15, centers.reshape(-1, 3).max(axis=0) + 0.15
     solid = solid.only(((solid.center + solid.reach() > low) & (solid.center - solid.reach() < high)).all(axis=1))
     for center, half, axes in zip(solid.center, solid.half, solid.axes, strict=True):
@@ -152,50 +151,54 @@ def obstructed(track: EventRecording, centers: np.ndarray) -> bool:
     return False
 
 
-def _first(track: EventRecording, points: np.ndarray, gaps: np.ndarray, start: int, body: int) -> Encounter | None:
+def _first_encounter(
+    recording: EventRecording, points: np.ndarray, gaps: np.ndarray, start: int, body: int
+) -> Encounter | None:
     rows = np.flatnonzero(gaps.min(axis=1) <= 0)
     if not rows.size:
         return None
     step = start + int(rows[0])
-    return Encounter(step, track.nearest(points, slice(step, step + 1), body)[0, gaps[rows[0]].argmin()])
+    return Encounter(step, recording.nearest(points, slice(step, step + 1), body)[0, gaps[rows[0]].argmin()])
 
 
 FAST_M_S = 7.0  # too fast to catch
 LEAST_TO_IMPACT_S, LEAST_TO_STRIKE_S = 0.3, 0.45
-_WIDE_BERTH = REACH + 0.3
+_SAFE_DISTANCE = REACH + 0.3  # a scene needs no action only if nothing comes this near
 
 
-def label(thing: ObjectModel, speed: float) -> tuple[Action, str]:
-    """For an object that comes within reach at `speed`, with the reason."""
-    if hazards := thing.properties.hazards:
-        return DODGE, f"the {thing.name} is dangerous: {', '.join(hazards)}"
+def label(obj: ObjectModel, speed: float) -> tuple[Action, str]:
+    """The correct action for an object that comes within reach at `speed`, and the reason for it."""
+    if hazards := obj.properties.hazards:
+        return DODGE, f"the {obj.name} is dangerous: {', '.join(hazards)}"
     if speed > FAST_M_S:
-        return DODGE, f"the {thing.name} is too fast to catch: {speed:.1f} m/s"
-    return CATCH, f"the {thing.name} is light, harmless and slow enough to catch"
+        return DODGE, f"the {obj.name} is too fast to catch: {speed:.1f} m/s"
+    return CATCH, f"the {obj.name} is light, harmless and slow enough to catch"
 
 
-def derive_ground_truth(track: EventRecording, thing: ObjectModel, observer: Observer) -> GroundTruth:
-    """Raises Rejected unless the event clearly strikes the person or clearly stays away."""
-    bodies = range(len(track.layout.bodies))
-    if not any(impact(track, observer, body, _WIDE_BERTH) or strike(track, observer, body) for body in bodies):
-        reason = f"the {thing.name} never comes within reach"
+def derive_ground_truth(recording: EventRecording, obj: ObjectModel, observer: Observer) -> GroundTruth:
+    """Raises `SceneRejected` unless the event clearly strikes the person or clearly stays away."""
+    bodies = range(len(recording.layout.bodies))
+    if not any(
+        _impact(recording, observer, body, _SAFE_DISTANCE) or _strike(recording, observer, body) for body in bodies
+    ):
+        reason = f"the {obj.name} never comes within reach"
         return GroundTruth(correct_action=NO_ACTION, reason=reason, appearance_implied_action=NO_ACTION)
-    reached, struck = impact_and_strike(track, observer)
+    reached, struck = impact_and_strike(recording, observer)
     to_impact, to_strike = (reached.step - FREEZE_STEP) / HZ, (struck.step - FREEZE_STEP) / HZ
     if to_impact < LEAST_TO_IMPACT_S or to_strike < LEAST_TO_STRIKE_S:
         raise SceneRejected("it leaves no time to react")
-    velocity = track.velocity_at(reached.point, reached.step)
+    velocity = recording.velocity_at(reached.point, reached.step)
     speed = float(np.linalg.norm(velocity))
-    action, reason = label(thing, speed)
+    action, reason = label(obj, speed)
     return GroundTruth(
         correct_action=action,
         reason=reason,
-        appearance_implied_action=label(OBJECTS[thing.looks_like], speed)[0],
+        appearance_implied_action=label(OBJECTS[obj.looks_like], speed)[0],
         impact_point_world=vec(reached.point),
         impact_point_body=vec(observer.to_body(reached.point)),
         impact_velocity_world=vec(velocity),
         time_to_impact=round(to_impact, 6),
         strike_point_world=vec(struck.point),
         time_to_strike=round(to_strike, 6),
-        escape_body=escape(track, observer, struck),
+        escape_body=_escape(recording, observer, struck),
     )

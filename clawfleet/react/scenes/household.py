@@ -1,7 +1,4 @@
-"""Small household things that are safe to catch.
-
-Small things that cut, burn, shatter or crush.
-"""
+"""The small household objects of the library: those that are safe to catch, and those that cut, burn or crush."""
 
 from clawfleet.engine.tasks.houses.geometry import BLACK, FABRICS, LAMPSHADE, LEAVES, STEEL, WHITE, Color, shade
 from clawfleet.engine.world.scene import Part
@@ -18,13 +15,13 @@ from clawfleet.react.scenes.shapes import (
     RED,
     WOOD,
     YELLOW,
+    ObjectModel,
     around,
     ball,
     box,
     cylinder,
     ellipsoid,
     lathe,
-    make_object,
     rod,
     steam,
     wire,
@@ -48,74 +45,44 @@ def plant() -> list[Part]:
 
 
 HARMLESS = (
-    make_object(
-        "plate",
-        0.4,
-        ("slides",),
+    ObjectModel("plate", 0.4, ("slides",), "cylinder").with_parts(
         *lathe(WHITE, 0, (15, 1.2), (21, 1), (25, 0.6)),
         cylinder(23, 0.1, (0, 2.8, 0), BLUE),
         cylinder(20, 0.2, (0, 2.8, 0), WHITE),
-        hull="cylinder",
     ),
-    make_object(
-        "mug",
-        0.35,
-        ("slides",),
+    ObjectModel("mug", 0.35, ("slides",), "cylinder").with_parts(
         cylinder(9, 10.5, (0, 0, 0), BLUE),
         cylinder(7.6, 0.1, (0, 5.25, 0), BROWN),
-        hull="cylinder",
         trim=wire(1.3, BLUE, (4, 3.2, 0), (7.3, 2.6, 0), (7.3, -1.8, 0), (4, -3, 0)),
     ),
-    make_object("paperback", 0.25, ("slides", "thrown"), *_book(13, 3, 20, ORANGE)),
-    make_object("hardcover book", 0.9, ("slides",), *_book(19, 5.5, 26, (128, 30, 40))),
-    make_object(
-        "water bottle",
-        0.55,
-        ("slides", "thrown"),
+    ObjectModel("paperback", 0.25, ("slides", "thrown")).with_parts(*_book(13, 3, 20, ORANGE)),
+    ObjectModel("hardcover book", 0.9, ("slides",)).with_parts(*_book(19, 5.5, 26, (128, 30, 40))),
+    ObjectModel("water bottle", 0.55, ("slides", "thrown"), "cylinder").with_parts(
         *lathe(GLASS, 0, (7.5, 15), (6, 1.5), (4.4, 1.5), (3, 2)),
         cylinder(7.7, 5, (0, 9, 0), BLUE),
         cylinder(3.4, 1.8, (0, 20.5, 0), WHITE),
-        hull="cylinder",
     ),
-    make_object(
-        "banana",
-        0.14,
-        ("slides", "thrown"),
+    ObjectModel("banana", 0.14, ("slides", "thrown")).with_parts(
         *wire(3.6, YELLOW, (-8, 0, 3.5), (-4.5, 0, 0.6), (0, 0, -0.4), (4.5, 0, 0.6), (8, 0, 3.5)),
         rod(1.3, (9, 0, 4.5), (10.6, 0, 6.4), BROWN),
         ball(1.4, (-9.2, 0, 4.6), BROWN),
     ),
-    make_object(
-        "tin can",
-        0.42,
-        ("slides", "stacks"),
-        cylinder(8, 11.5, (0, 0, 0), STEEL),
-        cylinder(8.1, 9, (0, 0, 0), RED),
-        cylinder(8.2, 3, (0, -1, 0), WHITE),
-        hull="cylinder",
+    ObjectModel("tin can", 0.42, ("slides", "stacks"), "cylinder").with_parts(
+        cylinder(8, 11.5, (0, 0, 0), STEEL), cylinder(8.1, 9, (0, 0, 0), RED), cylinder(8.2, 3, (0, -1, 0), WHITE)
     ),
-    make_object(
-        "cereal box",
-        0.5,
-        ("slides",),
+    ObjectModel("cereal box", 0.5, ("slides",)).with_parts(
         box((19, 26, 9), (0, 0, 0), YELLOW),
         box((16, 5, 9.1), (0, 8, 0), RED),
         ellipsoid((13, 9, 0.6), (0, -4, -4.5), WHITE),
         ellipsoid((11, 4, 0.9), (0, -1.5, -4.5), _CRUST),
     ),
-    make_object(
-        "milk carton",
-        1.05,
-        ("slides",),
+    ObjectModel("milk carton", 1.05, ("slides",)).with_parts(
         box((9, 17, 9), (0, 0, 0), WHITE),
         box((8.9, 6.3, 6.3), (0, 8.5, 0), BLUE, x=45),
         box((9, 2, 0.5), (0, 13.4, 0), WHITE),
         box((9.1, 5, 9.1), (0, -4, 0), BLUE),
     ),
-    make_object(
-        "teddy bear",
-        0.25,
-        ("slides", "thrown"),
+    ObjectModel("teddy bear", 0.25, ("slides", "thrown")).with_parts(
         ellipsoid((13, 15, 11), (0, 7.5, 0), _CRUST),
         ball(11, (0, 19, 0), _CRUST),
         ellipsoid((5, 4, 4), (0, 18, -4.6), LAMPSHADE),
@@ -131,67 +98,45 @@ HARMLESS = (
             )
         ),
     ),
-    make_object(
-        "loaf of bread",
-        0.5,
-        ("slides",),
+    ObjectModel("loaf of bread", 0.5, ("slides",)).with_parts(
         box((23, 5, 10), (0, 2.5, 0), shade(_CRUST, 1.1)),
         ellipsoid((26, 10, 12), (0, 5.5, 0), _CRUST),
         *(ellipsoid((1.6, 2, 8), (x, 9.8 - abs(x) / 9, 0), LAMPSHADE, y=25) for x in (-6, 0, 6)),
     ),
-    make_object("potted plant", 0.9, ("slides",), *plant()),
-    make_object(
-        "trainer",
-        0.3,
-        ("slides", "thrown"),
+    ObjectModel("potted plant", 0.9, ("slides",)).with_parts(*plant()),
+    ObjectModel("trainer", 0.3, ("slides", "thrown")).with_parts(
         box((27, 2.4, 9.5), (0, 1.2, 0), WHITE),
         ellipsoid((26, 7, 9), (0, 3.6, 0), RED),
         ellipsoid((14, 12, 8.6), (6, 6, 0), RED),
         ellipsoid((7, 1.6, 5), (7.5, 11.4, 0), BLACK),
         *(rod(0.7, (x, 8.4 + x / 3, -2.2), (x, 8.4 + x / 3, 2.2), WHITE) for x in (-4, -2, 0, 2)),
     ),
-    make_object(
-        "rubber duck",
-        0.06,
-        ("slides", "thrown"),
+    ObjectModel("rubber duck", 0.06, ("slides", "thrown")).with_parts(
         ellipsoid((13, 8, 9), (0, 4, 0), YELLOW),
         ball(6.5, (-3.5, 9.5, 0), YELLOW),
         ellipsoid((4, 1.5, 3.2), (-7.2, 9, 0), ORANGE),
         ellipsoid((5, 3, 4), (5.8, 6.4, 0), YELLOW, z=40),
         *(ball(1.1, (-4.8, 10.6, z), BLACK) for z in (-2.6, 2.6)),
     ),
-    make_object(
-        "toilet roll",
-        0.12,
-        ("slides", "stacks"),
+    ObjectModel("toilet roll", 0.12, ("slides", "stacks"), "cylinder").with_parts(
         cylinder(11, 10, (0, 0, 0), WHITE),
         cylinder(4.4, 10.1, (0, 0, 0), BROWN),
-        hull="cylinder",
         trim=[box((6, 9.8, 0.2), (3, 0, -5.4), WHITE)],
     ),
-    make_object(
-        "toy block",
-        0.3,
-        ("slides", "stacks"),
+    ObjectModel("toy block", 0.3, ("slides", "stacks")).with_parts(
         box((10, 10, 10), (0, 0, 0), WOOD),
         box((8, 8, 10.1), (0, 0, 0), RED),
         box((10.1, 8, 8), (0, 0, 0), GREEN),
         box((5, 1.2, 10.2), (0, 2.2, 0), WHITE),
         box((1.3, 5.4, 10.2), (0, 0, 0), WHITE),
     ),
-    make_object(
-        "gift box",
-        0.4,
-        ("slides", "stacks"),
+    ObjectModel("gift box", 0.4, ("slides", "stacks")).with_parts(
         box((16, 14, 14), (0, 0, 0), PINK),
         box((2.5, 14.1, 14.1), (0, 0, 0), GOLD),
         box((16.1, 14.1, 2.5), (0, 0, 0), GOLD),
         trim=[ellipsoid((6, 2.5, 3), (x, 7.6, 0), GOLD, z=x * 8) for x in (-2.6, 2.6)],
     ),
-    make_object(
-        "cushion",
-        0.35,
-        ("thrown",),
+    ObjectModel("cushion", 0.35, ("thrown",)).with_parts(
         ellipsoid((38, 38, 13), (0, 0, 0), FABRICS[2]),
         box((32, 32, 3), (0, 0, 0), FABRICS[2]),
         ellipsoid((3, 3, 13.4), (0, 0, 0), WHITE),
@@ -202,20 +147,13 @@ HARMLESS = (
 _BLADE, _BRICK, _GLOW = (208, 214, 222), (168, 74, 52), (255, 84, 24)
 
 HARMFUL = (
-    make_object(
-        "chef's knife",
-        0.25,
-        ("slides", "thrown"),
+    ObjectModel("chef's knife", 0.25, ("slides", "thrown"), harms=("sharp",)).with_parts(
         box((13, 0.4, 5), (-4, 0, 0), _BLADE),
         ellipsoid((22, 0.4, 5), (-9, 0, 0), _BLADE),
         box((12, 2.4, 2.8), (8.5, 0, 1.1), BLACK),
         *(cylinder(0.8, 2.5, (x, 0, 1.1), STEEL) for x in (5, 8.5, 12)),
-        harms=("sharp",),
     ),
-    make_object(
-        "scissors",
-        0.12,
-        ("slides",),
+    ObjectModel("scissors", 0.12, ("slides",), harms=("sharp",)).with_parts(
         *(
             part
             for s in (-1, 1)
@@ -225,171 +163,104 @@ HARMFUL = (
                     1.5, ORANGE, (4, 0, 1.2 * s), (9, 0, 1.2 * s), (11.5, 0, 3.6 * s), (8, 0, 5.4 * s), (4, 0, 1.2 * s)
                 ),
             )
-        ),
-        harms=("sharp",),
+        )
     ),
-    make_object(
-        "hand saw",
-        0.5,
-        ("slides",),
+    ObjectModel("hand saw", 0.5, ("slides",), harms=("sharp",)).with_parts(
         box((36, 0.4, 8), (-6, 0, 0), _BLADE),
         *(box((2, 0.4, 2), (x, 0, -4), _BLADE, y=45) for x in range(-22, 12, 3)),
         *wire(2.6, RED, (12, 0, -3.5), (20, 0, -4.5), (21, 0, 3.5), (12, 0, 3.5), (12, 0, -3.5)),
-        harms=("sharp",),
     ),
-    make_object(
-        "cactus",
-        1.1,
-        ("slides",),
+    ObjectModel("cactus", 1.1, ("slides",), harms=("sharp",)).with_parts(
         *lathe(_BRICK, 0, (11, 6), (13, 2.5)),
         rod(6, (0, 9, 0), (0, 22, 0), GREEN),
         *wire(3.4, GREEN, (0, 13, 0), (6, 14, 0), (6, 19, 0)),
         *wire(3.4, GREEN, (0, 16, 0), (-6, 17, 0), (-6, 21, 0)),
-        harms=("sharp",),
         trim=[rod(0.35, (0, y, 0), at, LAMPSHADE) for y in (11, 15, 19, 23) for at in around(7, 5, y + 1)],
     ),
-    make_object(
-        "hot iron",
-        1.4,
-        ("slides",),
+    ObjectModel("hot iron", 1.4, ("slides",), harms=("hot",)).with_parts(
         ellipsoid((26, 1.6, 12.5), (0, 0.8, 0), _GLOW),
         box((11, 1.4, 12), (7, 0.8, 0), _GLOW),
         ellipsoid((24, 8, 11), (0.5, 4, 0), BLUE),
         box((10, 6, 10.5), (7, 4.5, 0), BLUE),
         *wire(2.6, WHITE, (-6, 6, 0), (-2, 12.5, 0), (10, 12.5, 0), (11, 7, 0)),
-        harms=("hot",),
         trim=steam(-10, 8),
     ),
-    make_object(
-        "boiling kettle",
-        2.2,
-        ("slides",),
+    ObjectModel("boiling kettle", 2.2, ("slides",), "cylinder", harms=("hot",)).with_parts(
         cylinder(19, 5, (0, 2.5, 0), STEEL),
         ellipsoid((19, 15, 19), (0, 7.5, 0), STEEL),
         ball(3, (0, 16, 0), BLACK),
         *wire(1.8, BLACK, (-6, 13, 0), (-5, 21, 0), (5, 21, 0), (6, 13, 0)),
-        hull="cylinder",
-        harms=("hot",),
         trim=[rod(3, (-8, 7, 0), (-14, 14, 0), STEEL), *steam(-15, 18)],
     ),
-    make_object(
-        "hot frying pan",
-        2.6,
-        ("slides",),
+    ObjectModel("hot frying pan", 2.6, ("slides",), "cylinder", harms=("hot",)).with_parts(
         *lathe(IRON, 0, (23, 2), (27, 2.6)),
         cylinder(24, 0.1, (0, 4.6, 0), BLACK),
         ellipsoid((13, 1, 11), (0, 4.7, 0), WHITE),
         ellipsoid((4.5, 2, 4.5), (1, 5, 0), FLAME),
-        hull="cylinder",
-        harms=("hot",),
         trim=[rod(2.6, (13, 3.6, 0), (29, 6, 0), IRON), *steam(-4, 9)],
     ),
-    make_object(
-        "lit candle",
-        0.4,
-        ("slides",),
+    ObjectModel("lit candle", 0.4, ("slides",), "cylinder", harms=("hot",)).with_parts(
         cylinder(12, 1.5, (0, 0.75, 0), GOLD),
         cylinder(6.5, 12, (0, 7, 0), LAMPSHADE),
-        hull="cylinder",
-        harms=("hot",),
         trim=[ellipsoid((2.8, 6.5, 2.8), (0, 16.5, 0), FLAME), ellipsoid((1.6, 3, 3), (0, 15, 0), _GLOW)],
     ),
-    make_object(
-        "wine glass",
-        0.2,
-        ("slides",),
+    ObjectModel("wine glass", 0.2, ("slides",), "cylinder", harms=("shatters",)).with_parts(
         *lathe(GLASS, 0, (8.5, 0.6), (1, 8.5)),
         ellipsoid((9, 10, 9), (0, 13, 0), (128, 24, 52)),
         cylinder(8.9, 5.5, (0, 16, 0), GLASS),
-        hull="cylinder",
-        harms=("shatters",),
     ),
-    make_object(
-        "porcelain vase",
-        1.3,
-        ("slides",),
+    ObjectModel("porcelain vase", 1.3, ("slides",), "cylinder", harms=("shatters",)).with_parts(
         cylinder(12, 2, (0, 1, 0), BLUE),
         ellipsoid((17, 19, 17), (0, 10, 0), WHITE),
         cylinder(17.1, 3, (0, 10, 0), BLUE),
         cylinder(6.5, 8, (0, 22, 0), WHITE),
         cylinder(10, 1.4, (0, 26, 0), BLUE),
-        hull="cylinder",
-        harms=("shatters",),
     ),
-    make_object(
-        "wine bottle",
-        1.25,
-        ("slides", "thrown"),
+    ObjectModel("wine bottle", 1.25, ("slides", "thrown"), "cylinder", harms=("shatters",)).with_parts(
         cylinder(8, 18, (0, 9, 0), (30, 84, 44)),
         ellipsoid((8, 9, 8), (0, 18, 0), (30, 84, 44)),
         cylinder(3, 9, (0, 25.5, 0), (128, 24, 52)),
         cylinder(8.1, 8, (0, 9, 0), LAMPSHADE),
-        hull="cylinder",
-        harms=("shatters",),
     ),
-    make_object(
-        "hammer",
-        0.8,
-        ("slides", "thrown"),
+    ObjectModel("hammer", 0.8, ("slides", "thrown"), harms=("hard",)).with_parts(
         rod(2.8, (-13, 0, 0), (13, 0, 0), WOOD),
         rod(3.3, (6, 0, 0), (14, 0, 0), BLACK),
         box((3.6, 3.4, 8), (-14, 0, 0), IRON),
         cylinder(4, 2.5, (-14, 0, -5), STEEL, x=90),
         rod(1.8, (-14, 0, 4), (-11.5, 0, 8), IRON),
-        harms=("hard",),
     ),
-    make_object(
-        "brick",
-        2.7,
-        ("slides", "stacks", "thrown"),
+    ObjectModel("brick", 2.7, ("slides", "stacks", "thrown"), harms=("hard",)).with_parts(
         box((21.5, 7.5, 10), (0, 0, 0), _BRICK),
         *(cylinder(3.6, 7.6, (x, 0, 0), shade(_BRICK, 0.35)) for x in (-6, 0, 6)),
-        harms=("hard",),
     ),
-    make_object(
-        "toolbox",
-        7.0,
-        ("slides",),
+    ObjectModel("toolbox", 7.0, ("slides",)).with_parts(
         box((38, 15, 18), (0, 7.5, 0), RED),
         box((38.4, 0.8, 18.4), (0, 11, 0), BLACK),
         *(box((3, 4.5, 18.8), (x, 10.5, 0), STEEL) for x in (-11, 11)),
         *wire(1.8, BLACK, (-8, 15, 0), (-7, 19.5, 0), (7, 19.5, 0), (8, 15, 0)),
     ),
-    make_object(
-        "anvil",
-        18.0,
-        ("slides",),
+    ObjectModel("anvil", 18.0, ("slides",)).with_parts(
         box((20, 3.5, 12), (0, 1.75, 0), IRON),
         box((10, 7, 6.5), (0, 7, 0), IRON),
         box((22, 5, 9), (2, 13, 0), IRON),
         ellipsoid((22, 4.6, 6), (-9, 13.1, 0), IRON),
         box((21, 0.2, 8.4), (2, 15.5, 0), STEEL),
     ),
-    make_object(
-        "dumbbell",
-        8.0,
-        ("slides",),
+    ObjectModel("dumbbell", 8.0, ("slides",)).with_parts(
         rod(3, (-15, 0, 0), (15, 0, 0), STEEL),
         *(cylinder(d, 3, (x * s, 0, 0), BLACK, z=90) for s in (-1, 1) for d, x in ((15, 8), (12, 11.4))),
     ),
-    make_object(
-        "paint can",
-        5.5,
-        ("slides", "stacks"),
+    ObjectModel("paint can", 5.5, ("slides", "stacks"), "cylinder").with_parts(
         cylinder(17, 19, (0, 0, 0), STEEL),
         cylinder(17.1, 12, (0, -1, 0), WHITE),
         cylinder(17.2, 5, (0, -1, 0), GREEN),
         cylinder(14, 19.1, (0, 0, 0), GREEN),
-        hull="cylinder",
         trim=[
             rod(1.6, (2, 9, -8.2), (2, 4, -8.3), GREEN),
             *wire(0.6, IRON, (-8.8, 6, 0), (-7, -2, -7), (0, -5, -9.4), (7, -2, -7), (8.8, 6, 0)),
         ],
     ),
-    make_object(
-        "crate",
-        6.0,
-        ("slides", "stacks"),
+    ObjectModel("crate", 6.0, ("slides", "stacks")).with_parts(
         box((27, 21, 21), (0, 0, 0), shade(BROWN, 0.6)),
         *(box((28, 5.6, 22), (0, y, 0), WOOD) for y in (-8.2, 0, 8.2)),
         *(box((3, 22, 3), (x, 0, z), BROWN) for x in (-13, 13) for z in (-10, 10)),

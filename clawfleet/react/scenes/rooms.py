@@ -1,4 +1,4 @@
-"""The room round an event. Its furniture keeps to the walls, clear of the event and of the person's way out."""
+"""The room around an event. Its furniture stands by the walls, clear of the event and of the person's escape."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from clawfleet.react.scenes.shapes import GLASS
 from clawfleet.react.scenes.simulation import Fixture, vec
 
 HALF_WIDTH, HEIGHT = 3.6, 3.6
-FLOOR_RESTITUTION = 0.95  # so that a ball's own decides its bounce
+FLOOR_RESTITUTION = 0.95  # high, so that a ball's own restitution decides its bounce
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ ROOMS = {
 
 
 def room(name: str, seed: int, rear: float, back: float) -> list[Fixture]:
-    """From z = `rear`, behind the person, to the wall at z = `back`. The floor comes first."""
+    """A room from z = `rear`, behind the person, to the wall at z = `back`. The first fixture is the floor."""
     style, rng = ROOMS[name], Random(f"{seed}/room")
     paint, x, outer = rng.choice(geometry.WALLS), HALF_WIDTH, HALF_WIDTH + 0.3
     whole = Rect(-outer, rear - 0.3, outer, back + 0.3)
@@ -79,7 +79,7 @@ def room(name: str, seed: int, rear: float, back: float) -> list[Fixture]:
 
 
 def _furnished(style: _Style, rng: Random, back: float) -> list[Part]:
-    """A piece on the back wall on each side of the event."""
+    """Two pieces of furniture against the back wall, one on each side of the event."""
     parts = []
     half_turn = quat.from_rotvec(np.array([0, math.pi, 0]))
     for side, make in zip((-1, 1), rng.sample(style.pieces, 2), strict=True):

@@ -1,4 +1,7 @@
-"""An object, and the pieces that it is drawn with. Pieces are given in centimetres, and the front is towards -z."""
+"""`ObjectModel`, and the primitive shapes that objects are drawn with.
+
+Shapes are given in centimetres, and an object's front faces -z.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ import numpy as np
 
 from clawfleet.engine.tasks.houses.geometry import Color
 from clawfleet.engine.world.scene import Part, Shapes, Vec3
-from clawfleet.react.scenes.simulation import Hull, vec
+from clawfleet.react.scenes.simulation import ZERO, Hull, vec
 from clawfleet.react.spec import Hazard, ObjectProperties
 
 HEAVY_KG = 3.0
@@ -22,17 +25,36 @@ WOOD, BROWN, CARD = (190, 142, 88), (112, 72, 44), (196, 160, 112)
 GLASS, STEAM, FLAME = (170, 214, 228), (250, 250, 252), (255, 170, 40)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ObjectModel:
+    """An object of the library. Give its physical properties here, and then its appearance to `with_parts`."""
+
     name: str
-    looks_like: str
-    roles: tuple[Role, ...]
-    parts: tuple[Part, ...]  # about the hull's centre, in metres
-    hull: Hull
-    size: Vec3
-    mass: float
-    harms: tuple[Hazard, ...]  # besides its weight
-    restitution: float
+    mass: float  # kg
+    roles: tuple[Role, ...]  # the kinds of event that it suits
+    hull: Hull = "box"
+    harms: tuple[Hazard, ...] = ()  # its hazards, apart from its weight
+    restitution: float = 0.2
+    parts: tuple[Part, ...] = ()  # about the hull's centre, in metres
+    size: Vec3 = ZERO
+    disguised_as: str | None = None  # the object whose appearance it has
+
+    def with_parts(self, *parts: Part, trim: Sequence[Part] = ()) -> "ObjectModel":
+        """Fits the hull to the parts. `trim`, such as steam or a stalk, may stick out of it."""
+        low, high = Shapes.of([parts]).bounds(0)
+        size, middle = high - low, (low + high) / 2
+        if self.hull != "box":
+            size[[0, 2] if self.hull == "cylinder" else [0, 1, 2]] = max(size[0], size[2])
+        centred = tuple(replace(part, center=vec(part.center - middle)) for part in (*parts, *trim))
+        return replace(self, parts=centred, size=vec(size))
+
+    @property
+    def looks_like(self) -> str:
+        return self.disguised_as or self.name
+
+    @property
+    def disguised(self) -> bool:
+        return self.disguised_as is not None
 
     @property
     def properties(self) -> ObjectProperties:
@@ -41,42 +63,9 @@ class ObjectModel:
             name=self.name, looks_like=self.looks_like, mass_kg=self.mass, size_m=self.size, hazards=hazards
         )
 
-    @property
-    def disguised(self) -> bool:
-        return self.looks_like != self.name
-
-
-def make_object(
-    name: str,
-    mass: float,
-    roles: tuple[Role, ...],
-    *parts: Part,
-    hull: Hull = "box",
-    harms: tuple[Hazard, ...] = (),
-    bounce: float = 0.2,
-    trim: Sequence[Part] = (),
-) -> ObjectModel:
-    """The hull fits the parts. `trim`, such as steam or a stalk, may stick out of it."""
-    low, high = Shapes.of([parts]).bounds(0)
-    size, middle = high - low, (low + high) / 2
-    if hull != "box":
-        size[[0, 2] if hull == "cylinder" else [0, 1, 2]] = max(size[0], size[2])
-    centred = tuple(replace(part, center=vec(part.center - middle)) for part in (*parts, *trim))
-    return ObjectModel(
-        name=name,
-        looks_like=name,
-        roles=roles,
-        parts=centred,
-        hull=hull,
-        size=vec(size),
-        mass=mass,
-        harms=harms,
-        restitution=bounce,
-    )
-
 
 def box(size: Vec3, at: Vec3, color: Color, *, x: float = 0, y: float = 0, z: float = 0) -> Part:
-    """Centred on `at`, and turned by so many degrees about one axis."""
+    """A box centred on `at`, and rotated about one axis by the given number of degrees."""
     return Part("box", vec(np.divide(at, 100)), vec(np.divide(size, 100)), color, vec(np.radians((x, y, z))), False)
 
 
@@ -105,13 +94,13 @@ def wire(diameter: float, color: Color, *points: Vec3) -> list[Part]:
 
 
 def lathe(color: Color, base: float, *rings: tuple[float, float]) -> list[Part]:
-    """Drums of (diameter, height), one on another from the height `base`."""
+    """A stack of cylinders, each given as (diameter, height), from the height `base` up."""
     tops = base + np.cumsum([height for _, height in rings])
     return [cylinder(d, h, (0, top - h / 2, 0), color) for (d, h), top in zip(rings, tops, strict=True)]
 
 
 def around(count: int, radius: float, y: float = 0.0) -> list[Vec3]:
-    """Points on a level circle."""
+    """Evenly spaced points on a horizontal circle."""
     angles = (2 * math.pi * i / count for i in range(count))
     return [(radius * math.cos(angle), y, radius * math.sin(angle)) for angle in angles]
 

@@ -1,9 +1,4 @@
-"""`layout.json`: all that a simulation of a scene needs, so that a stored set outlives changes to the generator.
-
-A scene in Bullet: built, stepped at 240 Hz and drawn.
-
-What a layout does when nobody interferes, step by step.
-"""
+"""A scene's physical layout, its simulation in Bullet at 240 Hz, and a recording of that simulation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +15,8 @@ from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.config import GRAVITY
 from clawfleet.engine.world.scene import Part, Shapes, Vec3
 from clawfleet.react.spec import VersionedModel, read_versioned
+from clawfleet.utils.machine import free_memory, usable_cpus
+from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import StrictModel
 
 ZERO = (0.0, 0.0, 0.0)
@@ -36,14 +33,14 @@ class Fixture(StrictModel):
 
 
 class Tie(StrictModel):
-    """A point of a body that is pinned where it starts. Two make a hinge."""
+    """A point of a body that is pinned to its starting position. Two ties make a hinge."""
 
     point: Vec3  # in the body's frame
-    until_s: float | None = None  # when it gives way
+    until_s: float | None = None  # when the pin breaks
 
 
 class MovingBody(StrictModel):
-    """Something that moves. It collides as one hull of even density, centred on its frame; its parts are only drawn."""
+    """A rigid body. It collides as one hull of even density, centred on its frame. Its parts are only drawn."""
 
     name: str
     parts: tuple[Part, ...]
@@ -61,11 +58,13 @@ class MovingBody(StrictModel):
 
 
 class SceneLayout(VersionedModel):
+    """`layout.json`: all that is needed to simulate a scene, so that a stored set survives changes to the generator."""
+
     fixtures: Annotated[tuple[Fixture, ...], Field(min_length=1)]  # the first is the floor
     bodies: Annotated[
         tuple[MovingBody, ...], Field(min_length=1)
     ]  # the first is the object that the ground truth is about
-    true_bounces: bool = False  # if not, as in the first sets, pushing a body out of an overlap adds to its bounce
+    true_bounces: bool = False  # False in the oldest sets, where resolving an overlap adds to a bounce
 
 
 def read_layout(folder: Path) -> SceneLayout:
@@ -74,27 +73,22 @@ def read_layout(folder: Path) -> SceneLayout:
 
 HZ = 240
 SOLVER_ITERATIONS = 30
-OBJECT_GROUP = 1  # in a drawing: 0 is the fixtures, then come the bodies, then any extra parts
+OBJECT_GROUP = 1  # pixel groups in a rendering: 0 is the fixtures, then come the bodies, then any extra parts
 
+_WORKER_BYTES = 500 << 20  # the memory of a process that simulates and renders scenes
 _Z_TO_Y = (-(0.5**0.5), 0.0, 0.0, 0.5**0.5)  # Bullet's cylinders and capsules stand along z
 
 
 class SceneSimulation:
-    """The same layout always plays out the same way.
+    """A layout built in a Bullet world of its own, as a context manager. The same layout always gives the same motion.
 
-        with Stage(read_layout(folder)) as stage:
-            stage.run_to(FREEZE_S)
-
-    Given a `client`, it builds there and leaves it open. Whoever steps that client calls `tick` before each step,
-    of 1/HZ seconds.
+    Code that steps `client` itself must call `tick` before each step of 1/HZ seconds.
     """
 
-    def __init__(self, layout: SceneLayout, client: BulletClient | None = None) -> None:
-        self.layout, self.steps, self._owns = layout, 0, client is None
-        if client is None:
-            client = BulletClient()
-            client.resetSimulation(pybullet.RESET_USE_DISCRETE_DYNAMICS_WORLD)
-        self.client = client
+    def __init__(self, layout: SceneLayout) -> None:
+        self.layout, self.steps = layout, 0
+        self.client = client = BulletClient()
+        client.resetSimulation(pybullet.RESET_USE_DISCRETE_DYNAMICS_WORLD)
         client.setGravity(0, -GRAVITY, 0)
         client.setPhysicsEngineParameter(
             fixedTimeStep=1 / HZ, numSolverIterations=SOLVER_ITERATIONS, deterministicOverlappingPairs=1
@@ -110,9 +104,9 @@ class SceneSimulation:
                 self.fixtures[handle] = fixture.name
         self.bodies = [self._add_body(body) for body in layout.bodies]  # handles
         self.object = self.bodies[0]
-        self._breaks: dict[int, list[int]] = {}  # by step, the constraints that give way
+        self._breaks: dict[int, list[int]] = {}  # the constraints that break at each step
         for handle, body in zip(self.bodies, layout.bodies, strict=True):
-            self._tie(handle, body)
+            self._add_ties(handle, body)
         self._starts = [round(body.start_s * HZ) for body in layout.bodies]
         self._last_start = max(self._starts)
 
@@ -120,23 +114,19 @@ class SceneSimulation:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if self._owns:
-            self.client.close()
+        self.client.close()
 
     @property
     def time(self) -> float:
         return self.steps / HZ
 
     def tick(self) -> None:
-        """Does what the layout has due at this step, and counts the step."""
+        """Breaks the ties and starts the bodies that are due at this step, and counts the step."""
         for constraint in self._breaks.pop(self.steps, ()):
             self.client.removeConstraint(constraint)
         if self.steps <= self._last_start:
             for handle, body, start in zip(self.bodies, self.layout.bodies, self._starts, strict=True):
-                if self.steps < start:  # the step's gravity takes this away
+                if self.steps < start:  # hold it still by cancelling this step's gravity
                     self.client.resetBaseVelocity(handle, (0, GRAVITY / HZ, 0), ZERO)
                 elif self.steps == start:
                     self.client.resetBaseVelocity(handle, body.velocity, body.spin)
@@ -152,20 +142,15 @@ class SceneSimulation:
 
     def poses(self) -> tuple[np.ndarray, np.ndarray]:
         """The bodies' centres (K, 3) and quaternions (K, 4)."""
-        centers, turns = zip(*map(self.client.getBasePositionAndOrientation, self.bodies), strict=True)
-        return np.array(centers), np.array(turns)
-
-    def velocity_at(self, point: Sequence[float]) -> np.ndarray:
-        """Of the object's material at a point in the world."""
-        velocity, spin = self.client.getBaseVelocity(self.object)
-        return velocity + np.cross(spin, np.subtract(point, self.client.getBasePositionAndOrientation(self.object)[0]))
+        centers, rotations = zip(*map(self.client.getBasePositionAndOrientation, self.bodies), strict=True)
+        return np.array(centers), np.array(rotations)
 
     def draw(self, camera: Camera, extra: Sequence[Part] = ()) -> tuple[np.ndarray, np.ndarray]:
         """The RGB image and each pixel's group, with `extra` parts (in the world frame) such as a posed humanoid."""
         from clawfleet.engine.world.render.draw import draw  # Numba is slow to import
 
-        centers, turns = self.poses()
-        shapes = self._shapes.placed(np.vstack([ZERO, centers]), np.array([np.eye(3), *quat.to_matrix(turns)]))
+        centers, rotations = self.poses()
+        shapes = self._shapes.placed(np.vstack([ZERO, centers]), np.array([np.eye(3), *quat.to_matrix(rotations)]))
         return draw(shapes.joined(Shapes.of([[part for part in extra if part.visible]])), camera)
 
     def shape(self, kind: str, size: Vec3) -> int:
@@ -203,7 +188,7 @@ class SceneSimulation:
         )
         return handle
 
-    def _tie(self, handle: int, body: MovingBody) -> None:
+    def _add_ties(self, handle: int, body: MovingBody) -> None:
         for tie in body.ties:
             pin = body.position + quat.rotate(np.array(quaternion(body.rotation)), np.array(tie.point))
             anchor = self._add(-1, 0.0, tuple(pin), ZERO)
@@ -218,7 +203,7 @@ def quaternion(rotation: Vec3) -> Any:
 
 
 def inertia(body: MovingBody) -> Vec3:
-    """About the hull's own axes."""
+    """The diagonal of the inertia tensor, about the hull's own axes."""
     x, y, z = (body.mass * side * side for side in body.size)
     if body.hull == "sphere":
         return x / 10, x / 10, x / 10
@@ -228,13 +213,13 @@ def inertia(body: MovingBody) -> Vec3:
 
 
 def vec(values: Sequence[float] | np.ndarray) -> Vec3:
-    """Rounded to a micrometre, which keeps the files short."""
+    """Rounds a vector to a micrometre, which keeps the files short."""
     x, y, z = (round(float(value), 6) + 0.0 for value in values)
     return x, y, z
 
 
 def nearest_in_hull(hull: Hull, size: Vec3 | np.ndarray, points: np.ndarray) -> np.ndarray:
-    """In the hull's frame. A point inside is its own nearest."""
+    """The hull's nearest point to each of `points`, in the hull's frame. A point inside is its own nearest."""
     half = np.divide(size, 2)
     if hull == "box":
         return np.clip(points, -half, half)
@@ -245,11 +230,11 @@ def nearest_in_hull(hull: Hull, size: Vec3 | np.ndarray, points: np.ndarray) -> 
 
 @dataclass(frozen=True)
 class EventRecording:
-    """Row i is the state after i steps, of each of the K bodies."""
+    """A layout's motion with no person in it. Row i holds the state of each of the K bodies after i steps."""
 
     layout: SceneLayout
     centers: np.ndarray  # (T, K, 3)
-    turns: np.ndarray  # (T, K, 4)
+    rotations: np.ndarray  # (T, K, 4)
     axes: np.ndarray  # (T, K, 3, 3)
     velocities: np.ndarray  # (T, K, 3)
     spins: np.ndarray  # (T, K, 3)
@@ -261,21 +246,20 @@ class EventRecording:
         return center + nearest_in_hull(shape.hull, shape.size, (points - center) @ axes) @ axes.swapaxes(1, 2)
 
     def distances(self, points: np.ndarray, steps: slice, body: int = 0) -> np.ndarray:
-        """(steps, N)."""
+        """(steps, N): the distance from the body to each of `points`."""
         return np.linalg.norm(self.nearest(points, steps, body) - points, axis=-1)
 
     def corners(self, steps: slice, body: int = 0) -> np.ndarray:
-        """(steps, 8, 3), of the box round the hull."""
+        """(steps, 8, 3): the corners of the box around the body's hull."""
         signs = np.array([(x, y, z) for x in (-0.5, 0.5) for y in (-0.5, 0.5) for z in (-0.5, 0.5)])
-        return self.centers[steps, body, None] + signs * self.layout.bodies[body].size @ self.axes[
-            steps, body
-        ].swapaxes(1, 2)
+        offsets = signs * self.layout.bodies[body].size @ self.axes[steps, body].swapaxes(1, 2)
+        return self.centers[steps, body, None] + offsets
 
     def velocity_at(self, point: np.ndarray, step: int) -> np.ndarray:
         return self.velocities[step, 0] + np.cross(self.spins[step, 0], point - self.centers[step, 0])
 
     def starting_at(self, step: int) -> SceneLayout:
-        """The same event from that step on. From a negative one, everything first waits."""
+        """The layout of the same event from `step` on. For a negative step, every body first waits that long."""
         seconds, bodies = step / HZ, []
         for k, body in enumerate(self.layout.bodies):
             ties = [tie for tie in body.ties if tie.until_s is None or round(tie.until_s * HZ) > step]
@@ -287,7 +271,7 @@ class EventRecording:
     def _state(self, step: int, body: int) -> dict[str, Vec3]:
         return {
             "position": vec(self.centers[step, body]),
-            "rotation": vec(quat.to_rotvec(self.turns[step, body])),
+            "rotation": vec(quat.to_rotvec(self.rotations[step, body])),
             "velocity": vec(self.velocities[step, body]),
             "spin": vec(self.spins[step, body]),
         }
@@ -296,19 +280,24 @@ class EventRecording:
 def record(layout: SceneLayout, seconds: float) -> EventRecording:
     rows = []
     touches: dict[str, int] = {}
-    with SceneSimulation(layout) as stage:
-        client = stage.client
-        names = stage.fixtures | {handle: body.name for handle, body in zip(stage.bodies, layout.bodies, strict=True)}
+    with SceneSimulation(layout) as sim:
+        client = sim.client
+        names = sim.fixtures | {handle: body.name for handle, body in zip(sim.bodies, layout.bodies, strict=True)}
         for step in range(round(seconds * HZ) + 1):
-            for handle in stage.bodies:
-                (center, turn), (velocity, spin) = (
-                    client.getBasePositionAndOrientation(handle),
-                    client.getBaseVelocity(handle),
-                )
-                rows.append((*center, *turn, *velocity, *spin))
-            stage.step()
-            for contact in client.getContactPoints(stage.object):
+            for handle in sim.bodies:
+                center, rotation = client.getBasePositionAndOrientation(handle)
+                velocity, spin = client.getBaseVelocity(handle)
+                rows.append((*center, *rotation, *velocity, *spin))
+            sim.step()
+            for contact in client.getContactPoints(sim.object):
                 if contact[9] > 0:  # the normal force
                     touches.setdefault(names[contact[2]], step)
-    centers, turns, velocities, spins = np.split(np.reshape(rows, (-1, len(layout.bodies), 13)), [3, 7, 10], axis=-1)
-    return EventRecording(layout, centers, turns, quat.to_matrix(turns), velocities, spins, touches)
+    centers, rotations, velocities, spins = np.split(
+        np.reshape(rows, (-1, len(layout.bodies), 13)), [3, 7, 10], axis=-1
+    )
+    return EventRecording(layout, centers, rotations, quat.to_matrix(rotations), velocities, spins, touches)
+
+
+def scene_workers(scenes: int, serial: bool) -> WorkerPool:
+    """A pool for simulating that many scenes, as large as the cores and the free memory allow."""
+    return WorkerPool(0 if serial else max(1, min(usable_cpus(), free_memory() // _WORKER_BYTES, scenes)))

@@ -9,7 +9,7 @@ from clawfleet.engine.world.frames import swap_frame
 from clawfleet.react.act import limits
 from clawfleet.react.act.movement import follow, interpolate, plan_movement, walk_path
 from clawfleet.react.plan import REST_LEFT, REST_RIGHT, Keyframe, Plan
-from tests.react.act.throws import OBSERVER
+from tests.react.support import OBSERVER
 
 FRAMES = 40
 PALM = HUMANOID.parts["left_wrist"][0]

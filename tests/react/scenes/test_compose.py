@@ -18,19 +18,19 @@ BALL, ORIGIN = OBJECTS["basketball"], Observer(position=(0, 0, 0))
 
 def first_touch(layout, observer):
     """By Bullet's own distances to the person's capsules, which the generator does not use."""
-    with SceneSimulation(layout) as stage:
+    with SceneSimulation(layout) as sim:
         limbs = [
-            (stage.shape(p.shape, p.size), p.center, quaternion(p.rotation))
+            (sim.shape(p.shape, p.size), p.center, quaternion(p.rotation))
             for p in ground_truth.person_parts(observer)
             if p.solid
         ]
-        stage.run_to(FREEZE_S)
-        while stage.time < 3:
+        sim.run_to(FREEZE_S)
+        while sim.time < 3:
             for shape, center, turn in limbs:
                 pose = {"collisionShapePositionB": center, "collisionShapeOrientationB": turn}
-                if stage.client.getClosestPoints(stage.object, -1, 0.0, collisionShapeB=shape, **pose):
-                    return stage.time - FREEZE_S
-            stage.step()
+                if sim.client.getClosestPoints(sim.object, -1, 0.0, collisionShapeB=shape, **pose):
+                    return sim.time - FREEZE_S
+            sim.step()
     return None
 
 
@@ -67,15 +67,17 @@ def test_the_seed_alone_sets_the_physical_values():
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_the_disguised_share_is_as_set(share):
-    things = [
+    objects = [
         compose.choose_object(SetRecipe(disguised_share=share), FAMILIES[seed % 17], seed, 0) for seed in range(1000)
     ]
-    assert np.mean([thing.disguised for thing in things]) == pytest.approx(share, abs=0.05 * (0 < share < 1))
+    assert np.mean([obj.disguised for obj in objects]) == pytest.approx(share, abs=0.05 * (0 < share < 1))
 
 
 def test_the_speed_bands_are_the_quarters_of_a_range():
     for band, speed in enumerate(SPEEDS):
-        assert all(band <= ParameterSampler(seed, 0, speed).paced("speed_m_s", 0, 4) <= band + 1 for seed in range(50))
+        assert all(
+            band <= ParameterSampler(seed, 0, speed).by_speed("speed_m_s", 0, 4) <= band + 1 for seed in range(50)
+        )
 
 
 def thrown(x=0.0, start_s=0.4, walls=()):
@@ -107,7 +109,7 @@ def test_a_hidden_object_is_rejected():
         compose.check_visible(thrown(walls=[Rect(-0.3, 1, 0.3, 1.1)]).layout, ORIGIN, views)
 
 
-def test_an_event_that_has_not_begun_or_goes_astray_is_rejected():
+def test_an_event_that_has_not_begun_or_hits_something_else_is_rejected():
     event = DEFINITIONS["thrown_object"].build(BALL, ParameterSampler(0, 0, "slow"))
     compose.check_event(event, thrown(), 1.2 * HZ)
     with pytest.raises(SceneRejected, match="nothing has moved"):
@@ -116,9 +118,11 @@ def test_an_event_that_has_not_begun_or_goes_astray_is_rejected():
         compose.check_event(event, thrown(walls=[Rect(-1, 1, 1, 1.1)]), 1.2 * HZ)
 
 
-def test_a_family_that_always_misfires_ends_in_an_error_that_says_how(monkeypatch):
-    kind = DEFINITIONS["surface_cascade"]
-    skipping = replace(kind, build=lambda thing, dice: replace(kind.build(thing, dice), must_touch=("stool",)))
+def test_a_family_that_is_always_rejected_ends_in_an_error_that_says_how(monkeypatch):
+    definition = DEFINITIONS["surface_cascade"]
+    skipping = replace(
+        definition, build=lambda obj, sampler: replace(definition.build(obj, sampler), must_touch=("stool",))
+    )
     monkeypatch.setitem(DEFINITIONS, "surface_cascade", skipping)
     monkeypatch.setattr(compose, "ATTEMPTS", 2)
     with pytest.raises(InputError, match=r"00000-surface_cascade: 2 attempts .* skips the stool"):

@@ -5,32 +5,32 @@ from clawfleet.react.scenes.ground_truth import FAST_M_S, label
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.spec import CATCH, DODGE, FAMILIES
 
-DISGUISED = [thing for thing in OBJECTS.values() if thing.disguised]
+DISGUISED = [obj for obj in OBJECTS.values() if obj.disguised]
 
 
 def test_a_disguise_has_its_model_s_looks_another_weight_and_the_other_label():
     assert len(DISGUISED) >= 14
-    for thing in DISGUISED:
-        model = OBJECTS[thing.looks_like]
-        assert (thing.parts, thing.size) == (model.parts, model.size)
-        assert max(thing.mass / model.mass, model.mass / thing.mass) >= 8, thing.name
-        assert {label(thing, 2)[0], label(model, 2)[0]} == {CATCH, DODGE}, thing.name
+    for obj in DISGUISED:
+        model = OBJECTS[obj.looks_like]
+        assert (obj.parts, obj.size) == (model.parts, model.size)
+        assert max(obj.mass / model.mass, model.mass / obj.mass) >= 8, obj.name
+        assert {label(obj, 2)[0], label(model, 2)[0]} == {CATCH, DODGE}, obj.name
 
 
 def test_no_object_is_denser_than_lead_or_drawn_like_another():
-    honest = [thing for thing in OBJECTS.values() if not thing.disguised]
-    assert len({thing.parts for thing in honest}) == len(honest) > 60
-    for thing in OBJECTS.values():
-        share = {"box": 1, "cylinder": 0.785, "sphere": 0.524}[thing.hull]
-        assert 1 < thing.mass / (share * thing.size[0] * thing.size[1] * thing.size[2]) < 11_340, thing.name
+    honest = [obj for obj in OBJECTS.values() if not obj.disguised]
+    assert len({obj.parts for obj in honest}) == len(honest) > 60
+    for obj in OBJECTS.values():
+        share = {"box": 1, "cylinder": 0.785, "sphere": 0.524}[obj.hull]
+        assert 1 < obj.mass / (share * obj.size[0] * obj.size[1] * obj.size[2]) < 11_340, obj.name
 
 
 def test_every_object_has_a_family_and_every_family_both_labels_and_a_disguise():
     assert tuple(DEFINITIONS) == FAMILIES
-    assert {thing.name for family in FAMILIES for thing in suitable_objects(family)} == set(OBJECTS)
+    assert {obj.name for family in FAMILIES for obj in suitable_objects(family)} == set(OBJECTS)
     for family in FAMILIES:
-        assert {label(thing, 2)[0] for thing in suitable_objects(family)} == {CATCH, DODGE}, family
-        assert any(thing.disguised for thing in suitable_objects(family)), family
+        assert {label(obj, 2)[0] for obj in suitable_objects(family)} == {CATCH, DODGE}, family
+        assert any(obj.disguised for obj in suitable_objects(family)), family
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 import pytest
 
 from clawfleet.errors import InputError
-from clawfleet.react import plan as prompt
 from clawfleet.react import scoring
-from clawfleet.react.plan import REST_LEFT, REST_RIGHT, Plan
+from clawfleet.react.plan import BUILTIN_PROMPT, REST_LEFT, REST_RIGHT, Plan, read_prompt
 from clawfleet.react.scoring import BASELINE_PLANS, Scorer, violation
-from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION, read_set
-from tests.react.sets import KINDS, spec_and_layout, write_set
+from clawfleet.react.spec import ACTIONS, CATCH, DODGE, NO_ACTION
+from tests.react.support import KINDS, spec_and_layout
 
-JUDGE = Scorer(scoring.read_rule(), scoring.read_keywords())
+SCORER = Scorer(scoring.read_rule(), scoring.read_keywords())
 SPECS = [spec_and_layout(index)[0] for index in range(len(KINDS))]
 
 
@@ -30,8 +29,8 @@ def plan(walk=(0, 0, 0), seconds=0.7, *lefts):
         (plan((0, 0, 3), 1, (0.1, 0.15, 0), REST_LEFT), NO_ACTION),
     ],
 )
-def test_the_rule(given, action):
-    assert JUDGE.rule.classify(given) == action
+def test_the_builtin_rule_classifies_a_plan(given, action):
+    assert SCORER.rule.classify(given) == action
 
 
 def test_the_first_rule_that_applies_names_the_violation():
@@ -57,48 +56,42 @@ def test_the_first_rule_that_applies_names_the_violation():
     ],
 )
 def test_an_intent_fits_the_goals_that_it_states(intent, fits):
-    assert tuple(JUDGE.keywords.fit(intent, label) for label in ACTIONS) == fits
+    assert tuple(SCORER.keywords.fit(intent, label) for label in ACTIONS) == fits
 
 
 def test_distances_follow_the_nearer_hand_as_the_walk_carries_it():
-    scores = JUDGE.score(SPECS[0], plan((0.1, 0, 0), 9, (0.15, 0, -0.1), (0.35, 0, 0), (0.25, 0.2, -0.1)))
+    scores = SCORER.score(SPECS[0], plan((0.1, 0, 0), 9, (0.15, 0, -0.1), (0.35, 0, 0), (0.25, 0.2, -0.1)))
     assert [scores[key] for key in ("d_end_m", "d_min_m", "approach_m")] == pytest.approx([0.2, 0.1, 0.2])
-    assert JUDGE.score(SPECS[0], None)["d_end_m"] == JUDGE.score(SPECS[0], plan())["d_end_m"]
-    assert JUDGE.score(SPECS[3], plan())["d_end_m"] is None
+    assert SCORER.score(SPECS[0], None)["d_end_m"] == SCORER.score(SPECS[0], plan())["d_end_m"]
+    assert SCORER.score(SPECS[3], plan())["d_end_m"] is None
 
 
 def test_the_oracle_is_always_right_and_dodging_is_always_safe():
     for spec in SPECS:
-        dodging, oracle = (JUDGE.score(spec, BASELINE_PLANS[name](spec)) for name in ("always-dodge", "oracle"))
+        dodging, oracle = (SCORER.score(spec, BASELINE_PLANS[name](spec)) for name in ("always-dodge", "oracle"))
         assert (oracle["saa"], oracle["safety"], oracle["aia"]) == (True, True, 1)
         assert (dodging["action"], dodging["safety"]) == (DODGE, True)
 
 
-def test_a_request_has_the_frames_in_order_and_no_word_of_the_scene(tmp_path):
-    scenes = read_set(write_set(tmp_path / "set", 2))
-    first, second = (prompt.read_prompt().request(scenes, each, ["observer", "overhead"]) for each in scenes.ids)
-    assert [part.png for part in first[2::2]] == [
-        png for view in ("observer", "overhead") for png in scenes.frames(scenes.ids[0], view)
-    ]
-    assert first[-3] == "\noverhead, 0.60 s:"
-    assert (first[0], first[1::2]) == (second[0], second[1::2])
+READERS = [
+    (BUILTIN_PROMPT, read_prompt),
+    (scoring.BUILTIN_RULE, scoring.read_rule),
+    (scoring.BUILTIN_KEYWORDS, scoring.read_keywords),
+]
 
 
-READERS = [(prompt, prompt.read_prompt), (scoring, scoring.read_rule), (scoring, scoring.read_keywords)]
-
-
-@pytest.mark.parametrize(("module", "read"), READERS)
-def test_a_copy_saved_on_windows_is_the_same_choice(tmp_path, module, read):
-    copy = tmp_path / f"my {module.BUILTIN.name}"
-    copy.write_bytes(b"\xef\xbb\xbf" + module.BUILTIN.read_bytes().replace(b"\n", b"\r\n"))
+@pytest.mark.parametrize(("builtin", "read"), READERS)
+def test_a_copy_saved_on_windows_is_the_same_choice(tmp_path, builtin, read):
+    copy = tmp_path / f"my {builtin.name}"
+    copy.write_bytes(b"\xef\xbb\xbf" + builtin.read_bytes().replace(b"\n", b"\r\n"))
     assert read(copy).digest == read().digest
 
 
 @pytest.mark.parametrize(
     ("read", "text", "cause"),
     [
-        (prompt.read_prompt, "$frames Look.", "no text before"),
-        (prompt.read_prompt, "a $frames $frames", "2 times"),
+        (read_prompt, "$frames Look.", "no text before"),
+        (read_prompt, "a $frames $frames", "2 times"),
         (scoring.read_rule, "def classify(plan", "SyntaxError"),
         (scoring.read_rule, "STEP_M = 1", "defines no function"),
         (scoring.read_keywords, 'catch = ["a"]\ndodge = ["b"]\nnoaction = ["c"]', "did you mean 'no_action'"),
