@@ -1,8 +1,8 @@
-"""A disturbed run's files against its twin's, and its journals against what the provider answered.
+"""`bench chaos`: injects a seeded series of faults into a run, and compares it with a serial twin that has none.
 
-One run from its start to its end, through as many faults as it lasts for.
-
-Runs that meet a seeded series of faults, against a serial twin that meets none.
+The run must finish with the twin's results bit for bit, leave no process behind, and repeat only those model calls
+that were in flight at a kill. To check the last, the simulated provider numbers each answer with a receipt, which
+reaches the journal in the reply's usage.
 """
 
 import shutil
@@ -15,7 +15,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 
 from clawfleet.api import run
@@ -32,135 +31,151 @@ from clawfleet.bench.harness import (
 )
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.journal import read_calls
+from clawfleet.engine.store.trajectories import TrajectoryFile
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
 from clawfleet.mock.server import MockServer, Receipt, write_model_config
 from clawfleet.mock.settings import MockSettings
-from clawfleet.utils.machine import versions
+
+_STOP_SIGNALS = {"sigterm": signal.SIGTERM, "ctrl_c": signal.SIGINT, "sighup": signal.SIGHUP}
+_OUTAGE_S = 3.0
+_ARRIVAL_S = 0.5  # a request that was sent just before a kill reaches the provider after it
+_STALL_S = 300.0
+_ODDITIES = {"prose": 0.01, "truncated": 0.005, "refusal": 0.005}  # so that kills also fall between attempts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChaosWorkload:
+    faults: int
+    kinds: list[str]
+    episodes: str
+    max_steps: int
+    concurrency: int
+    latency_s: float
+    patience_s: float  # the run's --hang-timeout, and the model's timeout_s
+    seed: int
+
+    @property
+    def provider(self) -> MockSettings:
+        return MockSettings(seed=self.seed, latency_s=self.latency_s, receipts=True, oddities=_ODDITIES)
+
+
+def measure(work: ChaosWorkload, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    """Runs the twin, and then the same episodes under faults, in as many rounds as the schedule lasts for."""
+    say("the undisturbed twin")
+    with MockServer(replace(work.provider, latency_s=0)) as server:
+        flags: dict[str, Any] = {"episodes": work.episodes, "max_steps": work.max_steps, "seed": work.seed}
+        model = write_model_config(server, folder)
+        twin = run(RunConfig(output=folder / "twin", model_config=model, serial=True, **flags))
+    if not twin.complete:
+        raise FleetError(f"the twin: {twin.cause}")
+    schedule = deque(draw_schedule(work.faults, work.kinds, work.concurrency, work.seed))
+    rounds: list[dict[str, Any]] = []
+    while schedule and not (rounds and rounds[-1]["stopped"]):
+        rounds.append(_run_round(work, schedule, folder / f"round{len(rounds) + 1}", twin.output, say))
+        if not (rounds[-1]["faults"] or rounds[-1]["stopped"]):
+            raise InputError(f"episodes {work.episodes}: ended before the next fault; give more, or more --max-steps")
+    result: dict[str, Any] = {key: [item for each in rounds for item in each[key]] for key in rounds[0]}
+    injected = Counter(result["faults"])
+    result |= {
+        "faults": {kind: injected[kind] for kind in FAULT_WEIGHTS if injected[kind]},
+        "rounds": len(rounds),
+        "launches": sum(result["launches"]),
+        "answers": sum(result["answers"]),
+        "twin": {"episodes": twin.planned, "steps": twin.health["steps"], "calls": twin.health["calls"]},
+        "workload": asdict(work),
+        **report.environment("torch", "ray"),
+    }
+    return result | {"broken": violations(result)}
+
+
+def _run_round(
+    work: ChaosWorkload, schedule: deque[ScheduledFault], output: Path, twin: Path, say: Callable[[str], None]
+) -> dict[str, list[Any]]:
+    stopped = []
+    with MockServer(work.provider) as server:
+        model = write_model_config(server, output.parent, timeout_s=work.patience_s)
+        flags = ["--episodes", work.episodes, "--max-steps", work.max_steps, "--seed", work.seed]
+        flags += ["--concurrency", work.concurrency, "--model-config", model]
+        chaos = ChaosRun(server, flags, output, work.patience_s)
+        try:
+            for fault in chaos.run(schedule):
+                say(f"fault {work.faults - len(schedule)} of {work.faults}: {fault.kind}")
+        except ChaosRunError as error:
+            stopped.append(str(error))
+    ours, twins = results_in(output), results_in(twin)
+    repeated = repeated_calls(
+        server.receipts, journalled_receipts(output), chaos.seen_on_disk, chaos.kills, chaos.destroyed
+    )
+    if stopped:  # episodes that it never reached count neither as different nor as repeated
+        twins = {name: bits for name, bits in twins.items() if name in ours}
+        repeated = [row for row in repeated if row["episode"]]
+    return {  # all lists, so that the rounds can be concatenated
+        "faults": chaos.injected,
+        "launches": [chaos.launches],
+        "answers": [len(server.receipts)],
+        "differing": differing_results(ours, twins),
+        "repeated": repeated,
+        "processes_left": chaos.processes_left,
+        "stopped": stopped,
+    }
 
 
 class KillWindow(NamedTuple):
-    """A time, by the monotonic clock, in which an answer could not reach the journal."""
+    """An interval on the monotonic clock in which a fault kept answers from reaching the journal."""
 
     kind: str
     began: float
     ended: float
 
 
-def results_in(output: Path) -> dict[str, Any]:
-    """Every bit of every result. Only the health files are left out, since they hold timings."""
-    found: dict[str, Any] = {}
-    for path in sorted([*output.glob("*/rollout_00/*"), *output.glob("metrics_summary.json")]):
-        name = str(path.relative_to(output))
-        if path.suffix == ".npz":
-            with np.load(path) as arrays:
-                found |= {f"{name}:{key}": (value.shape, value.tobytes()) for key, value in arrays.items()}
-        elif path.name != "health.json":
-            found[name] = path.read_bytes()
-    return found
-
-
-def differing_results(ours: Mapping[str, Any], twins: Mapping[str, Any]) -> list[str]:
-    """The episodes, and the summary, in which any bit differs or any file is missing."""
-    return sorted({Path(name).parts[0] for name in {*ours, *twins} if ours.get(name) != twins.get(name)})
-
-
-def journalled_receipts(output: Path) -> dict[int, str]:
-    """The episode of each receipt that is on disk."""
-    paths = output.glob("journal/*.jsonl.gz")
-    usages = [(call.reply.usage, path.name.split(".")[0]) for path in paths for call in read_calls(path)]
-    return {usage["receipt"]: episode for usage, episode in usages if usage}
-
-
-def repeated_calls(
-    receipts: Sequence[Receipt],
-    kept: Mapping[int, str],
-    once_kept: Collection[int],
-    kills: Sequence[KillWindow],
-    destroyed: Collection[int] = (),
-) -> list[dict[str, Any]]:
-    """Each answer that is in no journal, with the kind of fault that excuses that, or None.
-
-    It was in flight at a kill if it was never seen on disk, and its episode asked nothing else between it and the kill.
-    """
-    episodes = {receipts[number].digest: episode for number, episode in kept.items()}
-    checks = _checks(receipts, {*kept, *once_kept, *destroyed}, episodes.keys())
-    answers = [(n, each) for n, each in enumerate(receipts) if n in kept or not (each.flawed or n in checks)]
-    found = []
-    for at, (number, receipt) in enumerate(answers):
-        if number in kept:
-            continue
-        episode, excuse = episodes.get(receipt.digest), "damaged_journal" if number in destroyed else None
-        following = next((each for _, each in answers[at + 1 :] if episodes.get(each.digest) == episode), None)
-        if not excuse and following and following.digest == receipt.digest and number not in once_kept:
-            excuse = next((k.kind for k in kills if receipt.at <= k.ended and k.began <= following.at), None)
-        found.append({"episode": episode, "receipt": number, "in_flight_at": excuse})
-    return found
-
-
-def _checks(receipts: Sequence[Receipt], recorded: Collection[int], of_episodes: Collection[str]) -> set[int]:
-    """Each flawed reply allows one check: a repeat of a request that is on disk, or one that no episode makes."""
-    checks, seen, allowed = set(), set(), 0
-    for number, (digest, _, flawed) in enumerate(receipts):
-        if flawed:
-            allowed += 1
-        elif number in recorded:
-            seen.add(digest)
-        elif allowed and (digest in seen or digest not in of_episodes):
-            checks.add(number)
-            allowed -= 1
-    return checks
-
-
-_STOPS = {"sigterm": signal.SIGTERM, "ctrl_c": signal.SIGINT, "sighup": signal.SIGHUP}
-_OUTAGE_S = 3.0
-_ARRIVAL_S = 0.5  # a request that was sent just before a kill reaches the provider after it
-_STALL_S = 300.0
-
-
 class ChaosRunError(Exception):
-    """The run did what no fault excuses, and cannot go on."""
+    """The run stalled or exited in a way that no injected fault explains."""
 
 
 class ChaosRun:
-    def __init__(self, server: MockServer, flags: Sequence[object], output: Path, patience_s: float) -> None:
-        self.dealt: list[str] = []
+    """One run from start to end, which is launched again with `--resume` whenever a fault stops it."""
+
+    def __init__(self, server: MockServer, flags: Sequence[object], output: Path, timeout_s: float) -> None:
+        self.injected: list[str] = []
         self.kills: list[KillWindow] = []
-        self.once_kept: set[int] = set()
-        self.destroyed: set[int] = set()  # answers that were in a journal when it was damaged
-        self.left: list[str] = []
+        self.seen_on_disk: set[int] = set()  # receipts that were found in a journal after some fault
+        self.destroyed: set[int] = set()  # receipts that were in a journal when it was damaged
+        self.processes_left: list[str] = []
         self.launches = 0
         self._server, self._output = server, output
-        self._flags = [*flags, "--output", output, "--hang-timeout", patience_s, "--resume"]
-        self._stall_s = max(_STALL_S, 10 * patience_s)
+        self._flags = [*flags, "--output", output, "--hang-timeout", timeout_s, "--resume"]
+        self._stall_s = max(_STALL_S, 10 * timeout_s)
 
-    def undergo(self, blows: deque[ScheduledFault]) -> Iterator[ScheduledFault]:
-        """Takes each blow off `blows`, and yields it, once it has been dealt."""
+    def run(self, schedule: deque[ScheduledFault]) -> Iterator[ScheduledFault]:
+        """Injects faults until the run ends. Each is removed from `schedule`, and yielded, once it has happened."""
         self._launch()
         try:
             self._await_answers(1)
-            self._startup_s = time.monotonic() - self._run.began
-            while blows and self._await_answers(blows[0].after) and self._deal(blows[0]):
-                self.dealt.append(blows[0].kind)
-                yield blows.popleft()
+            self._startup_s = time.monotonic() - self._command.began
+            while schedule and self._await_answers(schedule[0].after) and self._inject(schedule[0]):
+                self.injected.append(schedule[0].kind)
+                yield schedule.popleft()
             while self._await_answers(1):
                 pass
-            self._bury(0)
+            self._await_exit(0)
         finally:
-            self._run.close()
+            self._command.close()
 
-    def _deal(self, blow: ScheduledFault) -> bool:
-        """False if the run ended first."""
-        kind, server = blow.kind, self._server
+    def _inject(self, fault: ScheduledFault) -> bool:
+        """Returns False if the run ended before the fault could happen."""
+        kind, server = fault.kind, self._server
         if kind in TRANSIENT_FAULTS or kind in FATAL_FAULTS:
             before = server.counts[kind]
             server.script(kind)
-            self._until(lambda: server.counts[kind] > before, "a request")
+            self._wait_until(lambda: server.counts[kind] > before, "a request")
             if (met := server.counts[kind] > before) and kind in FATAL_FAULTS:
-                self._resume(1)
+                self._await_exit(1)
+                self.seen_on_disk |= journalled_receipts(self._output).keys()
+                self._launch()
             return met
-        time.sleep(blow.chance * server.settings.latency_s)  # or it would always come just after an answer
-        if self._run.ended:
+        time.sleep(fault.chance * server.settings.latency_s)  # otherwise it would always come just after an answer
+        if self._command.ended:
             return False
         if kind == "outage":
             began = time.monotonic()
@@ -171,44 +186,44 @@ class ChaosRun:
         elif kind == "refusal_spell":
             with self._every_reply("refusal"):
                 before = server.counts["refusal"]
-                if not self._until(lambda: server.counts["refusal"] > before, "a request"):
+                if not self._wait_until(lambda: server.counts["refusal"] > before, "a request"):
                     return False
-                time.sleep(max(_OUTAGE_S, 10 * server.settings.latency_s))  # a shorter one looks like a lone refusal
+                time.sleep(max(_OUTAGE_S, 10 * server.settings.latency_s))  # or it looks like a single refusal
         elif kind == "broken_setup":
-            self._end_driver(kind, signal.SIGTERM)
+            self._stop_driver(kind, signal.SIGTERM)
             with self._every_reply("empty"):
                 self._launch()
-                self._bury(0, 1)  # it may need no further call
+                self._await_exit(0, 1)  # 0 if it needs no further call
             self._launch()
         elif kind in ("damaged_journal", "lost_run_json"):
-            self._end_driver(kind, signal.SIGTERM)
+            self._stop_driver(kind, signal.SIGTERM)
             if kind == "damaged_journal":
-                self._damage_journal(blow.chance)
+                self._damage_journal(fault.chance)
             else:
                 (self._output / "run.json").unlink()
             self._launch()
-        elif kind in _STOPS or kind.startswith("kill_driver"):
-            self._stop_driver(kind, _STOPS.get(kind, signal.SIGKILL))
+        elif kind in _STOP_SIGNALS or kind.startswith("kill_driver"):
+            self._restart_driver(kind, _STOP_SIGNALS.get(kind, signal.SIGKILL))
             if kind == "kill_driver_starting":
-                time.sleep(blow.chance * self._startup_s)
-                self._stop_driver(kind, signal.SIGKILL)
+                time.sleep(fault.chance * self._startup_s)
+                self._restart_driver(kind, signal.SIGKILL)
         else:
-            return self._strike(blow)
+            return self._kill_or_freeze_actor(fault)
         return True
 
-    def _strike(self, blow: ScheduledFault) -> bool:
-        verb, _, role = blow.kind.replace("_", " ").partition(" ")
-        while self._until(lambda: bool(self._actors(role)), f"a {role}"):
-            with suppress(psutil.NoSuchProcess, IndexError):  # it has just ended
+    def _kill_or_freeze_actor(self, fault: ScheduledFault) -> bool:
+        verb, _, role = fault.kind.replace("_", " ").partition(" ")
+        while self._wait_until(lambda: bool(self._actors(role)), f"a {role}"):
+            with suppress(psutil.NoSuchProcess, IndexError):  # the actor has just ended: try again
                 actors, began = self._actors(role), time.monotonic()
-                victim = actors[int(blow.chance * len(actors))]
+                victim = actors[int(fault.chance * len(actors))]
                 victim.send_signal(signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
                 break
         else:
             return False
-        self._until(lambda: not alive([victim]), f"the end of a frozen {role}")
-        if role == "host":  # no other actor holds an answer
-            self._note_kill(blow.kind, began)
+        self._wait_until(lambda: not alive([victim]), f"the end of a frozen {role}")
+        if role == "host":  # only a host holds answers that are not yet in the journal
+            self._note_kill(fault.kind, began)
         return True
 
     @contextmanager
@@ -221,64 +236,58 @@ class ChaosRun:
             self._server.settings = usual
 
     def _damage_journal(self, chance: float) -> None:
-        """Overwrites 64 bytes in the middle of one, if possible an unfinished episode's."""
+        """Overwrites 64 bytes in the middle of a journal, if possible an unfinished episode's."""
         paths = [path for path in sorted(self._output.glob("journal/*")) if path.stat().st_size]
         paths = [path for path in paths if not (self._output / path.name.split(".")[0]).exists()] or paths
         path = paths[int(chance * len(paths))]
         key = path.name.split(".")[0]
         self.destroyed |= {number for number, episode in journalled_receipts(self._output).items() if episode == key}
-        shutil.rmtree(self._output / key, ignore_errors=True)  # or the run would not need the journal
+        shutil.rmtree(self._output / key, ignore_errors=True)  # otherwise the run would not need the journal
         with path.open("r+b") as file:
             file.seek(path.stat().st_size // 2)
             file.write(b"x" * 64)
 
-    def _stop_driver(self, kind: str, how: signal.Signals) -> None:
-        self._end_driver(kind, how)
+    def _restart_driver(self, kind: str, how: signal.Signals) -> None:
+        self._stop_driver(kind, how)
         self._launch()
 
-    def _end_driver(self, kind: str, how: signal.Signals) -> None:
-        """Only SIGKILL excuses a repeated call: the other signals wait for those in flight."""
+    def _stop_driver(self, kind: str, how: signal.Signals) -> None:
+        """Only SIGKILL excuses a repeated call, since after any other signal the driver waits for calls in flight."""
         began = time.monotonic()
-        self._run.stop(how)
-        self._bury(0, -how if how == signal.SIGKILL else 130, *([-how] if self._is_complete() else []))
+        self._command.stop(how)
+        complete = (self._output / "metrics_summary.json").exists()  # then the signal may come as Python exits
+        self._await_exit(0, -how if how == signal.SIGKILL else 130, *([-how] if complete else []))
         if how == signal.SIGKILL:
             self._note_kill(kind, began)
 
-    def _is_complete(self) -> bool:
-        return (self._output / "metrics_summary.json").exists()
-
-    def _resume(self, status: int) -> None:
-        self._bury(status)
-        self.once_kept |= journalled_receipts(self._output).keys()
-        self._launch()
-
     def _launch(self) -> None:
         self.launches += 1
-        self._run = RunProcess(self._flags, self._output.with_name(f"{self._output.name}-{self.launches:02d}.log"))
+        self._command = RunProcess(self._flags, self._output.with_name(f"{self._output.name}-{self.launches:02d}.log"))
 
-    def _bury(self, *statuses: int) -> None:
-        self._until(lambda: False, "the driver's exit")
-        self.left += self._run.left_behind()
-        if (status := self._run.process.returncode) not in statuses:
-            raise ChaosRunError(f"launch {self.launches} exited with {status}: {self._run.last_words}")
+    def _await_exit(self, *statuses: int) -> None:
+        """Waits for the driver to exit, which it must do with one of these statuses."""
+        self._wait_until(lambda: False, "the driver's exit")
+        self.processes_left += self._command.left_behind()
+        if (status := self._command.process.returncode) not in statuses:
+            raise ChaosRunError(f"launch {self.launches} exited with {status}: {self._command.error_text}")
 
     def _note_kill(self, kind: str, began: float) -> None:
         self.kills.append(KillWindow(kind, began, time.monotonic() + _ARRIVAL_S))
-        self.once_kept |= journalled_receipts(self._output).keys()
+        self.seen_on_disk |= journalled_receipts(self._output).keys()
 
     def _actors(self, role: str) -> list[psutil.Process]:
-        return [process for process in self._run.family() if self._run.role(process) == role]
+        return [process for process in self._command.processes() if self._command.role(process) == role]
 
     def _await_answers(self, count: int) -> bool:
         goal = len(self._server.receipts) + count
-        self._run.family()
-        return self._until(lambda: len(self._server.receipts) >= goal, "a request")
+        self._command.processes()  # notes them, so that any orphans are found later
+        return self._wait_until(lambda: len(self._server.receipts) >= goal, "a request")
 
-    def _until(self, holds: Callable[[], bool], awaited: str) -> bool:
-        """False if the driver ends first."""
+    def _wait_until(self, condition: Callable[[], bool], awaited: str) -> bool:
+        """Returns False if the driver ends first."""
         deadline = time.monotonic() + self._stall_s
-        while not self._run.ended:
-            if holds():
+        while not self._command.ended:
+            if condition():
                 return True
             if time.monotonic() > deadline:
                 raise ChaosRunError(f"launch {self.launches} stalled: {awaited} did not come in {self._stall_s:g} s")
@@ -286,87 +295,72 @@ class ChaosRun:
         return False
 
 
-_ODDITIES = {"prose": 0.01, "truncated": 0.005, "refusal": 0.005}  # so that kills also fall between attempts
-
-Say = Callable[[str], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChaosWorkload:
-    faults: int
-    kinds: list[str]
-    episodes: str
-    max_steps: int
-    concurrency: int
-    latency_s: float
-    patience_s: float
-    seed: int
-
-    @property
-    def provider(self) -> MockSettings:
-        return MockSettings(seed=self.seed, latency_s=self.latency_s, receipts=True, oddities=_ODDITIES)
+def results_in(output: Path) -> dict[str, Any]:
+    """The exact contents of a run's result files, by name. The health files are left out, as they hold timings."""
+    found: dict[str, Any] = {}
+    for path in sorted([*output.glob("*/rollout_00/*"), *output.glob("metrics_summary.json")]):
+        name = str(path.relative_to(output))
+        if path.suffix == ".npz":
+            arrays = TrajectoryFile(path).arrays
+            found |= {f"{name}:{key}": (value.shape, value.tobytes()) for key, value in arrays.items()}
+        elif path.name != "health.json":
+            found[name] = path.read_bytes()
+    return found
 
 
-def measure(work: ChaosWorkload, folder: Path, say: Say) -> dict[str, Any]:
-    """If a run ends with faults still to deal, another round of the same episodes takes them."""
-    say("the undisturbed twin")
-    with MockServer(replace(work.provider, latency_s=0)) as server:
-        flags: dict[str, Any] = {"episodes": work.episodes, "max_steps": work.max_steps, "seed": work.seed}
-        twin = run(
-            RunConfig(output=folder / "twin", model_config=write_model_config(server, folder), serial=True, **flags)
-        )
-    if not twin.complete:
-        raise FleetError(f"the twin: {twin.cause}")
-    blows, rounds = deque(draw_schedule(work.faults, work.kinds, work.concurrency, work.seed)), list[dict[str, Any]]()
-    while blows and not (rounds and rounds[-1]["stopped"]):
-        rounds.append(_round(work, blows, folder / f"round{len(rounds) + 1}", twin.output, say))
-        if not (rounds[-1]["faults"] or rounds[-1]["stopped"]):
-            raise InputError(f"episodes {work.episodes}: ended before the next fault; give more, or more --max-steps")
-    result: dict[str, Any] = {key: [item for each in rounds for item in each[key]] for key in rounds[0]}
-    dealt = Counter(result["faults"])
-    result |= {
-        "faults": {kind: dealt[kind] for kind in FAULT_WEIGHTS if dealt[kind]},
-        "rounds": len(rounds),
-        "launches": sum(result["launches"]),
-        "answers": sum(result["answers"]),
-        "twin": {"episodes": twin.planned, "steps": twin.health["steps"], "calls": twin.health["calls"]},
-        "workload": asdict(work),
-        "hardware": report.hardware(),
-        "versions": versions("torch", "ray"),
-    }
-    return result | {"broken": violations(result)}
+def differing_results(ours: Mapping[str, Any], twins: Mapping[str, Any]) -> list[str]:
+    """The episodes, and the summary, in which any bit differs or any file is missing."""
+    return sorted({Path(name).parts[0] for name in {*ours, *twins} if ours.get(name) != twins.get(name)})
 
 
-def _round(
-    work: ChaosWorkload, blows: deque[ScheduledFault], output: Path, twin: Path, say: Say
-) -> dict[str, list[Any]]:
-    stopped = []
-    with MockServer(work.provider) as server:
-        model = write_model_config(server, output.parent, timeout_s=work.patience_s)
-        flags = ["--episodes", work.episodes, "--max-steps", work.max_steps, "--seed", work.seed]
-        flags += ["--concurrency", work.concurrency, "--model-config", model]
-        ordeal = ChaosRun(server, flags, output, work.patience_s)
-        try:
-            for blow in ordeal.undergo(blows):
-                say(f"fault {work.faults - len(blows)} of {work.faults}: {blow.kind}")
-        except ChaosRunError as error:
-            stopped.append(str(error))
-    ours, twins = results_in(output), results_in(twin)
-    repeated = repeated_calls(
-        server.receipts, journalled_receipts(output), ordeal.once_kept, ordeal.kills, ordeal.destroyed
-    )
-    if stopped:  # what it had yet to play neither differs nor was repeated
-        twins = {name: bits for name, bits in twins.items() if name in ours}
-        repeated = [row for row in repeated if row["episode"]]
-    return {
-        "faults": ordeal.dealt,
-        "launches": [ordeal.launches],
-        "answers": [len(server.receipts)],
-        "differing": differing_results(ours, twins),
-        "repeated": repeated,
-        "processes_left": ordeal.left,
-        "stopped": stopped,
-    }
+def journalled_receipts(output: Path) -> dict[int, str]:
+    """Maps each receipt in a run's journals to its episode."""
+    paths = output.glob("journal/*.jsonl.gz")
+    usages = [(call.reply.usage, path.name.split(".")[0]) for path in paths for call in read_calls(path)]
+    return {usage["receipt"]: episode for usage, episode in usages if usage}
+
+
+def repeated_calls(
+    receipts: Sequence[Receipt],
+    on_disk: Mapping[int, str],
+    seen_on_disk: Collection[int],
+    kills: Sequence[KillWindow],
+    destroyed: Collection[int] = (),
+) -> list[dict[str, Any]]:
+    """Each answer that is in no journal, and so was paid for twice, with the fault that excuses it, or None.
+
+    A kill excuses an answer that was never seen on disk, if its episode asked nothing else between the two.
+    """
+    episodes = {receipts[number].digest: episode for number, episode in on_disk.items()}
+    checks = _setup_checks(receipts, {*on_disk, *seen_on_disk, *destroyed}, episodes.keys())
+    answers = [(n, each) for n, each in enumerate(receipts) if n in on_disk or not (each.flawed or n in checks)]
+    found = []
+    for at, (number, receipt) in enumerate(answers):
+        if number in on_disk:
+            continue
+        episode, excuse = episodes.get(receipt.digest), "damaged_journal" if number in destroyed else None
+        following = next((each for _, each in answers[at + 1 :] if episodes.get(each.digest) == episode), None)
+        if not excuse and following and following.digest == receipt.digest and number not in seen_on_disk:
+            excuse = next((k.kind for k in kills if receipt.at <= k.ended and k.began <= following.at), None)
+        found.append({"episode": episode, "receipt": number, "in_flight_at": excuse})
+    return found
+
+
+def _setup_checks(receipts: Sequence[Receipt], recorded: Collection[int], episode_digests: Collection[str]) -> set[int]:
+    """The receipts of the requests that a run makes to check its set-up, which are never journalled.
+
+    Each flawed reply allows one: a repeat of a request that is on disk, or a request that no episode makes.
+    """
+    checks, seen, allowed = set(), set(), 0
+    for number, (digest, _, flawed) in enumerate(receipts):
+        if flawed:
+            allowed += 1
+        elif number in recorded:
+            seen.add(digest)
+        elif allowed and (digest in seen or digest not in episode_digests):
+            checks.add(number)
+            allowed -= 1
+    return checks
 
 
 def violations(result: dict[str, Any]) -> list[str]:
@@ -382,7 +376,7 @@ def violations(result: dict[str, Any]) -> list[str]:
 
 def describe(result: dict[str, Any]) -> str:
     excuses = Counter(row["in_flight_at"] for row in result["repeated"])
-    rows = [["fault", "dealt", "calls repeated"]]
+    rows = [["fault", "injected", "calls repeated"]]
     rows += [[kind, str(count), str(excuses[kind])] for kind, count in result["faults"].items()]
     rows += [["all", str(sum(result["faults"].values())), str(excuses.total() - excuses[None])]]
     twin, rounds = result["twin"], result["rounds"]

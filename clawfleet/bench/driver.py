@@ -1,6 +1,7 @@
-"""Stand-ins for the model, the motion server and the world. They answer at once, with records of the real size.
+"""`bench driver`: the most steps a second that the driver can serve.
 
-The most steps a second that the driver can serve: a real run, in which every other stage takes no time.
+It is a real run with real episode hosts. The model, the motion server and the worlds are replaced by stand-ins that
+answer at once, with records of the real size.
 """
 
 import asyncio
@@ -47,7 +48,7 @@ from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT
 from clawfleet.engine.vlm.retry import PermitSource
 from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, View
 from clawfleet.errors import InputError
-from clawfleet.utils.machine import cpu_seconds, versions
+from clawfleet.utils.machine import cpu_seconds
 from clawfleet.utils.timing import ServiceTime, report_service
 
 LOOSE_OBJECTS = 65  # the median of the split's scenes
@@ -56,8 +57,8 @@ _CONTACTS_PER_FRAME = 8  # the recorded Habitat cases have 79 to 167 in a chunk
 _PAIRS_PER_FRAME = 8  # of loose objects that rest on each other
 _PNG_BYTES, _THUMBNAIL_BYTES = 200_000, 8_000
 _JITTER = 2e-7  # Habitat lets no body sleep, so the last bits of a resting object's pose change in most frames
-_PLAN_TEXTS = ("visible_state", "mid_level_progress_analysis", "mid_level_goal", "low_level_action_reasoning")
-_REVIEW_TEXTS = ("lane_observation", "reason")
+_PLANNER_FIELDS = ("visible_state", "mid_level_progress_analysis", "mid_level_goal", "low_level_action_reasoning")
+_VERIFIER_FIELDS = ("lane_observation", "reason")
 _WORDS_PER_TEXT = 43  # a step's replies then have the published number of tokens, at four characters each
 _PHRASES = "the floor ahead is clear up to a cabinet beside an open door and turning left should bring it into view"
 _ACTIONS = {
@@ -68,8 +69,131 @@ _ACTIONS = {
     )
 }
 _UNVERIFIED = [skill for skill, action in _ACTIONS.items() if not pick_route(action, {})]
-# The share of those steps in which the planner proposed a walk, and the verifier replaced it.
-_REPLACED = workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(map(workload.SKILL_SHARES.__getitem__, _UNVERIFIED))
+# Among the steps that end in such a skill, the share in which the verifier put it in place of a proposed walk.
+_REPLACED_SHARE = (
+    workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(map(workload.SKILL_SHARES.__getitem__, _UNVERIFIED))
+)
+_NOWHERE = ActorAddress("stand-in", None, 0.0)
+_MODEL = {  # nothing is ever sent to it
+    "backend": "openai_compatible",
+    "model": "stand-in",
+    "revision": "none",
+    "base_url": "http://127.0.0.1:9/v1",
+    "api_key": "EMPTY",
+    "max_tokens": 1200,
+    "temperature": 0.0,
+    "response_format": None,
+}
+
+
+def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
+    """Runs every episode, and times the span from the first job to the last file.
+
+    The run goes into a temporary folder inside `folder`, instead of `config.output`.
+    """
+    with ExitStack() as stack:
+        try:
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="clawfleet-bench-", dir=folder)))
+        except OSError as error:
+            raise InputError(f"--folder {folder}: {error.strerror}") from None
+        (scratch / "model.json").write_text(json.dumps(_MODEL))
+        config = replace(config, output=scratch / "run", model_config=scratch / "model.json")
+        fleet = _HostFleet(config.seed)
+        (run,) = launch(*load_runs([config]), make_fleet=fleet.open)
+        if not run.complete:
+            raise FleetError(str(run.cause))
+        written = sum(path.stat().st_size for path in run.output.rglob("*") if path.is_file())
+    driver, (began, ended), steps = fleet.driver, fleet.clocks, run.health["steps"]
+    driver_s = ended.driver_cpu_s - began.driver_cpu_s
+    return {
+        "steps_per_s": steps / (ended.wall_s - began.wall_s),
+        "cpu_ms_per_step": {
+            "driver": 1e3 * driver_s / steps,
+            "event_loop": 1e3 * (ended.loop_cpu_s - began.loop_cpu_s) / steps,
+            "others": 1e3 * (ended.all_cpu_s - began.all_cpu_s - driver_s) / steps,
+        },
+        "workload": {
+            "episodes": len(driver.jobs),
+            "concurrency": driver.concurrency,
+            "hosts": driver.sizes.hosts,
+            "steps": steps,
+            "calls": run.health["calls"],
+            "loose_objects": LOOSE_OBJECTS,
+            "bytes_per_step": round(written / steps),
+            "folder": str(scratch.parent),
+            "seed": config.seed,
+        },
+        **report.environment("ray", "numpy"),
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    work, cpu = result["workload"], result["cpu_ms_per_step"]
+    rows = [
+        ["process", "CPU ms a step"],
+        ["the driver", f"{cpu['driver']:.2f}"],
+        ["  of which its event loop", f"{cpu['event_loop']:.2f}"],
+        ["hosts and Ray", f"{cpu['others']:.2f}"],
+    ]
+    return (
+        f"{report.heading(result)}\n"
+        f"{work['episodes']:,} episodes, {work['concurrency']:,} live; {work['steps']:,} steps and {work['calls']:,} "
+        f"calls; {work['bytes_per_step'] / 1e3:.0f} KB a step written under {work['folder']}\n\n"
+        f"{report.table(rows)}\n\n"
+        f"The driver served {result['steps_per_s']:.0f} steps a second."
+    )
+
+
+class _Clocks(NamedTuple):
+    wall_s: float
+    loop_cpu_s: float
+    driver_cpu_s: float
+    all_cpu_s: float
+
+    @classmethod
+    def now(cls) -> "_Clocks":
+        """Call it on the driver's event loop, whose thread's CPU time it reads."""
+        return cls(time.monotonic(), time.thread_time(), time.process_time(), cpu_seconds())
+
+
+class _HostFleet:
+    """A `Fleet` of episode hosts on Ray, which are linked to the driver as in any run. It has no other actor."""
+
+    def __init__(self, seed: int) -> None:
+        self.clocks: list[_Clocks] = []  # when the hosts were up, and when the last episode was published
+        self.waiting: Counter[str] = Counter()
+        self._seed = seed
+        self._links: list[HostLink] = []
+
+    def open(self, driver: Driver, stack: ExitStack) -> Fleet:
+        stack.enter_context(local_ray())
+        self.driver = driver
+        return self
+
+    async def start(self, driver: DriverClient) -> None:
+        hosts = [spawn(StandInHost, this_node()) for _ in range(self.driver.sizes.hosts)]
+        await asyncio.gather(*(call_result(host.prepare.remote(self._seed), HOST) for host in hosts))
+        self._links = [HostLink(host, driver, lambda job_id: None) for host in hosts]
+        self.clocks.append(_Clocks.now())
+
+    def slots(self) -> dict[int, int]:
+        return {0: self.driver.sizes.concurrency}
+
+    def server_of(self, simulator: int) -> int:
+        return 0
+
+    async def run_job(self, job: Job, simulator: int) -> JobResult:
+        link = min(self._links, key=lambda link: len(link.jobs))
+        result = await link.submit(RunJob(job, job.job_id, _NOWHERE, _NOWHERE))
+        # A lost host is not replaced, so the job is not tried again.
+        return JobFailure(result.cause) if isinstance(result, JobFailure) else result
+
+    def report(self) -> dict[str, Any]:
+        return {"renderers": [], "motion_checks": []}
+
+    async def close(self) -> None:
+        self.clocks.append(_Clocks.now())
+        await asyncio.gather(*(link.close() for link in self._links))
 
 
 class StandInHost(EpisodeHost):
@@ -85,18 +209,18 @@ class StandInHost(EpisodeHost):
 
 
 class StandInModel:
-    """Takes a permit for each call. Each episode's skills are drawn from the published workload."""
+    """Takes a permit for each call, as a real client does. Its skills are drawn from the published workload."""
 
-    def __init__(self, job: Job, gate: PermitSource) -> None:
-        self._seed, self._gate = job.input.seed, gate
+    def __init__(self, job: Job, permits: PermitSource) -> None:
+        self._seed, self._permits = job.input.seed, permits
         self._skills: dict[str, list[str]] = {}  # by episode
         rng, words = random.Random(job.input.seed), _PHRASES.split()
         self._texts = [" ".join(rng.choices(words, k=_WORDS_PER_TEXT)) for _ in range(256)]
 
     async def ask(self, request: Request, context: RequestContext) -> Reply:
-        await self._gate.acquire(ask := RequestInfo.of(request, context))
+        await self._permits.acquire(info := RequestInfo.of(request, context))
         text = self._answer(context)
-        sent, received = ask.text_bytes // 4, len(text) // 4
+        sent, received = info.text_bytes // 4, len(text) // 4
         reply = Reply(
             text=text,
             usage={"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received},
@@ -104,7 +228,7 @@ class StandInModel:
             fingerprint=SIMULATED_FINGERPRINT,
             simulated=True,
         )
-        self._gate.settle(ask, reply)
+        self._permits.settle(info, reply)
         return report_service(reply, _instant())
 
     async def close(self) -> None:
@@ -114,12 +238,12 @@ class StandInModel:
         if at.episode not in self._skills:
             self._skills[at.episode] = workload.draw_episode(random.Random(f"{self._seed}/{at.episode}"))
         rng, final = random.Random(f"{self._seed}/{at.episode}/{at.step}"), _ACTIONS[self._skills[at.episode][at.step]]
-        proposed: Action = actions.walk() if final.skill in _UNVERIFIED and rng.random() < _REPLACED else final
+        proposed: Action = actions.walk() if final.skill in _UNVERIFIED and rng.random() < _REPLACED_SHARE else final
         if at.stage == "planner":
-            names, fields = _PLAN_TEXTS, {"action_name": proposed.action_name, "additional_info": {}}
+            names, fields = _PLANNER_FIELDS, {"action_name": proposed.action_name, "additional_info": {}}
             return json.dumps({name: rng.choice(self._texts) for name in names} | fields)
         verdict = {"verdict": "accept" if proposed is final else "replace", "final_action_name": final.action_name}
-        return json.dumps({name: rng.choice(self._texts) for name in _REVIEW_TEXTS} | verdict)
+        return json.dumps({name: rng.choice(self._texts) for name in _VERIFIER_FIELDS} | verdict)
 
 
 class StandInMotion:
@@ -214,127 +338,3 @@ def _noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 def _instant() -> ServiceTime:
     return ServiceTime(now := time.monotonic(), now)
-
-
-_NOWHERE = ActorAddress("stand-in", None, 0.0)
-_MODEL = {  # nothing is ever sent to it
-    "backend": "openai_compatible",
-    "model": "stand-in",
-    "revision": "none",
-    "base_url": "http://127.0.0.1:9/v1",
-    "api_key": "EMPTY",
-    "max_tokens": 1200,
-    "temperature": 0.0,
-    "response_format": None,
-}
-
-
-def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
-    """Plays every episode in a temporary folder inside `folder`. The time is that from the first job to the last file.
-
-    `config.output` is not used.
-    """
-    with ExitStack() as stack:
-        try:
-            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="clawfleet-bench-", dir=folder)))
-        except OSError as error:
-            raise InputError(f"--folder {folder}: {error.strerror}") from None
-        (scratch / "model.json").write_text(json.dumps(_MODEL))
-        config = replace(config, output=scratch / "run", model_config=scratch / "model.json")
-        fleet = _HostFleet(config.seed)
-        (run,) = launch(*load_runs([config]), make_fleet=fleet.open)
-        if not run.complete:
-            raise FleetError(str(run.cause))
-        written = sum(path.stat().st_size for path in run.output.rglob("*") if path.is_file())
-    driver, (began, ended), steps = fleet.driver, fleet.clocks, run.health["steps"]
-    driver_s = ended.driver_cpu_s - began.driver_cpu_s
-    return {
-        "steps_per_s": steps / (ended.wall_s - began.wall_s),
-        "cpu_ms_per_step": {
-            "driver": 1e3 * driver_s / steps,
-            "event_loop": 1e3 * (ended.loop_cpu_s - began.loop_cpu_s) / steps,
-            "others": 1e3 * (ended.all_cpu_s - began.all_cpu_s - driver_s) / steps,
-        },
-        "workload": {
-            "episodes": len(driver.jobs),
-            "concurrency": driver.concurrency,
-            "hosts": driver.sizes.hosts,
-            "steps": steps,
-            "calls": run.health["calls"],
-            "loose_objects": LOOSE_OBJECTS,
-            "bytes_per_step": round(written / steps),
-            "folder": str(scratch.parent),
-            "seed": config.seed,
-        },
-        "hardware": report.hardware(),
-        "versions": versions("ray", "numpy"),
-    }
-
-
-def describe(figures: dict[str, Any]) -> str:
-    work, cpu = figures["workload"], figures["cpu_ms_per_step"]
-    rows = [
-        ["process", "CPU ms a step"],
-        ["the driver", f"{cpu['driver']:.2f}"],
-        ["  of which its event loop", f"{cpu['event_loop']:.2f}"],
-        ["hosts and Ray", f"{cpu['others']:.2f}"],
-    ]
-    return (
-        f"{report.heading(figures)}\n"
-        f"{work['episodes']:,} episodes, {work['concurrency']:,} live; {work['steps']:,} steps and {work['calls']:,} "
-        f"calls; {work['bytes_per_step'] / 1e3:.0f} KB a step written under {work['folder']}\n\n"
-        f"{report.table(rows)}\n\n"
-        f"The driver served {figures['steps_per_s']:.0f} steps a second."
-    )
-
-
-class _Clocks(NamedTuple):
-    wall_s: float
-    loop_cpu_s: float
-    driver_cpu_s: float
-    all_cpu_s: float
-
-    @classmethod
-    def now(cls) -> "_Clocks":
-        """Call it on the driver's event loop."""
-        return cls(time.monotonic(), time.thread_time(), time.process_time(), cpu_seconds())
-
-
-class _HostFleet:
-    """Episode hosts on Ray, linked to the driver as in any run, and no other actor."""
-
-    def __init__(self, seed: int) -> None:
-        self.clocks: list[_Clocks] = []  # when the hosts were up, and when the last episode was published
-        self.waiting: Counter[str] = Counter()
-        self._seed = seed
-        self._links: list[HostLink] = []
-
-    def open(self, driver: Driver, stack: ExitStack) -> Fleet:
-        stack.enter_context(local_ray())
-        self.driver = driver
-        return self
-
-    async def start(self, desk: DriverClient) -> None:
-        hosts = [spawn(StandInHost, this_node()) for _ in range(self.driver.sizes.hosts)]
-        await asyncio.gather(*(call_result(host.prepare.remote(self._seed), HOST) for host in hosts))
-        self._links = [HostLink(host, desk, lambda job_id: None) for host in hosts]
-        self.clocks.append(_Clocks.now())
-
-    def slots(self) -> dict[int, int]:
-        return {0: self.driver.sizes.concurrency}
-
-    def server_of(self, simulator: int) -> int:
-        return 0
-
-    async def run_job(self, job: Job, simulator: int) -> JobResult:
-        link = min(self._links, key=lambda link: len(link.jobs))
-        result = await link.submit(RunJob(job, job.job_id, _NOWHERE, _NOWHERE))
-        # A lost host is not replaced, so the job is not tried again.
-        return JobFailure(result.cause) if isinstance(result, JobFailure) else result
-
-    def report(self) -> dict[str, Any]:
-        return {"renderers": [], "motion_checks": []}
-
-    async def close(self) -> None:
-        self.clocks.append(_Clocks.now())
-        await asyncio.gather(*(link.close() for link in self._links))

@@ -1,12 +1,6 @@
-"""Holding a model server at one concurrency. Nothing is retried, so every failure shows.
+"""`bench endpoint`: loads a model server with the agent's own requests, at rising concurrency, to find its knee.
 
-The requests that load a model server: what the real agent asks as it walks through the generated houses.
-
-From the endings of requests to a level's figures, and from the levels to the knee. No clock and no I/O.
-
-What a model server does with the benchmark's requests, from one at a time to many.
-
-The endpoint benchmark's table and plot.
+The knee is the concurrency beyond which the server gains little. Nothing is retried, so that every failure shows.
 """
 
 import asyncio
@@ -22,9 +16,8 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from clawfleet.bench.report import hardware, heading, plot, show_spread, spread, table
+from clawfleet.bench.report import environment, heading, plot, show_spread, spread, table
 from clawfleet.engine.agent.decision import RequestStage
-from clawfleet.engine.generator import MotionGenerator
 from clawfleet.engine.ports import Chunk, ChunkRequest, MotionSetup
 from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.tasks.config import RunConfig
@@ -40,17 +33,28 @@ from clawfleet.errors import InputError
 from clawfleet.mock.replies import answer
 from clawfleet.mock.server import simulated_model
 from clawfleet.mock.settings import MockSettings
-from clawfleet.utils.machine import versions
 
-_LEAST_ROUND = 4  # requests
-_LEAST_STREAK = 5  # failures in a row that mean a dead server
+_SIMULATED_SLOTS = 4
+SIMULATED_LATENCY_S = 0.2
+_MAX_REQUESTS = 20_000  # half of them are in memory at once, at about 0.2 MB each
+_GIVE_UP_SHARE = 0.5  # when this share of a level fails, a higher one is not worth paying for
+_MIN_ROUND_SIZE = 4  # requests
+_DEAD_AFTER = 5  # this many failures in a row, or two for each client if that is more, mean a dead server
+_STEPS_PER_EPISODE = 6  # few, so that even a short benchmark sees many houses and goals
+_KNEE_SHARE = 0.8  # of the best rate; the level below a knee gives about half, so noise seldom crosses this
+_MAX_FAILED_SHARE = 0.1
+_KNEE_RULE = (
+    f"the lowest concurrency that gives {_KNEE_SHARE:.0%} of the best rate, "
+    f"among those where at most {_MAX_FAILED_SHARE:.0%} of the requests failed"
+)
+_COLUMNS = ("concurrency", "timed", "p50 s", "p95 s", "p99 s", "requests/s", "tokens in/s", "tokens out/s", "errors")
 
 
 @dataclass(frozen=True)
 class LoadLevel:
-    """Each client sends its next request as its last one ends.
+    """One concurrency to measure: so many clients, each of which sends its next request when its last one ends.
 
-    The first endings warm the server up, and the last come as the load falls off. Only those between are timed.
+    The first requests warm the server up, and the last end as the load falls off. Only the rounds between are timed.
     """
 
     concurrency: int
@@ -58,7 +62,7 @@ class LoadLevel:
 
     @property
     def round_size(self) -> int:
-        return max(self.concurrency, _LEAST_ROUND)
+        return max(self.concurrency, _MIN_ROUND_SIZE)
 
     @property
     def requests(self) -> int:
@@ -76,15 +80,76 @@ def load_levels(highest: int, rounds: int) -> list[LoadLevel]:
     return [LoadLevel(min(2**power, highest), rounds) for power in range((highest - 1).bit_length() + 1)]
 
 
+def measure(
+    levels: Sequence[LoadLevel],
+    say: Callable[[str], None],
+    model_config: Path | None = None,
+    seed: int = 0,
+    **flags: Any,
+) -> dict[str, Any]:
+    """If the benchmark has to stop, `stopped` in the result says why. The levels already paid for are kept."""
+    if (total := sum(level.requests for level in levels)) > _MAX_REQUESTS:
+        raise InputError(f"--max-concurrency and --repeats: {total:,} requests are over the limit of {_MAX_REQUESTS:,}")
+    with ExitStack() as stack:
+        settings = MockSettings(seed=seed, latency_s=SIMULATED_LATENCY_S, latency_sigma=0.2, slots=_SIMULATED_SLOTS)
+        path = model_config or stack.enter_context(simulated_model(settings))
+        episodes = f"builtin:{len(builtin_episodes())}"
+        task = HumanClawTask(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
+        model, prompts = task.model, "templates" if task.templates else "release" if task.prompts else "builtin"
+        assert model
+        if model.backend == "filesystem_queue" or model.endpoint_count > 1:
+            raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")
+        to = f"{model.model}, each with an image and a full prompt" if model_config else "the simulated provider"
+        say(f"This makes up to {total:,} requests to {to}. Ctrl-C stops it.")
+        found = uvloop.run(_load_server(task, model, levels, say))
+    return {
+        "model": model.model,
+        **found,
+        "knee": None if found["stopped"] else find_knee(found["levels"]),
+        "workload": {"prompts": prompts, "rounds": levels[0].rounds, "seed": seed},
+        **environment("aiohttp"),
+    }
+
+
+async def _load_server(
+    task: HumanClawTask, model: ModelConfig, levels: Sequence[LoadLevel], say: Callable[[str], None]
+) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    transport, simulated, stopped = Transport(model), False, None
+    load = LoadGenerator(transport)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(transport.close)
+        requests = await stack.enter_async_context(aclosing(agent_requests(task)))
+        for level in levels:
+            # Make them beforehand, so that rendering their images delays no request.
+            bodies = [transport.encode(await anext(requests)) for _ in range(level.requests)]
+            try:
+                finished = await load.send_all(level.concurrency, bodies)
+            except Fault as fault:
+                stopped = fault.message
+                break
+            simulated |= any(isinstance(each.outcome, Reply) and each.outcome.simulated for each in finished)
+            rows.append(row := level_figures(level, finished))
+            rate, failed = row["requests_per_s"]["median"], _failed_share(row)
+            say(f"concurrency {level.concurrency}: {rate:.3g} requests a second, {failed:.0%} failed")
+            if failed > _GIVE_UP_SHARE:
+                stopped = None if len(rows) > 1 else row["error_examples"][next(iter(row["errors"]))]
+                break
+    return {"simulated": simulated, "requests": load.sent, "stopped": stopped, "levels": rows}
+
+
 class LoadGenerator:
     def __init__(self, transport: Transport) -> None:
         self.sent = 0
         self._transport = transport
-        self._streak = 0
+        self._failures_in_a_row = 0
 
-    async def hold(self, concurrency: int, bodies: list[bytes]) -> list[FinishedRequest]:
-        """Raises the fault that shows the key to be bad or the server dead, and sends nothing after it."""
-        endings: list[FinishedRequest] = []
+    async def send_all(self, concurrency: int, bodies: list[bytes]) -> list[FinishedRequest]:
+        """Sends the requests, `concurrency` at a time, and returns them in the order in which they ended.
+
+        A fault that shows a bad key or a dead server is raised, and nothing is sent after it.
+        """
+        finished: list[FinishedRequest] = []
         left = bodies[::-1]
 
         async def client() -> None:
@@ -92,15 +157,16 @@ class LoadGenerator:
                 self.sent += 1
                 first = self.sent == 1
                 outcome = await self._transport.send(left.pop())
-                endings.append(FinishedRequest(time.monotonic(), outcome))
+                finished.append(FinishedRequest(time.monotonic(), outcome))
                 if isinstance(outcome, Reply) or outcome.kind == "throttled":
-                    self._streak = 0
+                    self._failures_in_a_row = 0
                 else:
-                    self._streak += 1
-                    if first or outcome.kind in FATAL_KINDS or self._streak >= max(_LEAST_STREAK, 2 * concurrency):
+                    self._failures_in_a_row += 1
+                    dead = first or self._failures_in_a_row >= max(_DEAD_AFTER, 2 * concurrency)
+                    if dead or outcome.kind in FATAL_KINDS:
                         left.clear()
                         raise outcome
-                if isinstance(outcome, Fault) and left:  # as a run would; or quick refusals would use up the requests
+                if isinstance(outcome, Fault) and left:  # back off, or quick errors would use up the requests
                     await asyncio.sleep(min(retry_wait(0, outcome.wait_s), MAX_BACKOFF_S))
 
         clients = [asyncio.create_task(client()) for _ in range(concurrency)]
@@ -110,14 +176,11 @@ class LoadGenerator:
             for task in clients:
                 task.cancel()
             await asyncio.gather(*clients, return_exceptions=True)
-        return endings
-
-
-_STEPS = 6  # from each episode, so that even a small sweep sees many houses and goals
+        return finished
 
 
 class _RecordingModel:
-    """A model that answers as the simulated provider does, and keeps the questions."""
+    """A model that answers as the simulated provider does, and keeps the requests."""
 
     def __init__(self, rng: random.Random) -> None:
         self.asked: list[Request] = []
@@ -128,25 +191,29 @@ class _RecordingModel:
         return Reply(text=answer(str(join_texts(request)[0]), self._rng))
 
     async def pause(self, seconds: float) -> None:
-        """Nobody is waited for."""
+        """Returns at once."""
 
 
-async def agent_requests(plan: HumanClawTask) -> AsyncGenerator[Request, None]:
-    """Endless, and never the same twice. Two of them share no more of a prefix than two of a run would."""
-    seed = plan.config.seed
-    rng = random.Random(f"{seed}/requests")
-    generator = MotionGenerator(MotionSetup(manifest=plan.weights, precision="float32", device="cpu", threads=1))
+async def agent_requests(task: HumanClawTask) -> AsyncGenerator[Request, None]:
+    """The requests that the real agent makes as it walks through the generated houses, without end.
+
+    None is repeated, and two of them share no longer a prefix than two requests of a run would.
+    """
+    from clawfleet.engine.generator import MotionGenerator  # imports torch, so only once the input is known to be good
+
+    rng, config = random.Random(f"{task.config.seed}/requests"), task.episode_config()
+    generator = MotionGenerator(MotionSetup(manifest=task.weights, precision="float32", device="cpu", threads=1))
     simulator = WorldSimulator()
     try:
         while True:
-            episode, model = rng.choice(plan.episodes), _RecordingModel(rng)
-            agent = plan.episode_config().make_agent(episode, model)
+            episode, model = rng.choice(task.episodes), _RecordingModel(rng)
+            agent = config.make_agent(episode, model)
             state, initial = generator.begin(episode)
             view = simulator.open(0, episode, initial, False).view
-            # Most steps of a run have a full history. Filling it takes no world, and its requests are not sent.
-            for _ in range(plan.episode_config().max_history):
+            # Most steps of a run have a full history. Fill it without moving, and do not send these requests.
+            for _ in range(config.max_history):
                 await agent.decide(view)
-            for step in range(_STEPS):
+            for step in range(_STEPS_PER_EPISODE):
                 model.asked.clear()
                 action = (await agent.decide(view)).action
                 if step:  # the view at the spawn is the same whatever the seed, so a server may have cached it
@@ -166,132 +233,56 @@ async def agent_requests(plan: HumanClawTask) -> AsyncGenerator[Request, None]:
         simulator.shut_down()
 
 
-KNEE_SHARE = 0.8  # of the best rate. The level below a knee gives about half, so noise seldom crosses this
-MOST_FAILED = 0.1
-RULE = (
-    f"the lowest concurrency that gives {KNEE_SHARE:.0%} of the best rate, "
-    f"among those where at most {MOST_FAILED:.0%} of the requests failed"
-)
-
-
-def level_figures(level: LoadLevel, endings: Sequence[FinishedRequest]) -> dict[str, Any]:
+def level_figures(level: LoadLevel, finished: Sequence[FinishedRequest]) -> dict[str, Any]:
     """Rates count answers only, and have one value for each round. Errors are counted over all of the requests."""
     size, first = level.round_size, level.concurrency
     starts = range(first, first + level.rounds * size, size)
-    rounds = [(_replies(endings[at : at + size]), endings[at + size - 1].at - endings[at - 1].at) for at in starts]
+    rounds = [(_replies(finished[at : at + size]), finished[at + size - 1].at - finished[at - 1].at) for at in starts]
     timed = [reply for replies, _ in rounds for reply in replies]
     counted = bool(timed) and all(normalize_usage(reply.usage) for reply in timed)
 
     def rate(amount: Callable[[Reply], int]) -> dict[str, float]:
         return spread([sum(map(amount, replies)) / max(seconds, 1e-9) for replies, seconds in rounds])
 
-    faults = [ending.outcome for ending in endings if isinstance(ending.outcome, Fault)]
+    faults = [request.outcome for request in finished if isinstance(request.outcome, Fault)]
     latencies = [reply.latency_s for reply in timed]
     return {
         "concurrency": level.concurrency,
-        "requests": len(endings),
+        "requests": len(finished),
         "timed_answers": len(timed),
         "latency_s": {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 95, 99)} if timed else None,
         "requests_per_s": rate(lambda reply: 1),
         "input_tokens_per_s": rate(lambda reply: _tokens(reply)[0]) if counted else None,
         "output_tokens_per_s": rate(lambda reply: _tokens(reply)[1]) if counted else None,
-        "truncated": sum(reply.truncated for reply in _replies(endings)),
+        "truncated": sum(reply.truncated for reply in _replies(finished)),
         "errors": dict(Counter(fault.kind for fault in faults).most_common()),
         "error_examples": {fault.kind: fault.message for fault in faults},
     }
 
 
-def failed_share(row: dict[str, Any]) -> float:
+def _failed_share(row: dict[str, Any]) -> float:
     return sum(row["errors"].values()) / row["requests"]
 
 
 def find_knee(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """By RULE. It is not `reached` if it is the highest concurrency tried, since a higher one may give more."""
-    rates = {row["concurrency"]: row["requests_per_s"]["median"] for row in rows if failed_share(row) <= MOST_FAILED}
+    """Applies `_KNEE_RULE`. A knee at the highest concurrency tried is not `reached`: a higher one may give more."""
+    rates = {
+        row["concurrency"]: row["requests_per_s"]["median"] for row in rows if _failed_share(row) <= _MAX_FAILED_SHARE
+    }
     if not rates:
         return None
-    found = min(concurrency for concurrency, rate in rates.items() if rate >= KNEE_SHARE * max(rates.values()))
-    return {"concurrency": found, "reached": found < rows[-1]["concurrency"], "rule": RULE}
+    found = min(concurrency for concurrency, rate in rates.items() if rate >= _KNEE_SHARE * max(rates.values()))
+    return {"concurrency": found, "reached": found < rows[-1]["concurrency"], "rule": _KNEE_RULE}
 
 
-def _replies(endings: Sequence[FinishedRequest]) -> list[Reply]:
-    return [ending.outcome for ending in endings if isinstance(ending.outcome, Reply)]
+def _replies(finished: Sequence[FinishedRequest]) -> list[Reply]:
+    return [request.outcome for request in finished if isinstance(request.outcome, Reply)]
 
 
 def _tokens(reply: Reply) -> tuple[int, int]:
-    """In and out. Reasoning is output, since the server had to write it."""
+    """Input and output tokens. Reasoning counts as output, since the server had to generate it."""
     usage = normalize_usage(reply.usage)
     return (usage.input_tokens, usage.visible_output_tokens + usage.reasoning_tokens) if usage else (0, 0)
-
-
-SIMULATED_SLOTS = 4
-SIMULATED_LATENCY_S = 0.2
-MAX_REQUESTS = 20_000  # half of them are in memory at once, at about 0.2 MB each
-_HOPELESS = 0.5  # when this share of a level fails, a higher one is not worth paying for
-
-
-def measure(
-    levels: Sequence[LoadLevel],
-    say: Callable[[str], None],
-    model_config: Path | None = None,
-    seed: int = 0,
-    **flags: Any,
-) -> dict[str, Any]:
-    """`stopped` in the result is why the sweep failed; the levels before that are kept, having been paid for."""
-    if (total := sum(level.requests for level in levels)) > MAX_REQUESTS:
-        raise InputError(f"--max-concurrency and --repeats: {total:,} requests are over the limit of {MAX_REQUESTS:,}")
-    with ExitStack() as stack:
-        settings = MockSettings(seed=seed, latency_s=SIMULATED_LATENCY_S, latency_sigma=0.2, slots=SIMULATED_SLOTS)
-        path = model_config or stack.enter_context(simulated_model(settings))
-        episodes = f"builtin:{len(builtin_episodes())}"
-        plan = HumanClawTask(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
-        model, prompts = plan.model, "templates" if plan.templates else "release" if plan.prompts else "builtin"
-        assert model
-        if model.backend == "filesystem_queue" or model.endpoint_count > 1:
-            raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")
-        to = f"{model.model}, each with an image and a full prompt" if model_config else "the simulated provider"
-        say(f"This makes up to {total:,} requests to {to}. Ctrl-C stops it.")
-        found = uvloop.run(_sweep(plan, model, levels, say))
-    return {
-        "model": model.model,
-        **found,
-        "knee": None if found["stopped"] else find_knee(found["levels"]),
-        "workload": {"prompts": prompts, "rounds": levels[0].rounds, "seed": seed},
-        "hardware": hardware(),
-        "versions": versions("aiohttp"),
-    }
-
-
-async def _sweep(
-    plan: HumanClawTask, model: ModelConfig, levels: Sequence[LoadLevel], say: Callable[[str], None]
-) -> dict[str, Any]:
-    pass  # torch, once the input is known to be good
-
-    rows: list[dict[str, Any]] = []
-    transport, simulated, stopped = Transport(model), False, None
-    load = LoadGenerator(transport)
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(transport.close)
-        requests = await stack.enter_async_context(aclosing(agent_requests(plan)))
-        for level in levels:
-            # Made beforehand, so that drawing them delays no request.
-            bodies = [transport.encode(await anext(requests)) for _ in range(level.requests)]
-            try:
-                endings = await load.hold(level.concurrency, bodies)
-            except Fault as fault:
-                stopped = fault.message
-                break
-            simulated |= any(isinstance(each.outcome, Reply) and each.outcome.simulated for each in endings)
-            rows.append(row := level_figures(level, endings))
-            rate, failed = row["requests_per_s"]["median"], failed_share(row)
-            say(f"concurrency {level.concurrency}: {rate:.3g} requests a second, {failed:.0%} failed")
-            if failed > _HOPELESS:
-                stopped = None if len(rows) > 1 else row["error_examples"][next(iter(row["errors"]))]
-                break
-    return {"simulated": simulated, "requests": load.sent, "stopped": stopped, "levels": rows}
-
-
-_COLUMNS = ("concurrency", "timed", "p50 s", "p95 s", "p99 s", "requests/s", "tokens in/s", "tokens out/s", "errors")
 
 
 def describe(result: dict[str, Any]) -> str:

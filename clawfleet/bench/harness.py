@@ -1,6 +1,6 @@
-"""`clawfleet run` in a process of its own, as a user starts it, and every process that descends from it.
+"""What the benchmarks of whole runs share: a `clawfleet run` subprocess, and the faults that can be injected.
 
-Which faults a chaos run meets, and in what order.
+It imports nothing heavy, since `clawfleet --help` lists the kinds of fault.
 """
 
 import os
@@ -18,17 +18,16 @@ import psutil
 
 from clawfleet.actors.janitor import kill, with_descendants
 
-ACTORS = {
-    "host": "ray::EpisodeHost",
-    "motion server": "ray::MotionServer",
-    "simulator": "ray::SimulatorActor",
-}  # titles
+# How the process title of each kind of actor begins.
+ACTORS = {"host": "ray::EpisodeHost", "motion server": "ray::MotionServer", "simulator": "ray::SimulatorActor"}
 POLL_S = 0.05
 _RUN = [sys.executable, "-m", "clawfleet", "run"]
-_LINGER_S = 15.0  # after the driver's end; a process that lives longer is left behind
+_LINGER_S = 15.0  # a process that outlives the driver by more than this counts as left behind
 
 
 class RunProcess:
+    """`clawfleet run` in a session of its own, as a user starts it, with its stderr in `log`."""
+
     def __init__(self, flags: Sequence[object], log: Path) -> None:
         self._log = log
         with log.open("wb") as file:
@@ -41,30 +40,29 @@ class RunProcess:
                 preexec_fn=_restore_default_signals,
             )
         self.began = time.monotonic()
-        self._family: set[psutil.Process] = set()
+        self._known: set[psutil.Process] = set()
 
     @property
     def ended(self) -> bool:
         return self.process.poll() is not None
 
     @property
-    def last_words(self) -> str:
+    def error_text(self) -> str:
+        """The run's error lines, or else the last line of its log."""
         lines = self._log.read_text(errors="replace").splitlines()
         return " ".join([line for line in lines if line.startswith("error:")] or lines[-1:])
 
-    def family(self) -> list[psutil.Process]:
-        """Those that are alive, oldest first. An orphan is known by its session, or from an earlier look."""
-        self._family = set(alive([*self._family, *with_descendants([self.process]), *self._session()]))
-        return sorted(self._family, key=lambda process: (process.create_time(), process.pid))
+    def processes(self) -> list[psutil.Process]:
+        """The run's live processes, oldest first. An orphan is found by its session, or from an earlier call."""
+        self._known = set(alive([*self._known, *with_descendants([self.process]), *self._in_session()]))
+        return sorted(self._known, key=lambda process: (process.create_time(), process.pid))
 
     def role(self, process: psutil.Process) -> str:
         """`driver`, a key of `ACTORS`, or `other`."""
-        if process.pid == self.process.pid:
-            return "driver"
-        return next((role for role, begins in ACTORS.items() if process_title(process).startswith(begins)), "other")
+        return "driver" if process.pid == self.process.pid else actor_role(process)
 
     def stop(self, how: signal.Signals) -> None:
-        self.family()
+        self.processes()
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
             if how == signal.SIGKILL:
                 self.process.send_signal(how)
@@ -72,19 +70,19 @@ class RunProcess:
                 os.killpg(self.process.pid, how)
 
     def left_behind(self) -> list[str]:
-        """Call it once the driver has ended. Gives the titles of those that outlive it, and ends them."""
+        """Once the driver has ended: kills the processes that outlive it, and returns their titles."""
         deadline = time.monotonic() + _LINGER_S
-        while (family := self.family()) and time.monotonic() < deadline:
+        while (processes := self.processes()) and time.monotonic() < deadline:
             time.sleep(POLL_S)
-        titles = [process_title(process) for process in family]
+        titles = [process_title(process) for process in processes]
         self.close()
         return titles
 
     def close(self) -> None:
-        kill(self.family())
+        kill(self.processes())
         self.process.wait()
 
-    def _session(self) -> list[psutil.Process]:
+    def _in_session(self) -> list[psutil.Process]:
         found = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
@@ -93,7 +91,7 @@ class RunProcess:
 
 
 def _restore_default_signals() -> None:
-    """A shell's background job ignores Ctrl-C, and one under nohup SIGHUP. Both hand that down."""
+    """A shell's background job ignores Ctrl-C and nohup ignores SIGHUP, and a child would inherit that."""
     for number in signal.SIGINT, signal.SIGHUP:
         signal.signal(number, signal.SIG_DFL)
 
@@ -107,19 +105,25 @@ def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
 
 
 def process_title(process: psutil.Process) -> str:
-    """Its program, and the script or module if that is Python."""
+    """The name of the process's program, followed by the script or module if the program is Python."""
     with suppress(psutil.Error):
         words = [Path(word).name for word in process.cmdline()[:3] if word and not word.startswith("-")]
         return " ".join(words[: 2 if words and words[0].startswith("python") else 1])
     return ""
 
 
-TRANSIENT_FAULTS = {  # the provider's
+def actor_role(process: psutil.Process) -> str:
+    """A key of `ACTORS`, or `other`."""
+    return next((role for role, prefix in ACTORS.items() if process_title(process).startswith(prefix)), "other")
+
+
+# Each kind of fault, with how often it comes in a hundred faults.
+TRANSIENT_FAULTS = {  # of the provider
     **{"server_error": 10, "throttle": 8, "drop": 8, "html": 6, "cut": 6},
     **{"hang": 4, "gateway_timeout": 5, "gave_up": 6},
 }
-FATAL_FAULTS = {"quota": 1, "unauthorized": 1}  # these stop the run, which is then resumed
-FAULT_WEIGHTS = {  # in a hundred faults
+FATAL_FAULTS = {"quota": 1, "unauthorized": 1}  # of the provider too, but they stop the run, which is then resumed
+FAULT_WEIGHTS = {
     **TRANSIENT_FAULTS,
     **FATAL_FAULTS,
     "outage": 2,
@@ -143,17 +147,17 @@ FAULT_WEIGHTS = {  # in a hundred faults
 
 class ScheduledFault(NamedTuple):
     kind: str
-    after: int  # answers, since the one before
-    chance: float  # from 0 to 1: picks the victim, and the moment
+    after: int  # how many answers the provider gives between the previous fault and this one
+    chance: float  # from 0 to 1: picks the process or journal, and the exact moment
 
 
 def draw_schedule(count: int, kinds: Sequence[str], concurrency: int, seed: int) -> list[ScheduledFault]:
-    """Each kind comes once before any comes twice, and the rest by weight."""
+    """A seeded series of faults. Every kind is chosen once before any is chosen twice, and then by weight."""
     rng = random.Random(f"{seed}/chaos")
     turns = sorted((turn / FAULT_WEIGHTS[kind], kind) for kind in kinds for turn in range(count))
     chosen = [kind for _, kind in turns[:count]]
     rng.shuffle(chosen)
-    # A process is struck only after steps have been made: a run rightly gives up on one that dies time after time.
+    # Leave time for some steps before each kill, since a run rightly gives up on a process that keeps dying.
     gaps = [
         rng.randint(1, 4) if kind in TRANSIENT_FAULTS else rng.randint(concurrency, 3 * concurrency) for kind in chosen
     ]

@@ -1,12 +1,6 @@
-"""The machine and the provider that a prediction is for, and what has to be assumed to get there from the costs.
-
-A run's wall time, predicted by the real schedulers on a virtual clock over measured costs.
-
-The prediction's table and plot.
-"""
+"""`bench plan`: predicts a run's wall time on a given machine and provider, and names what limits it."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,18 +12,20 @@ from clawfleet.bench.plan.costs import (
     StageCosts,
     assumed_lengths,
     lengths_like,
+    measure_costs,
     published_costs,
     published_scenes,
     read_costs,
 )
 from clawfleet.bench.plan.simulation import STAGES, Scenario, VirtualFleet, lower_bounds
-from clawfleet.bench.report import heading, plot, table
+from clawfleet.bench.report import check_writable, heading, plot, table
 from clawfleet.engine import workload
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.errors import InputError
 from clawfleet.mock.settings import MockSettings
 from clawfleet.schedulers.sizing import FleetDemand, Gpu, Machine, episodes_that_fit, size_fleet
+from clawfleet.utils.validation import reject_given
 
 _RANGES = {
     "cores": (1, 4096),
@@ -43,19 +39,25 @@ _RANGES = {
     "within": (0.1, 1e6),
 }
 _GIB = 1 << 30
+_MEASURED_FLAGS = ("weights", "precision", "solver_steps", "device", "scene_dataset_config")  # costs depend on these
+_CONCURRENCY_FACTORS = (0.125, 0.25, 0.5, 2, 4, 8, 16)  # for the plot
+_UNITS = (("h", 3600), ("min", 60), ("s", 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionTarget:
-    """Each field is the flag of the same name. None is as measured, or no limit."""
+    """The machine and the provider to predict for. Each field is the flag of that name.
+
+    None means as measured, or no limit.
+    """
 
     latency: float = workload.median_call_s(MockSettings.latency_sigma)
     rate_limit: float | None = None
     cores: int | None = None
     gpu_count: int | None = None
     motion_rate: float | None = None
-    memory: float | None = None  # GiB, as is the next
-    gpu_memory: float | None = None
+    memory: float | None = None  # GiB
+    gpu_memory: float | None = None  # GiB
     world_ratio: float | None = None  # with it, the costs are the published ones
     within: float | None = None  # minutes
 
@@ -69,7 +71,7 @@ class PredictionTarget:
             raise InputError("--within: give --motion-rate too, as the highest rate to try")
 
     def gpus(self, measured: int) -> int:
-        """A GPU's costs say nothing of a CPU's, nor the other way round."""
+        """The number of GPUs to predict for. Costs measured on a CPU cannot be used for a GPU, nor the reverse."""
         wanted = max(measured, 1 if self.motion_rate else 0) if self.gpu_count is None else self.gpu_count
         if wanted and not measured and not self.motion_rate:
             raise InputError("--gpu-count: no GPU is measured; give --costs from a machine with one, or --motion-rate")
@@ -80,8 +82,9 @@ class PredictionTarget:
         return wanted
 
     def scenario(
-        self, costs: StageCosts, courses: Sequence[EpisodeLength], concurrency: int | None, seed: int
+        self, costs: StageCosts, lengths: Sequence[EpisodeLength], concurrency: int | None, seed: int
     ) -> Scenario:
+        """Sizes a fleet for this machine as a run would, and scales the motion costs to it."""
         setup, gpus, cores = costs.setup, self.gpus(costs.setup.gpus), self.cores or costs.setup.cores
         on_gpu, habitat = setup.device != "cpu" or bool(self.motion_rate), setup.world == "habitat"
         machine = Machine(
@@ -90,9 +93,9 @@ class PredictionTarget:
             gpus=[Gpu((self.gpu_memory or math.inf) * _GIB, on_gpu)] * (gpus if habitat else 0),
             motion_devices=max(1, gpus) if on_gpu else 1,
         )
-        scenes = len({course.scene for course in courses}) if habitat else 0
+        scenes = len({length.scene for length in lengths}) if habitat else 0
         demand = FleetDemand(
-            episodes=len(courses),
+            episodes=len(lengths),
             width=setup.width,
             motion_on_gpu=on_gpu,
             mesh_bytes=[megabytes * 10**6 for _, megabytes in SCENES[:scenes]],
@@ -102,14 +105,14 @@ class PredictionTarget:
         sizes = replace(wanted, concurrency=min(wanted.concurrency, episodes_that_fit(machine, demand, wanted)))
         every = range(1, sizes.max_batch + 1)
         if self.motion_rate:
-            batches = [(size / self.motion_rate, size / self.motion_rate) for size in every]  # a core waits on it
+            batches = [(size / self.motion_rate, size / self.motion_rate) for size in every]  # a core waits for the GPU
         else:
             speed_up = sizes.motion_threads / setup.motion_threads
             batches = [(wall_s / speed_up, cpu_s) for wall_s, cpu_s in map(costs.batch, every)]
         provider = MockSettings(seed=seed, latency_s=self.latency, requests_per_s=self.rate_limit)
         return Scenario(
             costs=costs,
-            courses=courses,
+            lengths=lengths,
             provider=provider,
             cores=cores,
             sizes=sizes,
@@ -118,7 +121,7 @@ class PredictionTarget:
         )
 
     def assumptions(self, scenario: Scenario) -> Iterator[str]:
-        """Those that reach beyond what was measured."""
+        """What the prediction assumes beyond what was measured."""
         setup, threads = scenario.costs.setup, scenario.sizes.motion_threads
         gpus = self.gpus(setup.gpus)
         if self.world_ratio:
@@ -140,10 +143,6 @@ class PredictionTarget:
             )
 
 
-_MEASURED = ("weights", "precision", "solver_steps", "device", "scene_dataset_config")
-_SWEEP = (0.125, 0.25, 0.5, 2, 4, 8, 16)
-
-
 def predict_run(
     config: RunConfig,
     target: PredictionTarget,
@@ -154,32 +153,30 @@ def predict_run(
     save_costs: Path | None = None,
     sweep: bool = False,
 ) -> dict[str, Any]:
-    """All input is checked before anything is measured. `sweep` also predicts for other concurrencies."""
-    plan = HumanClawTask(config)
-    scenes = published_scenes() if target.world_ratio else [episode.scene_id for episode in plan.episodes]
+    """Checks all input, gets the costs and predicts. `sweep` also predicts for other concurrencies."""
+    task = HumanClawTask(config)
+    scenes = published_scenes() if target.world_ratio else [episode.scene_id for episode in task.episodes]
     if like and config.max_steps:
         raise InputError("--max-steps: the lengths come from --like; leave one of the two out")
-    courses = lengths_like(like, scenes) if like else assumed_lengths(scenes, plan.max_steps, config.seed)
-    if save_costs and (
-        save_costs.is_dir() or not save_costs.parent.is_dir() or not os.access(save_costs.parent, os.W_OK)
-    ):
-        raise InputError(f"--save-costs {save_costs}: cannot be written; choose a file in a folder that exists")
+    lengths = lengths_like(like, scenes) if like else assumed_lengths(scenes, task.max_steps, config.seed)
+    if save_costs:
+        check_writable("--save-costs", save_costs)
     if target.world_ratio and target.motion_rate and target.cores:
-        _refuse_measured_flags(plan, "--world-ratio")
+        reject_given(config, _MEASURED_FLAGS, "--world-ratio settles it; leave one of the two out")
         found = published_costs(target.world_ratio, target.motion_rate, target.cores)
     else:
-        found = _stored(plan, costs) if costs else _measured(plan, target, say)
+        found = _stored_costs(task, costs) if costs else _measured_costs(task, target, say)
     if save_costs:
         found.write(save_costs)
-    scenario = target.scenario(found, courses, config.concurrency, config.seed)
+    scenario = target.scenario(found, lengths, config.concurrency, config.seed)
     result, live = predict(scenario), scenario.sizes.concurrency
-    others = {min(max(1, int(live * factor)), len(courses)) for factor in _SWEEP if sweep} - {live}
-    walls = {other: predict(target.scenario(found, courses, other, config.seed))["wall_s"] for other in others}
+    others = {min(max(1, int(live * factor)), len(lengths)) for factor in _CONCURRENCY_FACTORS if sweep} - {live}
+    walls = {other: predict(target.scenario(found, lengths, other, config.seed))["wall_s"] for other in others}
     if in_time := target.within and result["wall_s"] <= 60 * target.within:
         say("looking for the lowest motion rate, with one prediction for each rate that is tried")
     return {
         **result,
-        "lowest_motion_rate": _lowest_motion_rate(target, found, courses, config) if in_time else None,
+        "lowest_motion_rate": _lowest_motion_rate(target, found, lengths, config) if in_time else None,
         "wall_s_by_concurrency": dict(sorted((walls | {live: result["wall_s"]}).items())),
         "target": asdict(target) | {"cores": scenario.cores, "gpu_count": target.gpus(found.setup.gpus)},
         "lengths_from": str(like) if like else None,
@@ -193,36 +190,36 @@ def predict_run(
 
 def predict(scenario: Scenario) -> dict[str, Any]:
     costs, fleet = scenario.costs, VirtualFleet(scenario)
-    playing_s, accounts = fleet.run(), fleet.accounts
-    work = {name: sum(getattr(course, name) for course in scenario.courses) for name in ("steps", "moves", "calls")}
-    limits = lower_bounds(scenario, accounts)
+    playing_s, times = fleet.run(), fleet.times
+    work = {name: sum(getattr(length, name) for length in scenario.lengths) for name in ("steps", "moves", "calls")}
+    limits = lower_bounds(scenario, times)
     return {
         "predicted": True,
         "wall_s": costs.start_up_s + playing_s + costs.shut_down_s,
         "limit": next(iter(limits)),
         "floors_s": limits,
         "steps_per_s": work["steps"] / playing_s,
-        "step_s": {stage: sum(account.spent_s[stage] for account in accounts) / work["steps"] for stage in STAGES},
+        "step_s": {stage: sum(timing.spent_s[stage] for timing in times) / work["steps"] for stage in STAGES},
         "mean_batch_size": work["moves"] / max(1, sum(server.batches_solved for server in fleet.servers)),
-        "throttled": sum(account.throttled for account in accounts),
-        "workload": {"episodes": len(accounts), **work},
+        "throttled": sum(timing.throttled for timing in times),
+        "workload": {"episodes": len(times), **work},
         "fleet": asdict(scenario.sizes) | {"wanted_concurrency": scenario.wanted_concurrency},
     }
 
 
 def _lowest_motion_rate(
-    target: PredictionTarget, costs: StageCosts, courses: Sequence[EpisodeLength], config: RunConfig
+    target: PredictionTarget, costs: StageCosts, lengths: Sequence[EpisodeLength], config: RunConfig
 ) -> float:
-    """The lowest whole number of chunks a second that meets `--within`, as the given rate is known to."""
+    """Bisects for the lowest whole number of chunks a second that meets `--within`. The given rate must meet it."""
     assert target.within and target.motion_rate
 
     def in_time(rate: int) -> bool:
-        scenario = replace(target, motion_rate=rate).scenario(costs, courses, config.concurrency, config.seed)
+        scenario = replace(target, motion_rate=rate).scenario(costs, lengths, config.concurrency, config.seed)
         return bool(predict(scenario)["wall_s"] <= limit_s)
 
     limit_s = 60 * target.within
     # Below this, the motion servers alone would take too long.
-    low = max(1, math.ceil(sum(course.moves for course in courses) / limit_s / target.gpus(costs.setup.gpus)))
+    low = max(1, math.ceil(sum(length.moves for length in lengths) / limit_s / target.gpus(costs.setup.gpus)))
     high = math.ceil(target.motion_rate)
     while low < high:
         middle = math.isqrt(low * high)  # the answer is most often near the lower end
@@ -230,32 +227,21 @@ def _lowest_motion_rate(
     return min(high, target.motion_rate)
 
 
-def _refuse_measured_flags(plan: HumanClawTask, source: str) -> None:
-    for name in _MEASURED:
-        if getattr(plan.config, name) != getattr(RunConfig, name):
-            raise InputError(f"--{name.replace('_', '-')}: {source} settles it; leave one of the two out")
-
-
-def _stored(plan: HumanClawTask, path: Path) -> StageCosts:
-    _refuse_measured_flags(plan, "the file of --costs")
+def _stored_costs(task: HumanClawTask, path: Path) -> StageCosts:
+    reject_given(task.config, _MEASURED_FLAGS, "the file of --costs settles it; leave one of the two out")
     costs = read_costs(path)
-    if costs.setup.world != (world := "bullet" if plan.generated else "habitat"):
+    if costs.setup.world != (world := "bullet" if task.generated else "habitat"):
         raise InputError(
-            f"costs {path}: are for {costs.setup.world}, but --episodes {plan.config.episodes} need {world}"
+            f"costs {path}: are for {costs.setup.world}, but --episodes {task.config.episodes} need {world}"
         )
     return costs
 
 
-def _measured(plan: HumanClawTask, target: PredictionTarget, say: Callable[[str], None]) -> StageCosts:
-    gpus = max(len(plan.gpus), int(plan.device != "cpu"))
-    target.gpus(gpus)  # may refuse
-    plan.check_habitat_installed()
-    from clawfleet.bench.plan.costs import measure_costs  # stored costs need no torch
-
-    return measure_costs(plan, gpus, say)
-
-
-_UNITS = (("h", 3600), ("min", 60), ("s", 1))
+def _measured_costs(task: HumanClawTask, target: PredictionTarget, say: Callable[[str], None]) -> StageCosts:
+    gpus = max(len(task.gpus), int(task.device != "cpu"))
+    target.gpus(gpus)  # checks the GPU flags before anything is measured
+    task.check_habitat_installed()
+    return measure_costs(task, gpus, say)
 
 
 def describe(result: dict[str, Any]) -> str:
@@ -265,7 +251,7 @@ def describe(result: dict[str, Any]) -> str:
     )
     limit = f"at most {target['rate_limit']:g} requests a second" if target["rate_limit"] else "no rate limit"
     step = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result["step_s"].items())
-    floors = [(stage, _duration(seconds)) for stage, seconds in result["floors_s"].items()]
+    bounds = [(stage, _duration(seconds)) for stage, seconds in result["floors_s"].items()]
     short = " (limited by memory)" * (fleet["concurrency"] < fleet["wanted_concurrency"])
     lines = [
         _title(result),
@@ -280,7 +266,7 @@ def describe(result: dict[str, Any]) -> str:
         f"a mean step, with queueing: {step}",
         *(f"assumes: {assumption}" for assumption in result["assumptions"]),
         "",
-        table([("stage", "alone would take"), *floors]),
+        table([("stage", "alone would take"), *bounds]),
         "",
         *_origin_of_costs(result),
         "",
@@ -291,10 +277,10 @@ def describe(result: dict[str, Any]) -> str:
 
 def draw(result: dict[str, Any], path: Path) -> None:
     unit, size = _unit(result["wall_s"])
-    floors, walls = result["floors_s"], result["wall_s_by_concurrency"]
+    bounds, walls = result["floors_s"], result["wall_s_by_concurrency"]
     with plot(path, _title(result), panels=2) as (stages, sweep):
-        colours = ["C1", *["C0"] * (len(floors) - 1)]
-        stages.barh(list(floors), [seconds / size for seconds in floors.values()], color=colours)
+        colours = ["C1", *["C0"] * (len(bounds) - 1)]
+        stages.barh(list(bounds), [seconds / size for seconds in bounds.values()], color=colours)
         stages.axvline(result["wall_s"] / size, color="grey", linestyle=":", label="the whole run")
         stages.invert_yaxis()
         stages.set(xlabel=f"each stage alone, {unit}")
@@ -332,7 +318,7 @@ def _origin_of_costs(result: dict[str, Any]) -> list[str]:
 
 def _cost_rows(costs: dict[str, Any]) -> list[tuple[str, str, str]]:
     worlds = {"first_open": "world, open in a new scene", "open": "world, open", "step": "world, step"}
-    timed = [(f"motion, batch of {rung['size']}", rung) for rung in costs["motion"]]
+    timed = [(f"motion, batch of {batch['size']}", batch) for batch in costs["motion"]]
     timed += [(label, costs[name]) for name, label in worlds.items()]
     return [
         *((label, _ms(cost["wall_s"]), _ms(cost["cpu_s"])) for label, cost in timed),
