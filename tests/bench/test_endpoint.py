@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestServer
 
-from clawfleet.bench import endpoint as endpoint_requests
+from clawfleet.bench import endpoint
 from clawfleet.bench.endpoint import FinishedRequest, LoadLevel, find_knee, level_figures, load_levels
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
@@ -16,7 +16,7 @@ from clawfleet.engine.vlm import transport
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply
 from clawfleet.errors import InputError
-from clawfleet.mock import server as mock_provider
+from clawfleet.mock import server as mock_server
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.commands import invoke
@@ -35,12 +35,12 @@ def bench(*args):
 def quick(monkeypatch):
     """Requests that take no world, and no pause after a fault."""
 
-    async def numbered(plan):
+    async def numbered(task):
         for number in range(10**6):
             yield f"question {number}", Image(b"png")
 
-    monkeypatch.setattr(endpoint_requests, "agent_requests", numbered)
-    monkeypatch.setattr(endpoint_requests, "MAX_BACKOFF_S", 0)
+    monkeypatch.setattr(endpoint, "agent_requests", numbered)
+    monkeypatch.setattr(endpoint, "MAX_BACKOFF_S", 0)
 
 
 def rows(rates, failing=()):
@@ -79,14 +79,14 @@ def test_figures_time_only_answers_under_full_load_and_count_every_error():
     odd, lost = Reply(text="", latency_s=99), Fault("transient", "gone")
     timed = [Reply(text="", usage=usage, latency_s=seconds) for seconds in range(1, 8)]
     outcomes = [lost, odd, *timed, Fault("throttled", "slow down"), odd]
-    endings = list(map(FinishedRequest, [5, 10, 10.5, 11, 11.5, 12, 13, 14, 15, 18, 99], outcomes))
-    row = level_figures(LoadLevel(2, 2), endings)
+    finished = list(map(FinishedRequest, [5, 10, 10.5, 11, 11.5, 12, 13, 14, 15, 18, 99], outcomes))
+    row = level_figures(LoadLevel(2, 2), finished)
     assert row["requests"] == LoadLevel(2, 2).requests
     assert row["requests_per_s"] == {"min": 0.5, "median": 1.25, "max": 2}
     assert (row["input_tokens_per_s"]["max"], row["output_tokens_per_s"]["max"]) == (200, 60)
     assert row["latency_s"] == pytest.approx({"p50": 4, "p95": 6.7, "p99": 6.94})
     assert row["errors"] == {"transient": 1, "throttled": 1}
-    assert level_figures(LoadLevel(2, 2), [FinishedRequest(e.at, odd) for e in endings])["input_tokens_per_s"] is None
+    assert level_figures(LoadLevel(2, 2), [FinishedRequest(e.at, odd) for e in finished])["input_tokens_per_s"] is None
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -110,10 +110,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 @pytest.mark.parametrize("slots", [2, 4])
 def test_it_finds_the_slots_of_a_loopback_server(quick, monkeypatch, tmp_path, slots):
     """Server and client share one virtual clock, so that a busy machine changes nothing."""
-    loop, provider = VirtualLoop(), mock_provider.MockProvider(MockSettings(latency_s=2, latency_sigma=0, slots=slots))
-    for module in endpoint_requests, mock_provider, transport:
+    loop, provider = VirtualLoop(), mock_server.MockProvider(MockSettings(latency_s=2, latency_sigma=0, slots=slots))
+    for module in endpoint, mock_server, transport:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=loop.time, time=loop.time))
-    monkeypatch.setattr(endpoint_requests, "uvloop", SimpleNamespace(run=loop.run_until_complete))
+    monkeypatch.setattr(endpoint, "uvloop", SimpleNamespace(run=loop.run_until_complete))
     with closing(loop):
         server = TestServer(provider.application(), host="127.0.0.1")
         loop.run_until_complete(server.start_server())
@@ -126,7 +126,7 @@ def test_it_finds_the_slots_of_a_loopback_server(quick, monkeypatch, tmp_path, s
 
 
 def test_with_no_model_it_loads_the_simulated_provider_and_says_so(quick, monkeypatch):
-    monkeypatch.setattr(endpoint_requests, "SIMULATED_LATENCY_S", 0)
+    monkeypatch.setattr(endpoint, "SIMULATED_LATENCY_S", 0)
     done = bench("--max-concurrency", 1)
     assert done.exit_code == 0 and "(simulated provider)" in done.stdout and "No knee up to 1" in done.stdout
 
@@ -182,8 +182,8 @@ def test_a_dead_server_is_one_line(quick, tmp_path):
     ("flags", "cause"),
     [
         ("--max-concurrency 0", "--max-concurrency: "),
-        ("--rounds 101", "--repeats: "),
-        ("--max-concurrency 1024 --rounds 100", "over the limit of 20,000"),
+        ("--repeats 101", "--repeats: "),
+        ("--max-concurrency 1024 --repeats 100", "over the limit of 20,000"),
         ("--prompts mine", "builtin or release"),
         ("--seed -1", "--seed"),
         ("--plot x.doc", "--plot"),
@@ -196,13 +196,13 @@ def test_bad_input_is_refused(flags, cause):
 
 
 def drawn(folder, count, prompts=None, seed=0):
-    plan = HumanClawTask(
+    task = HumanClawTask(
         RunConfig(output="", episodes="builtin:1218", model_config=model_file(folder, UNUSED), seed=seed)
     )
-    plan.prompts = prompts
+    task.prompts = prompts
 
     async def draw():
-        async with aclosing(endpoint_requests.agent_requests(plan)) as requests:
+        async with aclosing(endpoint.agent_requests(task)) as requests:
             return [await anext(requests) for _ in range(count)]
 
     return asyncio.run(draw())
@@ -219,7 +219,7 @@ def test_requests_are_the_agents_own_seeded_and_distinct(tmp_path):
     assert drawn(tmp_path, 1) == requests[:1]
     assert not set(drawn(tmp_path, 1, seed=1)[0]) & {part for request in requests for part in request}
     prompts = made_up_prompts(tmp_path / "release")
-    prompts.wording()  # outside the event loop, as a plan reads it
+    prompts.wording()  # outside the event loop, as a task reads it
     [(text, _)] = drawn(tmp_path, 1, prompts)
     assert text.startswith("Plan ")
 
@@ -227,4 +227,4 @@ def test_requests_are_the_agents_own_seeded_and_distinct(tmp_path):
 def test_several_urls_are_refused_rather_than_one_of_them_measured(tmp_path):
     urls = ["http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"]
     with pytest.raises(InputError, match="one HTTP server"):
-        endpoint_requests.measure(load_levels(1, 1), print, model_file(tmp_path, urls))
+        endpoint.measure(load_levels(1, 1), print, model_file(tmp_path, urls))

@@ -1,13 +1,15 @@
 import json
+from functools import partial
 
 import pytest
 from PIL import Image
 
 from clawfleet.bench import engine
 from clawfleet.bench.engine import ceiling, overhead
+from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from tests.driver.support import cli, model_file
+from tests.driver.support import model_file
 
 
 def test_the_ceiling_is_set_by_latency_and_then_by_the_cores():
@@ -22,11 +24,11 @@ def test_overhead_is_cpu_time_less_the_work_done():
     assert overhead(cpu_s, stages, 1000) == {"driver": 1, "host": 3, "motion server": 0.5, "simulator": 2, "other": 0}
 
 
-def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
+def test_a_measured_run_gives_each_stage_and_a_plot(bench_command, tmp_path):
     flags = ["--concurrency", "3", "--latency", 0.05, "--seconds", 0, "--repeats", 2]
-    done = cli("bench", "engine", *flags, "--json", "--plot", tmp_path / "engine.png")
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
+    status, out, err = bench_command("engine", *flags, "--json", "--plot", tmp_path / "engine.png")
+    assert status == 0, err
+    result = json.loads(out)
     (point,) = result["points"]
     assert result["simulated"] and point["concurrency"] == 3 and point["peak_memory_mb"] > 0
     assert {"model", "motion", "world", "journal"} <= set(point["stages"])
@@ -35,10 +37,12 @@ def test_a_sweep_gives_each_stage_and_a_plot(tmp_path):
     assert "simulated provider" in engine.describe(result) and Image.open(tmp_path / "engine.png").width > 900
 
 
-def test_a_bad_key_gives_its_cause_and_no_figure(tmp_path):
+def test_a_bad_key_gives_its_cause_and_no_figure(bench_command, monkeypatch, tmp_path):
+    monkeypatch.setattr("clawfleet.cli.bench.RunConfig", partial(RunConfig, serial=True))  # saves starting Ray
     with MockServer(MockSettings(api_key="another")) as server:
-        done = cli("bench", "engine", "--concurrency", "2", "--model-config", model_file(tmp_path, server.base_url))
-    assert (done.returncode, done.stdout) == (1, "") and "401" in done.stderr
+        model = model_file(tmp_path, server.base_url)
+        status, out, err = bench_command("engine", "--concurrency", 1, "--model-config", model)
+    assert (status, out) == (1, "") and "401" in err
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,6 @@ def test_a_bad_key_gives_its_cause_and_no_figure(tmp_path):
         (["--plot", "no/such/folder.png"], "--plot"),
     ],
 )
-def test_bad_flags_get_one_line(flags, words):
-    done = cli("bench", "engine", *flags)
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and words in done.stderr
+def test_bad_flags_get_one_line(bench_command, flags, words):
+    status, _, err = bench_command("engine", *flags)
+    assert (status, len(err.splitlines())) == (2, 1) and words in err

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from clawfleet.bench.plan import costs as measure
+from clawfleet.bench.plan import costs as plan_costs
 from clawfleet.bench.plan.costs import EpisodeLength, StageCosts, assumed_lengths, read_costs
 from clawfleet.bench.plan.predict import PredictionTarget, predict
 from clawfleet.bench.plan.simulation import VirtualClock, VirtualFleet, VirtualWorker
@@ -41,8 +41,8 @@ def costs(lone=0.01, further=0.001, step=0.05, host=0.002, driver=0.001, start_u
 
 
 def predicted(measured, episodes=64, concurrency=32, latency=0.0, **target):
-    courses = [EpisodeLength(scene="a", steps=20, moves=20, calls=30)] * episodes
-    return predict(PredictionTarget(latency=latency, **target).scenario(measured, courses, concurrency, 0))
+    lengths = [EpisodeLength(scene="a", steps=20, moves=20, calls=30)] * episodes
+    return predict(PredictionTarget(latency=latency, **target).scenario(measured, lengths, concurrency, 0))
 
 
 def bench(*args):
@@ -106,15 +106,15 @@ def test_any_fleet_finishes_every_episode_no_sooner_than_each_stage_allows(seed)
     rng = random.Random(seed)
     setup = rng.choice([{}, {"world": "habitat"}, {"width": 512, "motion_threads": 2}, {"gpus": 1, "device": "cuda:0"}])
     measured = costs(*(10 ** rng.uniform(-3, 0) for _ in range(5)), **setup)
-    courses = assumed_lengths(rng.choices("abcdefg", k=rng.randint(1, 40)), rng.randint(1, 12), seed)
+    lengths = assumed_lengths(rng.choices("abcdefg", k=rng.randint(1, 40)), rng.randint(1, 12), seed)
     target = PredictionTarget(
         latency=rng.choice([0, 0.1, 5]), rate_limit=rng.choice([None, 0.1, 7]), cores=rng.randint(1, 40)
     )
-    scenario = target.scenario(measured, courses, rng.choice([None, 1, 3, 50]), seed)
+    scenario = target.scenario(measured, lengths, rng.choice([None, 1, 3, 50]), seed)
     result = predict(scenario)
     playing_s, floors = result["wall_s"] - 11, result["floors_s"]
     fleet = VirtualFleet(scenario)
-    assert fleet.run() == pytest.approx(playing_s) and all(account.ended_s > 0 for account in fleet.accounts)
+    assert fleet.run() == pytest.approx(playing_s) and all(timing.ended_s > 0 for timing in fleet.times)
     assert all(playing_s >= seconds - 1e-6 for stage, seconds in floors.items() if not stage.startswith("start-up"))
     live_s = sum(result["step_s"].values()) * result["workload"]["steps"]
     assert playing_s - 1e-6 <= live_s <= playing_s * scenario.sizes.concurrency + 1e-6
@@ -126,9 +126,9 @@ def test_batch_costs_are_interpolated_and_never_improve_past_the_last():
 
 
 def test_assumed_episodes_are_as_long_as_the_published_ones():
-    courses = assumed_lengths(["a"] * 1218, 100, 0)
-    assert fmean(course.steps for course in courses) == pytest.approx(60.5, abs=2)
-    assert sum(course.calls for course in courses) / sum(course.steps for course in courses) == pytest.approx(
+    lengths = assumed_lengths(["a"] * 1218, 100, 0)
+    assert fmean(length.steps for length in lengths) == pytest.approx(60.5, abs=2)
+    assert sum(length.calls for length in lengths) / sum(length.steps for length in lengths) == pytest.approx(
         1.67, 0.01
     )
 
@@ -151,7 +151,7 @@ def test_the_output_is_labelled_and_states_what_it_assumes(saved, tmp_path):
 
 
 def test_the_papers_split_is_predicted_with_a_runs_sizing_and_nothing_measured(monkeypatch):
-    monkeypatch.delattr(measure, "measure_costs")
+    monkeypatch.delattr("clawfleet.bench.plan.predict.measure_costs")
 
     def plan(*flags):
         node = ["--world-ratio", 3, "--cores", 64, "--motion-rate", 150, "--max-steps", 1]
@@ -214,25 +214,25 @@ def test_lengths_come_from_a_finished_run_only(saved, undisturbed, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_measured(saved, monkeypatch, flags, change, cause):
-    monkeypatch.delattr(measure, "measure_costs")
+    monkeypatch.delattr("clawfleet.bench.plan.predict.measure_costs")
     saved.write_text(json.dumps(json.loads(saved.read_text()) | (change or {})))
     with pytest.raises(InputError, match=cause):
         bench(*flags.split(), *([] if change is None else ["--costs", saved]))
 
 
 def test_it_measures_this_machine_and_predicts_the_same_from_the_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(measure, "_STEPS", (4, 4))
-    monkeypatch.setattr(measure, "_LAST_S", 0)
-    monkeypatch.setattr(measure, "check_world_in_subprocess", lambda *args: "")  # it only warms a cache
+    monkeypatch.setattr(plan_costs, "_TRIAL_STEPS", (4, 4))
+    monkeypatch.setattr(plan_costs, "_SLOW_BATCH_S", 0)
+    monkeypatch.setattr(plan_costs, "check_world_in_subprocess", lambda *args: "")  # it only warms a cache
     flags = ["--episodes", "builtin:2", "--json"]
     first = bench(*flags, "--save-costs", tmp_path / "costs.json")
     assert first.exit_code == 0, first.stderr
     assert first.stdout == bench(*flags, "--costs", tmp_path / "costs.json").stdout
     measured = read_costs(tmp_path / "costs.json")
-    assert [rung.size for rung in measured.motion] == [1, 2, 4, 8]
+    assert [batch.size for batch in measured.motion] == [1, 2, 4, 8]
     assert min(measured.host_s, measured.driver_s, measured.start_up_s, measured.step.cpu_s) > 0
 
 
 def test_a_trial_run_that_fails_says_why(tmp_path):
     with pytest.raises(FleetError, match="trial run failed: error: weight manifest"):
-        measure.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)
+        plan_costs.trial_run(RunConfig(output="", weights=tmp_path / "none.json"), builtin_episodes()[:1], 1)

@@ -16,14 +16,13 @@ def test_a_short_soak_and_another_run_share_a_host(undisturbed, tmp_path):
     with MockServer(MockSettings()) as server:
         server.script("hang")
         flags = ["--episodes", "builtin:2", "--max-steps", 3, "--concurrency", 1, "--output", tmp_path / "run"]
-        with closing(
-            RunProcess([*flags, "--model-config", model_file(tmp_path, server.base_url)], tmp_path / "log")
-        ) as other:
+        flags += ["--model-config", model_file(tmp_path, server.base_url)]
+        with closing(RunProcess(flags, tmp_path / "log")) as other:
             wait_until(lambda: server.counts["hang"] or other.ended)
             size = ["--steps", "8", "--episodes", "builtin:4", "--concurrency", "1", "--latency", "0.3"]
             done = invoke("bench", "soak", *size, "--json", "--plot", str(tmp_path / "soak.png"))
             assert not other.ended
-            server.__exit__()  # which lets go of its request
+            server.__exit__()  # this drops the request that hangs
             server.__enter__()
             assert other.process.wait() == 0
     assert results_in(tmp_path / "run") == undisturbed.files

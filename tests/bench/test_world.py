@@ -12,7 +12,7 @@ from clawfleet.engine.world.controller import TIMED_STAGES
 from tests.data import needs_habitat
 from tests.releases import room_release
 
-SMALL = ("--steps", 1, "--repeats", 2)
+SMALL = ("--max-steps", 1, "--repeats", 2)
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def bench(bench_command):
 
 
 def test_the_stages_make_up_the_step_over_several_houses(bench):
-    status, out, _ = bench("--offset", 3, "--limit", 2, "--steps", 2, "--repeats", 1, "--json")
+    status, out, _ = bench("--offset", 3, "--limit", 2, "--max-steps", 2, "--repeats", 1, "--json")
     result = json.loads(out)
     ms = {name: figure["median"] for name, figure in result["ms"].items()}
     assert (status, result["world"], result["workload"]["scenes"]) == (0, "bullet", 2)
@@ -38,8 +38,8 @@ def test_the_table_and_plot_show_no_contacts_without_metrics(bench, tmp_path):
 
 
 def test_the_motion_follows_the_seed_and_goes_somewhere():
-    plans = (load_task(RunConfig(output=".", episodes="builtin:1", agent="random", seed=seed)) for seed in (0, 0, 1))
-    first, again, other = (np.array(generate_motions(plan, 3)[0].chunks) for plan in plans)
+    tasks = (load_task(RunConfig(output=".", episodes="builtin:1", agent="random", seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (np.array(generate_motions(task, 3)[0].chunks) for task in tasks)
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert np.ptp(first[..., :3], axis=(0, 1)).max() > 0.1
 

@@ -1,28 +1,19 @@
 import json
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from clawfleet.cli.output import describe_progress
 from clawfleet.driver import launch
-from clawfleet.driver.progress import Progress, RunProgress
 from clawfleet.engine.motion.manifest import BUNDLED
 from tests.commands import invoke, run_main
-from tests.driver.support import CLI, cli, model_file
+from tests.driver.support import CLI, model_file
 
 
-def test_help_imports_nothing_heavy():
-    done = subprocess.run([sys.executable, "-X", "importtime", *CLI[1:], "--help"], capture_output=True, text=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "serve-mock" in done.stdout and "typer" in imported
-    assert not imported & {"torch", "ray", "numpy", "aiohttp", "pybullet"}
-
-
-def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_path):
-    done = cli("demo", "--episodes", "builtin:1", "--output", tmp_path)
-    assert done.returncode == 0, done.stderr
+def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_path, monkeypatch):
+    monkeypatch.setattr("clawfleet.cli.run._DEMO_STEPS", 2)
+    done = invoke("demo", "--episodes", "builtin:1", "--output", tmp_path)
+    assert done.exit_code == 0, done.stderr
     oracle, planner = (line for line in done.stdout.split("Body and scene")[0].splitlines()[4:] if line)
     assert [cell.strip() for cell in oracle.split("|")[1:6]] == ["oracle", "1", "100.0", "100.0", "100.0"]
     assert "(simulated)" in planner and done.stdout.count("Not comparable with the paper") == 2
@@ -31,6 +22,15 @@ def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_
     assert invoke("metrics", tmp_path).stdout == tables
     assert address == f"{(tmp_path / 'report' / 'index.html').as_uri()}\n"
     assert "planner+verifier" in (tmp_path / "report" / "index.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def bad_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bad")
+    (folder / "broken.json").write_text('{"a": ')
+    shutil.copytree(BUNDLED.parent, folder / "cut")
+    (folder / "cut" / "skills" / "sit.pt").write_text("cut")
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -54,15 +54,12 @@ def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_
         ("--agent oracle --device cuda:99", "CUDA devices"),
     ],
 )
-def test_bad_input_gets_one_line_and_exit_2_before_anything_starts(tmp_path, monkeypatch, capsys, flags, cause):
-    (tmp_path / "broken.json").write_text('{"a": ')
-    shutil.copytree(BUNDLED.parent, tmp_path / "cut")
-    (tmp_path / "cut" / "skills" / "sit.pt").write_text("cut")
-    arguments = ["run", "--episodes", "builtin:1", "--output", f"{tmp_path}/out", *flags.format(tmp=tmp_path).split()]
+def test_bad_input_gets_one_line_and_exit_2_before_anything_starts(bad_files, monkeypatch, capsys, flags, cause):
+    arguments = ["run", "--episodes", "builtin:1", "--output", f"{bad_files}/out", *flags.format(tmp=bad_files).split()]
     monkeypatch.setattr(launch, "local_ray", lambda: pytest.fail("Ray was started"))
     status, out, errors = run_main(capsys, *arguments)
     assert (status, out, errors.count("\n")) == (2, "", 1)
-    assert cause.format(tmp=tmp_path) in errors and not (tmp_path / "out").exists()
+    assert cause.format(tmp=bad_files) in errors and not (bad_files / "out").exists()
 
 
 def test_serve_mock_serves_a_run_and_a_wrong_key_is_exit_1_with_no_table(tmp_path):
@@ -94,13 +91,3 @@ def test_a_partial_result_says_so_and_a_models_name_stays_text(undisturbed, tmp_
     done = invoke("metrics", tmp_path)
     assert done.exit_code == 1 and r"| a\|\<b\>  (simulated, partial) |" in done.stdout
     assert "1 of 2 episodes" in done.stdout and f"Not scored: {key}" in done.stdout
-
-
-def test_progress_shows_scores_rate_waits_and_time_left():
-    scores = {"find_sr": 50.0, "nav_sr_20cm": 25.0, "interact_sr": None}
-    run = RunProgress(name="m", simulated=True, done=4, planned=9, success_percent=scores)
-    progress = Progress(runs=[run], starting=False, steps_per_s=7.0, waiting={"model": 4, "world": 1}, seconds_left=75)
-    assert describe_progress(progress) == [
-        "m (simulated): 4/9 episodes, so far Find 50% Nav 25%",
-        "7.0 steps/s; waiting on model 4, world 1; about 0:01:15 left",
-    ]

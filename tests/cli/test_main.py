@@ -1,6 +1,10 @@
-"""All commands spell a flag, and refuse a value or a folder, in one way."""
+"""What all commands have in common: flag spellings, error messages, a quick --help, and signals."""
 
 import re
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import typer
@@ -8,6 +12,7 @@ import typer
 from clawfleet.cli.main import app
 from clawfleet.errors import InputError
 from tests.commands import invoke
+from tests.driver.support import CLI
 
 
 def leaves(group):
@@ -25,26 +30,29 @@ OPTIONS = [
     for option in command.params
     if option.param_type_name == "option"
 ]
-# A second spelling, the first, and the commands that must go on taking both.
+# The release's spelling, ours, and the commands that must take both.
 SYNONYMS = {
     "--output-root": ("--output", "rollout, batch, render-batch, compose-video-batch"),
     "--output-dir": ("--output", "render"),
-    "--keep": ("--output", "bench chaos, bench soak"),
     "--max-parallel": ("--concurrency", "run, rollout, batch, render-batch, compose-video-batch"),
     "--devices": ("--gpus", "batch, render-batch"),
     "--episode-list": ("--episodes", "batch"),
-    "--rounds": ("--repeats", "bench endpoint"),
-    "--patience": ("--hang-timeout", "bench chaos"),
     "--save-video": ("--video", "run, rollout, batch"),
     "--compute-metrics": ("--metrics", "run, rollout, batch"),
 }
-ELSEWHERE_NO_SYNONYM = {"--count": ("--limit", "verify"), "--steps": ("--max-steps", "bench world")}
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", *CLI[1:], "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "serve-mock" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "ray", "numpy", "aiohttp", "pybullet"}
 
 
 def test_a_flag_has_one_first_spelling_and_keeps_the_others():
     first = {(name, spelling): option.opts[0] for name, option in OPTIONS for spelling in option.opts}
     assert [place for place, flag in first.items() if flag in SYNONYMS] == []
-    for other, (flag, names) in (SYNONYMS | ELSEWHERE_NO_SYNONYM).items():
+    for other, (flag, names) in SYNONYMS.items():
         assert [first[name, other] for name in names.split(", ")] == [flag] * len(names.split(", "))
 
 
@@ -71,17 +79,17 @@ def test_every_command_that_prints_a_result_has_json():
         ("run --output o --seed 1.5", "--seed: "),
         ("run --output o --pilot -1", "--pilot: "),
         ("run --output o --images 0", "--images: expected a whole number from 1 to 100, found 0"),
-        ("verify --count 0", "--limit: "),
+        ("verify --limit 0", "--limit: "),
         ("compose-video --rollout-dir r --hold nan", "--hold: "),
         ("replay r --tolerance-m nan", "--tolerance-m: "),
         ("bench soak --latency 0,5", "--latency: "),
         ("serve-mock --rate-limit 0", "--rate-limit: expected a number above 0, found 0.0"),
     ],
 )
-def test_a_bad_value_is_refused_by_its_flag_whoever_checks_it(line, error):
-    with pytest.raises(InputError) as refusal:
+def test_a_bad_value_is_reported_under_its_flags_name(line, error):
+    with pytest.raises(InputError) as raised:
         invoke(*line.split())
-    assert str(refusal.value).startswith(error) and "Input should" not in str(refusal.value)
+    assert str(raised.value).startswith(error) and "Input should" not in str(raised.value)
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("none", "No such file or directory"), ("file", "Not a directory")])
@@ -94,9 +102,42 @@ def test_a_bad_value_is_refused_by_its_flag_whoever_checks_it(line, error):
         *("react act", "react check", "react run --agent oracle --output o --scenes"),
     ],
 )
-def test_a_missing_folder_is_refused_in_one_form(tmp_path, monkeypatch, line, folder, cause):
+def test_every_command_reports_a_missing_folder_alike(tmp_path, monkeypatch, line, folder, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=f"^[a-z ]+ {folder}: {cause}$"):
         invoke(*line.split(), folder)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+SLOW_TO_STOP = """
+import sys
+from clawfleet.cli.main import handle_stops
+handle_stops()
+try:
+    print("up", flush=True)
+    sys.stdin.readline()
+except KeyboardInterrupt:
+    print("stopping", flush=True)
+    sys.stdin.readline()
+    print("stopped")
+"""
+
+
+def stopped_twice(second):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SLOW_TO_STOP], **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "stopping\n"
+        time.sleep(0.2)
+        process.send_signal(second)
+        return process.communicate("\n")[0], process.returncode
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_clean_stop():
+    assert stopped_twice(signal.SIGINT) == ("", 130)
+
+
+def test_a_repeated_sigterm_does_not_cut_short_the_clean_stop():
+    assert stopped_twice(signal.SIGTERM) == ("stopped\n", 0)
