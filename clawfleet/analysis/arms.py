@@ -1,88 +1,54 @@
-"""A run as a comparison sees it: its settings, and each scored rollout. The release's output will do as well.
+"""Runs side by side: grouping them into arms, the settings in which they differ, and the caveats of comparing them.
 
-The arms of a comparison. Runs that differ only in their seed make one.
-
-Every recorded difference between runs that are shown side by side.
-
-The first step at which two arms acted differently in an episode.
-
-What a reader must know before trusting a comparison.
+An arm is one side of a comparison: a run, or several runs that differ only in their seed.
 """
 
 import contextlib
 import json
 import os
 import re
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from clawfleet.analysis.base import EpisodeMetrics, RunResult, Verdict, damage_sentence, recorded_verdict
-from clawfleet.analysis.react.results import ACTION_NAMES
-from clawfleet.analysis.results import as_judged, load_all, require_one_task
+from clawfleet.analysis.base import EpisodeMetrics, Json, RunResult, Verdict, damage_sentence, recorded_verdict
+from clawfleet.analysis.results import TASK_ANALYSES, common_analysis, load_all
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
-from clawfleet.engine.store.trajectories import BEFORE, MANIFEST
+from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.errors import InputError
 from clawfleet.utils.markup import TitledTable, short_list
 from clawfleet.utils.validation import read_object
 
 _MOTION_KEYS = ("kernels", "gpu", "driver", "cuda")
-_FOR_VIDEOS = ("room_light_strength", "third_person_resolution")
+_VIDEO_ONLY = ("room_light_strength", "third_person_resolution")  # rendering settings that change no score
+# Settings that belong to the benchmark and not to the agent.
+_TEST_BED = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
+
+Repeat = tuple[int | None, int, int]  # seed, rollout, and copy: the release's shards may hold a rollout twice
 
 
-class RecordedAction(NamedTuple):
-    skill: str
-    condition: str
-    text: str  # two texts may name one action
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ScoredRollout:
     episode: str  # the same in every run and rollout
     rollout: int
     folder: Path
     metrics: EpisodeMetrics
 
-    @cached_property
-    def actions(self) -> list[RecordedAction] | None:
-        """One for each step, or None if the file is lost. It is the only place where the release keeps them."""
-        if scores := self.metrics.get("scores"):  # an episode of one question
-            action = ACTION_NAMES.get(scores.get("action"), "no plan")
-            return [RecordedAction(action, "", action)]
-        if (moves := read_actions(self.folder)) is None:
-            return None
-        return [*moves, *[RecordedAction("stand", "", "Stop")] * bool(self.metrics["success"].get("active_stop"))]
 
-
-def read_actions(folder: Path) -> list[RecordedAction] | None:
-    try:
-        with np.load(folder / BEFORE) as arrays:
-            return [
-                *map(
-                    RecordedAction, *(arrays[f"step_action_{name}"].tolist() for name in ("skill", "cond_json", "text"))
-                )
-            ]
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error):
-        return None
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ComparedRun:
+    """A run of ours or the release's output, with its settings and its scored rollouts."""
+
     result: RunResult
     verdict: Verdict | None
-    seed: int | None  # the release seeds nothing
+    seed: int | None  # None for the release, which seeds nothing
     settings: dict[str, Any]  # by dotted name, without the seed
     circumstances: list[tuple[str, Any]]  # by dotted name: the machine of each launch, and who served the calls
-    plays: list[ScoredRollout]
+    rollouts: list[ScoredRollout]
 
     @property
     def is_ours(self) -> bool:
@@ -91,20 +57,20 @@ class ComparedRun:
 
 def read_compared_run(result: RunResult) -> ComparedRun:
     if result.planned is None:
-        plays = [_release_play(result.output / key, metrics) for key, metrics in result.episodes.items()]
-        settings = _release_settings(plays[0].folder)
-        return ComparedRun(result=result, verdict=None, seed=None, settings=settings, circumstances=[], plays=plays)
+        rollouts = [_release_rollout(result.output / key, metrics) for key, metrics in result.episodes.items()]
+        settings = _release_settings(rollouts[0].folder)
+        return ComparedRun(result, None, None, settings, [], rollouts)
     manifest, verdict = read_manifest(result.output), recorded_verdict(result)
-    scored = as_judged(result, verdict).episodes
+    scored = TASK_ANALYSES[result.task].judged(result).episodes
     revisions = sorted({server["revision"] for server in result.served_by if server["revision"]})
     return ComparedRun(
         result=result,
         verdict=verdict,
         seed=manifest.settings.seed,
-        settings=dict(_flat(manifest.settings.model_dump(exclude={"seed"})))
+        settings=dict(_flatten(manifest.settings.model_dump(exclude={"seed"})))
         | ({"model.revision": ", ".join(revisions)} if revisions else {}),
         circumstances=[*_circumstances(manifest, result)],
-        plays=[
+        rollouts=[
             ScoredRollout(episode.folder, episode.rollout, rollout_path(result.output, episode), scored[episode.key])
             for episode in manifest.episodes
             if episode.key in scored
@@ -114,15 +80,15 @@ def read_compared_run(result: RunResult) -> ComparedRun:
 
 def _circumstances(manifest: RunManifest, result: RunResult) -> Iterator[tuple[str, Any]]:
     for launch in manifest.launches:
-        yield from _flat({"environment": launch.get("environment")})
+        yield from _flatten({"environment": launch.get("environment")})
         yield from (("environment.renderer", name) for name in launch.get("renderers", ()))
         for checks in launch.get("motion_checks", ()):
-            yield from _flat({"motion": {key: checks.get(key) for key in _MOTION_KEYS}})
+            yield from _flatten({"motion": {key: checks.get(key) for key in _MOTION_KEYS}})
     for server in result.served_by:
-        yield from _flat({"served_by": {key: server.get(key) for key in ("model", "provider", "fingerprint")}})
+        yield from _flatten({"served_by": {key: server.get(key) for key in ("model", "provider", "fingerprint")}})
 
 
-def _release_play(folder: Path, metrics: EpisodeMetrics) -> ScoredRollout:
+def _release_rollout(folder: Path, metrics: EpisodeMetrics) -> ScoredRollout:
     row = metrics.get("episode") or {}
     try:
         episode = f"{row['scene_id']}_ep{row['episode_id']}_{row['object_category']}"
@@ -132,27 +98,24 @@ def _release_play(folder: Path, metrics: EpisodeMetrics) -> ScoredRollout:
 
 
 def _release_settings(folder: Path) -> dict[str, Any]:
-    """The few that a replay manifest holds, under our names for them."""
+    """The few settings that the release's replay manifest holds, under our names for them."""
     row: dict[str, Any] = {}
     with contextlib.suppress(InputError):
         row = read_object(folder / MANIFEST, "rollout")
     names = {"profile": "release.profile", "episode.max_steps": "max_steps"}
     return {
         names.get(name, f"release.values.{name}"): value
-        for name, value in _flat(row)
-        if name in names or (name.startswith(("physics.", "rendering.")) and not name.endswith(_FOR_VIDEOS))
+        for name, value in _flatten(row)
+        if name in names or (name.startswith(("physics.", "rendering.")) and not name.endswith(_VIDEO_ONLY))
     }
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value
-
-
-Repeat = tuple[int | None, int, int]  # seed, rollout, and copy: the release's shards may hold a rollout twice
 
 
 @dataclass(frozen=True)
@@ -164,38 +127,38 @@ class Arm:
     def episodes(self) -> dict[str, dict[Repeat, ScoredRollout]]:
         found: dict[str, dict[Repeat, ScoredRollout]] = defaultdict(dict)
         for run in self.runs:
-            for play in run.plays:
-                copies = sum(repeat[:2] == (run.seed, play.rollout) for repeat in found[play.episode])
-                found[play.episode][run.seed, play.rollout, copies] = play
+            for scored in run.rollouts:
+                copies = sum(repeat[:2] == (run.seed, scored.rollout) for repeat in found[scored.episode])
+                found[scored.episode][run.seed, scored.rollout, copies] = scored
         return dict(found)
 
 
 def load_arms(folders: Sequence[Path]) -> list[Arm]:
-    """In the order given. Each folder is a run, a folder of runs, or the release's output."""
+    """Each folder is a run, a folder of runs, or the release's output. The arms keep the order given."""
     given: list[list[ComparedRun]] = []
     for folder in folders:
         found = load_all(folder)
-        if isinstance(found, list):  # less those named before it, as one does to choose a sweep's baseline
+        if isinstance(found, list):  # skip runs already named, which is how a user picks a sweep's baseline
             known = {run.result.output.resolve() for runs in given for run in runs}
             given.append([read_compared_run(result) for result in found if result.output.resolve() not in known])
         else:
             given.append([read_compared_run(found)])
-    require_one_task([run.result for runs in given for run in runs])
-    groups = _pooled([run for runs in given for run in runs])
+    common_analysis([run.result for runs in given for run in runs])
+    groups = _pool_seeds([run for runs in given for run in runs])
     if len(groups) == 1:  # then the seeds are what the user wants compared
         groups = [runs for runs in given if runs]
-    return [*map(Arm, _names(groups), groups)]
+    return [*map(Arm, _arm_names(groups), groups)]
 
 
-def _pooled(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
-    """Neighbours first, since two checkpoints may have been served under one name."""
+def _pool_seeds(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
+    """Groups runs that differ only in seed. Sibling folders go first, since two checkpoints may share a model name."""
     groups = [[run] for run in runs]
     for anywhere in False, True:
         merged: list[list[ComparedRun]] = []
         for group in groups:
             near = (other for other in merged if anywhere or _folder(other).parent == _folder(group).parent)
-            if home := next((other for other in near if _only_seeds_differ(other, group)), None):
-                home += group
+            if match := next((other for other in near if _only_seeds_differ(other, group)), None):
+                match += group
             else:
                 merged.append(group)
         groups = merged
@@ -211,28 +174,25 @@ def _folder(group: list[ComparedRun]) -> Path:
     return Path(os.path.abspath(group[0].result.output))  # noqa: PTH100 (a link keeps the name that it was given)
 
 
-def _names(groups: list[list[ComparedRun]]) -> list[str]:
+def _arm_names(groups: list[list[ComparedRun]]) -> list[str]:
     """The models' names if they tell the arms apart, or else their folders'."""
     models = [group[0].result.name if group[0].is_ours else _folder(group).name for group in groups]
     folders = [*map(_folder, groups)]
-    cells = [folder.parent if re.fullmatch(r"seed--?\d+", folder.name) else folder for folder in folders]
-    for names in models, _shortened(cells), _shortened(folders):
+    unseeded = [folder.parent if re.fullmatch(r"seed--?\d+", folder.name) else folder for folder in folders]
+    for names in models, _relative_names(unseeded), _relative_names(folders):
         if len(set(names)) == len(names):
             return names
     return [f"{name} #{number}" for number, name in enumerate(names, 1)]
 
 
-def _shortened(folders: list[Path]) -> list[str]:
+def _relative_names(folders: list[Path]) -> list[str]:
     root = os.path.commonpath([folder.parent for folder in folders])
     return [folder.relative_to(root).as_posix() for folder in folders]
 
 
-Json = dict[str, Any]
-
-
 def differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
-    """Setting: {arm: value}. An arm that does not record the setting is left out of it."""
-    known = {arm.name: _recorded(arm) for arm in arms}
+    """Each setting that differs, as {arm: value}. The release's output is left out where it does not record one."""
+    known = {arm.name: _recorded_settings(arm) for arm in arms}
     ours = {arm.name for arm in arms if arm.runs[0].is_ours}
     found = {}
     for setting in dict.fromkeys(setting for settings in known.values() for setting in settings):
@@ -245,8 +205,8 @@ def differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
     return found
 
 
-def _recorded(arm: Arm) -> Json:
-    """Where its runs or their launches had several values of one thing, it gives the list of them."""
+def _recorded_settings(arm: Arm) -> Json:
+    """An arm's settings and circumstances. One that varied between its runs or launches has a list of its values."""
     circumstances: dict[str, list[Any]] = {}
     for name, value in (pair for run in arm.runs for pair in run.circumstances):
         if value not in circumstances.setdefault(name, []):
@@ -258,10 +218,10 @@ def _recorded(arm: Arm) -> Json:
 
 def settings_table(settings: dict[str, Json], arms: list[str]) -> TitledTable:
     columns = [
-        [name, *(_setting(values[arm]) if arm in values else "unknown" for arm in arms)]
+        [name, *(_setting_text(values[arm]) if arm in values else "unknown" for arm in arms)]
         for name, values in settings.items()
     ]
-    # Whichever are more go down the page.
+    # The table is turned on its side if it has more arms than settings.
     rows = (
         [["Setting", *arms], *columns]
         if len(arms) <= max(len(columns), 3)
@@ -270,50 +230,22 @@ def settings_table(settings: dict[str, Json], arms: list[str]) -> TitledTable:
     return "Settings that differ", rows
 
 
-def _setting(value: Any) -> str:
+def _setting_text(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_setting, value))
+        return ", ".join(map(_setting_text, value))
     if isinstance(value, str):
         return value[:12] if re.fullmatch("[0-9a-f]{64}", value) else value
     return "unset" if value is None else json.dumps(value)
 
 
-def divergences(arm: Arm, baseline: Arm) -> list[dict[str, Any]]:
-    """A row for each rollout that has a twin of the same seed; for an episode with none, the first of each arm."""
-    rows = []
-    for episode, theirs in baseline.episodes.items():
-        if not (ours := arm.episodes.get(episode)):
-            continue
-        twins: list[tuple[Repeat | None, ScoredRollout, ScoredRollout]]
-        twins = [(repeat, ours[repeat], play) for repeat, play in theirs.items() if repeat in ours]
-        for repeat, own, other in twins or [(None, next(iter(ours.values())), next(iter(theirs.values())))]:
-            seed, rollout = repeat[:2] if repeat else (None, None)
-            rows.append({"episode": episode, "seed": seed, "rollout": rollout, **_first_difference(own, other)})
-    return rows
-
-
-def _first_difference(own: ScoredRollout, other: ScoredRollout) -> dict[str, Any]:
-    row = {"status": "same", "step": None, "action": None, "baseline_action": None}
-    if own.actions is None or other.actions is None:
-        return row | {"status": "unreadable"}
-    for step, (ours, theirs) in enumerate(zip_longest(own.actions, other.actions)):
-        if not ours or not theirs or (ours.skill, ours.condition) != (theirs.skill, theirs.condition):
-            texts = {"action": ours and ours.text, "baseline_action": theirs and theirs.text}
-            return {"status": "diverged", "step": step, **texts}
-    return row
-
-
-_TEST_BED = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
-
-
 def caveats(arms: Sequence[Arm], pairs: Sequence[tuple[Arm, Arm]], settings: Iterable[str]) -> list[str]:
-    """Plain text. `settings` are those that differ."""
-    holders: dict[str, list[str]] = defaultdict(list)
+    """What a reader must know before trusting a comparison, in plain text. `settings` are those that differ."""
+    arms_of: dict[str, list[str]] = defaultdict(list)
     for arm in arms:
-        for remark in dict.fromkeys(remark for run in arm.runs for remark in _remarks(run, len(arm.runs) > 1)):
-            holders[remark].append(arm.name)
+        for caveat in dict.fromkeys(caveat for run in arm.runs for caveat in _run_caveats(run, len(arm.runs) > 1)):
+            arms_of[caveat].append(arm.name)
     lines = [
-        f"{'All' if len(names) == len(arms) else ', '.join(names)}: {remark}." for remark, names in holders.items()
+        f"{'All' if len(names) == len(arms) else ', '.join(names)}: {caveat}." for caveat, names in arms_of.items()
     ]
     if parts := [part for part in _TEST_BED if any(name.partition(".")[0] == part for name in settings)]:
         lines.append(f"The arms differ in {', '.join(parts)}, so a difference need not be the agent's.")
@@ -326,17 +258,18 @@ def caveats(arms: Sequence[Arm], pairs: Sequence[tuple[Arm, Arm]], settings: Ite
     return lines
 
 
-def _remarks(run: ComparedRun, pooled: bool) -> Iterator[str]:
+def _run_caveats(run: ComparedRun, pooled: bool) -> Iterator[str]:
     result, which = run.result, f"seed {run.seed} is " if pooled else ""
     if run.verdict:
         yield (
             f"{which}stopped early ({run.verdict.reason}), and scored on the first {run.verdict.length} episodes of "
             "the screening order; these intervals do not allow for that stop"
         )
-    elif not run.plays:
+    elif not run.rollouts:
         yield f"{which}without a scored episode" + (f" ({result.cause})" if result.cause else "")
     elif result.unfinished:
-        yield f"{which}partial, without {short_list([*result.unfinished], 2)}; short episodes finish first, which biases it"
+        missing = short_list([*result.unfinished], 2)
+        yield f"{which}partial, without {missing}; short episodes finish first, which biases it"
     if result.damaged:
         yield f"{which and which.replace(' is ', ' has ')}files {damage_sentence(result.damaged)}"
     if result.simulated:

@@ -1,7 +1,4 @@
-"""What a run has cost and what served it, over every answered call, in unfinished episodes too.
-
-A bill in words.
-"""
+"""A run's bill, and which models served it. Both cover every answered call, in unfinished episodes too."""
 
 import math
 from collections import Counter
@@ -22,11 +19,14 @@ from clawfleet.utils.markup import markdown, short_list
 from clawfleet.utils.strict_model import validated
 
 SERVER_KEYS = ("model", "provider", "fingerprint", "revision")
+_MAX_SERVERS = 5  # named in the note on a mixed run; --json has them all
 
 
 class _LaunchBilling(BaseModel):
+    """The fields of a launch in `run.json` that billing reads."""
+
     unscored: list[CallGroup] = []
-    fingerprints: set[str] = set()  # not recorded of a vendor, whose own change from day to day
+    fingerprints: set[str] = set()  # not recorded for vendors' APIs, whose fingerprints change from day to day
 
 
 def run_spend(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome], price: Price | None) -> Spend:
@@ -34,21 +34,21 @@ def run_spend(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcom
 
 
 def run_bill(output: Path, manifest: RunManifest, tallies: Sequence[CallGroup]) -> dict[str, Any] | None:
-    """The bill of the episodes' calls, which are `tallies`, and of the unscored ones. None if there is no call."""
+    """The bill for the episodes' calls, given as `tallies`, and for the unscored calls. None if there is no call."""
     others, price = unscored_tallies(output, manifest), recorded_price(output, manifest)
     if not (tallies or others):
         return None
-    return spend_as_json(price_tallies([*tallies, *others], price), price) | {
-        "unscored_calls": sum(row.calls for row in others)
-    }
+    spend = price_tallies([*tallies, *others], price)
+    return spend_as_json(spend, price) | {"unscored_calls": sum(row.calls for row in others)}
 
 
 def unscored_tallies(output: Path, manifest: RunManifest) -> list[CallGroup]:
     """Replies that were paid for and are in no journal: those to checks, and those that were discarded or lost."""
-    launches = (
-        validated(_LaunchBilling, launch, f"run {output / MANIFEST_FILE}: launches") for launch in manifest.launches
-    )
-    return [row for launch in launches for row in launch.unscored]
+    return [row for launch in _launches(output, manifest) for row in launch.unscored]
+
+
+def _launches(output: Path, manifest: RunManifest) -> list[_LaunchBilling]:
+    return [validated(_LaunchBilling, row, f"run {output / MANIFEST_FILE}: launches") for row in manifest.launches]
 
 
 def price_tallies(tallies: Iterable[CallGroup], price: Price | None) -> Spend:
@@ -56,6 +56,7 @@ def price_tallies(tallies: Iterable[CallGroup], price: Price | None) -> Spend:
 
 
 def episode_tallies(output: Path, manifest: RunManifest, outcomes: Mapping[str, Outcome]) -> list[CallGroup]:
+    """The calls of all episodes: from the outcome of a finished one, and otherwise from its journal."""
     tallies = []
     for episode in manifest.episodes:
         if outcome := outcomes.get(episode.key):
@@ -66,7 +67,7 @@ def episode_tallies(output: Path, manifest: RunManifest, outcomes: Mapping[str, 
 
 
 def recorded_price(output: Path, manifest: RunManifest) -> Price | None:
-    """The last launch's, which prices the whole run."""
+    """The price that the last launch recorded, which applies to the whole run."""
     row = manifest.launches[-1].get("price") if manifest.launches else None
     return None if row is None else validated(Price, row, f"run {output / MANIFEST_FILE}: launches: price")
 
@@ -85,25 +86,21 @@ def served_by(tallies: Iterable[CallGroup]) -> list[dict[str, Any]]:
     return [{key: value for key, value in row.items() if value or key != "provider"} for row in rows]
 
 
-def is_mixed(servers: list[dict[str, Any]]) -> bool:
-    """A reply with no name, such as a refusal, shows no change. A revision named midway does.
+def is_mixed(output: Path, manifest: RunManifest, servers: list[dict[str, Any]]) -> bool:
+    """Whether the model changed during the run.
 
-    Fingerprints do not count, since OpenAI serves one model under several at once.
+    A reply with no model name, such as a refusal, is no change, but a revision that first appears midway is one.
+    OpenAI serves one model under several fingerprints at once, so those count only if two launches share none.
     """
-    given = [{server[key] for server in servers if server.get(key)} for key in ("model", "provider")]
-    return any(len(values) > 1 for values in [*given, {server["revision"] for server in servers}])
-
-
-def changed_between_launches(manifest: RunManifest) -> bool:
-    """Whether two launches were served under fingerprints of which they share none."""
-    seen = [
-        validated(_LaunchBilling, launch, f"run {MANIFEST_FILE}: launches").fingerprints for launch in manifest.launches
-    ]
-    return any(a.isdisjoint(b) for a, b in combinations({frozenset(each) for each in seen if each}, 2))
+    named = [{server[key] for server in servers if server.get(key)} for key in ("model", "provider")]
+    if any(len(values) > 1 for values in [*named, {server["revision"] for server in servers}]):
+        return True
+    fingerprints = {frozenset(launch.fingerprints) for launch in _launches(output, manifest) if launch.fingerprints}
+    return any(a.isdisjoint(b) for a, b in combinations(fingerprints, 2))
 
 
 def total_bill(results: Sequence[RunResult]) -> dict[str, Any]:
-    """`dollars` is None if any run's is; `known_dollars` sums those of the others."""
+    """Sums the runs' bills. `dollars` is None if any run has no price; `known_dollars` sums the others."""
     bills = [result.bill for result in results if result.bill]
     unpriced = [result.name for result in results if result.bill and result.bill["dollars"] is None]
     known = round(math.fsum(bill["dollars"] or 0 for bill in bills), 9)
@@ -111,14 +108,13 @@ def total_bill(results: Sequence[RunResult]) -> dict[str, Any]:
     return {"dollars": None if unpriced else known, "known_dollars": known, "unpriced": unpriced, **counts}
 
 
-_NAMED = 5  # servers of a mixed run; --json has them all
-
-
 def bill_sentences(result: RunResult) -> list[str]:
-    lines = _bill(result.bill) + _savings(result.bill) if result.bill else []
+    lines = _cost_sentences(result.bill) + _saving_sentences(result.bill) if result.bill else []
     if result.mixed:
-        more = len(result.served_by) - _NAMED
-        servers = "; ".join(map(_server, result.served_by[:_NAMED])) + (f"; and {more} more" if more > 0 else "")
+        more = len(result.served_by) - _MAX_SERVERS
+        servers = "; ".join(map(_server_text, result.served_by[:_MAX_SERVERS])) + (
+            f"; and {more} more" if more > 0 else ""
+        )
         lines.append(f"Mixed: the model changed during the run. It was served by {servers}.")
     return lines
 
@@ -129,7 +125,7 @@ def total_sentence(results: Sequence[RunResult]) -> str:
     if bill["unpriced"]:
         names = short_list([*map(markdown, bill["unpriced"])])
         dollars = f"{dollars} and an unknown amount for {names}" if bill["known_dollars"] else "price unknown"
-    return f"Bill for all {len(results)} runs: {dollars}; {_used(bill)}."
+    return f"Bill for all {len(results)} runs: {dollars}; {_usage_text(bill)}."
 
 
 def format_dollars(dollars: float) -> str:
@@ -141,11 +137,11 @@ def price_source(price: Mapping[str, Any]) -> str:
     return markdown(f"prices from {price['source']}" + (f", as of {price['date']}" if price["date"] else ""))
 
 
-def _bill(bill: dict[str, Any]) -> list[str]:
+def _cost_sentences(bill: dict[str, Any]) -> list[str]:
     calls = bill["calls"]
     if not calls:
         return ["Bill: nothing; no call reached the model."]
-    what = _used(bill)
+    what = _usage_text(bill)
     if bill["dollars"] is None:
         lines = [f"Bill: {what}. The price is unknown; `price` in the model config gives one."]
     else:
@@ -159,23 +155,20 @@ def _bill(bill: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _used(bill: dict[str, Any]) -> str:
+def _usage_text(bill: dict[str, Any]) -> str:
     reasoning = f" ({bill['reasoning_tokens']:,} of them reasoning)" if bill.get("reasoning_tokens") else ""
     tokens = f"{bill['input_tokens']:,} input and {bill['output_tokens']:,} output tokens"
     return f"{tokens}{reasoning} in {bill['calls']:,} calls"
 
 
-def _savings(bill: dict[str, Any]) -> list[str]:
+def _saving_sentences(bill: dict[str, Any]) -> list[str]:
     def saved(key: str) -> str:
         if (dollars := bill[key]) is None:
             return "the saving is unknown"
         if not dollars:
             return "the price gives no discount for that"
-        return (
-            f"that saved {format_dollars(dollars)}"
-            if dollars > 0
-            else f"that cost {format_dollars(-dollars)} more than it saved"
-        )
+        amount = format_dollars(abs(dollars))
+        return f"that saved {amount}" if dollars > 0 else f"that cost {amount} more than it saved"
 
     lines = []
     if bill["cached_tokens"] or bill["cache_write_tokens"]:
@@ -191,6 +184,6 @@ def _savings(bill: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _server(server: dict[str, Any]) -> str:
+def _server_text(server: dict[str, Any]) -> str:
     names = ", ".join(f"{key} {markdown(server[key][:120])}" for key in SERVER_KEYS if server.get(key))
     return f"{names or 'an unnamed model'} ({server['calls']:,} calls)"

@@ -1,15 +1,10 @@
-"""How hard an episode is, from its shortest route. The cuts are the paper's, and the other constants ours.
+"""How hard a HumanCLAW episode is, and why it failed.
 
-An episode's trail: from its own file, else from its journal, else as far as the release's replay files tell.
-
-What the rules of the root causes ask about an episode.
-
-Why an episode failed: the first rule of the paper's Table 7 that holds, at the first stage that failed.
+Difficulty comes from the shortest route to a target. Its cut-offs are the paper's, and the other constants are ours.
+The root cause is the first rule of the paper's Table 7 that holds, at the first stage that the episode failed.
 """
 
 import json
-import zipfile
-import zlib
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +18,7 @@ from numpy.typing import ArrayLike
 from clawfleet.analysis.maps.scene_map import SceneMap
 from clawfleet.engine.metrics.score import TRAIL_FILE, TRAIL_VERSION, Trail, pelvis_gaps, trail_of
 from clawfleet.engine.store import journal
-from clawfleet.engine.store.trajectories import AFTER, BEFORE
+from clawfleet.engine.store.trajectories import AFTER, BEFORE, TrajectoryFile
 from clawfleet.engine.world.body import HUMANOID
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.errors import InputError, unknown_version
@@ -31,12 +26,12 @@ from clawfleet.errors import InputError, unknown_version
 TIERS = ("easy", "medium", "hard")
 PUBLISHED_TIERS = {"easy": 281, "medium": 559, "hard": 378}  # of the 1,218 HSSD episodes
 
-_CUTS = ((3.5, 8.0), (2, 5), (2.5, 5.0))  # the most that is easy, and medium: metres, choice points, obstacles
+_CUT_OFFS = ((3.5, 8.0), (2, 5), (2.5, 5.0))  # the highest easy and medium value of each field of Difficulty
 _TURN = np.radians(30)
-_NEAR_M = 1.0
+_NEAR_M = 1.0  # an obstacle counts within this distance of the route
 _TOLERANCE_M = 0.25  # of the simplified route
-_SPACING_M = 0.5  # between the places where obstacles are counted
-_IN_THE_WAY_M = (0.1, 0.5)  # an obstacle fills some of this band over the floor, as rugs and things on tables do not
+_SPACING_M = 0.5  # between the points where obstacles are counted
+_IN_THE_WAY_M = (0.1, 0.5)  # above the floor; an obstacle reaches into this band, unlike rugs and things on tables
 
 
 class Difficulty(NamedTuple):
@@ -46,25 +41,25 @@ class Difficulty(NamedTuple):
 
     @property
     def tier(self) -> str:
-        """The mean of three tiers lies from 0 to 2. That range is cut in thirds, and a tie goes to the harder."""
-        return TIERS[min(sum(map(bisect_left, _CUTS, self)) // 2, 2)]
+        """From the sum of the three measures' tiers, each 0 to 2: up to 1 is easy, up to 3 medium, and more is hard."""
+        return TIERS[min(sum(map(bisect_left, _CUT_OFFS, self)) // 2, 2)]
 
 
-def difficulty(ground: SceneMap, category: str, start: ArrayLike) -> Difficulty | None:
+def difficulty(scene_map: SceneMap, category: str, start: ArrayLike) -> Difficulty | None:
     """None if no route leads from `start`, a point on the floor, to a target."""
-    if not (nodes := ground.route_nodes(category, start)):
+    if not (nodes := scene_map.route_nodes(category, start)):
         return None
-    route = ground.points[nodes].astype(float)
-    rooms = len(set(ground.rooms[nodes].tolist()) - {-1})
+    route = scene_map.points[nodes].astype(float)
+    rooms = len(set(scene_map.rooms[nodes].tolist()) - {-1})
     return Difficulty(
-        route_m=round(float(ground.ways[category].metres[nodes[0]]), 3),
-        choice_points=_turns(_simplified(route[:, ::2])) + max(rooms, 1),
-        obstacles=round(_obstacles(route, ground.obstacles), 3),
+        route_m=round(float(scene_map.ways[category].metres[nodes[0]]), 3),
+        choice_points=_turn_count(_simplified(route[:, ::2])) + max(rooms, 1),
+        obstacles=round(_mean_obstacles(route, scene_map.obstacles), 3),
     )
 
 
 def _simplified(line: np.ndarray) -> np.ndarray:
-    """Douglas and Peucker's."""
+    """The Douglas-Peucker simplification of a polyline."""
     if len(line) < 3:
         return line
     chord, offsets = line[-1] - line[0], line - line[0]
@@ -75,15 +70,15 @@ def _simplified(line: np.ndarray) -> np.ndarray:
     return np.concatenate([_simplified(line[: far + 1])[:-1], _simplified(line[far:])])
 
 
-def _turns(line: np.ndarray) -> int:
+def _turn_count(line: np.ndarray) -> int:
     bearings = np.arctan2(*np.diff(line, axis=0).T)
     return int((abs(np.diff(np.unwrap(bearings))) > _TURN).sum())
 
 
-def _obstacles(route: np.ndarray, boxes: np.ndarray) -> float:
+def _mean_obstacles(route: np.ndarray, boxes: np.ndarray) -> float:
     walked = np.r_[0, np.linalg.norm(np.diff(route[:, ::2], axis=0), axis=1).cumsum()]
-    places = route[walked.searchsorted(np.arange(0, max(walked[-1], 1e-9), _SPACING_M))][:, None]
-    low, high = boxes[:, 0] - places, boxes[:, 1] - places  # (places, boxes, 3)
+    samples = route[walked.searchsorted(np.arange(0, max(walked[-1], 1e-9), _SPACING_M))][:, None]
+    low, high = boxes[:, 0] - samples, boxes[:, 1] - samples  # (samples, boxes, 3)
     near = np.linalg.norm(np.maximum(np.maximum(low, -high), 0)[..., ::2], axis=-1) <= _NEAR_M
     return float((near & (high[..., 1] > _IN_THE_WAY_M[0]) & (low[..., 1] < _IN_THE_WAY_M[1])).sum(axis=1).mean())
 
@@ -92,11 +87,12 @@ _RELEASE_SHIFT = (0.00312, -0.35141, 0.01204)  # from a saved translation to the
 
 
 def read_trail(folder: Path, journal_file: Path | None, generated: bool) -> Trail | None:
+    """An episode's trail from its own file, or else its journal, or else as far as its replay files show it."""
     shift = HUMANOID.shift if generated else _RELEASE_SHIFT
-    return _stored(folder / TRAIL_FILE) or _journalled(journal_file) or _replayed(folder, shift)
+    return _stored_trail(folder / TRAIL_FILE) or _journal_trail(journal_file) or _replay_trail(folder, shift)
 
 
-def _stored(path: Path) -> Trail | None:
+def _stored_trail(path: Path) -> Trail | None:
     try:
         row = json.loads(path.read_bytes())
         if (version := row["version"]) <= TRAIL_VERSION:
@@ -106,7 +102,7 @@ def _stored(path: Path) -> Trail | None:
     raise InputError(f"trail {path}: {unknown_version(version, TRAIL_VERSION)}")
 
 
-def _journalled(path: Path | None) -> Trail | None:
+def _journal_trail(path: Path | None) -> Trail | None:
     try:
         log = journal.read(path)[0] if path else None
     except InputError:
@@ -114,14 +110,14 @@ def _journalled(path: Path | None) -> Trail | None:
     return trail_of(log) if log and log.finished else None
 
 
-def _replayed(folder: Path, shift: ArrayLike) -> Trail | None:
+def _replay_trail(folder: Path, shift: ArrayLike) -> Trail | None:
     try:
-        with (folder / BEFORE).open("rb") as file, np.load(file) as before:
-            skills, first = before["step_action_skill"].tolist(), before["initial_human_transl"]
-        with (folder / AFTER).open("rb") as file, np.load(file) as after:
-            later = after["transl"].reshape(-1, 3)[after["step_starts"] + after["step_lengths"] - 1]
-        return Trail(skills=skills, pelvis=swap_frame(np.vstack([first, later]) + np.asarray(shift)).tolist())
-    except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error):
+        before = TrajectoryFile(folder / BEFORE, ("step_action_skill", "initial_human_transl"))
+        after = TrajectoryFile(folder / AFTER, ("transl", "step_starts", "step_lengths"))
+        later = after.numbers("transl", None, 3)[after.indices("step_starts") + after.indices("step_lengths") - 1]
+        pelvis = swap_frame(np.vstack([before.arrays["initial_human_transl"], later]) + np.asarray(shift))
+        return Trail(skills=list(before.texts("step_action_skill")), pelvis=pelvis.tolist())
+    except (InputError, ValueError, LookupError, TypeError):
         return None
 
 
@@ -134,7 +130,7 @@ class NotRecordedError(Exception):
     """The rollout lacks what a rule needs."""
 
 
-def known(value: T | None) -> T:
+def _known(value: T | None) -> T:
     if value is None:
         raise NotRecordedError
     return value
@@ -142,41 +138,43 @@ def known(value: T | None) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """Each answer is worked out only if a rule gets as far as asking for it."""
+    """What the rules ask about an episode. An answer is computed only if a rule asks for it."""
 
     category: str
     success: dict[str, Any]  # that section of `metrics.json`
     trail: Callable[[], Trail | None]
-    ground: SceneMap | None  # None also where it has no route from the start
+    scene_map: SceneMap | None  # also None if the map has no route from the start
     start_m: float | None  # the geodesic distance at the start
 
     def scored(self, name: str) -> Any:
-        return known(self.success[name])
+        """A field of the episode's `success` metrics."""
+        return _known(self.success[name])
 
     def recorded(self, name: str) -> Any:
-        return known(getattr(known(self.trail()), name))
+        """A field of the episode's trail."""
+        return _known(getattr(_known(self.trail()), name))
 
     def nearest_m(self) -> float:
-        trail = known(self.trail())
-        return min(trail.target_gaps or pelvis_gaps(trail.pelvis, known(self.ground).ways[self.category].targets))
+        trail = _known(self.trail())
+        return min(trail.target_gaps or pelvis_gaps(trail.pelvis, _known(self.scene_map).ways[self.category].targets))
 
     def in_view(self) -> list[bool]:
         return [pixels >= self.scored("find_pixel_threshold") for pixels in self.recorded("pixels")]
 
     def stuck(self, steps: int, metres: float) -> bool:
         moved = np.linalg.norm(np.diff(self._path(), axis=0), axis=1)
-        return bool(_runs(np.isin(self.recorded("skills"), _MOVES) & (moved < metres), steps).any())
+        return bool(_windows(np.isin(self.recorded("skills"), _MOVES) & (moved < metres), steps).any())
 
     def boxed_in(self, steps: int, metres: float) -> bool:
-        busy = _runs(np.isin(self.recorded("skills"), (*_MOVES, "turn")), steps)
+        busy = _windows(np.isin(self.recorded("skills"), (*_MOVES, "turn")), steps)
         if not busy.any():
             return False
         extents = np.ptp(sliding_window_view(self._path(), steps + 1, axis=0), axis=-1)
         return bool((busy & (extents.max(axis=1) <= metres)).any())
 
     def turned_back(self, below: float, above: float) -> bool:
-        """The geodesic distance fell below one share of its first value, and ended above another."""
-        left = known(self.ground).geodesics(self.category, self.recorded("pelvis"))
+        """Whether the geodesic distance fell under the share `below` of its first value, and ended over `above`."""
+        left = _known(self.scene_map).geodesics(self.category, self.recorded("pelvis"))
         return bool(left.min() < below * left[0] and left[-1] > above * left[0])
 
     def left_the_seat(self) -> bool:
@@ -189,8 +187,8 @@ class Evidence:
         return np.array(self.recorded("pelvis"))[:, ::2]
 
 
-def _runs(holds: np.ndarray, length: int) -> np.ndarray:
-    """Whether it holds throughout each window of that length."""
+def _windows(holds: np.ndarray, length: int) -> np.ndarray:
+    """For each window of that many steps, whether `holds` is true throughout."""
     counts = np.r_[0, holds.cumsum()]
     return counts[length:] - counts[:-length] == length
 
@@ -216,7 +214,7 @@ _RULES: dict[str, list[tuple[str, str, Callable[[Evidence], bool]]]] = {
     "find": [
         ("in view, unseen", "the target was in view, and never acknowledged then", lambda e: e.scored("geo_find_sr")),
         ("near, not in view", "the pelvis came within 1.5 m of a target", lambda e: e.nearest_m() <= 1.5),
-        ("too far", "the nearest target was over 20 m of walking away", lambda e: known(e.start_m) > 20),
+        ("too far", "the nearest target was over 20 m of walking away", lambda e: _known(e.start_m) > 20),
         ("stuck", _STUCK, _stuck),
         ("ineffective", "25 moves or turns in a row stayed in a 2 m box", lambda e: e.boxed_in(steps=25, metres=2)),
         ("gave up", "it got over half way, and ended with over 60% left", lambda e: e.turned_back(0.5, 0.6)),

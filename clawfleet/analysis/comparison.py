@@ -1,256 +1,263 @@
-"""Paired differences between arms, as the object that `clawfleet compare --json` prints.
+"""`clawfleet compare`: paired differences between arms, as JSON, Markdown or LaTeX."""
 
-A comparison in Markdown or LaTeX.
-"""
-
-import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import combinations, zip_longest
 
-from clawfleet.analysis.arms import Arm, caveats, differing_settings, divergences, settings_table
-from clawfleet.analysis.base import run_marks, scene_of
-from clawfleet.analysis.humanclaw import episode_value
-from clawfleet.analysis.react.results import DISTANCES, EXECUTION, OWN_CHOICES, as_baseline
-from clawfleet.analysis.react.results import measure_interval as interval_of
-from clawfleet.analysis.results import COLUMNS
-from clawfleet.analysis.statistics import ALPHA, ONE_SCENE, Interval, difference_interval, mean_interval, rate_interval
+from clawfleet.analysis.arms import Arm, Repeat, ScoredRollout, caveats, differing_settings, settings_table
+from clawfleet.analysis.base import Json, RecordedAction, metric_named, run_marks, scene_of, with_marks
+from clawfleet.analysis.results import TASK_ANALYSES
+from clawfleet.analysis.statistics import ALPHA, ONE_SCENE, difference_interval, mean_interval
 from clawfleet.errors import InputError
-from clawfleet.react.spec import BASELINES
 from clawfleet.utils.markup import TitledTable, latex, latex_table, markdown, markdown_table
 
-Json = dict[str, Any]
-Means = dict[str, tuple[float, str]]  # episode: its mean over seeds and rollouts, and its scene
+_MAX_DIVERGENCES = 40  # listed without --all-steps, over all pairs
+
+_Scores = dict[str, tuple[float, str]]  # episode: its mean over seeds and rollouts, and its scene
 
 
-def compare(arms: Sequence[Arm], rates: Sequence[str], all_pairs: bool = False) -> Json:
-    """Each arm against the first that has a score, or against every one before it."""
-    scored = [arm for arm in arms if arm.episodes]
-    if not scored:
-        raise InputError(f"run {arms[0].runs[0].result.output}: no episode is scored, here or in any other run given")
-    if sum(len(arm.runs) for arm in arms) == 1:
-        raise InputError(f"run {arms[0].runs[0].result.output}: there is nothing to compare it with; name a second run")
-    means = {arm.name: {rate: _means(arm, rate) for rate in rates} for arm in arms}
-    pairs = [(arm, first) for first, arm in combinations(scored, 2) if all_pairs or first is scored[0]]
-    shared = [{rate: _shared(means[a.name][rate], means[b.name][rate]) for rate in rates} for a, b in pairs]
-    count = sum(bool(rows) for pair in shared for rows in pair.values())
-    settings = differing_settings(arms)
-    return {
-        "task": arms[0].runs[0].result.task,
-        "confidence": 1 - ALPHA,
-        "comparisons": count,
-        "metrics": list(rates),
-        "arms": [_arm(arm, means[arm.name]) for arm in arms],
-        "baselines": [_baseline(scored[0], name, rates) for name in _baselines(arms)],
-        "pairs": [
-            {
-                "arm": arm.name,
-                "baseline": baseline.name,
-                "only_in_arm": sorted(arm.episodes.keys() - baseline.episodes.keys()),
-                "only_in_baseline": sorted(baseline.episodes.keys() - arm.episodes.keys()),
-                "differences": {rate: _difference(rate, rows, ALPHA / count) for rate, rows in pair.items() if rows},
-                "divergences": divergences(arm, baseline),
-            }
-            for (arm, baseline), pair in zip(pairs, shared, strict=True)
-        ],
-        "settings": settings,
-        "notes": caveats(arms, pairs, settings),
-    }
+class Comparison:
+    """Compares each arm with the first that has a score, or with `all_pairs`, with every arm before it.
 
+    `data` is what `--json` prints. The Markdown and LaTeX are made from it.
+    """
 
-def _means(arm: Arm, rate: str) -> Means:
-    found = {}
-    for episode, plays in sorted(arm.episodes.items()):
-        if values := [x for play in plays.values() if (x := episode_value(play.metrics, rate)) is not None]:
-            found[episode] = statistics.fmean(values), scene_of(next(iter(plays.values())).metrics)
-    return found
+    def __init__(self, arms: Sequence[Arm], metric_names: Sequence[str] = (), all_pairs: bool = False) -> None:
+        first = arms[0].runs[0].result
+        self._task = task = TASK_ANALYSES[first.task]
+        episodes = [rollout.metrics for arm in arms for run in arm.runs for rollout in run.rollouts]
+        if not (scored := [arm for arm in arms if arm.episodes]):
+            raise InputError(f"run {first.output}: no episode is scored, here or in any other run given")
+        self._columns, self._means = task.columns(episodes), task.means(episodes)
+        named = (metric_named(name, self._columns, "--metric") for name in metric_names)
+        self._metrics = list(dict.fromkeys(named) or self._columns)
+        if sum(len(arm.runs) for arm in arms) == 1:
+            raise InputError(f"run {first.output}: there is nothing to compare it with; name a second run")
 
+        self._scores = {arm.name: {key: self._episode_scores(arm, key) for key in self._metrics} for arm in arms}
+        self._actions = cache(lambda rollout: task.actions(rollout.folder, rollout.metrics))
+        pairs = [(arm, baseline) for baseline, arm in combinations(scored, 2) if all_pairs or baseline is scored[0]]
+        count = sum(len(self._paired(*pair)) for pair in pairs)
+        settings, agents = differing_settings(arms), {arm.runs[0].settings.get("agent") for arm in arms}
+        self.data: Json = {
+            "task": first.task,
+            "confidence": 1 - ALPHA,
+            "comparisons": count,
+            "metrics": self._metrics,
+            "arms": [*map(self._arm, arms)],
+            "baselines": [self._baseline(scored[0], name) for name in task.baselines if name not in agents],
+            "pairs": [self._pair(*pair, count) for pair in pairs],
+            "settings": settings,
+            "notes": caveats(arms, pairs, settings),
+        }
 
-def _shared(own: Means, other: Means) -> list[tuple[float, float, str]]:
-    return [(x, other[episode][0], scene) for episode, (x, scene) in own.items() if episode in other]
+    def as_markdown(self, all_steps: bool) -> str:
+        tables = [
+            markdown_table(markdown(t), [[*map(markdown, r)] for r in rows]) for t, rows in self._tables(all_steps)
+        ]
+        return "\n\n".join([*tables, "\n".join(f"- {markdown(note)}" for note in self._notes())]).rstrip()
 
+    def as_latex(self, all_steps: bool) -> str:
+        tables = [latex_table(latex(t), [[*map(latex, r)] for r in rows]) for t, rows in self._tables(all_steps)]
+        return "\n\n".join([r"% Needs \usepackage{graphicx}.", *tables, *map(latex, self._notes())])
 
-def _difference(rate: str, rows: list[tuple[float, float, str]], alpha: float) -> Json:
-    own, other, scenes = zip(*rows, strict=True)
-    gaps = [x - y for x, y, _ in rows]
-    interval = mean_interval(gaps, alpha) if rate in DISTANCES else difference_interval(gaps, scenes, alpha)
-    rates = {"rate": _scale(rate) * statistics.fmean(own), "baseline_rate": _scale(rate) * statistics.fmean(other)}
-    return {**rates, **_fields(interval), "clear": interval.low > 0 or interval.high < 0}
+    # The figures.
 
+    def _episode_scores(self, arm: Arm, metric: str) -> _Scores:
+        found = {}
+        for episode, repeats in sorted(arm.episodes.items()):
+            rows = [rollout.metrics for rollout in repeats.values()]
+            if values := self._task.values(rows, metric):
+                found[episode] = statistics.fmean(x for x, _ in values), scene_of(rows[0], episode)
+        return found
 
-def _scale(rate: str) -> int:
-    return 1 if rate in DISTANCES else 100
+    def _mean(self, metric: str, values: Sequence[float]) -> float:
+        return (1 if metric in self._means else 100) * statistics.fmean(values)
 
+    def _arm(self, arm: Arm) -> Json:
+        return {
+            "name": arm.name,
+            "runs": [str(run.result.output) for run in arm.runs],
+            "seeds": [run.seed for run in arm.runs],
+            "marks": list(dict.fromkeys(mark for run in arm.runs for mark in run_marks(run.result))),
+            "comparable": all(run.result.comparable for run in arm.runs),
+            "episodes": len(arm.episodes),
+            "rates": {
+                key: self._task.interval(own.values(), key in self._means).as_json()
+                | {"spread": self._spread(arm, key)}
+                for key, own in self._scores[arm.name].items()
+                if own
+            },
+        }
 
-def _rate(rate: str, rows: Iterable[tuple[float, str]]) -> Json:
-    values, scenes = zip(*rows, strict=True)
-    return _fields(interval_of(rate, values) if rate in DISTANCES else rate_interval(values, scenes))
+    def _spread(self, arm: Arm, metric: str) -> Json | None:
+        """How the score varies between seeds and rollouts, over the episodes that all of them have."""
+        repeats = sorted({repeat for own in arm.episodes.values() for repeat in own})
+        whole = (own for own in arm.episodes.values() if len(own) == len(repeats))
+        values = ([self._task.value(own[repeat].metrics, metric) for repeat in repeats] for own in whole)
+        if len(repeats) < 2 or not (rows := [row for row in values if None not in row]):
+            return None
+        xs = [self._mean(metric, column) for column in zip(*rows, strict=True)]
+        each = [
+            {"seed": seed, "rollout": rollout, "rate": x} for (seed, rollout, _), x in zip(repeats, xs, strict=True)
+        ]
+        return {"episodes": len(rows), "min": min(xs), "max": max(xs), "sd": statistics.stdev(xs), "each": each}
 
+    def _baseline(self, arm: Arm, name: str) -> Json:
+        """The scores of one of the task's baseline agents on this arm's episodes."""
+        rows = [self._task.as_baseline(next(iter(own.values())).metrics, name) for own in arm.episodes.values()]
+        rates = {
+            key: self._task.interval(values, key in self._means).as_json() | {"spread": None}
+            for key in self._metrics
+            if (values := self._task.values(rows, key))
+        }
+        return {"name": name, "scenes_of": arm.name, "episodes": len(rows), "rates": rates}
 
-def _fields(interval: Interval) -> Json:
-    return interval._asdict() | ({} if math.isfinite(interval.high) else dict.fromkeys(("low", "high")))
+    def _paired(self, arm: Arm, baseline: Arm) -> dict[str, list[tuple[float, float, str]]]:
+        """By metric, both arms' scores and the scene, for each episode that both have. No list is empty."""
+        found = {}
+        for metric, other in self._scores[baseline.name].items():
+            own = self._scores[arm.name][metric]
+            if rows := [(x, other[episode][0], scene) for episode, (x, scene) in own.items() if episode in other]:
+                found[metric] = rows
+        return found
 
+    def _pair(self, arm: Arm, baseline: Arm, comparisons: int) -> Json:
+        differences = {}
+        for metric, rows in self._paired(arm, baseline).items():
+            own, other, scenes = zip(*rows, strict=True)
+            gaps, alpha = [x - y for x, y, _ in rows], ALPHA / comparisons  # Bonferroni
+            found = mean_interval(gaps, alpha) if metric in self._means else difference_interval(gaps, scenes, alpha)
+            rates = {"rate": self._mean(metric, own), "baseline_rate": self._mean(metric, other)}
+            differences[metric] = rates | found.as_json() | {"clear": found.low > 0 or found.high < 0}
+        return {
+            "arm": arm.name,
+            "baseline": baseline.name,
+            "only_in_arm": sorted(arm.episodes.keys() - baseline.episodes.keys()),
+            "only_in_baseline": sorted(baseline.episodes.keys() - arm.episodes.keys()),
+            "differences": differences,
+            "divergences": [*self._divergences(arm, baseline)] if self._task.has_actions else [],
+        }
 
-def _baselines(arms: Sequence[Arm]) -> list[str]:
-    """ReactHuman's, less those that are arms."""
-    agents = {arm.runs[0].settings.get("agent") for arm in arms}
-    return [name for name in BASELINES if name not in agents and arms[0].runs[0].result.task == "react"]
+    def _divergences(self, arm: Arm, baseline: Arm) -> Iterator[Json]:
+        """Compares the actions of rollouts that have the same seed and number, or if none do, of each arm's first."""
+        for episode, theirs in baseline.episodes.items():
+            if not (ours := arm.episodes.get(episode)):
+                continue
+            twins: list[tuple[Repeat | None, ScoredRollout, ScoredRollout]]
+            twins = [(repeat, ours[repeat], rollout) for repeat, rollout in theirs.items() if repeat in ours]
+            for repeat, own, other in twins or [(None, next(iter(ours.values())), next(iter(theirs.values())))]:
+                seed, rollout = repeat[:2] if repeat else (None, None)
+                found = _first_difference(self._actions(own), self._actions(other))
+                yield {"episode": episode, "seed": seed, "rollout": rollout, **found}
 
+    # The text.
 
-def _baseline(arm: Arm, name: str, rates: Sequence[str]) -> Json:
-    """On this arm's scenes."""
-    scenes = [as_baseline(next(iter(plays.values())).metrics, name) for plays in arm.episodes.values()]
-    rows = {
-        rate: [(x, scene_of(row)) for row in scenes if (x := episode_value(row, rate)) is not None] for rate in rates
-    }
-    found = {rate: _rate(rate, own) | {"spread": None} for rate, own in rows.items() if own}
-    return {"name": name, "scenes_of": arm.name, "episodes": len(scenes), "rates": found}
+    def _tables(self, all_steps: bool) -> list[TitledTable]:
+        labels = {
+            arm["name"]: with_marks(
+                arm["name"], [f"{len(arm['seeds'])} seeds"] * (len(arm["seeds"]) > 1) + arm["marks"]
+            )
+            for arm in self.data["arms"]
+        }
+        pairs = [pair for pair in self.data["pairs"] if pair["differences"]]
+        tables = [*self._score_tables(labels), *(self._difference_table(pair, labels) for pair in pairs)]
+        if settings := self.data["settings"]:
+            tables.append(settings_table(settings, list(labels)))
+        for pair in pairs:
+            tables += self._divergence_table(pair, None if all_steps else max(3, _MAX_DIVERGENCES // len(pairs)))
+        return [
+            (f"{title}. {self._task.disclaimer}" if self._task.disclaimer else title, rows) for title, rows in tables
+        ]
 
+    def _score_tables(self, labels: dict[str, str]) -> Iterator[TitledTable]:
+        measured = {key for arm in self.data["arms"] for key in arm["rates"]}
+        metrics = [key for key in self._metrics if key in measured or key not in self._task.optional_metrics]
+        headings = [self._columns[key] for key in metrics]
+        rates, spreads = [["Arm", "Episodes", *headings]], [["Arm", "Repeats", *headings]]
+        for arm in self.data["arms"] + self.data["baselines"]:
+            name = arm["name"]
+            label = f"{name} (on the scenes of {arm['scenes_of']})" if "scenes_of" in arm else labels[name]
+            own = [(key, arm["rates"].get(key)) for key in metrics]
+            rates.append([label, str(arm["episodes"]), *(self._cell("{estimate:#}", *pair) for pair in own)])
+            if any(row for _, row in own):
+                rates.append(["", "", *(self._cell("{low:#}-{high:#}" + _mark(row), key, row) for key, row in own)])
+            own = [(key, row and row["spread"]) for key, row in own]
+            if repeats := max((len(row["each"]) for _, row in own if row), default=0):
+                spreads.append([name, str(repeats), *(self._cell("{min:#}-{max:#}", *pair) for pair in own)])
+                spreads.append(["", "", *(self._cell("sd {sd:#}", *pair) for pair in own)])
+        means = f" and {self._task.means_name}" * any(key in self._means for key in metrics)
+        yield f"Rates (%){means}, each above its 95% interval", rates
+        if len(spreads) > 1:
+            yield "Spread between seeds and rollouts (%): lowest to highest, and standard deviation", spreads
 
-def _arm(arm: Arm, means: dict[str, Means]) -> Json:
-    rates = {rate: _rate(rate, rows.values()) | {"spread": _spread(arm, rate)} for rate, rows in means.items() if rows}
-    return {
-        "name": arm.name,
-        "runs": [str(run.result.output) for run in arm.runs],
-        "seeds": [run.seed for run in arm.runs],
-        "marks": list(dict.fromkeys(mark for run in arm.runs for mark in run_marks(run.result, run.verdict))),
-        "comparable": all(run.result.comparable for run in arm.runs),
-        "episodes": len(arm.episodes),
-        "rates": rates,
-    }
-
-
-def _spread(arm: Arm, rate: str) -> Json | None:
-    """Between seeds and rollouts, over the episodes that all of them have."""
-    repeats = sorted({repeat for plays in arm.episodes.values() for repeat in plays})
-    whole = (plays for plays in arm.episodes.values() if len(plays) == len(repeats))
-    rows = [
-        row for plays in whole if None not in (row := [episode_value(plays[each].metrics, rate) for each in repeats])
-    ]
-    if len(repeats) < 2 or not rows:
-        return None
-    rates = [_scale(rate) * statistics.fmean(column) for column in zip(*rows, strict=True)]
-    each = [{"seed": seed, "rollout": rollout, "rate": x} for (seed, rollout, _), x in zip(repeats, rates, strict=True)]
-    return {"episodes": len(rows), "min": min(rates), "max": max(rates), "sd": statistics.stdev(rates), "each": each}
-
-
-_LISTED = 40  # first diverging steps, over all pairs
-
-
-def as_markdown(comparison: Json, every_step: bool) -> str:
-    tables = [
-        markdown_table(markdown(title), [[*map(markdown, row)] for row in rows])
-        for title, rows in _tables(comparison, every_step)
-    ]
-    return "\n\n".join([*tables, "\n".join(f"- {markdown(note)}" for note in _notes(comparison))]).rstrip()
-
-
-def as_latex(comparison: Json, every_step: bool) -> str:
-    tables = [
-        latex_table(latex(title), [[*map(latex, row)] for row in rows])
-        for title, rows in _tables(comparison, every_step)
-    ]
-    return "\n\n".join([r"% Needs \usepackage{graphicx}.", *tables, *map(latex, _notes(comparison))])
-
-
-def _tables(comparison: Json, every_step: bool) -> Iterator[TitledTable]:
-    for title, rows in _untitled(comparison, every_step):
-        yield title + f". {OWN_CHOICES}" * (comparison["task"] == "react"), rows
-
-
-def _untitled(comparison: Json, every_step: bool) -> Iterator[TitledTable]:
-    labels = {arm["name"]: _label(arm) for arm in comparison["arms"]}
-    yield from _rate_tables(comparison, labels)
-    pairs = [pair for pair in comparison["pairs"] if pair["differences"]]
-    for pair in pairs:
+    def _difference_table(self, pair: Json, labels: dict[str, str]) -> TitledTable:
         rows = [["Metric", "Episodes", pair["arm"], pair["baseline"], "Difference", "Interval", "Clear"]]
-        for rate, row in pair["differences"].items():
-            forms = ("{rate:#}", "{baseline_rate:#}", "{estimate:+#}", "{low:+#} to {high:+#}" + _mark(row))
-            figures = [_cell(form, rate, row) for form in forms]
-            rows.append([COLUMNS[rate], str(row["episodes"]), *figures, "yes" if row["clear"] else "no"])
-        unit = "points or metres" if DISTANCES.keys() & pair["differences"].keys() else "points"
-        yield f"{labels[pair['arm']]} minus {labels[pair['baseline']]}, in {unit}", rows
-    if settings := comparison["settings"]:
-        yield settings_table(settings, list(labels))
-    for pair in pairs:
-        if table := _steps(pair, None if every_step else max(3, _LISTED // len(pairs))):
-            yield table if comparison["task"] == "humanclaw" else _stepless(*table)
+        for key, row in pair["differences"].items():
+            templates = ("{rate:#}", "{baseline_rate:#}", "{estimate:+#}", "{low:+#} to {high:+#}" + _mark(row))
+            cells = [self._cell(template, key, row) for template in templates]
+            rows.append([self._columns[key], str(row["episodes"]), *cells, "yes" if row["clear"] else "no"])
+        unit = "points" + f" or {self._task.means_unit}" * any(key in self._means for key in pair["differences"])
+        return f"{labels[pair['arm']]} minus {labels[pair['baseline']]}, in {unit}", rows
+
+    def _cell(self, template: str, metric: str, row: Json | None) -> str:
+        """A # in `template` stands for the metric's number format. The mean of a single episode has no bounds."""
+        if not row or ("low" in template and row["low"] is None):
+            return "n/a"
+        return template.replace("#", ".2f" if metric in self._means else ".1f").format_map(row)
+
+    def _divergence_table(self, pair: Json, limit: int | None) -> list[TitledTable]:
+        """A list of one table, or none if the two arms always acted alike."""
+        rows = sorted((row for row in pair["divergences"] if row["status"] == "diverged"), key=lambda row: row["step"])
+        varying = [key for key in ("seed", "rollout") if len({row[key] for row in pair["divergences"]} - {None}) > 1]
+        has_steps = self._task.has_steps
+        table = [["Episode", *["Step"] * has_steps, pair["arm"], pair["baseline"]]]
+        for row in rows[:limit]:
+            name = ", ".join([row["episode"], *(f"{key} {row[key]}" for key in varying if row[key] is not None)])
+            actions = (row[key] or "out of steps" for key in ("action", "baseline_action"))
+            table.append([name, *[str(row["step"])] * has_steps, *actions])
+        what, which = ("First diverging step", "earliest") if has_steps else ("Differing actions", "first")
+        cut = f": the {which} {limit} of {len(rows)} (--all-steps lists all)" if len(rows) >= len(table) else ""
+        return [(f"{what} of {pair['arm']} and {pair['baseline']}{cut}", table)] if rows else []
+
+    def _notes(self) -> Iterator[str]:
+        pairs, has_steps = self.data["pairs"], self._task.has_steps
+        if count := self.data["comparisons"]:
+            clustered = "are clustered by scene, and " * has_steps
+            corrected = f"hold together for all {count} comparisons (Bonferroni) at" if count > 1 else "hold at"
+            yield (
+                f"Differences are paired by episode. Their intervals {clustered}{corrected} 95%. "
+                "A difference is clear if its interval leaves out 0."
+            )
+        intervals = [row for arm in self.data["arms"] for row in arm["rates"].values()]
+        if any(map(_mark, intervals + [row for pair in pairs for row in pair["differences"].values()])):
+            yield ONE_SCENE
+        if pairs and not self.data["settings"]:
+            yield "No recorded setting differs."
+        for pair in (pair for pair in pairs if pair["divergences"]):
+            steps = [row["step"] for row in pair["divergences"] if row["status"] == "diverged"]
+            lost = sum(row["status"] == "unreadable" for row in pair["divergences"])
+            read = len(pair["divergences"]) - lost
+            yield (
+                f"{pair['arm']} and {pair['baseline']} acted differently in {len(steps)} of {read} rollouts"
+                + (f", at the median from step {statistics.median_low(steps)}" if steps and has_steps else "")
+                + (f"; the actions of {lost} more could not be read." if lost else ".")
+            )
+        yield from self.data["notes"]
 
 
-def _stepless(title: str, rows: list[list[str]]) -> TitledTable:
-    title = title.replace("First diverging step", "Differing actions", 1).replace(": the earliest", ": the first")
-    return title, [[row[0], *row[2:]] for row in rows]
-
-
-def _label(arm: Json) -> str:
-    words = [f"{len(arm['seeds'])} seeds"] * (len(arm["seeds"]) > 1) + arm["marks"]
-    return arm["name"] + (f" ({', '.join(words)})" if words else "")
+def _first_difference(own: list[RecordedAction] | None, other: list[RecordedAction] | None) -> Json:
+    row = {"status": "same", "step": None, "action": None, "baseline_action": None}
+    if own is None or other is None:
+        return row | {"status": "unreadable"}
+    for step, (ours, theirs) in enumerate(zip_longest(own, other)):
+        if not ours or not theirs or (ours.skill, ours.condition) != (theirs.skill, theirs.condition):
+            texts = {"action": ours and ours.text, "baseline_action": theirs and theirs.text}
+            return {"status": "diverged", "step": step, **texts}
+    return row
 
 
 def _mark(interval: Json | None) -> str:
+    """The footnote mark of an interval that comes from one scene."""
     return "^" if interval and interval["scenes"] == 1 else ""
-
-
-def _rate_tables(comparison: Json, labels: dict[str, str]) -> Iterator[TitledTable]:
-    measured = {rate for arm in comparison["arms"] for rate, row in arm["rates"].items() if row}
-    metrics = [rate for rate in comparison["metrics"] if rate in measured or rate not in EXECUTION]
-    head = ["Arm", "Episodes", *(COLUMNS[rate] for rate in metrics)]
-    rates, spreads = [head], [["Arm", "Repeats", *head[2:]]]
-    for arm in comparison["arms"] + comparison["baselines"]:
-        label = f"{arm['name']} (on the scenes of {arm['scenes_of']})" if "scenes_of" in arm else labels[arm["name"]]
-        rows = {rate: arm["rates"].get(rate) for rate in metrics}
-        rates.append([label, str(arm["episodes"]), *(_cell("{estimate:#}", *row) for row in rows.items())])
-        if any(rows.values()):
-            rates.append(["", "", *(_cell("{low:#}-{high:#}" + _mark(row), rate, row) for rate, row in rows.items())])
-        found = {rate: row and row["spread"] for rate, row in rows.items()}
-        if repeats := max(len(row["each"]) if row else 0 for row in found.values()):
-            spreads.append([arm["name"], str(repeats), *(_cell("{min:#}-{max:#}", *row) for row in found.items())])
-            spreads.append(["", "", *(_cell("sd {sd:#}", *row) for row in found.items())])
-    yield f"Rates (%){' and distances' * bool(DISTANCES.keys() & metrics)}, each above its 95% interval", rates
-    if len(spreads) > 1:
-        yield "Spread between seeds and rollouts (%): lowest to highest, and standard deviation", spreads
-
-
-def _cell(form: str, rate: str, row: Json | None) -> str:
-    """A # in `form` stands for the decimals. The distance in one scene has no bounds."""
-    if not row or ("low" in form and row["low"] is None):
-        return "n/a"
-    return form.replace("#", ".2f" if rate in DISTANCES else ".1f").format_map(row)
-
-
-def _steps(pair: Json, most: int | None) -> TitledTable | None:
-    rows = sorted((row for row in pair["divergences"] if row["status"] == "diverged"), key=lambda row: row["step"])
-    several = [key for key in ("seed", "rollout") if len({row[key] for row in pair["divergences"]} - {None}) > 1]
-    table = [["Episode", "Step", pair["arm"], pair["baseline"]]]
-    for row in rows[:most]:
-        name = ", ".join([row["episode"], *(f"{key} {row[key]}" for key in several if row[key] is not None)])
-        table.append([name, str(row["step"]), *(row[key] or "out of steps" for key in ("action", "baseline_action"))])
-    cut = f": the earliest {most} of {len(rows)} (--all-steps lists all)" if len(rows) >= len(table) else ""
-    return (f"First diverging step of {pair['arm']} and {pair['baseline']}{cut}", table) if rows else None
-
-
-def _notes(comparison: Json) -> Iterator[str]:
-    stepped = comparison["task"] == "humanclaw"
-    if count := comparison["comparisons"]:
-        clustered = "are clustered by scene, and " * stepped
-        corrected = f"hold together for all {count} comparisons (Bonferroni) at" if count > 1 else "hold at"
-        yield (
-            f"Differences are paired by episode. Their intervals {clustered}{corrected} 95%. "
-            "A difference is clear if its interval leaves out 0."
-        )
-    intervals = [row for arm in comparison["arms"] for row in arm["rates"].values()]
-    if any(map(_mark, intervals + [row for pair in comparison["pairs"] for row in pair["differences"].values()])):
-        yield ONE_SCENE
-    if comparison["pairs"] and not comparison["settings"]:
-        yield "No recorded setting differs."
-    for pair in comparison["pairs"]:
-        if rows := pair["divergences"]:
-            steps = [row["step"] for row in rows if row["status"] == "diverged"]
-            lost = sum(row["status"] == "unreadable" for row in rows)
-            yield (
-                f"{pair['arm']} and {pair['baseline']} acted differently in {len(steps)} of {len(rows) - lost} rollouts"
-                + (f", at the median from step {statistics.median_low(steps)}" if steps and stepped else "")
-                + (f"; the actions of {lost} more could not be read." if lost else ".")
-            )
-    yield from comparison["notes"]

@@ -1,12 +1,6 @@
-"""Which task each scored episode was, and where its files lie: in a run of ours, or in the release's output.
+"""A row for each scored HumanCLAW episode, with its difficulty and cause of failure, and the breakdowns of those rows.
 
-A row for each scored episode: what it was, how hard, how it scored, and why it failed.
-
-Episode rows counted by cause, and their rates by category, difficulty or scene.
-
-The breakdowns of `clawfleet metrics --by`, in Markdown and as JSON.
-
-Episode rows as CSV and as JSON Lines.
+The CSV and JSON Lines writers at the end serve every task's rows.
 """
 
 import csv
@@ -21,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clawfleet.analysis.base import RunResult, recorded_verdict, run_label
+from clawfleet.analysis.base import Json, RunResult, run_label
 from clawfleet.analysis.causes import (
     CAUSES,
     PUBLISHED_TIERS,
@@ -34,10 +28,9 @@ from clawfleet.analysis.causes import (
     read_trail,
     root_cause,
 )
-from clawfleet.analysis.humanclaw import COLLISION, COLUMNS, SUCCESS, episode_value, validate_metrics
+from clawfleet.analysis.humanclaw import COLLISION, COLUMNS, HUMANCLAW, SUCCESS, validate_metrics
 from clawfleet.analysis.maps.build import load_maps
 from clawfleet.analysis.maps.scene_map import SceneMap, SceneSource, read_scene_source
-from clawfleet.analysis.results import as_judged
 from clawfleet.analysis.statistics import Interval, rate_interval
 from clawfleet.engine.metrics.score import Trail
 from clawfleet.engine.store.journal import journal_path
@@ -55,6 +48,8 @@ _NO_MANIFEST = f"{MANIFEST} is missing or damaged"
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeLocation:
+    """Which episode a score belongs to, and where its files are, in a run of ours or in the release's output."""
+
     key: str
     folder: str  # below the run's
     journal: Path | None = None
@@ -62,24 +57,28 @@ class EpisodeLocation:
     episode_id: str
     category: str
     rollout: int
-    generated: bool  # in a house, not in Habitat
+    generated: bool  # in a generated house, not in Habitat
     init_offset: tuple[float, float, float]
     geodesic_m: float | None = None  # as the split gives it
     source: SceneSource | None
-    lack: str = _NO_MANIFEST  # why there is no source
+    no_source: str = _NO_MANIFEST  # the reason, if `source` is None
 
     @property
     def start(self) -> tuple[float, float, float]:
-        """On the floor, in the world's frame."""
+        """The starting point on the floor, in the world's frame."""
         a, b, c = self.init_offset
         return -a, c, b
 
 
-def locate(result: RunResult) -> list[EpisodeLocation]:
-    return [_in_tree(result, key) for key in result.episodes] if result.planned is None else _in_run(result)
+def _locate(result: RunResult) -> list[EpisodeLocation]:
+    return (
+        [_locate_in_release(result, key) for key in result.episodes]
+        if result.planned is None
+        else _locate_in_run(result)
+    )
 
 
-def _in_run(result: RunResult) -> list[EpisodeLocation]:
+def _locate_in_run(result: RunResult) -> list[EpisodeLocation]:
     manifest = read_manifest(result.output)
     generated = manifest.settings.generated
     outdated = generated and manifest.settings.split != SPLIT_FILE.stem
@@ -101,13 +100,13 @@ def _in_run(result: RunResult) -> list[EpisodeLocation]:
             init_offset=episode.init_offset,
             geodesic_m=episode.geodesic_distance,
             source=sources.get(episode.scene_id),
-            lack="the houses have changed since the run" if outdated else _NO_MANIFEST,
+            no_source="the houses have changed since the run" if outdated else _NO_MANIFEST,
         )
         for episode in episodes
     ]
 
 
-def _in_tree(result: RunResult, key: str) -> EpisodeLocation:
+def _locate_in_release(result: RunResult, key: str) -> EpisodeLocation:
     named, source = result.episodes[key].get("episode") or {}, read_scene_source(result.output / key)
     rollout = named.get("rollout_index")
     return EpisodeLocation(
@@ -125,7 +124,7 @@ def _in_tree(result: RunResult, key: str) -> EpisodeLocation:
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeRow:
-    """None is unknown, or does not apply."""
+    """The field names are the exported columns. None means unknown or not applicable."""
 
     run: str
     key: str  # in `RunResult.episodes`
@@ -159,6 +158,9 @@ class EpisodeRow:
     output_tokens: int
 
 
+EPISODE_COLUMNS = tuple(field.name for field in fields(EpisodeRow))
+
+
 class RunAnalysis(NamedTuple):
     result: RunResult
     rows: list[EpisodeRow]
@@ -169,59 +171,62 @@ class RunAnalysis(NamedTuple):
 def analyse(
     results: Sequence[RunResult], release: Path | None = None, dataset: Path | None = None
 ) -> list[RunAnalysis]:
-    """`release` and `dataset` say where Habitat's scenes are now, should one have to be surveyed."""
-    judged = [as_judged(result, recorded_verdict(result)) for result in results]
-    located = [*map(locate, judged)]
-    scenes = [{place.scene: place.source for place in places if place.source} for places in located]
+    """Makes each run's rows. `release` and `dataset` say where Habitat's scenes are, in case one must be mapped."""
+    located = [_locate(HUMANCLAW.judged(result)) for result in results]
+    scenes = [{location.scene: location.source for location in locations if location.source} for locations in located]
     maps = load_maps([(r.output, sources) for r, sources in zip(results, scenes, strict=True)], release, dataset)
-    rate = cache(difficulty)  # the runs of a sweep share their episodes
-    return [_analysis(*run, rate) for run in zip(results, located, maps, strict=True)]
+    measure = cache(difficulty)  # the runs of a sweep share their episodes
+    return [_run_analysis(*run, measure) for run in zip(results, located, maps, strict=True)]
 
 
-def _analysis(
+def _run_analysis(
     result: RunResult,
-    places: list[EpisodeLocation],
+    locations: list[EpisodeLocation],
     maps: Mapping[str, SceneMap | str],
-    rate: Callable[..., Difficulty | None],
+    measure: Callable[..., Difficulty | None],
 ) -> RunAnalysis:
     rows, unrated = [], Counter[str]()
-    for place in places:
-        ground = maps[place.scene] if place.source else place.lack
-        rated = rate(ground, place.category, place.start) if isinstance(ground, SceneMap) else None
+    for location in locations:
+        scene_map = maps[location.scene] if location.source else location.no_source
+        rated = measure(scene_map, location.category, location.start) if isinstance(scene_map, SceneMap) else None
         if not rated:
-            unrated[ground if isinstance(ground, str) else "no route leads from the start to a target"] += 1
-        rows.append(_row(result, place, ground if rated and isinstance(ground, SceneMap) else None, rated))
+            unrated[scene_map if isinstance(scene_map, str) else "no route leads from the start to a target"] += 1
+        rows.append(
+            _episode_row(result, location, scene_map if rated and isinstance(scene_map, SceneMap) else None, rated)
+        )
     notes = [f"No difficulty for {count} of {len(rows)} episodes: {why}." for why, count in unrated.items()]
     if count := sum(str(row.cause).endswith("undetermined") for row in rows):
         why = "the release records no pixels or contacts by step" if result.planned is None else "files are missing"
         notes.append(f"Undetermined causes: {count}, since {why}{', or there is no route' if unrated else ''}.")
     grounds = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
-    if count := sum(bool((ground.rooms < 0).all()) for ground in grounds.values()):
+    if count := sum(bool((scene_map.rooms < 0).all()) for scene_map in grounds.values()):
         notes.append(f"No rooms are annotated in {count} of {len(grounds)} scenes, so each counts as one room.")
-    if any(place.source and not place.source.generated for place in places):
-        notes += _beside_the_authors(rows)
+    if any(location.source and not location.source.generated for location in locations):
+        notes += _compare_tiers(rows)
     return RunAnalysis(result, rows, notes, grounds)
 
 
-def _row(result: RunResult, place: EpisodeLocation, ground: SceneMap | None, rated: Difficulty | None) -> EpisodeRow:
-    folder = result.output / place.folder
-    metrics = validate_metrics(result.episodes[place.key], folder / "metrics.json", null_is_absent=True)
+def _episode_row(
+    result: RunResult, location: EpisodeLocation, scene_map: SceneMap | None, rated: Difficulty | None
+) -> EpisodeRow:
+    folder = result.output / location.folder
+    metrics = validate_metrics(result.episodes[location.key], folder / "metrics.json")
     success, cost = metrics["success"], metrics["cost"]
-    trail: Callable[[], Trail | None] = cache(partial(read_trail, folder, place.journal, place.generated))
-    start_m = rated.route_m if place.geodesic_m is None and rated else place.geodesic_m
-    evidence = Evidence(category=place.category, success=success, trail=trail, ground=ground, start_m=start_m)
+    trail: Callable[[], Trail | None] = cache(partial(read_trail, folder, location.journal, location.generated))
+    start_m = rated.route_m if location.geodesic_m is None and rated else location.geodesic_m
+    evidence = Evidence(category=location.category, success=success, trail=trail, scene_map=scene_map, start_m=start_m)
     measures: dict[str, Any] = rated._asdict() if rated else dict.fromkeys(Difficulty._fields)
     passed: dict[str, Any] = {
-        rate: None if (x := episode_value(metrics, rate)) is None else bool(x) for rate in SUCCESS
+        rate: None if (x := HUMANCLAW.value(metrics, rate)) is None else bool(x) for rate in SUCCESS
     }
     return EpisodeRow(
         run=result.name,
-        key=place.key,
-        folder=place.folder,
-        scene=place.scene,
-        episode_id=place.episode_id,
-        category=place.category,
-        rollout=place.rollout,
+        key=location.key,
+        folder=location.folder,
+        scene=location.scene,
+        episode_id=location.episode_id,
+        category=location.category,
+        rollout=location.rollout,
         simulated=result.simulated,
         difficulty=rated.tier if rated else None,
         **measures,
@@ -231,7 +236,7 @@ def _row(result: RunResult, place: EpisodeLocation, ground: SceneMap | None, rat
         active_stop=success["active_stop"],
         final_distance_m=_finite(success["final_body_target_aabb_distance_m"]),
         max_target_pixels=success["max_target_pixel_count"],
-        collision_step_fraction=episode_value(metrics, COLLISION),
+        collision_step_fraction=HUMANCLAW.value(metrics, COLLISION),
         disturbed_objects=metrics["body_scene"]["affected_dynamic_object_count"],
         motion_jerk_m_s3=_finite(metrics["action_quality"]["motion_jerk_m_s3"]),
         steps=cost["decision_steps"],
@@ -244,12 +249,13 @@ def _finite(number: Any) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-def _beside_the_authors(rows: list[EpisodeRow]) -> list[str]:
+def _compare_tiers(rows: list[EpisodeRow]) -> list[str]:
+    """A note that sets our counts of easy, medium and hard episodes beside the authors'."""
     tiers = Counter({(row.scene, row.episode_id): row.difficulty for row in rows if row.difficulty}.values())
     ours, theirs = (" / ".join(str(counts[tier]) for tier in TIERS) for counts in (tiers, PUBLISHED_TIERS))
     total = sum(PUBLISHED_TIERS.values())
-    said = f"Easy / medium / hard: {ours} of these {tiers.total():,}; the authors count {theirs} of HSSD's {total:,}."
-    return [said] if tiers else []
+    note = f"Easy / medium / hard: {ours} of these {tiers.total():,}; the authors count {theirs} of HSSD's {total:,}."
+    return [note] if tiers else []
 
 
 UNRATED = "unrated"
@@ -262,10 +268,13 @@ class GroupRates(NamedTuple):
 
 
 def breakdown(rows: Sequence[EpisodeRow], by: str) -> dict[str, GroupRates]:
+    """The rates of the rows, grouped by category, difficulty or scene."""
     members = defaultdict(list)
     for row in rows:
         members[getattr(row, by) or UNRATED].append(row)
-    return {name: _group(members[name]) for name in dict.fromkeys([*_ORDERS[by], *sorted(members)]) if name in members}
+    return {
+        name: _group_rates(members[name]) for name in dict.fromkeys([*_ORDERS[by], *sorted(members)]) if name in members
+    }
 
 
 def cause_counts(rows: Sequence[EpisodeRow]) -> dict[str, int]:
@@ -273,7 +282,7 @@ def cause_counts(rows: Sequence[EpisodeRow]) -> dict[str, int]:
     return {cause: counts[cause] for cause in CAUSES if counts[cause]}
 
 
-def _group(rows: list[EpisodeRow]) -> GroupRates:
+def _group_rates(rows: list[EpisodeRow]) -> GroupRates:
     rates = {}
     for rate in COLUMNS:
         field = "collision_step_fraction" if rate == COLLISION else rate
@@ -282,49 +291,48 @@ def _group(rows: list[EpisodeRow]) -> GroupRates:
     return GroupRates(len(rows), rates)
 
 
-KINDS = ("category", "difficulty", "scene", "cause")
+_KINDS = ("category", "difficulty", "scene", "cause")
 
 
 def parse_kinds(given: Sequence[str]) -> list[str]:
+    """The breakdowns that the values of `--by` ask for."""
     kinds = [word for words in given for word in words.lower().replace(",", " ").split() or [words]]
     for kind in kinds:
-        if kind not in (*KINDS, "all"):
-            raise InputError(f"--by: expected {', '.join(KINDS)} or all, found {kind!r}")
-    return list(KINDS if "all" in kinds else dict.fromkeys(kinds))
+        if kind not in (*_KINDS, "all"):
+            raise InputError(f"--by: expected {', '.join(_KINDS)} or all, found {kind!r}")
+    return list(_KINDS if "all" in kinds else dict.fromkeys(kinds))
 
 
 def format_breakdowns(analyses: Sequence[RunAnalysis], kinds: Sequence[str]) -> str:
-    named = [(run_label(one.result, recorded_verdict(one.result)), one) for one in analyses if one.rows]
+    named = [(run_label(one.result), one) for one in analyses if one.rows]
     if not named:
         return "No episode is scored, so there is nothing to break down."
-    blocks = [_causes(named) if kind == "cause" else _rates(named, kind) for kind in kinds]
+    blocks = [_cause_table(named) if kind == "cause" else _rate_table(named, kind) for kind in kinds]
     if {"difficulty", "cause"} & set(kinds):
         blocks.append("\n- ".join([RECONSTRUCTION, *analysis_notes(analyses)]))
     return "\n\n".join(blocks)
 
 
 def analysis_notes(analyses: Sequence[RunAnalysis]) -> list[str]:
-    """What holds for every run is said once."""
+    """The notes of all runs. One that holds for every run is given once."""
     counts = Counter(note for one in analyses for note in one.notes)
     shared = [note for note, count in counts.items() if count == len(analyses)]
     own = [f"{markdown(one.result.name)}: {note}" for one in analyses for note in one.notes if note not in shared]
     return [*map(printable, shared + own)]
 
 
-def breakdowns_as_json(analysis: RunAnalysis, kinds: Sequence[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        kind: {
-            name: {"episodes": group.episodes, "rates": {rate: x._asdict() for rate, x in group.rates.items()}}
-            for name, group in breakdown(analysis.rows, kind).items()
+def breakdowns_as_json(analysis: RunAnalysis, kinds: Sequence[str]) -> Json:
+    def groups(kind: str) -> Json:
+        return {
+            name: {"episodes": episodes, "rates": {rate: interval._asdict() for rate, interval in rates.items()}}
+            for name, (episodes, rates) in breakdown(analysis.rows, kind).items()
         }
-        if kind != "cause"
-        else cause_counts(analysis.rows)
-        for kind in kinds
-    }
+
+    found: Json = {kind: cause_counts(analysis.rows) if kind == "cause" else groups(kind) for kind in kinds}
     return found | {"notes": [RECONSTRUCTION, *analysis.notes]}
 
 
-def _rates(named: list[tuple[str, RunAnalysis]], by: str) -> str:
+def _rate_table(named: list[tuple[str, RunAnalysis]], by: str) -> str:
     rows = [["Agent", by.title(), "Episodes", *COLUMNS.values()]]
     for agent, analysis in named:
         for name, (episodes, rates) in breakdown(analysis.rows, by).items():
@@ -333,7 +341,7 @@ def _rates(named: list[tuple[str, RunAnalysis]], by: str) -> str:
     return markdown_table(f"By {by} (%)", rows)
 
 
-def _causes(named: list[tuple[str, RunAnalysis]]) -> str:
+def _cause_table(named: list[tuple[str, RunAnalysis]]) -> str:
     counts = [Counter(row.cause for row in analysis.rows) for _, analysis in named]
     names: dict[str | None, str] = {key: f"{cause.stage.title()}: {cause.name}" for key, cause in CAUSES.items()}
     rows = [
@@ -344,27 +352,26 @@ def _causes(named: list[tuple[str, RunAnalysis]]) -> str:
     return markdown_table("Root causes (episodes)", [["Cause", *(agent for agent, _ in named)], *rows])
 
 
-# Where commas are decimal points, spreadsheets split a line at semicolons, and heed no quotes that open mid-cell.
+# In locales with a decimal comma, spreadsheets split a line at semicolons, and ignore quotes that open inside a cell.
 _CELL_START = re.compile(r"[^;]+")
 
 
 def spreadsheet_text(text: str) -> str:
-    """On one line, and with an apostrophe before whatever a spreadsheet could take for a formula."""
+    """Puts text on one line, with an apostrophe before anything that a spreadsheet could take for a formula."""
     return _CELL_START.sub(lambda part: "'" * _is_formula(part[0]) + part[0], printable(text))
 
 
-def write_csv(path: Path, rows: Iterable[Any], kind: Any = EpisodeRow) -> None:
-    """`kind` is the rows' dataclass."""
+def write_csv(path: Path, rows: Iterable[Json], columns: Sequence[str]) -> None:
     # Excel reads UTF-8 only after a byte order mark.
     with atomic_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(field.name for field in fields(kind))
-        writer.writerows(map(_cell, vars(row).values()) for row in rows)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
 
 
-def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+def write_jsonl(path: Path, rows: Iterable[Json], columns: Sequence[str]) -> None:
     with atomic_file(path) as draft, draft.open("w", encoding="ascii") as file:
-        file.writelines(json.dumps(vars(row)) + "\n" for row in rows)
+        file.writelines(json.dumps({name: row.get(name) for name in columns}) + "\n" for row in rows)
 
 
 def _is_formula(text: str) -> bool:

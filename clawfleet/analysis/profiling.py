@@ -1,12 +1,7 @@
-"""The spans of one launch, and the figures that they add up to.
-
-What held a run back, and which setting would help.
-
-A timeline as Chrome trace events, which Perfetto opens.
-"""
+"""Where a launch's time went: its timeline, its bottleneck with the setting that would help, and a Chrome trace."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,32 +11,37 @@ import orjson
 
 from clawfleet.utils.timing import EPISODE_SPAN, STAGES, Span
 
-KINDS = (*STAGES, EPISODE_SPAN)
+_KINDS = (*STAGES, EPISODE_SPAN)
 _ROW = np.dtype(
     [(name, float) for name in ("job", "kind", "lead_s", "began", "ended", "taken", "done", "cpu_s", "batch")]
 )
 _PERCENTILES = (50, 95, 99)
+_SIMULATING = ("world", "open")  # the stages that simulators serve
 
 
 class Timeline:
+    """All the spans of one launch, packed into one array."""
+
     def __init__(self) -> None:
         self._numbers = array("d")  # 72 bytes a span: some 35 MB for a full split
 
     def add(self, span: Span) -> None:
-        self._numbers.extend((span.job_id, KINDS.index(span.stage), *span[2:-1], *span.service))
+        self._numbers.extend((span.job_id, _KINDS.index(span.stage), *span[2:-1], *span.service))
 
     def rows(self) -> np.ndarray:
-        """A call was served from `taken` to `done`."""
+        """A record for each span. Its caller waited from `began` to `ended`, and it was served from `taken` to `done`."""
         return np.array(self._numbers).view(_ROW)
 
     def stages(self, since: float, until: float) -> dict[str, dict[str, Any]]:
-        """Of the calls that ended in that time. `busy_s` and `cpu_s` count a batch once; the others, for each call."""
+        """Figures by stage, for the calls that ended in that time. Only `busy_s` and `cpu_s` count a batch once."""
         rows = self.rows()
         rows = rows[(since < rows["ended"]) & (rows["ended"] <= until)]
-        return {kind: _figures(own) for index, kind in enumerate(STAGES) if len(own := rows[rows["kind"] == index])}
+        return {
+            kind: _stage_figures(own) for index, kind in enumerate(STAGES) if len(own := rows[rows["kind"] == index])
+        }
 
 
-def _figures(rows: np.ndarray) -> dict[str, Any]:
+def _stage_figures(rows: np.ndarray) -> dict[str, Any]:
     service = rows["done"] - rows["taken"]
     queue = np.maximum(rows["ended"] - rows["began"] - service, 0)
     return {
@@ -62,88 +62,88 @@ def _distribution(seconds: np.ndarray) -> dict[str, float]:
 
 
 Stages = Mapping[str, Mapping[str, Any]]
-FULL = 0.85  # a device that is busy for this share of the time has no room left
-_FELT = 0.1  # of the episodes' time; a full motion server that takes less than this only has small batches
+_FULL = 0.85  # a device that is busy for this share of the time has no room left
+_NOTICEABLE = 0.1  # of the episodes' time; a busy motion server that takes less than this merely has small batches
 _LONG_QUEUE = 0.25  # of the episodes' time, spent waiting for a simulator
 
 
 def time_shares(stages: Stages) -> dict[str, float]:
-    """Of the episodes' time, largest first. A queue grows before the slowest stage, so it tends to lead."""
-
-    def seconds(*names: str, parts: tuple[str, ...] = ("queue_s", "service_s")) -> float:
-        return sum(stages[name][part]["total"] for name in names if name in stages for part in parts)
-
+    """Shares of the episodes' time, largest first. A queue builds up before the slowest stage, so it tends to lead."""
     spent = {
-        "model": seconds("model", parts=("service_s",)),
-        "rate limit": seconds("model", parts=("queue_s",)),
-        "motion": seconds("motion"),
-        "world": seconds("world", "open"),
-        "journal": seconds("journal"),
+        "model": _seconds(stages, "model", parts=["service_s"]),
+        "rate limit": _seconds(stages, "model", parts=["queue_s"]),
+        "motion": _seconds(stages, "motion"),
+        "world": _seconds(stages, *_SIMULATING),
+        "journal": _seconds(stages, "journal"),
         "agent": stage_total(stages, "lead_s", *stages),
     }
     whole = sum(spent.values()) or 1.0
     return {name: round(spent[name] / whole, 4) for name in sorted(spent, key=lambda name: -spent[name])}
 
 
-def stage_total(stages: Stages, figure: str, *names: str) -> float:
-    return sum(stages[name][figure] for name in names if name in stages)
+def _seconds(stages: Stages, *names: str, parts: Sequence[str] = ("queue_s", "service_s")) -> float:
+    return sum(stages[name][part]["total"] for name in names if name in stages for part in parts)
+
+
+def stage_total(stages: Stages, key: str, *names: str) -> float:
+    return sum(stages[name][key] for name in names if name in stages)
 
 
 def utilisation(
     stages: Stages, seconds: float, launch: Mapping[str, Any], cpu_s: float, cores: int
 ) -> dict[str, float]:
-    """The share of `seconds` for which each was busy. `cpu_s` is that of all the run's processes."""
+    """The share of `seconds` for which each resource was busy. `cpu_s` is that of all the run's processes."""
     busy = {
         "motion": stage_total(stages, "busy_s", "motion") / max(1, launch["motion_servers"]),
-        "simulators": stage_total(stages, "busy_s", "world", "open") / max(1, launch["simulators"]),
+        "simulators": stage_total(stages, "busy_s", *_SIMULATING) / max(1, launch["simulators"]),
         "cores": cpu_s / cores,
     }
     return {name: round(min(1.0, busy_s / seconds), 4) for name, busy_s in busy.items()}
 
 
 def find_bottleneck(stages: Stages, busy: Mapping[str, float]) -> str:
-    """A motion server is busy whenever it has one call, and its batches grow as needed, so being busy proves little."""
+    """The stage that held the run back.
+
+    A motion server is busy whenever it has one call, and its batches grow as needed, so being busy proves little.
+    """
     spent = time_shares(stages)
-    queued = spent["world"] * _queued_part(stages, "world", "open")
+    queued = spent["world"] * _seconds(stages, *_SIMULATING, parts=["queue_s"]) / (_seconds(stages, *_SIMULATING) or 1)
     queue_at_simulators = queued > spent["motion"]
-    if queue_at_simulators and busy["simulators"] >= FULL:
+    if queue_at_simulators and busy["simulators"] >= _FULL:
         return "world"
-    if busy["cores"] >= FULL:  # then every stage queues, whichever of them takes the cores
-        return (
-            "motion"
-            if stage_total(stages, "cpu_s", "motion") > stage_total(stages, "cpu_s", "world", "open")
-            else "world"
-        )
+    if busy["cores"] >= _FULL:  # then every stage queues, whichever of them takes the cores
+        motion_s, world_s = stage_total(stages, "cpu_s", "motion"), stage_total(stages, "cpu_s", *_SIMULATING)
+        return "motion" if motion_s > world_s else "world"
     if queue_at_simulators and queued >= max(_LONG_QUEUE, spent["rate limit"], spent["journal"]):
         return "world"  # some simulators are full, or all were for a part of the run
-    if busy["motion"] >= FULL and spent["motion"] >= _FELT:
+    if busy["motion"] >= _FULL and spent["motion"] >= _NOTICEABLE:
         return "motion"
-    return "world" if busy["simulators"] >= FULL else next(iter(spent))
+    return "world" if busy["simulators"] >= _FULL else next(iter(spent))
 
 
 def bottleneck_advice(
-    limit: str, busy: Mapping[str, float], launch: Mapping[str, Any], device: str, bfloat16_pays: bool
+    bottleneck: str, busy: Mapping[str, float], launch: Mapping[str, Any], device: str, bfloat16_helps: bool
 ) -> str:
-    """`launch` is the entry of run.json."""
+    """Says which setting would help. `launch` is the launch's entry in `run.json`."""
     if launch["serial"]:
-        return "leave --serial out, to play many episodes at once"
-    if limit == "start-up":
+        return "leave --serial out, to run many episodes at once"
+    if bottleneck == "start-up":
         return "it is paid once a launch, so put more episodes in one"
-    if limit == "rate limit":
+    if bottleneck == "rate limit":
         return "requests were held back or retried, so a higher --concurrency will not help; a higher rate limit would"
-    if limit == "journal":
+    if bottleneck == "journal":
         return "put --output on a local disk that syncs quickly"
-    if limit == "world" and (more := _more_simulators(busy, launch)):
+    if bottleneck == "world" and (more := _more_simulators(busy, launch)):
         return more
-    fullest = max(share for name, share in busy.items() if name != "motion" or limit == "motion")
-    if fullest < FULL and launch["concurrency"] < launch["episodes"]:
+    fullest = max(share for name, share in busy.items() if name != "motion" or bottleneck == "motion")
+    if fullest < _FULL and launch["concurrency"] < launch["episodes"]:
         if launch["concurrency"] < launch["wanted_concurrency"]:
             return f"more {'nodes' if launch.get('nodes') else 'memory'} would allow more live episodes"
-        return "raise --concurrency" + (", for as long as the server has room" if limit == "model" else "")
-    if limit == "motion":
-        ways = ["a GPU (--device cuda)"] * (device == "cpu") + ["--precision bfloat16"] * bfloat16_pays
+        return "raise --concurrency" + (", for as long as the server has room" if bottleneck == "model" else "")
+    if bottleneck == "motion":
+        ways = ["a GPU (--device cuda)"] * (device == "cpu") + ["--precision bfloat16"] * bfloat16_helps
         return f"try {' or '.join([*ways, '--solver-steps'])}; `clawfleet bench motion --fidelity` shows what they cost"
-    if limit == "model":
+    if bottleneck == "model":
         return "only a quicker server would help"
     return "more cores would help"
 
@@ -161,18 +161,10 @@ def timing_sentences(timing: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _queued_part(stages: Stages, *names: str) -> float:
-    """Of the time that episodes spent in those stages."""
-    queue_s, service_s = (
-        sum(stages[name][part]["total"] for name in names if name in stages) for part in ("queue_s", "service_s")
-    )
-    return queue_s / (queue_s + service_s or 1.0)
-
-
 def _more_simulators(busy: Mapping[str, float], launch: Mapping[str, Any]) -> str | None:
-    """How to get more of them, if episodes share simulators while some core has none."""
+    """How to get more simulators, if episodes share them while some core has none."""
     nodes = [node for node in launch.get("nodes") or [launch] if 0 < node["simulators"] < node["cores"]]
-    if not nodes or launch["concurrency"] <= launch["simulators"] or busy["simulators"] < FULL <= busy["cores"]:
+    if not nodes or launch["concurrency"] <= launch["simulators"] or busy["simulators"] < _FULL <= busy["cores"]:
         return None
     limited_by = nodes[0].get("simulators_limited_by")
     if limited_by == "GPU memory":
@@ -185,58 +177,58 @@ def _more_simulators(busy: Mapping[str, float], launch: Mapping[str, Any]) -> st
     return "raise --workers-per-gpu, for more simulator processes"
 
 
-TRACE_VERSION = 1
+_TRACE_VERSION = 1
 _DEVICES, _EPISODES = 1, 2  # process ids
 _DRIVER, _SERVER, _SIMULATOR, _SLOT = 1, 1000, 10_000, 100_000  # the first thread id of each
 
 
 class JobTrack(NamedTuple):
-    """Where a job was played."""
+    """Where a job ran, which decides the tracks that show it in a trace."""
 
     name: str
-    slot: int  # of the `concurrency` that there are; one episode at a time has it
+    slot: int  # from 0 to the concurrency; it holds one episode at a time
     simulator: int
     server: int
 
 
-def write_trace(folder: Path, timeline: Timeline, seats: Mapping[int, JobTrack], began: float, ready: float) -> Path:
-    """`trace.json`, or `trace-2.json` and so on if an earlier launch left one."""
+def write_trace(folder: Path, timeline: Timeline, jobs: Mapping[int, JobTrack], began: float, ready: float) -> Path:
+    """Writes `trace.json` for Perfetto, or `trace-2.json` and so on if an earlier launch left one."""
     paths = (folder / ("trace.json" if number == 1 else f"trace-{number}.json") for number in count(1))
     path = next(path for path in paths if not path.exists())
     with path.open("wb") as file:  # streamed: a full split has a million events
-        file.write(b'{"otherData":{"version":%d},"traceEvents":[' % TRACE_VERSION)
-        for index, event in enumerate(_events(timeline, seats, began, ready)):
+        file.write(b'{"otherData":{"version":%d},"traceEvents":[' % _TRACE_VERSION)
+        for index, event in enumerate(_events(timeline, jobs, began, ready)):
             file.write((b",\n" if index else b"\n") + orjson.dumps(event))
         file.write(b"\n]}\n")
     return path
 
 
-def _events(timeline: Timeline, seats: Mapping[int, JobTrack], zero: float, ready: float) -> Iterator[dict[str, Any]]:
-    def piece(pid: int, tid: int, name: str, began: float, ended: float, **args: Any) -> dict[str, Any]:
-        start, end = round((began - zero) * 1e6), round((ended - zero) * 1e6)
+def _events(timeline: Timeline, jobs: Mapping[int, JobTrack], origin: float, ready: float) -> Iterator[dict[str, Any]]:
+    def event(pid: int, tid: int, name: str, began: float, ended: float, **args: Any) -> dict[str, Any]:
+        start, end = round((began - origin) * 1e6), round((ended - origin) * 1e6)
         return {"ph": "X", "pid": pid, "tid": tid, "name": name, "ts": start, "dur": end - start, "args": args}
 
     tracks = {(_DEVICES, _DRIVER): "driver"}
-    for seat in seats.values():
-        tracks[_DEVICES, _SERVER + seat.server] = f"motion server {seat.server}"
-        tracks[_DEVICES, _SIMULATOR + seat.simulator] = f"simulator {seat.simulator}"
-        tracks[_EPISODES, _SLOT + seat.slot] = f"slot {seat.slot}"
+    for track in jobs.values():
+        tracks[_DEVICES, _SERVER + track.server] = f"motion server {track.server}"
+        tracks[_DEVICES, _SIMULATOR + track.simulator] = f"simulator {track.simulator}"
+        tracks[_EPISODES, _SLOT + track.slot] = f"slot {track.slot}"
     for pid, name in (_DEVICES, "devices"), (_EPISODES, "episodes"):
         yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
     for (pid, tid), name in tracks.items():
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}}
-    yield piece(_DEVICES, _DRIVER, "start-up", zero, ready)
+    yield event(_DEVICES, _DRIVER, "start-up", origin, ready)
     batches = set()
     for row in timeline.rows():
         job, kind, _, began, ended, taken, done, _, batch = row.item()
-        stage, seat = KINDS[int(kind)], seats[int(job)]
+        stage, track = _KINDS[int(kind)], jobs[int(job)]
         if stage == EPISODE_SPAN:
-            yield piece(_EPISODES, _SLOT + seat.slot, seat.name, began, ended)
+            yield event(_EPISODES, _SLOT + track.slot, track.name, began, ended)
             continue
-        yield piece(_EPISODES, _SLOT + seat.slot, f"{stage} queue", began, taken)
-        yield piece(_EPISODES, _SLOT + seat.slot, stage, taken, done)
-        if stage in ("world", "open"):
-            yield piece(_DEVICES, _SIMULATOR + seat.simulator, stage, taken, done, episode=seat.name)
-        elif stage == "motion" and (seat.server, taken) not in batches:
-            batches.add((seat.server, taken))
-            yield piece(_DEVICES, _SERVER + seat.server, "batch", taken, done, calls=int(batch))
+        yield event(_EPISODES, _SLOT + track.slot, f"{stage} queue", began, taken)
+        yield event(_EPISODES, _SLOT + track.slot, stage, taken, done)
+        if stage in _SIMULATING:
+            yield event(_DEVICES, _SIMULATOR + track.simulator, stage, taken, done, episode=track.name)
+        elif stage == "motion" and (track.server, taken) not in batches:
+            batches.add((track.server, taken))
+            yield event(_DEVICES, _SERVER + track.server, "batch", taken, done, calls=int(batch))

@@ -1,45 +1,49 @@
-"""Intervals for a mean over episodes that come in scenes, and so are less than independent.
+"""Confidence intervals for scores, and the sequential tests that early stopping uses.
 
-Each is a textbook interval at an effective sample size, as in Korn and Graubard (1998).
+The episodes of one scene are alike, so they are worth fewer independent ones. Each interval is therefore a textbook
+interval at an effective sample size, as in Korn and Graubard (1998).
 
-Evidence that may be looked at after every episode, for draws without replacement from a finite split.
-
-Both are test martingales of Waudby-Smith and Ramdas (2020, 2024): under a true hypothesis, the chance that one ever
-reaches 1 / alpha is at most alpha.
+The sequential tests are test martingales of Waudby-Smith and Ramdas (2020, 2024), for draws without replacement from
+a finite split. If the hypothesis is true, the chance that one ever reaches 1 / alpha is at most alpha, so it may be
+checked after every episode.
 """
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv, gammaln, ndtri, stdtrit
 
 ALPHA = 0.05
-# Few scenes, or few with a success, can hide how alike a scene's episodes are. So this correlation is presumed,
-# and the presumption fades as scenes speak against it: by half for _PRESUMED_SCENES of them.
+# With few scenes, or few that have a success, the data cannot show how alike a scene's episodes are. So this
+# correlation is presumed. It shrinks as informative scenes add up, and is halved by _PRESUMED_SCENES of them.
 _PRESUMED_CORRELATION, _PRESUMED_SCENES = 0.2, 3
 
 
 class Interval(NamedTuple):
-    """In percent, or for a mean in its own unit. With one scene, it speaks for that scene alone."""
+    """An estimate with its bounds: in percent, or for a mean in its own unit."""
 
     estimate: float
     low: float
     high: float
     episodes: int
-    scenes: int
+    scenes: int  # with one, the interval holds for that scene alone
+
+    def as_json(self) -> dict[str, Any]:
+        """Infinite bounds become None, since JSON has no infinity."""
+        return self._asdict() | ({} if math.isfinite(self.high) else {"low": None, "high": None})
 
 
 def rate_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
-    """Clopper and Pearson's, for values from 0 to 1."""
+    """The Clopper-Pearson interval, for values from 0 to 1."""
     x, scene = np.asarray(values, float), np.unique(scenes, return_inverse=True)[1]
     mean = math.fsum(x) / len(x)
-    telling = min(len(set(scene[x > 0])), len(set(scene[x < 1])))
-    # Shares of steps vary less than successes do. The added 1 withholds that credit while nearly all are 0.
+    informative = min(len(set(scene[x > 0])), len(set(scene[x < 1])))
+    # Fractions vary less than flags do, which narrows the interval. The added 1 prevents that while nearly all are 0.
     dispersion = (len(x) * x.var() + 1) / (len(x) * mean * (1 - mean) + 1)
-    size = _effective_size(x, scene, telling, alpha) / dispersion
+    size = _effective_size(x, scene, informative, alpha) / dispersion
     hits, misses = size * mean, size * (1 - mean)
     low = betaincinv(hits, misses + 1, alpha / 2) if hits else 0
     high = betaincinv(hits + 1, misses, 1 - alpha / 2) if misses else 1
@@ -47,7 +51,7 @@ def rate_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) ->
 
 
 def difference_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
-    """Bonett and Price's, for paired differences from -1 to 1. Runs that always agree still get some width."""
+    """The Bonett-Price interval, for paired differences from -1 to 1. It has some width even if all are 0."""
     x, scene = np.asarray(values, float), np.unique(scenes, return_inverse=True)[1]
     mean, z = math.fsum(x) / len(x), -ndtri(alpha / 2)
     size = _effective_size(x, scene, len(set(scene[x != 0])), alpha)
@@ -58,7 +62,7 @@ def difference_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALP
 
 
 def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
-    """Student's, for independent values of any size. One value gives no bound."""
+    """Student's t interval, for independent values of any size. With one value it is infinite."""
     x = np.asarray(values, float)
     mean = math.fsum(x) / len(x)
     half = -stdtrit(len(x) - 1, alpha / 2) * x.std(ddof=1) / math.sqrt(len(x)) if len(x) > 1 else math.inf
@@ -66,15 +70,15 @@ def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
     return Interval(estimate, low, high, len(x), len(x))
 
 
-def _effective_size(x: np.ndarray, scene: np.ndarray, telling: int, alpha: float) -> float:
+def _effective_size(x: np.ndarray, scene: np.ndarray, informative: int, alpha: float) -> float:
     """How many independent episodes these are worth: no more than there are, and no fewer than one a scene."""
     shares = np.bincount(scene) / len(x)
     if len(shares) == 1:
         return len(x)
     scenes = 1 / np.sum(shares**2)  # fewer than there are, if they differ in size
-    correlation = _PRESUMED_CORRELATION * _PRESUMED_SCENES / (_PRESUMED_SCENES + telling)
+    correlation = _PRESUMED_CORRELATION * _PRESUMED_SCENES / (_PRESUMED_SCENES + informative)
     presumed = 1 + correlation * (len(x) / scenes - 1)
-    # Bell and McCaffrey's variance, over that of independent episodes; Student's t pays for having estimated it.
+    # Bell and McCaffrey's variance, over that of independent episodes; Student's t allows for its being estimated.
     between = np.sum(np.bincount(scene, x - x.mean()) ** 2 / (1 - shares))
     measured = between / (len(x) * x.var()) if np.ptp(x) else 0
     measured *= (stdtrit(max(scenes - 1, 1), alpha / 2) / ndtri(alpha / 2)) ** 2
@@ -90,7 +94,7 @@ _STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)  # shares of the capital; the larger a lead
 
 
 def rate_bounds(hits: int, seen: int, size: int, alpha: float) -> tuple[float, float]:
-    """In percent, for the rate over all `size` episodes."""
+    """Bounds in percent on the rate over all `size` episodes, after `hits` successes in the first `seen`."""
     factorial, left = _log_factorials(size), size - seen
     more = np.arange(left + 1)  # successes yet to come
 
@@ -109,14 +113,14 @@ def _log_factorials(size: int) -> np.ndarray:
 
 
 class LeadTest:
-    """Bets, episode by episode, against "this model has no more successes in the whole split than that one"."""
+    """A betting test of the hypothesis "this model has no more successes in the whole split than that one"."""
 
     def __init__(self, size: int) -> None:
         self._left, self._ahead = size, 0
         self._capital = [1 / len(_STAKES)] * len(_STAKES)
 
     def add(self, difference: int) -> float:
-        """The evidence so far. `difference` is 1 if only this model succeeded, and -1 if only that one did."""
+        """Returns the evidence so far. `difference` is 1 if only this model succeeded, and -1 if only that one did."""
         fair = 1 - self._ahead / self._left  # the most that 1 + difference can average, if the lead is to be undone
         self._left -= 1
         self._ahead += difference

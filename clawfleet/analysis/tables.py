@@ -1,20 +1,12 @@
-"""The paper's tables in Markdown, a row for each run, with their intervals and notes.
-
-What a reader must know about each row of the tables.
-"""
+"""What `clawfleet metrics` prints: each task's tables, then the notes that a reader needs about each run."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from clawfleet.analysis import billing, profiling
 from clawfleet.analysis.arms import Arm, differing_settings, read_compared_run, settings_table
-from clawfleet.analysis.base import RunResult, Verdict, damage_sentence, recorded_verdict, run_label
-from clawfleet.analysis.billing import total_sentence
-from clawfleet.analysis.humanclaw import SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
-from clawfleet.analysis.react.tables import react_tables
-from clawfleet.analysis.results import as_judged
-from clawfleet.analysis.statistics import ONE_SCENE, Interval
+from clawfleet.analysis.base import Json, RunResult, damage_sentence, recorded_verdict, run_label
+from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.utils.markup import markdown, markdown_table, printable, short_list
 
 _HEALTH = {
@@ -32,14 +24,42 @@ _HEALTH = {
 }
 _OUTAGE = "The release scores an outage as a fallback: a blind walk (planner) or an unchecked action (verifier)."
 _SIMULATED = "Replies came from the simulated provider, which never looks at the image."
-_MANY = 3  # from this many rows on, what holds for all is said once
+_MANY = 3  # with at least this many runs, a note that holds for all of them is given once
 
 
-def run_notes(results: Sequence[RunResult], verdicts: Sequence[Verdict | None]) -> list[str]:
-    """A paragraph for each run, after one for all."""
+def format_results(results: Sequence[RunResult]) -> str:
+    """The tables and notes in Markdown."""
+    blocks = []
+    for task in dict.fromkeys([*TASK_ANALYSES, *(result.task for result in results)]):
+        blocks += TASK_ANALYSES[task].tables([result for result in results if result.task == task])
+    bills = [billing.total_sentence(results)] if sum(bool(result.bill) for result in results) > 1 else []
+    return "\n\n".join([*blocks, *_settings_tables(results), *run_notes(results), *bills])
+
+
+def result_as_json(result: RunResult) -> Json:
+    """The summary's keys, if any episode is scored, and everything else under `run`."""
+    analysis, verdict = TASK_ANALYSES[result.task], recorded_verdict(result)
+    rest = {key: value for key, value in vars(result).items() if key not in ("summary", "episodes")}
+    statistics = analysis.statistics(result) | {"early_stop": verdict and vars(verdict)}
+    run = {"complete": result.complete, **rest, "output": str(result.output), "statistics": statistics}
+    return {**(analysis.judged(result).summary or {}), "run": run}
+
+
+def _settings_tables(results: Sequence[RunResult]) -> list[str]:
+    if len(results) < 2 or len({result.task for result in results}) > 1:
+        return []
+    names = [result.name for result in results]
+    names = names if len(set(names)) == len(names) else [str(result.output) for result in results]
+    arms = [Arm(name, [read_compared_run(result)]) for name, result in zip(names, results, strict=True)]
+    title, rows = settings_table(settings := differing_settings(arms), names)
+    return [markdown_table(title, [[*map(markdown, row)] for row in rows])] if settings else []
+
+
+def run_notes(results: Sequence[RunResult]) -> list[str]:
+    """A Markdown paragraph for each run, after one for what holds for all of them."""
     many = len(results) >= _MANY
     differences = _common([result.differences for result in results]) if many else []
-    remarks = [_remarks(result, verdict, differences) for result, verdict in zip(results, verdicts, strict=True)]
+    remarks = [_remarks(result, differences) for result in results]
     shared = _common(remarks) if many else []
     if differences:
         shared.insert(0, f"Not comparable with the paper: {', '.join(differences)}.")
@@ -47,8 +67,8 @@ def run_notes(results: Sequence[RunResult], verdicts: Sequence[Verdict | None]) 
     if many and _SIMULATED not in shared and any(result.simulated for result in results):
         paragraphs.append(("Each run that is marked simulated:", [_SIMULATED]))
     said = {line for _, lines in paragraphs for line in lines}
-    for result, verdict, lines in zip(results, verdicts, remarks, strict=True):
-        paragraphs.append((_heading(result, verdict), [line for line in lines if line not in said]))
+    for result, lines in zip(results, remarks, strict=True):
+        paragraphs.append((_heading(result), [line for line in lines if line not in said]))
     return ["\n- ".join(map(printable, [heading, *lines])) for heading, lines in paragraphs]
 
 
@@ -56,19 +76,19 @@ def _common(lists: Sequence[list[str]]) -> list[str]:
     return [item for item in lists[0] if all(item in other for other in lists)]
 
 
-def _heading(result: RunResult, verdict: Verdict | None) -> str:
+def _heading(result: RunResult) -> str:
     if result.planned is None:
         found = len(result.episodes) + len(result.unfinished)
         done = f"{len(result.episodes)} of {found} rollouts found are scored"
     else:
         done = f"{result.planned - len(result.unfinished)} of {result.planned} episodes finished"
-    return f"{run_label(result, verdict)}: {done}, in {result.output}"
+    return f"{run_label(result)}: {done}, in {result.output}"
 
 
-def _remarks(result: RunResult, verdict: Verdict | None, said: list[str]) -> list[str]:
-    """`said` are the differences from the paper that have been given for all runs."""
+def _remarks(result: RunResult, said: list[str]) -> list[str]:
+    """The notes on one run. `said` are the differences from the paper that were already given for all runs."""
     lines = []
-    if verdict:
+    if verdict := recorded_verdict(result):
         lines.append(
             f"Stopped early: {markdown(verdict.reason)}. Only the first {verdict.length} episodes of the screening "
             f"order are scored. Over all {result.planned} that rate lies in {verdict.low:.1f}-{verdict.high:.1f}%; "
@@ -114,91 +134,3 @@ def _health(result: RunResult) -> list[str]:
     if unchecked := health.get("unchecked_steps"):
         lines.append(f"Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")
     return lines
-
-
-# title: {rate: column}
-_INTERVAL_TABLES = {
-    "Success (%), 95% interval": SUCCESS,
-    "Collisions (%), 95% interval": {
-        place.rpartition(".")[2]: column for column, (place, _) in TABLES["Body and scene"].items() if "%" in column
-    },
-}
-
-
-def format_results(results: Sequence[RunResult]) -> str:
-    blocks = [block for task, tables in _BY_TASK.items() for block in tables([r for r in results if r.task == task])]
-    bills = [total_sentence(results)] if sum(bool(result.bill) for result in results) > 1 else []
-    return "\n\n".join(
-        [*blocks, *_differences(results), *run_notes(results, [*map(recorded_verdict, results)]), *bills]
-    )
-
-
-def _differences(results: Sequence[RunResult]) -> list[str]:
-    if len(results) < 2 or len({result.task for result in results}) > 1:
-        return []
-    names = [result.name for result in results]
-    names = names if len(set(names)) == len(names) else [str(result.output) for result in results]
-    settings = differing_settings(
-        [Arm(name, [read_compared_run(result)]) for name, result in zip(names, results, strict=True)]
-    )
-    title, rows = settings_table(settings, names)
-    return [markdown_table(title, [[*map(markdown, row)] for row in rows])] if settings else []
-
-
-def _tables(results: Sequence[RunResult]) -> list[str]:
-    verdicts = [recorded_verdict(result) for result in results]
-    judged = [*map(as_judged, results, verdicts)]
-    labels = [*map(run_label, results, verdicts)]
-    blocks = []
-
-    def add(title: str, columns: Iterable[str], rows: Iterable[list[str] | None]) -> None:
-        if named := [[name, *row] for name, row in zip(labels, rows, strict=True) if row]:
-            blocks.append(markdown_table(title, [["Agent", *columns], *named]))
-
-    if any(result.summary for result in judged):
-        for title, places in TABLES.items():
-            add(
-                title,
-                places,
-                ([summary_cell(result.summary, *place) for place in places.values()] for result in judged),
-            )
-        found = [rate_intervals(result) for result in judged]
-        for title, rates in _INTERVAL_TABLES.items():
-            add(title, rates.values(), ([_interval(own.get(rate)) for rate in rates] for own in found))
-        if any(interval.scenes == 1 for own in found for interval in own.values()):
-            blocks.append(ONE_SCENE)
-        cases = (None if verdict else _cases(result) for result, verdict in zip(results, verdicts, strict=True))
-        add(
-            "Success (%), worst and best case: the unfinished episodes all fail, or all succeed",
-            SUCCESS.values(),
-            cases,
-        )
-    return blocks
-
-
-_BY_TASK = {"humanclaw": _tables, "react": react_tables}
-
-
-def result_as_json(result: RunResult) -> dict[str, Any]:
-    """The summary's keys, if any episode is scored, and all else under `run`."""
-    verdict = recorded_verdict(result)
-    judged = as_judged(result, verdict)
-    rest = {key: value for key, value in vars(result).items() if key not in ("summary", "episodes")}
-    statistics: dict[str, Any] = {}
-    if result.task == "humanclaw":  # another task's summary has its intervals
-        statistics["intervals"] = {rate: interval._asdict() for rate, interval in rate_intervals(judged).items()}
-        statistics["extremes"] = {
-            rate: {"worst": low, "best": high} for rate, (low, high) in rate_extremes(result).items()
-        }
-    statistics["early_stop"] = verdict and vars(verdict)
-    run = {"complete": result.complete, **rest, "output": str(result.output), "statistics": statistics}
-    return {**(judged.summary or {}), "run": run}
-
-
-def _interval(interval: Interval | None) -> str:
-    return f"{interval.low:.1f}-{interval.high:.1f}{'^' * (interval.scenes == 1)}" if interval else "n/a"
-
-
-def _cases(result: RunResult) -> list[str] | None:
-    found = rate_extremes(result)
-    return ["{:.1f}-{:.1f}".format(*found[rate]) if rate in found else "n/a" for rate in SUCCESS] if found else None

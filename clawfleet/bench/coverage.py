@@ -1,6 +1,6 @@
 """How often the estimate's interval holds what a run then costs: `python -m clawfleet.bench.coverage`.
 
-The real agent talks to the simulated provider's reply function. That is blind, so no world is needed.
+The real agent talks to the simulated provider's reply function. That never looks at an image, so no world is needed.
 """
 
 import asyncio
@@ -38,14 +38,13 @@ _PILOTS = {"none": (0, 0), "5": (5, 100), "20": (20, 100), "20, cut at step 15":
 
 
 class SpendHistory(NamedTuple):
-    spends: list[Spend]  # of an episode, after each step
+    spends: list[Spend]  # an episode's total after each step
     stopped: bool
 
     def until(self, step: int) -> EpisodeUsage:
         steps, finished = min(step, len(self.spends)), step >= len(self.spends)
-        return EpisodeUsage(
-            steps=steps, stopped=finished and self.stopped, finished=finished, spend=self.spends[steps - 1]
-        )
+        stopped = finished and self.stopped
+        return EpisodeUsage(steps=steps, stopped=stopped, finished=finished, spend=self.spends[steps - 1])
 
 
 class _InProcessProvider:
@@ -61,7 +60,7 @@ class _InProcessProvider:
         return reply
 
     async def pause(self, seconds: float) -> None:
-        """Nobody is waited for."""
+        """Returns at once, since there is no server to wait for."""
 
 
 def simulated_task(folder: Path, **settings: Any) -> HumanClawTask:
@@ -70,33 +69,33 @@ def simulated_task(folder: Path, **settings: Any) -> HumanClawTask:
     return HumanClawTask(RunConfig(output=folder / "run", model_config=path, episodes="builtin:1218", **settings))
 
 
-async def simulate_episodes(plan: HumanClawTask, count: int, rng: random.Random) -> list[SpendHistory]:
-    courses, rules, view = [], plan.episode_config(), cast(View, SimpleNamespace(png=b""))
-    for episode in plan.episodes[:count]:
+async def simulate_episodes(task: HumanClawTask, count: int, rng: random.Random) -> list[SpendHistory]:
+    histories, config, view = [], task.episode_config(), cast(View, SimpleNamespace(png=b""))
+    for episode in task.episodes[:count]:
         provider, spends, stopped = _InProcessProvider(rng), list[Spend](), False
-        agent = rules.planner(provider, episode.object_category, split_prefix=False)
-        while len(spends) < plan.max_steps and not stopped:
+        agent = config.planner(provider, episode.object_category, split_prefix=False)
+        while len(spends) < task.max_steps and not stopped:
             stopped = (await agent.decide(view)).action.is_stop
             spends.append(provider.spend)
-        courses.append(SpendHistory(spends, stopped))
-    return courses
+        histories.append(SpendHistory(spends, stopped))
+    return histories
 
 
 def coverage(
-    plan: HumanClawTask,
+    task: HumanClawTask,
     pool: Sequence[SpendHistory],
     episodes: int,
     pilot: tuple[int, int],
     runs: int,
     rng: random.Random,
 ) -> tuple[float, float]:
-    """The share of runs whose dollars were covered, and the median width over them. Runs draw episodes from `pool`."""
-    assert plan.model
-    forecaster, (count, cut), covered, widths = Forecaster(plan, plan.model, PRICE), pilot, 0, []
+    """The share of runs whose cost lay in the interval, and its median relative width. Episodes come from `pool`."""
+    assert task.model
+    forecaster, (count, cut), covered, widths = Forecaster(task, task.model, PRICE), pilot, 0, []
     for _ in range(runs):
         run = rng.choices(pool, k=episodes)
-        played = [course.until(cut) for course in run[:count]] + [EpisodeUsage()] * (episodes - count)
-        dollars, truth = forecaster.estimate(played, 1).in_all.dollars, sum(c.spends[-1].dollars or 0 for c in run)
+        usage = [history.until(cut) for history in run[:count]] + [EpisodeUsage()] * (episodes - count)
+        dollars, truth = forecaster.estimate(usage, 1).in_all.dollars, sum(c.spends[-1].dollars or 0 for c in run)
         assert dollars
         covered += dollars.low <= truth <= dollars.high
         widths.append((dollars.high - dollars.low) / truth)
@@ -107,10 +106,10 @@ def main() -> None:
     print(f"| pilot | {' | '.join(_PILOTS)} |")
     for name, settings in _SETTINGS.items():
         with tempfile.TemporaryDirectory() as folder:
-            plan, rng = simulated_task(Path(folder), **settings), random.Random(name)
-            pool = asyncio.run(simulate_episodes(plan, 300, rng))
-            cells = [coverage(plan, pool, 100, pilot, 200, rng) for pilot in _PILOTS.values()]
-        print(f"| {name} | {' | '.join(f'{share:.1%}, {width:.2f}' for share, width in cells)} |", flush=True)
+            task, rng = simulated_task(Path(folder), **settings), random.Random(name)
+            pool = asyncio.run(simulate_episodes(task, 300, rng))
+            results = [coverage(task, pool, 100, pilot, 200, rng) for pilot in _PILOTS.values()]
+        print(f"| {name} | {' | '.join(f'{share:.1%}, {width:.2f}' for share, width in results)} |", flush=True)
 
 
 if __name__ == "__main__":

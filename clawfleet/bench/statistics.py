@@ -1,8 +1,8 @@
-"""How often the intervals hold the true rate, when scenes are drawn afresh.
+"""Simulations that check our statistics.
 
-Made-up models with the scores and costs of the paper's Table 2, and a screening of them on a virtual clock.
-
-Whether early stopping keeps its error rate, and what it saves.
+`bench intervals` measures how often the intervals hold the true rate, when scenes are drawn afresh. `bench stopping`
+measures whether early stopping keeps its error rate, and what it saves, for synthetic models with the scores and
+costs of the paper's Table 2.
 """
 
 import heapq
@@ -32,7 +32,7 @@ CORRELATIONS = (0.01, 0.1, 0.3)  # between two episodes of a scene
 
 
 def interval_coverage(sizes: list[int], rate: float, correlation: float, trials: int, seed: int) -> dict[str, float]:
-    """In percent. The difference is from a model of half the rate, which finds other scenes hard."""
+    """Coverage in percent. The paired difference is from a model of half the rate, which finds other scenes hard."""
     rng, scenes = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
     weight, truth = 1 / correlation - 1, 100 * rate
     rows = []
@@ -91,7 +91,7 @@ _MAX_STEPS = 100
 
 @dataclass(frozen=True)
 class SyntheticModel:
-    success: list[bool]  # along the order
+    success: list[bool]  # in screening order
     steps: list[int]
     tokens: int
     step_s: float
@@ -104,7 +104,7 @@ class SyntheticModel:
 def draw_models(
     rows: dict[str, PaperRow], order: Sequence[Episode], rng: np.random.Generator
 ) -> dict[str, SyntheticModel]:
-    """Scenes, categories and episodes are hard for all, and hard for one. A success takes half the steps."""
+    """Difficulty is partly shared between models, and partly each one's own. A success takes half the steps."""
 
     def ease() -> np.ndarray:
         parts = (0.4 * rng.normal(size=group.max() + 1)[group] for group in (scenes, categories))
@@ -128,39 +128,39 @@ def _steps(lengths: np.ndarray, mean: float) -> list[int]:
 class StoppingResult(NamedTuple):
     verdict: Verdict | None
     dropped: float  # tokens, if the episodes in flight at the verdict are dropped
-    drained: float  # and if they are played to the end
+    drained: float  # and if they are run to the end
 
 
 def simulate_sweep(
     models: dict[str, SyntheticModel], order: Sequence[Episode], rule: EarlyStop, live: int
 ) -> dict[str, StoppingResult]:
-    """Each model plays `live` episodes at a time, in order, until it has a verdict."""
-    screen = EarlyStopper(rule, order, list(models))
+    """On a virtual clock, each model runs `live` episodes at a time, in order, until it has a verdict."""
+    stopper = EarlyStopper(rule, order, list(models))
     keys = [episode.key for episode in order]
     starts: dict[str, list[float]] = {name: [] for name in models}
     finishes: list[tuple[float, str, int]] = []
     stops: dict[str, float] = {}
 
     def start(name: str, now: float) -> None:
-        if (place := len(starts[name])) < len(order):
+        if (index := len(starts[name])) < len(order):
             starts[name].append(now)
-            heapq.heappush(finishes, (now + models[name].steps[place] * models[name].step_s, name, place))
+            heapq.heappush(finishes, (now + models[name].steps[index] * models[name].step_s, name, index))
 
     for name in list(models) * live:
         start(name, 0)
     while finishes:
-        now, name, place = heapq.heappop(finishes)
+        now, name, index = heapq.heappop(finishes)
         if name not in stops:
-            screen.record(name, keys[place], {"success": {rule.metric: models[name].success[place]}})
-            stops |= {other: now for other in models if other not in stops and screen.verdict(other)}
+            stopper.record(name, keys[index], {"success": {rule.metric: models[name].success[index]}})
+            stops |= {other: now for other in models if other not in stops and stopper.verdict(other)}
         if name not in stops:
             start(name, now)
-    endings = {}
+    results = {}
     for name, model in models.items():
         steps = np.array(model.steps[: len(starts[name])])
-        played = np.minimum(steps, np.ceil((stops.get(name, np.inf) - np.array(starts[name])) / model.step_s))
-        endings[name] = StoppingResult(screen.verdict(name), model.tokens * played.sum(), model.tokens * steps.sum())
-    return endings
+        reached = np.minimum(steps, np.ceil((stops.get(name, np.inf) - np.array(starts[name])) / model.step_s))
+        results[name] = StoppingResult(stopper.verdict(name), model.tokens * reached.sum(), model.tokens * steps.sum())
+    return results
 
 
 LIVE = (1, 32, 128, 256, 512, 1218)  # episodes in flight for each model
@@ -173,11 +173,11 @@ def _orders(episodes: list[Episode], trials: int, seed: int) -> Iterator[tuple[l
 
 
 def stopping_errors(episodes: list[Episode], arms: int, trials: int, seed: int) -> dict[str, Any]:
-    """Models of one score, looked at after every episode to the end: any verdict is wrong."""
+    """How often one of several models with the same score is called behind, which is always wrong."""
     wrong = naive = 0
     for order, rng in _orders(episodes, trials, seed):
         models = draw_models({str(arm): _TIED for arm in range(arms)}, order, rng)
-        wrong += any(ending.verdict for ending in simulate_sweep(models, order, EarlyStop(width=0), 1).values())
+        wrong += any(result.verdict for result in simulate_sweep(models, order, EarlyStop(width=0), 1).values())
         naive += _z_test_ever_rejects(models["0"], models["1"])
     return {
         "arms": arms,
@@ -194,16 +194,17 @@ def _z_test_ever_rejects(one: SyntheticModel, other: SyntheticModel) -> bool:
 
 
 def stopping_savings(episodes: list[Episode], live: int, trials: int, seed: int) -> dict[str, Any]:
+    """The share of a full sweep's tokens that early stopping spends on Table 2's models, and how often it errs."""
     shares, held, wrong = [], [], 0
     for order, rng in _orders(episodes, trials, seed):
         models = draw_models(TABLE_2, order, rng)
-        endings = simulate_sweep(models, order, EarlyStop(), live)
-        verdicts = {name: ending.verdict for name, ending in endings.items() if ending.verdict}
+        results = simulate_sweep(models, order, EarlyStop(), live)
+        verdicts = {name: result.verdict for name, result in results.items() if result.verdict}
         judged = sum(
             model.tokens * sum(model.steps[: verdicts[name].length if name in verdicts else None])
             for name, model in models.items()
         )
-        spent = judged, sum(e.dropped for e in endings.values()), sum(e.drained for e in endings.values())
+        spent = judged, sum(e.dropped for e in results.values()), sum(e.drained for e in results.values())
         shares.append(100 * np.array(spent) / sum(model.tokens * sum(model.steps) for model in models.values()))
         held += [verdict.low <= models[name].percent <= verdict.high for name, verdict in verdicts.items()]
         wrong += any(

@@ -1,29 +1,17 @@
-"""`clawfleet metrics`.
-
-`clawfleet compare`.
-
-`clawfleet report`.
-"""
+"""The commands that read finished runs: `clawfleet metrics`, `compare` and `report`."""
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, ProgressMeter, print_results, say
-from clawfleet.driver.status import find_runs
-from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import user_path
-
-if TYPE_CHECKING:
-    from clawfleet.analysis.base import RunResult
 
 
 @config_flags("release", "scene_dataset_config")
@@ -45,40 +33,46 @@ def metrics(
     **flags: Any,
 ) -> None:
     """Print the paper's tables for a run, finished or not, and why its episodes failed."""
-    from clawfleet.analysis import episodes
-    from clawfleet.analysis import humanclaw as rescoring
-    from clawfleet.analysis.episodes import analyse
-    from clawfleet.analysis.results import load_all
+    from clawfleet.analysis import episodes, humanclaw
+    from clawfleet.analysis.results import SUMMARY, common_analysis, load_all, write_summary
     from clawfleet.utils.machine import usable_cpus
 
     if threshold and not recompute:
         raise InputError("--threshold: it needs --recompute")
     if recompute and write_json:
         raise InputError("--write-json: --recompute leaves a run's files alone; use --json, --csv or --jsonl")
-    kinds, thresholds = episodes.parse_kinds(by or []), rescoring.parse_thresholds(threshold or [])
-    csv, jsonl = _target("--csv", csv), _target("--jsonl", jsonl)
+    kinds, thresholds = episodes.parse_kinds(by or []), humanclaw.parse_thresholds(threshold or [])
+    csv, jsonl = _export_path("--csv", csv), _export_path("--jsonl", jsonl)
     if csv and csv == jsonl:
         raise InputError(f"--csv and --jsonl: both name {csv}")
 
     found = load_all(folder)
     results = found if isinstance(found, list) else [found]
-    if write_json:
-        _write_summaries(results)
+    for result in results if write_json else ():
+        if not write_summary(result):
+            why = "the run has no metrics" if result.complete else "the run is not complete"
+            say(f"{result.output / SUMMARY} was not written: {why}")
     if len({run.name for run in results}) < len(results):  # as in a sweep
         results = [replace(run, name=run.output.relative_to(user_path(folder)).as_posix()) for run in results]
-    if any(result.task == "react" for result in results) and (recompute or kinds or csv or jsonl):
-        _export_scenes(results, csv, jsonl, refused="--recompute" if recompute else "--by" if kinds else None)
-        csv = jsonl = None
+    other = next((run for run in results if run.task != "humanclaw"), None)
+    if other and (recompute or kinds):
+        flag = "--recompute" if recompute else "--by"
+        raise InputError(f"{flag}: is for HumanCLAW runs, and {other.output} is a {common_analysis([other]).title} run")
     if recompute:
-        results = rescoring.recompute(results, thresholds, usable_cpus())
-    analyses = analyse(results, flags["release"], flags["scene_dataset_config"]) if kinds or csv or jsonl else []
-    for path, write in (csv, episodes.write_csv), (jsonl, episodes.write_jsonl):
-        if path:
-            write(path, rows := [row for analysis in analyses for row in analysis.rows])
-            say(f"{path}: {len(rows):,} rows")
-    if not {"difficulty", "cause"} & set(kinds):
-        for remark in episodes.analysis_notes(analyses) if csv or jsonl else ():
-            say(remark)
+        results = humanclaw.recompute(results, thresholds, usable_cpus())
+    analyses = []
+    if not other and (kinds or csv or jsonl):
+        analyses = episodes.analyse(results, flags["release"], flags["scene_dataset_config"])
+    if csv or jsonl:
+        own_rows = [vars(row) for analysis in analyses for row in analysis.rows]
+        columns, rows = common_analysis(results).export(results) if other else (episodes.EPISODE_COLUMNS, own_rows)
+        for path, write in (csv, episodes.write_csv), (jsonl, episodes.write_jsonl):
+            if path:
+                write(path, rows, columns)
+                say(f"{path}: {len(rows):,} rows")
+        if not {"difficulty", "cause"} & set(kinds):  # those breakdowns print the notes themselves
+            for note in episodes.analysis_notes(analyses):
+                say(note)
     print_results(
         results if isinstance(found, list) else results[0],
         as_json,
@@ -87,32 +81,8 @@ def metrics(
     )
 
 
-def _export_scenes(results: "list[RunResult]", csv: Path | None, jsonl: Path | None, refused: str | None) -> None:
-    from clawfleet.analysis import episodes
-    from clawfleet.analysis.react.tables import SceneRow, scene_rows
-    from clawfleet.analysis.results import require_one_task
-
-    if refused:
-        raise InputError(f"{refused}: is for HumanCLAW runs; ReactHuman's tables have their breakdowns without it")
-    require_one_task(results)
-    rows = scene_rows(results)
-    for path, write in (csv, partial(episodes.write_csv, kind=SceneRow)), (jsonl, partial(episodes.write_jsonl)):
-        if path:
-            write(path, rows)
-            say(f"{path}: {len(rows):,} rows")
-
-
-def _write_summaries(results: "list[RunResult]") -> None:
-    from clawfleet.analysis.results import SUMMARY, write_summary
-
-    for result in results:
-        if not write_summary(result):
-            why = "the run has no metrics" if result.complete else "the run is not complete"
-            say(f"{result.output / SUMMARY} was not written: {why}")
-
-
-def _target(flag: str, given: Path | None) -> Path | None:
-    """Checked before the work. No file of a run has either suffix, so a slip cannot replace one."""
+def _export_path(flag: str, given: Path | None) -> Path | None:
+    """Checks an export's path before the work starts. No file of a run has either suffix, so none can be replaced."""
     if given is None:
         return None
     path, suffix = Path(os.path.realpath(user_path(given))), f".{flag[2:]}"
@@ -142,22 +112,15 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Paired differences between runs, with intervals. Runs that differ only in their seed are pooled."""
-    from clawfleet.analysis import comparison
     from clawfleet.analysis.arms import load_arms
-    from clawfleet.analysis.humanclaw import rate_named
-    from clawfleet.analysis.results import TASK_ANALYSES
+    from clawfleet.analysis.comparison import Comparison
 
     if latex and as_json:
         raise InputError("--latex and --json: choose one")
     arms = load_arms(folders)
-    task = TASK_ANALYSES[arms[0].runs[0].result.task]
-    try:
-        rates = list(dict.fromkeys(rate_named(name, task.columns) for name in metric or task.columns))
-    except ValueError as error:
-        raise InputError(f"--metric: {error}") from None
-    found = comparison.compare(arms, rates, all_pairs)
-    render = comparison.as_latex if latex else comparison.as_markdown
-    print(json.dumps(found, indent=2) if as_json else render(found, all_steps))
+    comparison = Comparison(arms, metric or (), all_pairs)
+    as_text = comparison.as_latex if latex else comparison.as_markdown
+    print(json.dumps(comparison.data, indent=2) if as_json else as_text(all_steps))
     if any(not run.result.complete and not run.verdict for arm in arms for run in arm.runs):
         raise Exit(1)
 
@@ -187,20 +150,12 @@ def write_report(
     release: Path | None = None,
     dataset: Path | None = None,
 ) -> Path:
-    from clawfleet.analysis.react.pages import react_report
-    from clawfleet.analysis.report.humanclaw import humanclaw_report
     from clawfleet.analysis.report.writer import check_output, write_report_folder
+    from clawfleet.analysis.results import TASK_ANALYSES, first_task
     from clawfleet.utils.machine import usable_cpus
 
     output = user_path(output or (folders[0] if len(folders) == 1 else Path("outputs")) / "report")
     check_output(output)
-    site = react_report(folders) if _holds_react(folders[0]) else humanclaw_report(folders, release, dataset)
+    site = TASK_ANALYSES[first_task(folders[0])].report(folders, release, dataset)
     with ProgressMeter("episodes", "report") as meter:
         return write_report_folder(site, output, steps=steps, workers=usable_cpus(), progress=meter).resolve()
-
-
-def _holds_react(folder: Path) -> bool:
-    """By its first run. What is wrong with a folder shows when it is read in full."""
-    with suppress(InputError):
-        return read_manifest(find_runs(user_path(folder))[0]).settings.task == "react"
-    return False

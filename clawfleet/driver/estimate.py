@@ -1,8 +1,6 @@
-"""An estimate, the total of several, and both as text and JSON.
+"""`--estimate` and `--dry-run`: what a launch would do and cost, before it starts or part of the way through.
 
-What a run will cost, before it starts or part of the way through. It makes no request and writes nothing.
-
-What a launch would do and cost. Starts nothing and writes nothing.
+Nothing here starts a fleet, makes a request or writes a file.
 """
 
 import math
@@ -24,7 +22,7 @@ from clawfleet.driver.forecast import (
     EpisodeUsage,
     PriorModel,
     episodes_at_each_step,
-    measured,
+    measured_amounts,
     read_usage,
     stop_chances,
 )
@@ -38,6 +36,9 @@ from clawfleet.engine.vlm.config import ModelConfig, price_of
 from clawfleet.engine.vlm.usage import Price
 from clawfleet.schedulers.sizing import FleetSize
 from clawfleet.utils.markup import markdown, markdown_table, short_list
+
+_DRAWS = 2000
+_BILLED = ("input_tokens", "output_tokens", "dollars")
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,14 @@ class CostEstimate:
     input_tokens: Percentiles
     output_tokens: Percentiles  # reasoning included
     tokens: Percentiles
-    dollars: Percentiles | None  # None is unknown
+    dollars: Percentiles | None  # None if the price is unknown
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    name: str  # `replace` it to tell a sweep's runs apart
+    """The estimate for one run. The field names are keys of `--json`."""
+
+    name: str  # the model, or in a sweep the run's label
     model: str | None
     episodes: int
     finished: int
@@ -71,84 +74,6 @@ class Estimate:
     notes: tuple[str, ...] = ()
 
 
-def total_estimate(estimates: Sequence[Estimate]) -> Estimate:
-    """Of runs played side by side. Their errors may all lean one way, so the ends of the intervals are added."""
-    limited = defaultdict(list)  # the runs of one model share its limits
-    for one in estimates:
-        if one.hours_at_rate_limit:
-            limited[one.model].append(one.hours_at_rate_limit)
-    hours = [one.hours_left for one in estimates if one.hours_left] + [_join(sum, rows) for rows in limited.values()]
-    return Estimate(
-        name="Total",
-        model=None,
-        episodes=sum(one.episodes for one in estimates),
-        finished=sum(one.finished for one in estimates),
-        pilot_steps=sum(one.pilot_steps for one in estimates),
-        in_all=_sum([one.in_all for one in estimates]),
-        left=_sum([one.left for one in estimates]),
-        hours_left=_join(max, hours) if hours else None,
-    )
-
-
-def estimates_json(estimates: Sequence[Estimate]) -> dict[str, Any]:
-    return {"coverage": 0.9, "runs": [*map(asdict, estimates)], "total": asdict(total_estimate(estimates))}
-
-
-def estimates_text(estimates: Sequence[Estimate]) -> str:
-    shown = [*estimates, total_estimate(estimates)] if len(estimates) > 1 else estimates
-    begun = any(one.left != one.in_all for one in estimates)
-    rows = [["Run", "Episodes", "Input tokens", "Output tokens", "Dollars", *["Dollars left"] * begun, "Hours left"]]
-    for one in shown:
-        tokens = [
-            _format_interval(interval, _count) for interval in (one.in_all.input_tokens, one.in_all.output_tokens)
-        ]
-        dollars = [_format_interval(cost.dollars, _dollars) for cost in (one.in_all, *[one.left] * begun)]
-        rows.append(
-            [markdown(one.name), f"{one.episodes:,}", *tokens, *dollars, _format_interval(one.hours_left, _rounded)]
-        )
-    notes = []
-    for note in dict.fromkeys(note for one in estimates for note in one.notes):
-        names = [markdown(one.name) for one in estimates if note in one.notes]
-        notes.append(f"- {note}" if len(names) == len(estimates) else f"- {short_list(names)}: {note}")
-    return "\n".join([markdown_table("Estimate, with 90% intervals", rows), "", *notes]).rstrip()
-
-
-def _sum(costs: list[CostEstimate]) -> CostEstimate:
-    columns = {name: [getattr(cost, name) for cost in costs] for name in CostEstimate.__dataclass_fields__}
-    sums: dict[str, Any] = {name: _join(sum, rows) if all(rows) else None for name, rows in columns.items()}
-    return CostEstimate(**sums)
-
-
-def _join(how: Callable[[list[float]], float], rows: list[Percentiles]) -> Percentiles:
-    return Percentiles(*(how([getattr(row, end) for row in rows]) for end in Percentiles.__dataclass_fields__))
-
-
-def _format_interval(interval: Percentiles | None, form: Callable[[float], str]) -> str:
-    if interval is None:
-        return "unknown"
-    low, middle, high = map(form, vars(interval).values())
-    return middle if low == high else f"{middle} ({low} to {high})"
-
-
-def _dollars(dollars: float) -> str:
-    return f"${dollars:,.0f}" if dollars >= 100 else format_dollars(dollars)
-
-
-def _count(tokens: float) -> str:
-    size, unit = next(
-        (size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if tokens >= size or not unit
-    )
-    return _rounded(tokens / size) + unit
-
-
-def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{round(value, 4):.2g}"
-
-
-_DRAWS = 2000
-_BILLED = ("input_tokens", "output_tokens", "dollars")
-
-
 def estimate(task: Task, concurrency: float) -> Estimate:
     """`concurrency` is this run's own live episodes. Raises `InputError` if the folder has a run of other settings."""
     if (task.output / MANIFEST_FILE).exists():
@@ -156,15 +81,15 @@ def estimate(task: Task, concurrency: float) -> Estimate:
         resumed.config = replace(task.config, resume=True, extend=True)
         manifest_for(resumed)
     price = price_of(task.model) if task.model else None
-    played = [read_usage(task, episode, price) for episode in task.episodes]
+    usage = [read_usage(task, episode, price) for episode in task.episodes]
     if task.model:
-        return Forecaster(task, task.model, price).estimate(played, concurrency)
+        return Forecaster(task, task.model, price).estimate(usage, concurrency)
     nothing = _cost(dict.fromkeys(_BILLED, np.zeros(1)), Spend())
     return Estimate(
         name=task.agent_name,
         model=None,
-        episodes=len(played),
-        finished=sum(episode.finished for episode in played),
+        episodes=len(usage),
+        finished=sum(episode.finished for episode in usage),
         pilot_steps=0,
         in_all=nothing,
         left=nothing,
@@ -174,53 +99,55 @@ def estimate(task: Task, concurrency: float) -> Estimate:
 
 
 class Forecaster:
+    """Draws many possible futures of a run, and reduces them to an `Estimate`."""
+
     def __init__(self, task: Task, model: ModelConfig, price: Price | None) -> None:
         self._task, self._model, self._price = task, model, price
-        self._guess = PriorModel(task, model, price)
+        self._prior = PriorModel(task, model, price)
 
-    def estimate(self, played: Sequence[EpisodeUsage], concurrency: float) -> Estimate:
+    def estimate(self, usage: Sequence[EpisodeUsage], concurrency: float) -> Estimate:
         task, rng = self._task, np.random.default_rng(0)
-        lengths, stopped = (np.array([getattr(episode, name) for episode in played]) for name in ("steps", "stopped"))
-        chances = stop_chances(lengths, stopped, task.max_steps, bool(self._guess.profile.verifier_chars), _DRAWS, rng)
-        next_steps = [episode.steps for episode in played if not episode.finished]
-        playing = episodes_at_each_step(next_steps, chances, rng)
+        lengths, stopped = (np.array([getattr(episode, name) for episode in usage]) for name in ("steps", "stopped"))
+        chances = stop_chances(lengths, stopped, task.max_steps, bool(self._prior.profile.verifier_chars), _DRAWS, rng)
+        next_steps = [episode.steps for episode in usage if not episode.finished]
+        running = episodes_at_each_step(next_steps, chances, rng)
 
-        amounts = self._guess.drawn(playing, rng)
+        amounts = self._prior.drawn(running, rng)
         if next_steps and not self._price:
             del amounts["dollars"]
         # Replies from the response cache show how long episodes are, but not what a call takes.
-        pilot = [episode for episode in played if episode.spend.calls and not episode.spend.reused_calls]
+        pilot = [episode for episode in usage if episode.spend.calls and not episode.spend.reused_calls]
         if pilot and next_steps:
-            amounts |= measured(pilot, self._guess.typical(), playing, len(next_steps), rng)
+            amounts |= measured_amounts(pilot, self._prior.typical(), running, len(next_steps), rng)
 
-        ahead = sum((episode.ahead for episode in played), Spend())
-        spent = sum((episode.spend for episode in played), ahead)
+        ahead = sum((episode.ahead for episode in usage), Spend())
+        spent = sum((episode.spend for episode in usage), ahead)
         left = {name: np.maximum(amounts[name] - (getattr(ahead, name) or 0), 0) for name in _BILLED if name in amounts}
         limited = self._seconds_at_limit(amounts)
-        seconds = np.maximum(self._seconds(amounts["seconds"], playing, len(next_steps), concurrency), limited)
+        seconds = np.maximum(self._seconds(amounts["seconds"], running, len(next_steps), concurrency), limited)
         if next_steps and not pilot and task.resources.habitat and not task.resources.cluster_address:
             simulators = FleetSizer(task).size(len(next_steps), math.ceil(concurrency)).simulators
-            step_s = self._guess.world_step_s * rng.lognormal(0, TIME_SPREAD, _DRAWS)
-            seconds = np.maximum(seconds, playing.sum(axis=1) * step_s / simulators)
+            step_s = self._prior.world_step_s * rng.lognormal(0, TIME_SPREAD, _DRAWS)
+            seconds = np.maximum(seconds, running.sum(axis=1) * step_s / simulators)
         timed = not (self._model.batch and next_steps)
         return Estimate(
             name=self._model.model,
             model=self._model.model,
-            episodes=len(played),
-            finished=len(played) - len(next_steps),
+            episodes=len(usage),
+            finished=len(usage) - len(next_steps),
             pilot_steps=sum(episode.steps for episode in pilot),
             in_all=_cost(left, spent),
             left=_cost(left, Spend()),
-            hours_left=_interval(seconds / 3600) if timed else None,
-            hours_at_rate_limit=_interval(limited / 3600) if timed and limited.any() else None,
+            hours_left=_percentiles(seconds / 3600) if timed else None,
+            hours_at_rate_limit=_percentiles(limited / 3600) if timed and limited.any() else None,
             notes=self._notes(pilot, "dollars" in left) if next_steps else ("It is complete.",),
         )
 
-    def _seconds(self, work: np.ndarray, playing: np.ndarray, episodes: int, concurrency: float) -> np.ndarray:
-        """No run ends before its longest episode, and seats stand empty while the last ones end."""
-        seats = min(concurrency, self._model.total_max_in_flight)
-        longest = work / np.maximum(playing.sum(axis=1), 1) * (playing > 0).sum(axis=1)
-        return longest if episodes <= seats else np.maximum(longest, work / seats + longest / 2 * max(0, 1 - 1 / seats))
+    def _seconds(self, work: np.ndarray, running: np.ndarray, episodes: int, concurrency: float) -> np.ndarray:
+        """The wall time. No run ends before its longest episode, and slots stand empty while the last ones end."""
+        slots = min(concurrency, self._model.total_max_in_flight)
+        longest = work / np.maximum(running.sum(axis=1), 1) * (running > 0).sum(axis=1)
+        return longest if episodes <= slots else np.maximum(longest, work / slots + longest / 2 * max(0, 1 - 1 / slots))
 
     def _seconds_at_limit(self, amounts: Amounts) -> np.ndarray:
         model = self._model
@@ -230,12 +157,12 @@ class Forecaster:
 
     def _notes(self, pilot: Sequence[EpisodeUsage], priced: bool) -> tuple[str, ...]:
         if pilot:
-            basis = f"From {sum(episode.steps for episode in pilot):,} steps of {len(pilot):,} episodes already played."
+            basis = f"From {sum(episode.steps for episode in pilot):,} steps of {len(pilot):,} episodes already run."
             notes = [basis, "Hours assume that steps take as long as they did, however many run at once."]
         else:
             steps = " and the paper's step counts" * (self._task.max_steps > 1)
             basis = f"From the size of the prompts{steps}; a pilot narrows it."
-            step_s = self._guess.world_step_s
+            step_s = self._prior.world_step_s
             notes = [basis, f"Hours assume about {CALL_S:.0f} s for an answer and {step_s:.2g} s to simulate a step."]
         if self._model.batch:
             notes[1] = "It goes in batches, each of which may take a day."
@@ -251,23 +178,25 @@ class Forecaster:
 
 
 def _cost(left: Amounts, spent: Spend) -> CostEstimate:
-    given, output = left["input_tokens"] + spent.input_tokens, left["output_tokens"] + spent.output_tokens
+    inputs, output = left["input_tokens"] + spent.input_tokens, left["output_tokens"] + spent.output_tokens
     return CostEstimate(
-        input_tokens=_interval(given),
-        output_tokens=_interval(output),
-        tokens=_interval(given + output),
-        dollars=_interval(left["dollars"] + spent.dollars) if "dollars" in left and spent.dollars is not None else None,
+        input_tokens=_percentiles(inputs),
+        output_tokens=_percentiles(output),
+        tokens=_percentiles(inputs + output),
+        dollars=_percentiles(left["dollars"] + spent.dollars)
+        if "dollars" in left and spent.dollars is not None
+        else None,
     )
 
 
-def _interval(draws: np.ndarray) -> Percentiles:
+def _percentiles(draws: np.ndarray) -> Percentiles:
     return Percentiles(*np.quantile(draws, (0.05, 0.5, 0.95)).tolist())
 
 
 def dry_run_rows(runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
-    """Makes each run's own checks too."""
+    """What each run would do. It also makes each run's own checks."""
     manifests = [manifest_for(run.task) for run in runs]
-    limits, sizes = _fleet(runs)
+    limits, sizes = _fleet_size(runs)
     log_warnings([(run.task, run.task.episodes) for run in runs], sizes)
     return [
         {
@@ -290,17 +219,86 @@ def dry_run_rows(runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
 
 
 def estimates(runs: Sequence[RunSpec]) -> list[Estimate]:
-    """Cells with episodes left share their model's seats, and all share the fleet's."""
-    limits, sizes = _fleet(runs)
+    """Estimates each run. Unfinished runs of a model share its concurrency limit, and all runs share the fleet's."""
+    limits, sizes = _fleet_size(runs)
     busy = Counter(run.model for run in runs if not (run.task.output / SUMMARY).exists())
-    room = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
+    share = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
     found = []
     for task, model, label in runs:
         allowed = task.model.total_max_in_flight if task.model else math.inf
-        seats = min(room * limits[model], allowed) / max(1, busy[model])
-        found.append(replace(estimate(task, seats), name=label))
+        slots = min(share * limits[model], allowed) / max(1, busy[model])
+        found.append(replace(estimate(task, slots), name=label))
     return found
 
 
-def _fleet(runs: Sequence[RunSpec]) -> tuple[dict[str, int], FleetSize]:
+def _fleet_size(runs: Sequence[RunSpec]) -> tuple[dict[str, int], FleetSize]:
     return FleetSizer(runs[0].task).size_for_runs(runs, Counter(run.model for run in runs for _ in run.task.episodes))
+
+
+def total_estimate(estimates: Sequence[Estimate]) -> Estimate:
+    """The total of runs that go side by side. Their errors may all lean one way, so the intervals' ends are added."""
+    limited = defaultdict(list)  # the runs of one model share its limits
+    for one in estimates:
+        if one.hours_at_rate_limit:
+            limited[one.model].append(one.hours_at_rate_limit)
+    hours = [one.hours_left for one in estimates if one.hours_left] + [_combine(sum, rows) for rows in limited.values()]
+    return Estimate(
+        name="Total",
+        model=None,
+        episodes=sum(one.episodes for one in estimates),
+        finished=sum(one.finished for one in estimates),
+        pilot_steps=sum(one.pilot_steps for one in estimates),
+        in_all=_sum_costs([one.in_all for one in estimates]),
+        left=_sum_costs([one.left for one in estimates]),
+        hours_left=_combine(max, hours) if hours else None,
+    )
+
+
+def estimates_json(estimates: Sequence[Estimate]) -> dict[str, Any]:
+    return {"coverage": 0.9, "runs": [*map(asdict, estimates)], "total": asdict(total_estimate(estimates))}
+
+
+def estimates_text(estimates: Sequence[Estimate]) -> str:
+    shown = [*estimates, total_estimate(estimates)] if len(estimates) > 1 else estimates
+    begun = any(one.left != one.in_all for one in estimates)
+    rows = [["Run", "Episodes", "Input tokens", "Output tokens", "Dollars", *["Dollars left"] * begun, "Hours left"]]
+    for one in shown:
+        tokens = [_format_interval(x, _format_count) for x in (one.in_all.input_tokens, one.in_all.output_tokens)]
+        dollars = [_format_interval(cost.dollars, _format_dollars) for cost in (one.in_all, *[one.left] * begun)]
+        hours = _format_interval(one.hours_left, _format_number)
+        rows.append([markdown(one.name), f"{one.episodes:,}", *tokens, *dollars, hours])
+    notes = []
+    for note in dict.fromkeys(note for one in estimates for note in one.notes):
+        names = [markdown(one.name) for one in estimates if note in one.notes]
+        notes.append(f"- {note}" if len(names) == len(estimates) else f"- {short_list(names)}: {note}")
+    return "\n".join([markdown_table("Estimate, with 90% intervals", rows), "", *notes]).rstrip()
+
+
+def _sum_costs(costs: list[CostEstimate]) -> CostEstimate:
+    columns = {name: [getattr(cost, name) for cost in costs] for name in CostEstimate.__dataclass_fields__}
+    sums: dict[str, Any] = {name: _combine(sum, rows) if all(rows) else None for name, rows in columns.items()}
+    return CostEstimate(**sums)
+
+
+def _combine(how: Callable[[list[float]], float], rows: list[Percentiles]) -> Percentiles:
+    return Percentiles(*(how([getattr(row, end) for row in rows]) for end in Percentiles.__dataclass_fields__))
+
+
+def _format_interval(interval: Percentiles | None, formatter: Callable[[float], str]) -> str:
+    if interval is None:
+        return "unknown"
+    low, middle, high = map(formatter, vars(interval).values())
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def _format_dollars(dollars: float) -> str:
+    return f"${dollars:,.0f}" if dollars >= 100 else format_dollars(dollars)
+
+
+def _format_count(tokens: float) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if tokens >= size), (1, ""))
+    return _format_number(tokens / size) + unit
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{round(value, 4):.2g}"

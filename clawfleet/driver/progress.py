@@ -1,4 +1,4 @@
-"""How far the runs have come, as plain numbers for a display."""
+"""How far the runs have got, as plain numbers for the progress display."""
 
 import time
 from collections import Counter, deque
@@ -6,12 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from clawfleet.analysis.billing import format_dollars
-from clawfleet.analysis.humanclaw import episode_value
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.main_loop import Driver
 from clawfleet.driver.run_state import RunState
 
-_WINDOW_S = 30.0  # of the rate
+_WINDOW_S = 30.0  # over which steps per second are measured
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +21,8 @@ class RunProgress:
     planned: int
     success_percent: dict[str, float | None]  # of the episodes that are done
     unit: str = "episodes"
-    paid: str = ""  # empty when nothing is
-    state: str = ""  # empty while it is playing
+    paid: str = ""  # dollars or tokens; empty while nothing has been billed
+    state: str = ""  # why it is waiting or has stopped; empty while it runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +38,11 @@ class ProgressTracker:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._samples: deque[tuple[float, int]] = deque()
-        self._scores: dict[int, tuple[int, dict[str, float | None]]] = {}
+        self._scores: dict[int, tuple[int, dict[str, float | None]]] = {}  # by run: episodes done, and their rates
 
     def read(self, waiting: Counter[str]) -> Progress:
         driver, rate = self._driver, self._rate()
-        held = Counter({"rate limit": sum(gate.held for gate in driver.limiters.values())})
+        held = Counter({"rate limit": sum(limiter.held for limiter in driver.limiters.values())})
         waiting = waiting - Counter(model=held.total()) + held
         left = sum(
             steps_left(
@@ -80,15 +79,12 @@ class ProgressTracker:
         note = "waiting for its server" if run.model in self._driver.awaited else admission.stopped
         if batches := run.batches:
             note = batches.state or note
-        paid = (
-            format_dollars(admission.billed.dollars)
-            if admission.costs and admission.costs.price
-            else f"{admission.billed.tokens:,.0f} tokens"
-        )
+        billed, has_price = admission.billed, admission.costs and admission.costs.price
+        paid = format_dollars(billed.dollars) if has_price else f"{billed.tokens:,.0f} tokens"
         return RunProgress(
             name=run.label,
             simulated=admission.simulated or state.manifest.simulated,
-            paid=paid if admission.billed.tokens else "",
+            paid=paid if billed.tokens else "",
             state=(note or "") if state.steps else "",
             done=done,
             unit=analysis.unit,
@@ -98,12 +94,15 @@ class ProgressTracker:
 
 
 def _percent(state: RunState, rate: str) -> float | None:
-    values = [episode_value(outcome.metrics, rate) for outcome in state.outcomes.values() if outcome.metrics]
-    known = [x for x in values if x is not None]
-    return 100 * sum(known) / len(known) if known else None
+    scored = [outcome.metrics for outcome in state.outcomes.values() if outcome.metrics]
+    values = [x for x, _ in TASK_ANALYSES[state.manifest.settings.task].values(scored, rate)]
+    return 100 * sum(values) / len(values) if values else None
 
 
 def steps_left(finished: Collection[float], unfinished: Collection[int], max_steps: int) -> float:
-    """Short episodes finish first, so their mean misleads. Steps played per ending counts the long ones too."""
+    """Estimates the steps still to run, from the steps so far of finished and of unfinished episodes.
+
+    Short episodes finish first, so their mean is too low. All steps divided by the episodes that ended is not.
+    """
     per_ending = (sum(finished) + sum(unfinished)) / len(finished) if finished else max_steps
     return sum(min(per_ending, max_steps - steps) for steps in unfinished)

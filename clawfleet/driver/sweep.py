@@ -23,7 +23,7 @@ from clawfleet.utils.validation import read_toml, user_path
 
 @dataclass(frozen=True, kw_only=True)
 class SweepConfig:
-    """A sweep file, and what takes the place of its values. Each field is the `clawfleet sweep` flag of that name."""
+    """A sweep file, and overrides of its values. Each field is the `clawfleet sweep` flag of the same name."""
 
     file: str | Path
     output: str | Path | None = None
@@ -33,24 +33,24 @@ class SweepConfig:
     flags: Mapping[str, Any] = field(default_factory=dict)  # `RunConfig` fields that all runs share
 
 
-_SET_BY_SWEEP = ("output", "model_config", "seed", "resume", "budget")  # the sweep sets these itself
-MAX_RUNS = 500  # each holds a lock open
+_SET_BY_SWEEP = ("output", "model_config", "seed", "resume", "budget")
+MAX_RUNS = 500  # each keeps a lock file open
 
 _MISPLACED = "holds for all runs, so it goes above the first table"  # in TOML a key belongs to the table above it
-_F = TypeVar("_F", bound=StrictModel)
+_T = TypeVar("_T", bound=StrictModel)
 
 
-class _Table(StrictModel):
+class _SweepTable(StrictModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
-class _Model(_Table):
+class _ModelTable(_SweepTable):
     config: Annotated[str, Field(min_length=1)]
     name: str | None = None
     budget: Any = None
 
 
-class _Axes(_Table):
+class _TopTable(_SweepTable):
     task: str = "humanclaw"
     models: Annotated[list[Any], Field(min_length=1)]
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies its defaults)
@@ -65,7 +65,7 @@ def _shared_flags(task: type[Task]) -> list[str]:
     return [each.name for each in fields(task.config_type) if each.name not in _SET_BY_SWEEP]
 
 
-def _table_type(task: type[Task], base: type[_Table], names: Sequence[str]) -> Any:
+def _table_type(task: type[Task], base: type[_SweepTable], names: Sequence[str]) -> Any:
     """Extends `base` with these fields of the task's config."""
     types = get_type_hints(task.config_type)
     extra: dict[str, Any] = {name: (types[name], None) for name in names}
@@ -74,7 +74,7 @@ def _table_type(task: type[Task], base: type[_Table], names: Sequence[str]) -> A
 
 @dataclass(frozen=True, kw_only=True)
 class SweepFile:
-    """Its paths are taken from its own folder."""
+    """A validated sweep file. Relative paths in it have been resolved from the file's own folder."""
 
     task: str
     models: dict[str, Path]
@@ -90,40 +90,43 @@ class SweepFile:
 def read_sweep(path: Path) -> SweepFile:
     table = read_toml(path, "sweep")
     try:
-        return _read(table, path.parent)
+        return _parse_sweep(table, path.parent)
     except InputError as error:
         raise InputError(f"sweep {path}: {error}") from None
 
 
-def _read(table: dict[str, Any], folder: Path) -> SweepFile:
+def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
     if (task_name := str(table.get("task", "humanclaw")).strip().lower()) not in TASKS:
         raise InputError(f"task: expected {' or '.join(TASKS)}, found {table['task']!r}")
-    task, analysis = task_class(task_name), TASK_ANALYSES[task_name]
-    top_type = _table_type(task, _Axes, _shared_flags(task))
-    setting_type = _table_type(task, _Table, task.sweep_settings)
+    task = task_class(task_name)
+    top_type = _table_type(task, _TopTable, _shared_flags(task))
+    setting_type = _table_type(task, _SweepTable, task.sweep_settings)
     for key in (key for key in table if key not in top_type.model_fields):
         if other := next((other for other in TASKS if key in _shared_flags(task_class(other))), None):
             raise InputError(f'{key}: is for task = "{other}", but this sweep\'s task is {task_name}')
-    checked, flags_of = partial(_checked, above=top_type.model_fields), partial(_flags, folder=folder, task=task)
-    top = checked(top_type, table, "")
+    validate, flags_of = (
+        partial(_validate_table, above=top_type.model_fields),
+        partial(_flags, folder=folder, task=task),
+    )
+    top = validate(top_type, table, "")
     rows = [
-        checked(_Model, {"config": row} if isinstance(row, str) else row, f"models, entry {number}: ")
+        validate(_ModelTable, {"config": row} if isinstance(row, str) else row, f"models, entry {number}: ")
         for number, row in enumerate(top.models, 1)
     ]
-    names = _names([row.name or Path(row.config).stem for row in rows], "models")
+    names = _folder_names([row.name or Path(row.config).stem for row in rows], "models")
     settings = top.settings or {"baseline": {}}
-    _names(list(settings), "settings")
+    _folder_names(list(settings), "settings")
     for name, row in settings.items():
         if not isinstance(row, dict) and name in top_type.model_fields and name not in task.sweep_settings:
             raise InputError(f"settings: {name}: {_MISPLACED}")
-    _names([*map(str, top.seeds)], "seeds")
+    _folder_names([*map(str, top.seeds)], "seeds")
     if (runs := len(rows) * len(settings) * len(top.seeds)) > MAX_RUNS:
         raise InputError(f"{runs:,} runs are more than the limit of {MAX_RUNS}")
     models = dict(zip(names, rows, strict=True))
-    stop = None if top.early_stop is None else {"metric": analysis.default_metric} | top.early_stop
-    early_stop = None if stop is None else checked(EarlyStop, stop, "early_stop: ")
-    if early_stop and early_stop.metric not in analysis.success:
-        raise InputError(f"early_stop: metric: expected one of {', '.join(analysis.success)}")
+    early_stop = None
+    if top.early_stop is not None:
+        metric = TASK_ANALYSES[task_name].stop_metric(top.early_stop.get("metric"))
+        early_stop = validate(EarlyStop, top.early_stop | {"metric": metric}, "early_stop: ")
     return SweepFile(
         task=task_name,
         models={name: folder / user_path(row.config) for name, row in models.items()},
@@ -132,7 +135,7 @@ def _read(table: dict[str, Any], folder: Path) -> SweepFile:
             for name, row in models.items()
             if row.budget is not None
         },
-        settings={name: flags_of(checked(setting_type, row, f"settings.{name}: ")) for name, row in settings.items()},
+        settings={name: flags_of(validate(setting_type, row, f"settings.{name}: ")) for name, row in settings.items()},
         seeds=top.seeds,
         flags=flags_of(top),
         output=folder / user_path(top.output) if top.output else None,
@@ -141,7 +144,8 @@ def _read(table: dict[str, Any], folder: Path) -> SweepFile:
     )
 
 
-def _checked(table_type: type[_F], table: Any, where: str, above: Container[str]) -> _F:
+def _validate_table(table_type: type[_T], table: Any, where: str, above: Container[str]) -> _T:
+    """`above` are the top-level keys, which are easily put under a table by mistake."""
     if not isinstance(table, dict):
         raise InputError(f"{where}expected a table, found {type(table).__name__}")
     try:
@@ -152,8 +156,8 @@ def _checked(table_type: type[_F], table: Any, where: str, above: Container[str]
         raise InputError(where + (problem or describe_error(error, table_type))) from None
 
 
-def _names(names: list[str], where: str) -> list[str]:
-    """They name folders, perhaps on a filesystem that ignores case."""
+def _folder_names(names: list[str], where: str) -> list[str]:
+    """Checks that each name can be that of a folder of its own, even on a filesystem that ignores case."""
     for name in names:
         if not name.isprintable() or not 0 < len(name.encode()) <= 100 or name[0] == "." or {"/", "\\"} & set(name):
             raise InputError(f"{where}: {name!r} cannot name a folder; use up to 100 characters and no slash")
@@ -165,6 +169,7 @@ def _names(names: list[str], where: str) -> list[str]:
 
 
 def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]:
+    """The config fields that a table sets, with paths resolved from `folder`."""
     given = {name: getattr(table, name) for name in _shared_flags(task) if name in table.model_fields_set}
     if empty := [name for name, value in given.items() if value == ""]:
         raise InputError(f"{empty[0]}: is empty; give a value, or leave it out")
@@ -172,12 +177,15 @@ def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]
 
 
 def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec], LaunchOptions]:
+    """Reads the file and every run's inputs. A `keyless` sweep needs no API keys, and can only be estimated."""
     path = user_path(config.file)
     file = read_sweep(path)
     task = task_class(file.task)
     output = user_path(config.output or file.output or Path("outputs", path.stem))
-    only = _known([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
-    budgets = zip(_known(config.model_budgets, file.models, "--budget"), config.model_budgets.values(), strict=True)
+    only = _model_names([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
+    budgets = zip(
+        _model_names(config.model_budgets, file.models, "--budget"), config.model_budgets.values(), strict=True
+    )
     for flag in config.flags:
         if flag not in _shared_flags(task):
             raise InputError(f"flags: {flag!r} is not one that a sweep's runs share, where the task is {file.task}")
@@ -217,7 +225,8 @@ def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec
     return runs, options
 
 
-def _known(names: Iterable[str], models: Iterable[str], flag: str) -> list[str]:
+def _model_names(names: Iterable[str], models: Iterable[str], flag: str) -> list[str]:
+    """The sweep's own spelling of each model name that a flag gives."""
     by_lower = {model.lower(): model for model in models}
     for name in names:
         if name.strip().lower() not in by_lower:
