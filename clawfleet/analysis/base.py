@@ -116,6 +116,11 @@ class RecordedAction(NamedTuple):
     text: str  # for display only, since two texts may name one action
 
 
+class ExportTable(NamedTuple):
+    columns: Sequence[str]
+    rows: list[Json]  # a row may lack some columns
+
+
 class ScoresFile(BaseModel, strict=True):
     """The least that a task's `metrics.json` must hold."""
 
@@ -195,14 +200,14 @@ class TaskAnalysis:
         """What `--json` shows under `run.statistics`, for a task whose summary lacks intervals."""
         return {}
 
-    def export(self, results: Sequence[RunResult]) -> tuple[Sequence[str], list[Json]]:
-        """The column names for `--csv` and `--jsonl`, and a row for each scored episode."""
+    def export(self, results: Sequence[RunResult]) -> ExportTable:
+        """A row for each scored episode, for `--csv` and `--jsonl`."""
         rows = [
             {"run": result.name, "key": key, "simulated": result.simulated} | metrics["episode"] | metrics["scores"]
             for result in results
             for key, metrics in self.judged(result).episodes.items()
         ]
-        return list(dict.fromkeys(name for row in rows for name in row)), rows
+        return ExportTable(list(dict.fromkeys(name for row in rows for name in row)), rows)
 
     def report(self, folders: Sequence[Path], release: Path | None, dataset: Path | None) -> Any:
         """The pages that `clawfleet report` writes."""

@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clawfleet.analysis.base import Json, RunResult, run_label
+from clawfleet.analysis.base import ExportTable, Json, RunResult, run_label
 from clawfleet.analysis.causes import (
     CAUSES,
     PUBLISHED_TIERS,
@@ -156,9 +156,6 @@ class EpisodeRow:
     steps: int | None
     input_tokens: int
     output_tokens: int
-
-
-EPISODE_COLUMNS = tuple(field.name for field in fields(EpisodeRow))
 
 
 class RunAnalysis(NamedTuple):
@@ -361,17 +358,21 @@ def spreadsheet_text(text: str) -> str:
     return _CELL_START.sub(lambda part: "'" * _is_formula(part[0]) + part[0], printable(text))
 
 
-def write_csv(path: Path, rows: Iterable[Json], columns: Sequence[str]) -> None:
+def episode_table(rows: Iterable[EpisodeRow]) -> ExportTable:
+    return ExportTable([field.name for field in fields(EpisodeRow)], [*map(vars, rows)])
+
+
+def write_csv(path: Path, table: ExportTable) -> None:
     # Excel reads UTF-8 only after a byte order mark.
     with atomic_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+        writer.writerow(map(_cell, table.columns))
+        writer.writerows([_cell(row.get(name)) for name in table.columns] for row in table.rows)
 
 
-def write_jsonl(path: Path, rows: Iterable[Json], columns: Sequence[str]) -> None:
+def write_jsonl(path: Path, table: ExportTable) -> None:
     with atomic_file(path) as draft, draft.open("w", encoding="ascii") as file:
-        file.writelines(json.dumps({name: row.get(name) for name in columns}) + "\n" for row in rows)
+        file.writelines(json.dumps({name: row.get(name) for name in table.columns}) + "\n" for row in table.rows)
 
 
 def _is_formula(text: str) -> bool:

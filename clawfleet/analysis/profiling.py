@@ -29,7 +29,7 @@ class Timeline:
         self._numbers.extend((span.job_id, _KINDS.index(span.stage), *span[2:-1], *span.service))
 
     def rows(self) -> np.ndarray:
-        """A record for each span. Its caller waited from `began` to `ended`, and it was served from `taken` to `done`."""
+        """A record for each span. The caller waited from `began` to `ended`, and was served from `taken` to `done`."""
         return np.array(self._numbers).view(_ROW)
 
     def stages(self, since: float, until: float) -> dict[str, dict[str, Any]]:

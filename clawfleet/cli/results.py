@@ -64,12 +64,12 @@ def metrics(
     if not other and (kinds or csv or jsonl):
         analyses = episodes.analyse(results, flags["release"], flags["scene_dataset_config"])
     if csv or jsonl:
-        own_rows = [vars(row) for analysis in analyses for row in analysis.rows]
-        columns, rows = common_analysis(results).export(results) if other else (episodes.EPISODE_COLUMNS, own_rows)
+        rows = (row for analysis in analyses for row in analysis.rows)
+        table = common_analysis(results).export(results) if other else episodes.episode_table(rows)
         for path, write in (csv, episodes.write_csv), (jsonl, episodes.write_jsonl):
             if path:
-                write(path, rows, columns)
-                say(f"{path}: {len(rows):,} rows")
+                write(path, table)
+                say(f"{path}: {len(table.rows):,} rows")
         if not {"difficulty", "cause"} & set(kinds):  # those breakdowns print the notes themselves
             for note in episodes.analysis_notes(analyses):
                 say(note)

@@ -111,7 +111,7 @@ class EarlyStopController:
         self.ranks = {episode.key: rank for rank, episode in enumerate(order)}
         self.wave_size = _WAVE_PER_SCENE * len({episode.scene_id for episode in order})
         self.live_episodes = max(_MIN_LIVE, math.ceil(_LIVE_SHARE * len(order)))
-        self._stopper = EarlyStopper(rule, order, list(options.labels.values()))
+        self._stopper = EarlyStopper(rule, order, list(options.labels.values()), runs[0].task.config.task)
         self._admissions = {run.label: admission for run, admission in zip(runs, admissions, strict=True)}
         for folder in options.other_runs(runs).keys() & options.labels.keys():
             for key, metrics in load_run(folder).episodes.items():

@@ -1,114 +1,166 @@
-"""One run, with an episode played into each failure, and all that `clawfleet metrics` makes of it."""
-
-import csv
-import json
 import shutil
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
 
 import clawfleet
-from clawfleet.actors.in_process import LocalMotion
-from clawfleet.analysis import humanclaw
-from clawfleet.analysis.causes import CAUSES, Evidence, read_trail, root_cause
+from clawfleet.analysis.causes import Difficulty, Evidence, difficulty, read_trail, root_cause
 from clawfleet.analysis.episodes import analyse
 from clawfleet.analysis.maps import build
+from clawfleet.analysis.maps.build import build_house_map, lattice_points, rooms_at
+from clawfleet.analysis.maps.scene_map import Routes, build_map, read_map, read_scene_source, write_map
 from clawfleet.analysis.results import load_run
 from clawfleet.engine.metrics.score import Trail
-from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
-from clawfleet.engine.ports import MotionSetup
-from clawfleet.engine.store import journal
-from clawfleet.engine.store.manifest import read_manifest
-from clawfleet.engine.store.rollout import rollout_path, write_rollout
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
-from tests.analysis import failures
-from tests.commands import invoke
-from tests.data import ROOT
+from tests.data import GOLDEN, needs_habitat
+from tests.releases import room_release, write
 
-PLAYS = {
-    "find_in_view_unseen": ("house00_ep15_bed", failures.say_nothing),
-    "find_near_not_in_view": ("house04_ep9_potted_plant", failures.stop_at_once),
-    "find_too_far": ("house04_ep15_toilet", failures.stroll),
-    "find_stuck": ("house00_ep24_potted_plant", failures.walk_into_a_wall),
-    "find_ineffective": ("house00_ep5_couch", failures.mill_about),
-    "find_gave_up": ("house00_ep19_tv", failures.go_and_return),
-    "find_poor_exploration": ("house00_ep5_couch", failures.stroll),
-    "nav_arrived_unaware": ("house00_ep15_bed", failures.never_stop),
-    "nav_stopped_far": ("house00_ep15_bed", failures.stop_on_sight),
-    "nav_found_late": ("house00_ep6_chair", failures.look_late),
-    "nav_stuck": ("house00_ep6_chair", failures.look_from_a_wall),
-    "nav_ineffective": ("house00_ep15_bed", failures.only_look),
-    "nav_hallucinated": ("house00_ep15_bed", failures.insist),
-    "nav_lost": ("house00_ep15_bed", failures.look_away),
-    "interact_sat_then_rose": ("house00_ep15_bed", failures.get_up_again),
-    "interact_sat_on_air": ("house00_ep15_bed", failures.sit_high),
-    "interact_wrong_place": ("house00_ep15_bed", failures.sit_on_the_floor),
-    "interact_never_sat": ("house00_ep15_bed", failures.stand_by),
-    None: ("house00_ep15_bed", failures.succeed),
-}
-SPLIT = {episode.key: episode for episode in builtin_episodes()}
-EPISODES = {cause: replace(SPLIT[key], rollout=index) for index, (cause, (key, _)) in enumerate(PLAYS.items())}
+ROLLOUT = "boxroom_ep1_couch/rollout_00"
 
 
-@pytest.fixture(scope="module")
-def played(tmp_path_factory):
-    output = tmp_path_factory.mktemp("played")
-    motion = LocalMotion(MotionSetup(manifest=load_manifest(BUNDLED), precision="float32", device="cpu", threads=1))
-    (output / "journal").mkdir()
-    for cause, (key, script) in PLAYS.items():
-        log = failures.perform(motion, SPLIT[key], script)
-        log.start = replace(log.start, episode=EPISODES[cause])
-        records = b"".join(journal.encode(record, thumbnails=False) for record in (log.start, *log.steps))
-        journal.journal_path(output, EPISODES[cause]).write_bytes(records)
-        write_rollout(output, log)
-    manifest = read_manifest(ROOT / "tests" / "stored" / "v3")
-    manifest.episodes, manifest.launches = list(EPISODES.values()), []
-    manifest.write(output)
-    return output
+def ground_of(quads, goal, obstacles=(), room=lambda points: np.full(len(points), -1)):
+    """Each quad is (x0, z0, x1, z1, height at x0, height at x1)."""
+    corners = np.array([[(a, y, b), (c, h, b), (c, h, d), (a, y, d)] for a, b, c, d, y, h in quads], float)
+    points = lattice_points(np.concatenate([corners[:, [0, 1, 2]], corners[:, [0, 2, 3]]]))
+    left = np.where(np.linalg.norm(points - goal, axis=1) < 0.06, 0, np.inf)
+    boxes = np.array([[goal, goal]], float)
+    return build_map(points, room(points), np.reshape(obstacles, (-1, 2, 3)), {"couch": (boxes, left)})
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _each_house_surveyed_once():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "build_house_map", cache(build.build_house_map))
-        yield
+CORNER = [(0, 0, 4, 0.02, 0, 0), (3.98, 0, 4, 3, 0, 0)]  # two passages, each narrower than a cell
 
 
-@pytest.fixture(scope="module")
-def rows(played):
-    return rows_of(played)
+@pytest.mark.parametrize(
+    ("measures", "tier"),
+    [
+        ((3.5, 2, 2.5), "easy"),
+        ((8, 2, 2.5), "easy"),
+        ((3.51, 3, 0), "medium"),
+        ((8.01, 1, 0), "medium"),
+        ((8, 5, 5), "medium"),
+        ((8, 5, 5.01), "hard"),
+        ((9, 6, 0), "hard"),
+        ((9, 6, 6), "hard"),
+    ],
+)
+def test_a_tier_is_the_mean_of_three(measures, tier):
+    assert Difficulty(*measures).tier == tier
 
 
-@pytest.fixture
-def run(played, tmp_path):
-    return shutil.copytree(played, tmp_path / "run")
+def test_a_route_is_measured_by_length_turns_rooms_and_what_stands_by_it():
+    cabinet, far = [(0, 0, -1.5), (0.9, 1, -0.95)], [(0, 0, -2), (4, 1, -1.05)]
+    rug, on_a_shelf = [(0, 0, -1), (4, 0.02, 1)], [(0, 0.8, 0), (4, 1, 1)]
+    ground = ground_of(CORNER, (4, 0, 3), [cabinet, far, rug, on_a_shelf], lambda points: points[:, 0] // 1.5)
+    length, choices, obstacles = difficulty(ground, "couch", (0, 0, 0))
+    assert length == pytest.approx(6.95, abs=0.05) and choices == 1 + 3
+    assert obstacles == pytest.approx(3 / 14, abs=1e-3)
+    assert difficulty(ground, "couch", (4, 0, 1)) == (2, 1, 0) and difficulty(ground, "couch", (4, 0, 3)) == (0, 1, 0)
 
 
-def rows_of(output):
-    """By the cause that each was played into."""
-    found = {row.rollout: row for row in analyse([load_run(output)])[0].rows}
-    return {cause: found[episode.rollout] for cause, episode in EPISODES.items()}
+def test_a_route_takes_the_stairs_and_crosses_no_wall():
+    down, ramp, up = (0, 0, 3, 2, 0, 0), (3, 0, 7, 0.4, 0, 2.8), [(7, 0, 7.4, 2, 2.8, 2.8), (0, 1, 7, 2, 2.8, 2.8)]
+    ground = ground_of([down, ramp, *up, (0, 2.45, 3, 4, 0, 0)], (0, 2.8, 1))
+    assert difficulty(ground, "couch", (0, 0, 1)).route_m == pytest.approx(14.5, abs=0.2)
+    assert ground.geodesics("couch", [(1, 3.7, 1), (1, 0.9, 1)]) == pytest.approx([1, 13.5], abs=0.2)
+    assert difficulty(ground, "couch", (1, 0, 2.5)) is None and difficulty(ground, "bed", (0, 0, 1)) is None
 
 
-def metrics(*args):
-    return invoke("metrics", *args)
+def test_routes_in_a_house_with_stairs_are_as_long_as_the_split_says():
+    ground, episodes = build_house_map("house01"), [e for e in builtin_episodes() if e.scene_id == "house01"]
+    starts = [(-a, c, b) for a, b, c in (e.init_offset for e in episodes)]
+    lengths = [difficulty(ground, e.object_category, at).route_m for e, at in zip(episodes, starts, strict=True)]
+    assert lengths == pytest.approx([e.geodesic_distance for e in episodes], abs=0.09) and len(lengths) > 25
 
 
-def remove(output, *patterns):
-    for path in [path for pattern in patterns for path in output.glob(pattern)]:
-        path.unlink()
+def test_a_map_is_read_back_unless_it_is_damaged_stale_or_newer(tmp_path):
+    path, ground = tmp_path / "map.npz", ground_of(CORNER, (4, 0, 3))
+    write_map(path, ground, "abc")
+    assert difficulty(read_map(path, "abc"), "couch", (0, 0, 0)) == difficulty(ground, "couch", (0, 0, 0))
+    assert read_map(path, "other") is None
+    path.write_bytes(path.read_bytes()[:-50])
+    assert read_map(path, "abc") is None
+    targets, metres, onward = ground.ways["couch"]
+    write_map(path, replace(ground, ways={"couch": Routes(targets, metres, np.r_[1, -1, onward[2:]])}), "abc")
+    assert read_map(path, "abc") is None  # a route would go round for ever
+    np.savez(path, version=2)
+    with pytest.raises(InputError, match="version: 2 is unknown"):
+        read_map(path, "abc")
 
 
-def files_in(output):
-    return {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
+def test_without_habitat_a_map_kept_by_one_run_serves_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "find_spec", lambda name: None)
+    first, second = (tmp_path / "a", tmp_path / "b")
+    for tree in first, second:
+        tree.mkdir()
+        shutil.copytree(GOLDEN / "world" / "rollout" / ROLLOUT, tree / ROLLOUT, copy_function=shutil.copyfile)
+    (bare,) = analyse([load_run(second)])
+    assert (bare.rows[0].difficulty, bare.rows[0].cause) == (None, "nav_undetermined")
+    assert "once where Habitat is installed" in bare.notes[0] and not (second / "maps").exists()
+
+    ground = ground_of([(-4, 0, 0, 1, 0, 0)], (-4, 0, 0.6))
+    write_map(first / "maps" / "boxroom.npz", ground, read_scene_source(first / ROLLOUT).digest)
+    analyse([load_run(second), load_run(first)])
+    (mapped,) = analyse([load_run(second)])
+    assert (mapped.rows[0].route_m, mapped.rows[0].cause) == (pytest.approx(3, abs=0.05), "nav_stopped_far")
+    assert "Easy / medium / hard: 1 / 0 / 0 of these 1; the authors count 281 / 559 / 378" in mapped.notes[-1]
+    assert "No rooms are annotated in 1 of 1 scenes" in mapped.notes[-2]
 
 
-@pytest.mark.parametrize("cause", [*(cause for cause in CAUSES if "undetermined" not in cause), None])
-def test_an_episode_played_into_a_failure_gets_its_cause(rows, cause):
-    assert rows[cause].cause == cause and rows[cause].failed_stage == (cause and CAUSES[cause].stage)
+def add_rooms(scenes, *rooms):
+    """Where HSSD has them. Each is a floor's height, and corners as (x, z)."""
+    regions = [
+        {"name": "room", "poly_loop": [(x, y, z) for x, z in corners], "floor_height": y, "extrusion_height": 2.8}
+        for y, corners in rooms
+    ]
+    return write(scenes / "semantics" / "scenes" / "boxroom.semantic_config.json", {"region_annotations": regions})
+
+
+def test_a_point_is_in_the_first_room_that_holds_it_on_its_own_storey(tmp_path):
+    points = np.array([(0.5, 0, 3), (3, -0.2, 1), (3, 0, 3), (3, 2.8, 1), (-1, 0, 1), (3, 5.6, 1)])
+    dataset, square = tmp_path / "dataset.json", [(0, 0), (4, 0), (4, 4), (0, 4)]
+    assert (rooms_at(dataset, "boxroom", points) == -1).all()
+    bent = [(0, 0), (4, 0), (4, 1.5), (4, 1.5), (1, 1.5), (1, 4), (0, 4)]
+    path = add_rooms(tmp_path, (0, bent), (2.8, square), (0, []), (0, square))
+    assert rooms_at(dataset, "boxroom", points).tolist() == [0, 0, 3, 1, -1, -1]
+    write(path, {"region_annotations": [{"poly_loop": []}]})
+    with pytest.raises(InputError, match=r"semantic_config.json: region_annotations.0.floor_height: required"):
+        rooms_at(dataset, "boxroom", points)
+
+
+@needs_habitat
+def test_a_habitat_scene_is_mapped_with_its_static_objects_and_rooms(tmp_path, monkeypatch):
+    root = room_release(tmp_path / "release")
+    add_rooms(root / "scene", *((0, [(x, -5), (x, 5), (-2, 5), (-2, -5)]) for x in (-5, 5)))
+    flags = {"episodes": "fullval", "episode_id": "1", "agent": "random", "weights": "builtin", "gpus": "none"}
+    result = clawfleet.run(
+        clawfleet.RunConfig(output=tmp_path / "run", release=root, max_steps=2, serial=True, **flags)
+    )
+    shutil.rmtree(result.output / "maps", ignore_errors=True)
+    (found,) = analyse([result])
+    ground, (row,) = found.grounds["boxroom"], found.rows
+    assert (row.route_m, row.choice_points) == (pytest.approx(4.15 - 0.45 - 1, abs=0.1), 2)  # from x = -1 to the couch
+    floor = ground.points[ground.points[:, 1] < 0.15][:, ::2]
+    bed, crate = (np.linalg.norm(floor - place, axis=1).min() for place in ((-2.9, 4), (0, 2)))
+    assert bed > 0.1 > crate  # the crate is loose
+    assert len(ground.loose) == 5 and len(ground.obstacles) == 8
+
+    folder = result.output / row.folder
+    recorded = read_trail(folder, None, generated=False)
+    (folder / "trail.json").unlink()
+    np.testing.assert_allclose(read_trail(folder, None, generated=False).pelvis, recorded.pelvis, atol=1e-3)
+
+    tree = tmp_path / "tree"
+    shutil.copytree(folder, tree / ROLLOUT)
+    moved = root.rename(tmp_path / "moved")
+    assert analyse([load_run(tree)], release=moved)[0].rows[0].route_m == row.route_m
+    shutil.rmtree(tree / "maps")
+    write(scene := moved / "scene/scenes/boxroom.scene_instance.json", scene.read_text() + " ")
+    with pytest.raises(InputError, match="not the file that was played"):
+        analyse([load_run(tree)], release=moved)
+    monkeypatch.setattr(build, "find_spec", lambda name: None)
+    assert analyse([result])[0].rows == found.rows
 
 
 def evidence(skills=(), stride=0.0, pixels=(0,), gap=9.0, start_m=9.0, **success):
@@ -116,7 +168,7 @@ def evidence(skills=(), stride=0.0, pixels=(0,), gap=9.0, start_m=9.0, **success
     trail = Trail(skills=skills, pelvis=pelvis, target_gaps=[gap], pixels=pixels, claimed_last=False)
     flags = dict.fromkeys(("find_sr", "geo_find_sr", "nav_sr_20cm", "interact_sr", "is_interact_episode"), False)
     success = flags | {"active_stop": False, "find_pixel_threshold": 100} | success
-    return Evidence(category="tv", success=success, trail=lambda: trail, ground=None, start_m=start_m)
+    return Evidence(category="tv", success=success, trail=lambda: trail, scene_map=None, start_m=start_m)
 
 
 WALK, NO_RULE_YET = ["walk_forward"], "find_undetermined"  # "gave up" needs a map
@@ -143,127 +195,3 @@ WALK, NO_RULE_YET = ["walk_forward"], "find_undetermined"  # "gave up" needs a m
 )
 def test_the_rules_hold_in_order_and_at_their_limits(facts, cause):
     assert root_cause(evidence(**facts)) == cause
-
-
-def test_trails_stand_in_for_journals_and_journals_for_lost_trails(run, rows):
-    lost = [EPISODES[cause] for cause in ("nav_hallucinated", "interact_sat_on_air", "nav_stopped_far")]
-    for episode, text in zip(lost, ("", '{"version": 1, "skills": [], "pelvis": []}', "[]"), strict=True):
-        (rollout_path(run, episode) / "trail.json").write_text(text)
-    for episode in set(EPISODES.values()) - set(lost):
-        journal.journal_path(run, episode).write_bytes(b"not to be read")
-    assert rows_of(run) == rows
-
-
-def test_a_newer_trail_is_refused(run):
-    (rollout_path(run, EPISODES["nav_lost"]) / "trail.json").write_text('{"version": 2}')
-    with pytest.raises(InputError, match=r"trail\.json: version: 2 is unknown"):
-        rows_of(run)
-
-
-def test_the_releases_files_give_the_same_cause_or_none(run, rows):
-    folder = rollout_path(run, EPISODES["find_gave_up"])
-    recorded = read_trail(folder, None, generated=True)
-    remove(run, "run.json", "journal/*", "*/*/trail.json", "*/*/health.json")
-    np.testing.assert_allclose(read_trail(folder, None, generated=True).pelvis, recorded.pelvis, atol=1e-3)
-    found = rows_of(run)
-    assert {cause for cause, row in found.items() if row.cause != cause} == {
-        *("nav_found_late", "nav_stuck", "nav_ineffective", "nav_hallucinated", "nav_lost"),
-        *("interact_sat_on_air", "interact_wrong_place"),
-    }
-    assert all(row.cause in (cause, f"{row.failed_stage}_undetermined") for cause, row in found.items())
-    assert [row.difficulty for row in found.values()] == [row.difficulty for row in rows.values()]
-    assert "Undetermined causes: 7, since the release records no pixels" in metrics(run, "--by", "cause").stdout
-
-
-def test_other_houses_give_no_difficulty(run):
-    manifest = read_manifest(run)
-    manifest.settings = manifest.settings.model_copy(update={"split": "split_v0"})
-    manifest.write(run)
-    text = metrics(run, "--by", "difficulty").stdout
-    assert "unrated |       19 |" in text and "19 of 19 episodes: the houses have changed since the run" in text
-
-
-def test_breakdowns_follow_the_tables_and_add_up(played):
-    text = metrics(played, "--by", "Category, cause").stdout
-    assert text.startswith(metrics(played).stdout) and "By scene" not in text and "reconstruction" in text
-    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-    assert ["m", "bed", "11", "90.9", "100.0", "45.5", "54.5"] in [row[:7] for row in cells]
-    assert ["Interact: sat on air", "1 (5.3%)"] in cells and ["No failure", "1 (5.3%)"] in cells
-
-    whole = json.loads(metrics(played, "--by", "all", "--json").stdout)
-    assert whole["breakdowns"]["cause"] == dict.fromkeys(filter(None, PLAYS), 1)
-    assert list(whole["breakdowns"]["difficulty"]) == ["easy", "medium", "hard"]
-    for kind in "category", "difficulty", "scene":
-        for rate, percent in whole["high_level_success_percent"].items():
-            parts = [group["rates"][rate] for group in whole["breakdowns"][kind].values() if rate in group["rates"]]
-            sizes = [part["episodes"] for part in parts]
-            assert np.average([part["estimate"] for part in parts], weights=sizes) == pytest.approx(percent)
-
-
-def test_rows_of_several_runs_are_exported_and_names_stay_text(run, tmp_path, monkeypatch):
-    shutil.copytree(run, tmp_path / "=1+1")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert metrics(tmp_path, "--csv", "~/new folder/rows.csv", "--jsonl", "~/rows.jsonl").exit_code == 0
-    lines = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
-    with (tmp_path / "new folder" / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
-        table = list(csv.DictReader(file))
-    assert [line["run"] for line in lines] == ["=1+1"] * 19 + ["run"] * 19 and table[0]["run"] == "'=1+1"
-    assert [line["cause"] for line in lines] == [row["cause"] or None for row in table] == [*PLAYS] * 2
-    assert list(table[0]) == list(lines[0]) and [row["interact_sr"] for row in table[-2:]] == ["0", "1"]
-    assert (table[1]["interact_sr"], lines[1]["interact_sr"], lines[-1]["interact_sr"]) == ("", None, True)
-    assert float(table[2]["route_m"]) == pytest.approx(EPISODES["find_too_far"].geodesic_distance, abs=0.01)
-
-
-def test_recompute_changes_scores_and_causes_but_no_file(run, tmp_path):
-    before, path = files_in(run), tmp_path / "rows.jsonl"
-    flags = ["--threshold", "nav_distance_m = 2.5", "--threshold", "find_pixel_threshold=100", "--jsonl", path]
-    found = json.loads(metrics(run, "--recompute", "--json", *flags).stdout)
-    causes = dict(zip(PLAYS, (json.loads(line)["cause"] for line in path.read_text().splitlines()), strict=True))
-    assert causes["nav_stopped_far"] == "interact_never_sat" and causes["find_too_far"] == "find_too_far"
-    assert found["high_level_success_percent"]["nav_sr_20cm"] == pytest.approx(100 * 8 / 19)
-    assert found["run"]["name"] == "m (nav_distance_m=2.5)"
-    assert found["run"]["differences"][-1] == "scored again with nav_distance_m=2.5" and files_in(run) == before
-
-
-def test_recompute_in_several_processes_gives_the_stored_scores(played, monkeypatch):
-    monkeypatch.setattr(humanclaw, "_BYTES_PER_PROCESS", 1)
-    result = load_run(played)
-    assert humanclaw.recompute([result], {}, cores=2) == [result]
-
-
-@pytest.mark.parametrize(
-    ("flags", "error"),
-    [
-        ("--by room", "--by: expected category, difficulty, scene, cause or all, found 'room'"),
-        ("--threshold nav_distance_m=1", "needs --recompute"),
-        ("--recompute --write-json", "leaves a run's files alone"),
-        ("--recompute --threshold nav_distance=1", "one of find_pixel_threshold, nav_distance_m"),
-        ("--recompute --threshold nav_distance_m=0,5", "nav_distance_m: expected a valid number"),
-        ("--recompute --threshold nav_distance_m=nan", "nav_distance_m: expected a finite number"),
-        ("--recompute --threshold jerk_smooth_window=4", "jerk_smooth_window: expected an odd number"),
-        ("--recompute --threshold jerk_stride=4 --threshold jerk_stride=5", "given twice"),
-        ("--csv run.json", "only a .csv file is replaced"),
-        ("--jsonl journal", "only a .jsonl file is replaced"),
-        ("--csv run.json/rows.csv", "--csv run.json/rows.csv: "),
-        ("--csv rows --jsonl ./rows", "both name"),
-    ],
-)
-def test_wrong_flags_are_refused(played, monkeypatch, flags, error):
-    monkeypatch.chdir(played)
-    with pytest.raises(InputError, match=error):
-        metrics(".", *flags.split())
-
-
-def test_recompute_leaves_out_an_episode_whose_journal_is_not_whole(run):
-    path, other = (journal.journal_path(run, episode) for episode in [*EPISODES.values()][:2])
-    for damage, cause in (
-        (lambda: path.write_bytes(path.read_bytes()[:-9]), "ends before its episode does"),
-        (lambda: shutil.copyfile(other, path), "is that of house04_ep9_potted_plant_r01"),
-        (path.unlink, "No such file"),
-    ):
-        damage()
-        (result,) = humanclaw.recompute([clawfleet.load_run(run)], {})
-        assert cause in result.damaged[f"journal/{path.name}"] and len(result.unfinished) == 1 and result.episodes
-    (run / "run.json").unlink()
-    with pytest.raises(InputError, match="without journals"):
-        metrics(run, "--recompute")

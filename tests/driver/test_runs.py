@@ -200,7 +200,7 @@ def test_a_drifted_pose_is_reported_and_another_prompt_is_refused(twin, undistur
     result = clawfleet.run(replace(twin, resume=True))
     if spoiled == "pose":
         assert result.complete and result.drift_m == {log.start.episode.key: pytest.approx(0.001, rel=0.01)}
-        assert "Replayed up to 0.001 m" in run_notes([clawfleet.load_run(twin.output)], [None])[0]
+        assert "Replayed up to 0.001 m" in run_notes([clawfleet.load_run(twin.output)])[0]
         assert server.counts["requests"] == len(log.calls) - len(calls)
     else:
         assert "prompt is not the one" in result.cause and server.counts["requests"] == 0

@@ -12,10 +12,12 @@ from clawfleet import InputError, SweepConfig
 from clawfleet.bench.chaos import results_in
 from clawfleet.driver import doctor
 from clawfleet.driver.estimate import estimates, total_estimate
-from clawfleet.driver.sweep import load_sweep
+from clawfleet.driver.sweep import load_sweep, read_sweep
 from clawfleet.engine.vlm import checks
+from clawfleet.engine.vlm.config import load_model_config
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
+from clawfleet.schedulers.budget import BudgetLimit
 from clawfleet.utils.files import lock_folder
 from tests.commands import invoke
 from tests.data import ROOT
@@ -62,7 +64,7 @@ def test_five_transports_end_with_the_right_table_bill_and_status_and_finish_onc
     assert not [path for path in tmp_path.glob("out/**/*.json") if b"-key" in path.read_bytes()]
 
 
-def test_cells_are_ordinary_runs_and_only_what_is_new_is_played(tmp_path, server, undisturbed):
+def test_a_sweep_makes_ordinary_runs_and_runs_only_what_is_new(tmp_path, server, undisturbed):
     for name in "mn":
         write_model(tmp_path, name, server)
     axes = "seeds = [0, 1]\n[settings.baseline]\n[settings.blind]\nverifier = false\n"
@@ -89,13 +91,13 @@ def test_jobs_fill_one_sweep_side_by_side_unless_they_would_share_a_budget(tmp_p
         clawfleet.sweep(replace(config, only=["othr"]))
 
 
-def test_an_overall_budget_counts_the_runs_that_are_not_played(tmp_path, server):
+def test_an_overall_budget_counts_the_runs_that_are_not_launched(tmp_path, server):
     for name in "mn":
         write_model(tmp_path, name, server)
     (first,) = clawfleet.sweep(SweepConfig(file=write_sweep(tmp_path, "m")))
-    cap = server.counts["total_tokens"] + 1000
-    (second,) = clawfleet.sweep(SweepConfig(file=write_sweep(tmp_path, "n"), budget=f"{cap} tokens"))
-    assert first.complete and f"{cap - 1000:,} tokens spent" in second.cause and second.bill is None
+    limit = server.counts["total_tokens"] + 1000
+    (second,) = clawfleet.sweep(SweepConfig(file=write_sweep(tmp_path, "n"), budget=f"{limit} tokens"))
+    assert first.complete and f"{limit - 1000:,} tokens spent" in second.cause and second.bill is None
 
 
 def test_a_cached_rerun_makes_no_request_and_a_second_attempt_is_its_own(tmp_path, server):
@@ -138,13 +140,13 @@ def test_early_stopping_leaves_a_marked_partial_run_that_can_be_finished(tmp_pat
     write_model(tmp_path, "m", server)
     file = write_sweep(tmp_path, "m", "[early_stop]\nwidth = 60", episodes=12, steps=1)
     status, printed, _ = command("sweep", file)
-    played = server.counts["requests"]
+    requests = server.counts["requests"]
     assert (
         status == 0 and "stopped early, partial" in printed and not list(tmp_path.glob("out/**/metrics_summary.json"))
     )
-    assert command("sweep", file)[0] == 0 and server.counts["requests"] == played
+    assert command("sweep", file)[0] == 0 and server.counts["requests"] == requests
     status, printed, _ = command("sweep", write_sweep(tmp_path, "m", episodes=12, steps=1))
-    assert status == 0 and "partial" not in printed and server.counts["requests"] > played
+    assert status == 0 and "partial" not in printed and server.counts["requests"] > requests
 
 
 def test_an_estimate_is_free_and_a_pilot_counts_toward_the_sweep(tmp_path, server):
@@ -159,7 +161,7 @@ def test_an_estimate_is_free_and_a_pilot_counts_toward_the_sweep(tmp_path, serve
     assert result.complete and result.health["calls"] == server.counts["requests"]
 
 
-def test_a_flag_takes_the_place_of_the_files_value_and_a_changed_cell_is_refused(tmp_path, server):
+def test_a_flag_takes_the_place_of_the_files_value_and_a_changed_run_is_refused(tmp_path, server):
     write_model(tmp_path, "m", server)
     file = write_sweep(tmp_path, "m")
     assert "1 of 1 episodes" in command("sweep", file, "--episodes", "builtin:1", "--max-steps", 1)[1]
@@ -183,7 +185,7 @@ def test_a_hosted_model_is_priced_with_no_key_and_set_against_its_published_row(
 
 
 def test_the_doctor_names_the_setting_whose_largest_request_does_not_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor, "_fleet_checks", lambda plan: {})  # slow, and tested with `doctor` itself
+    monkeypatch.setattr(doctor, "_fleet_checks", lambda task: {})  # slow, and tested with `doctor` itself
     with MockServer(MockSettings(context_tokens=12_000)) as server:
         write_model(tmp_path, "m", server)
         file = write_sweep(tmp_path, "m", "[settings]\nshort = {}\nlong = { history = 100 }", steps=100)
@@ -193,7 +195,7 @@ def test_the_doctor_names_the_setting_whose_largest_request_does_not_fit(tmp_pat
 
 
 @pytest.mark.parametrize(("keys", "flags"), [({"max_in_flight": 2}, {"serial": False}), ({}, {})])
-def test_cells_that_share_seats_are_estimated_to_take_longer(tmp_path, server, keys, flags):
+def test_runs_that_share_a_concurrency_limit_are_estimated_to_take_longer(tmp_path, server, keys, flags):
     write_model(tmp_path, "m", server, **keys)
 
     def hours(seeds):
@@ -213,3 +215,93 @@ def test_two_agents_cannot_have_helpers_of_one_name(tmp_path, server, monkeypatc
     file = write_sweep(tmp_path, "m", '[settings]\na.agent = "v1/agent.py:A"\nb.agent = "v2/agent.py:A"')
     with pytest.raises(InputError, match="two agents import a module twin_helper"):
         clawfleet.sweep(SweepConfig(file=file))
+
+
+CLEAN = """episodes = "lists/é.json"
+gpus = "0"
+budget = "20usd"
+models = ["a b.json", { config = "~/c.json", name = "c-1.5", budget = "5M tokens" }]
+[settings.own]
+agent = "agents/mine.py:Mine"
+[settings.paper]
+prompts = "release"
+history = 20
+"""
+
+
+def read(tmp_path, text):
+    (tmp_path / "x.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_sweep(tmp_path / "x.toml")
+
+
+def test_paths_are_taken_from_the_files_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    file = read(tmp_path, CLEAN)
+    assert file.models == {"a b": tmp_path / "a b.json", "c-1.5": tmp_path / "home/c.json"}
+    assert file.flags == {"episodes": str(tmp_path / "lists/é.json"), "gpus": "0"}
+    assert file.settings == {
+        "own": {"agent": f"{tmp_path}/agents/mine.py:Mine"},
+        "paper": {"prompts": "release", "history": 20},
+    }
+    assert (file.overall_budget, file.budgets, file.seeds) == (
+        BudgetLimit(20, True),
+        {"c-1.5": BudgetLimit(5e6, False)},
+        [0],
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace('"0"', "0").replace('"20usd"', "20").replace("history = 20", 'history = "20"'),
+        CLEAN.replace('"a b.json"', '" a b.json "').replace("history = 20", "history = 20.0"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
+    assert read(tmp_path, text) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("gpus", "gpu", "unknown key 'gpu'; did you mean 'gpus'"),
+        ("models", "model", "did you mean 'models'"),
+        ("history", "histroy", "settings.paper: unknown key 'histroy'; did you mean 'history'"),
+        ("history = 20", "history = true", "settings.paper: history: expected a number"),
+        ("history = 20", "seeds = [1]", "settings.paper: seeds: holds for all runs"),
+        ("[settings.own]", "[settings]\nlimit = 3\n[settings.own]", "settings: limit: holds for all runs"),
+        ('gpus = "0"', 'cache = ""', "cache: is empty"),
+        ("settings.own", 'settings."../own"', "cannot name a folder"),
+        ('"c-1.5"', '".."', "cannot name a folder"),
+        ('"c-1.5"', '"A B"', "models: a b is given 2 times"),
+        ('"5M tokens"', '"5M"', "models: c-1.5: budget: expected an amount"),
+        ('"a b.json"', "3", "models, entry 1: expected a table"),
+        ('gpus = "0"', "seeds = [1, 1]", "seeds: 1 is given 2 times"),
+        ('gpus = "0"', f"seeds = {[*range(200)]}", "800 runs are more than the limit"),
+        ('gpus = "0"', "gpus = ", "line 2"),
+        ('gpus = "0"', "#" * (1 << 20), "larger than the limit of 1 MiB"),
+        ('gpus = "0"', "gpus = " + "[" * 5000, ""),
+        ('gpus = "0"', "early_stop = { widht = 3 }", "early_stop: unknown key 'widht'"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_is_named_with_its_file_and_place(tmp_path, old, new, cause):
+    with pytest.raises(InputError, match=rf"sweep .*x\.toml: .*{cause}"):
+        read(tmp_path, CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(("name", "runs"), [("table2", 9), ("table3", 10), ("simulated", 4)])
+def test_the_shipped_sweeps_name_models_that_load(name, runs, monkeypatch):
+    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(variable, "x")
+    file = read_sweep(ROOT / "configs" / "sweeps" / f"{name}.toml")
+    assert len({load_model_config(path).model for path in file.models.values()}) == len(file.models)
+    assert len(file.models) * len(file.settings) * len(file.seeds) == runs
+
+
+@pytest.mark.parametrize("part", ["a", '"a"', " 'a' "])
+def test_a_key_of_very_many_parts_is_refused(tmp_path, part):
+    (tmp_path / "sweep.toml").write_text("\n" + ".".join([part] * 150_000) + " = 1")
+    with pytest.raises(InputError, match="line 2 has a key of more than the limit of 32 dotted parts"):
+        read_sweep(tmp_path / "sweep.toml")

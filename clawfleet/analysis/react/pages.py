@@ -16,28 +16,26 @@ import numpy as np
 from PIL import Image
 
 from clawfleet.analysis.arms import load_arms
+from clawfleet.analysis.base import EpisodeMetrics, Json
 from clawfleet.analysis.episodes import write_csv
-from clawfleet.analysis.react import tables
 from clawfleet.analysis.react.results import (
     ACTION_NAMES,
+    CATCH_TITLE,
     DISTANCES,
     EXECUTION,
+    EXECUTION_TITLE,
     GROUPINGS,
     ORDER,
     OWN_CHOICES,
+    REACT,
     SCORES,
+    VIOLATION_LEGEND,
     VIOLATIONS,
-    Json,
-    Metrics,
-)
-from clawfleet.analysis.react.tables import (
-    SceneRow,
     ScoreRow,
     column_heading,
     format_measure,
     groups_of,
     scene_count,
-    scene_rows,
     score_rows,
 )
 from clawfleet.analysis.report.content import (
@@ -183,7 +181,7 @@ def _scene_set(output: Path, manifest: RunManifest, known: dict[str, Path]) -> P
     return known.get(digest)
 
 
-def _values(metrics: Metrics) -> dict[str, Value]:
+def _values(metrics: EpisodeMetrics) -> dict[str, Value]:
     scene, scores, execution = metrics["episode"], metrics["scores"], metrics["execution"]
     return {
         **{grouping.title(): group_of(scene) for grouping, group_of in GROUPINGS.items()},
@@ -211,7 +209,7 @@ def react_report(folders: Sequence[Path]) -> ReportContent:
     executed = [row for row in rows if "succeeded" in row.overall["measures"]]
     sections = [
         Section("Scores", [*_scores(rows), _violations(rows), _actions(rows)] if rows else []),
-        Section("Execution", [_table(tables.EXECUTION_TITLE, executed, EXECUTION)] if executed else []),
+        Section("Execution", [_table(EXECUTION_TITLE, executed, EXECUTION)] if executed else []),
         Section("Breakdowns", [*_bars(rows), *(_by_group(rows, measure) for measure in _BY_GROUP)] if rows else []),
         Section("Cost", cost_blocks(spending, "SAA", "scene")),
         Section("Time", time_blocks([(entrant.label, entrant.judged.timing) for entrant in entrants])),
@@ -223,7 +221,7 @@ def react_report(folders: Sequence[Path]) -> ReportContent:
         warnings=report_warnings(entrants),
         sections=sections,
         listing=listing(entrants),
-        downloads={"scenes.csv": partial(write_csv, rows=scene_rows([e.judged for e in entrants]), kind=SceneRow)},
+        downloads={"scenes.csv": partial(write_csv, table=REACT.export([e.judged for e in entrants]))},
     )
 
 
@@ -256,7 +254,7 @@ def _table(title: str, rows: Sequence[ScoreRow], columns: dict[str, str], label:
 
 
 def _scores(rows: Sequence[ScoreRow]) -> list[Block]:
-    catching = _table(tables.CATCH_TITLE, rows, DISTANCES, "catch")
+    catching = _table(CATCH_TITLE, rows, DISTANCES, "catch")
     return [_table("The five metrics", rows, SCORES), *[catching] * bool(catching.rows)]
 
 
@@ -266,7 +264,7 @@ def _violations(rows: Sequence[ScoreRow]) -> Table:
         return Cell(f"{count:,}", alert=bool(count), filters=_filters(row, Violation=rule) if count else None)
 
     lines = [(_label(row), [cell(row, rule) for rule in VIOLATIONS]) for row in rows]
-    return Table("Violations", ["Run", *VIOLATIONS], lines, f"{tables.VIOLATION_LEGEND}. {_NOTE}")
+    return Table("Violations", ["Run", *VIOLATIONS], lines, f"{VIOLATION_LEGEND}. {_NOTE}")
 
 
 def _actions(rows: Sequence[ScoreRow]) -> Stack:

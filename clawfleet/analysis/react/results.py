@@ -9,7 +9,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from clawfleet.analysis.base import EpisodeMetrics, Json, RecordedAction, RunResult, TaskAnalysis, run_marks, with_marks
+from clawfleet.analysis.base import (
+    EpisodeMetrics,
+    ExportTable,
+    Json,
+    RecordedAction,
+    RunResult,
+    TaskAnalysis,
+    run_marks,
+    with_marks,
+)
 from clawfleet.analysis.statistics import Interval
 from clawfleet.react.spec import BASELINES, Action
 from clawfleet.utils.markup import TitledTable, markdown, markdown_table
@@ -129,7 +138,7 @@ class ReactAnalysis(TaskAnalysis):
             for title, lines in (_tables(rows) if rows else ())
         ]
 
-    def export(self, results: Sequence[RunResult]) -> tuple[Sequence[str], list[Json]]:
+    def export(self, results: Sequence[RunResult]) -> ExportTable:
         rows = [
             {"run": result.name, "simulated": result.simulated}
             | row["episode"]
@@ -138,7 +147,8 @@ class ReactAnalysis(TaskAnalysis):
             for result in results
             for row in self.judged(result).episodes.values()
         ]
-        return ["run", "simulated", *_SceneSection.model_fields, *_ScoresSection.model_fields, *EXECUTION], rows
+        columns = ["run", "simulated", *_SceneSection.model_fields, *_ScoresSection.model_fields, *EXECUTION]
+        return ExportTable(columns, rows)
 
     def report(self, folders: Sequence[Path], release: Path | None, dataset: Path | None) -> Any:
         return resolve_name("clawfleet.analysis.react.pages:react_report")(folders)

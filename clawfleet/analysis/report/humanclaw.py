@@ -31,6 +31,7 @@ from clawfleet.analysis.episodes import (
     analysis_notes,
     breakdown,
     cause_counts,
+    episode_table,
     write_csv,
 )
 from clawfleet.analysis.humanclaw import PAPER_SCORES, SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
@@ -345,7 +346,7 @@ def _own(index: int, subject: AnalysedRun) -> Iterator[ListingEntry]:
 def _released(index: int, subject: AnalysedRun) -> Iterator[ListingEntry]:
     """Under the keys that our runs have, so that the two can be viewed side by side."""
     output, seen = subject.judged.output, set()
-    for play, row in zip(subject.run.plays, subject.rows.values(), strict=True):
+    for play, row in zip(subject.run.rollouts, subject.rows.values(), strict=True):
         key = play.episode + (f"_r{play.rollout:02d}" if play.rollout else "")
         origin = EpisodeFiles(output, play.folder, None, row.scene, row.category, row.scene in SCENE_IDS)
         values = {"Category": row.category, "Scene": row.scene, **_scores(row)}
@@ -410,5 +411,7 @@ def humanclaw_report(
         warnings=report_warnings(subjects),
         sections=sections,
         listing=listing(subjects),
-        downloads={"episodes.csv": partial(write_csv, rows=[row for s in subjects for row in s.rows.values()])},
+        downloads={
+            "episodes.csv": partial(write_csv, table=episode_table(r for s in subjects for r in s.rows.values()))
+        },
     )

@@ -21,9 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clawfleet.analysis.arms import read_actions
 from clawfleet.analysis.causes import read_trail
-from clawfleet.analysis.humanclaw import PLANNER_LABELS
+from clawfleet.analysis.humanclaw import PLANNER_LABELS, read_actions
 from clawfleet.analysis.maps.build import MAPS_FOLDER
 from clawfleet.analysis.maps.scene_map import SceneMap, read_map, read_scene_source
 from clawfleet.analysis.report.content import XY, EpisodeDetail, MapShape, Moment, Passage

@@ -12,7 +12,7 @@ from clawfleet.analysis.arms import Arm, ComparedRun, caveats, differing_setting
 from clawfleet.analysis.base import RunResult, run_marks
 from clawfleet.analysis.billing import format_dollars
 from clawfleet.analysis.report.content import Block, Cell, Label, Notes, Point, Scatter, Stack, Table
-from clawfleet.analysis.results import as_judged, read_outcomes
+from clawfleet.analysis.results import TASK_ANALYSES, read_outcomes
 from clawfleet.analysis.statistics import Interval
 from clawfleet.analysis.tables import run_notes
 from clawfleet.engine.store.manifest import read_manifest
@@ -126,9 +126,9 @@ def report_runs(arms: Sequence[Arm]) -> list[ReportRun]:
                 runs[f"{name} #{len(runs) + 1}" if name in runs else name] = run
     return [
         ReportRun(
-            Label(name, at, run_marks(run.result, run.verdict)),
+            Label(name, at, run_marks(run.result)),
             run,
-            replace(as_judged(run.result, run.verdict), name=name),
+            replace(TASK_ANALYSES[run.result.task].judged(run.result), name=name),
         )
         for at, (name, run) in enumerate(runs.items())
     ]
@@ -146,9 +146,7 @@ def report_warnings(entrants: Sequence[ReportRun]) -> list[str]:
 
 def note_blocks(entrants: Sequence[ReportRun]) -> list[Block]:
     results = [replace(entrant.run.result, name=entrant.label.name) for entrant in entrants]
-    paragraphs = (
-        unescape_markdown(text).split("\n- ") for text in run_notes(results, [s.run.verdict for s in entrants])
-    )
+    paragraphs = (unescape_markdown(text).split("\n- ") for text in run_notes(results))
     blocks: list[Block] = [Notes(heading.removesuffix(":"), lines, folded=True) for heading, *lines in paragraphs]
     if settings := differing_settings([Arm(entrant.label.name, [entrant.run]) for entrant in entrants]):
         title, (columns, *rows) = settings_table(settings, [entrant.label.name for entrant in entrants])

@@ -1,13 +1,11 @@
 import random
 from collections import Counter
-from itertools import combinations
 
 import pytest
 from pydantic import ValidationError
 
 from clawfleet.analysis.early_stopping import EarlyStop, EarlyStopper, screening_order
-from clawfleet.analysis.humanclaw import SUCCESS
-from clawfleet.analysis.statistics import LeadTest, rate_bounds
+from clawfleet.analysis.humanclaw import HUMANCLAW, SUCCESS
 from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.errors import InputError
@@ -19,18 +17,18 @@ ORDER = screening_order(SPLIT, 0)
 def records(rates, count):
     draw = random.Random(0)
     return [
-        (arm, episode.key, {"success": dict.fromkeys(SUCCESS, draw.random() < rate)})
+        (run, episode.key, {"success": dict.fromkeys(SUCCESS, draw.random() < rate)})
         for episode in ORDER[:count]
-        for arm, rate in rates.items()
+        for run, rate in rates.items()
     ]
 
 
 def verdicts(rows, **rule):
-    arms = sorted({arm for arm, _, _ in rows})
-    screen = EarlyStopper(EarlyStop(**rule), ORDER, arms)
+    runs = sorted({run for run, _, _ in rows})
+    stopper = EarlyStopper(EarlyStop(**rule), ORDER, runs)
     for row in rows:
-        screen.record(*row)
-    return {arm: screen.verdict(arm) for arm in arms}
+        stopper.record(*row)
+    return {run: stopper.verdict(run) for run in runs}
 
 
 def test_the_order_is_seeded_and_spreads_scenes_and_their_categories():
@@ -43,25 +41,6 @@ def test_the_order_is_seeded_and_spreads_scenes_and_their_categories():
     own = [episode.object_category for episode in ORDER if episode.scene_id == ORDER[0].scene_id]
     half = Counter(own[: len(own) // 2])
     assert all(abs(half[category] - size / 2) <= 1.5 for category, size in Counter(own).items())
-
-
-@pytest.mark.parametrize("total", [0, 2, 6])
-def test_over_every_order_the_bounds_ever_miss_at_most_as_often_as_allowed(total):
-    bounds = {(hits, seen): rate_bounds(hits, seen, 12, 0.2) for seen in range(1, 13) for hits in range(seen + 1)}
-    missed = []
-    for places in combinations(range(12), total):
-        path = [bounds[sum(place < seen for place in places), seen] for seen in range(1, 13)]
-        missed.append(any(not low <= 100 * total / 12 <= high for low, high in path))
-        assert path[-1] == (100 * total / 12,) * 2
-    assert sum(missed) / len(missed) <= 0.2 and any(missed) == bool(total)
-
-
-def test_over_every_order_a_tie_is_called_a_lead_at_most_as_often_as_allowed():
-    called = []
-    for wins in combinations(range(12), 6):
-        lead = LeadTest(12)
-        called.append(any(lead.add(1 if place in wins else -1) >= 2 for place in range(12)))
-    assert 0.1 < sum(called) / len(called) <= 0.5
 
 
 def test_the_weak_stop_for_being_behind_and_the_strong_for_a_narrow_interval():
@@ -81,7 +60,7 @@ def test_a_verdict_does_not_depend_on_the_order_of_arrival():
     assert verdicts(sorted(rows, key=lambda row: row[0], reverse=True) + rows, width=22) == expected
 
 
-def test_nothing_beyond_a_gap_is_judged_and_a_silent_arm_holds_up_no_other():
+def test_nothing_beyond_a_gap_is_judged_and_a_silent_run_holds_up_no_other():
     rows = records({"a": 1, "b": 0, "c": 0}, 100)
     found = verdicts([row for row in rows if row[:2] != ("c", ORDER[0].key)], width=0)
     assert found["b"] and not found["a"] and not found["c"]
@@ -97,14 +76,19 @@ def test_each_part_of_the_rule_has_its_effect():
 
 def test_interact_counts_seat_episodes_only():
     rows = [("a", e.key, {"success": {"interact_sr": e.object_category in SEAT_CATEGORIES}}) for e in ORDER[:300]]
-    assert verdicts(rows, metric="InteractSR")["a"].estimate == 100
+    assert verdicts(rows, metric=HUMANCLAW.stop_metric("InteractSR"))["a"].estimate == 100
     with pytest.raises(InputError, match="no episode counts toward interact_sr"):
         EarlyStopper(
             EarlyStop(metric="interact_sr"), [e for e in ORDER if e.object_category not in SEAT_CATEGORIES], ["a"]
         )
 
 
-@pytest.mark.parametrize("keys", [{"metric": "jerk"}, {"width": -1}, {"width": True}, {"confidence": 95}, {"wide": 1}])
+@pytest.mark.parametrize("keys", [{"width": -1}, {"width": True}, {"confidence": 95}, {"wide": 1}])
 def test_a_wrong_rule_is_refused(keys):
     with pytest.raises(ValidationError, match=next(iter(keys))):
         EarlyStop(**keys)
+
+
+def test_a_metric_that_is_no_success_rate_is_refused():
+    with pytest.raises(InputError, match="early_stop: metric: expected one of find_sr"):
+        HUMANCLAW.stop_metric("jerk")

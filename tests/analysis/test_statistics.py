@@ -1,10 +1,12 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from clawfleet.analysis.statistics import difference_interval, rate_interval
+from clawfleet.analysis.statistics import LeadTest, difference_interval, rate_bounds, rate_interval
 
 
 def scenes_of(*sizes):
@@ -45,3 +47,22 @@ def test_an_interval_holds_its_estimate_whatever_the_order_and_mirrors(rows):
     assert -100 <= difference.low <= difference.estimate <= difference.high <= 100 and difference.low < difference.high
     assert rate_interval(abs(values)[::-1], scenes[::-1]) == pytest.approx(rate)
     assert difference_interval(-values, scenes).low == pytest.approx(-difference.high)
+
+
+@pytest.mark.parametrize("total", [0, 2, 6])
+def test_over_every_order_the_bounds_ever_miss_at_most_as_often_as_allowed(total):
+    bounds = {(hits, seen): rate_bounds(hits, seen, 12, 0.2) for seen in range(1, 13) for hits in range(seen + 1)}
+    missed = []
+    for places in combinations(range(12), total):
+        path = [bounds[sum(place < seen for place in places), seen] for seen in range(1, 13)]
+        missed.append(any(not low <= 100 * total / 12 <= high for low, high in path))
+        assert path[-1] == (100 * total / 12,) * 2
+    assert sum(missed) / len(missed) <= 0.2 and any(missed) == bool(total)
+
+
+def test_over_every_order_a_tie_is_called_a_lead_at_most_as_often_as_allowed():
+    called = []
+    for wins in combinations(range(12), 6):
+        lead = LeadTest(12)
+        called.append(any(lead.add(1 if place in wins else -1) >= 2 for place in range(12)))
+    assert 0.1 < sum(called) / len(called) <= 0.5
