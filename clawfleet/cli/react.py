@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
@@ -14,7 +15,7 @@ from typer import Argument, Exit, Option, Typer
 from clawfleet.cli.flags import Serial, config_flags, not_nan
 from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, print_results, say
 from clawfleet.cli.results import write_report
-from clawfleet.cli.run import DryRun, Estimate, Pilot, evaluate, run_with_progress
+from clawfleet.cli.run import DEMO_PROVIDER, DryRun, Estimate, Pilot, evaluate, run_with_progress
 from clawfleet.engine.tasks.config import TaskConfig
 from clawfleet.errors import InputError
 from clawfleet.react.config import ReactConfig
@@ -42,16 +43,19 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Generate a few scenes, score and act out both baselines and a simulated model, and write their report."""
-    from clawfleet.cli.run import react_demo_runs
     from clawfleet.driver.config import load_runs
-    from clawfleet.react.spec import SetRecipe
+    from clawfleet.mock.server import MockServer, write_model_config
+    from clawfleet.react.spec import BASELINES, SetRecipe
 
     output = user_path(output or time.strftime("outputs/react-demo-%Y%m%d-%H%M%S"))
     if (output / "simulated").exists():
         raise InputError(f"output {output}: already holds a demo; choose another folder")
     scenes = _generate_with_progress(SetRecipe(count=count), output / "scenes", serial)
-    with react_demo_runs(output, scenes.path, serial) as configs:
-        runs, options = load_runs(configs)
+    config = partial(ReactConfig, scenes=scenes.path, execute=True, serial=serial)
+    with MockServer(DEMO_PROVIDER) as server, TemporaryDirectory() as folder:
+        model = write_model_config(server, Path(folder), model="guesser")
+        simulated = config(output=output / "simulated", model_config=model, views="all")
+        runs, options = load_runs([simulated, *(config(output=output / agent, agent=agent) for agent in BASELINES)])
         results = run_with_progress(runs, options, advice="a demo is not resumed: run it again, into a new folder")
     print_results(results, as_json)
     index = write_report([result.output for result in results], output / "report")

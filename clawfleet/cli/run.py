@@ -7,12 +7,10 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Context, Exit, Option
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from clawfleet.analysis.base import RunResult
     from clawfleet.driver.config import LaunchOptions, RunSpec
     from clawfleet.driver.doctor import Finding
-    from clawfleet.react.config import ReactConfig
 
 
 DryRun = Annotated[bool, Option("--dry-run", help="Check files and settings, say what would run, and stop.")]
@@ -41,7 +38,7 @@ Pilot = Annotated[
 RunLoader = Callable[[bool], tuple[list["RunSpec"], "LaunchOptions"]]  # its argument: whether API keys may be missing
 
 _DEMO_STEPS = 20  # of the simulated model's episodes
-_DEMO_PROVIDER = MockSettings(latency_s=0.3)
+DEMO_PROVIDER = MockSettings(latency_s=0.3)
 
 
 @config_flags()
@@ -120,7 +117,7 @@ def demo(
     from clawfleet.mock.server import simulated_model
 
     output = user_path(output or time.strftime("outputs/demo-%Y%m%d-%H%M%S"))
-    with simulated_model(_DEMO_PROVIDER) as model:
+    with simulated_model(DEMO_PROVIDER) as model:
         oracle = RunConfig(output=output / "oracle", episodes=episodes, agent="oracle")
         planner = RunConfig(output=output / "simulated", episodes=episodes, model_config=model, max_steps=_DEMO_STEPS)
         advice = "a demo is not resumed: run it again, into a new folder"
@@ -318,18 +315,3 @@ def _failed(results: list["RunResult"]) -> list["RunResult"]:
     from clawfleet.driver.launch import PILOT
 
     return [each for each in results if not (each.complete or each.cause == PILOT or recorded_verdict(each))]
-
-
-@contextmanager
-def react_demo_runs(output: Path, scenes: Path, serial: bool) -> Iterator[list["ReactConfig"]]:
-    from clawfleet.mock.server import MockServer, write_model_config
-    from clawfleet.react.config import ReactConfig
-    from clawfleet.react.spec import BASELINES
-
-    each = partial(ReactConfig, scenes=scenes, execute=True, serial=serial)
-    with MockServer(_DEMO_PROVIDER) as server, TemporaryDirectory() as folder:
-        model = write_model_config(server, Path(folder), model="guesser")
-        yield [
-            each(output=output / "simulated", model_config=model, views="all"),
-            *(each(output=output / agent, agent=agent) for agent in BASELINES),
-        ]
