@@ -383,11 +383,8 @@ def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any], decl
     return "\n\n".join(parts)
 
 
-planner_prompt = _planner(True, ())
-
-
 BUILTIN_WORDING = Wording(
-    planner_prompt=planner_prompt,
+    planner_prompt=_planner(True, ()),
     verifier_prompt=verifier_prompt,
     image_note="attached after this text",
     rejection="Objection to {proposed}; ran {final}. Why: {reason}",

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.prompts import Route, Wording, input_json
 from clawfleet.errors import InputError
-from clawfleet.utils.validation import MAX_BYTES
+from clawfleet.utils.validation import MAX_BYTES, read_text
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only .jinja is read; the others are reported as misnamed
 _PLANNER = ("goal", "step", "history", "image_note", "mid_level_goal", "input_json", "builtin")
@@ -118,7 +118,7 @@ def read_templates(folder: Path) -> Templates:
     for path in sorted(folder.glob("[!.]*")):
         stem = path.name.partition(".")[0].lower()
         if path.name in names or (path.name.startswith("_") and path.suffix == ".jinja"):
-            sources[path.name] = _read(path)
+            sources[path.name] = read_text(path, "prompts", MAX_BYTES)
         elif path.suffix == ".jinja" or (stem in _VARIABLES and path.suffix in _SUFFIXES):
             raise InputError(f"prompts {path}: expected {', '.join(names)}, or _NAME.jinja for a part to include")
     if not sources.keys() & names:
@@ -127,15 +127,6 @@ def read_templates(folder: Path) -> Templates:
     for name in sources:
         templates._check(name, _VARIABLES.get(name.removesuffix(".jinja"), ()))  # a part uses its includer's variables
     return templates
-
-
-def _read(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"prompts {path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"prompts {path}: {getattr(error, 'strerror', 'is not UTF-8 text')}") from None
 
 
 class _TemplateLoader(DictLoader):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.prompts import goal_text, planner_prompt, verifier_prompt
+from clawfleet.engine.agent.prompts import BUILTIN_WORDING, goal_text, verifier_prompt
 from clawfleet.engine.tasks.episode import CATEGORIES, SEAT_CATEGORIES
 from clawfleet.errors import InputError
 
@@ -25,16 +25,16 @@ def test_instruction_version_v0_never_asks_to_sit():
 
 
 def test_planner_prompts_share_a_prefix_long_enough_for_a_cache():
-    prompts = [planner_prompt({"goal": goal_text(category)}) for category in CATEGORIES]
+    prompts = [BUILTIN_WORDING.planner_prompt({"goal": goal_text(category)}) for category in CATEGORIES]
     assert len({prompt[:5000] for prompt in prompts}) == 1  # 1,024 tokens, at under five characters each
 
 
 def test_the_input_is_shown_unescaped():
-    assert "一张床" in planner_prompt({"goal": "一张床"})
+    assert "一张床" in BUILTIN_WORDING.planner_prompt({"goal": "一张床"})
 
 
 def test_every_id_in_a_menu_belongs_to_the_name_beside_it():
-    menus = [planner_prompt({}), verifier_prompt("stop", actions.stop(), {})]
+    menus = [BUILTIN_WORDING.planner_prompt({}), verifier_prompt("stop", actions.stop(), {})]
     entries = [re.findall(r"(?m)^id (\d): (.*)", menu) for menu in menus]
     assert ["".join(number for number, _ in menu) for menu in entries] == ["01234567", "023567"]
     for number, name in entries[0] + entries[1]:

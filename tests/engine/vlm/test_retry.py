@@ -24,12 +24,6 @@ def short_backoff(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_BACKOFF_S", 0.005)
 
 
-@pytest.fixture
-def server():
-    with MockServer(MockSettings()) as server:
-        yield server
-
-
 def agent_on(client):
     model = ClientModel(client)
     return PlannerAgent(model, "Find a bed.", backoff_s=0), model.replies
