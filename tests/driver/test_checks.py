@@ -44,26 +44,28 @@ def cached(folder):
     return [json.loads(path.read_bytes()) for path in folder.glob("*/*.json")]
 
 
-@pytest.mark.parametrize(
-    ("reply", "words"),
-    [
-        (completion("", "length"), ["max_tokens"]),
-        (completion(TURN[:30], "length"), ["max_tokens"]),
-        ((400, {"error": {"message": "Could not finish the message because max_tokens was reached"}}), ["max_tokens"]),
-        (completion(None, message={"reasoning_content": TURN}), ["reasoning field", "reasoning parser"]),
-        (completion(" \n"), ["empty"]),
-        (REFUSAL, ["content filter"]),
-        (completion(usage={"prompt_tokens": 512, "completion_tokens": 50}), ["512", "context length"]),
-        (completion(model="org/other-b"), ["names m,", "org/other-b"]),
-        ((400, {"error": {"message": "unknown parameter"}}), ["unknown parameter"]),
-    ],
-)
-def test_a_broken_set_up_scores_and_caches_nothing_and_resumes_once_mended(tmp_path, clean, reply, words):
-    with ScriptedServer(lambda *_: reply, [{"id": "org/other-b"}]) as server:
-        result = server.run(tmp_path, cache=tmp_path / "cache", model={"max_tokens": 9})
-        assert len(result.unfinished) == 2 and all(word in result.cause for word in words), result.cause
-        assert len(server.bodies) <= 5 and not cached(tmp_path / "cache")
-        assert not any(log.calls or log.steps for log in logs_in(result.output))
+# Each reply, and words of the message that it must lead to.
+BROKEN_SET_UPS = [
+    (completion("", "length"), ["max_tokens"]),
+    (completion(TURN[:30], "length"), ["max_tokens"]),
+    ((400, {"error": {"message": "Could not finish the message because max_tokens was reached"}}), ["max_tokens"]),
+    (completion(None, message={"reasoning_content": TURN}), ["reasoning field", "reasoning parser"]),
+    (completion(" \n"), ["empty"]),
+    (REFUSAL, ["content filter"]),
+    (completion(usage={"prompt_tokens": 512, "completion_tokens": 50}), ["512", "context length"]),
+    (completion(model="org/other-b"), ["names m,", "org/other-b"]),
+    ((400, {"error": {"message": "unknown parameter"}}), ["unknown parameter"]),
+]
+
+
+def test_a_broken_set_up_scores_and_caches_nothing_and_resumes_once_mended(tmp_path, clean):
+    with ScriptedServer(models=[{"id": "org/other-b"}]) as server:
+        for reply, words in BROKEN_SET_UPS:
+            server.answer, server.bodies = lambda *_, reply=reply: reply, []
+            result = server.run(tmp_path, cache=tmp_path / "cache", model={"max_tokens": 9})
+            assert len(result.unfinished) == 2 and all(word in result.cause for word in words), (words, result.cause)
+            assert len(server.bodies) <= 5 and not cached(tmp_path / "cache"), words
+            assert not any(log.calls or log.steps for log in logs_in(result.output)), words
         server.answer = lambda *_: completion()
         assert server.run(tmp_path, cache=tmp_path / "cache").complete
     assert results_in(result.output) == clean

@@ -19,25 +19,27 @@ ASK = RequestInfo.of(("Where next?",), RequestContext())
 OTHER = json.dumps({"action_name": "Turn<right><90>"})
 
 
-@pytest.mark.parametrize(
-    ("reply", "entry", "reused"),
-    [
-        ({"model": "m-2026-12-01"}, {}, False),
-        ({"system_fingerprint": "new"}, {}, False),
-        ({}, {"root": "/checkpoints/2000"}, False),
-        ({}, {"created": 1_700_000_000}, False),
-        ({}, {}, True),
-    ],
-)
-def test_replies_are_reused_only_while_the_same_model_answers(tmp_path, reply, entry, reused):
+# What changes in the server's replies and in its list of models, and whether the first run's replies are then reused.
+CHANGES = [
+    ({"model": "m-2026-12-01"}, {}, False),
+    ({"system_fingerprint": "new"}, {}, False),
+    ({}, {"root": "/checkpoints/2000"}, False),
+    ({}, {"created": 1_700_000_000}, False),
+    ({}, {}, True),
+]
+
+
+def test_replies_are_reused_only_while_the_same_model_answers(tmp_path):
     flags = {"cache": tmp_path / "cache", "episodes": "builtin:1"}
     with ScriptedServer(models=[{"id": "m", "root": "/checkpoints/1000"}]) as server:
         first, listed = server.run(tmp_path, "first", **flags), server.models
         assert len(server.bodies) == 2  # an empty cache costs no further request
-        server.answer, server.models = lambda *_: completion(OTHER, **reply), [listed[0] | entry]
-        second = server.run(tmp_path, "second", **flags)
-        assert (results_in(second.output) == results_in(first.output)) == reused
-        assert (len(server.bodies), second.bill["calls"]) == ((3, 1) if reused else (4, 2))
+        for number, (reply, entry, reused) in enumerate(CHANGES):
+            server.answer = lambda *_, reply=reply: completion(OTHER, **reply)
+            server.models, server.bodies = [listed[0] | entry], []
+            second = server.run(tmp_path, f"second{number}", **flags)
+            assert (results_in(second.output) == results_in(first.output)) == reused, (reply, entry)
+            assert (len(server.bodies), second.bill["calls"]) == ((1, 1) if reused else (2, 2)), (reply, entry)
         server.answer, server.models = lambda *_: completion(), listed
         assert server.run(tmp_path, "third", **flags).bill["reused_calls"] == 2
 

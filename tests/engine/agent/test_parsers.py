@@ -129,7 +129,7 @@ def test_no_text_is_read_more_than_a_few_times_over(piece):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsers, "_SCAN_BUDGET", len(text))
         patch.setattr(parsers._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
-        for name in ("_TOKEN", "_STRETCH"):
+        for name in ("_JSON_TOKEN", "_STRETCH"):
             patch.setattr(parsers, name, counted(getattr(parsers, name)))
         extract_object(text)
     assert sum(read) <= 4 * len(text) and len(read) <= 4 * len(text)  # two passes, and the decoder twice
