@@ -16,14 +16,14 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.chaos import results_in
-from clawfleet.driver import nodes
 from clawfleet.driver.config import load_runs
 from clawfleet.driver.launch import launch
 from clawfleet.engine.motion.manifest import BUNDLED
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from tests.driver.support import CLI, alive, cli, logs_in, model_file, wait_until
+from tests.commands import run_main
+from tests.driver.support import CLI, alive, logs_in, model_file, wait_until
 
 
 def is_loopback(address):
@@ -55,14 +55,6 @@ def test_concurrency_32_gives_the_serial_bits_and_leaves_nothing_behind(tmp_path
     assert os.environ == environment and alive(psutil.Process().children(recursive=True)) == children
 
 
-def test_episodes_that_memory_has_no_room_for_queue(undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr(nodes, "free_memory", lambda: 0)
-    with MockServer(MockSettings(latency_s=0.05)) as server:
-        flags = {**undisturbed.flags, "serial": False, "concurrency": 2}
-        clawfleet.run(clawfleet.RunConfig(output=tmp_path, model_config=model_file(tmp_path, server.base_url), **flags))
-    assert server.peak_in_flight == 1 and results_in(tmp_path) == undisturbed.files
-
-
 def test_each_device_gets_a_motion_server_that_checks_itself(undisturbed, tmp_path, monkeypatch):
     monkeypatch.setattr(HumanClawTask, "devices", ["cpu", "cpu"])
     with MockServer(MockSettings()) as server:
@@ -92,7 +84,7 @@ def command_in_mid_run(tmp_path, server, *, answers, timeout_s):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(undisturbed, tmp_path, stop):
+def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(undisturbed, tmp_path, capsys, stop):
     with MockServer(MockSettings()) as server:
         with command_in_mid_run(tmp_path, server, answers=4, timeout_s=600) as (process, family, command):
             sockets = [s for p in [psutil.Process(process.pid), *family] for s in p.net_connections()]
@@ -108,7 +100,8 @@ def test_a_stopped_command_leaves_no_process_and_resumes_without_paying_twice(un
             assert process.returncode == 130 and "--resume" in errors and "Traceback" not in errors
             assert json.loads((tmp_path / "run" / "run.json").read_bytes())["status"] == "interrupted"
         assert sum(len(log.calls) for log in logs_in(tmp_path / "run")) == 4
-        resumed = cli(*command, "--resume", *(["--concurrency", "1"] if stop == signal.SIGKILL else ["--serial"]))
-    assert resumed.returncode == 0, resumed.stderr
+        fleet = ["--concurrency", "1"] if stop == signal.SIGKILL else ["--serial"]
+        status, _, errors = run_main(capsys, *command, "--resume", *fleet)
+    assert not status, errors
     assert results_in(tmp_path / "run") == undisturbed.files
     assert server.counts["replies"] == undisturbed.counts["replies"]

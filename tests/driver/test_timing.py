@@ -5,18 +5,21 @@ import pytest
 
 import clawfleet
 from clawfleet.bench.chaos import results_in
+from clawfleet.driver import nodes
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
-from tests.driver.support import cli, model_file
+from tests.commands import run_main
+from tests.driver.support import model_file
 
 
-def test_a_trace_holds_every_call_once_and_changes_no_result(tmp_path, undisturbed):
+def test_episodes_queue_for_memory_and_a_trace_holds_every_call_once(tmp_path, undisturbed, monkeypatch, capsys):
+    monkeypatch.setattr(nodes, "free_memory", lambda: 0)
     output = tmp_path / "run"
     with MockServer(MockSettings(latency_s=0.05, latency_sigma=0)) as server:
         flags = ["--episodes", "builtin:2", "--max-steps", 3, "--model-config", model_file(tmp_path, server.base_url)]
-        done = cli("run", *flags, "--output", output, "--trace")
-    assert done.returncode == 0 and "Bottleneck: " in done.stdout and "trace.json" in done.stdout
-    assert results_in(output) == undisturbed.files
+        status, printed, _ = run_main(capsys, "run", *flags, "--output", output, "--concurrency", 2, "--trace")
+    assert not status and "Bottleneck: " in printed and "trace.json" in printed
+    assert server.peak_in_flight == 1 and results_in(output) == undisturbed.files
 
     result = clawfleet.load_run(output)
     stages, health = result.timing["stages"], result.health
