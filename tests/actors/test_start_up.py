@@ -61,7 +61,7 @@ async def begin(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("seats", "each"), [(lambda up: 10_000, (20, 21)), (lambda up: 5 * up, (5,))])
+@pytest.mark.parametrize(("slots", "each"), [(lambda up: 10_000, (20, 21)), (lambda up: 5 * up, (5,))])
 async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed, slots, each, caplog):
     fleet, starting, servers, simulators = await begin(slots)
     placement, loads = PlacementPolicy([QueuedJob("m", "")] * EPISODES, {"m": EPISODES}, EPISODES, 0), Counter()

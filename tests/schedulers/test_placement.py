@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from clawfleet.schedulers.queues import PlacementPolicy, QueuedJob, SceneQueues, scenes_per_simulator
+from clawfleet.schedulers.placement import PlacementPolicy, QueuedJob, SceneQueues, scenes_per_simulator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
