@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from clawfleet.workspace.chaos import results_in
+from clawfleet.bench.chaos import results_in
 
 import clawfleet
 from clawfleet.driver import batches
