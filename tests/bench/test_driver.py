@@ -27,10 +27,11 @@ def test_a_missing_folder_is_refused_by_name(tmp_path):
 
 
 async def test_the_stand_in_model_leads_the_real_agent_through_the_published_workload():
-    async def acquire(ask):
+    async def acquire(info):
         return 0
 
-    model = StandInModel(SimpleNamespace(seed=0), SimpleNamespace(acquire=acquire, settle=lambda ask, reply: None))
+    permits = SimpleNamespace(acquire=acquire, settle=lambda info, reply: None)
+    model = StandInModel(SimpleNamespace(input=SimpleNamespace(seed=0)), permits)
     decisions = []
     for episode in map(str, range(20)):
 
