@@ -15,7 +15,7 @@ from clawfleet.errors import RunError
 
 
 class MotionGenerator:
-    """It keeps no episode's state, so a call can be repeated on any server. Use it from one thread."""
+    """Runs the motion model. It keeps no episode's state, so any server can repeat a call. Not thread-safe."""
 
     def __init__(self, setup: MotionSetup) -> None:
         torch.set_num_threads(setup.threads)
@@ -29,9 +29,11 @@ class MotionGenerator:
         self.checks = MotionChecks({"device": setup.device, **checked.checks}, checked.warnings)
 
     def begin(self, episode: Episode) -> tuple[frames.MotionState, np.ndarray]:
+        """An episode's first motion state, and its first pose in the world."""
         return frames.initial_state(self._seed, episode.init_offset, episode.init_yaw)
 
     def generate(self, requests: Sequence[ChunkRequest]) -> list[Chunk | EpisodeError]:
+        """Solves the requests as one batch. A request whose motion is not finite gets an error."""
         calls = [
             MotionCall(
                 skill=request.action.skill,

@@ -51,7 +51,7 @@ NEXT_SKILL_SHARES: dict[str | None, dict[str, float]] = {
 
 
 def median_call_s(sigma: float) -> float:
-    """The median of a log-normal call time, with that spread of its logarithm, that gives a step its model time."""
+    """The median of a log-normal call time with shape `sigma`, such that a step's mean is `MODEL_STEP_S`."""
     return MODEL_STEP_S / (1 + VERIFIED_SHARE) / math.exp(sigma**2 / 2)
 
 

@@ -47,7 +47,7 @@ def import_path(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def finished(tmp_path_factory):
     """The config of a finished run. Do not change its folder."""
     folder = tmp_path_factory.mktemp("declared")
     (folder / "mine.py").write_text(AGENT)
@@ -60,25 +60,25 @@ def played(tmp_path_factory):
 
 
 @pytest.fixture
-def config(played, tmp_path):
-    return replace(played, output=shutil.copytree(played.output, tmp_path / "run"))
+def config(finished, tmp_path):
+    return replace(finished, output=shutil.copytree(finished.output, tmp_path / "run"))
 
 
-def test_its_steps_are_stored_scored_and_labelled(played):
-    [log], result = logs_in(played.output), clawfleet.load_run(played.output)
+def test_its_steps_are_stored_scored_and_labelled(finished):
+    [log], result = logs_in(finished.output), clawfleet.load_run(finished.output)
     assert [step.decision.action.action_name for step in log.steps] == NAMES
     assert log.steps[1].decision.visible_state == "Wave: Wave a hand. Example: Wave"
     [scores] = result.episodes.values()
     assert scores["success"]["n_sit"] == 0 and scores["cost"]["decision_steps"] == 5
     assert "declared skills (crouch, visit_shelf, wave)" in result.differences and not result.comparable
-    with np.load(next(played.output.glob("*/*/trajectory_before.npz"))) as arrays:
+    with np.load(next(finished.output.glob("*/*/trajectory_before.npz"))) as arrays:
         assert arrays["step_action_cond_json"].tolist() == ["0.8", "[-30.0,0.25]", "null", "0.5"]
 
 
-def test_it_replays_and_is_captioned(played):
-    assert json.loads(invoke("replay", played.output, "--json").stdout)["ok"]
+def test_it_replays_and_is_captioned(finished):
+    assert json.loads(invoke("replay", finished.output, "--json").stdout)["ok"]
     assert [
-        caption.action for caption in read_captions(StoredRollout(next(played.output.glob("*/rollout_00"))))
+        caption.action for caption in read_captions(StoredRollout(next(finished.output.glob("*/rollout_00"))))
     ] == NAMES
 
 
@@ -104,28 +104,28 @@ def test_it_does_not_resume_with_other_declarations(config, edit, cause):
         clawfleet.run(replace(config, weights=other))
 
 
-def test_an_agent_that_names_one_fails_on_weights_without_it(played, tmp_path):
+def test_an_agent_that_names_one_fails_on_weights_without_it(finished, tmp_path):
     """Its module is loaded already, so its constant was made while the skill was on offer."""
-    result = clawfleet.run(replace(played, output=tmp_path, weights=None))
+    result = clawfleet.run(replace(finished, output=tmp_path, weights=None))
     assert "'crouch<9>' is not an action" in result.cause and not logs_in(tmp_path)[0].steps
 
 
-def test_the_planner_uses_one_at_the_simulated_providers_word(played, tmp_path, monkeypatch):
+def test_the_planner_uses_one_when_the_simulated_provider_proposes_it(finished, tmp_path, monkeypatch):
     monkeypatch.setattr("clawfleet.mock.replies._DECLARED_SHARE", 1)
     with MockServer(MockSettings()) as server:
         model = model_file(tmp_path, server.base_url)
-        config = replace(played, output=tmp_path / "run", agent="planner", model_config=model, max_steps=2)
+        config = replace(finished, output=tmp_path / "run", agent="planner", model_config=model, max_steps=2)
         assert clawfleet.run(config).complete
     for step in logs_in(config.output)[0].steps:
         assert step.move and step.decision.action.action_id in (8, 9, 10)
-    assert invoke("compare", played.output, config.output).exit_code == 0
+    assert invoke("compare", finished.output, config.output).exit_code == 0
 
 
-def test_the_releases_prompts_offer_none_and_say_so(played, tmp_path, caplog):
-    plan = HumanClawTask(replace(played, agent="planner", model_config=model_file(tmp_path, "http://127.0.0.1:1/v1")))
-    plan.prompts = made_up_prompts(tmp_path / "release")
-    log_warnings([(plan, plan.episodes)], FleetSizer(plan).size(1, 1))
-    assert plan.episode_config().declared == () and "(crouch, visit_shelf, wave); give --prompts builtin" in caplog.text
+def test_the_releases_prompts_offer_none_and_say_so(finished, tmp_path, caplog):
+    task = HumanClawTask(replace(finished, agent="planner", model_config=model_file(tmp_path, "http://127.0.0.1:1/v1")))
+    task.prompts = made_up_prompts(tmp_path / "release")
+    log_warnings([(task, task.episodes)], FleetSizer(task).size(1, 1))
+    assert task.episode_config().declared == () and "(crouch, visit_shelf, wave); give --prompts builtin" in caplog.text
 
 
 def test_a_run_without_any_has_the_prompts_of_stored_runs(undisturbed):

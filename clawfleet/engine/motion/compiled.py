@@ -1,11 +1,11 @@
-"""Float32 kernels for AVX2 and AVX-512, compiled by Numba: a linear layer, and a whole stack of transformer blocks.
+"""CPU kernels compiled by Numba: a float32 linear layer and stack of transformer blocks, and a bfloat16 product.
 
-Every output of a product is one chain of fused multiply-adds, in the order of its inputs. So its bits do not depend
-on the other rows, on the shape of a tile, or on the version of PyTorch.
+The float32 kernels need AVX2 or AVX-512. Every output of a product is one chain of fused multiply-adds, in the order of
+its inputs. So its bits do not depend on the other rows, on the shape of a tile, or on the version of PyTorch.
 
-A weight is stored as panels of `PANEL` output columns. While one panel is multiplied, the next is prefetched, so that
-even a lone call does not wait for memory. The compiled functions take addresses and trust them; `Linear` and `Stack`
-check every shape. Numba's cache notices changes to one file only, so all that it compiles is in this one.
+A weight is stored as panels of `PANEL` output columns. The next panel is prefetched while one is multiplied, so even a
+single call does not wait for memory. The compiled functions take raw addresses, so their callers check every shape.
+They are all in this file because Numba's cache notices changes only in the file of the cached function.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import carray, njit, types
 from numba.core import cgutils, registry
 from numba.extending import intrinsic
@@ -31,14 +31,17 @@ def compiles_for(feature: str) -> bool:
     return f"+{feature}" in registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
-_LANES, _LINE = 16, 64  # float32s in a vector, which is two registers of AVX2; bytes in that, and in a cache line
+_LANES, _LINE = 16, 64  # float32s in a vector (two AVX2 registers); bytes in a vector, and in a cache line
 # A tile's sums fill 10 of AVX2's 16 registers, or 20 of AVX-512's 32. A call has 15 or 20 tokens.
 ROWS, PANEL = 5, 64 if compiles_for("avx512f") else 16
 _PARTS = PANEL // _LANES
-_UNROLL = 4  # inputs for each turn of a tile's loop
+_UNROLL = 4  # inputs per iteration of a tile's loop
 _TOKENS = HISTORY + FUTURE
 _QUERIES = -(-_TOKENS // _LANES) * _LANES  # the tokens, padded to whole vectors
 _PLAIN, _GELU, _GATED = range(3)  # what a tile does with its sums: y = s, y = gelu(s), or y += gate × s
+BF16_PANEL = 64  # with ROWS, a bfloat16 tile fills 20 of AVX-512's 32 registers
+_BF16_RUN = 512  # inputs that oneDNN sums before it starts a new partial sum
+_BF16_BYTES = 2
 _int64: Any = np.int64  # Numba would compile a function again for each constant that it is given as a plain int
 
 
@@ -48,7 +51,7 @@ class CompiledLinear:
     def __init__(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> None:
         self._outputs, self._inputs = weight.shape
         self._packed = _pack([(weight, bias)])
-        self._finish = _GELU if gelu else _PLAIN
+        self._epilogue = _GELU if gelu else _PLAIN
 
     def __call__(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
@@ -57,12 +60,14 @@ class CompiledLinear:
             raise ValueError(f"cannot multiply {x.dtype} {tuple(x.shape)} by float32 {(self._outputs, self._inputs)}")
         x = (functional.pad(x, (0, -inputs % _UNROLL)) if inputs % _UNROLL else x).contiguous()
         y = x.new_empty(*leading, self._outputs + -self._outputs % PANEL)
-        _multiply(x.data_ptr(), self._packed.data_ptr(), y.data_ptr(), rows, x.shape[-1], y.shape[-1], self._finish, 0)
+        _multiply(
+            x.data_ptr(), self._packed.data_ptr(), y.data_ptr(), rows, x.shape[-1], y.shape[-1], self._epilogue, 0
+        )
         return y[..., : self._outputs].contiguous() if self._outputs % PANEL else y
 
 
 def can_stack(architecture: Architecture) -> bool:
-    """Whether `Stack` takes its blocks. The answer is the same on every processor: 64 is the widest panel."""
+    """Whether `BlockStack` supports this architecture. 64 is the widest panel, so every processor gives one answer."""
     width, inner = architecture.hidden_dim, int(architecture.hidden_dim * architecture.mlp_ratio)
     return width % 64 == 0 and inner % 64 == 0 and width % (architecture.num_heads * _LANES) == 0
 
@@ -81,11 +86,13 @@ class BlockStack:
         self._layer_bytes = self._packed.nbytes // len(blocks)
         self._is_branch, self._ones = bool(outputs), torch.ones(width)
 
-    def run(self, z: Tensor, vectors: Tensor, controls: Sequence["Control"], spare: Executor | None = None) -> Tensor:
-        """The future tokens after every layer of this base. It overwrites `z`, which is (calls, tokens, width).
+    def run(
+        self, z: Tensor, vectors: Tensor, controls: Sequence["_ControlInput"], helper: Executor | None = None
+    ) -> Tensor:
+        """Runs every layer of this base on `z` (calls, tokens, width), which it overwrites. Returns the future tokens.
 
-        `vectors` has six rows for each block: the shift, 1 + scale and gate of the attention, and those of the MLP.
-        A `spare` thread runs each of the base's blocks while this one runs the control blocks.
+        `vectors` has six rows for each block: the shift, 1 + scale and gate of the attention, and those of the MLP. If
+        there is a `helper` thread, it runs each base block while this thread runs the control blocks.
         """
         (depth, width, inner, heads), calls = self._shape, len(z)
         _require(z, calls or 1, _TOKENS, width)
@@ -99,21 +106,21 @@ class BlockStack:
                 raise ValueError("a control branch must have the shape of its base, and at least one call")
             groups.append((branch, start, stop - start, conditions.data_ptr(), own_vectors.data_ptr()))
 
-        # From here on there are only addresses: a PyTorch operation for each block would cost a lone call a tenth.
+        # The rest works on raw addresses: one PyTorch operation per block would slow a single call by a tenth.
         after, conditioned, changed = z.new_empty(3, *z.shape)
-        room = calls * _TOKENS * (width + max(3 * width, inner)) + (width + _TOKENS) * _QUERIES
-        scratch, row, output_bytes = z.new_empty(2 if spare else 1, room), 4 * width, 4 * width * (width + 1)
+        scratch_size = calls * _TOKENS * (width + max(3 * width, inner)) + (width + _TOKENS) * _QUERIES
+        scratch, row, output_bytes = z.new_empty(2 if helper else 1, scratch_size), 4 * width, 4 * width * (width + 1)
         x, y, inputs, outputs = (tensor.data_ptr() for tensor in (z, after, conditioned, changed))
         own_scratch, base_scratch = scratch[0].data_ptr(), scratch[-1].data_ptr()
         for layer in range(depth):
             first = HISTORY if layer == depth - 1 else 0  # nothing reads the last layer's history tokens
-            sizes, kept, six = (width, inner, heads, first), _TOKENS - first, 6 * layer * row
-            base = x, self._weights(layer), vectors.data_ptr() + six, y, base_scratch, calls, *sizes
-            started = spare and spare.submit(_block_holding, (self, z, after, vectors, scratch), *base)
+            sizes, kept, vector_offset = (width, inner, heads, first), _TOKENS - first, 6 * layer * row
+            base = x, self._weights(layer), vectors.data_ptr() + vector_offset, y, base_scratch, calls, *sizes
+            started = helper and helper.submit(_block_keeping_alive, (self, z, after, vectors, scratch), *base)
             for branch, start, count, condition, table in groups:
                 _add_conditions(x + start * _TOKENS * row, condition, inputs, count, width)
                 result = outputs + start * kept * row
-                _block(inputs, branch._weights(layer), table + six, result, own_scratch, count, *sizes)
+                _block(inputs, branch._weights(layer), table + vector_offset, result, own_scratch, count, *sizes)
             if started:
                 started.result()
             else:
@@ -130,12 +137,12 @@ class BlockStack:
         return self._packed.data_ptr() + layer * self._layer_bytes
 
 
-# A branch, its rows of the batch, their condition vectors (calls, 1, width), and its vectors.
-Control = tuple[BlockStack, slice, Tensor, Tensor]
+# A control branch, its rows of the batch, their condition vectors (calls, 1, width), and its modulation vectors.
+_ControlInput = tuple[BlockStack, slice, Tensor, Tensor]
 
 
-def _block_holding(owners: object, *arguments: int) -> None:
-    """Keeps the owners of the addresses alive, even if the thread that asked for the block is interrupted."""
+def _block_keeping_alive(owners: object, *arguments: int) -> None:
+    """Runs `_block`, holding the tensors behind its addresses in case the calling thread is interrupted."""
     _block(*arguments)
 
 
@@ -145,9 +152,9 @@ def _require(tensor: Tensor, *shape: int) -> None:
 
 
 def _pack(layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """Each weight as (panels, inputs + 1, PANEL), padded with zeros. A panel's last row is its bias.
+    """Packs each weight as (panels, inputs + 1, PANEL), padded with zeros. A panel's last row is its bias.
 
-    They lie end to end from the start of a cache line, in an array of NumPy's, which asks Linux for huge pages.
+    The weights are contiguous and start on a cache line. NumPy allocates them, because it asks Linux for huge pages.
     """
     shapes = [
         (-(-len(weight) // PANEL), weight.shape[1] + -weight.shape[1] % _UNROLL + 1, PANEL) for weight, _ in layers
@@ -177,7 +184,7 @@ def _add_conditions(x: int, conditions: int, y: int, calls: int, width: int) -> 
 def _block(
     x: int, weight: int, vectors: int, y: int, scratch: int, calls: int, width: int, inner: int, heads: int, first: int
 ) -> None:
-    """x (calls, tokens, width) through one block, into y, which has the tokens from `first` on."""
+    """Applies one block to x (calls, tokens, width), and writes the tokens from `first` on to y."""
     row, kept = 4 * width, _TOKENS - first
     plain, gelu, gated, no_gate = _int64(_PLAIN), _int64(_GELU), _int64(_GATED), _int64(0)
     small = scratch + (width + _TOKENS) * _QUERIES * 4
@@ -199,18 +206,37 @@ def _block(
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def _multiply(x: int, weight: int, y: int, rows: int, inputs: int, outputs: int, finish: int, gate: int) -> int:
-    """x (rows, inputs) by a packed weight, into y (rows, outputs). Returns the address at which the weight ends."""
+def _multiply(x: int, weight: int, y: int, rows: int, inputs: int, outputs: int, epilogue: int, gate: int) -> int:
+    """Multiplies x (rows, inputs) by a packed weight, into y (rows, outputs). Returns the weight's end address."""
     panel_bytes = (inputs + 1) * PANEL * 4
     stride = min(_LINE, -(-_UNROLL * _LINE * ROWS // rows))  # so that a panel's tiles together prefetch all of the next
     for column in range(0, outputs, PANEL):
-        ahead = weight + panel_bytes
+        prefetch_at = weight + panel_bytes
         for row in range(0, rows, ROWS):
             left, result = x + 4 * row * inputs, y + 4 * (row * outputs + column)
-            _layer_tile((left, weight, result, inputs, outputs, finish, gate + 4 * column, ahead, stride))
-            ahead += stride * _PARTS * inputs // _UNROLL
+            _layer_tile((left, weight, result, inputs, outputs, epilogue, gate + 4 * column, prefetch_at, stride))
+            prefetch_at += stride * _PARTS * inputs // _UNROLL
         weight += panel_bytes
     return weight
+
+
+@njit(nogil=True, cache=True)
+def multiply_bf16(x: int, weight: int, bias: int, y: int, rows: int, inputs: int, outputs: int) -> None:
+    """A bfloat16 product for AVX-512 that prefetches the weight's next panel while it multiplies the current one.
+
+    oneDNN waits for each panel to come from memory, which for a single call takes as long as the arithmetic. This
+    kernel reads oneDNN's packed weight and sums in oneDNN's order, so the two can give the same bits. The arguments are
+    the addresses of x (rows, inputs), weight (outputs / BF16_PANEL, inputs / 2, BF16_PANEL, 2), a float32 bias and y.
+    """
+    panel_bytes, tiles = inputs * BF16_PANEL * _BF16_BYTES, rows // ROWS
+    stride = min(_LINE, -(-4 * BF16_PANEL // tiles))  # so that a panel's tiles together prefetch all of the next
+    for column in range(0, outputs, BF16_PANEL):
+        prefetch_at, own_bias = weight + panel_bytes, bias + 4 * column
+        for row in range(0, rows, ROWS):
+            left, result = x + row * inputs * _BF16_BYTES, y + (row * outputs + column) * _BF16_BYTES
+            _bf16_tile((left, weight, own_bias, result, inputs, outputs, prefetch_at, stride))
+            prefetch_at += stride * inputs * _BF16_BYTES // 4
+        weight += panel_bytes
 
 
 @njit(error_model="numpy")
@@ -256,7 +282,7 @@ def _floats(address: int, count: int) -> np.ndarray:
     return carray(_pointer(address), count)  # type: ignore[call-arg]
 
 
-# The rest is written as LLVM's vector instructions. No compiler keeps so many sums in registers by itself.
+# The inner loops below are emitted as LLVM vector instructions, since no compiler keeps so many sums in registers.
 
 _INT, _INT32, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _VECTOR, _INT_VECTOR = ir.VectorType(_FLOAT, _LANES), ir.VectorType(_INT32, _LANES)
@@ -274,32 +300,36 @@ class _Code:
     def at(self, address: Any, *offsets: tuple[Any, Any]) -> Any:
         """The address, plus the product of each pair."""
         for pair in offsets:
-            address = self.add(address, self.mul(*(_INT(n) if isinstance(n, int) else n for n in pair)))
+            address = self.add(address, self.mul(*map(_integer, pair)))
         return address
 
-    def read(self, address: Any, kind: ir.Type = _VECTOR) -> Any:
-        return self.load(self.inttoptr(address, kind.as_pointer()), align=4)
+    def read(self, address: Any, kind: ir.Type = _VECTOR, align: int = 4) -> Any:
+        return self.load(self.inttoptr(address, kind.as_pointer()), align=align)
 
-    def write(self, address: Any, value: Any) -> None:
-        self.store(value, self.inttoptr(address, value.type.as_pointer()), align=4)
+    def write(self, address: Any, value: Any, align: int = 4) -> None:
+        self.store(value, self.inttoptr(address, value.type.as_pointer()), align=align)
 
-    def spread(self, number: Any) -> Any:
-        return self.shuffle_vector(self.insert_element(_all(0), number, _INT(0)), _all(0), _INT_VECTOR(None))
+    def broadcast(self, number: Any) -> Any:
+        return self.shuffle_vector(self.insert_element(_constant(0), number, _INT(0)), _constant(0), _INT_VECTOR(None))
 
     def builtin(self, name: str, result: ir.Type, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(cgutils.get_or_insert_function(self.module, kind, f"llvm.{name}"), arguments)
 
+    def instruction(self, text: str, operands: str, result: ir.Type, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.asm(kind, text, operands, arguments, side_effect=result == ir.VoidType())
+
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self.builtin(f"fma.v{_LANES}f32", _VECTOR, a, b, c)
 
     def prefetch(self, address: Any) -> None:
-        """For reading, into the second-level cache. It never faults, whatever the address."""
+        """Prefetches for reading, into the L2 cache. It never faults, whatever the address."""
         pointer = self.inttoptr(address, ir.IntType(8).as_pointer())
         self.builtin("prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
 
-    def larger(self, a: Any, b: Any) -> Any:
-        """`b` if either is NaN."""
+    def maximum(self, a: Any, b: Any) -> Any:
+        """The larger of each pair of lanes, or `b` if either is NaN."""
         return self.select(self.fcmp_ordered(">", a, b), a, b)
 
     def total(self, vector: Any) -> Any:
@@ -311,32 +341,35 @@ class _Code:
 
     def exp(self, x: Any) -> Any:
         """2^n × exp(r), by Taylor's series for |r| ≤ ln(2) / 2. x is clamped to ±60, which keeps denormals away."""
-        x = self.larger(_all(-60), self.select(self.fcmp_ordered("<", _all(60), x), _all(60), x))
+        x = self.maximum(_constant(-60), self.select(self.fcmp_ordered("<", _constant(60), x), _constant(60), x))
         rounder = 1.5 * 2**23 + 127  # adding it leaves n + 127, which is 2^n's exponent field, in the lowest bits
-        biased = self.fma(x, _all(1 / math.log(2)), _all(rounder))
-        n, ln2_high = self.fsub(biased, _all(rounder)), 355 / 512  # few bits, so that n times it is exact
-        r = self.fma(n, _all(ln2_high - math.log(2)), self.fma(n, _all(-ln2_high), x))
-        series = _all(1 / math.factorial(7))
+        biased = self.fma(x, _constant(1 / math.log(2)), _constant(rounder))
+        n, ln2_high = self.fsub(biased, _constant(rounder)), 355 / 512  # few bits, so that n times it is exact
+        r = self.fma(n, _constant(ln2_high - math.log(2)), self.fma(n, _constant(-ln2_high), x))
+        series = _constant(1 / math.factorial(7))
         for power in reversed(range(7)):
-            series = self.fma(series, r, _all(1 / math.factorial(power)))
+            series = self.fma(series, r, _constant(1 / math.factorial(power)))
         two_to_n = self.shl(self.bitcast(biased, _INT_VECTOR), _INT_VECTOR([23] * _LANES))
         return self.fmul(series, self.bitcast(two_to_n, _VECTOR))
 
     def gelu(self, x: Any) -> Any:
         """x/2 × (1 + tanh(u)) is x / (1 + exp(−2u))."""
         slope = -2 * math.sqrt(2 / math.pi)
-        exponent = self.fmul(self.fma(self.fmul(x, x), _all(0.044715 * slope), _all(slope)), x)
-        return self.fdiv(x, self.fadd(self.exp(exponent), _all(1)))
+        exponent = self.fmul(self.fma(self.fmul(x, x), _constant(0.044715 * slope), _constant(slope)), x)
+        return self.fdiv(x, self.fadd(self.exp(exponent), _constant(1)))
 
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self._builder, value)
 
-    def loop(self, stop: Any, step: int = 1) -> Any:
-        stop = _INT(stop) if isinstance(stop, int) else stop
-        return cgutils.for_range_slice(self._builder, _INT(0), stop, _INT(step))
+    def loop(self, stop: Any, step: int = 1, start: Any = 0) -> Any:
+        return cgutils.for_range_slice(self._builder, _integer(start), _integer(stop), _INT(step))
 
 
-def _all(number: float) -> ir.Constant:
+def _integer(value: Any) -> Any:
+    return _INT(value) if isinstance(value, int) else value
+
+
+def _constant(number: float) -> ir.Constant:
     return _VECTOR([float(np.float32(number))] * _LANES)
 
 
@@ -358,19 +391,19 @@ def _sums(
     weight_step: Any,
     inputs: Any,
     parts: int,
-    ahead: Any = (),
+    prefetch_at: Any = (),
 ) -> dict[tuple[int, int], Any]:
     """The product of `ROWS` rows with `parts` vectors of columns, by (row, part). Strides are in bytes."""
-    sums = {cell: code.variable(_all(0)) for cell in product(range(ROWS), range(parts))}
+    sums = {cell: code.variable(_constant(0)) for cell in product(range(ROWS), range(parts))}
     with code.loop(inputs, _UNROLL) as (start, _):
         for offset in range(_UNROLL):
             index = code.add(start, _INT(offset))
-            if ahead and offset % (_UNROLL // parts) == 0:
-                address, stride = ahead
+            if prefetch_at and offset % (_UNROLL // parts) == 0:
+                address, stride = prefetch_at
                 code.prefetch(code.at(address, (code.udiv(index, _INT(_UNROLL // parts)), stride)))
             columns = [code.read(code.at(weight, (index, weight_step), (part, _LINE))) for part in range(parts)]
             for row in range(ROWS):
-                number = code.spread(code.read(code.at(x, (row, x_row), (index, x_step)), _FLOAT))
+                number = code.broadcast(code.read(code.at(x, (row, x_row), (index, x_step)), _FLOAT))
                 for part, column in enumerate(columns):
                     code.store(code.fma(number, column, code.load(sums[row, part])), sums[row, part])
     return {cell: code.load(variable) for cell, variable in sums.items()}
@@ -378,23 +411,54 @@ def _sums(
 
 @_kernel
 def _layer_tile(
-    code: _Code, x: Any, weight: Any, y: Any, inputs: Any, outputs: Any, finish: Any, gate: Any, *ahead: Any
+    code: _Code, x: Any, weight: Any, y: Any, inputs: Any, outputs: Any, epilogue: Any, gate: Any, *prefetch_at: Any
 ) -> None:
-    sums = _sums(code, x, code.mul(inputs, _INT(4)), 4, weight, 4 * PANEL, inputs, _PARTS, ahead)
+    sums = _sums(code, x, code.mul(inputs, _INT(4)), 4, weight, 4 * PANEL, inputs, _PARTS, prefetch_at)
     places = {(row, part): code.at(y, (outputs, 4 * row), (part, _LINE)) for row, part in sums}
     for (row, part), value in sums.items():
         sums[row, part] = code.fadd(value, code.read(code.at(weight, (inputs, 4 * PANEL), (part, _LINE))))
-    with code.if_else(code.icmp_signed("==", finish, _INT(_GATED))) as (gated, ungated):
+    with code.if_else(code.icmp_signed("==", epilogue, _INT(_GATED))) as (gated, ungated):
         with gated:
             for (row, part), place in places.items():
                 code.write(place, code.fma(code.read(code.at(gate, (part, _LINE))), sums[row, part], code.read(place)))
         with ungated:
             for cell, place in places.items():
                 code.write(place, sums[cell])
-    with code.if_then(code.icmp_signed("==", finish, _INT(_GELU))), code.loop(ROWS) as (row, _):
+    with code.if_then(code.icmp_signed("==", epilogue, _INT(_GELU))), code.loop(ROWS) as (row, _):
         for part in range(_PARTS):
             place = code.at(y, (code.mul(row, outputs), 4), (part, _LINE))
             code.write(place, code.gelu(code.read(place)))
+
+
+@_kernel
+def _bf16_tile(
+    code: _Code, x: Any, weight: Any, bias: Any, y: Any, inputs: Any, outputs: Any, prefetch_at: Any, stride: Any
+) -> None:
+    """One tile of `multiply_bf16`. A word is a pair of bfloat16s, which is loaded as one float32."""
+    binding.initialize_native_asmparser()
+    parts, zero = range(BF16_PANEL // _LANES), _constant(0)
+    cells = list(product(range(ROWS), parts))
+    words, run = code.udiv(code.mul(inputs, _INT(_BF16_BYTES)), _INT(4)), _BF16_RUN * _BF16_BYTES // 4
+    totals, sums = ({cell: code.variable(zero) for cell in cells} for _ in range(2))
+    with code.loop(words, run) as (start, _):
+        end = code.add(start, _INT(run))
+        with code.loop(code.select(code.icmp_signed("<", end, words), end, words), start=start) as (word, _):
+            upcoming = code.inttoptr(code.at(prefetch_at, (word, stride)), _FLOAT.as_pointer())
+            code.instruction("prefetcht1 ($0)", "r", ir.VoidType(), upcoming)
+            columns = [code.read(code.at(weight, (word, 4 * BF16_PANEL), (part, _LINE))) for part in parts]
+            for row in range(ROWS):
+                pair = code.broadcast(code.read(code.at(x, (inputs, row * _BF16_BYTES), (word, 4)), _FLOAT, align=2))
+                for part, column in enumerate(columns):
+                    so_far = code.load(sums[row, part])
+                    total = code.instruction("vdpbf16ps $3, $2, $0", "=v,0,v,v", _VECTOR, so_far, column, pair)
+                    code.store(total, sums[row, part])
+        for cell in cells:
+            code.store(code.fadd(code.load(totals[cell]), code.load(sums[cell])), totals[cell])
+            code.store(zero, sums[cell])
+    for row, part in cells:
+        value = code.fadd(code.load(totals[row, part]), code.read(code.at(bias, (part, _LINE))))
+        value = code.instruction("vcvtneps2bf16 $1, $0", "=v,v", ir.VectorType(ir.IntType(16), _LANES), value)
+        code.write(code.at(y, (outputs, row * _BF16_BYTES), (part, _LANES * _BF16_BYTES)), value, align=2)
 
 
 @_kernel
@@ -407,16 +471,16 @@ def _strided_tile(
 
 @_kernel
 def _softmax(code: _Code, scores: Any) -> None:
-    """In place, over the keys, for one vector of queries."""
-    largest, total = code.variable(code.read(scores)), code.variable(_all(0))
+    """Softmax over the keys, in place, for one vector of queries."""
+    largest, total = code.variable(code.read(scores)), code.variable(_constant(0))
     with code.loop(_TOKENS) as (key, _):
-        code.store(code.larger(code.read(code.at(scores, (key, 4 * _QUERIES))), code.load(largest)), largest)
+        code.store(code.maximum(code.read(code.at(scores, (key, 4 * _QUERIES))), code.load(largest)), largest)
     with code.loop(_TOKENS) as (key, _):
         place = code.at(scores, (key, 4 * _QUERIES))
         weight = code.exp(code.fsub(code.read(place), code.load(largest)))
         code.write(place, weight)
         code.store(code.fadd(code.load(total), weight), total)
-    share = code.fdiv(_all(1), code.load(total))
+    share = code.fdiv(_constant(1), code.load(total))
     with code.loop(_TOKENS) as (key, _):
         place = code.at(scores, (key, 4 * _QUERIES))
         code.write(place, code.fmul(code.read(place), share))
@@ -425,15 +489,19 @@ def _softmax(code: _Code, scores: Any) -> None:
 @_kernel
 def _normalise_row(code: _Code, x: Any, vectors: Any, y: Any, width: Any) -> None:
     """Layer norm, with the shift at `vectors` and the scale after it."""
-    count, total, squares = code.spread(code.sitofp(width, _FLOAT)), code.variable(_all(0)), code.variable(_all(0))
+    count, total, squares = (
+        code.broadcast(code.sitofp(width, _FLOAT)),
+        code.variable(_constant(0)),
+        code.variable(_constant(0)),
+    )
     with code.loop(width, _LANES) as (column, _):
         code.store(code.fadd(code.load(total), code.read(code.at(x, (column, 4)))), total)
     mean = code.fdiv(code.total(code.load(total)), count)
     with code.loop(width, _LANES) as (column, _):
         centred = code.fsub(code.read(code.at(x, (column, 4))), mean)
         code.store(code.fma(centred, centred, code.load(squares)), squares)
-    variance = code.fadd(code.fdiv(code.total(code.load(squares)), count), _all(NORM_EPS))
-    inverse = code.fdiv(_all(1), code.builtin(f"sqrt.v{_LANES}f32", _VECTOR, variance))
+    variance = code.fadd(code.fdiv(code.total(code.load(squares)), count), _constant(NORM_EPS))
+    inverse = code.fdiv(_constant(1), code.builtin(f"sqrt.v{_LANES}f32", _VECTOR, variance))
     with code.loop(width, _LANES) as (column, _):
         normal = code.fmul(code.fsub(code.read(code.at(x, (column, 4))), mean), inverse)
         shift, scale = (code.read(code.at(vectors, (width, 4 * vector), (column, 4))) for vector in (0, 1))

@@ -1,6 +1,7 @@
-"""From chunk to chunk: placing generated frames in the world, and re-centring the last five as the next history.
+"""The layout of a motion frame, conversion between the model's coordinates and the world's, and forward kinematics.
 
-Where a frame's joints are, and which way it faces.
+The model generates each chunk relative to the last frame of its history. So a chunk is first placed in the world, and
+its last five frames are then re-centred to become the next history.
 """
 
 from collections.abc import Sequence
@@ -19,13 +20,19 @@ POSE = slice(6, 75)  # 23 joint rotations, axis-angle
 POSITIONS = slice(75, 147)  # 24 joints, metres
 VELOCITIES = slice(147, 219)  # metres a frame
 
+TOES = [JOINTS.index("left_foot"), JOINTS.index("right_foot")]
+OWN_REST = REST_JOINTS + PELVIS_OFFSET  # the rest joints of clawfleet's own body, relative to a frame's translation
+
 _NECK_AND_HEAD = [POSE.start + 3 * joint + axis for joint in (11, 14) for axis in range(3)]
 _UP = np.array([0.0, 1.0, 0.0])
 
 
 @dataclass(frozen=True, eq=False)
 class MotionState:
-    """A point p of `history` is at `rotation @ (p + (0, floor, 0)) + translation` in the world."""
+    """What an episode carries from chunk to chunk: the re-centred history, and its place in the world.
+
+    A point p of `history` is at `rotation @ (p + (0, floor, 0)) + translation` in the world.
+    """
 
     history: np.ndarray  # (5, 219) float32
     rotation: np.ndarray  # (3, 3) float64
@@ -47,7 +54,7 @@ def advance(state: MotionState, future: np.ndarray) -> tuple[MotionState, np.nda
 
 
 def advance_all(states: Sequence[MotionState], futures: np.ndarray) -> list[tuple[MotionState, np.ndarray]]:
-    """For a batch, (chunks, 15, 219): a call to SciPy costs more than one chunk's arithmetic."""
+    """`advance` for a batch (chunks, 15, 219). A SciPy call costs more than one chunk's arithmetic."""
     if not np.isfinite(futures).all():
         raise FloatingPointError("the motion model generated NaN or infinity")
     worlds = _to_world(states, futures)
@@ -55,17 +62,20 @@ def advance_all(states: Sequence[MotionState], futures: np.ndarray) -> list[tupl
 
 
 def recentre(world: np.ndarray) -> MotionState:
-    """World frames (N, 219) as seen from the last one: under its translation, square to its hips, on its floor."""
+    """Re-centres world frames (N, 219) on the last one.
+
+    The new origin is under that frame's translation, at the height of its lowest joint, with X along its hip line.
+    """
     return _recentre(world[None])[0]
 
 
 def to_world(state: MotionState, frames: np.ndarray) -> np.ndarray:
-    """Generated frames (N, 219) in the world, in float64."""
+    """Converts generated frames (N, 219) to world coordinates, in float64."""
     return _to_world([state], frames[None])[0]
 
 
 def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """Frames (..., N, 219) turned by a matrix (..., 3, 3) and then shifted (..., 3), in float64."""
+    """Rotates frames (..., N, 219) by a matrix (..., 3, 3) and then shifts them by (..., 3), in float64."""
     moved, (*batch, count, _), shift = frames.astype(float), frames.shape, shift[..., None, :]
     for columns, offset in (TRANSLATION, shift), (POSITIONS, shift), (VELOCITIES, 0.0):
         points = moved[..., columns].reshape(*batch, -1, 3)
@@ -77,7 +87,7 @@ def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np
 
 
 def recentre_on(worlds: np.ndarray, frame: int) -> np.ndarray:
-    """Runs of world frames (B, N, 219), each re-centred on one of its own frames."""
+    """Re-centres each sequence of world frames (B, N, 219) on its frame number `frame`."""
     return _recentre_on(worlds, frame)[0]
 
 
@@ -88,7 +98,7 @@ def _recentre(worlds: np.ndarray) -> list[MotionState]:
 
 def _recentre_on(worlds: np.ndarray, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     joints = worlds[:, frame, POSITIONS].reshape(len(worlds), -1, 3)
-    angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # a vector loop may round differently
+    angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # SIMD could round differently
     rotations = Rotation.from_rotvec(np.array(angles)[:, None] * _UP).as_matrix()
     translations, floors = worlds[:, frame, TRANSLATION] * [1.0, 0.0, 1.0], joints[..., 1].min(1)
     back = rotations.swapaxes(1, 2)
@@ -108,17 +118,13 @@ def _level_head(frames: np.ndarray) -> np.ndarray:
     return level
 
 
-TOES = [JOINTS.index("left_foot"), JOINTS.index("right_foot")]
-OWN_REST = REST_JOINTS + PELVIS_OFFSET
-
-
 def stated_joints(frames: np.ndarray) -> np.ndarray:
-    """The joint positions that frames (..., 219) state, (..., 24, 3)."""
+    """The joint positions (..., 24, 3) stored in frames (..., 219). They may disagree with the rotations."""
     return frames[..., POSITIONS].reshape(*frames.shape[:-1], -1, 3)
 
 
 def rest_joints(frame: np.ndarray) -> np.ndarray:
-    """The skeleton that one frame (219,) was posed from: its joints at rest, (24, 3), from the translation."""
+    """Recovers from one frame (219,) its skeleton's rest joints (24, 3), relative to the translation."""
     stated, world = stated_joints(frame).astype(float), _world_rotations(frame[None])
     rest = [stated[0] - frame[TRANSLATION]]
     for j, parent in enumerate(PARENTS[1:], 1):
@@ -127,7 +133,7 @@ def rest_joints(frame: np.ndarray) -> np.ndarray:
 
 
 def posed_joints(frames: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
-    """The joint positions that follow from the translation and rotations, which are all that physics is given."""
+    """Forward kinematics: joint positions from the translation and rotations, which are all that physics gets."""
     flat = frames.reshape(-1, frames.shape[-1])
     world, places = _world_rotations(flat), [flat[:, TRANSLATION] + rest[0]]
     for j, parent in enumerate(PARENTS[1:], 1):
@@ -142,7 +148,7 @@ def heading(frames: np.ndarray) -> np.ndarray:
 
 
 def _world_rotations(frames: np.ndarray) -> list[np.ndarray]:
-    """For each joint, its matrices (N, 3, 3) in frames (N, 219)."""
+    """Each joint's rotation matrices (N, 3, 3) in world coordinates, for frames (N, 219)."""
     local = Rotation.from_rotvec(frames[:, 3:75].reshape(-1, 3)).as_matrix().reshape(len(frames), -1, 3, 3)
     world = [local[:, 0]]
     for j, parent in enumerate(PARENTS[1:], 1):

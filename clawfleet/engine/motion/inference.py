@@ -1,8 +1,8 @@
-"""The batched solver's arithmetic. On a CPU, each operation gives a call the same bits whatever is batched with it.
+"""The network as the fast solvers run it: the choice of kernels, and layers "folded" for inference.
 
-The network folded for inference: packed matrices, and a table in place of all that depends on τ alone.
-
-The tables replace the adaLN layers, which are 41% of the weights. Condition and history are embedded once a chunk.
+Folding packs each weight for its kernel, and replaces the adaLN layers (41% of the weights) by tables, since they
+depend only on the time τ. The condition and history are embedded once per chunk. On a CPU, every operation gives a call
+the same bits whatever else is in its batch.
 """
 
 import math
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Linear = Callable[[Tensor], Tensor]  # (calls, tokens, inputs) -> (calls, tokens, outputs)
 
-_TYPICAL_ROWS = 320  # oneDNN chooses a packed layout for this many, and then multiplies any number
+_TYPICAL_ROWS = 320  # oneDNN chooses a packed layout for this many rows, but then accepts any number
 
 
 def has_bfloat16() -> bool:
@@ -55,21 +55,21 @@ def can_compile() -> bool:
 
 @dataclass(frozen=True)
 class KernelBackend:
-    """Where, and in which precision, a layer runs."""
+    """The device, precision and kernels that a layer runs with."""
 
     device: torch.device
     dtype: torch.dtype
     architecture: Architecture
-    portable: bool = False  # keeps to PyTorch's ordinary operations
+    portable: bool = False  # use only PyTorch's ordinary operations
 
     @property
     def kernels(self) -> str:
-        """What makes the products: `pytorch`, `onednn` or `compiled`."""
+        """Which kernels compute the matrix products: `pytorch`, `onednn` or `compiled`."""
         if self.portable or self.device.type != "cpu":
             return "pytorch"
         if self.dtype == torch.bfloat16 and has_bfloat16():
             return "onednn"
-        # A narrow network's products take too little time to be worth the seconds of a compilation.
+        # A narrow network is too fast to repay the seconds that compiling takes.
         return "compiled" if not self.architecture.narrow and can_compile() else "pytorch"
 
     @property
@@ -82,82 +82,79 @@ class KernelBackend:
         return compiled.can_stack(self.architecture)
 
     def put(self, tensor: Tensor) -> Tensor:
-        """A copy, never a view of a weight file."""
+        """Copies a tensor to this device and precision. The result is never a view of a weight file."""
         return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Linear:
-        """A linear layer, perhaps followed by tanh-GELU. It holds the weight once, in the form that it multiplies."""
+        """A linear layer, optionally followed by tanh-GELU. It keeps only the packed copy of the weight."""
         weight, bias = weight.to(self.device, self.dtype), self.put(bias)
         if self.device.type == "cuda":
             if gelu:
                 return lambda x: functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
             return lambda x: functional.linear(x, weight, bias)
         if self.kernels == "onednn":
-            packed = _pack(weight)
-            if (
-                self.architecture.narrow or gelu or not can_stream(*weight.shape)
-            ):  # GELU's bits come from a table of oneDNN's
-                return _by_onednn(packed, bias, gelu)
-            return _streamed(packed, bias)
+            packed = _pack_for_onednn(weight)
+            # The streaming kernel cannot reproduce oneDNN's GELU, which uses a lookup table.
+            if self.architecture.narrow or gelu or not can_stream(*weight.shape):
+                return _onednn_linear(packed, bias, gelu)
+            return _streamed_linear(packed, bias)
         if self.dtype == torch.bfloat16:
-            # The same roundings as the instructions make, several times sooner than oneDNN's emulation of them.
+            # Rounds as bfloat16 instructions would, and is several times faster than oneDNN's emulation of them.
             wide = replace(self, dtype=torch.float32).linear(weight, bias, gelu=gelu)
             return lambda x: wide(x.float()).bfloat16()
         if self.kernels == "compiled":
             from clawfleet.engine.motion import compiled
 
             return compiled.CompiledLinear(weight, bias, gelu)
-        return _call_by_call(weight, bias, gelu)
+        return _per_call_linear(weight, bias, gelu)
 
 
 @cache
 def can_stream(outputs: int, inputs: int) -> bool:
-    """Whether the bfloat16 streaming kernel runs on this processor, and gives oneDNN's bits for such a weight."""
+    """Whether `compiled.multiply_bf16`, the streaming kernel, runs here and gives oneDNN's bits for this shape."""
     if not has_bfloat16() or not can_compile() or torch.cpu._is_amx_tile_supported():  # AMX's tiles are far quicker
         return False
-    from clawfleet.engine.motion import compiled, streaming
+    from clawfleet.engine.motion import compiled
 
-    if outputs % streaming.PANEL or inputs % 32 or not compiled.compiles_for("avx512bf16"):
+    if outputs % compiled.BF16_PANEL or inputs % 32 or not compiled.compiles_for("avx512bf16"):
         return False
     noise = torch.randn(outputs + 20, inputs, generator=torch.Generator().manual_seed(0)).bfloat16()
     weight, x, half = noise[:outputs], noise[outputs:], inputs // 2
-    # In ten rows the two halves of a sum cancel. What is left is rounding, which tells one order from another.
+    # In ten rows the two halves of each sum cancel. Only rounding error is left, which reveals the order of summation.
     weight[:, half:], x[:10, half:] = weight[:, :half].flip(1), -x[:10, :half].flip(1)
-    packed, bias = _pack(weight), weight[:, 0] * 1e-5
-    return torch.equal(_streamed(packed, bias)(x), _by_onednn(packed, bias)(x))
+    packed, bias = _pack_for_onednn(weight), weight[:, 0] * 1e-5
+    return torch.equal(_streamed_linear(packed, bias)(x), _onednn_linear(packed, bias)(x))
 
 
-def _pack(weight: Tensor) -> Tensor:
-    """Once, as the weights load: BLAS would repack a matrix at every product."""
+def _pack_for_onednn(weight: Tensor) -> Tensor:
+    """Packs a weight once, at load time. BLAS would repack it for every product."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
-def _by_onednn(packed: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
+def _onednn_linear(packed: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
     multiply = torch.ops.mkldnn._linear_pointwise.default
     activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
     return lambda x: multiply(x, packed, bias, activation, [], algorithm)
 
 
-def _streamed(packed: Tensor, bias: Tensor) -> Linear:
-    from clawfleet.engine.motion import streaming
+def _streamed_linear(packed: Tensor, bias: Tensor) -> Linear:
+    from clawfleet.engine.motion import compiled
 
     (outputs, inputs), address, bias = packed.shape, torch.ops.mkldnn.data_ptr(packed), bias.float()
 
     def linear(x: Tensor) -> Tensor:
         x, (*leading, width), rows = x.contiguous(), x.shape, x.numel() // inputs
-        if (
-            x.dtype != packed.dtype or width != inputs or rows % streaming.ROWS or not rows
-        ):  # the kernel trusts its addresses
+        if x.dtype != packed.dtype or width != inputs or rows % compiled.ROWS or not rows:  # the kernel checks nothing
             raise ValueError(f"cannot multiply {x.dtype} {tuple(x.shape)} by {packed.dtype} {(outputs, inputs)}")
         y = x.new_empty(*leading, outputs)
-        streaming.multiply(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)
+        compiled.multiply_bf16(x.data_ptr(), address, bias.data_ptr(), y.data_ptr(), rows, inputs, outputs)
         return y
 
     return linear
 
 
-def _call_by_call(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
-    """One product a call. BLAS picks its kernel by the number of rows, so a single tall product would change bits."""
+def _per_call_linear(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
+    """One product per call. BLAS picks its kernel by the number of rows, so one tall product would change bits."""
     columns = weight.T.clone(memory_format=torch.contiguous_format)
 
     def linear(x: Tensor) -> Tensor:
@@ -168,7 +165,7 @@ def _call_by_call(weight: Tensor, bias: Tensor, gelu: bool) -> Linear:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    """torch's own kernel finishes a tensor, or a thread's share of it, with a scalar tanh that rounds differently."""
+    """tanh-GELU. PyTorch's kernel uses a scalar tanh for the last elements, so its rounding depends on the batch."""
     half = x * 0.5
     inner = (x * x).mul_(0.044715 * math.sqrt(2 / math.pi)).add_(math.sqrt(2 / math.pi)).mul_(x)
     return inner.tanh_().mul_(half).add_(half)
@@ -183,19 +180,19 @@ def attend(qkv: Tensor, heads: int, first: int) -> Tensor:
     return mixed.transpose(1, 2).flatten(2)
 
 
-# A row of the tables. As a tensor of shape (1,) on the device it is data, so one CUDA graph serves every pass.
+# A row index of the time tables. On a GPU it is a tensor of shape (1,), so that one CUDA graph serves every pass.
 Time = int | Tensor
 
 
 class TimeEmbeddings:
-    """The times at which a solver asks the network, and their embeddings."""
+    """The times τ at which a solver evaluates the network, and their embeddings."""
 
     def __init__(self, base: MotionDiT, times: Sequence[float]) -> None:
         self.rows = {tau: row for row, tau in enumerate(times)}
         self._embeddings = base.t_embedder(torch.tensor(times))
 
     def table(self, layers: Iterable[nn.Module], backend: KernelBackend) -> Tensor:
-        """(times, vectors, width): the layers' adaLN outputs, as shift, 1 + scale[, gate] for each of their norms."""
+        """Precomputes the layers' adaLN outputs, (times, vectors, width): shift, 1 + scale[, gate] for each norm."""
         outputs = [layer.get_submodule("adaLN_modulation")(self._embeddings) for layer in layers]
         rows = torch.cat(outputs, 1).unflatten(1, (-1, self._embeddings.shape[1]))
         rows[:, 1::3] += 1
@@ -203,7 +200,7 @@ class TimeEmbeddings:
 
 
 class FoldedBlock:
-    """A block as a series of operations, for any device, precision and shape."""
+    """A transformer block made of separate operations, which works for any device, precision and shape."""
 
     def __init__(self, block: Block, backend: KernelBackend, *, last: bool) -> None:
         self._heads = block.attn.heads
@@ -221,14 +218,14 @@ class FoldedBlock:
 class FoldedControl:
     """One skill's control branch."""
 
-    def __init__(self, control: Control, clock: TimeEmbeddings, backend: KernelBackend) -> None:
-        self.table = clock.table(control.ctrl_blocks, backend)
+    def __init__(self, control: Control, times: TimeEmbeddings, backend: KernelBackend) -> None:
+        self.table = times.table(control.ctrl_blocks, backend)
         if backend.stacked:
             self.stack = _stack(control.ctrl_blocks, control.zero_linears)
         else:
             self._blocks = _fold_blocks(control.ctrl_blocks, backend)
             self._outputs = [_fold(layer, backend) for layer in control.zero_linears]
-        del control.ctrl_blocks, control.zero_linears  # leaves the encoder
+        del control.ctrl_blocks, control.zero_linears  # only the encoder is still needed
         self._control = deepcopy(control)
 
     def __call__(self, layer: int, x: Tensor, modulation: Tensor) -> Tensor:
@@ -244,19 +241,19 @@ SkillGroup = tuple[FoldedControl, slice, Tensor]
 
 
 class FoldedBase:
-    """One variant of the base. Its first and last layers are float32 in either precision: they are 1% of the work."""
+    """One variant of the base network. Its first and last layers, 1% of the work, are always float32."""
 
-    def __init__(self, base: MotionDiT, clock: TimeEmbeddings, backend: KernelBackend) -> None:
-        self.rows = clock.rows
+    def __init__(self, base: MotionDiT, times: TimeEmbeddings, backend: KernelBackend) -> None:
+        self.rows = times.rows
         self._dtype = backend.dtype
-        self._table = clock.table(base.blocks, backend)
+        self._table = times.table(base.blocks, backend)
         self._stack = _stack(base.blocks) if backend.stacked else None
         self._blocks = [] if backend.stacked else _fold_blocks(base.blocks, backend)
-        ends = replace(backend, dtype=torch.float32)
-        self._input, self._output = _fold(base.in_fc, ends), _fold(base.final_layer.linear, ends)
-        self._positions = ends.put(base.pos_enc.pe[0, : HISTORY + FUTURE]).split([HISTORY, FUTURE])
-        self._final_table = clock.table([base.final_layer], ends)
-        self._time_left = ends.put(torch.tensor([1 - tau for tau in clock.rows]))
+        float32 = replace(backend, dtype=torch.float32)
+        self._input, self._output = _fold(base.in_fc, float32), _fold(base.final_layer.linear, float32)
+        self._positions = float32.put(base.pos_enc.pe[0, : HISTORY + FUTURE]).split([HISTORY, FUTURE])
+        self._final_table = times.table([base.final_layer], float32)
+        self._remaining_time = float32.put(torch.tensor([1 - tau for tau in times.rows]))
         self._predicts_frames = base.architecture.prediction == "sample"
 
     def embed(self, history: Tensor) -> Tensor:
@@ -268,25 +265,25 @@ class FoldedBase:
         x: Tensor,
         time: Time,
         groups: Sequence[SkillGroup],
-        spare: Executor | None = None,
+        helper: Executor | None = None,
     ) -> Tensor:
-        """A `spare` thread runs each of the base's blocks while this one runs the control blocks."""
+        """One network pass. A `helper` thread, if given, runs each base block while this one runs the controls."""
         z = torch.cat([embedded_history, self._input(x).add_(self._positions[1])], 1).to(self._dtype)
         if self._stack:
             controls = [
                 (branch.stack, rows, conditions, _look_up(branch.table, time)) for branch, rows, conditions in groups
             ]
-            z = self._stack.run(z, _look_up(self._table, time), controls, spare)
+            z = self._stack.run(z, _look_up(self._table, time), controls, helper)
         else:
-            z = self._run_blocks(z, time, groups, spare)
+            z = self._run_blocks(z, time, groups, helper)
         prediction = self._output(_modulate(z.float(), *_look_up(self._final_table, time).unbind()))
-        return prediction.sub_(x).div_(self._time_left[time]) if self._predicts_frames else prediction
+        return prediction.sub_(x).div_(self._remaining_time[time]) if self._predicts_frames else prediction
 
-    def _run_blocks(self, z: Tensor, time: Time, groups: Sequence[SkillGroup], spare: Executor | None) -> Tensor:
+    def _run_blocks(self, z: Tensor, time: Time, groups: Sequence[SkillGroup], helper: Executor | None) -> Tensor:
         vectors = _look_up(self._table, time).split(6)
         controls = [_look_up(branch.table, time).split(6) for branch, _, _ in groups]
         for layer, block in enumerate(self._blocks):
-            started = spare and spare.submit(torch.inference_mode()(block), z, vectors[layer])
+            started = helper and helper.submit(torch.inference_mode()(block), z, vectors[layer])
             changes = [
                 (rows, branch(layer, z[rows] + conditions, control[layer]))
                 for (branch, rows, conditions), control in zip(groups, controls, strict=True)
@@ -310,7 +307,7 @@ def _fold_blocks(blocks: nn.ModuleList, backend: KernelBackend) -> list[FoldedBl
 
 
 def _stack(blocks: nn.ModuleList, outputs: nn.ModuleList | None = None) -> "BlockStack":
-    from clawfleet.engine.motion.compiled import BlockStack  # only now is Numba needed
+    from clawfleet.engine.motion.compiled import BlockStack  # imports Numba
 
     return BlockStack(blocks, outputs)
 

@@ -1,4 +1,7 @@
-"""The weight manifest: which files, networks and solver steps make a model. Needs only the standard library."""
+"""The weight manifest, which lists a motion model's files, architecture and skills. It does not import torch.
+
+The field names of `Architecture` and `Skill` are part of the weights' digest, which stored runs record.
+"""
 
 import hashlib
 import json
@@ -15,15 +18,15 @@ from clawfleet.utils.validation import JsonFields
 
 BUNDLED = Path(__file__).parent / "bundled" / "manifest.json"
 SCHEMA = "humanclaw_weight_manifest_v2"
-COLUMNS, HISTORY, FUTURE = 219, 5, 15  # numbers in a frame; frames before and in a chunk
+COLUMNS, HISTORY, FUTURE = 219, 5, 15  # numbers in a frame, frames of history, frames in a chunk
 FIXED_ARCHITECTURE = {"x_dim": COLUMNS, "n_history": HISTORY, "n_future": FUTURE, "use_qk_norm": False}
-MAX_STEPS = 1000  # the time table has no more rows
+MAX_STEPS = 1000  # the number of rows in the network's table of time embeddings
 MAX_SKILLS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are the paper's."""
+    """The network's shape. The defaults are the paper's."""
 
     hidden_dim: int = 512
     num_layers: int = 10
@@ -34,15 +37,17 @@ class Architecture:
 
     @property
     def narrow(self) -> bool:
-        """Its products take less time than handing them to other threads."""
+        """Whether the matrix products are so small that handing them to other threads would be slower."""
         return self.hidden_dim < 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class Skill:
+    """One skill's entry in the manifest."""
+
     path: Path
     sha256: str
-    network: str | Declaration  # a key of conditions.NETWORKS, or a further skill's own
+    network: str | Declaration  # a key of NETWORKS, or the skill's declaration
     rounded_base: bool  # runs on the base rounded to bfloat16 and back
     nfe_steps: int
     n_freqs: int
@@ -52,7 +57,7 @@ class Skill:
 class Manifest:
     path: Path
     name: str
-    digest: str  # of all that decides the output, and of no path
+    digest: str  # covers everything that affects the output, but no path
     architecture: Architecture
     base_path: Path
     seed_path: Path
@@ -65,7 +70,7 @@ class Manifest:
 
     @property
     def declared(self) -> dict[str, Declaration]:
-        """The skills beyond the paper's, in the file's order."""
+        """The declarations of the skills beyond the paper's, in the file's order."""
         return {name: skill.network for name, skill in self.skills.items() if isinstance(skill.network, Declaration)}
 
 
@@ -74,7 +79,8 @@ def load_manifest(
 ) -> Manifest:
     """Parses a manifest, finds its files (under `root`, if given) and checks their sizes and hashes.
 
-    The starting pose is `seed`, or else the manifest's own, or one beside it, or `default_seed`, or the bundled one.
+    The starting pose is the first available of: `seed`, the file that the manifest lists, `seed.pt` beside the
+    manifest, `default_seed`, and the bundled one.
     """
     path = path.absolute()
     top = JsonFields.read(path, "weight manifest")

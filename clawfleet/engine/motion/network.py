@@ -1,4 +1,7 @@
-"""The motion DiT and its control branches as ordinary, trainable modules, keyed as in the release's files."""
+"""The motion diffusion transformer (DiT) and its per-skill control branches, as ordinary trainable PyTorch modules.
+
+Attribute names are the keys of weight files and checkpoints, and match the release's.
+"""
 
 import math
 
@@ -13,7 +16,7 @@ NORM_EPS = 1e-6
 
 
 def _sinusoids(rows: int, width: int) -> Tensor:
-    """A new network's table. A loaded one takes the table in its file."""
+    """The sinusoidal embedding table of a new network. A loaded network gets the table from its weight file."""
     table = torch.empty(rows, width)
     if not table.is_meta:
         angles = torch.arange(rows)[:, None] * torch.exp(torch.arange(0, width, 2) * (-math.log(10_000) / width))
@@ -111,7 +114,7 @@ class FourierEncoder(nn.Module):
 
 
 class Control(nn.Module):
-    """One skill: a condition encoder and a second stack of blocks, whose output is added to the base's."""
+    """One skill's branch: a condition encoder and a second stack of blocks, whose output is added to the base's."""
 
     def __init__(self, architecture: Architecture, network: str | Declaration, n_freqs: int = 6) -> None:
         super().__init__()
@@ -129,7 +132,7 @@ class Control(nn.Module):
         self.zero_linears = nn.ModuleList(_zeroed(width, width) for _ in range(architecture.num_layers))
 
     def encode(self, inputs: Tensor) -> Tensor:
-        """Condition vectors (B, width), from rows of `conditions.encoder_input`."""
+        """Condition vectors (B, width), from rows of `skills.encoder_input`."""
         encoder = getattr(self, conditioning_of(self.network).key)
         return encoder.expand(len(inputs), -1) if isinstance(encoder, Tensor) else encoder(inputs)
 
@@ -154,9 +157,9 @@ class MotionDiT(nn.Module):
         control: Control | None = None,
         condition: Tensor | None = None,
     ) -> Tensor:
-        """The prediction (B, 15, 219), from (B, 5, 219), (B, 15, 219), (B,) and `control.encode`'s (B, width).
+        """Predicts (B, 15, 219) from history (B, 5, 219), noisy frames (B, 15, 219) and times (B,).
 
-        With no control, it is the base's alone.
+        `condition` is the result of `control.encode`, (B, width). Without the two, the base runs alone.
         """
         if (control is None) != (condition is None):
             raise TypeError("a control and its condition go together")

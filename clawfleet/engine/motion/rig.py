@@ -1,4 +1,4 @@
-"""The few controls that a gait moves, and the leg IK and forward kinematics that turn them into motion frames."""
+"""A simple rig for procedural motion: 17 controls, turned into motion frames by leg IK and forward kinematics."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -8,7 +8,7 @@ from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, REST_JOINT
 # Columns of a control vector, in metres and radians. X, Y, Z place the pelvis. SWING is positive while the left leg
 # is ahead, and drives the arms and the twist of the hips. SEATED, from 0 to 1, brings the hands to the lap.
 X, Y, Z, YAW, LEAN, SWING, SEATED = range(7)
-# A foot has X, Y, Z (where its toe joint is when it lies flat), YAW and PITCH (positive lifts the heel).
+# A foot has X, Y, Z (the position of its toe joint if it lay flat), YAW and PITCH (positive lifts the heel).
 LEFT, RIGHT = slice(7, 12), slice(12, 17)
 PITCH = 4
 CONTROLS = 17
@@ -76,32 +76,31 @@ def to_frames(controls: np.ndarray) -> np.ndarray:
 
 
 def _rotation_vectors(m: np.ndarray) -> np.ndarray:
-    """Through the quaternion's w, which is far from zero here, and much quicker than SciPy's checked route."""
+    """Converts matrices through quaternions, which is much faster than SciPy's checked `from_matrix`.
+
+    This needs the quaternion's w to be far from zero, as it is for the rig's rotations.
+    """
     x, y, z = m[..., 2, 1] - m[..., 1, 2], m[..., 0, 2] - m[..., 2, 0], m[..., 1, 0] - m[..., 0, 1]
     quaternions = np.stack([x, y, z, 1 + np.einsum("...ii", m)], -1)
     return Rotation.from_quat(quaternions.reshape(-1, 4)).as_rotvec().reshape(m.shape[:-1])
 
 
 def _tilt(controls: np.ndarray) -> np.ndarray:
-    """The pelvis takes half of a lean, and rolls back on a seat."""
+    """The pelvis's pitch: half of the lean, and a backward roll when seated."""
     return 0.5 * controls[..., LEAN] - 0.15 * controls[..., SEATED]
 
 
 def _root(controls: np.ndarray) -> np.ndarray:
     # In this order the hip line's heading is exactly `hip_heading`.
-    return (
-        axis_rotation(Y, hip_heading(controls))
-        @ axis_rotation(Z, _HIP_ROLL * controls[..., SWING])
-        @ axis_rotation(X, _tilt(controls))
-    )
+    roll = axis_rotation(Z, _HIP_ROLL * controls[..., SWING])
+    return axis_rotation(Y, hip_heading(controls)) @ roll @ axis_rotation(X, _tilt(controls))
 
 
 def _ankle(foot: np.ndarray) -> np.ndarray:
-    """A foot rolls over its toe joint when the heel is up, and over its heel when the toes are up."""
+    """The ankle's position. A foot pivots on its toe joint if the heel is up, and on its heel if the toes are."""
     pivot = np.where(foot[..., PITCH, None] < 0, _HEEL, 0)
-    return foot[..., :3] + rotate(
-        axis_rotation(Y, foot[..., YAW]), pivot + rotate(axis_rotation(X, foot[..., PITCH]), _ANKLE - pivot)
-    )
+    pitched = pivot + rotate(axis_rotation(X, foot[..., PITCH]), _ANKLE - pivot)
+    return foot[..., :3] + rotate(axis_rotation(Y, foot[..., YAW]), pitched)
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:
@@ -118,18 +117,17 @@ def _leg(name: str, root: np.ndarray, controls: np.ndarray, foot: np.ndarray) ->
     hip_bend = np.arccos((_THIGH**2 + length**2 - _SHIN**2) / (2 * _THIGH * length))
     knee = axis_rotation(X, np.arccos((length**2 - _THIGH**2 - _SHIN**2) / (2 * _THIGH * _SHIN)))
     thigh = np.stack([hinge, up, np.cross(hinge, up)], -1) @ axis_rotation(X, -hip_bend)
+    yaw, pitch = axis_rotation(Y, foot[..., YAW]), axis_rotation(X, foot[..., PITCH])
     return {
         f"{name}_hip": root.swapaxes(-1, -2) @ thigh,
         f"{name}_knee": knee,
-        f"{name}_ankle": (thigh @ knee).swapaxes(-1, -2)
-        @ axis_rotation(Y, foot[..., YAW])
-        @ axis_rotation(X, foot[..., PITCH]),
+        f"{name}_ankle": (thigh @ knee).swapaxes(-1, -2) @ yaw @ pitch,
         f"{name}_foot": axis_rotation(X, -np.maximum(foot[..., PITCH], 0)),  # the toes stay level under a lifted heel
     }
 
 
 def _upper_body(controls: np.ndarray) -> dict[str, np.ndarray]:
-    """The spine undoes the twist and roll of the hips, so that the head, and the camera on it, stay steady."""
+    """Spine and arm rotations. The spine cancels the hips' twist and roll, to keep the head's camera steady."""
     swing, seated, lean = controls[..., SWING], controls[..., SEATED], controls[..., LEAN]
     bend = axis_rotation(X, (lean - _tilt(controls)) / 3)
     spine = bend @ axis_rotation(Z, -_HIP_ROLL * swing / 3) @ axis_rotation(Y, -_HIP_TWIST * swing / 3)
@@ -137,8 +135,7 @@ def _upper_body(controls: np.ndarray) -> dict[str, np.ndarray]:
     for name, side, _ in SIDES:
         ahead = -side * swing
         drop = axis_rotation(Z, -side * (_ARM_DROP + 0.03 * seated))
-        pose[f"{name}_shoulder"] = (
-            axis_rotation(X, 0.06 - ahead - lean - 0.25 * seated) @ axis_rotation(Y, -side * 0.3 * seated) @ drop
-        )
+        pitch = axis_rotation(X, 0.06 - ahead - lean - 0.25 * seated)
+        pose[f"{name}_shoulder"] = pitch @ axis_rotation(Y, -side * 0.3 * seated) @ drop
         pose[f"{name}_elbow"] = axis_rotation(Y, -side * (0.28 + 0.45 * ahead + 0.85 * seated))
     return pose

@@ -1,6 +1,6 @@
-"""Starts the solver for a device, and holds it against the plain solver and against itself in other batches.
+"""Starts the solver for a device, and checks that it matches the plain solver and gives the same bits in any batch.
 
-A solver that fails gives way to a slower form. If no form passes, none is started.
+If the fastest mode fails the check, slower ones are tried in turn. If none passes, no solver is started.
 """
 
 from collections.abc import Sequence
@@ -24,49 +24,51 @@ from clawfleet.engine.motion.tiled import LADDER, TILE, TiledSolver, describe_gp
 from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError, RunError
 
-# A velocity's error, as a share of its norm. TF32 rounds to 5e-4, so it fails float32's.
+# The largest error of a velocity, relative to its norm. TF32 rounds to 5e-4, so it fails the float32 check.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
-_TAU = 0.5  # visited with any number of steps
+_TAU = 0.5  # the solver evaluates this time with any number of steps
 
 
 @dataclass(frozen=True)
 class CheckedSolver:
+    """A solver that passed, with the check's results for `run.json` and a warning if it is in a slower mode."""
+
     solver: Solver
     checks: dict[str, Any]
     warnings: list[str]
 
 
 def start_solver(weights: Weights, precision: str, device: str) -> CheckedSolver:
-    """Raises `RunError` if no form of the solver passes its check on this device."""
+    """Starts the fastest solver that passes the check on this device, or raises `RunError`."""
     return start_batched(weights, precision) if device == "cpu" else start_tiled(weights, precision, device)
 
 
 def start_batched(weights: Weights, precision: str) -> CheckedSolver:
-    """The first to pass of: the fastest kernels in batches, and call by call; then PyTorch's, in the same two ways."""
-    # Every skill runs the same kernels here, so one stands for all.
+    """Tries, in order: the fastest kernels in batches, then call by call; PyTorch's kernels in the same two ways."""
+    # Every skill runs the same kernels here, so checking one is enough.
     probes, cause = _Probes(weights, list(weights.manifest.skills)[:1], precision), ""
     for portable in False, True:
         solver = BatchedSolver(weights, precision, portable=portable)
         for solver.batched in True, False:
             checks = probes.check(solver, _shares_to_try(solver), threaded=3)
             checks |= {"kernels": solver.kernels, "batched": solver.batched}
-            if not (faults := _mismatches(checks)):
+            if not (problems := _mismatches(checks)):
                 if not cause:
                     return CheckedSolver(solver, checks | {"graphs": False}, [])
-                form = f"on the {solver.kernels} kernels, {'in batches' if solver.batched else 'one call at a time'}"
-                warning = f"motion runs {form}, which is slower. In its fastest form {cause}"
+                mode = f"on the {solver.kernels} kernels, {'in batches' if solver.batched else 'one call at a time'}"
+                warning = f"motion runs {mode}, which is slower. In its fastest mode {cause}"
                 return CheckedSolver(solver, checks | {"graphs": False, "fallback_cause": cause}, [warning])
-            cause = cause or faults
+            cause = cause or problems
         del solver  # so that two copies of the weights are never in memory
-    raise _refusal(faults, precision, "cpu")
+    raise _check_failed(problems, precision, "cpu")
 
 
 def start_tiled(weights: Weights, precision: str, device: str) -> CheckedSolver:
-    """The first to pass of: graphs for every size that gives a fixed tile's bits; that tile alone; tiles of one."""
+    """Tries, in order: graphs for all sizes that match the reference tile; that tile without graphs; tiles of 1."""
     solver = TiledSolver(weights, precision, device)
     probes, gpu = _Probes(weights, list(weights.manifest.skills), precision), describe_gpu(device)
     try:
-        solver.use(_matching_sizes(solver, weights), graphs=True)
+        solver.set_tiles(_matching_sizes(solver, weights), graphs=True)
         checks = probes.check(solver, solver.sizes)
         cause = _mismatches(checks)
     except RuntimeError as error:  # also what a full GPU raises
@@ -74,31 +76,31 @@ def start_tiled(weights: Weights, precision: str, device: str) -> CheckedSolver:
     if not cause:
         return CheckedSolver(solver, checks | {"graphs": True, "tiles": solver.sizes} | gpu, [])
     for size in TILE, 1:
-        solver.use([size], graphs=False)
+        solver.set_tiles([size], graphs=False)
         checks = probes.check(solver, [TILE]) | {"graphs": False, "tiles": solver.sizes, "graph_failure": cause}
-        if not (faults := _mismatches(checks)):
+        if not (problems := _mismatches(checks)):
             warning = f"motion runs without CUDA graphs, in tiles of {size}, which is slower. With graphs: {cause}"
             return CheckedSolver(solver, checks | gpu, [warning])
-    raise _refusal(faults, precision, device)
+    raise _check_failed(problems, precision, device)
 
 
 def _shares_to_try(solver: BatchedSolver) -> Sequence[int]:
-    """oneDNN chooses a kernel by the number of rows, so it is tried on every share that a thread can be given."""
+    """The batch sizes to check. oneDNN chooses a kernel by the number of rows, so it is tried on every size."""
     if not solver.batched:
         return [2]
     return range(2, LARGEST_SHARE + 1) if solver.kernels == "onednn" else [2, 5, LARGEST_SHARE]
 
 
-def _refusal(faults: str, precision: str, device: str) -> RunError:
+def _check_failed(problems: str, precision: str, device: str) -> RunError:
     if precision != "float32":
         advice = "--precision float32"
     else:
         advice = "another build of PyTorch" if device == "cpu" else "another build of PyTorch, or --device cpu"
-    return RunError(f"the motion solver fails its check on {device}, even one call at a time: {faults}. Try {advice}")
+    return RunError(f"the motion solver fails its check on {device}, even one call at a time: {problems}. Try {advice}")
 
 
 class _Probes:
-    """Two calls for each skill, and the plain solver's velocity for the first."""
+    """Two sample calls for each skill, and the plain solver's velocity for the first."""
 
     def __init__(self, weights: Weights, skills: Sequence[str], precision: str) -> None:
         self._tolerance = TOLERANCES[precision]
@@ -111,23 +113,23 @@ class _Probes:
                 raise InputError(f"weights {weights.manifest.path}: skills.{skill}: its velocity is not finite")
 
     def check(self, solver: Solver, counts: Sequence[int], threaded: int = 0) -> dict[str, Any]:
-        """Each call alone, and then in batches that hold so many calls of every skill.
+        """Solves each call alone, and compares that with batches that hold each of `counts` calls per skill.
 
-        Those have one thread, so that each reaches the kernels whole and the verdict is the same for any number of
-        threads. A batch of `threaded` calls, if given, has all of them.
+        Those batches run on one thread, so that they reach the kernels unsplit and the verdict does not depend on the
+        number of threads. One more batch, of `threaded` calls per skill, runs on all threads.
         """
         alone = np.concatenate([solver.velocity([call], _TAU) for call in self._calls])
 
         def same_bits(count: int, threads: int) -> bool:
-            crowd = np.arange(count * len(self._plain)) % len(self._calls)
+            indices = np.arange(count * len(self._plain)) % len(self._calls)
             with using_threads(threads):
-                together = solver.velocity([self._calls[index] for index in crowd], _TAU)
-            return np.array_equal(together, alone[crowd], equal_nan=True)
+                together = solver.velocity([self._calls[index] for index in indices], _TAU)
+            return np.array_equal(together, alone[indices], equal_nan=True)
 
         invariant = all(same_bits(count, 1) for count in counts) and same_bits(threaded, torch.get_num_threads())
         with np.errstate(all="ignore"):
-            apart, norm = np.linalg.norm([alone[: len(self._plain)] - self._plain, self._plain], axis=(2, 3))
-            error = float((apart / np.maximum(norm, 1e-30)).max())
+            difference, norm = np.linalg.norm([alone[: len(self._plain)] - self._plain, self._plain], axis=(2, 3))
+            error = float((difference / np.maximum(norm, 1e-30)).max())
         return {
             "matches_plain": error <= self._tolerance,
             "error": float(f"{error:.2g}") if np.isfinite(error) else None,
@@ -137,11 +139,14 @@ class _Probes:
 
 
 def _matching_sizes(solver: TiledSolver, weights: Weights) -> list[int]:
-    """cuBLAS chooses a kernel by shape, and some sum in another order. Every skill has the same shapes."""
+    """The tile sizes that give the reference tile's bits. cuBLAS's order of summation depends on the shape.
+
+    Every skill has the same shapes, so one skill is enough.
+    """
     calls = [_probe(weights, next(iter(weights.manifest.skills)), number) for number in range(max(LADDER))]
     found = {}
     for size in LADDER:
-        solver.use([size], graphs=False)
+        solver.set_tiles([size], graphs=False)
         found[size] = solver.velocity(calls, _TAU)
     return [size for size in LADDER if np.array_equal(found[size], found[TILE], equal_nan=True)]
 

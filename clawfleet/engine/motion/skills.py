@@ -1,6 +1,6 @@
-"""A skill beyond the paper's eight, as its author declares it. Needs only the standard library.
+"""The motion model's skills: the paper's eight, declarations of further ones, and the encoding of their conditions.
 
-How a skill's condition becomes the input of its encoder. Needs only the standard library.
+A condition holds the numbers of a skill call, such as a turn's angle. This module imports neither torch nor numpy.
 """
 
 import math
@@ -24,8 +24,8 @@ MAX_VALUE, MIN_RANGE = 10_000, 0.001
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _NAME_RULE = f"at most {MAX_NAME} lower-case letters, digits and single underscores, starting with a letter"
 _JOINERS = "\u200c\u200d"  # invisible, but part of Persian spelling and of emoji
-# The eight skills, and what prompts and models call their actions.
-_TAKEN = {
+# The paper's eight skills, and the other names that prompts and models use for them. A declared skill may use none.
+_RESERVED_NAMES = {
     "walk_forward": ("walk",),
     "stand": ("stop", "stop_stand"),
     "turn": ("turn_left", "turn_right"),
@@ -39,22 +39,26 @@ _TAKEN = {
 
 @dataclass(frozen=True)
 class Parameter:
+    """One number of a declared skill's condition."""
+
     name: str
     min: float
     max: float
     default: float
-    measure: str | None = None  # one of MEASURES: what `bench skills` compares it with
+    measure: str | None = None  # one of MEASURES: the quantity that `bench skills` compares it with
 
     def scaled(self, value: float) -> float:
-        """As the encoder sees it: the range becomes [-1, 1]."""
+        """Maps `value` from [min, max] to [-1, 1], the range that the encoder takes."""
         return 2 * (value - self.min) / (self.max - self.min) - 1
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """A user's definition of a skill beyond the paper's eight."""
+
     encoder: Encoder
     parameters: tuple[Parameter, ...]
-    prompt: str  # what the planner is told of the skill, on one line
+    prompt: str  # the skill's description in the planner's prompt, on one line
 
     def as_json(self) -> dict[str, Any]:
         parameters = [{key: v for key, v in asdict(each).items() if v is not None} for each in self.parameters]
@@ -81,16 +85,16 @@ def parse_declaration(fields: JsonFields) -> Declaration:
 
 
 def check_skill_name(name: str) -> None:
-    """For a declared skill, whose name becomes a file's and an action's."""
+    """Raises InputError unless a declared skill may have this name, which also names its file and its action."""
     if not _is_name(name):
         raise InputError(f"skill name {reprlib.repr(name)}: expected {_NAME_RULE}, such as look_up")
-    for skill, others in _TAKEN.items():
+    for skill, others in _RESERVED_NAMES.items():
         if skill_name_key(name) in map(skill_name_key, (skill, *others)):
             raise InputError(f"skill name {name!r}: taken by the paper's skill {skill} or its action; choose another")
 
 
 def skill_name_key(name: str) -> str:
-    """What tells one skill's name from another's, however a model spaces or capitalises it."""
+    """The name's lower-case letters and digits, for matching however a model spaces or capitalises it."""
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
@@ -111,7 +115,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _prompt(fields: JsonFields) -> str:
-    """On one line, and the same however an editor composes accents."""
+    """Reads the prompt as one line in Unicode's NFC form, so that it does not depend on the user's editor."""
     expected = f"printable text of 1 to {MAX_PROMPT} characters"
     text = fields.get("prompt", expected, lambda v: type(v) is str and len(v) <= MAX_PROMPT and v.strip())
     line = unicodedata.normalize("NFC", " ".join(text.split()))
@@ -126,13 +130,13 @@ Condition = float | Sequence[float] | None
 
 @dataclass(frozen=True)
 class Conditioning:
-    """What a manifest's `network` name, or a declaration, stands for."""
+    """How a skill's condition is turned into features, and which encoder takes them."""
 
-    key: str  # of the encoder in the skill's state dict
+    key: str  # the encoder's name in the skill's state dict
     encoder: Encoder
     lengths: tuple[int, ...]  # how many numbers a condition may have
     features: Callable[..., list[float]]
-    waves: int = 0  # the last so many features enter as sines and cosines
+    waves: int = 0  # how many of the last features are encoded as sines and cosines
 
     @property
     def width(self) -> int:
@@ -182,13 +186,14 @@ PAPER_SKILLS = {
 
 
 def conditioning_of(network: str | Declaration) -> Conditioning:
+    """The conditioning for a manifest's `network` name, or for a declaration."""
     if isinstance(network, str):
         return NETWORKS[network]
     count, fourier = len(network.parameters), network.encoder == "fourier"
 
     def features(*values: float) -> list[float]:
         scaled = [parameter.scaled(value) for parameter, value in zip(network.parameters, values, strict=True)]
-        return scaled * 2 if fourier else scaled  # the waves alone cannot tell -1 from 1
+        return scaled * 2 if fourier else scaled  # sines and cosines alone cannot tell -1 from 1
 
     key = "cond_token" if network.encoder == "token" else "cond_encoder"
     return Conditioning(key, network.encoder, (count,), features, waves=count if fourier else 0)

@@ -1,16 +1,9 @@
-"""What an episode asks of a solver. Needs only numpy.
+"""The solvers that turn motion calls into frames, by integrating the network's velocity from noise (τ = 0) to τ = 1.
 
-PyTorch's threads and precision, set for the length of a solve and then put back.
-
-The solver as the paper states it, one call at a time: the oracle and baseline for the batched one.
-
-What the fast solvers share: the folded networks, and the midpoint rule on a float32 state.
-
-The solver for a CPU: the calls of many episodes together, whatever their skills.
+`PlainSolver` is the reference. `BatchedSolver` is what runs use on a CPU; `TiledSolver`, in tiled.py, is for a GPU.
 """
 
 import hashlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
@@ -18,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from threading import Event
+from threading import Event, Lock
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,12 +24,23 @@ from clawfleet.engine.motion.skills import Condition, encoder_input
 from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError
 
-# RandomState's stream is frozen across numpy versions; Generator's is not. Making one takes longer than the draw.
-_STREAM, _DRAWING = np.random.RandomState(), threading.Lock()
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+LARGEST_SHARE = 16  # calls that one thread solves together; the activations of more do not fit a core's cache
+_LOADERS = 4  # threads that load networks; each has a file of 160 MB in memory
+
+VelocityField = Callable[[Tensor, float], Tensor]  # (x, τ) -> velocity, which the next call may overwrite
+Integrator = Callable[[VelocityField, Tensor, int], Tensor]  # (field, noise, steps) -> result
+T = TypeVar("T")
+R = TypeVar("R")
+
+# RandomState's stream is frozen across numpy versions; Generator's is not. One is shared, as making it is slow.
+_NOISE_RNG, _NOISE_LOCK = np.random.RandomState(), Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class MotionCall:
+    """The input from which a solver generates one chunk."""
+
     skill: str
     condition: Condition
     history: np.ndarray  # (5, 219)
@@ -49,19 +53,16 @@ class MotionCall:
 
 
 def draw_noise(seed: int, episode_key: str, step: int) -> np.ndarray:
-    """A step's starting noise, (15, 219) float32: a function of its arguments alone."""
+    """A step's starting noise, (15, 219) float32. It depends only on the arguments."""
     digest = hashlib.sha256(f"{seed}/{step}/{episode_key}".encode()).digest()
-    with _DRAWING:
-        _STREAM.seed(np.frombuffer(digest, "<u4"))
-        return _STREAM.standard_normal((FUTURE, COLUMNS)).astype(np.float32)
-
-
-T = TypeVar("T")
-R = TypeVar("R")
+    with _NOISE_LOCK:
+        _NOISE_RNG.seed(np.frombuffer(digest, "<u4"))
+        return _NOISE_RNG.standard_normal((FUTURE, COLUMNS)).astype(np.float32)
 
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
+    """Sets PyTorch's thread count for the duration of the block."""
     before = torch.get_num_threads()
     if count != before:  # setting it empties a cache of oneDNN's kernels
         torch.set_num_threads(count)
@@ -73,7 +74,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def _map_in_threads(work: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
-    """`work` on every item, by workers that each have one of PyTorch's threads."""
+    """Applies `work` to every item in `workers` threads, in each of which PyTorch is single-threaded."""
     with using_threads(1):
         if workers == 1:
             return [work(item) for item in items]
@@ -85,17 +86,17 @@ def _map_in_threads(work: Callable[[T], R], items: Iterable[T], workers: int) ->
 
 
 def _thread_pool(count: int) -> ThreadPoolExecutor:
-    """Threads that do not divide a PyTorch operation any further. Use them within `using_threads(1)`."""
+    """Threads in which PyTorch operations are single-threaded. Use them inside `using_threads(1)`."""
     return ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
 
 
 @contextmanager
 def no_tf32() -> Iterator[None]:
-    """Float32 products keep all their bits, whatever the rest of the process has chosen."""
+    """Makes float32 products use full precision within the block, whatever the rest of the process has chosen."""
     # PyTorch 2.9 added a switch for each backend. The older setter sets them all, but its getter raises if they differ.
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.mkldnn.matmul] if hasattr(backends, "fp32_precision") else []
-    positions = [switch.fp32_precision for switch in switches]
+    previous = [switch.fp32_precision for switch in switches]
     try:
         chosen = torch.get_float32_matmul_precision()
     except RuntimeError:
@@ -105,12 +106,12 @@ def no_tf32() -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(chosen)
-        for switch, position in zip(switches, positions, strict=True):
-            switch.fp32_precision = position
+        for switch, value in zip(switches, previous, strict=True):
+            switch.fp32_precision = value
 
 
 class PlainSolver:
-    """In float32, with PyTorch's ordinary modules."""
+    """The paper's solver: one call at a time, in float32, on ordinary modules. Faster ones are checked against it."""
 
     def __init__(self, weights: Weights, device: str = "cpu") -> None:
         self._manifest = weights.manifest
@@ -133,10 +134,10 @@ class PlainSolver:
     @torch.inference_mode()
     @no_tf32()
     def velocity(self, call: MotionCall, tau: float) -> np.ndarray:
-        """One pass over the call's history and noise, (15, 219) float32."""
+        """The velocity at the call's noise and time `tau`, (15, 219) float32, from one network pass."""
         return self._field(call)(self._tensor(call.noise), tau).cpu().numpy()
 
-    def _field(self, call: MotionCall) -> Callable[[Tensor, float], Tensor]:
+    def _field(self, call: MotionCall) -> VelocityField:
         skill = self._manifest.skill(call.skill)
         base, control = self._bases[skill.rounded_base], self._controls[call.skill]
         history = self._tensor(call.history)[None]
@@ -149,14 +150,9 @@ class PlainSolver:
         return velocity
 
 
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-_LOADERS = 4  # each has a file of 160 MB in memory
-
-VelocityField = Callable[[Tensor, float], Tensor]  # (x, τ) -> velocity, which the next call may overwrite
-Integrator = Callable[[VelocityField, Tensor, int], Tensor]  # (field, noise, steps) -> result
-
-
 class Solver(ABC):
+    """Base of the fast solvers. It folds the networks, and integrates a float32 state by the midpoint rule."""
+
     @torch.inference_mode()
     def __init__(
         self, weights: Weights, precision: str = "float32", device: str = "cpu", *, portable: bool = False
@@ -177,19 +173,19 @@ class Solver(ABC):
         def fold_base(variant: bool) -> tuple[FoldedBase, TimeEmbeddings]:
             base = weights.base(rounded=variant)
             steps = {skill.nfe_steps for name, skill in skills.items() if rounded[name] == variant}
-            clock = TimeEmbeddings(base, sorted({half / (2 * count) for count in steps for half in range(2 * count)}))
-            return FoldedBase(base, clock, self._backend), clock
+            times = TimeEmbeddings(base, sorted({half / (2 * count) for count in steps for half in range(2 * count)}))
+            return FoldedBase(base, times, self._backend), times
 
         def fold_control(name: str) -> FoldedControl:
             return FoldedControl(weights.control(name), bases[rounded[name]][1], self._backend)
 
-        # One thread to a network: BLAS's bits depend on how it divides a product among several.
+        # Each network is folded by one thread, since BLAS's bits depend on how it splits a product among threads.
         loaders = 1 if architecture.narrow or device != "cpu" else min(torch.get_num_threads(), _LOADERS)
         with no_tf32():
             bases = dict(zip(variants, _map_in_threads(fold_base, variants, loaders), strict=True))
-            branches = _map_in_threads(fold_control, skills, loaders)
-        self._branches: dict[str, FoldedControl] = dict(zip(skills, branches, strict=True))
-        self._trunks: dict[str, FoldedBase] = {name: bases[rounded[name]][0] for name in skills}
+            controls = _map_in_threads(fold_control, skills, loaders)
+        self._controls: dict[str, FoldedControl] = dict(zip(skills, controls, strict=True))
+        self._bases: dict[str, FoldedBase] = {name: bases[rounded[name]][0] for name in skills}
 
     def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
         """Each call's 15 future frames, (calls, 15, 219) float32."""
@@ -197,18 +193,18 @@ class Solver(ABC):
             return self._apply(_midpoint, calls)
 
     def velocity(self, calls: Sequence[MotionCall], tau: float) -> np.ndarray:
-        """One pass over each call's history and noise, at a time that the solver visits: a multiple of half a step."""
+        """Each call's velocity at its noise, from one network pass. `tau` must be a multiple of half a step."""
         with torch.inference_mode(), no_tf32():
             return self._apply(lambda field, noise, steps: field(noise, tau), calls)
 
     @abstractmethod
-    def _apply(self, rule: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
-        """Divides the calls into batches, and returns the rule's results in the calls' order."""
+    def _apply(self, integrate: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
+        """Splits the calls into batches, integrates each, and returns the results in the calls' order."""
 
 
 def find_device(name: str) -> torch.device:
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = ["cpu", "cuda", *cards] if cards else ["cpu"]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
     if name not in present:
         raise InputError(f"device: expected {' or '.join(present)} on this machine, found {name!r}")
     return torch.device(name)
@@ -225,49 +221,46 @@ def _midpoint(field: VelocityField, x: Tensor, steps: int) -> Tensor:
     return x
 
 
-LARGEST_SHARE = 16  # calls; the activations of more fall out of a core's cache
-
-
 class BatchedSolver(Solver):
-    """A call's result is the same to the bit in any batch.
+    """The CPU solver, which batches calls of any skills. A call gets the same bits in any batch.
 
-    No operation is divided among threads, so their number cannot change a sum's order.
+    Each thread solves a share of the batch. No single operation is split among threads, so their number cannot change
+    the order of a sum, and they synchronise once per solve and not after every kernel.
     """
 
-    batched = True  # if false, no kernel is given two calls at once, for kernels whose bits depend on that
+    batched = True  # the self-check clears this if the kernels' bits depend on the batch; calls then go one by one
 
-    def _apply(self, rule: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
-        """Threads take shares of the batch, so they meet once; within a share they would meet after every kernel."""
+    def _apply(self, integrate: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
         # Calls go through the base together when they have the same variant of it and the same times.
         skills = [self._manifest.skill(call.skill) for call in calls]
         order = sorted(range(len(calls)), key=lambda i: (skills[i].rounded_base, skills[i].nfe_steps, calls[i].skill))
-        with using_threads(1):  # BLAS's bits depend on how it divides a product among several
-            conditions = [self._branches[call.skill].encode(call.condition) for call in calls]
-        results, over = np.empty((len(calls), FUTURE, COLUMNS), np.float32), Event()
+        with using_threads(1):  # BLAS's bits depend on how it splits a product among threads
+            conditions = [self._controls[call.skill].encode(call.condition) for call in calls]
+        results, finished = np.empty((len(calls), FUTURE, COLUMNS), np.float32), Event()
 
         threads = 1 if self._backend.architecture.narrow else torch.get_num_threads()
         workers = max(1, min(threads, len(calls)))
 
         def solve_share(share: list[int]) -> None:
-            kinds = groupby(share, lambda index: (self._trunks[calls[index].skill], skills[index].nfe_steps))
-            with _thread_pool(1) if threads >= 2 * workers else nullcontext() as spare:
-                for (trunk, steps), members in kinds:
+            runs = groupby(share, lambda index: (self._bases[calls[index].skill], skills[index].nfe_steps))
+            with _thread_pool(1) if threads >= 2 * workers else nullcontext() as helper:
+                for (base, steps), members in runs:
                     indices = list(members)
                     batch, vectors = [calls[index] for index in indices], [conditions[index] for index in indices]
-                    field = self._field(trunk, batch, torch.stack(vectors), over, spare)
-                    results[indices] = rule(field, stack_float32(call.noise for call in batch), steps).numpy()
+                    field = self._field(base, batch, torch.stack(vectors), finished, helper)
+                    results[indices] = integrate(field, stack_float32(call.noise for call in batch), steps).numpy()
 
         try:
-            _map_in_threads(solve_share, self._divide(order, workers), workers)
+            _map_in_threads(solve_share, self._split_into_shares(order, workers), workers)
         finally:
-            over.set()  # if this raises, as on Ctrl-C, shares that are under way stop at their next pass
+            finished.set()  # after an error or Ctrl-C, the other threads stop at their next network pass
         return results
 
-    def _divide(self, order: list[int], workers: int) -> list[list[int]]:
-        """Runs of `order`, which the workers take in turn.
+    def _split_into_shares(self, order: list[int], workers: int) -> list[list[int]]:
+        """Splits `order` into consecutive shares, which the workers take in turn.
 
-        The compiled kernels are nearly as quick on one call as on many. So their shares shrink towards the end, and
-        the workers finish together even if another process has held one of them up.
+        The compiled kernels are nearly as efficient on one call as on many. So their shares shrink towards the end, and
+        the workers finish together even if another process has delayed one of them.
         """
         if self.batched and self._backend.architecture.narrow and self.kernels == "pytorch":
             return [order]
@@ -281,18 +274,18 @@ class BatchedSolver(Solver):
         return shares
 
     def _field(
-        self, trunk: FoldedBase, batch: list[MotionCall], conditions: Tensor, over: Event, spare: Executor | None
+        self, base: FoldedBase, batch: list[MotionCall], conditions: Tensor, finished: Event, helper: Executor | None
     ) -> VelocityField:
         groups: list[SkillGroup] = []
         for name, members in groupby(call.skill for call in batch):
             start = groups[-1][1].stop if groups else 0
             rows = slice(start, start + len(list(members)))
-            groups.append((self._branches[name], rows, self._backend.put(conditions[rows])))
-        history = trunk.embed(stack_float32(call.history for call in batch))
+            groups.append((self._controls[name], rows, self._backend.put(conditions[rows])))
+        history = base.embed(stack_float32(call.history for call in batch))
 
         def field(x: Tensor, tau: float) -> Tensor:
-            if over.is_set():
+            if finished.is_set():
                 raise CancelledError
-            return trunk.velocity(history, x, trunk.rows[tau], groups, spare)
+            return base.velocity(history, x, base.rows[tau], groups, helper)
 
         return field

@@ -1,8 +1,6 @@
-"""How a batch of any size and mix of skills is cut into tiles of a few fixed sizes. Needs only the standard library.
+"""The GPU solver. It splits a batch into single-skill tiles of a few fixed sizes, and replays a CUDA graph for each.
 
-A queue of work on a device. All that the tiled solver needs of CUDA is here.
-
-The solver for a GPU: tiles of one skill and a fixed size, one lane for each skill, one graph for each size.
+Each skill has a CUDA stream of its own. The same code runs on a CPU, without streams or graphs, for the tests.
 """
 
 import subprocess
@@ -23,7 +21,7 @@ from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY
 from clawfleet.engine.motion.solver import Integrator, MotionCall, Solver, no_tf32, stack_float32, using_threads
 from clawfleet.engine.motion.weights import Weights
 
-TILE = 8  # calls. This size defines a call's bits; another is used only where it gives the same.
+TILE = 8  # calls in the reference tile. Another size is used only if it gives the same bits as this one.
 LADDER = (4, TILE, 16, 32, 64, 128)
 
 
@@ -31,20 +29,21 @@ LADDER = (4, TILE, 16, 32, 64, 128)
 class Tile:
     skill: str
     size: int
-    calls: list[int]  # their places in the batch; the rest of the tile is padding
+    calls: list[int]  # indices into the batch; the rest of the tile is padding
 
 
 def split_into_tiles(skills: Sequence[str], sizes: Sequence[int]) -> list[Tile]:
-    """A skill's calls take the smallest size that holds them, if that adds fewer than `TILE` rows of padding.
+    """Splits a batch, given as each call's skill, into tiles of the given sizes.
 
-    Otherwise they fill the largest size that they can, and the rest are cut in the same way.
-    Skills take turns in the result, so that every skill's stream has work before any is given more.
+    A skill's calls take the smallest size that holds them, if that adds fewer than `TILE` rows of padding. Otherwise
+    they fill the largest size that they can, and the rest are split in the same way. Skills alternate in the result, so
+    that every skill's stream has work before any is given more.
     """
-    places = defaultdict(list)
+    by_skill = defaultdict(list)
     for index, skill in enumerate(skills):
-        places[skill].append(index)
+        by_skill[skill].append(index)
     queues = []
-    for skill, indices in places.items():
+    for skill, indices in by_skill.items():
         queue = []
         while count := len(indices):
             close = [size for size in sizes if count <= size < count + TILE]
@@ -56,19 +55,19 @@ def split_into_tiles(skills: Sequence[str], sizes: Sequence[int]) -> list[Tile]:
 
 
 def padding_share(tiles: Sequence[Tile]) -> float:
-    """The share of the tiles' rows that hold no call."""
+    """The fraction of the tiles' rows that are padding."""
     return 1 - sum(len(tile.calls) for tile in tiles) / sum(tile.size for tile in tiles)
 
 
 def describe_gpu(device: str) -> dict[str, Any]:
-    """What decides a GPU's bits, for `run.json` and reports. Empty for the CPU."""
+    """The properties of a GPU that affect its results, for `run.json` and reports. Empty for the CPU."""
     if device == "cpu":
         return {}
-    card = torch.cuda.get_device_properties(device)
+    gpu = torch.cuda.get_device_properties(device)
     return {
-        "gpu": card.name,
-        "gpu_memory_bytes": card.total_memory,
-        "compute_capability": f"{card.major}.{card.minor}",
+        "gpu": gpu.name,
+        "gpu_memory_bytes": gpu.total_memory,
+        "compute_capability": f"{gpu.major}.{gpu.minor}",
         "driver": _driver_version(),
         "cuda": torch.version.cuda,
     }
@@ -85,7 +84,7 @@ def _driver_version() -> str | None:
 
 
 class DeviceStream:
-    """A CUDA stream, whose copies and kernels overlap those of other lanes. On a CPU, work is done as it is given."""
+    """A CUDA stream, whose copies and kernels overlap those of other streams. On a CPU, work runs immediately."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -95,7 +94,7 @@ class DeviceStream:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Work given in this context joins the lane. Every method but `wait` needs it."""
+        """Queues the block's work on this stream. Call every other method but `wait` inside it."""
         if self._stream is None:
             yield
         else:
@@ -119,10 +118,10 @@ class DeviceStream:
             self._stream.synchronize()
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The same work as a CUDA graph, which reads the same tensors and overwrites its last result.
+        """Captures `work` as a CUDA graph. Each replay reads the same tensors and overwrites the last result.
 
-        Graphs of one lane share its cuBLAS workspace, and some versions of PyTorch free that with any one of them.
-        So replay them only on this lane, and drop all or none.
+        A stream's graphs share its cuBLAS workspace, which some versions of PyTorch free along with any one of them. So
+        replay them only on this stream, and drop either all or none.
         """
         if self._stream is None:
             return work
@@ -143,15 +142,15 @@ class DeviceStream:
         return replay
 
 
-class _Pass:
+class _TilePass:
     """One pass of the network over a tile, with inputs that stay at the same addresses."""
 
-    def __init__(self, trunk: FoldedBase, branch: FoldedControl, size: int, width: int, backend: KernelBackend) -> None:
+    def __init__(self, base: FoldedBase, control: FoldedControl, size: int, width: int, backend: KernelBackend) -> None:
         zeros = partial(torch.zeros, device=backend.device)
         self.history, self.conditions = zeros(size, HISTORY, width), zeros(size, 1, width, dtype=backend.dtype)
-        self._x, self._time, self._rows = zeros(size, FUTURE, COLUMNS), zeros(1, dtype=torch.long), trunk.rows
-        groups = [(branch, slice(None), self.conditions)]
-        self.run: Callable[[], Tensor] = partial(trunk.velocity, self.history, self._x, self._time, groups)
+        self._x, self._time, self._rows = zeros(size, FUTURE, COLUMNS), zeros(1, dtype=torch.long), base.rows
+        groups = [(control, slice(None), self.conditions)]
+        self.run: Callable[[], Tensor] = partial(base.velocity, self.history, self._x, self._time, groups)
 
     def __call__(self, x: Tensor, tau: float) -> Tensor:
         self._x.copy_(x)
@@ -160,50 +159,53 @@ class _Pass:
 
 
 class TiledSolver(Solver):
-    """A kernel sees only a tile's shape, whatever the batch. It starts with tiles of `TILE` calls and no graphs."""
+    """The GPU solver. Kernels see only a tile's shape, whatever the batch.
+
+    It starts with tiles of `TILE` calls and no graphs; the self-check then calls `set_tiles`.
+    """
 
     def __init__(self, weights: Weights, precision: str = "float32", device: str = "cpu") -> None:
         super().__init__(weights, precision, device)
-        self._lanes = {name: DeviceStream(self._backend.device) for name in self._manifest.skills}
-        self.use([TILE], graphs=False)
+        self._streams = {name: DeviceStream(self._backend.device) for name in self._manifest.skills}
+        self.set_tiles([TILE], graphs=False)
 
     @torch.inference_mode()
-    def use(self, sizes: Sequence[int], *, graphs: bool) -> None:
-        """Sets up tiles of these sizes, in place of the present ones. If it raises, call it again."""
+    def set_tiles(self, sizes: Sequence[int], *, graphs: bool) -> None:
+        """Replaces the tile sizes, and their graphs. If this raises, call it again before solving."""
         self.sizes = sorted(sizes)
-        self._passes: dict[tuple[str, int], _Pass] = {}
+        self._passes: dict[tuple[str, int], _TilePass] = {}
         width = self._manifest.architecture.hidden_dim
-        for name, lane in self._lanes.items():
-            with lane.current(), no_tf32():
+        for name, stream in self._streams.items():
+            with stream.current(), no_tf32():
                 for size in sizes:
-                    work = _Pass(self._trunks[name], self._branches[name], size, width, self._backend)
+                    work = _TilePass(self._bases[name], self._controls[name], size, width, self._backend)
                     if graphs:
-                        work.run = lane.capture(work.run)
+                        work.run = stream.capture(work.run)
                     self._passes[name, size] = work
 
-    def _apply(self, rule: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
-        """Nothing waits for the device until every tile is queued, so a tile is prepared while others are solved."""
+    def _apply(self, integrate: Integrator, calls: Sequence[MotionCall]) -> np.ndarray:
+        """Queues every tile before waiting for the device, so tiles are prepared while others are being solved."""
         tiles = split_into_tiles([call.skill for call in calls], self.sizes)
         results = np.empty((len(calls), FUTURE, COLUMNS), np.float32)
         try:
             with using_threads(1):
-                queued = [self._queue(rule, [calls[index] for index in tile.calls], tile.size) for tile in tiles]
+                queued = [self._queue(integrate, [calls[index] for index in tile.calls], tile.size) for tile in tiles]
         finally:
-            for lane in self._lanes.values():
-                lane.wait()
+            for stream in self._streams.values():
+                stream.wait()
         for tile, rows in zip(tiles, queued, strict=True):
             results[tile.calls] = rows.numpy()
         return results
 
-    def _queue(self, rule: Integrator, calls: list[MotionCall], size: int) -> Tensor:
+    def _queue(self, integrate: Integrator, calls: list[MotionCall], size: int) -> Tensor:
         name = calls[0].skill
         steps = self._manifest.skill(name).nfe_steps
-        lane, field = self._lanes[name], self._passes[name, size]
-        conditions = torch.stack([self._branches[name].encode(call.condition) for call in calls])
-        with lane.current():
-            field.conditions.copy_(lane.upload(conditions, size))
+        stream, field = self._streams[name], self._passes[name, size]
+        conditions = torch.stack([self._controls[name].encode(call.condition) for call in calls])
+        with stream.current():
+            field.conditions.copy_(stream.upload(conditions, size))
             field.history.copy_(
-                self._trunks[name].embed(lane.upload(stack_float32(call.history for call in calls), size))
+                self._bases[name].embed(stream.upload(stack_float32(call.history for call in calls), size))
             )
-            noise = lane.upload(stack_float32(call.noise for call in calls), size)
-            return lane.download(rule(field, noise, steps)[: len(calls)])
+            noise = stream.upload(stack_float32(call.noise for call in calls), size)
+            return stream.download(integrate(field, noise, steps)[: len(calls)])

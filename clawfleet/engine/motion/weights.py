@@ -1,7 +1,4 @@
-"""Reading weight files in the release's format.
-
-Writing weight files and their manifest, in the release's format.
-"""
+"""Reads and writes the motion model's weight files, in the release's format."""
 
 import json
 import shutil
@@ -29,21 +26,6 @@ from clawfleet.engine.motion.network import Control, MotionDiT
 from clawfleet.engine.motion.skills import Declaration, check_skill_name, conditioning_of
 from clawfleet.errors import InputError
 
-BASE_SCHEMA, CONTROL_SCHEMA = "humanclaw_motion_dit_state_v1", "humanclaw_control_state_v1"
-_BASE, _SEED = "base/motion_dit.pt", "seed.pt"
-_N_FREQS = 6  # of an entry that gives none
-# How the release calls each network.
-_KINDS = {
-    "WalkForwardCtrlDiTFourierXZYaw": "fast_xzyaw",
-    "SideWalkCtrlDiTFourier": "side_fourier",
-    "WalkForwardCtrlDiTFourier": "fourier",
-    "TurnCtrlDiT": "base",
-    "StepClimbUpCtrlDiT": "base",
-    "StepClimbDownCtrlDiT": "step_down_mlp",
-    "SitCtrlDiT": "sit_mlp",
-    "NonCondCtrlDiT": "noncond_fast",
-}
-
 
 def save_weights(
     folder: Path,
@@ -55,23 +37,26 @@ def save_weights(
     dtype: torch.dtype = torch.float32,
     rounded_base: Collection[str] = (),
 ) -> Path:
-    """Writes the files and returns their manifest's path. `rounded_base` names the skills of that base variant."""
+    """Writes the files and returns the manifest's path. Skills in `rounded_base` get the bfloat16-rounded base."""
     skills = _write_controls(folder, controls, base.architecture.nfe_steps, dtype, rounded_base)
-    stored_base = _write(folder, _BASE, _stored(BASE_SCHEMA, base, dtype))
+    stored_base = _write(folder, _BASE, _file_content(_BASE_SCHEMA, base, dtype))
     stored_seed = _write(folder, _SEED, torch.tensor(seed, dtype=torch.float32))
     return _write_manifest(folder, name, base.architecture, stored_base, skills, stored_seed)
 
 
 def extend_weights(folder: Path, name: str, given: Manifest, controls: Mapping[str, Control]) -> Path:
-    """As `save_weights`. The files of `given` are copied byte for byte, bar the skills that `controls` replaces."""
+    """Writes `controls` together with byte-for-byte copies of the files of `given`, and returns the manifest's path.
+
+    A control replaces the skill of the same name in `given`.
+    """
     trained = _write_controls(folder, controls, given.architecture.nfe_steps, torch.float32, ())
     skills = {
         skill: trained.get(skill)
         or _write(folder, f"skills/{skill if skill.isidentifier() else index}.pt", entry.path)
-        | _entry(entry.network, entry.n_freqs, entry.nfe_steps, entry.rounded_base)
+        | _skill_entry(entry.network, entry.n_freqs, entry.nfe_steps, entry.rounded_base)
         for index, (skill, entry) in enumerate(given.skills.items())
     }
-    # Weights with no pose of their own stay so: in Habitat they start from the release's, not the bundled one.
+    # If `given` has no starting pose, none is written: in Habitat it must get the release's, not the bundled one.
     borrowed = given.seed_path == BUNDLED.with_name(_SEED) and given.path != BUNDLED.absolute()
     base, seed = _write(folder, _BASE, given.base_path), None if borrowed else _write(folder, _SEED, given.seed_path)
     return _write_manifest(folder, name, given.architecture, base, skills | trained, seed)
@@ -84,13 +69,13 @@ def _write_controls(
         if isinstance(control.network, Declaration):
             check_skill_name(skill)
     return {
-        skill: _write(folder, f"skills/{skill}.pt", _stored(CONTROL_SCHEMA, control, dtype))
-        | _entry(control.network, control.n_freqs, nfe_steps, skill in rounded_base)
+        skill: _write(folder, f"skills/{skill}.pt", _file_content(_CONTROL_SCHEMA, control, dtype))
+        | _skill_entry(control.network, control.n_freqs, nfe_steps, skill in rounded_base)
         for skill, control in controls.items()
     }
 
 
-def _entry(network: str | Declaration, n_freqs: int, nfe_steps: int, rounded_base: bool) -> dict[str, Any]:
+def _skill_entry(network: str | Declaration, n_freqs: int, nfe_steps: int, rounded_base: bool) -> dict[str, Any]:
     kind = (
         {"network": network, "kind": _KINDS[network]}
         if isinstance(network, str)
@@ -102,7 +87,7 @@ def _entry(network: str | Declaration, n_freqs: int, nfe_steps: int, rounded_bas
     return {"storage": "control_state_v1", **kind, "base_variant": variant, **waves, "nfe_steps": nfe_steps}
 
 
-def _stored(schema: str, network: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+def _file_content(schema: str, network: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
     # Frequencies stay float32: rounding 32π to 16 bits would shift the encoder's phases.
     state = {
         key: tensor.to("cpu", torch.float32 if key.endswith(".freqs") else dtype, copy=True)
@@ -112,7 +97,7 @@ def _stored(schema: str, network: nn.Module, dtype: torch.dtype) -> dict[str, An
 
 
 def _write(folder: Path, relative: str, content: object) -> dict[str, Any]:
-    """A path as `content` is copied."""
+    """Saves `content`, or copies it if it is a path, and returns the file's fields for the manifest."""
     path = folder / relative
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, Path):
@@ -132,7 +117,8 @@ def _write_manifest(
     skills: dict[str, Any],
     seed: dict[str, Any] | None,
 ) -> Path:
-    # The release's loader demands this key. It would take clean frames for a velocity, so such a model goes without.
+    # The release's loader requires this key. It is left out for a model that predicts clean frames, which the release
+    # would misread as a velocity.
     policy = {"selection_policy": "exact_step_only"} if architecture.prediction == "velocity" else {}
     manifest = {
         "schema": SCHEMA,
@@ -143,19 +129,33 @@ def _write_manifest(
         "skills": skills,
         **({"seed": seed} if seed else {}),
     }
-    path = folder / "manifest.json"
+    path = folder / MANIFEST_FILE
     path.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     return path
 
 
 _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_BASE_SCHEMA, _CONTROL_SCHEMA = "humanclaw_motion_dit_state_v1", "humanclaw_control_state_v1"
+MANIFEST_FILE, _BASE, _SEED = "manifest.json", "base/motion_dit.pt", "seed.pt"
+_N_FREQS = 6  # the default for a manifest entry without n_freqs
+# The `kind` that the release's loader expects for each network.
+_KINDS = {
+    "WalkForwardCtrlDiTFourierXZYaw": "fast_xzyaw",
+    "SideWalkCtrlDiTFourier": "side_fourier",
+    "WalkForwardCtrlDiTFourier": "fourier",
+    "TurnCtrlDiT": "base",
+    "StepClimbUpCtrlDiT": "base",
+    "StepClimbDownCtrlDiT": "step_down_mlp",
+    "SitCtrlDiT": "sit_mlp",
+    "NonCondCtrlDiT": "noncond_fast",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Networks are read and checked on request, so that a solver can pack one and drop it before the next.
+    """A model's networks, each read on request so that a solver can pack one and free it before reading the next.
 
-    Their float32 tensors are views of the mapped file. Copy what you keep, or the whole file stays in memory.
+    Their float32 tensors are views of the memory-mapped file. Copy what you keep, or the whole file stays in memory.
     """
 
     manifest: Manifest
@@ -164,19 +164,19 @@ class Weights:
     def base(self, *, rounded: bool) -> MotionDiT:
         """The base in float32; if `rounded`, with every tensor taken to bfloat16 and back."""
         network, state = _read_base(self.manifest)
-        _fill(network, {key: tensor.bfloat16() for key, tensor in state.items()} if rounded else state)
+        _load_state(network, {key: tensor.bfloat16() for key, tensor in state.items()} if rounded else state)
         return network
 
     def control(self, skill: str) -> Control:
         network, state = _read_control(self.manifest, skill)
-        _fill(network, state)
+        _load_state(network, state)
         return network
 
     def only(self, skill: str) -> "Weights":
         return replace(self, manifest=replace(self.manifest, skills={skill: self.manifest.skill(skill)}))
 
     def with_steps(self, steps: int | None) -> "Weights":
-        """With so many solver steps for every skill, or for None the manifest's own."""
+        """A copy in which every skill has `steps` solver steps. None keeps the manifest's."""
         if steps is None:
             return self
         if not 1 <= steps <= MAX_STEPS:
@@ -186,12 +186,13 @@ class Weights:
 
 
 def load_weights(manifest: Manifest) -> Weights:
+    """Checks every file, and then opens the weights."""
     check_weights(manifest)
     return open_weights(manifest)
 
 
 def open_weights(manifest: Manifest) -> Weights:
-    """For a caller that reads every network at once, and so needs no check beforehand."""
+    """Opens the weights without checking first, for a caller that reads every network at once anyway."""
     return Weights(manifest, _read_seed(manifest.seed_path))
 
 
@@ -203,7 +204,7 @@ def check_weights(manifest: Manifest) -> None:
     _read_seed(manifest.seed_path)
 
 
-def _fill(network: nn.Module, state: dict[str, Tensor]) -> None:
+def _load_state(network: nn.Module, state: dict[str, Tensor]) -> None:
     network.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
     network.requires_grad_(False).eval()
 
@@ -211,14 +212,14 @@ def _fill(network: nn.Module, state: dict[str, Tensor]) -> None:
 def _read_base(manifest: Manifest) -> tuple[MotionDiT, dict[str, Tensor]]:
     with torch.device("meta"):
         network = MotionDiT(manifest.architecture)
-    return network, _read_state(manifest.base_path, BASE_SCHEMA, network)
+    return network, _read_state(manifest.base_path, _BASE_SCHEMA, network)
 
 
 def _read_control(manifest: Manifest, name: str) -> tuple[Control, dict[str, Tensor]]:
     skill = manifest.skill(name)
     with torch.device("meta"):
         network = Control(manifest.architecture, skill.network, skill.n_freqs)
-    return network, _read_state(skill.path, CONTROL_SCHEMA, network)
+    return network, _read_state(skill.path, _CONTROL_SCHEMA, network)
 
 
 def _read_state(path: Path, schema: str, network: nn.Module) -> dict[str, Tensor]:

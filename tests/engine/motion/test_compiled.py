@@ -10,6 +10,7 @@ from torch.nn import functional
 from clawfleet.engine.motion import compiled, inference
 from clawfleet.engine.motion.manifest import Architecture
 from clawfleet.engine.motion.network import Block
+from clawfleet.engine.motion.solver import using_threads
 
 pytestmark = pytest.mark.skipif(not inference.can_compile(), reason="needs AVX2")
 
@@ -72,17 +73,17 @@ def test_a_stack_is_accurate_and_has_the_same_bits_for_any_number_of_calls(width
         expected = in_float64(blocks[layer], expected, vectors[six]) + deepcopy(outputs[layer]).double()(change)
     base, branch = compiled.BlockStack(blocks), compiled.BlockStack(control_blocks, outputs)
 
-    def run(count, groups=(slice(None),), spare=None):
+    def run(count, groups=(slice(None),), helper=None):
         controls = [(branch, rows, conditions[-count:][rows], control_vectors) for rows in groups]
-        return base.run(z[-count:].clone(), vectors, controls, spare)
+        return base.run(z[-count:].clone(), vectors, controls, helper)
 
     together = run(16)
     errors = (together - expected[:, 5:]).norm(dim=(1, 2)) / expected[:, 5:].norm(dim=(1, 2))
     assert errors.max() < 1e-6 * gain
     for count in range(1, 16):
         assert torch.equal(run(count), together[-count:])
-    with ThreadPoolExecutor(1) as spare:
-        assert torch.equal(run(5, [slice(2), slice(2, 5)], spare), together[-5:])
+    with ThreadPoolExecutor(1) as helper:
+        assert torch.equal(run(5, [slice(2), slice(2, 5)], helper), together[-5:])
 
 
 def test_the_kernels_are_never_given_a_shape_that_they_would_read_beyond():
@@ -107,3 +108,40 @@ def test_the_kernels_are_never_given_a_shape_that_they_would_read_beyond():
     ):
         with pytest.raises(ValueError, match=r"expected contiguous float32|shape of its base"):
             base.run(*arguments)
+
+
+BACKEND = inference.KernelBackend(torch.device("cpu"), torch.bfloat16, Architecture())
+
+
+@pytest.fixture
+def streaming():
+    with using_threads(1):
+        if not inference.can_stream(512, 512):
+            pytest.skip("this processor does not use the bfloat16 streaming kernel")
+        yield
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1536, 512), (512, 1024), (128, 128), (192, 96), (128, 219), (70, 64)])
+def test_a_bfloat16_layer_has_onednns_bits(streaming, outputs, inputs):
+    draws = torch.Generator().manual_seed(1)
+    weight, bias, x = (torch.randn(n, generator=draws) for n in ((outputs, inputs), (outputs,), (9, 20, inputs)))
+    layer, x = BACKEND.linear(weight, bias), x.bfloat16()
+    by_onednn = inference._onednn_linear(inference._pack_for_onednn(weight.bfloat16()), bias.bfloat16())
+    for rows in slice(1), slice(None):
+        assert torch.equal(layer(x[rows]), by_onednn(x[rows]))
+        assert torch.equal(layer(x[rows, 5:]), by_onednn(x[rows, 5:]))
+
+
+def test_a_bfloat16_kernel_that_sums_in_another_order_is_not_used(streaming, monkeypatch):
+    def in_float64(packed, bias):
+        return lambda x: torch.nn.functional.linear(x.double(), packed.to_dense().double(), bias.double()).bfloat16()
+
+    monkeypatch.setattr(inference, "_streamed_linear", in_float64)
+    assert not inference.can_stream.__wrapped__(512, 512)
+
+
+def test_the_bfloat16_kernel_is_never_given_a_shape_that_it_would_read_beyond(streaming):
+    layer = BACKEND.linear(torch.ones(512, 512), torch.ones(512))
+    for shape, kind in ((5, 256), torch.bfloat16), ((compiled.ROWS + 1, 512), torch.bfloat16), ((5, 512), torch.int8):
+        with pytest.raises(ValueError, match="cannot multiply"):
+            layer(torch.ones(shape, dtype=kind))

@@ -110,15 +110,15 @@ def test_a_size_that_rounds_differently_leaves_the_ladder(random_weights, monkey
     assert verdict(checked) == (True, True, True) and checked.checks["tiles"] == [4, 8] and not checked.warnings
 
 
-def failing_capture(lane, work):
+def failing_capture(stream, work):
     raise RuntimeError("CUDA error: operation not permitted when stream is capturing\nCompile with ...")
 
 
-def stale_graph(lane, work):
+def stale_graph(stream, work):
     return work().clone
 
 
-def one_wrong_graph(lane, work):
+def one_wrong_graph(stream, work):
     return lambda: (result := work()) + (1e-6 if len(result) == 8 else 0)
 
 

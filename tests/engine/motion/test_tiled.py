@@ -1,21 +1,34 @@
-"""Each test runs on the CPU, and again with real graphs where there is a CUDA device."""
+"""Tests that take a `device` run on the CPU, and again with real graphs where there is a CUDA device."""
 
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from clawfleet.bench.motion_measure import calls_of_every_skill
+from clawfleet.bench.motion_measure import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls
 from clawfleet.engine.motion.inference import FoldedBase
 from clawfleet.engine.motion.solver import BatchedSolver, PlainSolver
-from clawfleet.engine.motion.tiled import DeviceStream, TiledSolver
+from clawfleet.engine.motion.tiled import (
+    LADDER,
+    TILE,
+    DeviceStream,
+    TiledSolver,
+    describe_gpu,
+    padding_share,
+    split_into_tiles,
+)
 from tests.engine.motion.cases import each_chain, each_device, recorded, refusal, with_skills
 
 
 def tiled(weights, device, sizes, precision="float32"):
     solver = TiledSolver(weights, precision, device)
-    solver.use(sizes, graphs=True)
+    solver.set_tiles(sizes, graphs=True)
     return solver
 
 
@@ -24,8 +37,8 @@ def graph_like(monkeypatch):
     """On the CPU, a pass overwrites its last result, as a graph does."""
     capture = DeviceStream.capture
 
-    def overwriting(lane, work):
-        if (replay := capture(lane, work)) is not work:
+    def overwriting(stream, work):
+        if (replay := capture(stream, work)) is not work:
             return replay
         result = work()
         return lambda: result.copy_(work())
@@ -76,9 +89,9 @@ def test_on_a_cpu_any_ladder_and_mix_give_the_batched_solvers_bits(random_weight
 def test_the_network_sees_only_the_ladders_shapes_and_time_as_data(random_weights, monkeypatch):
     seen, velocity = set(), FoldedBase.velocity
 
-    def watched(trunk, history, x, time, groups):
+    def watched(base, history, x, time, groups):
         seen.add((len(x), type(time), history.data_ptr(), x.data_ptr(), time.data_ptr(), groups[0][2].data_ptr()))
-        return velocity(trunk, history, x, time, groups)
+        return velocity(base, history, x, time, groups)
 
     monkeypatch.setattr(FoldedBase, "velocity", watched)
     solver = tiled(random_weights("golden"), "cpu", [2, 8])
@@ -98,3 +111,85 @@ def test_a_nan_or_a_refused_call_leaves_nothing_behind(random_weights, device):
     np.testing.assert_array_equal(np.delete(found, 1, 0), np.delete(clean, 1, 0))
     assert "no 'fly' among" in refusal(solver.solve, [*calls, replace(calls[0], skill="fly")])
     np.testing.assert_array_equal(solver.solve(calls[:1]), clean[:1])
+
+
+counts = st.dictionaries(st.sampled_from(list(TYPICAL_CONDITIONS)), st.integers(0, 300))
+ladders = st.lists(st.sampled_from(LADDER), min_size=1, unique=True)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(counts, st.randoms(use_true_random=True), ladders)
+def test_every_call_is_in_one_tile_of_its_skill_and_no_tile_is_wasted(count, random, sizes):
+    skills = list(Counter(count).elements())
+    random.shuffle(skills)
+    tiles = split_into_tiles(skills, sizes)
+    assert sorted(index for tile in tiles for index in tile.calls) == list(range(len(skills)))
+    for tile in tiles:
+        assert {skills[index] for index in tile.calls} == {tile.skill}
+        assert tile.size in sizes and len(tile.calls) <= tile.size
+        assert not any(len(tile.calls) <= size < tile.size for size in sizes)
+        assert tile.size - len(tile.calls) < TILE or tile.size == min(sizes)
+    padded = Counter(tile.skill for tile in tiles if len(tile.calls) < tile.size)
+    assert max(padded.values(), default=0) <= 1
+
+
+def test_a_skill_takes_few_tiles():
+    sizes = [[tile.size for tile in split_into_tiles("a" * count, LADDER)] for count in (1, 5, 13, 18, 39, 60, 300)]
+    assert sizes == [[4], [8], [16], [16, 4], [32, 8], [64], [128, 128, 32, 16]]
+
+
+def test_skills_take_turns():
+    assert "".join(tile.skill for tile in split_into_tiles("aaaaabbbc", [2])) == "abcaba"
+
+
+def test_padding_is_what_the_docs_state():
+    def percent(calls, sizes):
+        return round(100 * padding_share(split_into_tiles([call.skill for call in mixed_calls(calls)], sizes)))
+
+    assert [percent(calls, LADDER) for calls in (1, 8, 64, 256)] == [75, 50, 16, 4]
+    assert [percent(calls, [TILE]) for calls in (1, 8, 64, 256)] == [88, 67, 27, 9]
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The order of CUDA calls, recorded by stand-ins."""
+    log = []
+    graph = create_autospec(torch.cuda.CUDAGraph, instance=True)  # refuses arguments that PyTorch would
+    for name in "capture_begin", "capture_end", "replay":
+        getattr(graph, name).side_effect = lambda name=name, **options: log.append(name)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: log.append("synchronize"))
+    return log
+
+
+def test_capture_follows_a_warm_up_and_replay_runs_no_python(log):
+    stream = DeviceStream(torch.device("cuda"))
+    replay = stream.capture(lambda: log.append("work") or torch.zeros(1))
+    assert replay() is replay()
+    assert " ".join(log) == "synchronize work synchronize capture_begin work capture_end replay replay"
+
+
+def test_a_capture_that_fails_is_ended(log):
+    def work():
+        if "capture_begin" in log:
+            raise RuntimeError("not capturable")
+
+    with pytest.raises(RuntimeError, match="not capturable"):
+        DeviceStream(torch.device("cuda")).capture(work)
+    assert log[-1] == "capture_end"
+
+
+@pytest.mark.parametrize(
+    ("script", "driver"), [("echo 550.54.15; echo 550.54.15", "550.54.15"), ("echo Failed; exit 9", None), (None, None)]
+)
+def test_a_gpu_is_described_with_its_driver_if_nvidia_smi_gives_it(monkeypatch, tmp_path, script, driver):
+    card = SimpleNamespace(name="NVIDIA A40", total_memory=2**35, major=8, minor=6)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {"cuda:1": card}.get)
+    monkeypatch.setattr(torch.version, "cuda", "12.4")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if script:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    known = {"gpu": "NVIDIA A40", "gpu_memory_bytes": 2**35, "compute_capability": "8.6", "cuda": "12.4"}
+    assert describe_gpu("cuda:1") == known | {"driver": driver}

@@ -27,6 +27,7 @@ from tests.engine.motion.cases import refusal
 from tests.engine.motion.test_manifest import edited
 from tests.skills import CROUCH, DECLARED, VISIT, WAVE, save_with_skills
 
+WALK, TURN, STAND = (PAPER_SKILLS[name][0] for name in ("walk_forward", "turn", "stand"))
 HEIGHT = {"name": "height", "min": 0.4, "max": 0.8}
 
 
@@ -102,6 +103,21 @@ def test_a_name_that_is_taken_or_no_identifier_is_refused(name):
     assert refusal(check_skill_name, name).startswith("skill name ")
 
 
+def test_a_condition_may_be_spelled_in_several_ways():
+    assert encoder_input(WALK, [0.1, 0.4]) == encoder_input(WALK, np.array([0.1, 0.4, 0.0]))
+    assert encoder_input(TURN, 75) == encoder_input(TURN, np.float32(75)) == encoder_input(TURN, [75.0]) == [1.0]
+    assert encoder_input(STAND, None) == encoder_input(STAND, []) == []
+
+
+def test_a_walk_of_no_length_has_finite_features():
+    np.testing.assert_allclose(encoder_input(WALK, [0, 0]), np.zeros(8), atol=1e-7)
+
+
+@pytest.mark.parametrize(("network", "condition"), [(WALK, 0.4), (TURN, None), (TURN, "5"), (STAND, 1.0)])
+def test_a_condition_of_the_wrong_form_is_refused(network, condition):
+    assert f"the condition of {network} takes" in refusal(encoder_input, network, condition)
+
+
 def test_the_encoder_sees_each_range_as_minus_one_to_one():
     assert encoder_input(CROUCH, 0.45) == [-1] and encoder_input(CROUCH, [0.8]) == [1]
     assert encoder_input(VISIT, [45, 0]) == [0.5, -1, 0.5, -1] and encoder_input(WAVE, None) == []
@@ -127,7 +143,7 @@ def test_a_manifest_refuses_a_bad_declared_skill(weights):
 
 
 @pytest.mark.parametrize("kind", [BatchedSolver, TiledSolver])
-def test_every_solver_plays_declared_skills(weights, kind):
+def test_every_solver_solves_declared_skills(weights, kind):
     script = [("crouch", 0.5), ("crouch", [0.7]), ("visit_shelf", [30, 0.2]), ("wave", None), ("turn", 30)]
     calls = [MotionCall(skill, condition, weights.seed, draw_noise(0, "e", 0)) for skill, condition in script]
     found, plain = kind(weights).solve(calls), PlainSolver(weights)

@@ -13,7 +13,7 @@ from clawfleet.engine.motion import inference
 from clawfleet.engine.motion.inference import FoldedBase
 from clawfleet.engine.motion.manifest import load_manifest
 from clawfleet.engine.motion.selfcheck import start_solver
-from clawfleet.engine.motion.solver import LARGEST_SHARE, BatchedSolver, PlainSolver, no_tf32
+from clawfleet.engine.motion.solver import LARGEST_SHARE, BatchedSolver, MotionCall, PlainSolver, draw_noise, no_tf32
 from clawfleet.engine.motion.weights import open_weights
 from tests.engine.motion.cases import refusal, with_skills
 
@@ -87,7 +87,7 @@ def test_a_call_has_the_same_bits_in_any_batch(random_weights, solver_for, size,
 )
 def test_the_number_of_threads_changes_no_bit(random_weights, size, precision, portable):
     results, calls = [], calls_of_every_skill(9)
-    for threads in 1, 2, 6:  # given two or more, a lone call has a spare thread for the base's blocks
+    for threads in 1, 2, 6:  # given two or more, a lone call has a helper thread for the base's blocks
         torch.set_num_threads(threads)
         solver = BatchedSolver(random_weights(size), precision, portable=portable)
         results.append(np.concatenate([solver.solve(calls), solver.solve(calls[:1])]))
@@ -99,7 +99,7 @@ def test_the_number_of_threads_changes_no_bit(random_weights, size, precision, p
 def test_shares_hold_every_call_once_and_none_is_larger_than_those_checked(random_weights, portable):
     solver = BatchedSolver(random_weights("one head"), portable=portable)
     for count, workers in product(range(100), (1, 2, 3, 64)):
-        shares = solver._divide(list(range(count)), workers)
+        shares = solver._split_into_shares(list(range(count)), workers)
         assert [index for share in shares for index in share] == list(range(count))
         assert all(0 < len(share) <= LARGEST_SHARE for share in shares)
 
@@ -110,7 +110,7 @@ def test_a_share_that_fails_ends_the_solve_and_the_other_share(random_weights, m
     calls = [replace(call, skill="turn", condition=30.0) for call in calls_of_every_skill(2)]
     begun, ended, others = threading.Event(), threading.Event(), set(threading.enumerate())
 
-    def velocity(trunk, history, x, time, groups, spare):
+    def velocity(base, history, x, time, groups, helper):
         passes.append(np.array_equal(x[0], calls[0].noise))
         if np.array_equal(x[0], calls[0].noise):
             begun.wait(10)
@@ -233,3 +233,21 @@ def test_cuda_agrees_with_the_plain_solver(random_weights, precision, tolerance)
     weights = random_weights("paper")
     found = start_solver(weights, precision, "cuda").solver.solve(calls_of_every_skill(8))
     np.testing.assert_allclose(found, plain_futures(weights), rtol=0, atol=tolerance)
+
+
+def test_noise_is_standard_normal_and_depends_on_seed_episode_and_step_alone():
+    arguments = [(1, "a", 11), (11, "a", 1), (1, "1a", 1), (1, "b", 11), (-1, "a", 11)]
+    noises = np.array([draw_noise(*each) for each in arguments])
+    assert noises.shape == (5, 15, 219) and noises.dtype == np.float32
+    assert abs(noises.mean()) < 0.03 and abs(noises.std() - 1) < 0.03
+    assert np.abs(np.corrcoef(noises.reshape(5, -1)) - np.eye(5)).max() < 0.08
+    np.testing.assert_array_equal(draw_noise(1, "a", 11), noises[0])
+
+
+def test_noise_is_the_same_in_every_process_and_version():
+    np.testing.assert_array_equal(draw_noise(0, "episode", 0)[0, :3], np.float32([-0.34864876, 0.24412993, 1.1954725]))
+
+
+def test_a_call_with_misshapen_frames_is_refused():
+    line = refusal(MotionCall, "turn", 10.0, np.zeros((5, 75)), np.zeros((15, 219)))
+    assert "history: expected shape (5, 219), found (5, 75)" in line
