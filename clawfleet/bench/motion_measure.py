@@ -1,8 +1,7 @@
-"""What the motion benchmark solves: seeded random weights, and calls in the published mix of skills.
+"""The measurements behind `clawfleet bench motion`: the solvers' speed, the check of a device, and fidelity.
 
-Chunks a second of the solver that runs use, against the plain one on the same device.
-
-Tests the solver that a run would use on a device with whole chunks, and times it at the batch sizes of a run.
+The workload is seeded random weights, and calls in the published mix of skills. Importing this module must need only
+torch and numpy.
 """
 
 import sys
@@ -28,7 +27,7 @@ from clawfleet.engine.motion.tiled import describe_gpu, padding_share, split_int
 from clawfleet.engine.motion.weights import Weights, save_weights
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
 from clawfleet.engine.workload import SKILL_SHARES, STOP
-from clawfleet.errors import RunError
+from clawfleet.errors import InputError, RunError
 from clawfleet.utils.machine import versions
 
 Script = list[tuple[str, Condition]]  # the skill calls of one chain
@@ -43,7 +42,10 @@ TYPICAL_CONDITIONS: dict[str, Condition] = {
     "step_climb_down": (0.2, 0.4),
     "stand": None,
 }
-_DECLARED_SHARE = 0.05
+_DECLARED_SHARE = 0.05  # of the calls, for each declared skill
+_PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
+LEAST_SECONDS = 0.3  # each repeat keeps solving until it has lasted this long
+_SLOW_SECONDS = 10.0  # by default, a solve that takes longer is timed twice, and others three times
 
 
 def save_random_weights(folder: Path, architecture: Architecture, seed: int = 0) -> Path:
@@ -74,10 +76,10 @@ def calls_of_every_skill(count: int, seed: int = 0) -> list[MotionCall]:
 
 
 def _apportion(count: int) -> list[str]:
-    """By the Sainte-Laguë method, which rounds each skill's share to a whole number of calls."""
+    """The skills of `count` calls, with each share rounded to whole calls by the Sainte-Laguë method."""
     shares = {skill: share for skill, share in SKILL_SHARES.items() if skill != STOP}
-    turns = sorted(((taken + 0.5) / share, skill) for skill, share in shares.items() for taken in range(count))
-    return [skill for _, skill in turns[:count]]
+    quotients = sorted(((taken + 0.5) / share, skill) for skill, share in shares.items() for taken in range(count))
+    return [skill for _, skill in quotients[:count]]
 
 
 def _calls(skills: Sequence[str], seed: int) -> list[MotionCall]:
@@ -91,7 +93,7 @@ def _calls(skills: Sequence[str], seed: int) -> list[MotionCall]:
 
 
 def chain_scripts(manifest: Manifest, chains: int, chunks: int, seed: int = 0) -> list[Script]:
-    """Chains start with the manifest's skills in turn, and go on at random in the published proportions."""
+    """Random chains of calls in the published mix. Their first calls go through the manifest's skills in turn."""
     by_network = {
         network: (SKILL_SHARES[name], TYPICAL_CONDITIONS[name]) for name, (network, _) in PAPER_SKILLS.items()
     }
@@ -112,18 +114,16 @@ def _rest_history() -> np.ndarray:
     return np.tile(frame, (HISTORY, 1))
 
 
-PLAIN_CALLS = 3  # the plain solver takes as long for any call, so a few give its rate
-LEAST_SECONDS = 0.3  # a repeat solves again until it has lasted so long
-SLOW_SECONDS = 10.0  # by default, a solve that takes longer is timed twice, and others three times
-
-
 def measure_speed(
     weights: Weights, batches: Sequence[int], device: str, repeats: int | None, seed: int
 ) -> dict[str, Any]:
-    """Times whole solves by the wall clock, each solver after a warm-up and alone in memory."""
+    """Measures chunks a second of the solver that runs use, and of the plain one on the same device.
+
+    Whole solves are timed by the wall clock, after a warm-up, with one solver in memory at a time.
+    """
     workloads = [mixed_calls(size, seed) for size in sorted({1, *batches})]
     calls = workloads[-1]
-    expected, plain = _time_plain(weights, calls[:PLAIN_CALLS], device, repeats)
+    expected, plain = _time_plain(weights, calls[:_PLAIN_CALLS], device, repeats)
     solvers, errors = {"plain": plain}, {}
     for precision in PRECISIONS:
         found, solvers[precision] = _time_fast(weights, precision, workloads, device, repeats)
@@ -166,7 +166,10 @@ def progress(message: str) -> None:
 def _time_plain(
     weights: Weights, calls: list[MotionCall], device: str, repeats: int | None
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The better of one thread and all. On shared cores its threads mostly wait for each other, which would flatter."""
+    """Times the plain solver with one thread and with all, and returns the faster.
+
+    On shared cores its threads mostly wait for each other, which would overstate the fast solver's speed-up.
+    """
     solver, trials = PlainSolver(weights, device), []
     for threads in sorted({1, torch.get_num_threads()}):
         progress(f"plain solver, threads: {threads}")
@@ -181,9 +184,9 @@ def _time_plain(
 def _time_fast(
     weights: Weights, precision: str, workloads: list[list[MotionCall]], device: str, repeats: int | None
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The figures of the last and largest batch, with those of all under `batches`."""
+    """Returns the frames and timing of the largest batch, with every batch's timing under `batches`."""
     checked = start_checked_solver(weights, precision, device)
-    frames, timings = time_batches(checked, precision, workloads, repeats)
+    frames, timings = _time_batches(checked, precision, workloads, repeats)
     return frames, timings[-1] | {
         "lone_call_ms": timings[0]["latency_ms"],
         "batches": timings,
@@ -191,10 +194,10 @@ def _time_fast(
     }
 
 
-def time_batches(
+def _time_batches(
     checked: CheckedSolver, precision: str, workloads: list[list[MotionCall]], repeats: int | None
 ) -> tuple[np.ndarray, list[dict[str, Any]]]:
-    """The frames of the last batch, and the figures of each."""
+    """Returns the frames of the last batch, and the timing of each."""
     timings = []
     for calls in workloads:
         progress(f"batched solver, {precision}: batch of {len(calls)}")
@@ -208,10 +211,10 @@ def time_batches(
 
 
 def _timed(solve: Callable[..., np.ndarray], repeats: int | None) -> tuple[list[np.ndarray], dict[str, Any]]:
-    """Each repeat's frames, and the figures. `solve` takes the repeat's number."""
+    """Times `solve`, which takes the repeat's number. Returns each repeat's frames, and the timing."""
     futures: list[np.ndarray] = []
     rates, cpu_seconds, seconds = [], [], 0.0
-    while len(futures) < (repeats or (2 if seconds > SLOW_SECONDS else 3)):
+    while len(futures) < (repeats or (2 if seconds > _SLOW_SECONDS else 3)):
         begun, cpu_begun, chunks = time.perf_counter(), time.process_time(), 0
         while not chunks or seconds < LEAST_SECONDS:
             frames = solve(len(futures))
@@ -233,7 +236,10 @@ def _timed(solve: Callable[..., np.ndarray], repeats: int | None) -> tuple[list[
 def check_device(
     weights: Weights, batches: Sequence[int], device: str, repeats: int | None, seed: int
 ) -> dict[str, Any]:
-    """If one precision fails or raises, that is reported, and the other is still tried."""
+    """Tests whole chunks from the solver that a run would use on a device, and times it at each batch size.
+
+    If one precision fails or raises, that is reported, and the other is still tried.
+    """
     described = describe_machine(device)  # now, since after some CUDA errors every call to the GPU fails
     tests = _ChunkTests(weights, max(8, *batches), seed)
     workloads = [mixed_calls(size, seed) for size in sorted({1, *batches})]
@@ -249,7 +255,7 @@ def check_device(
         found.update(start_up_s=time.perf_counter() - begun, checks=checked.checks, warnings=checked.warnings)
         progress(f"{precision}: testing whole chunks")
         found.update(tests.run(checked.solver, TOLERANCES[precision]))
-        found["batches"] = time_batches(checked, precision, workloads, repeats)[1]
+        found["batches"] = _time_batches(checked, precision, workloads, repeats)[1]
         if device != "cpu":
             found["peak_gpu_bytes"] = torch.cuda.max_memory_reserved(device)
 
@@ -257,7 +263,7 @@ def check_device(
         found = precisions[precision] = {}
         try:
             check(precision, found)
-        except (RuntimeError, RunError) as error:  # PyTorch's CUDA errors, or a refusal at start-up
+        except (RuntimeError, RunError) as error:  # PyTorch's CUDA errors, or a failed start-up check
             found["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
         found["passed"] = "failure" not in found and all(found["tests"].values())
     return {
@@ -269,7 +275,7 @@ def check_device(
 
 
 class _ChunkTests:
-    """A batch that has every skill, and the plain solver's chunk, made on the CPU, for one call of each."""
+    """A batch with every skill, and as its reference the plain solver's chunk on the CPU for one call of each."""
 
     def __init__(self, weights: Weights, count: int, seed: int) -> None:
         self._calls = [call for call in calls_of_every_skill(count, seed) if call.skill in weights.manifest.skills]
@@ -286,11 +292,64 @@ class _ChunkTests:
         apart, norm = np.linalg.norm([together[samples] - self._plain, self._plain], axis=(2, 3))
         error = float((apart / norm).max())
         alone = np.concatenate([solver.solve([calls[index]]) for index in samples])
-        spoiled = [replace(call, noise=call.noise * np.nan) if index % 2 else call for index, call in enumerate(calls)]
+        with_nan = [replace(call, noise=call.noise * np.nan) if index % 2 else call for index, call in enumerate(calls)]
         tests = {
             "matches_plain": error <= tolerance,
             "same_bits_alone": np.array_equal(alone, together[samples]),
-            "same_bits_beside_nan": np.array_equal(solver.solve(spoiled)[::2], together[::2]),
+            "same_bits_beside_nan": np.array_equal(solver.solve(with_nan)[::2], together[::2]),
             "same_bits_in_reverse_order": np.array_equal(solver.solve(calls[::-1])[::-1], together),
         }
         return {"tests": tests, "error": error if np.isfinite(error) else None}
+
+
+def measure_fidelity(
+    weights: Weights, *, chains: int, chunks: int, steps: Sequence[int] | None, device: str, seed: int
+) -> dict[str, Any]:
+    """Measures how far bfloat16 and fewer solver steps move the body, and how much time they save. Needs SciPy.
+
+    Every option solves the same calls on the same noise, and carries its own history from chunk to chunk.
+    """
+    from clawfleet.training.evaluation import motion_distances, roll_out  # imports SciPy
+
+    scripts = chain_scripts(weights.manifest, chains, chunks, seed)
+    most = max(skill.nfe_steps for skill in weights.manifest.skills.values())
+    fewer = steps or sorted({-(-most // share) for share in (2, 4, 8)} - {most}, reverse=True)
+    settings = {"bfloat16": (weights, "bfloat16")}
+    settings |= {f"solver steps {count}": (weights.with_steps(count), "float32") for count in fewer}
+
+    def solve(name: str, weights: Weights, precision: str, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """For each chunk, all chains' world frames and the seconds that their batch took."""
+        progress(f"{name}: {chains} chains of {chunks} chunks")
+        solver = start_checked_solver(weights, precision, device).solver
+        timed = _TimedSolver(solver, f"weights {weights.manifest.path}: {name}")
+        world = roll_out(timed, weights.seed, scripts, seed, key_prefix="chain ")
+        return np.split(world[:, 1:], chunks, axis=1), np.array(timed.seconds)
+
+    def compare(found: list[np.ndarray]) -> dict[str, Any]:
+        by_chunk = list(map(motion_distances, found, reference))
+        return {"chunk": by_chunk[0], "chain": by_chunk[-1], "by_chunk": by_chunk}
+
+    (reference, reference_seconds), options = solve("float32", weights, "float32", seed), {}
+    for name, (changed, precision) in settings.items():
+        found, seconds = solve(name, changed, precision, seed)
+        options[name] = compare(found) | {"speed": report.spread((reference_seconds / seconds).tolist())}
+    options["other noise"] = compare(solve("other noise", weights, "float32", seed + 1)[0])
+    workload = {"weights": weights.manifest.name, "steps": most, "chains": chains, "chunks": chunks, "seed": seed}
+    return {"options": options, "workload": workload, **describe_machine(device)}
+
+
+class _TimedSolver:
+    """Records the time of each solve, and raises InputError about `source` if its frames are not finite."""
+
+    def __init__(self, solver: Solver, source: str) -> None:
+        self._solver, self._source = solver, source
+        self.seconds: list[float] = []
+
+    def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
+        self._solver.velocity(calls, 0.0)  # compiles the kernels for this mix
+        begun = time.perf_counter()
+        futures = self._solver.solve(calls)
+        self.seconds.append(time.perf_counter() - begun)
+        if not np.isfinite(futures).all():
+            raise InputError(f"{self._source}: chunk {len(self.seconds)} of a chain is not finite")
+        return futures

@@ -1,12 +1,6 @@
-"""The commands that the skills are tried with: each skill alone, then the same commands in any order.
+"""`clawfleet bench skills`: how well each skill of a set of weights meets its commands, as in the paper's Table 1.
 
-Plays scripts through a solver, and reads each chunk's amounts and quality.
-
-From chunks to the table's figures, and what they say of the weights.
-
-Tries each skill of a set of weights, through the solver that a run would use.
-
-The skill benchmark's tables and plot.
+It also measures foot slide and jumps. Each skill is tried alone, and then the same commands of all skills are mixed.
 """
 
 import zlib
@@ -40,16 +34,39 @@ from clawfleet.training.evaluation import (
 
 Script = list[Command]
 
+_MAX_VALUE = 100.0  # metres or radians from where a chunk began; a chunk that goes further has failed
+_TOLERANCE = 0.05  # of a mean ratio from 1
+ORDERS = ("alone", "mixed")  # each command is tried repeated, and again shuffled among those of all skills
+_QUALITIES = {"foot_slide_mm": "slide", "jump_mm": "jump", "jump_within_mm": "within", "joint_mismatch_mm": "mismatch"}
+_NOISE_MM = 100  # a mean jump within chunks above this is noise; the bundled model's are about 10 at most
+_MISMATCH_MM = 50
+# Table 1 of arXiv:2607.27180, for the authors' weights.
+_PAPER = {
+    "walk_forward": {"mean": 0.966, "sd": 0.022},
+    "side_walk": {"mean": 1.002, "sd": 0.123},
+    "step_back": {"mean": 0.986, "sd": 0.056},
+    "turn": {"mean": 0.994, "sd": 0.038},
+    "step_climb_up": {"mean": 0.794, "sd": 0.019},
+    "step_climb_down": {"mean": 0.738, "sd": 0.052},
+    "sit": {"mean": 0.977, "sd": 0.078},
+}
+_QUALITY_LABELS = {
+    "foot_slide_mm": "foot slide",
+    "jump_mm": "jump between chunks",
+    "jump_within_mm": "jump within chunks",
+}
+_PLOT_COLUMNS = 4
+
 
 def single_skill_scripts(skill: str, amounts: Sequence[Amount], chains: int, chunks: int, seed: int) -> list[Script]:
-    """Each chain holds one command. They do not depend on which other skills there are."""
+    """Scripts that each repeat one command of a skill. They do not depend on which other skills are tried."""
     rng = np.random.default_rng([seed, zlib.crc32(skill.encode())])
     columns = [rng.permutation(_sweep(amount, chains)).tolist() for amount in amounts]
     return [[(skill, tuple(column[chain] for column in columns))] * chunks for chain in range(chains)]
 
 
-def mixed_scripts(scripts: Iterable[Script], chains: int, seed: int) -> list[Script]:
-    """All their commands, shuffled and dealt into chains."""
+def _mixed_scripts(scripts: Iterable[Script], chains: int, seed: int) -> list[Script]:
+    """Shuffles all the scripts' commands into `chains` new scripts."""
     commands = [command for script in scripts for command in script]
     order = np.random.default_rng(seed).permutation(len(commands)).reshape(chains, -1)
     return [[commands[index] for index in chain] for chain in order]
@@ -62,16 +79,13 @@ def _sweep(amount: Amount, chains: int) -> np.ndarray:
     return np.concatenate([np.linspace(*span, count) for span, count in zip(spans, counts, strict=True)])
 
 
-WILD = 100.0  # metres or radians, from where the chunk began
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MeasuredChunk:
-    """Lengths are metres."""
+    """The measurements of one generated chunk. Lengths are in metres."""
 
     skill: str
-    failed: bool  # not finite, or wild; its other fields mean nothing
-    last: bool  # of its script
+    failed: bool  # not finite, or beyond _MAX_VALUE; then the other fields are meaningless
+    last: bool  # whether it ends its script
     amounts: dict[str, tuple[float, float]]  # name: (commanded, achieved)
     slide: np.ndarray  # in each frame
     jump: np.ndarray  # at its first frame; empty for a script's first chunk, which follows none
@@ -79,7 +93,10 @@ class MeasuredChunk:
     mismatch: float
 
 
-def measure_chunks(
+ChunksByOrder = dict[str, list[MeasuredChunk]]  # one skill's chunks, for each of ORDERS
+
+
+def _measure_chunks(
     solver: SupportsSolve,
     pose: np.ndarray,
     scripts: Sequence[Script],
@@ -87,7 +104,7 @@ def measure_chunks(
     seed: int,
     solved: Callable[[int], None],
 ) -> list[MeasuredChunk]:
-    """From the starting `pose` (5, 219), which also gives the skeleton. `solved` is told each batch's size."""
+    """Solves scripts from `pose` (5, 219), which also gives the skeleton. `solved` gets each batch's size."""
     guard, rest = _GuardedSolver(solver, solved), rest_joints(pose[-1])
     rollouts = roll_out(guard, pose, scripts, seed)
     found = []
@@ -112,7 +129,7 @@ def measure_chunks(
 
 
 class _GuardedSolver:
-    """Holds the body still through a chunk that failed, so that one skill's fault is not laid on those after it."""
+    """Replaces a failed chunk by a still pose, so that one skill's failure does not count against the next."""
 
     def __init__(self, solver: SupportsSolve, solved: Callable[[int], None]) -> None:
         self._solver, self._solved = solver, solved
@@ -120,54 +137,48 @@ class _GuardedSolver:
 
     def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
         futures = self._solver.solve(calls)
-        self.failed.append(~(np.abs(futures) <= WILD).all((1, 2)))
+        self.failed.append(~(np.abs(futures) <= _MAX_VALUE).all((1, 2)))
         for index in np.flatnonzero(self.failed[-1]).tolist():
             futures[index] = calls[index].history[-1]
         self._solved(len(calls))
         return futures
 
 
-TOLERANCE = 0.05
-ORDERS = ("alone", "mixed")
-_QUALITIES = {"foot_slide_mm": "slide", "jump_mm": "jump", "jump_within_mm": "within", "joint_mismatch_mm": "mismatch"}
-_NOISE_MM = 100  # a mean jump within chunks; the bundled model's are about 10 at most
-_MISMATCH_MM = 50
+def _points(by_order: ChunksByOrder, order: str, amount: Amount) -> np.ndarray:
+    """Commanded and achieved values, (2, chunks).
 
-ChunksByOrder = dict[str, list[MeasuredChunk]]  # one skill's chunks, by order
-
-
-def points(played: ChunksByOrder, order: str, amount: Amount) -> np.ndarray:
-    """Commanded and achieved, (2, chunks). A height may take several chunks to reach, so a chain's last one counts."""
+    A height may take several chunks to reach, so when its skill is alone only a chain's last chunk counts.
+    """
     every = order != "alone" or amount.measure != HEIGHT
-    found = [chunk.amounts[amount.name] for chunk in played[order] if not chunk.failed and (every or chunk.last)]
+    found = [chunk.amounts[amount.name] for chunk in by_order[order] if not chunk.failed and (every or chunk.last)]
     return np.reshape(found, (-1, 2)).T
 
 
 def summarise(tried: Mapping[str, ChunksByOrder], amounts: Mapping[str, Sequence[Amount]]) -> dict[str, Any]:
-    """A figure with no chunk behind it is None."""
+    """Turns measured chunks into the benchmark's result. A figure for which no chunk is usable is None."""
     skills, apart, missed = {}, {}, []
-    for name, played in tried.items():
+    for name, by_order in tried.items():
         ratios: dict[str, Any] = {
-            amount.name: {"measure": amount.measure, **{o: _ratios(*points(played, o, amount)) for o in ORDERS}}
+            amount.name: {"measure": amount.measure, **{o: _ratios(*_points(by_order, o, amount)) for o in ORDERS}}
             for amount in amounts[name]
             if amount.measure
         }
-        quality = {order: _quality(played[order]) for order in ORDERS}
+        quality = {order: _quality(by_order[order]) for order in ORDERS}
         if not ratios:
             apart[name] = {"quality": quality}
             continue
         first = next(iter(ratios.values()))["alone"]
         skills[name] = {"mean": first["mean"], "sd": first["sd"], "amounts": ratios, "quality": quality}
         means = [ratio[order]["mean"] for ratio in ratios.values() for order in ORDERS]
-        if any(own["failed"] for own in quality.values()) or any(abs(mean - 1) > TOLERANCE for mean in means):
+        if any(own["failed"] for own in quality.values()) or any(abs(mean - 1) > _TOLERANCE for mean in means):
             missed.append(name)
     rows = skills | apart
     return {
         "skills": skills,
         "without_ratio": apart,
         "missed": missed,
-        "warnings": _doubts(rows),
-        "broken": _faults(rows),
+        "warnings": _warnings(rows),
+        "broken": _failures(rows),
     }
 
 
@@ -187,7 +198,7 @@ def _quality(chunks: Sequence[MeasuredChunk]) -> dict[str, Any]:
     return found
 
 
-def _doubts(rows: Mapping[str, Any]) -> list[str]:
+def _warnings(rows: Mapping[str, Any]) -> list[str]:
     def over(key: str, limit: float) -> list[str]:
         return [name for name, row in rows.items() if (row["quality"]["alone"][key]["mean"] or 0) > limit]
 
@@ -201,12 +212,14 @@ def _doubts(rows: Mapping[str, Any]) -> list[str]:
     return [f"{', '.join(names)}: {cause}" for cause, names in causes.items() if names]
 
 
-def _faults(rows: Mapping[str, Any]) -> list[str]:
+def _failures(rows: Mapping[str, Any]) -> list[str]:
     found = []
     for name, row in rows.items():
         failed, chunks = (sum(row["quality"][order][key] for order in ORDERS) for key in ("failed", "chunks"))
         if failed:
-            found.append(f"{name}: {failed} of {chunks} chunks held NaN or a value beyond {WILD:g}, and are left out")
+            found.append(
+                f"{name}: {failed} of {chunks} chunks held NaN or a value beyond {_MAX_VALUE:g}, and are left out"
+            )
     return found
 
 
@@ -219,14 +232,17 @@ class SkillWorkload:
 
     @property
     def size(self) -> int:
-        """Chunks in all: each command is given alone, and again among the others."""
+        """The total number of chunks. Each command is solved alone, and again among the others."""
         return 2 * len(self.amounts) * self.chains * self.chunks
 
 
 def measure_skills(
     setup: MotionSetup, work: SkillWorkload, progress: Callable[[int, int], None]
 ) -> tuple[dict[str, Any], dict[str, ChunksByOrder]]:
-    """The result, and the chunks behind it. `progress` is told the chunks done, and their total."""
+    """Tries the skills through the solver that a run would use, and returns the result and the measured chunks.
+
+    `progress` gets the number of chunks done, and the total.
+    """
     weights, done = load_weights(setup.manifest).with_steps(setup.solver_steps), 0
 
     def solved(count: int) -> None:
@@ -256,28 +272,10 @@ def try_skills(
     alone = {
         name: single_skill_scripts(name, own, work.chains, work.chunks, work.seed) for name, own in work.amounts.items()
     }
-    shuffled = mixed_scripts((script for own in alone.values() for script in own), work.chains, work.seed)
-    held = {name: measure_chunks(solver, pose, own, work.amounts, work.seed, solved) for name, own in alone.items()}
-    mixed = measure_chunks(solver, pose, shuffled, work.amounts, work.seed, solved)
+    shuffled = _mixed_scripts((script for own in alone.values() for script in own), work.chains, work.seed)
+    held = {name: _measure_chunks(solver, pose, own, work.amounts, work.seed, solved) for name, own in alone.items()}
+    mixed = _measure_chunks(solver, pose, shuffled, work.amounts, work.seed, solved)
     return {name: {"alone": held[name], "mixed": [chunk for chunk in mixed if chunk.skill == name]} for name in held}
-
-
-# Table 1 of arXiv:2607.27180, for the authors' weights.
-PAPER = {
-    "walk_forward": {"mean": 0.966, "sd": 0.022},
-    "side_walk": {"mean": 1.002, "sd": 0.123},
-    "step_back": {"mean": 0.986, "sd": 0.056},
-    "turn": {"mean": 0.994, "sd": 0.038},
-    "step_climb_up": {"mean": 0.794, "sd": 0.019},
-    "step_climb_down": {"mean": 0.738, "sd": 0.052},
-    "sit": {"mean": 0.977, "sd": 0.078},
-}
-_QUALITY_LABELS = {
-    "foot_slide_mm": "foot slide",
-    "jump_mm": "jump between chunks",
-    "jump_within_mm": "jump within chunks",
-}
-_COLUMNS = 4
 
 
 def describe_skills(result: dict[str, Any]) -> str:
@@ -288,7 +286,7 @@ def describe_skills(result: dict[str, Any]) -> str:
         rows = [["achieved over commanded", *ORDERS, "the paper's model"]]
         for name, row in result["skills"].items():
             for index, (amount, ratio) in enumerate(row["amounts"].items()):
-                paper = _ratio(PAPER[name]) if name in PAPER and not index else ""
+                paper = _ratio(_PAPER[name]) if name in _PAPER and not index else ""
                 rows.append([f"{name} {amount}", *(_ratio(ratio[order]) for order in ORDERS), paper])
         parts.append(report.table(rows))
     rows = [["mean mm a frame: alone, mixed", *_QUALITY_LABELS.values()]]
@@ -298,9 +296,9 @@ def describe_skills(result: dict[str, Any]) -> str:
     parts.append(report.table(rows))
     lines = [f"no amount to measure: {', '.join(result['without_ratio'])}"] if result["without_ratio"] else []
     if result["missed"]:
-        lines.append(f"not within {TOLERANCE:.0%}: {', '.join(result['missed'])}")
+        lines.append(f"not within {_TOLERANCE:.0%}: {', '.join(result['missed'])}")
     elif result["skills"]:
-        lines.append(f"every mean is within {TOLERANCE:.0%}")
+        lines.append(f"every mean is within {_TOLERANCE:.0%}")
     return "\n\n".join([*parts, "\n".join(lines)])
 
 
@@ -313,7 +311,7 @@ def plot_skills(
 ) -> None:
     measured = measured_amounts(amounts)
     title = f"The skills of {result['workload']['weights']}"
-    with report.plot(path, title, len(measured) + len(_QUALITY_LABELS), _COLUMNS) as axes:
+    with report.plot(path, title, len(measured) + len(_QUALITY_LABELS), _PLOT_COLUMNS) as axes:
         for axis, (name, amount) in zip(axes, measured, strict=False):
             _draw_ratios(axis, tried[name], amount)
             failed = sum(chunk.failed for order in ORDERS for chunk in tried[name][order])
@@ -324,11 +322,11 @@ def plot_skills(
         axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
 
 
-def _draw_ratios(axis: Any, played: ChunksByOrder, amount: Amount) -> None:
+def _draw_ratios(axis: Any, by_order: ChunksByOrder, amount: Amount) -> None:
     for order, marker, layer in zip(ORDERS, "ox", (3, 2), strict=True):
-        commanded, achieved = points(played, order, amount)
+        commanded, achieved = _points(by_order, order, amount)
         axis.plot(commanded, achieved / commanded, marker, markersize=4, alpha=0.6, label=order, zorder=layer)
-    axis.axhspan(1 - TOLERANCE, 1 + TOLERANCE, color="0.93", zorder=0, label=f"within {TOLERANCE:.0%}")
+    axis.axhspan(1 - _TOLERANCE, 1 + _TOLERANCE, color="0.93", zorder=0, label=f"within {_TOLERANCE:.0%}")
     axis.set(xlabel=f"commanded, {'degrees' if amount.measure == 'turn' else 'm'}", ylabel="achieved over commanded")
 
 
@@ -351,5 +349,5 @@ def _ratio(figure: Mapping[str, Any]) -> str:
     return "none" if figure["mean"] is None else f"{figure['mean']:.3f} ± {figure['sd']:.3f}"
 
 
-def _number(value: float | None, form: str) -> str:
-    return "none" if value is None else format(value, form)
+def _number(value: float | None, spec: str) -> str:
+    return "none" if value is None else format(value, spec)

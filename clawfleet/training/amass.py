@@ -1,6 +1,6 @@
-"""Reading AMASS clips and the SMPL body model, both `.npz` archives. Nothing in them is unpickled.
+"""Reads AMASS clips and the SMPL body model, and cuts clips into training chunks.
 
-Cutting a clip into the network's chunks: 20 frames of 219 numbers, as seen from the last of the history.
+Both kinds of file are `.npz` archives, and nothing in them is unpickled.
 """
 
 import glob
@@ -21,11 +21,14 @@ SUFFIX = "_poses.npz"
 MAX_BYTES = 1 << 30  # of an archive, unpacked
 Z_UP_TO_Y_UP = Rotation.from_euler("x", -90, degrees=True)
 _BODY = 66  # a clip's numbers for the root and 21 joints; fingers follow
-_LARGEST = 1e4  # metres, radians or frames a second
+_LARGEST = 1e4  # limit on any value, in metres, radians or frames a second
+LENGTH = HISTORY + FUTURE  # frames in a training chunk
+SPACING = 5  # source frames from one chunk's start to the next's, whatever the frame rate
+_BLOCK = 256  # chunks cut at once
 
 
 class UnusableArchive(Exception):
-    """The reason why an archive cannot be used, in words that hold for many files alike."""
+    """An archive cannot be used. The message names no file, so that skipped clips can be counted by reason."""
 
 
 @dataclass(frozen=True)
@@ -106,17 +109,12 @@ def _numbers(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     return values
 
 
-LENGTH = HISTORY + FUTURE
-SPACING = 5  # source frames from one chunk's start to the next's, whatever the frame rate
-_BLOCK = 256  # chunks cut at once
-
-
 def count_chunks(clip: Clip) -> int:
     return len(_starts(clip))
 
 
 def cut_chunks(clip: Clip, rest: np.ndarray) -> Iterator[np.ndarray]:
-    """The clip's chunks in order, in blocks (N, 20, 219) of float32."""
+    """Yields the clip's chunks in order, in float32 blocks (N, 20, 219), each re-centred on its last history frame."""
     frames = np.zeros((len(clip.poses), COLUMNS))
     frames[:, : POSITIONS.start] = clip.poses
     frames[:, POSITIONS] = posed_joints(clip.poses, rest).reshape(len(frames), -1)

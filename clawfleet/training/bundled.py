@@ -1,7 +1,4 @@
-"""The bundled model's training: base and adapters together, on chunks of every skill at once.
-
-Trains the bundled motion model: `python -m clawfleet.training.bundled --output DIR`.
-"""
+"""Trains the bundled motion model: `python -m clawfleet.training.bundled --output DIR`."""
 
 import sys
 from collections.abc import Callable
@@ -15,45 +12,46 @@ import typer
 from clawfleet.engine.motion.manifest import HISTORY, Architecture
 from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.weights import save_weights
-from clawfleet.training.config import read_training_config
-from clawfleet.training.models import TrainableModel
+from clawfleet.training.config import read_training_config, with_flags
+from clawfleet.training.models import Learner, TrainableModel
 from clawfleet.training.synthetic import GaitChunks, generate_chunks, seed_frames
-from clawfleet.training.trainer import Optimiser, gait_loss
+from clawfleet.training.trainer import ProcessGroup, Trainer, TrainingBatch
 
-_PER_SKILL = 12  # chunks in a batch
+NAME = "clawfleet_bundled"
+ARCHITECTURE = Architecture(hidden_dim=64, num_layers=2, num_heads=2, nfe_steps=2, prediction="sample")
+_CHAIN_LENGTH = 24
+_PER_SKILL = 12  # chunks of each skill in a batch
 
 
 def train(
     data: dict[str, GaitChunks], architecture: Architecture, steps: int, report: Callable[[int, float], None]
 ) -> TrainableModel:
-    """Draws from torch's global generator. `report` gets each step's number and loss."""
-    schedule = read_training_config("small").base
+    """Trains a base and every skill's adapter together, on batches that hold all skills.
+
+    It draws from torch's global generator. `report` gets each step's number and loss.
+    """
+    schedule = with_flags(read_training_config("small").base, batch=_PER_SKILL * len(data))
     frames = [torch.from_numpy(chunks.frames) for chunks in data.values()]
     inputs = [
         torch.tensor(np.array([encoder_input(PAPER_SKILLS[skill][0], row) for row in chunks.commands])).float()
         for skill, chunks in data.items()
     ]
-    student = TrainableModel(architecture, torch.cat([chunks[-1000:] for chunks in frames]), tuple(data))
-    optimiser = Optimiser(student, schedule, steps)
+    model = TrainableModel(architecture, torch.cat([chunks[-1000:] for chunks in frames]), tuple(data))
 
-    for step in range(steps):
+    def draw_batch() -> TrainingBatch:
         rows = [torch.randint(len(chunks), (_PER_SKILL,)) for chunks in frames]
         batch = torch.cat([chunks[picked] for chunks, picked in zip(frames, rows, strict=True)])
         history, future = batch[:, :HISTORY], batch[:, HISTORY:]
         history = history + schedule.history_noise * torch.randn_like(history)
         tau = schedule.last_tau * torch.rand(1)
         noisy = torch.lerp(torch.randn_like(future), future, tau)
-        predicted = student(history, noisy, tau, [given[picked] for given, picked in zip(inputs, rows, strict=True)])
-        loss = gait_loss(predicted - future)
-        loss.backward()
-        optimiser.step(step)
-        report(step + 1, loss.item())
-    return student
+        conditions = [given[picked] for given, picked in zip(inputs, rows, strict=True)]
+        return TrainingBatch(history, noisy, tau, conditions, future)
 
-
-NAME = "clawfleet_bundled"
-ARCHITECTURE = Architecture(hidden_dim=64, num_layers=2, num_heads=2, nfe_steps=2, prediction="sample")
-_CHAIN_LENGTH = 24
+    learner = Learner(model, model, architecture.prediction, lambda: model.export()[0])
+    trainer = Trainer(learner, schedule, steps, ProcessGroup(torch.device("cpu")))
+    trainer.run((draw_batch() for _ in range(steps)), lambda _: report(len(trainer.losses), trainer.losses[-1]))
+    return model
 
 
 def main(
@@ -72,7 +70,7 @@ def main(
         if step % 100 == 0:
             print(f"step {step} of {steps}: loss {loss:.5f}", file=sys.stderr)
 
-    torch.set_num_threads(1)  # the same sums in the same order on any number of cores
+    torch.set_num_threads(1)  # so that the weights do not depend on the number of cores
     torch.manual_seed(seed)
     data = generate_chunks(np.random.default_rng(seed), chains, _CHAIN_LENGTH)
     base, controls = train(data, ARCHITECTURE, steps, report).export()

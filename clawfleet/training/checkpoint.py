@@ -1,7 +1,4 @@
-"""A training's checkpoint: all that it needs to go on, and all that `train export` needs of it.
-
-A training's losses, as a table and a plot.
-"""
+"""The files that a training writes: its checkpoint and its loss curve."""
 
 import math
 from dataclasses import dataclass, fields
@@ -18,18 +15,21 @@ from clawfleet.utils.files import atomic_file
 
 VERSION = 1
 CHECKPOINT = "checkpoint.pt"
-BASE, SKILLS = "base", "skills"  # the folders of a run
+BASE, SKILLS = "base", "skills"  # the subfolders of a training run
+_CURVE_POINTS = 500
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    settings: dict[str, Any]  # all that decides the result
+    """All that a resume or `train export` needs. The field names are the keys of the file."""
+
+    settings: dict[str, Any]  # everything that affects the result; a resume must match it
     extras: dict[str, Any]  # for the export: the seed pose of a base or of stand, and where a skill's base came from
     steps: int  # planned
     losses: Tensor  # one for each step taken
     trained: dict[str, Tensor]
     optimiser: dict[str, Any]
-    network: dict[str, Tensor]  # as a weight file holds it; where it is `trained`, it is stored once
+    network: dict[str, Tensor]  # as a weight file holds it; tensors shared with `trained` are stored once
 
     def write(self, folder: Path) -> None:
         with atomic_file(folder / CHECKPOINT) as draft, draft.open("wb") as file:
@@ -38,14 +38,14 @@ class Checkpoint:
     def check_settings(self, folder: Path, now: dict[str, Any]) -> None:
         for key, value in now.items():
             before = self.settings.get(key)
-            lowered = key in ("rate", "muon_rate") and 0 < value < (before or 0)  # the one way past a divergence
+            lowered = key in ("rate", "muon_rate") and 0 < value < (before or 0)  # allowed, to get past a divergence
             if before != value and not lowered:
                 change = "is not the same" if isinstance(value, dict) else f"was {before!r}, and is now {value!r}"
-                raise InputError(f"--resume {folder}: {key} {change}; go back to it, or choose another --output")
+                raise InputError(f"--resume {folder}: {key} {change}; restore it, or choose another --output")
 
 
 def read_checkpoint(folder: Path, mapped: bool = False) -> Checkpoint:
-    """Mapped, only the tensors that are used are read; the file must then stay in place."""
+    """With `mapped`, tensors are read from the file only when used, so it must stay in place."""
     path = folder / CHECKPOINT
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
@@ -62,17 +62,14 @@ def read_checkpoint(folder: Path, mapped: bool = False) -> Checkpoint:
 
 
 def read_skills(run: Path) -> dict[Path, Checkpoint]:
-    """Mapped, by folder, in the order of their names."""
+    """The memory-mapped checkpoint of each skill of a run, by folder, in order of name."""
     folders = sorted(path.parent for path in run.glob(f"{SKILLS}/*/{CHECKPOINT}"))
     return {folder: read_checkpoint(folder, mapped=True) for folder in folders}
 
 
-_POINTS = 500
-
-
 def write_curve(folder: Path, losses: np.ndarray, title: str) -> None:
-    """Each point is the mean of the steps since the one before. The plot needs matplotlib."""
-    starts = np.arange(0, len(losses), math.ceil(len(losses) / _POINTS))
+    """Writes loss.csv, and loss.png if matplotlib is installed. A point is the mean since the point before."""
+    starts = np.arange(0, len(losses), math.ceil(len(losses) / _CURVE_POINTS))
     ends = np.append(starts[1:], len(losses))
     means = np.add.reduceat(losses.astype(float), starts) / (ends - starts)
     with atomic_file(folder / "loss.csv") as draft:

@@ -1,4 +1,4 @@
-"""Training settings: one of the two configs that ship, or the user's changes to one."""
+"""Training configs: the two built-in ones (`paper` and `small`), and users' files of changes to either."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from clawfleet.utils.strict_model import StrictModel, describe_error, validated
 from clawfleet.utils.validation import read_toml, user_path
 
 CONFIGS = {name: Path(__file__).parent / "configs" / f"{name}.toml" for name in ("paper", "small")}
-MOST_STEPS = 100_000_000
+_MAX_TRAINING_STEPS = 100_000_000
 
 F = TypeVar("F", bound=StrictModel)
 
@@ -29,15 +29,17 @@ class ArchitectureConfig(StrictModel):
 
 
 class Schedule(StrictModel):
+    """The optimisation settings of one network's training. The field names are keys of its checkpoint."""
+
     batch: int = Field(ge=1, le=1 << 16)  # over all processes
-    steps: int | None = Field(None, ge=1, le=MOST_STEPS)
+    steps: int | None = Field(None, ge=1, le=_MAX_TRAINING_STEPS)
     epochs: int | None = Field(None, ge=1, le=1_000_000)
     rate: float = Field(gt=0)
-    muon_rate: float = Field(0.0, ge=0)  # above 0, the blocks' matrices take Muon
+    muon_rate: float = Field(0.0, ge=0)  # above 0, Muon optimises the blocks' matrices
     weight_decay: float = Field(0.01, ge=0)
     warmup: int = Field(0, ge=0)
-    decay: float = Field(0.0, ge=0)  # the rates go as the share of steps left, to this power
-    clip: float = Field(0.0, ge=0)  # of the gradient's norm; 0 is none
+    decay: float = Field(0.0, ge=0)  # the rates are scaled by the fraction of steps left, to this power
+    clip: float = Field(0.0, ge=0)  # the gradient's largest norm; 0 is no limit
     precision: Literal["float32", "bfloat16"] = "float32"
     loss: Literal["mse", "gait"] = "mse"
     history_noise: float = Field(0.0, ge=0)
@@ -46,12 +48,12 @@ class Schedule(StrictModel):
     seed: int = Field(42, ge=0, lt=1 << 32)
 
     def length(self, chunks: int) -> int:
-        """In steps."""
-        return self.steps or min(math.ceil((self.epochs or 1) * chunks / self.batch), MOST_STEPS)
+        """The number of steps, for a dataset of so many chunks."""
+        return self.steps or min(math.ceil((self.epochs or 1) * chunks / self.batch), _MAX_TRAINING_STEPS)
 
 
 class BaseSchedule(Schedule):
-    components: int = Field(0, ge=0, le=COLUMNS)  # above 0, the input is read through so many principal components
+    components: int = Field(0, ge=0, le=COLUMNS)  # above 0, the input is projected on this many principal components
 
 
 class SkillSchedule(Schedule):
@@ -66,6 +68,7 @@ class TrainingConfig(StrictModel):
 
 
 def read_training_config(config: str) -> TrainingConfig:
+    """Reads a built-in config by name, or a TOML file laid over the built-in one that its `like` names."""
     path = CONFIGS.get(config) or user_path(config)
     given = read_toml(path, "training config")
     fields = read_toml(CONFIGS["small" if given.get("like") == "small" else "paper"], "training config")
@@ -74,17 +77,17 @@ def read_training_config(config: str) -> TrainingConfig:
         if both and changes.keys() >= {"steps", "epochs"}:
             raise InputError(f"training config {path}: {key}: give steps or epochs, not both")
         fields[key] = _overlaid(fields[key], changes) if both else changes
-    recipe = validated(TrainingConfig, fields, f"training config {path}")
-    if recipe.model.hidden_dim % math.lcm(2, recipe.model.num_heads):
-        cause = f"expected an even multiple of num_heads ({recipe.model.num_heads}), found {recipe.model.hidden_dim}"
+    parsed = validated(TrainingConfig, fields, f"training config {path}")
+    if parsed.model.hidden_dim % math.lcm(2, parsed.model.num_heads):
+        cause = f"expected an even multiple of num_heads ({parsed.model.num_heads}), found {parsed.model.hidden_dim}"
         raise InputError(f"training config {path}: model.hidden_dim: {cause}")
-    if recipe.base.components and recipe.model.prediction != "sample":
+    if parsed.base.components and parsed.model.prediction != "sample":
         raise InputError(f'training config {path}: base.components: needs prediction = "sample"; otherwise set it to 0')
-    return recipe
+    return parsed
 
 
 def with_flags(schedule: F, **flags: Any) -> F:
-    """Flags that are None change nothing."""
+    """Overrides fields with command-line flags. Flags that are None change nothing."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         return schedule.model_validate(_overlaid(schedule.model_dump(), given))
@@ -93,5 +96,6 @@ def with_flags(schedule: F, **flags: Any) -> F:
 
 
 def _overlaid(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Applies changes to a section. Giving either `steps` or `epochs` clears the other."""
     length = {"steps": None, "epochs": None} if changes.keys() & {"steps", "epochs"} else {}
     return fields | length | changes

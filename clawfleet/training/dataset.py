@@ -1,12 +1,6 @@
-"""An output folder that is written whole or not at all.
+"""The training dataset: its folder, the CSV lists that give each skill its chunks, and `prepare`, which builds it.
 
-The folder that `train prepare` writes. Its chunks are mapped from their file, never loaded whole.
-
-The conditions of the paper's skills, as they are read off a chunk.
-
-The lists that give each skill its chunks: one CSV file a skill, in the release's format.
-
-From a tree of AMASS clips to a dataset. Clips are first checked and counted, then each is cut into its own rows.
+A dataset's chunks are memory-mapped, and never loaded whole. This module does not import torch.
 """
 
 import csv
@@ -39,42 +33,46 @@ from clawfleet.training.amass import (
     read_clip,
     read_rest_joints,
 )
-from clawfleet.utils.files import write_synced
-from clawfleet.utils.pool import process_map
+from clawfleet.utils.files import atomic_dir, make_folder, write_synced
+from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import StrictModel, validated
 from clawfleet.utils.validation import MAX_BYTES, read_object, read_text
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[None]:
-    """Refuses a folder that holds anything. After an exception the folder is empty again."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--output {path}: {error.strerror}") from None
-    if any(path.iterdir()):
-        raise InputError(f"--output {path}: is not empty; remove it, or choose another folder")
-    try:
-        yield
-    except BaseException:
-        for entry in path.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        raise
-
 
 VERSION = 1
 INDEX, CHUNKS = "dataset.json", "chunks.npy"
 _MAX_INDEX_BYTES = 256 << 20
+_CHUNK_BYTES = LENGTH * COLUMNS * 4
+_BLOCK = 1024  # chunks read at once
+
+# The names of the numbers in each skill's condition. Those that a skill's list lacks come from `read_amounts`.
+PARAMETERS = {
+    "walk_forward": ("x", "z", "yaw"),
+    "side_walk": ("x",),
+    "step_back": ("x", "z"),
+    "turn": ("yaw",),
+    "step_climb_up": ("rise", "run"),
+    "step_climb_down": ("rise", "run"),
+    "stand": (),
+    "sit": ("height",),  # the lowest point of a whole sit, which cannot be read from one chunk
+}
+
+CLIP, CHUNK = "rel_pkl", "source_chunk_idx"
+IN_RELEASE = "resources/motion/training/manifests"
+_SKILL_NAMES = {"stop": "stand"}  # from the release's names to ours
+_COLUMN_NAMES = {"target_side_x_m": "x", "target_h_raw": "height"}
+_AMOUNTS = {name for names in PARAMETERS.values() for name in names}  # columns that must hold numbers
 
 
 class SkillRows(StrictModel):
     """One skill's chunks."""
 
-    rows: list[int]  # of the chunks' file
+    rows: list[int]  # indices into chunks.npy
     amounts: dict[str, list[float]]  # by name, one for each row
 
 
 class DatasetIndex(StrictModel):
+    """The content of dataset.json."""
+
     version: int = VERSION
     digest: str  # of the chunks
     clips: dict[str, tuple[int, int]]  # the first row, and how many
@@ -106,7 +104,7 @@ class Dataset:
         return hashlib.sha256(b"".join(part.tobytes() for part in self.conditions(skill, names))).hexdigest()
 
     def seed_pose(self) -> np.ndarray:
-        """The history (5, 219) for an episode to start from: that of the stillest stand, or else the first chunk's."""
+        """An episode's starting history (5, 219): that of the stillest stand, or else the first chunk's."""
         rows = self.index.skills["stand"].rows if "stand" in self.index.skills else [0]
         return np.array(self.chunks[min(rows, key=lambda row: np.abs(self.chunks[row, :, VELOCITIES]).sum()), :HISTORY])
 
@@ -136,21 +134,8 @@ def open_dataset(folder: Path) -> Dataset:
     return Dataset(folder, index, chunks)
 
 
-# Each skill's condition, in order. A list's column of the same name takes the place of a reading.
-PARAMETERS = {
-    "walk_forward": ("x", "z", "yaw"),
-    "side_walk": ("x",),
-    "step_back": ("x", "z"),
-    "turn": ("yaw",),
-    "step_climb_up": ("rise", "run"),
-    "step_climb_down": ("rise", "run"),
-    "stand": (),
-    "sit": ("height",),  # the lowest of a whole sit, which one chunk does not show
-}
-
-
 def read_amounts(chunks: np.ndarray) -> dict[str, np.ndarray]:
-    """From chunks (N, 20, 219): where the pelvis ends and faces, and the toes' widest gaps. Metres and degrees."""
+    """Measures chunks (N, 20, 219), in metres and degrees: the pelvis's last place and yaw, the toes' widest gaps."""
     places = stated_joints(chunks)
     ahead = Rotation.from_rotvec(chunks[:, -1, ORIENTATION]).apply([0, 0, 1])
     gap = places[:, :, TOES[0]] - places[:, :, TOES[1]]
@@ -163,15 +148,10 @@ def read_amounts(chunks: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-CLIP, CHUNK = "rel_pkl", "source_chunk_idx"
-IN_RELEASE = "resources/motion/training/manifests"
-_SKILLS = {"stop": "stand"}  # the release's names, and ours
-_COLUMNS = {"target_side_x_m": "x", "target_h_raw": "height"}
-_AMOUNTS = {name for names in PARAMETERS.values() for name in names}  # never taken for notes
-
-
 @dataclass(frozen=True)
 class SkillList:
+    """One skill's CSV file, in the release's format. Each row names a chunk of a clip."""
+
     path: Path
     clips: list[str]  # as `amass.find_clips` names them
     chunks: list[int]  # counted from each clip's start
@@ -179,10 +159,10 @@ class SkillList:
 
 
 def read_lists(folder: Path) -> dict[str, SkillList]:
-    """By skill, which is the file's name."""
+    """Reads a folder's lists, by skill. A file is named after its skill."""
     lists: dict[str, SkillList] = {}
     for path in sorted(folder.glob("[!.]*.[cC][sS][vV]")):
-        skill = _SKILLS.get(path.stem.lower(), path.stem.lower())
+        skill = _SKILL_NAMES.get(path.stem.lower(), path.stem.lower())
         if skill in lists:
             raise InputError(f"skill list {path}: {lists[skill].path.name} also lists the chunks of {skill}")
         lists[skill] = read_list(path)
@@ -192,7 +172,7 @@ def read_lists(folder: Path) -> dict[str, SkillList]:
 
 
 def read_list(path: Path) -> SkillList:
-    cells, lines = _table(path)
+    cells, lines = _read_table(path)
 
     def number(column: str, row: int, whole: bool = False) -> float:
         value = _number(cells[column][row])
@@ -212,10 +192,10 @@ def read_list(path: Path) -> SkillList:
     )
 
 
-def _table(path: Path) -> tuple[dict[str, list[str]], list[int]]:
-    """Each named column's cells, and each row's line in the file."""
+def _read_table(path: Path) -> tuple[dict[str, list[str]], list[int]]:
+    """Returns the cells of each named column, and each row's line number."""
     text = read_text(path, "skill list", MAX_BYTES)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # a spreadsheet's depends on its language
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets choose it by locale
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = {}
     try:
@@ -224,7 +204,7 @@ def _table(path: Path) -> tuple[dict[str, list[str]], list[int]]:
                 rows[reader.line_num] = [cell.strip() for cell in row]
     except csv.Error as error:
         raise InputError(f"skill list {path}: line {reader.line_num}: {error}") from None
-    header = [_COLUMNS.get(name.lower(), name.lower()) for name in rows.pop(min(rows, default=0), [])]
+    header = [_COLUMN_NAMES.get(name.lower(), name.lower()) for name in rows.pop(min(rows, default=0), [])]
     for name in CLIP, CHUNK, *filter(None, header):
         if header.count(name) != 1:
             cause = "given twice" if name in header else "missing; the first line must name the columns"
@@ -249,17 +229,30 @@ def _number(text: str) -> float:
         return math.nan
 
 
-_CHUNK_BYTES = LENGTH * COLUMNS * 4
-_BLOCK = 1024  # chunks read at once
+@contextmanager
+def new_folder(output: Path, last: str | None = None) -> Iterator[Path]:
+    """Yields a draft folder for `--output`, which must be new or empty. After an exception it is still empty.
+
+    The file named `last` appears after all the others.
+    """
+    if any(make_folder(output, "--output").iterdir()):
+        raise InputError(f"--output {output}: is not empty; remove it, or choose another folder")
+    with atomic_dir(output, merge=True, last=last) as draft:
+        yield draft
 
 
 def prepare(
     amass: Path, smpl: Path, lists: Path | None, output: Path, workers: int, progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
-    """Returns what was made and what was left out. `progress` gets the clips cut so far, and their number."""
+    """Builds a dataset from a tree of AMASS clips, and returns counts of what was used and what was left out.
+
+    All clips are checked and counted first, so that each can then be written to its own rows of the file. `progress`
+    gets the number of clips written, and the total.
+    """
     names, rest, listed = find_clips(amass), read_rest_joints(smpl), read_lists(lists) if lists else {}
-    with new_folder(output), process_map(min(workers, len(names))) as each:
-        checked = dict(zip(names, each(partial(_count, amass), names), strict=True))
+    workers = min(workers, len(names))
+    with new_folder(output, last=INDEX) as draft, WorkerPool(workers if workers > 1 else 0) as pool:
+        checked = dict(zip(names, pool.map(partial(_count_or_reason, amass), names), strict=True))
         skipped = {name: reason for name, reason in checked.items() if isinstance(reason, str)}
         counts = {name: count for name, count in checked.items() if isinstance(count, int)}
         if not counts:
@@ -270,9 +263,9 @@ def prepare(
                 f"--output {output}: {total:,} chunks need {total * _CHUNK_BYTES / 1e9:.1f} GB, more than is free"
             )
 
-        chunks = np.lib.format.open_memmap(output / CHUNKS, "w+", np.float32, (total, LENGTH, COLUMNS))
-        places, digest = [chunks.offset + first * _CHUNK_BYTES for first in firsts], hashlib.sha256()
-        for done, part in enumerate(each(partial(_write, amass, rest, output / CHUNKS), counts, places), 1):
+        chunks = np.lib.format.open_memmap(draft / CHUNKS, "w+", np.float32, (total, LENGTH, COLUMNS))
+        offsets, digest = [chunks.offset + first * _CHUNK_BYTES for first in firsts], hashlib.sha256()
+        for done, part in enumerate(pool.map(partial(_write_chunks, amass, rest, draft / CHUNKS), counts, offsets), 1):
             digest.update(part)
             progress(done, len(counts))
         chunks.flush()
@@ -281,7 +274,7 @@ def prepare(
         chosen = {skill: _select(skill, entries, clips, chunks) for skill, entries in listed.items()}
         skills = {skill: selection for skill, selection in chosen.items() if selection.rows}
         index = DatasetIndex(digest=digest.hexdigest(), clips=clips, skipped=skipped, skills=skills)
-        write_synced(output / INDEX, index.model_dump_json().encode())
+        write_synced(draft / INDEX, index.model_dump_json().encode())
     return {
         "output": str(output),
         "clips": len(clips),
@@ -291,18 +284,19 @@ def prepare(
     }
 
 
-def _count(amass: Path, name: str) -> int | str:
-    """A clip's chunks, or the reason why it has none."""
+def _count_or_reason(amass: Path, name: str) -> int | str:
+    """The number of chunks in a clip, or the reason why it has none."""
     try:
         return count_chunks(read_clip(amass / f"{name}{SUFFIX}")) or "shorter than one chunk"
     except UnusableArchive as error:
         return str(error)
 
 
-def _write(amass: Path, rest: np.ndarray, path: Path, name: str, place: int) -> bytes:
+def _write_chunks(amass: Path, rest: np.ndarray, path: Path, name: str, offset: int) -> bytes:
+    """Writes a clip's chunks at a byte offset of the file, and returns their hash."""
     digest = hashlib.sha256()
-    with path.open("r+b") as file:  # not through the map, where a full disk would kill the process
-        file.seek(place)
+    with path.open("r+b") as file:  # not the memory map, through which a full disk would kill the process
+        file.seek(offset)
         for block in cut_chunks(read_clip(amass / f"{name}{SUFFIX}"), rest):
             file.write(data := block.tobytes())
             digest.update(data)
@@ -310,6 +304,7 @@ def _write(amass: Path, rest: np.ndarray, path: Path, name: str, place: int) -> 
 
 
 def _select(skill: str, entries: SkillList, clips: dict[str, tuple[int, int]], chunks: np.ndarray) -> SkillRows:
+    """Finds a list's chunks in the dataset, and measures any amounts for which it has no column."""
     places = zip(entries.clips, entries.chunks, strict=True)
     rows = {i: clips[name][0] + chunk for i, (name, chunk) in enumerate(places) if chunk < clips.get(name, (0, 0))[1]}
     amounts = {name: column[list(rows)].tolist() for name, column in entries.columns.items()}
@@ -322,6 +317,7 @@ def _select(skill: str, entries: SkillList, clips: dict[str, tuple[int, int]], c
 
 
 def _coverage(entries: SkillList, selection: SkillRows, clips: dict[str, tuple[int, int]]) -> dict[str, Any]:
+    """Counts how many of a list's chunks were found, and why the others were not."""
     absent = [name for name in entries.clips if name not in clips]
     return {
         "listed": len(entries.clips),

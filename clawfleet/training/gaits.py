@@ -1,11 +1,10 @@
-"""Cubic curves over one chunk, for many bodies at once. Time runs from 0 (the last history frame) to 1.
-
-What each skill asks of one chunk: where the body goes, which foot leads, and how the feet roll and lift.
-
-The footstep planner: one chunk of any skill, from any state that a chunk can leave.
+"""Procedural gaits: a footstep planner that gives the rig's controls for one chunk of any skill.
 
 A chunk is one step, from mid-stance to mid-stance. It ends with the pelvis over a planted foot and the other foot
-beside it, planted or in mid-swing, which is why any skill can follow any other and still meet its command.
+beside it, planted or in mid-swing. That is why any skill can follow any other and still meet its command.
+
+Each skill turns its command into a `Stride`, and `plan_chunk` turns that into cubic curves. Everything works on N
+bodies at once. Time runs from 0, the last history frame, to 1.
 """
 
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from clawfleet.engine.motion.manifest import FUTURE, HISTORY
 from clawfleet.engine.motion.rig import (
     CONTROLS,
     LEAN,
@@ -33,11 +33,17 @@ from clawfleet.engine.motion.rig import (
     rotate,
 )
 
-FRAMES = 15
-TIMES = np.arange(1, FRAMES + 1) / FRAMES
+TIMES = np.arange(1, FUTURE + 1) / FUTURE
 
 Value = float | np.ndarray  # one number for all bodies, or (N,)
 Knot = tuple[Value, Value, Value]  # time, value, slope per chunk
+
+_STANDING = 0.922  # pelvis height over the toe joints, with the knees slightly bent
+_TOES_AHEAD = 0.13  # how far the toe joints are ahead of a standing pelvis
+_SIT_BACK = 0.36  # how far a sit takes the pelvis behind where it stood
+_TOES_APART, _TOE_OUT = 0.1, 0.08  # metres from the midline; radians
+_SETTLE = 0.2  # the time by which a trailing foot that starts in the air is down
+_SWAY = 0.05  # the pelvis's sideways speed between steps, metres a chunk
 
 
 def spline(*knots: Knot) -> np.ndarray:
@@ -51,59 +57,57 @@ def spline(*knots: Knot) -> np.ndarray:
     return curve
 
 
-def hump(height: Value) -> np.ndarray:
-    """Rises to `height` in mid-chunk and is level at both ends: (N, 15)."""
+def _hump(height: Value) -> np.ndarray:
+    """A curve (N, 15) that rises to `height` in mid-chunk and is flat at both ends."""
     return np.reshape(height, (-1, 1)) * np.sin(np.pi * TIMES) ** 2
 
 
-def coast(slope: np.ndarray) -> np.ndarray:
-    """Sets off at `slope` and soon returns to rest at zero: (N, 15)."""
+def _coast(slope: np.ndarray) -> np.ndarray:
+    """A curve (N, 15) that starts with `slope` and soon comes to rest at zero."""
     return slope[:, None] * TIMES * (1 - TIMES) ** 3
-
-
-STANDING = 0.922  # pelvis height over the toe joints, with the knees just soft
-TOES_AHEAD = 0.13  # of a standing pelvis
-SIT_BACK = 0.36  # how far a sit takes the pelvis behind where it stood
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stride:
-    """The leading foot swings and lands, then the trailing one leaves the ground. Times are fractions of the chunk."""
+    """What a skill asks of one chunk: where the body goes, which foot leads, and how the feet roll and lift.
+
+    The leading foot swings and lands, then the trailing one leaves the ground. Times are fractions of the chunk.
+    """
 
     lead: np.ndarray  # +1 the left foot, -1 the right
     x: Value = 0.0  # the pelvis's goal
     z: Value = 0.0
     yaw: Value = 0.0
-    rise: Value = 0.0  # of the ground
-    height: Value = STANDING  # of the pelvis over the new ground
-    feet_ahead: Value = 0.0  # of their standing place under the pelvis
+    rise: Value = 0.0  # how far the ground rises
+    height: Value = _STANDING  # of the pelvis over the new ground
+    feet_ahead: Value = 0.0  # how far the feet land ahead of their usual place under the pelvis
     seated: Value = 0.0
     lean: Value = 0.0
     swing: Value = 0.0  # of the arms, radians
-    # The pelvis's last speed over its mean speed. Above 0 the gait flows on: the trailing foot ends in mid-swing.
+    # The pelvis's final speed over its mean speed. Above 0 the body keeps moving: the trailing foot ends in mid-swing.
     flow: float = 0.0
-    land: float = 0.48
-    leave: float = 0.52
+    land: float = 0.48  # when the leading foot lands
+    leave: float = 0.52  # when the trailing foot leaves the ground
     strike: Value = 0.1  # pitch of the leading foot as it lands
     push: Value = 0.2  # pitch of the trailing foot as it leaves
-    clearance: float = 0.045
+    clearance: float = 0.045  # height of a swinging foot
     carry: Value = 0.0  # height of the trailing foot over the new ground at the end
     carry_pitch: Value = 0.0
 
 
-def lift(foot: np.ndarray) -> np.ndarray:
+def _ankle_lift(foot: np.ndarray) -> np.ndarray:
     """About how far the ankle is above that of a planted foot."""
     return foot[:, Y] + 0.1 * foot[:, PITCH]
 
 
 def _free_foot(now: np.ndarray) -> np.ndarray:
     """The foot in the air, or the left when both are down."""
-    return np.where(lift(now[:, RIGHT]) - lift(now[:, LEFT]) > 0.03, -1, 1)
+    return np.where(_ankle_lift(now[:, RIGHT]) - _ankle_lift(now[:, LEFT]) > 0.03, -1, 1)
 
 
-def over_feet(now: np.ndarray) -> np.ndarray:
+def _over_feet(now: np.ndarray) -> np.ndarray:
     """The z at which the pelvis would stand: over the feet if it is seated behind them, or else where it is."""
-    ahead = (now[:, LEFT][:, Z] + now[:, RIGHT][:, Z]) / 2 - TOES_AHEAD
+    ahead = (now[:, LEFT][:, Z] + now[:, RIGHT][:, Z]) / 2 - _TOES_AHEAD
     return np.where(ahead > 0.15, ahead, 0)
 
 
@@ -191,29 +195,29 @@ def _climb_down(now: np.ndarray, command: np.ndarray) -> Stride:
 
 def _sit(now: np.ndarray, command: np.ndarray) -> Stride:
     height = command[:, 0]
-    back = np.interp(height, [0.65, 0.85], [SIT_BACK, 0.22])  # from a high perch the legs reach less far
+    back = np.interp(height, [0.65, 0.85], [_SIT_BACK, 0.22])  # from a high perch the legs reach less far
     # The goal is set from the feet, so a second sit stays where the first ended.
     return Stride(
         lead=_free_foot(now),
-        z=over_feet(now) - back,
+        z=_over_feet(now) - back,
         height=height,
         feet_ahead=back,
-        seated=np.interp(height, [0.5, STANDING], [1, 0]),
+        seated=np.interp(height, [0.5, _STANDING], [1, 0]),
         land=0.35,
     )
 
 
 def _crouch(now: np.ndarray, command: np.ndarray) -> Stride:
     height = command[:, 0]
-    return Stride(lead=_free_foot(now), z=over_feet(now), height=height, lean=0.5 * (STANDING - height), land=0.35)
+    return Stride(lead=_free_foot(now), z=_over_feet(now), height=height, lean=0.5 * (_STANDING - height), land=0.35)
 
 
 def _stand(now: np.ndarray, command: np.ndarray) -> Stride:
-    return Stride(lead=_free_foot(now), z=over_feet(now))
+    return Stride(lead=_free_foot(now), z=_over_feet(now))
 
 
 # skill: (controls now (N, 17), commands (N, k)) -> the stride
-STRIDES: dict[str, Callable[[np.ndarray, np.ndarray], Stride]] = {
+_STRIDES: dict[str, Callable[[np.ndarray, np.ndarray], Stride]] = {
     "walk_forward": _walk,
     "side_walk": _side_walk,
     "step_back": _step_back,
@@ -225,28 +229,25 @@ STRIDES: dict[str, Callable[[np.ndarray, np.ndarray], Stride]] = {
     "crouch": _crouch,  # not one of the paper's
 }
 
-HISTORY = 5
-_TOES_APART, _TOE_OUT = 0.1, 0.08  # metres from the midline; radians
-_SETTLE = 0.2  # the time by which a trailing foot that starts in the air is down
-_SWAY = 0.05  # the pelvis's sideways speed between steps, metres a chunk
-
 
 @dataclass(frozen=True)
 class GaitState:
+    """The rig's controls over some frames, for N bodies."""
+
     controls: np.ndarray  # (N, T, 17)
     rates: np.ndarray  # (N, 17), per chunk, at the last frame
 
 
 def standing(count: int) -> GaitState:
     controls = np.zeros((count, HISTORY, CONTROLS))
-    controls[..., Y] = STANDING
+    controls[..., Y] = _STANDING
     for _, side, foot in SIDES:
-        controls[..., foot] = side * _TOES_APART, 0, TOES_AHEAD, side * _TOE_OUT, 0
+        controls[..., foot] = side * _TOES_APART, 0, _TOES_AHEAD, side * _TOE_OUT, 0
     return GaitState(controls, np.zeros((count, CONTROLS)))
 
 
 def recentre(bodies: GaitState) -> GaitState:
-    """The last five frames, in the frame that the engine would give the next chunk."""
+    """The last five frames, re-centred as the engine would for the next chunk."""
     controls, rates = bodies.controls[:, -HISTORY:].copy(), bodies.rates.copy()
     last = bodies.controls[:, -1]
     heading = hip_heading(last)
@@ -263,8 +264,8 @@ def recentre(bodies: GaitState) -> GaitState:
 def plan_chunk(bodies: GaitState, skill: str, commands: np.ndarray) -> GaitState:
     """The next 15 frames of re-centred bodies; `commands` is (N, k), in the units of the skill's condition."""
     now, rates = bodies.controls[:, -1], bodies.rates
-    stride = STRIDES[skill](now, commands)
-    controls, end_rates = np.zeros((len(now), FRAMES, CONTROLS)), np.zeros_like(rates)
+    stride = _STRIDES[skill](now, commands)
+    controls, end_rates = np.zeros((len(now), FUTURE, CONTROLS)), np.zeros_like(rates)
     controls[..., : LEFT.start], end_rates[:, : LEFT.start] = _trunk(stride, now, rates)
 
     left_leads = stride.lead[:, None] > 0
@@ -275,7 +276,7 @@ def plan_chunk(bodies: GaitState, skill: str, commands: np.ndarray) -> GaitState
 
     (lead, trail), (lead_rate, trail_rate) = by_role(now), by_role(rates)
     # The leading foot waits for the other to take the weight, or for the body to be off its seat.
-    wait = 0.7 * _SETTLE * np.clip(lift(trail) / 0.03 - 1, 0, 1) + 0.3 * np.maximum(stride.height - now[:, Y], 0)
+    wait = 0.7 * _SETTLE * np.clip(_ankle_lift(trail) / 0.03 - 1, 0, 1) + 0.3 * np.maximum(stride.height - now[:, Y], 0)
     leading = _leading_foot(stride, lead, lead_rate, wait)
     trailing, trail_end_rate = _trailing_foot(stride, trail, trail_rate, wait)
     for _, side, foot in SIDES:
@@ -283,22 +284,24 @@ def plan_chunk(bodies: GaitState, skill: str, commands: np.ndarray) -> GaitState
         controls[..., foot] = np.where(leads[:, None, None], leading, trailing)
         end_rates[:, foot] = np.where(leads[:, None], 0, trail_end_rate)
 
-    # The bob: the least smooth dip that keeps both feet within reach.
+    # Lower the pelvis by the smallest smooth dip that keeps both feet within reach.
     excess = controls[..., Y] - highest_pelvis(controls)
-    controls[..., Y] -= hump(np.max(np.maximum(excess, 0) / np.maximum(hump(1.0), 0.4), axis=1))
+    controls[..., Y] -= _hump(np.max(np.maximum(excess, 0) / np.maximum(_hump(1.0), 0.4), axis=1))
     return GaitState(controls, end_rates)
 
 
 def _vectors(stride: Stride, *parts: float | np.ndarray) -> np.ndarray:
+    """Stacks scalars and (N,) arrays as the columns of an array (N, len(parts))."""
     return np.stack(np.broadcast_arrays(*parts, stride.lead)[:-1], -1).astype(float)
 
 
 def _travel(stride: Stride) -> np.ndarray:
-    """The mean velocity of a next chunk like this one, (N, 3)."""
+    """The mean velocity (N, 3) that the next chunk would have if it repeated this stride."""
     return rotate(axis_rotation(Y, np.asarray(stride.yaw / 2)), _vectors(stride, stride.x, 0, stride.z))
 
 
 def _trunk(stride: Stride, now: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The curves (N, 15, 7) of the controls other than the feet, and their final slopes."""
     goal = _vectors(stride, stride.x, stride.rise + stride.height, stride.z, stride.yaw, stride.lean, 0, stride.seated)
     first, last = np.zeros_like(goal), np.zeros_like(goal)  # slopes of the steady gait
     first[:, :3] = stride.flow * _vectors(stride, stride.x, 0, stride.z)
@@ -307,43 +310,43 @@ def _trunk(stride: Stride, now: np.ndarray, rates: np.ndarray) -> tuple[np.ndarr
         first[:, column] -= stride.lead * speed
         last[:, column] += stride.lead * speed
     curves = [
-        spline((0, now[:, c], first[:, c]), (1, goal[:, c], last[:, c])) + coast(rates[:, c] - first[:, c])
+        spline((0, now[:, c], first[:, c]), (1, goal[:, c], last[:, c])) + _coast(rates[:, c] - first[:, c])
         for c in (X, Y, Z, YAW, LEAN, SWING, SEATED)
     ]
-    # A stair is climbed once the foot is on it, and descended before the foot lands. Knees give a little at each step.
-    curves[Y] -= hump(0.2 * np.abs(stride.rise) + 0.006 * stride.flow)
+    # A stair is climbed once the foot is on it, and descended before the foot lands. Knees bend a little at each step.
+    curves[Y] -= _hump(0.2 * np.abs(stride.rise) + 0.006 * stride.flow)
     # Sitting down and getting up, the chest goes forward over the feet, and the hips are back while they are low.
     change = stride.height - now[:, Y]
-    curves[Y] += hump(0.12 * np.maximum(change, 0))
-    curves[LEAN] += hump(0.45 * np.tanh(2 * np.abs(change)))
-    curves[Z] += hump(0.15 * np.tanh(4 * np.minimum(change, 0)) * np.abs(stride.z))
+    curves[Y] += _hump(0.12 * np.maximum(change, 0))
+    curves[LEAN] += _hump(0.45 * np.tanh(2 * np.abs(change)))
+    curves[Z] += _hump(0.15 * np.tanh(4 * np.minimum(change, 0)) * np.abs(stride.z))
     # Leaving a seat for a place behind the feet, the body first comes up over them.
-    feet = over_feet(now)
-    curves[Z] += hump(0.3 * (feet > 0) * np.maximum(feet - stride.z - stride.feet_ahead, 0))
+    feet = _over_feet(now)
+    curves[Z] += _hump(0.3 * (feet > 0) * np.maximum(feet - stride.z - stride.feet_ahead, 0))
     return np.stack(curves, -1), last
 
 
 def _footprint(stride: Stride, side: np.ndarray) -> np.ndarray:
     """A foot's standing place at the goal, (N, 5)."""
-    offset = _vectors(stride, side * _TOES_APART, 0, TOES_AHEAD + stride.feet_ahead)
+    offset = _vectors(stride, side * _TOES_APART, 0, _TOES_AHEAD + stride.feet_ahead)
     place = _vectors(stride, stride.x, stride.rise, stride.z) + rotate(axis_rotation(Y, np.asarray(stride.yaw)), offset)
     return np.concatenate([place, _vectors(stride, stride.yaw + side * _TOE_OUT, 0)], -1)
 
 
-def _effort(stride: Stride, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """From 0 for a foot that is already in place, and so stays down, to 1 for one that takes a real step."""
+def _step_size(stride: Stride, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """From 0 for a foot that is already in place, and so stays down, to 1 for one that takes a full step."""
     distance = np.linalg.norm((end - start)[:, [X, Z]], axis=-1) + 0.3 * np.abs(end[:, YAW] - start[:, YAW])
     return np.clip((distance - 0.03) / 0.04, float(stride.flow > 0), 1)
 
 
 def _pivot(stride: Stride) -> np.ndarray:
-    """The part of a wide turn that each foot makes on its ball, to spare the hips."""
+    """The part of a wide turn that each foot makes by pivoting on its ball, to limit the twist of the hips."""
     return 0.4 * (stride.yaw - np.clip(stride.yaw, -0.9, 0.9))
 
 
 def _leading_foot(stride: Stride, now: np.ndarray, rate: np.ndarray, wait: np.ndarray) -> np.ndarray:
     goal = _footprint(stride, stride.lead)
-    effort = _effort(stride, now, goal)
+    effort = _step_size(stride, now, goal)
     land = stride.land + 0.4 * wait
     apex = wait + 0.55 * (land - wait)
     climb = np.maximum(goal[:, Y], 0)
@@ -367,7 +370,7 @@ def _trailing_foot(
 ) -> tuple[np.ndarray, np.ndarray]:
     planted = now + rate * _SETTLE / 2
     goal = _footprint(stride, -stride.lead)
-    effort = _effort(stride, planted, goal)
+    effort = _step_size(stride, planted, goal)
     leave = stride.leave + 0.3 * wait
     end_rate = np.zeros_like(rate)
     if stride.flow:

@@ -1,8 +1,6 @@
-"""The base that skills are trained on and exported with: a run's own, or that of finished weights.
+"""The steps behind `clawfleet train base`, `skill` and `export`: finding the base, setting up a stage, and exporting.
 
-Putting a training together from its data, settings and base.
-
-From a training run's checkpoints to weight files and their manifest.
+A training run is a folder with at most one base and any number of skills, all trained on the same base.
 """
 
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ import torch
 from clawfleet.engine.motion.manifest import Architecture, Manifest, load_manifest
 from clawfleet.engine.motion.network import Control, MotionDiT
 from clawfleet.engine.motion.skills import PAPER_SKILLS, Declaration, check_skill_name, encoder_input, parse_declaration
-from clawfleet.engine.motion.weights import check_weights, extend_weights, open_weights, save_weights
+from clawfleet.engine.motion.weights import MANIFEST_FILE, check_weights, extend_weights, open_weights, save_weights
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.errors import InputError
@@ -30,14 +28,17 @@ from clawfleet.utils.validation import JsonFields, user_path
 
 @dataclass(frozen=True, eq=False)
 class FrozenBase:
+    """The base that skills are trained on and exported with: the run's own, or that of finished weights."""
+
     network: MotionDiT
     seed_pose: np.ndarray
-    manifest: Manifest | None = None  # None for a run's own
-    source: tuple[str | None, str | None] = None, None  # --weights and --release, as they hold in any folder
-    steps: tuple[int, int] = 0, 0  # of a run's own: taken, planned
+    manifest: Manifest | None = None  # None if the run trained the base itself
+    source: tuple[str | None, str | None] = None, None  # --weights and --release, with absolute paths
+    steps: tuple[int, int] = 0, 0  # taken and planned, if the run trained the base itself
 
 
 def find_base(run: Path, weights: str | None, release: str | None) -> FrozenBase:
+    """Loads the base of `weights`, or the run's own if that is None."""
     if weights is None:
         if not (run / BASE / CHECKPOINT).exists():
             raise InputError(f"training run {run}: holds no base; run `train base` there first, or give --weights")
@@ -56,17 +57,17 @@ def find_base(run: Path, weights: str | None, release: str | None) -> FrozenBase
 
 
 def check_base_may_change(run: Path, steps: int) -> None:
-    """A step more would overwrite the only copy of the base that the run's skills work on."""
+    """Refuses to train a base further if skills were trained on it: that would overwrite its only copy."""
     skills = [folder.name for folder, stored in read_skills(run).items() if stored.extras["source"][0] is None]
     if skills and (run / BASE / CHECKPOINT).exists() and len(read_checkpoint(run / BASE, mapped=True).losses) < steps:
         raise InputError(
             f"training run {run}: more steps of its base would spoil {', '.join(skills)}, trained on it as it is; "
-            f"copy {run / BASE} into another --output, and go on there"
+            f"copy {run / BASE} into another --output, and continue there"
         )
 
 
 def check_one_base(run: Path, base: FrozenBase) -> None:
-    """A run's skills are exported together."""
+    """Refuses a base other than that of the run's existing skills, since they are exported together."""
     digest = base_digest(base.network)
     for folder, stored in read_skills(run).items():
         if stored.settings["base"]["digest"] != digest:
@@ -105,7 +106,7 @@ def skill_stage(
     if declaration:
         _check_ranges(data, name, declaration, conditions)
     inputs = np.array([encoder_input(network, row) for row in conditions], np.float32)
-    # The base's own pose is arbitrary if its data was prepared without lists.
+    # Stand supplies the starting pose, since the base's is arbitrary if its data was prepared without lists.
     pose: dict[str, Any] = {"seed_pose": torch.from_numpy(data.seed_pose())} if name == "stand" else {}
     return TrainingStage(
         name=name,
@@ -125,7 +126,7 @@ def skill_stage(
 
 
 def _check_ranges(data: Dataset, name: str, declaration: Declaration, conditions: np.ndarray) -> None:
-    """Catches a list in other units than its declaration."""
+    """Refuses a list with no value in a declared range, which usually means that it is in other units."""
     for parameter, values in zip(declaration.parameters, conditions.T, strict=True):
         if not ((parameter.min <= values) & (values <= parameter.max)).any():
             raise InputError(
@@ -135,15 +136,15 @@ def _check_ranges(data: Dataset, name: str, declaration: Declaration, conditions
 
 
 def export(run: Path, output: Path, name: str, weights: str | None, release: str | None) -> dict[str, Any]:
-    """With `weights` None, the base is the one that the skills were trained on."""
+    """Writes a run's checkpoints as weight files. If `weights` is None, the base is the one the skills trained on."""
     if not name or not name.isprintable():
         raise InputError(f"--name: expected a line of text, found {name!r}")
     stored = read_skills(run)
     folders = sorted(stored, key=lambda folder: [*PAPER_SKILLS, folder.name].index(folder.name))  # the paper's first
     if not folders:
         raise InputError(f"training run {run}: holds no skill; run `train skill` with it as --output first")
-    before = stored[folders[0]].extras["source"]
-    base = find_base(run, weights or before[0], release or (None if weights else before[1]))
+    source = stored[folders[0]].extras["source"]
+    base = find_base(run, weights or source[0], release or (None if weights else source[1]))
     digest = base_digest(base.network)
     for folder, checkpoint in stored.items():
         if checkpoint.settings["base"]["digest"] != digest:
@@ -151,23 +152,25 @@ def export(run: Path, output: Path, name: str, weights: str | None, release: str
             raise InputError(
                 f"checkpoint {folder / CHECKPOINT}: {cause}; train it again, or give its base as --weights"
             )
-    controls = {folder.name: _control(base, folder, stored[folder]) for folder in folders}
-    with new_folder(output):
+    controls = {folder.name: _load_control(base, folder, stored[folder]) for folder in folders}
+    with new_folder(output, last=MANIFEST_FILE) as draft:
         if base.manifest:
-            path = extend_weights(output, name, base.manifest, controls)
+            path = extend_weights(draft, name, base.manifest, controls)
         else:
             poses = (each.extras["seed_pose"].numpy() for each in stored.values() if "seed_pose" in each.extras)
-            path = save_weights(output, name, base.network, controls, next(poses, base.seed_pose))
+            path = save_weights(draft, name, base.network, controls, next(poses, base.seed_pose))
         check_weights(manifest := load_manifest(path))
 
     steps = {BASE: base.steps} | {folder.name: (len(each.losses), each.steps) for folder, each in stored.items()}
-    warnings = [f"{part} has had {done} of its {all_} steps" for part, (done, all_) in steps.items() if done < all_]
+    warnings = [
+        f"{part} has had {done} of its {planned} steps" for part, (done, planned) in steps.items() if done < planned
+    ]
     if missing := [skill for skill in PAPER_SKILLS if skill not in manifest.skills and skill != "stand"]:
         warnings.append(f"`clawfleet run` also needs {', '.join(missing)}")
-    return {"manifest": str(path), "skills": list(manifest.skills), "warnings": warnings}
+    return {"manifest": str(output / MANIFEST_FILE), "skills": list(manifest.skills), "warnings": warnings}
 
 
-def _control(base: FrozenBase, folder: Path, checkpoint: Checkpoint) -> Control:
+def _load_control(base: FrozenBase, folder: Path, checkpoint: Checkpoint) -> Control:
     declared = checkpoint.settings["declaration"]
     if not declared and checkpoint.settings["skill"] != folder.name:
         raise InputError(f"checkpoint {folder / CHECKPOINT}: is of {checkpoint.settings['skill']}; name its folder so")

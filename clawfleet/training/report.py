@@ -1,8 +1,6 @@
-"""Small scenes for trying motion in half-physics. The body starts at the origin and faces -z.
+"""Reports drift over long chains of the paper's skills, and draws each skill: `python -m clawfleet.training.report`.
 
-A picture of every skill, as the simulated body performs it.
-
-Long chains of the paper's skills, their drift and their picture: `python -m clawfleet.training.report`.
+The picture is simulated in small scenes, in which the body starts at the origin and faces -z.
 """
 
 from contextlib import closing
@@ -38,45 +36,40 @@ from clawfleet.training.evaluation import (
     roll_out,
 )
 
-_HEEL = 0.065  # behind a standing pelvis
+_LENGTH = 100  # chunks in a chain
+_HEEL = 0.065  # metres behind a standing pelvis
 _WOOD, _CLOTH = (196, 160, 116), (178, 84, 72)
 _FLOOR = Part("box", (0, -0.5, 0), (20, 1, 20), _WOOD)
 _FAR_SEAT = Part("box", (20, 0, 20), (1, 1, 1), _CLOTH)  # a world needs a target, even one out of sight
+_WIDTH, _HEIGHT, _CAPTION = 104, 190, 24  # pixels of one frame's tile, and of a strip's caption
+_FRAMES = (0, 3, 5, 7, 9, 11, 14)  # those of a chunk that are drawn
+_SIDE, _FRONT = (6.0, 0.5, 0.0), (0.0, 0.5, -6.0)  # from the body to the camera
 
 
 def flat_scene() -> Scene:
-    return _course(_FLOOR)
+    return _scene(_FLOOR)
 
 
 def seat_scene(gap: float, height: float) -> Scene:
-    """`gap` is from the heels."""
-    return _course(_FLOOR, seat=_block(-_HEEL - gap - 0.6, -_HEEL - gap, 0, height, _CLOTH))
+    """A seat `gap` metres behind the heels."""
+    return _scene(_FLOOR, seat=_block(-_HEEL - gap - 0.6, -_HEEL - gap, 0, height, _CLOTH))
 
 
 def stairs_scene(distance: float, risers: int, rise: float) -> Scene:
     """Stairs that begin `distance` ahead of the pelvis and go up, or down, by `rise` each to a landing."""
     edges = [-10, *(distance + TREAD * i for i in range(risers)), 20]
-    return _course(*(_block(edges[i], edges[i + 1], -4, i * rise, _WOOD) for i in range(risers + 1)))
+    return _scene(*(_block(edges[i], edges[i + 1], -4, i * rise, _WOOD) for i in range(risers + 1)))
 
 
 def simulate(scene: Scene, rollout: np.ndarray) -> list[StepResult]:
-    """The outcome of each chunk of one script's world frames."""
+    """Steps physics through each chunk of one script's world frames."""
     poses = rollout[:, :75].astype(np.float32)
     with closing(EmbeddedWorld(scene, "couch")) as world:
         world.reset(poses[0])
         return [world.step(chunk, render=False) for chunk in poses[1:].reshape(-1, FUTURE, 75)]
 
 
-def pelvis_path(played: list[StepResult]) -> np.ndarray:
-    """Where each chunk left the pelvis, (chunks, 3): to the left of the start, above its floor, and ahead of it."""
-    return np.array([chunk.view.root for chunk in played]) * [-1, 1, -1]
-
-
-def is_seated(chunk: StepResult) -> bool:
-    return any((c.frame, c.part, c.other) == (FUTURE - 1, "pelvis", "couch") for c in chunk.contacts)
-
-
-def _course(*stage: Part, seat: Part = _FAR_SEAT) -> Scene:
+def _scene(*stage: Part, seat: Part = _FAR_SEAT) -> Scene:
     couch = SceneObject(name="couch", category="couch", parts=(seat,), position=(0, 0, 0))
     return Scene(scene_id="course", stage=stage, objects=(couch,))
 
@@ -85,13 +78,8 @@ def _block(near: float, far: float, bottom: float, top: float, color: tuple[int,
     return Part("box", (0, (top + bottom) / 2, -(near + far) / 2), (1, top - bottom, far - near), color)
 
 
-_WIDTH, _HEIGHT, _CAPTION = 104, 190, 24
-_FRAMES = (0, 3, 5, 7, 9, 11, 14)
-_SIDE, _FRONT = (6.0, 0.5, 0.0), (0.0, 0.5, -6.0)  # from the body to the camera
-
-
-def draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
-    """One strip a skill: the second of two chunks."""
+def _draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
+    """Draws a strip of frames for each skill, from the second of two chunks."""
     walk: Command = "walk_forward", (0, 0.6, 0)
     stand: Command = "stand", ()
     sit: Command = "sit", (0.5,)
@@ -111,18 +99,15 @@ def draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
     for index, (caption, script, scene, offset) in enumerate(strips):
         left, top = index % 2 * column, index // 2 * row
         ImageDraw.Draw(picture).text((left + 2, top + 4), caption, "black", ImageFont.load_default(15))
-        played = simulate(scene, roll_out(solver, seed, [script])[0])
-        before, after = (np.array(chunk.view.root) for chunk in played)
+        results = simulate(scene, roll_out(solver, seed, [script])[0])
+        before, after = (np.array(chunk.view.root) for chunk in results)
         for place, frame in enumerate(_FRAMES):
             target = before + (after - before) * (frame + 1) / 15
             target[1] = max(before[1], after[1]) - 0.15
             camera = Camera(eye=target + offset, target=target, width=2 * _WIDTH, height=2 * _HEIGHT, fov=11)
-            tile = draw_scene(scene, camera, posed_parts(played[1].poses, frame))
+            tile = draw_scene(scene, camera, posed_parts(results[1].poses, frame))
             picture.paste(tile.reduce(2).crop((1, 0, _WIDTH - 1, _HEIGHT)), (left + place * _WIDTH, top + _CAPTION))
     return picture
-
-
-_LENGTH = 100
 
 
 def main(
@@ -165,7 +150,7 @@ def main(
 
 def _draw(solver: SupportsSolve, seed: np.ndarray, path: Path) -> None:
     try:
-        draw_strips(solver, seed).save(path, "PNG", optimize=True)
+        _draw_strips(solver, seed).save(path, "PNG", optimize=True)
     except OSError as error:
         raise typer.BadParameter(f"{path}: {error.strerror}", param_hint="--picture") from None
 

@@ -1,6 +1,6 @@
-"""Training data: chains of gaits in which every skill follows every other, with small errors to recover from.
+"""Synthetic training data: random chains of procedural gaits, in which every skill follows every other.
 
-Procedural gaits as AMASS clips, with a body model and skill lists: all that `train prepare` reads.
+`generate_chunks` makes the bundled model's data. `write_clips` writes gaits as AMASS files, for `train generate`.
 """
 
 import csv
@@ -12,12 +12,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion.frames import OWN_REST, advance_all, initial_state
-from clawfleet.engine.motion.manifest import FUTURE
+from clawfleet.engine.motion.manifest import FUTURE, HISTORY
 from clawfleet.engine.motion.rig import CONTROLS, to_frames
 from clawfleet.engine.skeleton import FPS, JOINTS, PARENTS
 from clawfleet.training.amass import SPACING, SUFFIX, Z_UP_TO_Y_UP
 from clawfleet.training.dataset import CHUNK, CLIP, PARAMETERS, new_folder
-from clawfleet.training.gaits import HISTORY, GaitState, plan_chunk, recentre, standing
+from clawfleet.training.gaits import GaitState, plan_chunk, recentre, standing
 
 # The range of each number of a skill's condition: a little wider than an agent can ask for.
 RANGES = {
@@ -31,11 +31,16 @@ RANGES = {
     "stand": (),
 }
 SKILLS = tuple(RANGES)
-_REPEAT = 0.25  # the chance that a chunk keeps the skill before it
-_RESTART = 0.03  # the chance that a chain goes back to the seed
-_PERTURB = 0.5
+_REPEAT = 0.25  # the chance that a chunk repeats the previous skill
+_RESTART = 0.03  # the chance that a chain returns to the standing pose
+_PERTURB = 0.5  # the chance that a history gets errors
 # Standard deviations of the errors, by control: pelvis, lean, swing, seated, then each foot.
 _ERRORS = np.array([0, 0.008, 0, 0, 0.015, 0.02, 0.02, *[0.008, 0.002, 0.008, 0.025, 0.015] * 2])
+
+_CLIP_SKILLS = PARAMETERS | {"crouch": ("height",)}
+_CROUCH = 0.52, 0.83  # the range of a crouch's pelvis height, in metres
+_STEPS = 12  # skill calls in a clip
+_AMASS_POSE = 156  # numbers in a frame, with the fingers
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,11 @@ def seed_frames() -> np.ndarray:
 
 
 def draw_commands(rng: np.random.Generator, skill: str, count: int) -> np.ndarray:
+    """Random conditions (count, k) for a skill."""
     low, high = np.reshape(RANGES[skill], (-1, 2)).T
     share = rng.random((count, len(low)))
     if skill in ("side_walk", "turn", "sit"):
-        share **= 1.4  # often small, where a tenth of the command is least
+        share **= 1.4  # favour small commands, for which a 10% error is hardest to stay within
     commands = low + (high - low) * share
     if skill in ("side_walk", "turn"):
         commands *= rng.choice([-1, 1], (count, 1))
@@ -63,7 +69,7 @@ def draw_commands(rng: np.random.Generator, skill: str, count: int) -> np.ndarra
 
 
 def generate_chunks(rng: np.random.Generator, chains: int, length: int) -> dict[str, GaitChunks]:
-    """`chains` × `length` chunks, by skill."""
+    """Generates `chains` × `length` chunks, by skill. Some histories get small errors for the model to recover from."""
     seed = bodies = standing(chains)
     skills = rng.integers(len(SKILLS), size=chains)
     found: dict[str, list[GaitChunks]] = {skill: [] for skill in SKILLS}
@@ -88,36 +94,30 @@ def generate_chunks(rng: np.random.Generator, chains: int, length: int) -> dict[
     }
 
 
-CLIP_SKILLS = PARAMETERS | {"crouch": ("height",)}
-_CROUCH = 0.52, 0.83  # of the pelvis, in metres
-_STEPS = 12  # skill calls in a clip
-_CLIP_REPEAT = 0.25
-_AMASS_POSE = 156  # numbers in a frame, with the fingers
-
-
 def write_clips(output: Path, count: int, seed: int) -> dict[str, Any]:
-    with new_folder(output):
-        poses, calls = _perform(np.random.default_rng(seed), count)
+    """Writes AMASS clips, a body model and skill lists: everything that `train prepare` reads."""
+    with new_folder(output) as draft:
+        poses, calls = _generate_clips(np.random.default_rng(seed), count)
         names = [f"gaits/{number:05}" for number in range(count)]
-        (output / "amass/gaits").mkdir(parents=True)
+        (draft / "amass/gaits").mkdir(parents=True)
         for name, clip in zip(names, poses, strict=True):
-            write_clip(output / "amass" / f"{name}{SUFFIX}", clip)
-        write_body(output / "smpl.npz", OWN_REST)
-        (output / "lists").mkdir()
+            _write_clip(draft / "amass" / f"{name}{SUFFIX}", clip)
+        write_body(draft / "smpl.npz", OWN_REST)
+        (draft / "lists").mkdir()
         for skill, rows in calls.items():
-            with (output / "lists" / f"{skill}.csv").open("w", newline="") as file:
+            with (draft / "lists" / f"{skill}.csv").open("w", newline="") as file:
                 table = [[f"{names[clip]}.pkl", chunk, *np.round(command, 6)] for clip, chunk, command in rows]
-                csv.writer(file).writerows([[CLIP, CHUNK, *CLIP_SKILLS[skill]], *table])
-    return {"output": str(output), "clips": count, "skills": list(CLIP_SKILLS)}
+                csv.writer(file).writerows([[CLIP, CHUNK, *_CLIP_SKILLS[skill]], *table])
+    return {"output": str(output), "clips": count, "skills": list(_CLIP_SKILLS)}
 
 
-def write_clip(path: Path, poses: np.ndarray, rate: float = FPS) -> None:
-    """Poses (T, 75), Y up, as an AMASS file."""
+def _write_clip(path: Path, poses: np.ndarray) -> None:
+    """Writes poses (T, 75), which have Y up, as an AMASS file."""
     to_z_up, rotations = Z_UP_TO_Y_UP.inv(), np.zeros((len(poses), _AMASS_POSE))
     rotations[:, :3] = (to_z_up * Rotation.from_rotvec(poses[:, 3:6])).as_rotvec()
     rotations[:, 3:66] = poses[:, 6:69]
     fields = {"poses": rotations, "trans": to_z_up.apply(poses[:, :3]), "betas": np.zeros(16), "gender": "neutral"}
-    np.savez_compressed(path, mocap_framerate=float(rate), **fields)
+    np.savez_compressed(path, mocap_framerate=float(FPS), **fields)
 
 
 def write_body(path: Path, rest: np.ndarray) -> None:
@@ -126,15 +126,17 @@ def write_body(path: Path, rest: np.ndarray) -> None:
     np.savez(path, v_template=rest, J_regressor=np.eye(count), kintree_table=np.array([PARENTS, range(count)]))
 
 
-def _perform(rng: np.random.Generator, count: int) -> tuple[np.ndarray, dict[str, list[tuple[int, int, np.ndarray]]]]:
+def _generate_clips(
+    rng: np.random.Generator, count: int
+) -> tuple[np.ndarray, dict[str, list[tuple[int, int, np.ndarray]]]]:
     """World poses (count, T, 75), and each skill's calls as (clip, chunk, command)."""
     bodies, seed = standing(count), seed_frames()
     states, poses = [initial_state(seed, (0, 0, 0), 0)[0]] * count, [np.tile(seed[:, :75], (count, 1, 1))]
-    skills = rng.integers(len(CLIP_SKILLS), size=count)
-    calls: dict[str, list[tuple[int, int, np.ndarray]]] = {skill: [] for skill in CLIP_SKILLS}
+    skills = rng.integers(len(_CLIP_SKILLS), size=count)
+    calls: dict[str, list[tuple[int, int, np.ndarray]]] = {skill: [] for skill in _CLIP_SKILLS}
     for number in range(_STEPS):
-        controls, rates = np.empty((count, FUTURE, bodies.rates.shape[1])), np.empty_like(bodies.rates)
-        for index, skill in enumerate(CLIP_SKILLS):
+        controls, rates = np.empty((count, FUTURE, CONTROLS)), np.empty_like(bodies.rates)
+        for index, skill in enumerate(_CLIP_SKILLS):
             rows = np.flatnonzero(skills == index)
             crouches = rng.uniform(*_CROUCH, (len(rows), 1))
             commands = crouches if skill == "crouch" else draw_commands(rng, skill, len(rows))
@@ -147,7 +149,7 @@ def _perform(rng: np.random.Generator, count: int) -> tuple[np.ndarray, dict[str
         states = [state for state, _ in placed]
         poses.append(np.array([chunk for _, chunk in placed]))
         bodies = recentre(GaitState(controls[:, -HISTORY:], rates))
-        skills = np.where(rng.random(count) < _CLIP_REPEAT, skills, rng.integers(len(CLIP_SKILLS), size=count))
-    last = 2 * poses[-1][:, -1:] - poses[-1][:, -2:-1]  # a frame more, for the last chunk's last velocity
-    last[..., 3:6] = poses[-1][:, -1:, 3:6]  # a rotation vector flips at half a turn
+        skills = np.where(rng.random(count) < _REPEAT, skills, rng.integers(len(_CLIP_SKILLS), size=count))
+    last = 2 * poses[-1][:, -1:] - poses[-1][:, -2:-1]  # one more frame, for the last chunk's last velocity
+    last[..., 3:6] = poses[-1][:, -1:, 3:6]  # not extrapolated: a rotation vector flips at half a turn
     return np.concatenate([*poses, last], 1), calls

@@ -8,9 +8,15 @@ import numpy as np
 import pytest
 
 from clawfleet.bench import motion, motion_measure
-from clawfleet.bench.motion_measure import TYPICAL_CONDITIONS, calls_of_every_skill, mixed_calls, save_random_weights
+from clawfleet.bench.motion_measure import (
+    TYPICAL_CONDITIONS,
+    calls_of_every_skill,
+    chain_scripts,
+    mixed_calls,
+    save_random_weights,
+)
 from clawfleet.engine.motion import selfcheck
-from clawfleet.engine.motion.manifest import Architecture, load_manifest
+from clawfleet.engine.motion.manifest import BUNDLED, Architecture, load_manifest
 from clawfleet.engine.motion.solver import BatchedSolver
 from clawfleet.engine.motion.weights import load_weights
 from tests.data import ROOT
@@ -154,3 +160,32 @@ def test_a_batch_of_64_has_the_published_mix_and_no_two_calls_alike():
     assert Counter(call.skill for call in calls) == expected
     assert {call.skill for call in calls_of_every_skill(8)} == set(TYPICAL_CONDITIONS)
     assert len(np.unique([call.noise[0, 0] for call in calls])) == 64
+
+
+SHORT = ["--fidelity", "--chains", "3", "--chunks", "2", "--threads", "1"]
+
+
+def test_only_a_changed_setting_moves_the_body(capsys):
+    assert motion.main([*SHORT, "--solver-steps", "2,1", "--json"]) == 0
+    options = json.loads(capsys.readouterr().out)["options"]
+    assert list(options) == ["bfloat16", "solver steps 2", "solver steps 1", "other noise"]
+    for name, option in options.items():
+        errors = np.array([list(option[span].values()) for span in ("chunk", "chain")])
+        assert errors.max() < 1e-9 if name == "solver steps 2" else 0 < errors.min() < errors.max() < 50
+        assert option["by_chunk"] == [option["chunk"], option["chain"]]
+        assert ("speed" in option) == (name != "other noise")
+
+
+def test_it_prints_both_tables_and_draws_them(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert motion.main([*SHORT, "--plot", str(tmp_path / "errors.svg")]) == 0
+    text = capsys.readouterr().out
+    assert text.count("solver steps 1") == 2 and "one chunk" in text and "chunk 2 of a chain" in text
+    assert "other noise" in (tmp_path / "errors.svg").read_text()
+
+
+def test_every_skill_starts_a_chain_and_the_rest_follows_the_seed():
+    manifest = load_manifest(BUNDLED)
+    scripts = chain_scripts(manifest, 8, 6)
+    assert {script[0][0] for script in scripts} == set(TYPICAL_CONDITIONS)
+    assert scripts == chain_scripts(manifest, 8, 6) != chain_scripts(manifest, 8, 6, seed=1)

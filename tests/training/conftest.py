@@ -34,6 +34,14 @@ def data(generated, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_loss_plots():
+    """Drawing a loss curve takes longer than these tests' trainings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("clawfleet.training.checkpoint.can_plot", lambda: False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     threads = torch.get_num_threads()

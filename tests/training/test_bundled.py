@@ -1,20 +1,21 @@
-"""What the committed weights must do, through the engine's solver and frames."""
-
-import json
+"""What the committed weights must do, through the engine's solver, and the command that trains them."""
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+import typer
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion.frames import TOES, heading, posed_joints
-from clawfleet.engine.motion.manifest import BUNDLED
+from clawfleet.engine.motion.manifest import BUNDLED, Architecture, load_manifest
+from clawfleet.engine.motion.skills import PAPER_SKILLS, encoder_input
 from clawfleet.engine.motion.solver import BatchedSolver
+from clawfleet.engine.motion.weights import load_weights
 from clawfleet.engine.skeleton import JOINTS
-from clawfleet.training import report
-from clawfleet.training.bundled import ARCHITECTURE
+from clawfleet.training import bundled
+from clawfleet.training.bundled import ARCHITECTURE, train
 from clawfleet.training.evaluation import foot_slide, joint_mismatch, random_scripts, ratios, roll_out
-from clawfleet.training.synthetic import seed_frames
+from clawfleet.training.synthetic import generate_chunks, seed_frames
 
 WALKS = [("walk_forward", (0, z, 0)) for z in (0.2, 0.4, 0.6)]
 SITS = [("sit", (height,)) for height in (0.15, 0.5, 0.85)]
@@ -121,10 +122,35 @@ def test_chunks_end_upright_with_the_arms_close_and_at_standing_height(mixed):
     assert (ends[:, 0, 1] - ends[:, TOES, 1].min(1))[upright] == pytest.approx(0.922, abs=0.015)
 
 
-def test_the_report_prints_json_and_draws_the_skills(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(report, "_LENGTH", 10)
-    report.main(chains=2, picture=tmp_path / "skills.png", json=True)
-    assert json.loads(capsys.readouterr().out)["achieved_over_commanded"]["turn angle"]["mean"] == pytest.approx(
-        1, abs=0.1
-    )
-    assert len(Image.open(tmp_path / "skills.png").getcolors(2**24)) > 1000
+def test_training_lowers_the_loss_and_the_export_computes_the_same():
+    data, losses = generate_chunks(np.random.default_rng(0), 100, 2), []
+    data = {skill: data[skill] for skill in ("walk_forward", "sit", "stand")}  # one of each kind of encoder
+    architecture = Architecture(hidden_dim=16, num_layers=1, num_heads=1, prediction="sample")
+    model = train(data, architecture, 60, lambda step, loss: losses.append(loss))
+    assert np.mean(losses[-10:]) < 0.95 * np.mean(losses[:10])
+
+    base, controls = model.export()
+    history = torch.from_numpy(np.stack([chunks.frames[-1, :5] for chunks in data.values()]))
+    inputs = [torch.tensor([encoder_input(PAPER_SKILLS[s][0], chunks.commands[-1])]) for s, chunks in data.items()]
+    noisy, tau = torch.randn(len(data), 15, 219), torch.tensor([0.3])
+    expected = model(history, noisy, tau, inputs)
+    for i, control in enumerate(controls.values()):
+        found = base(history[i, None], noisy[i, None], tau, control, control.encode(inputs[i]))
+        torch.testing.assert_close(found[0], expected[i], atol=1e-5, rtol=0)
+
+
+def test_the_command_writes_the_same_weights_for_the_same_seed(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundled, "_CHAIN_LENGTH", 2)
+    manifests = []
+    for folder, seed in ("a", 0), ("b", 0), ("c", 1):
+        bundled.main(tmp_path / folder, steps=2, chains=100, seed=seed)
+        manifests.append(load_manifest(tmp_path / folder / "manifest.json"))
+    assert manifests[0].digest == manifests[1].digest != manifests[2].digest
+    assert set(manifests[0].skills) == set(PAPER_SKILLS)
+    assert np.array_equal(load_weights(manifests[0]).seed, seed_frames())
+
+
+def test_an_unusable_output_folder_is_refused_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(typer.BadParameter, match="Not a directory"):
+        bundled.main(tmp_path / "file" / "weights")

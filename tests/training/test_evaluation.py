@@ -3,7 +3,7 @@ import pytest
 
 from clawfleet.engine.motion.frames import POSITIONS, TOES, posed_joints, transform
 from clawfleet.engine.motion.rig import Y, axis_rotation
-from clawfleet.training.evaluation import foot_slide, joint_mismatch, ratios
+from clawfleet.training.evaluation import foot_slide, joint_mismatch, motion_distances, ratios
 from clawfleet.training.synthetic import seed_frames
 
 
@@ -51,3 +51,17 @@ def test_a_misplaced_joint_counts_as_mismatch():
     rollout = glide()
     rollout[0, 3, POSITIONS.start + 3 * 7] += 0.1
     assert np.argwhere(joint_mismatch(rollout) > 1e-5).tolist() == [[0, 3, 7]]
+
+
+def test_distances_are_millimetres_and_degrees_with_joints_apart_from_the_root():
+    still = np.zeros((2, 15, 219))
+    moved = transform(still[0], np.eye(3), np.array([0.003, 0.0, 0.004]))
+    assert motion_distances(moved, still[0]) == pytest.approx(
+        {"joint_mm": 0, "joint_degrees": 0, "root_mm": 5, "root_degrees": 0}
+    )
+    bent, facing = still.copy(), still.copy()
+    bent[..., 4], facing[..., 4] = np.radians(179), np.radians(-179)
+    bent[..., 6], bent[..., 72], bent[..., 78] = np.radians(21), 1.0, 0.023  # a hip, an unused joint, a hip's position
+    assert motion_distances(bent, facing) == pytest.approx(
+        {"joint_mm": 1, "joint_degrees": 1, "root_mm": 0, "root_degrees": 2}
+    )

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.motion.solver import using_threads
 from clawfleet.engine.motion.weights import open_weights
-from clawfleet.training.checkpoint import read_checkpoint
+from clawfleet.training.checkpoint import can_plot, read_checkpoint
 from clawfleet.training.config import read_training_config
 from clawfleet.training.dataset import open_dataset
-from clawfleet.training.models import base_digest, skill_learner
+from clawfleet.training.models import along_path, base_digest, skill_learner
 from clawfleet.training.pipeline import base_stage
-from clawfleet.training.trainer import Optimiser, ProcessGroup, along_path, batch_indices, fit
+from clawfleet.training.trainer import Optimiser, ProcessGroup, batch_indices, orthogonalise, train_stage
 from tests.training.support import assert_same_training, invoke, refusal, train, write_config
 
 KINDS = {
@@ -53,6 +53,12 @@ def test_each_epoch_takes_every_example_once(count, batch, seed):
     assert (np.sort(epochs) == np.arange(count)).all()
 
 
+@pytest.mark.parametrize("shape", [(2, 8, 24), (2, 24, 8)])
+def test_orthogonalising_evens_out_singular_values(shape):
+    values = torch.linalg.svdvals(orthogonalise(100 * torch.randn(shape)))
+    assert values.min() > 0.6 and values.max() < 1.25
+
+
 def test_an_adapter_starts_as_no_change_and_only_it_learns():
     base = open_weights(load_manifest(BUNDLED)).base(rounded=False)
     digest, learner = base_digest(base), skill_learner(base, "SitCtrlDiT", 6)
@@ -68,11 +74,12 @@ def test_an_adapter_starts_as_no_change_and_only_it_learns():
 @pytest.mark.parametrize(
     ("like", "change"), [("paper", {"rate": 3e-3}), ("small", {"warmup": 0, "decay": 0, "rate": 0.01})]
 )
-def test_the_loss_falls_and_is_written_as_a_curve(data, tmp_path, like, change):
-    recipe, told = read_training_config(str(write_config(tmp_path, like))), []
-    schedule = recipe.base.model_copy(update=change | {"steps": 100, "batch": 16, "checkpoint_every": 100})
-    stage = base_stage(tmp_path, open_dataset(data), recipe.model, schedule)
-    fit(stage, ProcessGroup(torch.device("cpu")), False, lambda done, steps, loss: told.append([done, loss]))
+def test_the_loss_falls_and_is_written_as_a_curve(data, tmp_path, monkeypatch, like, change):
+    monkeypatch.setattr("clawfleet.training.checkpoint.can_plot", can_plot)
+    config, told = read_training_config(str(write_config(tmp_path, like))), []
+    schedule = config.base.model_copy(update=change | {"steps": 100, "batch": 16, "checkpoint_every": 100})
+    stage = base_stage(tmp_path, open_dataset(data), config.model, schedule)
+    train_stage(stage, ProcessGroup(torch.device("cpu")), False, lambda done, steps, loss: told.append([done, loss]))
     curve = np.loadtxt(tmp_path / "base/loss.csv", delimiter=",", skiprows=1)
     np.testing.assert_allclose(curve, told, rtol=1e-5)
     assert curve[-20:, 1].mean() < 0.95 * curve[:20, 1].mean()
@@ -82,7 +89,6 @@ def test_the_loss_falls_and_is_written_as_a_curve(data, tmp_path, like, change):
 @pytest.mark.parametrize(("like", "part", "command"), KINDS.values(), ids=KINDS)
 def test_a_resume_after_ctrl_c_and_after_a_crash_gives_the_same_bits(data, tmp_path, monkeypatch, like, part, command):
     command = *command, "--data", data, "--config", write_config(tmp_path, like), "--output"
-    monkeypatch.setattr("clawfleet.training.checkpoint.can_plot", lambda: False)
     train(*command, tmp_path / "whole")
     with monkeypatch.context() as patch:
         before_step(patch, 0, lambda: os.kill(os.getpid(), signal.SIGINT))
@@ -184,4 +190,4 @@ def test_two_processes_train_what_one_does(base, tmp_path):
 
     again = subprocess.run(command, capture_output=True, text=True)
     assert again.returncode == 1 and "holds a checkpoint" in again.stderr
-    assert "team.py" not in again.stderr  # the traceback of a process that the leader left waiting
+    assert "trainer.py" not in again.stderr  # the traceback of a process that the leader left waiting

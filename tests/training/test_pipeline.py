@@ -24,10 +24,8 @@ STORED = sorted(Path(__file__).with_name("stored").iterdir())  # one for each fo
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     flags = "--data", data, "--config", write_config(folder), "--output", folder / "mine", "--steps", 2
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("clawfleet.training.checkpoint.can_plot", lambda: False)
-        train("base", *flags)
-        train("skill", "all", *flags)
+    train("base", *flags)
+    train("skill", "all", *flags)
     return folder / "mine"
 
 
