@@ -123,7 +123,7 @@ def _time_repeat(make: Callable[[Episode], Any], motions: list[EpisodeMotion], t
         for chunks in zip(*(motion.chunks for motion in motions), strict=True):
             for world, chunk in zip(worlds, chunks, strict=True):
                 world.step(chunk)
-                for stage, seconds in world.watch.seconds.items():
+                for stage, seconds in world.timer.seconds.items():
                     total[stage] += seconds
         total["open"] += opened - began
         total["step"] += time.perf_counter() - opened

@@ -1,8 +1,7 @@
-"""One small request whose answer shows whether a model sees the image.
+"""`clawfleet doctor`: makes every check of what a run needs, including the slow ones, and reports each result.
 
-`doctor`'s two requests to each endpoint of a model: a test image, and the largest that the run could make.
-
-Every check of what a run needs, the slow ones too. One that fails does not keep the others from being made.
+A check that fails does not stop the others. Each endpoint of the model gets two requests: a test image, which shows
+whether the model can see, and the largest request that the run could make.
 """
 
 import random
@@ -45,24 +44,12 @@ COLORS = {"red": (230, 20, 20), "green": (20, 170, 40), "blue": (20, 50, 230), "
 # It names no colour, so that an echo cannot pass; it names JSON, which some servers' JSON mode demands.
 _QUESTION = 'The image has two halves, each of one colour. Name both colours, in JSON: {"left": "...", "right": "..."}'
 
-
-def vision_check() -> tuple[Request, set[str]]:
-    """The request, and the colours that it shows."""
-    shown = random.sample(list(COLORS), 2)
-    halves = np.array([[COLORS[name] for name in shown]], np.uint8)
-    image = halves.repeat(EGO_SIZE, axis=0).repeat(EGO_SIZE // 2, axis=1)
-    return (_QUESTION, Image(encode_png(image))), set(shown)
-
-
-def colors_in(answer: str) -> set[str]:
-    return set(re.findall("[a-z]+", after_thinking(answer).lower())) & set(COLORS)
-
-
 CheckStatus = Literal["ok", "warning", "failed", "skipped"]
 CheckResult = tuple[CheckStatus, str]
+Checks = dict[str, Callable[[Any], CheckResult]]  # by name; each takes the task
 
-_RETRY_S = 10.0  # of retries
-_QUEUE_S = 120.0  # a run waits far longer for a file queue's worker
+_RETRY_DEADLINE_S = 10.0
+_QUEUE_TIMEOUT_S = 120.0  # a run waits far longer for a file queue's worker
 
 _ADVICE: dict[FaultKind, str] = {
     "transient": "check the URL, and that the server is up",
@@ -88,110 +75,29 @@ _LARGEST_ADVICE: dict[FaultKind, str] = {
 }
 
 
-def model_checks(model: ModelConfig) -> dict[str, Callable[[Any], CheckResult]]:
-    """By name; those of several endpoints are numbered from 1."""
-    checks: dict[str, Callable[[Any], CheckResult]] = {}
-    urls = model.base_url if isinstance(model.base_url, tuple) else (model.base_url,)
-    for number, url in enumerate(urls, 1):
-        trial, suffix = (
-            _EndpointChecks(model.model_copy(update={"base_url": url})),
-            f" {number}" if len(urls) > 1 else "",
-        )
-        checks |= {f"model{suffix}": trial.sight, f"largest{suffix}": partial(trial.largest, f"model{suffix}")}
-    return checks
-
-
-class _EndpointChecks:
-    def __init__(self, model: ModelConfig) -> None:
-        queue = model.backend == "filesystem_queue"
-        limits = {"retry_deadline_s": min(model.retry_deadline_s, _RETRY_S)}
-        self._model = model.model_copy(update=limits | ({"timeout_s": min(model.timeout_s, _QUEUE_S)} if queue else {}))
-        self._advice = _ADVICE | (_QUEUE_ADVICE if queue else {})
-        self._answered = False
-
-    def sight(self, task: Task) -> CheckResult:
-        request, shown = vision_check()
-        reply = uvloop.run(self._ask(request))
-        if isinstance(reply, Fault):
-            return "failed", f"{reply}; {self._advice[reply.kind]}"
-        self._answered = True
-        checks_name = reply.model and "model_name" not in self._model.skip_checks
-        if checks_name and not uvloop.run(is_named_model(self._model, reply.model or "")):
-            return "failed", f"the config names {self._model.model}, but the server answers as {reply.model!r:.200}"
-        if reply.simulated:
-            return "warning", "the simulated provider answered, and it never looks at the image"
-        if colors_in(reply.text) == shown:
-            return "ok", f"{self._model.model} read a test image in {reply.latency_s:.1f} s"
-        blind = "check that the model takes images and that the server sends them"
-        advice = "raise max_tokens" if reply.truncated else blind
-        return "failed", f"shown {' and '.join(sorted(shown))}, the model said {reply.text[:120]!r}; {advice}"
-
-    def largest(self, first_check: str, task: Task) -> CheckResult:
-        if not self._answered:
-            return "skipped", f"needs the {first_check} check to pass"
-        if not task.has_known_requests:
-            return "skipped", "only the planner's requests are known before a run"
-        request = task.largest_request()
-        ask, reply = RequestInfo.of(request, RequestContext()), uvloop.run(self._ask(request))
-        size = f"{ask.text_bytes / 1000:.0f} kB of text and {ask.images} image{'s' * (ask.images != 1)}"
-        if isinstance(reply, Fault):
-            return "failed", f"{size}: {reply}; {(self._advice | _LARGEST_ADVICE)[reply.kind]}"
-        if usage := normalize_usage(reply.usage):
-            size = f"{size} ({usage.input_tokens:,} tokens)"
-        if truncated_prompt_tokens(self._model, ask.text_bytes, reply):
-            return "failed", f"{size}: too few, so the server shortens prompts; raise its context length"
-        if reply.truncated:
-            return "warning", f"{size}: the answer was cut short; raise max_tokens, or the server's context"
-        return "ok", f"{size} answered in {reply.latency_s:.1f} s"
-
-    async def _ask(self, request: Request) -> Reply | Fault:
-        gate = _FailFastLimiter(self._model)
-        client = RetryingClient(self._model, gate)
-        try:
-            return await client.ask(request)
-        except Fault as fault:
-            return gate.fault or fault
-        finally:
-            await client.close()
-
-
-class _FailFastLimiter(RateLimiter):
-    """Waits out one timeout at most, and keeps the fault that a stop would hide."""
-
-    fault: Fault | None = None
-
-    def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
-        if isinstance(outcome, Fault):
-            self.fault = outcome
-            if outcome.kind == "timeout":
-                self.stop(outcome.message)
-        super().settle(ask, outcome)
-
-
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     status: CheckStatus
     detail: str
 
 
-Checks = dict[str, Callable[[Any], CheckResult]]
-
-
 def check_run(config: RunConfig) -> Iterator[Finding]:
     task = HumanClawTask(config)
     check_ray(config)
-    return _findings(task, _fleet_checks(task) | _agent_checks(task) | {"disk": _disk, "output": _output})
+    return _run_checks(task, _fleet_checks(task) | _agent_checks(task) | {"disk": _disk, "output": _output})
 
 
 def check_sweep(runs: Sequence[RunSpec]) -> Iterator[Finding]:
-    """What the runs share is checked once, and each model with each setting once, whatever the seeds."""
-    yield from _findings(runs[0].task, _fleet_checks(runs[0].task))
+    """Checks what the runs share once, and each combination of model and setting once, whatever the seeds."""
+    yield from _run_checks(runs[0].task, _fleet_checks(runs[0].task))
     for task, _, label in runs:
         checks = _agent_checks(task) if task.config.seed == runs[0].task.config.seed else {}
-        for finding in _findings(task, checks | {"output": _output}):
+        for finding in _run_checks(task, checks | {"output": _output}):
             yield replace(finding, detail=f"{label}: {finding.detail}")
-    yield from _findings(runs[0].task, {"disk": partial(_disk, runs=len(runs))})
+    yield from _run_checks(runs[0].task, {"disk": partial(_disk, runs=len(runs))})
 
 
 def _fleet_checks(task: Task) -> Checks:
@@ -214,10 +120,11 @@ def _agent_checks(task: Task) -> Checks:
     try:
         return checks | (model_checks(task.model) if task.model else {})
     except InputError as error:
-        return checks | {"model": partial(_fail, error)}
+        return checks | {"model": partial(_raise, error)}
 
 
-def _findings(task: Task, checks: Checks) -> Iterator[Finding]:
+def _run_checks(task: Task, checks: Checks) -> Iterator[Finding]:
+    """Makes each check. One that raises the same error as an earlier one is reported as skipped."""
     causes: dict[str, str] = {}
     for name, check in checks.items():
         status: CheckStatus
@@ -225,9 +132,8 @@ def _findings(task: Task, checks: Checks) -> Iterator[Finding]:
             status, detail = check(task)
         except (InputError, FleetError, EpisodeError) as error:
             first = causes.setdefault(str(error), name)
-            status, detail = (
-                ("failed", str(error)) if first == name else ("skipped", f"needs the {first} check to pass")
-            )
+            status = "failed" if first == name else "skipped"
+            detail = str(error) if first == name else f"needs the {first} check to pass"
         yield Finding(name, status, printable(detail))
 
 
@@ -286,7 +192,7 @@ def _prompts(task: HumanClawTask) -> CheckResult:
     return "ok", "your templates" if task.templates else "the paper's" if task.prompts else "built in"
 
 
-def _fail(error: InputError, task: Task) -> CheckResult:
+def _raise(error: InputError, task: Task) -> CheckResult:
     raise error
 
 
@@ -301,3 +207,86 @@ def _output(task: Task) -> CheckResult:
     if differences:
         return "ok", f"{task.output}; not comparable with the paper: {', '.join(differences)}"
     return "ok", f"{task.output}; comparable with the paper"
+
+
+def model_checks(model: ModelConfig) -> Checks:
+    """The two checks of each endpoint. With several endpoints, their names are numbered from 1."""
+    checks: Checks = {}
+    urls = model.base_url if isinstance(model.base_url, tuple) else (model.base_url,)
+    for number, url in enumerate(urls, 1):
+        endpoint = _EndpointChecks(model.model_copy(update={"base_url": url}))
+        suffix = f" {number}" if len(urls) > 1 else ""
+        checks[f"model{suffix}"] = endpoint.check_vision
+        checks[f"largest{suffix}"] = partial(endpoint.check_largest_request, f"model{suffix}")
+    return checks
+
+
+class _EndpointChecks:
+    def __init__(self, model: ModelConfig) -> None:
+        queue = model.backend == "filesystem_queue"
+        limits = {"retry_deadline_s": min(model.retry_deadline_s, _RETRY_DEADLINE_S)}
+        self._model = model.model_copy(
+            update=limits | ({"timeout_s": min(model.timeout_s, _QUEUE_TIMEOUT_S)} if queue else {})
+        )
+        self._advice = _ADVICE | (_QUEUE_ADVICE if queue else {})
+        self._answered = False
+
+    def check_vision(self, task: Task) -> CheckResult:
+        shown = random.sample(list(COLORS), 2)
+        halves = np.array([[COLORS[name] for name in shown]], np.uint8)
+        image = halves.repeat(EGO_SIZE, axis=0).repeat(EGO_SIZE // 2, axis=1)
+        reply = uvloop.run(self._ask((_QUESTION, Image(encode_png(image)))))
+        if isinstance(reply, Fault):
+            return "failed", f"{reply}; {self._advice[reply.kind]}"
+        self._answered = True
+        checks_name = reply.model and "model_name" not in self._model.skip_checks
+        if checks_name and not uvloop.run(is_named_model(self._model, reply.model or "")):
+            return "failed", f"the config names {self._model.model}, but the server answers as {reply.model!r:.200}"
+        if reply.simulated:
+            return "warning", "the simulated provider answered, and it never looks at the image"
+        if set(re.findall("[a-z]+", after_thinking(reply.text).lower())) & set(COLORS) == set(shown):
+            return "ok", f"{self._model.model} read a test image in {reply.latency_s:.1f} s"
+        blind = "check that the model takes images and that the server sends them"
+        advice = "raise max_tokens" if reply.truncated else blind
+        return "failed", f"shown {' and '.join(sorted(shown))}, the model said {reply.text[:120]!r}; {advice}"
+
+    def check_largest_request(self, first_check: str, task: Task) -> CheckResult:
+        if not self._answered:
+            return "skipped", f"needs the {first_check} check to pass"
+        if not task.has_known_requests:
+            return "skipped", "only the planner's requests are known before a run"
+        request = task.largest_request()
+        info, reply = RequestInfo.of(request, RequestContext()), uvloop.run(self._ask(request))
+        size = f"{info.text_bytes / 1000:.0f} kB of text and {info.images} image{'s' * (info.images != 1)}"
+        if isinstance(reply, Fault):
+            return "failed", f"{size}: {reply}; {(self._advice | _LARGEST_ADVICE)[reply.kind]}"
+        if usage := normalize_usage(reply.usage):
+            size = f"{size} ({usage.input_tokens:,} tokens)"
+        if truncated_prompt_tokens(self._model, info.text_bytes, reply):
+            return "failed", f"{size}: too few, so the server shortens prompts; raise its context length"
+        if reply.truncated:
+            return "warning", f"{size}: the answer was cut short; raise max_tokens, or the server's context"
+        return "ok", f"{size} answered in {reply.latency_s:.1f} s"
+
+    async def _ask(self, request: Request) -> Reply | Fault:
+        limiter = _FailFastLimiter(self._model)
+        client = RetryingClient(self._model, limiter)
+        try:
+            return await client.ask(request)
+        except Fault as fault:
+            return limiter.fault or fault
+        finally:
+            await client.close()
+
+
+class _FailFastLimiter(RateLimiter):
+    """Stops at the first timeout, and remembers the last fault, which the stop would otherwise hide."""
+
+    fault: Fault | None = None
+
+    def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
+        if isinstance(outcome, Fault):
+            self.fault = outcome
+            if outcome.kind == "timeout":
+                self.stop(outcome.message)
+        super().settle(ask, outcome)

@@ -1,4 +1,4 @@
-"""Opening one world and drawing it, in a process of its own: where another library would raise, Habitat exits."""
+"""Opens and renders one world in a subprocess, because Habitat exits where another library would raise an error."""
 
 import io
 import pickle
@@ -14,20 +14,20 @@ from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.config import BUILD_ADVICE, DEFAULT_DEVICE, HabitatSetup, WorldSetup
 
-_LIMIT_S = 600
-_EXPLAINED = 3  # the exit status after a line that already says what to do
+_TIMEOUT_S = 600
+_EXPLAINED_STATUS = 3  # the exit status after a line that already says what to do
 
 
 def check_world_in_subprocess(world: WorldSetup, episode: Episode, pose: np.ndarray, frame: Path | None = None) -> str:
-    """Says what was drawn, and saves it as `frame`. Raises `FleetError`, which says what to do."""
-    command, order = [sys.executable, "-m", __name__], pickle.dumps((world, episode, pose, frame))
+    """Returns a line on what was drawn, and saves the image as `frame`. Raises `FleetError` with advice."""
+    command, arguments = [sys.executable, "-m", __name__], pickle.dumps((world, episode, pose, frame))
     try:
-        done = subprocess.run(command, input=order, capture_output=True, timeout=_LIMIT_S)
+        done = subprocess.run(command, input=arguments, capture_output=True, timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise FleetError(f"no frame came in {_LIMIT_S} s; check the graphics driver and the scenes' disk") from None
+        raise FleetError(f"no frame came in {_TIMEOUT_S} s; check the graphics driver and the scenes' disk") from None
     if done.returncode == 0:
         return last_lines(done.stdout, 1)
-    if done.returncode == _EXPLAINED:
+    if done.returncode == _EXPLAINED_STATUS:
         raise FleetError(last_lines(done.stderr, 1))
     advice = "install clawfleet again"
     if isinstance(world, HabitatSetup):
@@ -37,6 +37,7 @@ def check_world_in_subprocess(world: WorldSetup, episode: Episode, pose: np.ndar
 
 
 def last_lines(output: bytes, lines: int) -> str:
+    """The end of a process's output, on one line."""
     return " ".join(" ".join(output.decode(errors="replace").strip().splitlines()[-lines:]).split())
 
 
@@ -63,4 +64,4 @@ if __name__ == "__main__":
         print(_draw(*pickle.load(sys.stdin.buffer)))
     except (EpisodeError, FleetError) as error:
         print(error, file=sys.stderr)
-        sys.exit(_EXPLAINED)
+        sys.exit(_EXPLAINED_STATUS)

@@ -13,16 +13,21 @@ from clawfleet.engine.world.interface import Spawn, StepResult, World
 
 
 class WorldSimulator(Simulator):
+    """Holds one world for each job, by the job's id."""
+
     def __init__(self, setup: WorldSetup = BULLET) -> None:
         self._setup = setup
         self._worlds: dict[int, World] = {}
-        self._trials, self.renderer = 2, "the embedded renderer"
+        self._probe_worlds, self.renderer = 2, "the embedded renderer"
         self._habitat: Any = None
         if isinstance(setup, HabitatSetup):
             from clawfleet.engine.world.habitat.world import HabitatRuntime
 
             self._habitat = HabitatRuntime(setup)
-            self._trials, self.renderer = int(setup.sharing), self._habitat.renderer  # a real scene is slow to load
+            self._probe_worlds, self.renderer = (
+                int(setup.sharing),
+                self._habitat.renderer,
+            )  # an HSSD scene is slow to load
             self.threads = None  # a software renderer has threads of its own
 
     def new_world(self, episode: Episode, contacts: bool) -> World:
@@ -49,12 +54,12 @@ class WorldSimulator(Simulator):
         empty = memory().rss
         self.open(-1, sample, pose, True)  # this one also pays for imports, compilation and the scene
         loaded = memory().rss
-        for trial in range(self._trials):
-            self.open(-2 - trial, sample, pose, True)
-        world_bytes = max(0, memory().rss - loaded) // max(1, self._trials)
-        for trial in range(self._trials + 1):
-            self.close(-1 - trial)
-        scene_bytes = max(0, loaded - empty) if self._habitat and self._trials else 0
+        for index in range(self._probe_worlds):
+            self.open(-2 - index, sample, pose, True)
+        world_bytes = max(0, memory().rss - loaded) // max(1, self._probe_worlds)
+        for index in range(self._probe_worlds + 1):
+            self.close(-1 - index)
+        scene_bytes = max(0, loaded - empty) if self._habitat and self._probe_worlds else 0
         return SimulatorCheck(renderer=self.renderer, world_bytes=world_bytes, scene_bytes=scene_bytes)
 
     def check(self, job_id: int, sample: Episode) -> None:

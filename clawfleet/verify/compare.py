@@ -1,10 +1,8 @@
-"""The same episodes through clawfleet's own loop, with the release's chunks in place of the motion model's.
+"""`clawfleet verify`: runs the same episodes through the release and through clawfleet, and compares them.
 
-Each comparison of the two sides of an episode, in the order of the protocol: so the first difference is a cause.
-
-The tolerances, and what the comparisons add up to.
-
-`verify` from end to end: choose episodes, play them through the release and through clawfleet, and compare.
+The release goes first (`release_side`). clawfleet's own episode loop then gets the same replies, and simulates the
+release's chunks in place of its own (`MirroredEpisode`). Stages are compared in the protocol's order, so the first
+difference is a cause and not a consequence.
 """
 
 import asyncio
@@ -12,16 +10,16 @@ import io
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 import uvloop
-from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from clawfleet.actors.in_process import LocalSimulator
@@ -37,25 +35,93 @@ from clawfleet.engine.release.profile import find_package
 from clawfleet.engine.runner import EpisodeContext, Job
 from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.store.rollout import rollout_path, write_rollout
-from clawfleet.engine.store.trajectories import AFTER, BEFORE
+from clawfleet.engine.store.trajectories import AFTER, BEFORE, TrajectoryFile
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.tasks.humanclaw_inputs import is_generated
-from clawfleet.engine.vlm.messages import Image as Image_2
-from clawfleet.engine.vlm.messages import Reply, Request
+from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.world.config import HabitatSetup
 from clawfleet.engine.world.interface import Poses
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import usable_cpus
-from clawfleet.verify.release_side import USAGE, ReleaseJob, ReleaseTrace, run_release_episode, script
+from clawfleet.utils.pool import WorkerPool
+from clawfleet.verify.release_side import USAGE, ReleaseJob, ReleaseTrace, run_release_episode, scripted_replies
 
-_AT_ONCE = 3
+TOLERANCES = {
+    "prompts": 0.0,
+    "actions": 0.0,
+    "chunks": 1e-3,  # metres or radians, after one solve from the same history
+    "poses": 1e-6,  # metres or radians; one build gives the same bits
+    "images": 1e-3,  # the share of pixels that differ at all
+    "target pixels": 0.0,
+    "flags and counts": 0.0,
+    "figures": 1e-6,  # the other numbers of metrics.json, each in its own unit
+}
+_RELEASE_PROCESSES = 3  # at once; each holds a scene and the weights
+_PER_SCENE = 2  # episodes at least, so that sharing is tested
+_MIRRORED_AT_ONCE = 3
+
+
+class Measurement(NamedTuple):
+    """One comparison of the two sides."""
+
+    stage: str
+    step: int | None  # None for the whole episode
+    gap: float  # for an exact comparison, 1 if the sides differ
+    detail: str = ""
+
+
+@dataclass
+class StageTotals:
+    tolerance: float
+    compared: int = 0
+    beyond: int = 0
+    largest_gap: float = 0.0  # of those that are finite
+
+
+@dataclass
+class VerifyReport:
+    episodes: list[str] = field(default_factory=list)
+    stages: dict[str, StageTotals] = field(default_factory=lambda: {k: StageTotals(v) for k, v in TOLERANCES.items()})
+    first_difference: str | None = None
+    drift: list[str] = field(default_factory=list)  # both sides use the release's wording, even if it has drifted
+
+    @property
+    def passed(self) -> bool:
+        return self.first_difference is None
+
+    def add(self, episode_key: str, comparison: Measurement) -> None:
+        totals, gap = self.stages[comparison.stage], float(comparison.gap)
+        totals.compared += 1
+        if math.isfinite(gap):
+            totals.largest_gap = max(totals.largest_gap, gap)
+        if not gap <= totals.tolerance:  # NaN too
+            totals.beyond += 1
+            where = episode_key if comparison.step is None else f"{episode_key}, step {comparison.step}"
+            size = f" (a gap of {gap:.3g}; the tolerance is {totals.tolerance:g})" if totals.tolerance else ""
+            self.first_difference = self.first_difference or f"{where}, {comparison.stage}: {comparison.detail}{size}"
+
+    def text(self) -> str:
+        lines = [f"{'stage':<18}{'compared':>9}{'differ':>8}{'largest gap':>13}{'tolerance':>11}"]
+        for name, totals in self.stages.items():
+            sizes = f"{totals.largest_gap:>13.2g}{totals.tolerance:>11g}" if totals.tolerance else f"{'equal':>24}"
+            lines.append(f"{name:<18}{totals.compared:>9}{totals.beyond:>8}{sizes}")
+        lines.append("")
+        if self.drift:
+            lines.append(f"The release's wording is not the paper's: {', '.join(self.drift)}.")
+        if self.passed:
+            return "\n".join([*lines, f"Passed: clawfleet agrees with the release on {len(self.episodes)} episodes."])
+        return "\n".join([*lines, f"Failed. The first difference: {self.first_difference}"])
 
 
 @dataclass
 class MirroredEpisode:
-    """One episode's model, motion and journal ports. Ours are noted, and the release's are passed on."""
+    """clawfleet's side of one episode. It stands in for the loop's model, motion server and journal.
+
+    It records our requests and chunks for the comparison, but hands the loop the release's chunks. Otherwise contacts
+    would grow the network's rounding until it hid every other difference.
+    """
 
     job: Job
     replies: list[str]
@@ -64,11 +130,11 @@ class MirroredEpisode:
     generator: MotionGenerator
     requests: list[tuple[str, bytes]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)  # each made from the release's state before it
-    cut_short: str | None = None
+    error: str | None = None
 
     async def ask(self, stage: RequestStage, request: Request) -> Reply:
         prompt = "".join(part for part in request if isinstance(part, str))
-        (image,) = (part for part in request if isinstance(part, Image_2))
+        (image,) = (part for part in request if isinstance(part, Image))
         text = (self.replies[len(self.requests) :] or ["{}"])[0]
         self.requests.append((prompt, image.png))
         reply, step = Reply(text=text, usage=USAGE), len(self.log.steps)
@@ -106,55 +172,148 @@ class MirroredEpisode:
         """HumanCLAW ends each step with a record instead."""
 
     def drifted(self, metres: float) -> None:
-        raise AssertionError("a twin is never resumed")
+        raise AssertionError("a mirrored episode is never resumed")
 
 
-async def run_mirrored_episodes(twins: Sequence[MirroredEpisode], habitat: HabitatSetup) -> None:
-    """With sharing, a few at once, scene by scene: so a studio is reused, and one is dropped while another draws."""
+def verify_release(config: RunConfig, count: int, say: Callable[[str], None]) -> VerifyReport:
+    """Compares `count` episodes. Each side's rollouts and images go to `release/` and `clawfleet/` in the output."""
+    if is_generated(config):
+        raise InputError(f"episodes {config.episodes}: the release cannot run the generated houses")
+    with TemporaryDirectory() as scratch:
+        model = Path(scratch, "model.json")
+        task = HumanClawTask(_with_unused_model(config, model))
+        task.check_inputs()
+        if task.output.is_file() or any(task.output.glob("*")):
+            raise InputError(f"output {task.output}: is not an empty folder; choose another")
+        episodes, habitat = choose_episodes(task.episodes, count), task.habitat_on(0)
+        assert habitat and task.prompts
+        theirs, ours = task.output / "release", task.output / "clawfleet"
+        theirs.mkdir(parents=True)
+        say(f"running {len(episodes)} episodes through the release")
+        with WorkerPool(min(usable_cpus(), _RELEASE_PROCESSES), threads=True) as pool:
+            traces = list(pool.map(partial(_run_in_release, task, model, say), episodes, range(len(episodes))))
+
+    say("running them through clawfleet")
+    setup = MotionSetup(manifest=task.weights, precision="float32", device=task.device, threads=usable_cpus())
+    generator, mirrors = MotionGenerator(setup), []
+    for index, episode in enumerate(episodes):
+        job, motion = task.job(index, 0, episode, b""), TrajectoryFile(rollout_path(theirs, episode) / BEFORE).arrays
+        mirrors.append(MirroredEpisode(job, scripted_replies(index), traces[index], motion, generator))
+    try:
+        uvloop.run(_run_mirrored(mirrors, habitat))
+    except (EpisodeError, FleetError) as error:
+        raise InputError(str(error)) from None
+
+    report = VerifyReport(episodes=[episode.key for episode in episodes], drift=task.prompts.drift())
+    for episode, mirror in zip(episodes, mirrors, strict=True):
+        for comparison in _compare_episode(mirror, rollout_path(theirs, episode)):
+            report.add(episode.key, comparison)
+        if mirror.log.finished:
+            write_rollout(ours, mirror.log)
+        for side, requests in (ours, mirror.requests), (theirs, mirror.theirs.requests):
+            rollout_path(side, episode).mkdir(parents=True, exist_ok=True)
+            for call, (_, png) in zip(mirror.log.calls, requests, strict=False):
+                (rollout_path(side, episode) / f"step{call.step:03d}_ego.png").write_bytes(png)
+    return report
+
+
+def choose_episodes(episodes: list[Episode], count: int) -> list[Episode]:
+    """Takes about two episodes from each scene, evenly spaced, since a scene's episodes are ordered by category."""
+    scenes: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        scenes.setdefault(episode.scene_id, []).append(episode)
+    groups = list(scenes.values())
+    used = min(len(groups), -(-count // _PER_SCENE))
+    picks = [group[:: max(1, len(group) * used // count)] for group in groups[:used]]
+    in_turn = [episode for turn in zip_longest(*picks) for episode in turn if episode]
+    return list(dict.fromkeys([*in_turn, *episodes]))[:count]
+
+
+def _with_unused_model(config: RunConfig, path: Path) -> RunConfig:
+    """Adds a model config that suits the profile. Both sides require one, though neither opens a connection."""
+    config = replace(config, model_config=path)
+    model = {
+        "backend": "openai_compatible",
+        "model": "scripted",
+        "base_url": "http://127.0.0.1/unused",
+        "api_key": "EMPTY",
+        "max_tokens": 1,
+        "temperature": HumanClawTask(config).release.profile.vlm.temperature or 0,
+        "response_format": None,
+    }
+    path.write_text(json.dumps(model))
+    return config
+
+
+def _run_in_release(
+    task: HumanClawTask, model: Path, say: Callable[[str], None], episode: Episode, index: int
+) -> ReleaseTrace:
+    config, release, habitat = task.config, task.release, task.habitat_on(0)
+    package, output = find_package(release.root), task.output.absolute() / "release"
+    assert habitat and package
+    flags = {
+        "profile": release.profile_file,
+        "model-config": model,
+        "scene-id": episode.scene_id,
+        "episode-id": episode.episode_id,
+        "scene-dataset-config": habitat.dataset,
+        "output-root": output,
+        "device": task.device,
+        "max-steps": task.max_steps,
+        "agent-asset": config.agent_asset,
+    }
+    job = ReleaseJob(
+        arguments=[
+            "rollout",
+            "--metrics",
+            *(f"--{flag}={given}" for flag, given in flags.items() if given is not None),
+        ],
+        replies=scripted_replies(index),
+        seed=config.seed,
+        episode_key=episode.key,
+        render_device=habitat.device,
+    )
+    trace = run_release_episode(job, release.root, package, output / f"{episode.key}.pickle")
+    say(f"  {episode.key}")
+    return trace
+
+
+async def _run_mirrored(mirrors: Sequence[MirroredEpisode], habitat: HabitatSetup) -> None:
+    """Runs a few episodes at once, scene by scene, so that a renderer is shared, and dropped while another draws."""
     simulator = WorldSimulator(habitat)
-    worlds, room = LocalSimulator(simulator), asyncio.Semaphore(_AT_ONCE if habitat.sharing else 1)
+    worlds, slots = LocalSimulator(simulator), asyncio.Semaphore(_MIRRORED_AT_ONCE if habitat.sharing else 1)
 
-    async def play_one(twin: MirroredEpisode) -> None:
-        async with room:
+    async def run_one(mirror: MirroredEpisode) -> None:
+        async with slots:
             try:
-                context = EpisodeContext(model=twin, journal=twin, motion=twin, simulator=worlds)
-                await run_episode(twin.job, context, twin.job.input.make_agent(twin.job.episode, twin))
+                context = EpisodeContext(model=mirror, journal=mirror, motion=mirror, simulator=worlds)
+                await run_episode(mirror.job, context, mirror.job.input.make_agent(mirror.job.episode, mirror))
             except EpisodeError as error:
-                if not hasattr(twin, "log"):
+                if not hasattr(mirror, "log"):
                     raise
-                twin.cut_short = str(error)
+                mirror.error = str(error)
             finally:
-                await worlds.close(twin.job.job_id)
+                await worlds.close(mirror.job.job_id)
 
     try:
-        await asyncio.gather(*map(play_one, sorted(twins, key=lambda twin: twin.job.episode.scene_id)))
+        await asyncio.gather(*map(run_one, sorted(mirrors, key=lambda mirror: mirror.job.episode.scene_id)))
     finally:
         simulator.shut_down()
 
 
-class StageComparison(NamedTuple):
-    stage: str
-    step: int | None  # None for the whole episode
-    gap: float  # 1 for things that are equal or not
-    detail: str = ""
-
-
-def compare_episode(twin: MirroredEpisode, folder: Path) -> Iterator[StageComparison]:
-    """`folder` is the release's rollout."""
-    log, theirs, before = twin.log, twin.theirs, twin.their_motion
-    with np.load(folder / AFTER) as file:
-        after = dict(file)
-    yield StageComparison(
-        "chunks", 0, _motion_gap(twin.first_pose[None], before["initial_xb_world_75"][None]), "the first pose"
-    )
-    yield StageComparison("chunks", 0, _state_gap(twin.first_state, theirs.states[0]), "the first history")
-    requests = list(zip(log.calls, twin.requests, theirs.requests, strict=False))
+def _compare_episode(mirror: MirroredEpisode, folder: Path) -> Iterator[Measurement]:
+    """Yields every comparison of one episode. `folder` is the release's rollout."""
+    log, theirs, before = mirror.log, mirror.theirs, mirror.their_motion
+    after, first_pose = TrajectoryFile(folder / AFTER).arrays, before["initial_xb_world_75"]
+    yield Measurement("chunks", 0, _motion_gap(mirror.first_pose[None], first_pose[None]), "the first pose")
+    yield Measurement("chunks", 0, _state_gap(mirror.first_state, theirs.states[0]), "the first history")
+    requests = list(zip(log.calls, mirror.requests, theirs.requests, strict=False))
     for step, (view, pixels) in enumerate(zip(log.views, theirs.target_pixels, strict=False)):
         for call, (prompt, png), (their_prompt, their_png) in requests:
             if call.step == step:
-                yield StageComparison("images", step, *_image_gap(png, their_png))
-                yield StageComparison(
-                    "prompts", step, prompt != their_prompt, _parting(call.stage, prompt, their_prompt)
+                yield Measurement("images", step, *_image_gap(png, their_png))
+                yield Measurement(
+                    "prompts", step, prompt != their_prompt, _first_mismatch(call.stage, prompt, their_prompt)
                 )
         yield _same("target pixels", step, "count", view.target_pixels, pixels)
         if step >= len(log.steps):
@@ -163,26 +322,26 @@ def compare_episode(twin: MirroredEpisode, folder: Path) -> Iterator[StageCompar
         ours = [action.skill, action.cond, action.text] if move else "a Stop"
         yield _same("actions", step, "action", ours, _their_action(before, step))
         if move:
-            made, (chunk, state) = twin.chunks[step], unrounded(move.chunk, move.state, theirs.roots[step + 1])
-            yield StageComparison("chunks", step, _motion_gap(made.xb_world_75, chunk), "the chunk")
-            yield StageComparison("chunks", step, _state_gap(made.state, state), "the history after it")
-            yield from _pose_readings(step, move.played.poses, log.start.spawn.object_names, after)
-    yield _same("prompts", None, "requests", len(twin.requests), len(theirs.requests))
-    if twin.cut_short:
-        yield StageComparison("actions", len(log.steps), 1, twin.cut_short)
+            made, (chunk, state) = mirror.chunks[step], with_exact_roots(move.chunk, move.state, theirs.roots[step + 1])
+            yield Measurement("chunks", step, _motion_gap(made.xb_world_75, chunk), "the chunk")
+            yield Measurement("chunks", step, _state_gap(made.state, state), "the history after it")
+            yield from _compare_poses(step, move.played.poses, log.start.spawn.object_names, after)
+    yield _same("prompts", None, "requests", len(mirror.requests), len(theirs.requests))
+    if mirror.error:
+        yield Measurement("actions", len(log.steps), 1, mirror.error)
         return
     trees = without_own_metrics(score(log)), json.loads((folder / "metrics.json").read_bytes())
     scores = [dict(_leaves(tree)) for tree in trees]
     for key in scores[0] | scores[1]:
         mine, other = (side.get(key, "nothing") for side in scores)
         if type(mine) is type(other) is float:
-            yield StageComparison("figures", None, abs(mine - other), f"{key}: {mine} here, {other} in the release")
+            yield Measurement("figures", None, abs(mine - other), f"{key}: {mine} here, {other} in the release")
         else:
             yield _same("flags and counts", None, key, mine, other)
 
 
-def _same(stage: str, step: int | None, name: str, ours: Any, theirs: Any) -> StageComparison:
-    return StageComparison(stage, step, ours != theirs, f"{name}: {ours!r} here, {theirs!r} in the release")
+def _same(stage: str, step: int | None, name: str, ours: Any, theirs: Any) -> Measurement:
+    return Measurement(stage, step, ours != theirs, f"{name}: {ours!r} here, {theirs!r} in the release")
 
 
 def _their_action(before: dict[str, np.ndarray], step: int) -> Any:
@@ -192,26 +351,26 @@ def _their_action(before: dict[str, np.ndarray], step: int) -> Any:
     return [skill, json.loads(cond), text]
 
 
-def _parting(stage: str, ours: str, theirs: str) -> str:
+def _first_mismatch(stage: str, ours: str, theirs: str) -> str:
     at = next((at for at, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0)
     return f"the {stage}'s, from character {at}: {ours[at:][:60]!r} here, {theirs[at:][:60]!r} in the release"
 
 
 def _image_gap(*pngs: bytes) -> tuple[float, str]:
-    ours, theirs = (np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), int) for png in pngs)
+    ours, theirs = (np.asarray(PIL.Image.open(io.BytesIO(png)).convert("RGB"), int) for png in pngs)
     if ours.shape != theirs.shape:
         return 1, f"size {ours.shape[:2]} here, {theirs.shape[:2]} in the release"
     gaps = np.abs(ours - theirs).max(axis=-1)
     return float((gaps > 0).mean()), f"{np.count_nonzero(gaps):,} pixels, by up to {gaps.max()} of 255"
 
 
-def _pose_readings(
+def _compare_poses(
     step: int, poses: Poses, names: tuple[str, ...], after: dict[str, np.ndarray]
-) -> Iterator[StageComparison]:
+) -> Iterator[Measurement]:
     frames = slice(step * FUTURE, (step + 1) * FUTURE)
-    yield StageComparison("poses", step, _gap(poses.transl, after["transl"][frames]), "the body's position")
+    yield Measurement("poses", step, _gap(poses.transl, after["transl"][frames]), "the body's position")
     for name, key in ("the body's rotation", "global_orient"), ("a joint", "body_pose"):
-        yield StageComparison("poses", step, _angle(getattr(poses, key), after[key][frames]), name)
+        yield Measurement("poses", step, _angle(getattr(poses, key), after[key][frames]), name)
     for index, (name, their_name) in enumerate(zip_longest(names, after["object_names"].tolist())):
         if name != their_name:
             yield _same("poses", step, f"loose object {index}", name, their_name)
@@ -219,17 +378,17 @@ def _pose_readings(
         position, turn = (after[f"object_{index:03d}_{key}"][frames] for key in ("position", "rotation"))
         ours = poses.object_rotation[:, index]
         turn = turn * np.sign((turn * ours).sum(axis=1, keepdims=True))  # q and -q are one rotation
-        yield StageComparison(
+        yield Measurement(
             "poses", step, _gap(np.hstack([poses.object_position[:, index], ours]), np.hstack([position, turn])), name
         )
 
 
-def unrounded(
+def with_exact_roots(
     chunk: np.ndarray, state: MotionState, roots: tuple[np.ndarray, np.ndarray] | None
 ) -> tuple[np.ndarray, MotionState]:
-    """The release's chunk and state, with the root's rotations as it held them before it made vectors of them.
+    """The release's chunk and state, with the root's rotations taken from its matrices and not its rotation vectors.
 
-    It does that in float32, by an arc cosine, which errs by a milliradian or more when the body faces backwards.
+    It converts them in float32, by an arc cosine, which errs by a milliradian or more when the body faces backwards.
     """
     if roots is None:
         return chunk, state
@@ -266,174 +425,3 @@ def _gap(ours: Any, theirs: Any) -> float:
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
-TOLERANCES = {
-    "prompts": 0.0,
-    "actions": 0.0,
-    "chunks": 1e-3,  # metres or radians, after one solve from the same history
-    "poses": 1e-6,  # metres or radians; one build gives the same bits
-    "images": 1e-3,  # the share of pixels that differ at all
-    "target pixels": 0.0,
-    "flags and counts": 0.0,
-    "figures": 1e-6,  # the other numbers of metrics.json, each in its own unit
-}
-
-
-@dataclass
-class StageTotals:
-    tolerance: float
-    compared: int = 0
-    beyond: int = 0
-    largest_gap: float = 0.0  # of those that are finite
-
-
-@dataclass
-class VerifyReport:
-    episodes: list[str] = field(default_factory=list)
-    stages: dict[str, StageTotals] = field(
-        default_factory=lambda: {name: StageTotals(gap) for name, gap in TOLERANCES.items()}
-    )
-    first_difference: str | None = None
-    drift: list[str] = field(default_factory=list)  # both sides use the release's wording, even if it has drifted
-
-    @property
-    def passed(self) -> bool:
-        return self.first_difference is None
-
-    def add(self, episode_key: str, reading: StageComparison) -> None:
-        tally, gap = self.stages[reading.stage], float(reading.gap)
-        tally.compared += 1
-        if math.isfinite(gap):
-            tally.largest_gap = max(tally.largest_gap, gap)
-        if not gap <= tally.tolerance:  # NaN too
-            tally.beyond += 1
-            where = episode_key if reading.step is None else f"{episode_key}, step {reading.step}"
-            size = f" (a gap of {gap:.3g}; the tolerance is {tally.tolerance:g})" if tally.tolerance else ""
-            self.first_difference = self.first_difference or f"{where}, {reading.stage}: {reading.detail}{size}"
-
-    def text(self) -> str:
-        lines = [f"{'stage':<18}{'compared':>9}{'differ':>8}{'largest gap':>13}{'tolerance':>11}"]
-        for name, tally in self.stages.items():
-            sizes = f"{tally.largest_gap:>13.2g}{tally.tolerance:>11g}" if tally.tolerance else f"{'equal':>24}"
-            lines.append(f"{name:<18}{tally.compared:>9}{tally.beyond:>8}{sizes}")
-        lines.append("")
-        if self.drift:
-            lines.append(f"The release's wording is not the paper's: {', '.join(self.drift)}.")
-        if self.passed:
-            return "\n".join([*lines, f"Passed: clawfleet agrees with the release on {len(self.episodes)} episodes."])
-        return "\n".join([*lines, f"Failed. The first difference: {self.first_difference}"])
-
-
-_PEERS = 3  # at once; each holds a scene and the weights
-_PER_SCENE = 2  # at least, so that sharing is put to the test
-
-
-def verify_release(config: RunConfig, count: int, say: Callable[[str], None]) -> VerifyReport:
-    """Leaves each side's rollouts and ego images in `release/` and `clawfleet/` under `config.output`."""
-    if is_generated(config):
-        raise InputError(f"episodes {config.episodes}: the release cannot play the generated houses")
-    with TemporaryDirectory() as scratch:
-        model = Path(scratch, "model.json")
-        plan = HumanClawTask(_with_unused_model(config, model))
-        plan.check_inputs()
-        if plan.output.is_file() or any(plan.output.glob("*")):
-            raise InputError(f"output {plan.output}: is not an empty folder; choose another")
-        episodes, habitat = choose_episodes(plan.episodes, count), plan.habitat_on(0)
-        assert habitat and plan.prompts
-        theirs, ours = plan.output / "release", plan.output / "clawfleet"
-        theirs.mkdir(parents=True)
-        say(f"playing {len(episodes)} episodes through the release")
-        pool = ThreadPoolExecutor(min(usable_cpus(), _PEERS))
-        try:
-            taps = list(pool.map(lambda i: _run_in_release(plan, model, episodes[i], i, say), range(len(episodes))))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    say("playing them through clawfleet")
-    generator = MotionGenerator(
-        MotionSetup(manifest=plan.weights, precision="float32", device=plan.device, threads=usable_cpus())
-    )
-    twins = []
-    for index, episode in enumerate(episodes):
-        with np.load(rollout_path(theirs, episode) / BEFORE) as motion:
-            twins.append(
-                MirroredEpisode(plan.job(index, 0, episode, b""), script(index), taps[index], dict(motion), generator)
-            )
-    try:
-        uvloop.run(run_mirrored_episodes(twins, habitat))
-    except (EpisodeError, FleetError) as error:
-        raise InputError(str(error)) from None
-
-    report = VerifyReport(episodes=[episode.key for episode in episodes], drift=plan.prompts.drift())
-    for episode, twin in zip(episodes, twins, strict=True):
-        for reading in compare_episode(twin, rollout_path(theirs, episode)):
-            report.add(episode.key, reading)
-        if twin.log.finished:
-            write_rollout(ours, twin.log)
-        for side, requests in (ours, twin.requests), (theirs, twin.theirs.requests):
-            rollout_path(side, episode).mkdir(parents=True, exist_ok=True)
-            for call, (_, png) in zip(twin.log.calls, requests, strict=False):
-                (rollout_path(side, episode) / f"step{call.step:03d}_ego.png").write_bytes(png)
-    return report
-
-
-def choose_episodes(episodes: list[Episode], count: int) -> list[Episode]:
-    """From as few scenes as give two each, and evenly spaced within a scene, whose episodes come by category."""
-    scenes: dict[str, list[Episode]] = {}
-    for episode in episodes:
-        scenes.setdefault(episode.scene_id, []).append(episode)
-    groups = list(scenes.values())
-    used = min(len(groups), -(-count // _PER_SCENE))
-    picks = [group[:: max(1, len(group) * used // count)] for group in groups[:used]]
-    in_turn = [episode for turn in zip_longest(*picks) for episode in turn if episode]
-    return list(dict.fromkeys([*in_turn, *episodes]))[:count]
-
-
-def _with_unused_model(config: RunConfig, path: Path) -> RunConfig:
-    """Both sides insist on a model config that suits the profile, though neither opens a connection."""
-    config = replace(config, model_config=path)
-    model = {
-        "backend": "openai_compatible",
-        "model": "scripted",
-        "base_url": "http://127.0.0.1/unused",
-        "api_key": "EMPTY",
-        "max_tokens": 1,
-        "temperature": HumanClawTask(config).release.profile.vlm.temperature or 0,
-        "response_format": None,
-    }
-    path.write_text(json.dumps(model))
-    return config
-
-
-def _run_in_release(
-    plan: HumanClawTask, model: Path, episode: Episode, index: int, say: Callable[[str], None]
-) -> ReleaseTrace:
-    config, release, habitat = plan.config, plan.release, plan.habitat_on(0)
-    package, output = find_package(release.root), plan.output.absolute() / "release"
-    assert habitat and package
-    flags = {
-        "profile": release.profile_file,
-        "model-config": model,
-        "scene-id": episode.scene_id,
-        "episode-id": episode.episode_id,
-        "scene-dataset-config": habitat.dataset,
-        "output-root": output,
-        "device": plan.device,
-        "max-steps": plan.max_steps,
-        "agent-asset": config.agent_asset,
-    }
-    order = ReleaseJob(
-        arguments=[
-            "rollout",
-            "--metrics",
-            *(f"--{flag}={value}" for flag, value in flags.items() if value is not None),
-        ],
-        replies=script(index),
-        seed=config.seed,
-        episode_key=episode.key,
-        render_device=habitat.device,
-    )
-    taps = run_release_episode(order, release.root, package, output / f"{episode.key}.pickle")
-    say(f"  {episode.key}")
-    return taps

@@ -1,6 +1,7 @@
-"""The replies that both sides get in place of a model's. Together they reach all eight skills and five routes.
+"""The release's side of `clawfleet verify`: one episode through its own `rollout` command, in a subprocess.
 
-One episode through the release's own `rollout` command, in a process of its own, with taps on its stages.
+The subprocess patches the release to take scripted replies and clawfleet's motion noise, and to record what its files
+leave out.
 """
 
 import base64
@@ -46,6 +47,7 @@ def _verdict(replacement: str | None = None) -> str:
 
 _ACCEPT, _PROSE = _verdict(), "I would rather describe the room."
 
+# Both sides get these in place of a model's replies. Together they reach all eight skills and five verifier routes.
 # Each line is a step: the planner's attempts, then the verifier's.
 _SCRIPTS = (
     (
@@ -79,13 +81,15 @@ _SCRIPTS = (
 )
 
 
-def script(index: int) -> list[str]:
-    """The replies of the episode at that place, in the order they are asked for."""
+def scripted_replies(index: int) -> list[str]:
+    """The replies for the episode with this index, in the order they are asked for."""
     return [reply for step in _SCRIPTS[index % len(_SCRIPTS)] for reply in step]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseJob:
+    """What the subprocess needs to run one episode."""
+
     arguments: list[str]  # of the release's command line
     replies: list[str]
     seed: int
@@ -95,7 +99,7 @@ class ReleaseJob:
 
 @dataclass
 class ReleaseTrace:
-    """What the release's files leave out."""
+    """What the release did that its files leave out."""
 
     requests: list[tuple[str, bytes]] = field(default_factory=list)  # each attempt's prompt and PNG
     states: list[MotionState] = field(default_factory=list)  # at the reset, then after each chunk
@@ -104,91 +108,89 @@ class ReleaseTrace:
     target_pixels: list[int] = field(default_factory=list)  # at each decision
 
 
-def run_release_episode(order: ReleaseJob, root: Path, package: Path, scratch: Path) -> ReleaseTrace:
-    """Leaves the rollout where `order.arguments` say, and the process's output beside `scratch`."""
-    scratch.write_bytes(pickle.dumps(order))
+def run_release_episode(job: ReleaseJob, root: Path, package: Path, scratch: Path) -> ReleaseTrace:
+    """Runs the subprocess. The rollout goes where `job.arguments` say, and the process's log beside `scratch`."""
+    scratch.write_bytes(pickle.dumps(job))
     paths = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
     environment = {"OMP_NUM_THREADS": "1", **os.environ, HOME_VARIABLE: str(root), "PYTHONPATH": paths}
     done = subprocess.run([sys.executable, "-m", __name__, scratch], env=environment, capture_output=True)
     scratch.with_suffix(".log").write_bytes(done.stdout + done.stderr)
     if done.returncode:
         cause = last_lines(done.stderr, 1)
-        raise InputError(
-            f"release {root}: its rollout of {order.episode_key} failed, status {done.returncode}: {cause}"
-        )
-    taps = ReleaseTrace(**pickle.loads(scratch.read_bytes()))
+        raise InputError(f"release {root}: its rollout of {job.episode_key} failed, status {done.returncode}: {cause}")
+    trace = ReleaseTrace(**pickle.loads(scratch.read_bytes()))
     scratch.unlink()
-    return taps
+    return trace
 
 
 class _TracingModel:
     last_usage = USAGE
 
-    def __init__(self, replies: list[str], taps: ReleaseTrace) -> None:
-        self._replies, self._taps = iter(replies), taps
+    def __init__(self, replies: list[str], trace: ReleaseTrace) -> None:
+        self._replies, self._trace = iter(replies), trace
 
     def respond(self, messages: list[dict[str, Any]]) -> str:
         parts = [part for message in messages for part in message["content"]]
         (url,) = (part["image_url"]["url"] for part in parts if "image_url" in part)
         prompt = "".join(part.get("text", "") for part in parts)
-        self._taps.requests.append((prompt, base64.b64decode(url.partition(",")[2])))
+        self._trace.requests.append((prompt, base64.b64decode(url.partition(",")[2])))
         return next(self._replies, "{}")  # past the script's end, a Stop
 
 
-def _tapped_rollout(order: ReleaseJob) -> ReleaseTrace:
+def _traced_rollout(job: ReleaseJob) -> ReleaseTrace:
     import habitat_sim
     import torch
 
     def release(module: str) -> Any:
         return importlib.import_module(f"{PACKAGE}.{module}")
 
-    taps, model_of = ReleaseTrace(), release("vlm.factory")
+    trace, factory = ReleaseTrace(), release("vlm.factory")
     runner, env = release("motion.runner").MotionSkillRunner, release("envs.find_nav_interact_env").HCFindNavInteractEnv
     reset, generate, find = runner.reset, runner.generate, env.metric_find_observation
     configuration, state = habitat_sim.SimulatorConfiguration, release("motion.state")
     to_rotvec, matrices = state.rotation_matrix_to_axis_angle, list[np.ndarray]()
 
-    def noted(matrix: Any) -> Any:
+    def record_matrix(matrix: Any) -> Any:
         matrices.append(matrix.cpu().numpy().astype(float))
         return to_rotvec(matrix)
 
-    def with_state(motion: Any, result: Any) -> Any:
+    def record_state(motion: Any, result: Any) -> Any:
         history, frame = motion.motion_state[0].cpu().numpy(), motion.T_ref_accum.cpu().numpy().astype(float)
-        taps.states.append(MotionState(history, frame[:3, :3], frame[:3, 3], float(motion.floor_y_accum)))
-        taps.roots.append((matrices[0], matrices[1]) if len(matrices) == 2 else None)
+        trace.states.append(MotionState(history, frame[:3, :3], frame[:3, 3], float(motion.floor_y_accum)))
+        trace.roots.append((matrices[0], matrices[1]) if len(matrices) == 2 else None)
         matrices.clear()
         return result
 
-    def on_our_noise(motion: Any, *args: Any) -> Any:
-        noise = torch.from_numpy(draw_noise(order.seed, order.episode_key, len(taps.states) - 1)[np.newaxis])
+    def generate_with_our_noise(motion: Any, *args: Any) -> Any:
+        noise = torch.from_numpy(draw_noise(job.seed, job.episode_key, len(trace.states) - 1)[np.newaxis])
         with mock.patch.object(torch, "randn", lambda _, **placement: noise.to(**placement)):
-            return with_state(motion, generate(motion, *args))
+            return record_state(motion, generate(motion, *args))
 
-    def counted(world: Any) -> Any:
+    def record_pixels(world: Any) -> Any:
         seen = find(world)
-        taps.target_pixels.append(seen["target_pixel_count"])
+        trace.target_pixels.append(seen["target_pixel_count"])
         return seen
 
-    def on_our_device() -> Any:
+    def config_with_our_device() -> Any:
         config = configuration()
-        config.gpu_device_id = order.render_device  # the release leaves it at 0, which needs a GPU
+        config.gpu_device_id = job.render_device  # the release leaves it at 0, which needs a GPU
         return config
 
     with ExitStack() as stack:
         for owner, name, replacement in (
-            (model_of, "build_model", lambda *_: _TracingModel(order.replies, taps)),
-            (runner, "reset", lambda motion, *args: with_state(motion, reset(motion, *args))),
-            (runner, "generate", on_our_noise),
-            (state, "rotation_matrix_to_axis_angle", noted),
-            (env, "metric_find_observation", counted),
-            (habitat_sim, "SimulatorConfiguration", on_our_device),
+            (factory, "build_model", lambda *_: _TracingModel(job.replies, trace)),
+            (runner, "reset", lambda motion, *args: record_state(motion, reset(motion, *args))),
+            (runner, "generate", generate_with_our_noise),
+            (state, "rotation_matrix_to_axis_angle", record_matrix),
+            (env, "metric_find_observation", record_pixels),
+            (habitat_sim, "SimulatorConfiguration", config_with_our_device),
             (release("agent.planner").time, "sleep", lambda _: None),  # its pauses between attempts
         ):
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        release("main").main(order.arguments)
-    return taps
+        release("main").main(job.arguments)
+    return trace
 
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    path.write_bytes(pickle.dumps(vars(_tapped_rollout(pickle.loads(path.read_bytes())))))
+    path.write_bytes(pickle.dumps(vars(_traced_rollout(pickle.loads(path.read_bytes())))))

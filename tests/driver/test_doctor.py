@@ -29,23 +29,17 @@ def findings(config):
     return {finding.check: finding for finding in doctor.check_run(config)}
 
 
-def asked(model, **flags):
-    planned = humanclaw.HumanClawTask(
+def check_model(model, **flags):
+    task = humanclaw.HumanClawTask(
         RunConfig(output=model.parent / "run", episodes="builtin:1", model_config=model, **flags)
     )
-    return {name: check(planned) for name, check in doctor.model_checks(planned.model).items()}
+    return {name: check(task) for name, check in doctor.model_checks(task.model).items()}
 
 
 def test_a_sound_set_up_passes_with_two_requests_and_writes_nothing(tmp_path):
     with MockServer(MockSettings()) as server:
-        flags = [
-            "--episodes",
-            "builtin:2",
-            "--model-config",
-            model_file(tmp_path, server.base_url),
-            "--output",
-            tmp_path / "run",
-        ]
+        model = model_file(tmp_path, server.base_url)
+        flags = ["--episodes", "builtin:2", "--model-config", model, "--output", tmp_path / "run"]
         dry = invoke("run", "--dry-run", "--json", *flags)
         assert (dry.exit_code, json.loads(dry.stdout)["episodes"], server.counts["requests"]) == (0, 2, 0)
         done = invoke("doctor", "--json", *flags)
@@ -90,7 +84,7 @@ def answering(*args, status=200, **kwargs):
 async def test_the_model_must_answer_and_see(tmp_path, handler, status, words):
     async with serving(handler) as url:
         model = model_file(tmp_path, url, api_key="sk-hidden-0123456789", retry_deadline_s=0.05)
-        found = (await asyncio.to_thread(asked, model))["model"]
+        found = (await asyncio.to_thread(check_model, model))["model"]
     assert found[0] == status and words in found[1] and "sk-hidden" not in found[1]
 
 
@@ -104,7 +98,7 @@ def test_the_largest_request_of_each_setting_must_fit(tmp_path, backend):
         path = tmp_path / "model.json"
         key = {} if backend == "filesystem_queue" else {"api_key": "sk-hidden"}
         path.write_text(json.dumps(FIELDS | key | server.model_fields(backend)))
-        fits, too_long = asked(path)["largest"], asked(path, history=100, images=2)["largest"]
+        fits, too_long = check_model(path)["largest"], check_model(path, history=100, images=2)["largest"]
     assert fits[0] == "ok" and "1 image " in fits[1]
     assert too_long[0] == "failed" and "2 images" in too_long[1] and "lower --history" in too_long[1]
 
@@ -121,13 +115,13 @@ async def test_a_cut_prompt_fails_and_a_cut_answer_is_a_warning(tmp_path, body, 
         return web.json_response(body)
 
     async with serving(handler) as url:
-        status, detail = (await asyncio.to_thread(asked, model_file(tmp_path, url)))["largest"]
+        status, detail = (await asyncio.to_thread(check_model, model_file(tmp_path, url)))["largest"]
     assert status == expected and words in detail
 
 
 def test_each_endpoint_is_tried_and_a_hung_one_only_once(tmp_path):
     with MockServer(MockSettings(faults={"hang": 1})) as hung, MockServer(MockSettings()) as sound:
-        found = asked(model_file(tmp_path, [hung.base_url, sound.base_url], timeout_s=0.5))
+        found = check_model(model_file(tmp_path, [hung.base_url, sound.base_url], timeout_s=0.5))
     statuses = {name: status for name, (status, _) in found.items()}
     assert statuses == {"model 1": "failed", "largest 1": "skipped", "model 2": "warning", "largest 2": "ok"}
     assert "raise timeout_s" in found["model 1"][1] and (hung.counts["requests"], sound.counts["requests"]) == (1, 2)
@@ -136,14 +130,14 @@ def test_each_endpoint_is_tried_and_a_hung_one_only_once(tmp_path):
 def test_a_custom_agents_model_is_asked_but_not_the_planners_request(tmp_path):
     agent = f"{Path(__file__).parents[2]}/examples/note_taker.py:NoteTaker"
     with MockServer(MockSettings()) as server:
-        found = asked(model_file(tmp_path, server.base_url), agent=agent)
+        found = check_model(model_file(tmp_path, server.base_url), agent=agent)
     assert (found["largest"][0], server.counts["requests"]) == ("skipped", 1)
 
 
 def test_a_queue_without_a_worker_says_so(tmp_path):
     path = tmp_path / "model.json"
     path.write_text(json.dumps(FIELDS | {"backend": "filesystem_queue", "queue_dir": str(tmp_path), "timeout_s": 0.05}))
-    assert "start a worker" in asked(path)["model"][1]
+    assert "start a worker" in check_model(path)["model"][1]
 
 
 def test_every_failure_is_found_in_one_go_and_says_what_to_do(tmp_path, monkeypatch):
@@ -162,7 +156,7 @@ def test_every_failure_is_found_in_one_go_and_says_what_to_do(tmp_path, monkeypa
 def test_habitat_draws_a_frame_and_its_exit_on_a_missing_device_is_survived(tmp_path):
     config = RunConfig(output=tmp_path / "run", release=room_release(tmp_path / "r"), agent="random", gpus="none")
     assert {finding.status for finding in findings(config).values()} == {"ok"}
-    planned = humanclaw.HumanClawTask(config)
-    planned.gpus = (99,)
+    task = humanclaw.HumanClawTask(config)
+    task.gpus = (99,)
     with pytest.raises(doctor.FleetError, match=r"the simulator ended with status.*NVIDIA's EGL"):
-        doctor._frame(0, planned)
+        doctor._frame(0, task)

@@ -1,36 +1,37 @@
-"""What the release's manifests pin a file by, its size and SHA-256, and checking many files at once.
-
-Checking a release's files, trees and weights against the sizes and hashes that it lists.
-"""
+"""Checking files against the sizes and SHA-256 hashes that the release's manifests list, as `clawfleet assets` does."""
 
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints
 
 from clawfleet.errors import InputError
+from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import read_model
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 PrintableText = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
 Count = Annotated[int, Field(ge=0)]
-ProgressCallback = Callable[[str, int, int], None]  # the stage, items done, items in all (0 if it has none to count)
+ProgressCallback = Callable[[str, int, int], None]  # the stage, the items done, and their total (0 if it counts none)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _LFS_POINTER = b"version https://git-lfs"
+
+MANIFEST = "resources/assets.json"
+# A row of `clawfleet assets --json`: `path` and `ok`, then `error`, or else each measured key and its `expected_` key.
+AssetCheck = dict[str, Any]
 
 
 class Checksum(BaseModel, frozen=True):
     size_bytes: Count
     sha256: Sha256
 
-    def fault(self, path: Path, *, hashes: bool) -> str | None:
-        """Why `path` is not the pinned file, if it is not. Without `hashes`, the right size is enough."""
+    def problem(self, path: Path, *, hashes: bool) -> str | None:
+        """Why `path` is not the expected file, or None if it is. Without `hashes`, the right size is enough."""
         try:
             if not path.is_file():
                 return "missing"
@@ -56,37 +57,28 @@ def size_and_sha256(path: Path) -> tuple[int, str]:
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
-    """The progress of a caller that shows none."""
+    """The callback of a caller that shows no progress."""
 
 
 def in_parallel(
     work: Callable[[_Item], _Result], items: Sequence[_Item], stage: str = "", progress: ProgressCallback = no_progress
 ) -> list[_Result]:
-    """`work` on each item, in order. Threads suffice: reading and hashing release the GIL."""
+    """The result of `work` for each item, in order. Threads suffice, since reading and hashing release the GIL."""
     results: list[_Result] = []
-    size = len(items) // 256 + 1  # a future apiece would cost more than hashing a small file
-    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    size = len(items) // 256 + 1  # a future for each item would cost more than hashing a small file
     progress(stage, 0, len(items))
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    try:
-        for batch in pool.map(lambda batch: list(map(work, batch)), batches):
-            results += batch
-            progress(stage, len(results), len(items))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the queue
+    with WorkerPool(min(os.cpu_count() or 1, 16), threads=True) as pool:
+        for result in pool.map(work, items, chunksize=size):
+            results.append(result)
+            if len(results) % size == 0 or len(results) == len(items):
+                progress(stage, len(results), len(items))
     return results
 
 
-def raise_first_problem(faults: Sequence[str | None]) -> None:
-    """Raises for the first fault, and counts the rest."""
-    if found := [fault for fault in faults if fault]:
-        raise InputError(found[0] + (f" ({len(found)} of {len(faults)} files are wrong)" if found[1:] else ""))
-
-
-MANIFEST = "resources/assets.json"
-
-# `path` and `ok`; then `error`, or else each measured value and its `expected_` twin.
-AssetCheck = dict[str, Any]
+def raise_first_problem(problems: Sequence[str | None]) -> None:
+    """Raises `InputError` for the first of the files' problems, if there is one, and counts the rest."""
+    if found := [problem for problem in problems if problem]:
+        raise InputError(found[0] + (f" ({len(found)} of {len(problems)} files are wrong)" if found[1:] else ""))
 
 
 class _AssetFile(BaseModel):
@@ -94,29 +86,29 @@ class _AssetFile(BaseModel):
     sha256: Sha256
     size_bytes: Count | None = None
 
-    def found(self, path: Path) -> dict[str, Any] | None:
+    def measure(self, path: Path) -> dict[str, Any] | None:
         if not path.is_file():
             return None
         size, sha256 = size_and_sha256(path)
         return {"sha256": sha256, "size_bytes": size}
 
     def check(self, root: Path) -> AssetCheck:
-        path = _real(root / self.path)
+        path = Path(os.path.realpath(root / self.path))  # Path.resolve raises for a loop of links
         try:
-            found = self.found(path)
+            measured = self.measure(path)
         except OSError as error:
             return {"path": str(path), "ok": False, "error": f"cannot read {error.filename}: {error.strerror}"}
-        if found is None:
+        if measured is None:
             return {"path": str(path), "ok": False, "error": "missing"}
-        ok = all(getattr(self, key) in (value, None) for key, value in found.items())
-        return {"path": str(path), "ok": ok} | found | {f"expected_{key}": getattr(self, key) for key in found}
+        ok = all(getattr(self, key) in (value, None) for key, value in measured.items())
+        return {"path": str(path), "ok": ok} | measured | {f"expected_{key}": getattr(self, key) for key in measured}
 
 
 class _AssetTree(_AssetFile):
     file_count: Count
     size_bytes: Count
 
-    def found(self, path: Path) -> dict[str, Any] | None:
+    def measure(self, path: Path) -> dict[str, Any] | None:
         if not path.is_dir():
             return None
         # Ordered by components, as paths are, and not as strings: "a/b" comes before "a.txt".
@@ -140,17 +132,13 @@ class _WeightFiles(BaseModel):
 
 
 def check_assets(root: Path) -> list[AssetCheck]:
-    """A row for each file of the release's manifest, then for each tree."""
+    """Checks each file that the release's manifest lists, then each folder."""
     listed = read_model(_AssetManifest, root / MANIFEST, "asset manifest")
     return [entry.check(root) for entry in (*listed.files, *listed.trees)]
 
 
 def check_weight_files(manifest: Path, folder: Path) -> list[AssetCheck]:
-    """A row for the base, then for each skill."""
+    """Checks the base model's file, then each skill's."""
     listed = read_model(_WeightFiles, manifest, "weight manifest")
     entries = [listed.base, *listed.skills.values(), *([listed.seed] if listed.seed else [])]
     return in_parallel(lambda entry: entry.check(folder), entries)
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises for a loop of links

@@ -1,7 +1,4 @@
-"""The release's episodes and their goals, from its gzipped shards.
-
-The files that each scene is made of. Habitat would miss one only in the middle of a run.
-"""
+"""Reading the release's dataset: its episodes and their goals, and the files that each scene is made of."""
 
 import gzip
 import hashlib
@@ -21,12 +18,13 @@ from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.world.config import GoalObject, HabitatSetup
+from clawfleet.engine.world.scene import Vec3
 from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import describe_error, read_model
 
+_ADVICE = "if HSSD has moved, run `clawfleet prepare-hssd` again"
 MAX_SHARD_BYTES = 256 << 20  # unpacked; the release's largest has 4 MiB
 
-Vec3 = tuple[float, float, float]
 FolderName = Annotated[str, Field(pattern=r"^[\w.-]{1,80}$")]  # becomes part of a folder's name
 
 
@@ -85,17 +83,19 @@ class ReleaseSplit:
 
 
 def load_split(folder: Path) -> ReleaseSplit:
-    """`folder` is the split's, and holds `content/`."""
+    """Reads the gzipped shards in `folder/content/`."""
     episodes: dict[tuple[str, str], Episode] = {}
     goals = {}
     for path in sorted((folder / "content").glob("*.json.gz")):
         try:
-            shard = _read(path)
+            shard = _read_shard(path)
             for index, row in enumerate(shard.episodes):
                 scene, category = row.scene_id, row.object_category
                 if (scene, row.episode_id) in episodes:
                     raise ValueError(f"episodes.{index}: scene {scene} already has an episode {row.episode_id}")
-                named = [(_template(goal), goal) for goal in shard.goals_by_category.get(f"{scene}_{category}", [])]
+                named = [
+                    (_goal_template(goal), goal) for goal in shard.goals_by_category.get(f"{scene}_{category}", [])
+                ]
                 goals[scene, category] = tuple(
                     GoalObject(template, goal.position) for template, goal in named if template
                 )
@@ -111,7 +111,7 @@ def load_split(folder: Path) -> ReleaseSplit:
     return ReleaseSplit(list(episodes.values()), goals)
 
 
-def _read(path: Path) -> _Shard:
+def _read_shard(path: Path) -> _Shard:
     with gzip.open(path) as file:
         data = file.read(MAX_SHARD_BYTES + 1)
     if len(data) > MAX_SHARD_BYTES:
@@ -119,20 +119,17 @@ def _read(path: Path) -> _Shard:
     return _Shard.model_validate(json.loads(data))
 
 
-def _template(goal: _ShardGoal) -> str:
+def _goal_template(goal: _ShardGoal) -> str:
     return goal.object_name.strip().partition(":")[0].rstrip("_")
 
 
-_ADVICE = "if HSSD has moved, run `clawfleet prepare-hssd` again"
-
-
-class _Folders(BaseModel):
+class _SearchPaths(BaseModel):
     paths: dict[str, list[str]] = {}  # by the files' suffix
 
 
 class _DatasetConfig(BaseModel):
-    stages: _Folders
-    objects: _Folders
+    stages: _SearchPaths
+    objects: _SearchPaths
 
 
 class _SceneInstance(BaseModel):
@@ -142,10 +139,10 @@ class _SceneInstance(BaseModel):
 class _SceneConfig(BaseModel):
     stage_instance: _SceneInstance
     object_instances: list[_SceneInstance] = []
-    articulated_object_instances: list[object] = Field([], max_length=0)  # a studio would not follow their links
+    articulated_object_instances: list[object] = Field([], max_length=0)  # a renderer would not copy their links
 
 
-class _Template(BaseModel):
+class _TemplateConfig(BaseModel):
     render_asset: str
     collision_asset: str = ""
 
@@ -157,10 +154,13 @@ class SceneFiles:
 
 
 def read_scenes(setup: HabitatSetup, scene_ids: Iterable[str], needed: Collection[str]) -> dict[str, SceneFiles]:
-    """A scene that lacks a file is an error if it is needed, and is otherwise left out."""
+    """Checks each scene's files now, since Habitat would miss one only in the middle of a run.
+
+    A scene that lacks a file is an error if it is `needed`, and is otherwise left out.
+    """
     dataset = read_model(_DatasetConfig, setup.dataset, "scene dataset")
-    stages = _templates(setup.dataset.parent, dataset.stages, ".stage_config.json")
-    objects = _templates(setup.dataset.parent, dataset.objects, ".object_config.json")
+    stages = _find_templates(setup.dataset.parent, dataset.stages, ".stage_config.json")
+    objects = _find_templates(setup.dataset.parent, dataset.objects, ".object_config.json")
     found = {}
     for scene_id in sorted(set(scene_ids)):
         try:
@@ -178,7 +178,7 @@ def _read_scene(path: Path, stages: dict[str, Path], objects: dict[str, Path]) -
         for instance in instances:
             if not (config := known.get(instance.template_name.rpartition("/")[2])):
                 raise InputError(f"scene {path}: the dataset has no template {instance.template_name}; {_ADVICE}")
-            template = read_model(_Template, config, "template")
+            template = read_model(_TemplateConfig, config, "template")
             digest.update(config.read_bytes())
             for field, asset in filter(itemgetter(1), template):
                 try:
@@ -189,8 +189,8 @@ def _read_scene(path: Path, stages: dict[str, Path], objects: dict[str, Path]) -
     return SceneFiles(digest.hexdigest(), sum(sizes.values()))
 
 
-def _templates(root: Path, folders: _Folders, suffix: str) -> dict[str, Path]:
-    """A listed path is a pattern for folders or for the files themselves."""
+def _find_templates(root: Path, folders: _SearchPaths, suffix: str) -> dict[str, Path]:
+    """The config files by template name. Each listed path is a glob pattern, for folders or for the files."""
     places = [Path(place) for pattern in folders.paths.get(".json", []) for place in glob(pattern, root_dir=root)]  # noqa: PTH207
     files = [file for place in places for file in (root / place, *(root / place).glob(f"*{suffix}"))]
     return {file.name.removesuffix(suffix): file for file in files if file.name.endswith(suffix)}

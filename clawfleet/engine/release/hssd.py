@@ -1,10 +1,8 @@
-"""The release's changes to HSSD: its scenes, a config for each object in them, and the meshes that those need.
+"""`clawfleet prepare-hssd`: builds the scene dataset that Habitat loads, from three sources.
 
-Downloading the gated supplement from Hugging Face.
-
-The baked meshes that HSSD lacks: from a folder, an archive, the cache or the hub.
-
-Joining an HSSD download, the release's modifications and the supplement into one scene dataset.
+- The user's download of HSSD has the stages and most meshes.
+- The release's *modifications* are its scenes, a config for each object in them, and checksums of the files they need.
+- The *supplement* has the baked meshes that HSSD lacks. It comes from a folder, an archive, the cache or Hugging Face.
 """
 
 import errno
@@ -41,27 +39,33 @@ DATASET_CONFIG = "hssd-hab.scene_dataset_config.json"
 REQUIREMENTS, SUPPLEMENT = "asset_requirements.json", "supplement.json"
 _OBJECT_SUFFIX = ".object_config.json"
 
+CACHE = "~/.cache/humanclaw-bench/assets"  # the release's own, so that neither program downloads what the other has
+MAX_HEADER_BYTES = 64 << 10  # of an archive, between one mesh and the next; tar writes 512 to 1,536
+_SUPPLEMENT_FOLDER = "supplemental_objects"
+_HSSD_REVISION = "4369cb9876214c7fbebcf552eb532380e4d287e4"
+_COPIED, _LINKED = ("scenes", "objects"), ("stages", "semantics")
 
-def _below(path: str) -> str:
+
+def _inside_folder(path: str) -> str:
     if path.startswith("/") or ".." in PurePosixPath(path).parts:
         raise ValueError("expected a path that stays inside its folder")
     return path
 
 
-def _plain(name: str) -> str:
+def _bare_name(name: str) -> str:
     if "/" in name or name in (".", ".."):
         raise ValueError("expected a file name without folders")
     return name
 
 
-_Relative = Annotated[PrintableText, AfterValidator(_below)]
-_Name = Annotated[PrintableText, AfterValidator(_plain)]
+_RelativePath = Annotated[PrintableText, AfterValidator(_inside_folder)]
+_FileName = Annotated[PrintableText, AfterValidator(_bare_name)]
 
 
 class RequiredFiles(BaseModel):
-    objects: dict[_Name, Checksum]
-    stages: dict[_Relative, Checksum]
-    semantics: dict[_Relative, Checksum]
+    objects: dict[_FileName, Checksum]
+    stages: dict[_RelativePath, Checksum]
+    semantics: dict[_RelativePath, Checksum]
 
 
 class Requirements(BaseModel):
@@ -78,16 +82,16 @@ class Requirements(BaseModel):
 class HubFile(BaseModel):
     repo_id: PrintableText
     repo_type: Literal["dataset", "model", "space"] = "dataset"
-    filename: _Relative
+    filename: _RelativePath
 
 
 class Supplement(BaseModel):
     format: Literal["humanclaw_hssd_supplement_v1"] = Field(alias="schema")
-    version: _Name
+    version: _FileName
     source_hssd_version: PrintableText | None = None
     asset_count: Count
     logical_size_bytes: Count
-    files: dict[_Name, Checksum]
+    files: dict[_FileName, Checksum]
     archive: Checksum
     hf: HubFile
 
@@ -114,210 +118,6 @@ class Modifications:
     motion_counts: dict[str, int]  # object instances by motion type
 
 
-def load_modifications(folder: Path) -> Modifications:
-    """Reads the folder, and checks that its scenes, object configs and two manifests agree."""
-    read_object(folder / DATASET_CONFIG, "dataset config")
-    needs = read_model(Requirements, folder / REQUIREMENTS, "HSSD manifest")
-    supplement = read_model(Supplement, folder / SUPPLEMENT, "HSSD manifest")
-    scenes = sorted(folder.glob("scenes/*.scene_instance.json"))
-    configs = sorted((folder / "objects").rglob(f"*{_OBJECT_SUFFIX}"), key=str)
-    instances = [instance for path in scenes for instance in read_model(_ModifiedScene, path, "scene").object_instances]
-    meshes, extra = needs.assets.objects, supplement.files
-    extra_bytes = sum(pin.size_bytes for pin in extra.values())
-
-    for manifest, field, found, where in (
-        (needs, "scene_count", len(scenes), "scenes/"),
-        (needs, "object_instance_count", len(configs), "objects/"),
-        (needs, "object_instance_count", len(instances), "the scenes"),
-        (needs, "required_object_asset_count", len(meshes), "assets.objects"),
-        (needs, "supplemental_object_asset_count", len(extra), SUPPLEMENT),
-        (needs, "supplemental_object_asset_size_bytes", extra_bytes, SUPPLEMENT),
-        (supplement, "asset_count", len(extra), "files"),
-        (supplement, "logical_size_bytes", extra_bytes, "files"),
-        (supplement, "source_hssd_version", needs.hssd_version, REQUIREMENTS),
-    ):
-        if (listed := getattr(manifest, field)) != found:
-            path = folder / (REQUIREMENTS if manifest is needs else SUPPLEMENT)
-            raise InputError(f"HSSD manifest {path}: {field}: is {listed}, but found {found} in {where}")
-    for name, pin in extra.items():
-        if meshes.get(name) != pin:
-            raise InputError(f"HSSD manifest {folder / SUPPLEMENT}: files.{name}: not listed alike in {REQUIREMENTS}")
-
-    templates = {path.name.removesuffix(_OBJECT_SUFFIX) for path in configs}
-    _same_names(folder, {instance.template_name for instance in instances}, "the scenes", templates, "objects/")
-    objects = [read_model(_ObjectConfig, path, "object config") for path in configs]
-    used = {name for config in objects for name in (config.render_asset, config.collision_asset) if name}
-    _same_names(folder, used, "the object configs", meshes.keys(), REQUIREMENTS)
-    motion_counts = dict(Counter(instance.motion_type for instance in instances))
-    return Modifications(folder=folder, requirements=needs, supplement=supplement, motion_counts=motion_counts)
-
-
-def _same_names(folder: Path, used: Set[str], user: str, listed: Set[str], lister: str) -> None:
-    for odd, present, absent in (used - listed, user, lister), (listed - used, lister, user):
-        if odd:
-            raise InputError(f"HSSD modifications {folder}: {min(odd)!r} is in {present}, but not in {absent}")
-
-
-def download(file: HubFile) -> Path:
-    """The file's place in the Hugging Face cache. The library finds the user's token and endpoint."""
-    from huggingface_hub import hf_hub_download
-
-    # The library's errors and warnings can quote a request's headers or a signed URL, so none of their text is shown.
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        return Path(hf_hub_download(file.repo_id, file.filename, repo_type=file.repo_type)).resolve()
-    except Exception as error:  # its HTTP client, and so its errors' types, change from version to version
-        advice = f"{_explain(error)}; or give a copy with --supplement"
-        raise InputError(f"cannot download {file.filename} from {file.repo_id}: {advice}") from None
-    finally:
-        logger.setLevel(level)
-
-
-def _explain(error: BaseException) -> str:
-    from huggingface_hub import constants, errors
-
-    chain = list(_causes(error))  # a refusal or an outage may come wrapped as "not in the cache"
-    responses = [response for link in chain if (response := getattr(link, "response", None)) is not None]
-    if responses:
-        return _explain_status(responses[0].status_code, responses[0].headers.get("X-Error-Code") == "GatedRepo")
-    if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
-        return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
-    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return (
-            f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a writable folder with room"
-        )
-    if isinstance(error, UnicodeError):
-        return "the token has characters that no token has; check HF_TOKEN, or run `hf auth login` again"
-    return f"no usable reply from the hub ({type(chain[-1]).__name__}); check the network, any proxy and HF_ENDPOINT"
-
-
-def _explain_status(status: int, gated: bool) -> str:
-    request, log_in = "request access on its Hugging Face page", "run `hf auth login` or set HF_TOKEN"
-    if status == 401:
-        if gated:
-            return f"it is gated and you are not logged in (HTTP 401); {request}, then {log_in}"
-        return f"the token is missing, wrong or expired (HTTP 401); {log_in}"
-    if status == 403:
-        if gated:
-            return f"it is gated and your account has no access yet (HTTP 403); {request} and wait for approval"
-        return "the token may not read it (HTTP 403); use one with read access to gated repositories"
-    if status == 404:
-        return f"the hub has no such file for this account (HTTP 404); check hf in supplement.json, and {log_in}"
-    return f"the hub answered HTTP {status}; try again later"
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-CACHE = "~/.cache/humanclaw-bench/assets"  # the release's own, so that neither program downloads what the other has
-MAX_HEADER_BYTES = 64 << 10  # of an archive, between one mesh and the next; tar writes 512 to 1,536
-_NAMED = "supplemental_objects"
-
-
-class _LimitedGzipFile(gzip.GzipFile):
-    """tarfile keeps every header, and reads a long name whole, whatever size it claims."""
-
-    ration = MAX_HEADER_BYTES
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= self.ration:
-            raise InputError(f"supplement {self.name}: has headers beyond the limit of {MAX_HEADER_BYTES >> 10} KiB")
-        self.ration -= size
-        return super().read(size)
-
-
-def find_supplement(
-    modifications: Modifications, given: Path | None, *, hashes: bool, progress: ProgressCallback
-) -> tuple[Path, dict[str, Path]]:
-    """The supplement's folder, and its checked files by mesh name."""
-    manifest, bundled = modifications.supplement, modifications.folder / _NAMED
-    cached = user_path(CACHE) / f"{manifest.version}-{manifest.archive.sha256[:12]}"
-    if given is None and any(path.is_file() for path in bundled.glob("*")):
-        given = bundled
-    if given is not None and os.path.isdir(given):  # noqa: PTH112 (never raises)
-        return given, _checked(given, manifest, hashes, progress)
-
-    if given is not None:
-        _check_archive(given, manifest, f"give a copy of {manifest.hf.filename}, or a folder of its meshes")
-    if not (cached / "blobs").is_dir():
-        if given is None:
-            progress("downloading the supplement", 0, 0)
-            given = download(manifest.hf)
-            _check_archive(given, manifest, "delete it, so that it is downloaded again")
-        _unpack(given, manifest, cached, progress)
-    return cached, _checked(cached, manifest, hashes, progress, f"; delete {cached}, so that it is unpacked again")
-
-
-def _check_archive(archive: Path, manifest: Supplement, advice: str) -> None:
-    # Hashed even when meshes are not: the cache is named after this hash, and outlives the command.
-    if fault := manifest.archive.fault(archive, hashes=True):
-        raise InputError(f"supplement {archive}: {fault}; {advice}")
-
-
-def _checked(
-    folder: Path, manifest: Supplement, hashes: bool, progress: ProgressCallback, advice: str = ""
-) -> dict[str, Path]:
-    if (folder / "blobs").is_dir():
-        paths = {name: folder / "blobs" / f"{pin.sha256}.glb" for name, pin in manifest.files.items()}
-    else:
-        home = folder / _NAMED if (folder / _NAMED).is_dir() else folder
-        paths = {name: home / name for name in manifest.files}
-
-    def fault(name: str) -> str | None:
-        cause = manifest.files[name].fault(paths[name], hashes=hashes)
-        return cause and f"supplement {paths[name]}: {cause}{advice}"
-
-    raise_first_problem(in_parallel(fault, list(paths), "checking the supplement", progress))
-    return paths
-
-
-def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: ProgressCallback) -> None:
-    """Only the listed blobs come out, as plain files: no link, mode or other name of the archive's is used."""
-    left = {Path("blobs", f"{pin.sha256}.glb"): pin for pin in manifest.files.values()}
-    total = len(left)
-    try:
-        with (
-            atomic_dir(destination) as draft,
-            _LimitedGzipFile(archive) as stream,
-            tarfile.open(mode="r:", fileobj=stream) as tar,
-        ):
-            (draft / "blobs").mkdir()
-            for member in tar:
-                name, where = Path(member.name), f"supplement {archive}: member {member.name!r}"
-                if member.isdir() and name in (Path(), Path("blobs")):
-                    continue
-                pin = left.pop(name, None)
-                source = tar.extractfile(member) if member.isreg() else None
-                if pin is None or source is None or member.size != pin.size_bytes:
-                    raise InputError(f"{where}: expected each listed blob once, as a regular file of its listed size")
-                stream.ration = pin.size_bytes + MAX_HEADER_BYTES
-                with source, (draft / name).open("wb") as file:
-                    shutil.copyfileobj(source, file)
-                if fault := pin.fault(draft / name, hashes=True):
-                    raise InputError(f"{where}: {fault}")
-                progress("unpacking the supplement", total - len(left), total)
-            if left:
-                raise InputError(f"supplement {archive}: member '{min(left)}': missing")
-    except InputError:
-        raise
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
-        raise InputError(f"supplement {archive}: not a whole tar.gz archive: {error}") from None
-    except OSError as error:
-        if not os.path.isdir(destination / "blobs"):  # noqa: PTH112 (if it is, another process was quicker)
-            raise InputError(
-                f"supplement {archive}: cannot unpack to {destination}: {error.strerror or error}"
-            ) from None
-
-
-_HSSD_REVISION = "4369cb9876214c7fbebcf552eb532380e4d287e4"
-_COPIED, _LINKED = ("scenes", "objects"), ("stages", "semantics")
-
-
 def prepare_hssd(
     hssd: Path,
     output: Path,
@@ -332,17 +132,20 @@ def prepare_hssd(
     _check_output(output, modifications)
     progress("reading the modifications", 0, 0)
     changes = load_modifications(modifications)
-    needs = changes.requirements
-    supplement_root, baked = find_supplement(
+    required = changes.requirements
+    supplement_root, baked = _find_supplement(
         changes, supplement and supplement.resolve(), hashes=hashes, progress=progress
     )
-    _check_stages_and_semantics(hssd, needs, hashes, progress)
-    meshes = _find_meshes(hssd, needs, baked, hashes, progress)
+    linked = [
+        (hssd / group / name, each) for group in _LINKED for name, each in getattr(required.assets, group).items()
+    ]
+    _check_files(linked, "HSSD file", _version_advice(required), hashes, "checking stages and semantics", progress)
+    meshes = _find_meshes(hssd, required, baked, hashes, progress)
     record = {
         "schema": "humanclaw_prepared_hssd_v1",
         "source_hssd_root": str(hssd),
-        "scene_count": needs.scene_count,
-        "object_instance_count": needs.object_instance_count,
+        "scene_count": required.scene_count,
+        "object_instance_count": required.object_instance_count,
         "motion_counts": changes.motion_counts,
         "linked_object_asset_count": len(meshes),
         "supplement_version": changes.supplement.version,
@@ -372,7 +175,7 @@ def _hssd_folder(given: Path) -> Path:
 
 
 def _check_output(output: Path, modifications: Path) -> None:
-    """Refuses now what would otherwise fail after the download and gigabytes of hashing."""
+    """Rejects now an output that would otherwise fail after the download and gigabytes of hashing."""
     if os.path.lexists(output):
         raise InputError(f"output {output}: already exists; delete it or name another folder")
     if any(output.is_relative_to(modifications / name) for name in _COPIED):
@@ -382,22 +185,21 @@ def _check_output(output: Path, modifications: Path) -> None:
         raise InputError(f"output {output}: {parent} is not a folder that you may write to")
 
 
-def _check_stages_and_semantics(hssd: Path, needs: Requirements, hashes: bool, progress: ProgressCallback) -> None:
-    pins = {hssd / group / name: pin for group in _LINKED for name, pin in getattr(needs.assets, group).items()}
-
-    def fault(path: Path) -> str | None:
-        cause = pins[path].fault(path, hashes=hashes)
-        return cause and f"HSSD file {path}: {cause}{_wanted_version(needs)}"
-
-    raise_first_problem(in_parallel(fault, list(pins), "checking stages and semantics", progress))
+def _check_files(
+    files: list[tuple[Path, Checksum]], what: str, advice: str, hashes: bool, stage: str, progress: ProgressCallback
+) -> None:
+    causes = in_parallel(lambda file: file[1].problem(file[0], hashes=hashes), files, stage, progress)
+    raise_first_problem(
+        [cause and f"{what} {path}: {cause}{advice}" for (path, _), cause in zip(files, causes, strict=True)]
+    )
 
 
 def _find_meshes(
-    hssd: Path, needs: Requirements, baked: dict[str, Path], hashes: bool, progress: ProgressCallback
+    hssd: Path, required: Requirements, baked: dict[str, Path], hashes: bool, progress: ProgressCallback
 ) -> dict[str, Path]:
-    """For each mesh, the first file in path order that has its name and matches its pin."""
-    pins = needs.assets.objects
-    candidates = {name: [baked[name]] if name in baked else [] for name in pins}
+    """For each mesh, the first file in path order that has its name and its checksum."""
+    checksums = required.assets.objects
+    candidates = {name: [baked[name]] if name in baked else [] for name in checksums}
     for path in (hssd / "objects").rglob("*"):
         if path.name in candidates:
             candidates[path.name].append(path)
@@ -405,22 +207,22 @@ def _find_meshes(
     def choose(name: str) -> Path | str:
         causes = []
         for path in sorted(candidates[name]):
-            cause = None if path == baked.get(name) else pins[name].fault(path, hashes=hashes)
+            cause = None if path == baked.get(name) else checksums[name].problem(path, hashes=hashes)
             if cause is None:
                 return path.resolve()
             causes.append(f"{path}: {cause}")
         why = causes[0] if causes else f"{name}: missing from {hssd / 'objects'}"
-        return f"HSSD file {why}{_wanted_version(needs)}"
+        return f"HSSD file {why}{_version_advice(required)}"
 
-    chosen = in_parallel(choose, list(pins), "checking meshes", progress)
+    chosen = in_parallel(choose, list(checksums), "checking meshes", progress)
     raise_first_problem([choice if isinstance(choice, str) else None for choice in chosen])
-    return {name: Path(choice) for name, choice in zip(pins, chosen, strict=True)}
+    return {name: Path(choice) for name, choice in zip(checksums, chosen, strict=True)}
 
 
-def _wanted_version(needs: Requirements) -> str:
-    if needs.hssd_version == "hssd-hab-v0.2.5":  # release 0.1.0 names that tag, but its sizes are this revision's
+def _version_advice(required: Requirements) -> str:
+    if required.hssd_version == "hssd-hab-v0.2.5":  # release 0.1.0 names that tag, but its sizes are this revision's
         return f"; all of hssd/hssd-hab at revision {_HSSD_REVISION} is needed, not its tag v0.2.5"
-    return f"; all of {needs.hssd_version} is needed" if needs.hssd_version else ""
+    return f"; all of {required.hssd_version} is needed" if required.hssd_version else ""
 
 
 def _assemble(draft: Path, hssd: Path, modifications: Path, meshes: dict[str, Path]) -> None:
@@ -435,3 +237,196 @@ def _assemble(draft: Path, hssd: Path, modifications: Path, meshes: dict[str, Pa
         (links / name).symlink_to(path)
     for name in _LINKED:
         (draft / name).symlink_to((hssd / name).resolve())
+
+
+def load_modifications(folder: Path) -> Modifications:
+    """Reads the folder, and checks that its scenes, object configs and two manifests agree."""
+    read_object(folder / DATASET_CONFIG, "dataset config")
+    required = read_model(Requirements, folder / REQUIREMENTS, "HSSD manifest")
+    supplement = read_model(Supplement, folder / SUPPLEMENT, "HSSD manifest")
+    scenes = sorted(folder.glob("scenes/*.scene_instance.json"))
+    configs = sorted((folder / "objects").rglob(f"*{_OBJECT_SUFFIX}"), key=str)
+    instances = [instance for path in scenes for instance in read_model(_ModifiedScene, path, "scene").object_instances]
+    meshes, extra = required.assets.objects, supplement.files
+    extra_bytes = sum(checksum.size_bytes for checksum in extra.values())
+
+    for manifest, field, found, where in (
+        (required, "scene_count", len(scenes), "scenes/"),
+        (required, "object_instance_count", len(configs), "objects/"),
+        (required, "object_instance_count", len(instances), "the scenes"),
+        (required, "required_object_asset_count", len(meshes), "assets.objects"),
+        (required, "supplemental_object_asset_count", len(extra), SUPPLEMENT),
+        (required, "supplemental_object_asset_size_bytes", extra_bytes, SUPPLEMENT),
+        (supplement, "asset_count", len(extra), "files"),
+        (supplement, "logical_size_bytes", extra_bytes, "files"),
+        (supplement, "source_hssd_version", required.hssd_version, REQUIREMENTS),
+    ):
+        if (listed := getattr(manifest, field)) != found:
+            path = folder / (REQUIREMENTS if manifest is required else SUPPLEMENT)
+            raise InputError(f"HSSD manifest {path}: {field}: is {listed}, but found {found} in {where}")
+    for name, checksum in extra.items():
+        if meshes.get(name) != checksum:
+            raise InputError(f"HSSD manifest {folder / SUPPLEMENT}: files.{name}: not listed alike in {REQUIREMENTS}")
+
+    templates = {path.name.removesuffix(_OBJECT_SUFFIX) for path in configs}
+    _same_names(folder, {instance.template_name for instance in instances}, "the scenes", templates, "objects/")
+    objects = [read_model(_ObjectConfig, path, "object config") for path in configs]
+    used = {name for config in objects for name in (config.render_asset, config.collision_asset) if name}
+    _same_names(folder, used, "the object configs", meshes.keys(), REQUIREMENTS)
+    motion_counts = dict(Counter(instance.motion_type for instance in instances))
+    return Modifications(folder=folder, requirements=required, supplement=supplement, motion_counts=motion_counts)
+
+
+def _same_names(folder: Path, used: Set[str], user: str, listed: Set[str], lister: str) -> None:
+    for odd, present, absent in (used - listed, user, lister), (listed - used, lister, user):
+        if odd:
+            raise InputError(f"HSSD modifications {folder}: {min(odd)!r} is in {present}, but not in {absent}")
+
+
+class _LimitedGzipFile(gzip.GzipFile):
+    """Limits how much may be read, since tarfile keeps every header, and reads a long name whole at any size."""
+
+    allowance = MAX_HEADER_BYTES
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self.allowance:
+            raise InputError(f"supplement {self.name}: has headers beyond the limit of {MAX_HEADER_BYTES >> 10} KiB")
+        self.allowance -= size
+        return super().read(size)
+
+
+def _find_supplement(
+    modifications: Modifications, given: Path | None, *, hashes: bool, progress: ProgressCallback
+) -> tuple[Path, dict[str, Path]]:
+    """The supplement's folder, and its checked files by mesh name."""
+    manifest, bundled = modifications.supplement, modifications.folder / _SUPPLEMENT_FOLDER
+    cached = user_path(CACHE) / f"{manifest.version}-{manifest.archive.sha256[:12]}"
+    if given is None and any(path.is_file() for path in bundled.glob("*")):
+        given = bundled
+    if given is not None and os.path.isdir(given):  # noqa: PTH112 (never raises)
+        return given, _checked_meshes(given, manifest, hashes, progress)
+
+    if given is not None:
+        _check_archive(given, manifest, f"give a copy of {manifest.hf.filename}, or a folder of its meshes")
+    if not (cached / "blobs").is_dir():
+        if given is None:
+            progress("downloading the supplement", 0, 0)
+            given = download(manifest.hf)
+            _check_archive(given, manifest, "delete it, so that it is downloaded again")
+        _unpack(given, manifest, cached, progress)
+    return cached, _checked_meshes(
+        cached, manifest, hashes, progress, f"; delete {cached}, so that it is unpacked again"
+    )
+
+
+def _check_archive(archive: Path, manifest: Supplement, advice: str) -> None:
+    # Hashed even when meshes are not: the cache is named after this hash, and outlives the command.
+    if problem := manifest.archive.problem(archive, hashes=True):
+        raise InputError(f"supplement {archive}: {problem}; {advice}")
+
+
+def _checked_meshes(
+    folder: Path, manifest: Supplement, hashes: bool, progress: ProgressCallback, advice: str = ""
+) -> dict[str, Path]:
+    if (folder / "blobs").is_dir():
+        paths = {name: folder / "blobs" / f"{checksum.sha256}.glb" for name, checksum in manifest.files.items()}
+    else:
+        home = folder / _SUPPLEMENT_FOLDER if (folder / _SUPPLEMENT_FOLDER).is_dir() else folder
+        paths = {name: home / name for name in manifest.files}
+    files = [(path, manifest.files[name]) for name, path in paths.items()]
+    _check_files(files, "supplement", advice, hashes, "checking the supplement", progress)
+    return paths
+
+
+def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: ProgressCallback) -> None:
+    """Unpacks only the listed blobs, as plain files. No link, mode or other name in the archive is used."""
+    left = {Path("blobs", f"{checksum.sha256}.glb"): checksum for checksum in manifest.files.values()}
+    total = len(left)
+    try:
+        with (
+            atomic_dir(destination) as draft,
+            _LimitedGzipFile(archive) as stream,
+            tarfile.open(mode="r:", fileobj=stream) as tar,
+        ):
+            (draft / "blobs").mkdir()
+            for member in tar:
+                name, where = Path(member.name), f"supplement {archive}: member {member.name!r}"
+                if member.isdir() and name in (Path(), Path("blobs")):
+                    continue
+                checksum = left.pop(name, None)
+                source = tar.extractfile(member) if member.isreg() else None
+                if checksum is None or source is None or member.size != checksum.size_bytes:
+                    raise InputError(f"{where}: expected each listed blob once, as a regular file of its listed size")
+                stream.allowance = checksum.size_bytes + MAX_HEADER_BYTES
+                with source, (draft / name).open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                if problem := checksum.problem(draft / name, hashes=True):
+                    raise InputError(f"{where}: {problem}")
+                progress("unpacking the supplement", total - len(left), total)
+            if left:
+                raise InputError(f"supplement {archive}: member '{min(left)}': missing")
+    except InputError:
+        raise
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
+        raise InputError(f"supplement {archive}: not a whole tar.gz archive: {error}") from None
+    except OSError as error:
+        if not os.path.isdir(destination / "blobs"):  # noqa: PTH112 (if it is, another process was quicker)
+            raise InputError(
+                f"supplement {archive}: cannot unpack to {destination}: {error.strerror or error}"
+            ) from None
+
+
+def download(file: HubFile) -> Path:
+    """Downloads the file to the Hugging Face cache, and returns its path. The library finds the token and endpoint."""
+    from huggingface_hub import hf_hub_download
+
+    # The library's errors and warnings can quote a request's headers or a signed URL, so none of their text is shown.
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        return Path(hf_hub_download(file.repo_id, file.filename, repo_type=file.repo_type)).resolve()
+    except Exception as error:  # its HTTP client, and so its errors' types, change from version to version
+        advice = f"{_download_advice(error)}; or give a copy with --supplement"
+        raise InputError(f"cannot download {file.filename} from {file.repo_id}: {advice}") from None
+    finally:
+        logger.setLevel(level)
+
+
+def _download_advice(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    chain = list(_causes(error))  # an HTTP error or an outage may come wrapped as "not in the cache"
+    responses = [response for link in chain if (response := getattr(link, "response", None)) is not None]
+    if responses:
+        return _status_advice(responses[0].status_code, responses[0].headers.get("X-Error-Code") == "GatedRepo")
+    if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
+        return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return (
+            f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a writable folder with room"
+        )
+    if isinstance(error, UnicodeError):
+        return "the token has characters that no token has; check HF_TOKEN, or run `hf auth login` again"
+    return f"no usable reply from the hub ({type(chain[-1]).__name__}); check the network, any proxy and HF_ENDPOINT"
+
+
+def _status_advice(status: int, gated: bool) -> str:
+    request, log_in = "request access on its Hugging Face page", "run `hf auth login` or set HF_TOKEN"
+    if status == 401:
+        if gated:
+            return f"it is gated and you are not logged in (HTTP 401); {request}, then {log_in}"
+        return f"the token is missing, wrong or expired (HTTP 401); {log_in}"
+    if status == 403:
+        if gated:
+            return f"it is gated and your account has no access yet (HTTP 403); {request} and wait for approval"
+        return "the token may not read it (HTTP 403); use one with read access to gated repositories"
+    if status == 404:
+        return f"the hub has no such file for this account (HTTP 404); check hf in supplement.json, and {log_in}"
+    return f"the hub answered HTTP {status}; try again later"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

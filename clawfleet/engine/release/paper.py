@@ -1,7 +1,4 @@
-"""What decides a Habitat run's results, as values and digests, and where that is not what the paper used.
-
-The request settings behind each row of the paper's Table 2, and how a model config's differ.
-"""
+"""How a run differs from the paper's: in the release's inputs, and in the request settings of the paper's Table 2."""
 
 import hashlib
 import json
@@ -20,7 +17,7 @@ from clawfleet.engine.world.config import HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import read_object
 
-# Of release 0.1.0, commit 13a8b6d.
+# The values of release 0.1.0, commit 13a8b6d.
 EPISODES = 1218
 WEIGHTS_DIGEST = "2da155fb48bef7edca7683b3842a9462c20e3b39549c38597512bcdca294808a"
 _DIGESTS = {
@@ -30,7 +27,7 @@ _DIGESTS = {
     "physics config": "41284afe572b6480",
     "rest joints": "54d1d2852c02653c",
 }
-# Of these sections, every key counts but those that change no result, and paths, whose contents have a digest.
+# The keys of each profile section that are not compared: they change no result, or name files that have a digest.
 _IGNORED = {
     "benchmark": {"dataset_dir", "scene_dataset_config", "split", "n_episodes", "n_interact_episodes", "max_steps"},
     "agent": {"plan_horizon_steps"},
@@ -39,11 +36,17 @@ _IGNORED = {
     "metrics": {"jerk_neutral_body22"},
 }
 
+_JSON_MODE = {"type": "json_object"}
+_SNAPSHOT_SUFFIX = r"([-@]20\d\d-?\d\d-?\d\d)?"  # the date that may end a model's name
+
 
 def describe(
     profile: Profile, split: ReleaseSplit, setup: HabitatSetup, scenes: dict[str, SceneFiles], scoring: ScoringConfig
 ) -> dict[str, Any]:
-    """No path is in it, so a run can be resumed after its inputs have moved."""
+    """The profile values and file digests that decide a Habitat run's results.
+
+    It holds no path, so a run can be resumed after its inputs have moved.
+    """
     starts = [(e.key, e.init_offset, e.init_yaw) for e in split.episodes]
     return {
         "profile": profile.profile,
@@ -59,6 +62,7 @@ def describe(
 
 
 def differences(described: dict[str, Any]) -> list[str]:
+    """Where the result of `describe` is not what the paper used."""
     paper = _values(Profile.model_validate({"profile": "paper"} | {name: {} for name in (*_IGNORED, "vlm", "motion")}))
     return [
         *(f"other {name}" for name, digest in described["digests"].items() if digest != _DIGESTS[name]),
@@ -93,13 +97,9 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-_JSON_MODE = {"type": "json_object"}
-_ENDING = r"([-@]20\d\d-?\d\d-?\d\d)?"  # a dated snapshot
-
-
 @dataclass(frozen=True)
 class PublishedSettings:
-    """Every row has temperature 0, and no further option."""
+    """The request settings of one row of Table 2. Every row has temperature 0, and no further option."""
 
     names: str  # a pattern, since the paper gives no provider's id
     max_tokens: int
@@ -121,13 +121,13 @@ TABLE_2 = {
 
 
 def published_row(model: ModelConfig) -> str | None:
-    """Told by the model's name, less any owner or folder. A quantised or fine-tuned variant has no row."""
+    """The model's row of Table 2, found by its name without owner or folder. A quantised or tuned model has none."""
     name = model.model.rstrip("/").rpartition("/")[2].lower()
-    return next((title for title, row in TABLE_2.items() if re.fullmatch(row.names + _ENDING, name)), None)
+    return next((title for title, row in TABLE_2.items() if re.fullmatch(row.names + _SNAPSHOT_SUFFIX, name)), None)
 
 
 def request_differences(model: ModelConfig) -> list[str]:
-    """All of `request_changes()`, and with a published row, each setting that is not that row's."""
+    """The config's `request_changes()` and, if the model has a row in Table 2, each setting that differs from it."""
     changes, sent = model.request_changes(), model.identity()
     if (title := published_row(model)) is None:
         return changes if model.send_temperature else [*changes, "no temperature sent"]
@@ -143,7 +143,7 @@ def request_differences(model: ModelConfig) -> list[str]:
     if NO_JSON_MODE in changes:
         del published["response_format"]
     differences = [
-        f"{key} {_shown(sent.get(key))} ({title}: {_shown(value)})"
+        f"{key} {_format_setting(sent.get(key))} ({title}: {_format_setting(value)})"
         for key, value in published.items()
         if sent.get(key) != value
     ]
@@ -152,7 +152,7 @@ def request_differences(model: ModelConfig) -> list[str]:
     return [*differences, *(f"extra_body sets {json.dumps(key)}" for key in sent["extra_body"] or ()), *changes]
 
 
-def _shown(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     if isinstance(value, dict):
         value = value.get("type", value)
     return "not sent" if value is None else json.dumps(value)

@@ -1,6 +1,7 @@
-"""Finding the user's copy of the HumanCLAW release, without importing it.
+"""Finding the user's copy of the HumanCLAW release, and reading its profile.
 
-The release's profile. Every default is the paper's value; a key or value that is not honoured is refused.
+A profile is the release's JSON file of benchmark settings. Every default here is the paper's value. A key or value that
+clawfleet would not honour is an error.
 """
 
 import os
@@ -19,9 +20,18 @@ from clawfleet.utils.validation import user_path
 HOME_VARIABLE = "HUMANCLAW_BENCH_HOME"
 PACKAGE = "humanclaw_bench"
 
+PAPER_PROFILE = "paper_fullval_v1"
+MAX_STEPS = 1000  # step files are numbered with three digits
+SKILLS = ["walk_forward", "side_walk", "step_back", "turn", "step_climb_up", "step_climb_down", "sit", "stand"]
+_BODY = "resources/agent/neutral_beta0_handmerged"
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
+
 
 def find_release(given: str | Path | None) -> Path:
-    """The folder that `--release` names, or else the variable's, or else the installed package's."""
+    """The release's folder: that of `--release`, else of $HUMANCLAW_BENCH_HOME, else of the installed package."""
     for source, value in ("--release", given), (f"${HOME_VARIABLE}", os.environ.get(HOME_VARIABLE)):
         if value:
             root = user_path(value).resolve()
@@ -50,22 +60,12 @@ def find_package(root: Path) -> Path | None:
 
 
 def in_release(root: Path, path: str | Path) -> Path:
-    """A path as the release reads it: a relative one starts at the root."""
+    """Resolves a path as the release does: a relative one starts at its root."""
     return (root / user_path(path)).resolve()
 
 
 def is_release(folder: Path) -> bool:
     return all(os.path.isdir(folder / name) for name in ("configs", "resources"))  # noqa: PTH112 (never raises)
-
-
-PAPER_PROFILE = "paper_fullval_v1"
-MAX_STEPS = 1000  # step files are numbered with three digits
-SKILLS = ["walk_forward", "side_walk", "step_back", "turn", "step_climb_up", "step_climb_down", "sit", "stand"]
-_BODY = "resources/agent/neutral_beta0_handmerged"
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-Amount = Annotated[float, Field(ge=0, le=1e6)]
-Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
 
 
 class BenchmarkSection(StrictModel):
@@ -196,7 +196,7 @@ class Profile(StrictModel):
 
 
 def profile_path(root: Path, name: str | Path) -> Path:
-    """A bare name is one of the release's own profiles, unless a file here has that name."""
+    """The file that `--profile` names. A bare name is one of the release's own, unless a file here has that name."""
     path = user_path(name)
     return path.resolve() if path.suffix or path.is_file() else root / "configs" / f"{path.name}.json"
 

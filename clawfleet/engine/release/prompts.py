@@ -1,12 +1,8 @@
-"""Importing a copy of the release's code under a private name, apart from any other copy in the process.
+"""The paper's prompts, read at run time from the user's release. Only their digests are kept here.
 
-Playing scripted replies through the release's agent or ours, and noting what each would send and do.
-
-Reading a release's wording off its agent, and checking that ours then sends what it sends.
-
-A release's planner prompt without the mid-level goal. It goes by layout: the sentences are not ours to keep.
-
-The paper's prompts, read at run time from the user's release. Only their digests are kept here.
+`ReleasePrompts` is the entry point. It imports the release's code under a private name (`IsolatedImporter`), runs its
+agent on scripted replies to read off every phrase (`_read_wording`), and checks that our planner then sends the same
+requests. `without_mid_level` rewrites the planner's prompt for `--no-mid-level-goal`.
 """
 
 import base64
@@ -50,9 +46,86 @@ from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
 
+# The first 16 hex digits of each part's SHA-256 in release 0.1.0, commit 13a8b6d.
+_PAPER_DIGESTS = {
+    "planner": "1f507479191edc29",
+    "turn_for_sit verifier": "b0576a99ec517b6a",
+    "stop_after_sit verifier": "ac0ad63efaf99ed9",
+    "walk verifier": "de7f672a440df705",
+    "stop verifier": "7ca469a703926ca2",
+    "climb_up verifier": "0211b27468ad3f81",
+    "image note": "967125a5e44fdc7c",
+    "history phrases": "8625c80bd84f8d36",
+}
+_PAPER_GOALS = {False: "f9a7c6b49f3da532", True: "96aca54718579ac1"}  # by whether they ask to sit
+_ADVICE = "use release 0.1.0 (commit 13a8b6d) with its source, or give --prompts builtin"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleasePrompts:
+    """A small, picklable handle on a release's prompts. Each method raises `InputError` if they cannot be read."""
+
+    root: Path
+    package: Path  # the folder of the release's Python package
+    prompt_version: str = "v4"
+    verifier_version: str = "v3"
+    instruction_version: str = "v1"
+
+    def wording(self, mid_level_goal: bool = True) -> Wording:
+        """The wording, which is loaded once in each process."""
+        return _load(self).wording if mid_level_goal else _one_level_wording(self)
+
+    def goal(self, category: str) -> str:
+        return _load(self).goal(category)
+
+    def drift(self) -> list[str]:
+        """The parts whose wording is not the paper's. Goals are compared under the same instruction version."""
+        parts = self.wording().parts() | {"goals": [self.goal(category) for category in CATEGORIES]}
+        paper = _PAPER_DIGESTS | {"goals": _PAPER_GOALS[asks_to_sit(self.instruction_version)]}
+        return [name for name, texts in parts.items() if _short_digest(texts) != paper[name]]
+
+
+@dataclass(frozen=True)
+class _LoadedPrompts:
+    wording: Wording
+    goal: Callable[[str], str]
+
+
+@cache
+def _load(prompts: ReleasePrompts) -> _LoadedPrompts:
+    asks_to_sit(prompts.instruction_version)
+    if not os.path.isfile(prompts.package / "__init__.py"):  # noqa: PTH113 (never raises)
+        raise InputError(f"release prompts: {prompts.package} does not hold the code of {PACKAGE}; {_ADVICE}")
+    code = IsolatedImporter(prompts.root, prompts.package)
+
+    @cache
+    def goal(category: str) -> str:
+        with _as_input_error(code, prompts.package):
+            return _goal(code, category, prompts.instruction_version)
+
+    with _as_input_error(code, prompts.package):
+        wording = _read_wording(code, prompts.prompt_version, prompts.verifier_version)
+        wording.parts()  # whatever can fail does so now, before a run starts
+    for category in CATEGORIES:
+        goal(category)
+    return _LoadedPrompts(wording, goal)
+
+
+@cache
+def _one_level_wording(prompts: ReleasePrompts) -> Wording:
+    try:
+        return without_mid_level(prompts.wording())
+    except LayoutError as error:
+        raise InputError(
+            f"--no-mid-level-goal: cannot take it out of the planner prompt in {prompts.package} ({error}); {_ADVICE}"
+        ) from None
+
 
 class IsolatedImporter:
-    """Its modules are nobody else's, so they may be patched. It is the import system's finder for its own name."""
+    """Imports the release's package under a unique name, apart from any other copy in the process.
+
+    Its modules are shared with nobody, so they may be patched. It is the import system's finder for that name.
+    """
 
     def __init__(self, root: Path, package: Path) -> None:
         self.name = f"_{PACKAGE}_{uuid.uuid4().hex}"
@@ -77,8 +150,10 @@ class IsolatedImporter:
 
 
 class _RedirectingLoader(SourceFileLoader):
+    """Loads a module whose own imports of the release's package go to the isolated copy."""
+
     def get_code(self, fullname: str) -> CodeType:
-        """From the source alone: no bytecode is left in the user's folder, and no stale bytecode is read."""
+        """Compiles the source, so that no bytecode is left in the user's folder and no stale bytecode is read."""
         return self.source_to_code(self.get_data(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -89,299 +164,6 @@ class _RedirectingLoader(SourceFileLoader):
 
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": redirected}
         super().exec_module(module)
-
-
-Script = Sequence[Sequence[dict[str, Any] | str]]  # each step's replies in turn; its last answers any further call
-Transcript = list[tuple[list[Any], str, Any]]  # each step's requests as chat messages, action name and condition
-
-_SCRIPTED_GOAL = "Reach the {goal} é."
-_FRAME = PIL.Image.new("RGB", (2, 2), "teal")
-_BACK_FILLS = ("visual_state_description", "reasoning_and_reflection", "language_plan", "current_subgoal")
-
-
-def run_release_agent(code: IsolatedImporter, script: Script, **options: Any) -> Transcript:
-    planner = code.module("agent.planner")
-    planner.VLM_RETRY_BACKOFF_SECONDS = [0.0] * len(planner.VLM_RETRY_BACKOFF_SECONDS)
-    model = _ScriptedModel()
-    agent = code.module("agent").PSVEgoAgent(model, **options)
-    agent.reset(SimpleNamespace(instruction=_SCRIPTED_GOAL))
-    history: list[dict[str, Any]] = []
-    transcript = []
-    for step, replies in enumerate(script):
-        model.load(replies)
-        result = agent.act(_FRAME, history, [])
-        history.append(
-            {key: result.raw_plan.get(key, "") for key in _BACK_FILLS}
-            | {"step": step, "planner_skill": result.planner_skill, "verifier": result.verifier}
-            | {
-                "action": result.action.to_json(),
-                "action_text": code.module("agent.skills").skill_to_text(result.action),
-            }
-        )
-        transcript.append((model.requests, result.action.action_name, result.action.cond))
-    return transcript
-
-
-def run_our_agent(wording: Wording, script: Script, **options: Any) -> Transcript:
-    model = _ScriptedModel()
-    agent = PlannerAgent(model, _SCRIPTED_GOAL, backoff_s=0, wording=wording, **options)
-    view = cast(View, SimpleNamespace(png=_png()))  # all that the planner reads
-    transcript = []
-    for replies in script:
-        model.load(replies)
-        # Nothing here suspends, so one send runs the step; the caller may already be inside an event loop.
-        try:
-            agent.decide(view).send(None)
-        except StopIteration as done:
-            transcript.append((model.requests, done.value.action.action_name, done.value.action.cond))
-    return transcript
-
-
-class _ScriptedModel:
-    """Serves both agents."""
-
-    def load(self, replies: Sequence[dict[str, Any] | str]) -> None:
-        self._replies = replies
-        self.requests: list[Any] = []
-
-    def respond(self, messages: Any) -> str:
-        reply = self._replies[min(len(self.requests), len(self._replies) - 1)]
-        self.requests.append(messages)
-        return reply if isinstance(reply, str) else json.dumps(reply)
-
-    async def ask(self, stage: RequestStage, request: Request) -> Reply:
-        text, image = cast(tuple[str, Image], request)
-        url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
-        content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
-        return Reply(text=self.respond([{"role": "user", "content": content}]))
-
-    async def pause(self, seconds: float) -> None:
-        """A rehearsal never waits."""
-
-
-def _png() -> bytes:
-    buffer = io.BytesIO()
-    _FRAME.save(buffer, format="PNG")
-    return buffer.getvalue()
-
-
-_MARKS = {"proposed": "Walk<forward><fast>", "final": "Step back<0.33>", "reason": "§1§", "reasoning": "§2§"}
-_WALK, _TURN = {"action_name": _MARKS["proposed"]}, {"action_name": "Turn<right><45>"}
-_SIT_TURN = _TURN | {"additional_info": {"turn_for_sit": True}}
-_SIT_STOP = {"action_id": 1, "additional_info": {"stop_after_sit": True}}
-_OBJECTION = {"verdict": "replace", "final_action_name": _MARKS["final"]}
-_LONG: dict[str, Any] = dict.fromkeys(
-    ("visible_state", "mid_level_progress_analysis", "mid_level_goal", "low_level_action_reasoning", "action_name"),
-    "long\n" * 80,
-)
-
-# The history's phrases have no accessor: each of these steps leaves some in its row.
-_PROBE: Script = (
-    [""],
-    [_TURN],
-    [_WALK, ""],
-    [_WALK | {"low_level_action_reasoning": _MARKS["reasoning"]}, _OBJECTION | {"reason": _MARKS["reason"]}],
-    [_WALK, _OBJECTION],
-    [_TURN],
-)
-# Every action, route, clipped field and fallback, over more steps than the window holds.
-_CHECK: Script = (
-    [_SIT_STOP, {}],
-    *_PROBE,
-    *[[{"action_id": str(family)}, {"lane_observation": "free"}] for family in range(8)],
-    [_LONG, _OBJECTION | {"reason": "long " * 80}],
-    [""],
-    [_SIT_TURN, {}],
-    [_SIT_TURN],
-    [_SIT_STOP, {}],
-)
-
-
-class ProtocolError(Exception):
-    """The release's agent differs from ours in more than its words."""
-
-
-def read_wording(code: IsolatedImporter, prompt_version: str, verifier_version: str) -> Wording:
-    versions = {"prompt_version": prompt_version, "verifier_version": verifier_version}
-    planner = code.module("agent.prompts").resolve_prompt_version(prompt_version)
-    verifier = code.module("agent.verifiers").resolve_verifier_version(verifier_version)
-    skill_call = code.module("agent.skills").SkillCall
-
-    def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any]) -> str:
-        name = proposed.action_name
-        return verifier.verifier_prompt(  # it finds the route again, from the skill and the flags
-            skill_call(**vars(proposed)),
-            proposed_action_name=name,
-            action_name=name,
-            tokens=name_tokens(name),
-            input_obj=inputs,
-            skiller_plan={"additional_info": inputs.get("additional_info", {})},
-        )
-
-    with patch.object(planner, "render", wraps=planner.render) as render:
-        run_release_agent(code, _PROBE, **versions)
-    with patch.object(verifier, "verifier_prompt", wraps=verifier.verifier_prompt) as verify:
-        run_release_agent(code, [[_SIT_STOP, {}]], **versions)
-    [inputs] = render.call_args.args
-    unplanned, unrouted, unverified, rejected, bare = inputs["history"]
-    wording = Wording(
-        planner_prompt=planner.render,
-        verifier_prompt=verifier_prompt,
-        image_note=inputs["current_ego_view_image"],
-        rejection=_template(rejected["verifier_rejection"]),
-        bare_rejection=_template(bare["verifier_rejection"]),
-        reflection=_template(rejected["mid_level_progress_analysis"]),
-        no_actions=verify.call_args.kwargs["input_obj"]["recent_actions"],
-        unrouted_reason=unrouted["visible_state"],
-        verifier_fallback_reason=unverified["visible_state"],
-        planner_fallback_reason=unplanned["visible_state"],
-        fallback_analysis=unplanned["mid_level_progress_analysis"],
-        fallback_goal=unplanned["mid_level_goal"],
-        fallback_reasoning=unplanned["low_level_action_reasoning"],
-    )
-    if run_release_agent(code, _CHECK, **versions) != run_our_agent(wording, _CHECK):
-        raise ProtocolError("its agent's requests or actions differ from the paper's protocol in more than wording")
-    return wording
-
-
-def _template(text: str) -> str:
-    text = text.replace("{", "{{").replace("}", "}}")
-    for name, mark in _MARKS.items():
-        text = text.replace(mark, f"{{{name}}}")
-    return text
-
-
-_SITTING = re.compile(r"\bsit(ting)?\b|_sit\b", re.IGNORECASE)
-_SENTENCE_END = re.compile(r"(?<=\.) +")
-_MID_LEVEL_GOAL = re.compile(r"mid[-_ ]level[-_ ]goal", re.IGNORECASE)
-_TASK = "At each step, choose one action, which lasts half a second."
-
-
-class LayoutError(Exception):
-    """The prompt is not laid out as the paper's is."""
-
-
-def without_mid_level(wording: Wording) -> Wording:
-    frames = {wording.planner_prompt(inputs).partition(input_json(inputs))[::2] for inputs in SAMPLE_INPUTS}
-    if len(frames) != 1:
-        raise LayoutError("it is not a fixed text around the input JSON")
-    [(head, tail)] = frames
-    head, tail = _head(head), _schema(tail)
-    if left := MID_LEVEL_PATTERN.search(head + tail):
-        raise LayoutError(f"it speaks of {left[0]!r} in an unexpected place")
-
-    def planner_prompt(inputs: dict[str, Any]) -> str:
-        return head + input_json(inputs) + tail
-
-    return replace(wording, planner_prompt=planner_prompt)
-
-
-def _head(text: str) -> str:
-    paragraphs = text.split("\n\n")
-    lists = [
-        at for at, part in enumerate(paragraphs) if "\n- " in part and _MID_LEVEL_GOAL.search(part.partition("\n")[0])
-    ]
-    if len(lists) != 1:
-        raise LayoutError("it does not have exactly one list of advice on the mid-level goal")
-    [at] = lists
-    _, *items = paragraphs[at].split("\n- ")
-    sitting = "\n- ".join(["How to sit:", *filter(_SITTING.search, items)])
-    if "turn_for_sit" not in sitting or "stop_after_sit" not in sitting:
-        raise LayoutError("its advice on the mid-level goal does not hold the two sitting flags")
-    # What comes before that list explains the two levels. What follows only refers to the goal.
-    role = [_unexplained(paragraph) for paragraph in paragraphs[:at]]
-    return "\n\n".join(
-        [*filter(None, role), _TASK, sitting, *(_MID_LEVEL_GOAL.sub("goal", p) for p in paragraphs[at + 1 :])]
-    )
-
-
-def _unexplained(paragraph: str) -> str:
-    if not MID_LEVEL_PATTERN.search(paragraph):
-        return paragraph
-    return " ".join(sentence for sentence in _SENTENCE_END.split(paragraph) if not MID_LEVEL_PATTERN.search(sentence))
-
-
-def _schema(text: str) -> str:
-    for field in MID_LEVEL_FIELDS:
-        text, count = re.subn(rf'(?m)^ *"{field}": .*,\n', "", text)
-        if count != 1:
-            raise LayoutError(f"its reply schema does not have one line for {field}")
-    return _MID_LEVEL_GOAL.sub("goal", text)
-
-
-# Of release 0.1.0, commit 13a8b6d: the first 16 hex digits of each part's SHA-256.
-_PAPER = {
-    "planner": "1f507479191edc29",
-    "turn_for_sit verifier": "b0576a99ec517b6a",
-    "stop_after_sit verifier": "ac0ad63efaf99ed9",
-    "walk verifier": "de7f672a440df705",
-    "stop verifier": "7ca469a703926ca2",
-    "climb_up verifier": "0211b27468ad3f81",
-    "image note": "967125a5e44fdc7c",
-    "history phrases": "8625c80bd84f8d36",
-}
-_PAPER_GOALS = {False: "f9a7c6b49f3da532", True: "96aca54718579ac1"}  # by whether they ask to sit
-_ADVICE = "use release 0.1.0 (commit 13a8b6d) with its source, or give --prompts builtin"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReleasePrompts:
-    """Small and picklable. Every method raises `InputError` if the release's code cannot give its prompts."""
-
-    root: Path
-    package: Path  # the folder of the release's Python package
-    prompt_version: str = "v4"
-    verifier_version: str = "v3"
-    instruction_version: str = "v1"
-
-    def wording(self, mid_level_goal: bool = True) -> Wording:
-        """Loaded once in each process."""
-        return _load(self).wording if mid_level_goal else _one_level(self)
-
-    def goal(self, category: str) -> str:
-        return _load(self).goal(category)
-
-    def drift(self) -> list[str]:
-        """The parts whose wording is not the paper's. Goals are held against those of the same instruction version."""
-        parts = self.wording().parts() | {"goals": [self.goal(category) for category in CATEGORIES]}
-        paper = _PAPER | {"goals": _PAPER_GOALS[asks_to_sit(self.instruction_version)]}
-        return [name for name, texts in parts.items() if _short_digest(texts) != paper[name]]
-
-
-@dataclass(frozen=True)
-class _LoadedPrompts:
-    wording: Wording
-    goal: Callable[[str], str]
-
-
-@cache
-def _load(prompts: ReleasePrompts) -> _LoadedPrompts:
-    asks_to_sit(prompts.instruction_version)
-    if not os.path.isfile(prompts.package / "__init__.py"):  # noqa: PTH113 (never raises)
-        raise InputError(f"release prompts: {prompts.package} does not hold the code of {PACKAGE}; {_ADVICE}")
-    code = IsolatedImporter(prompts.root, prompts.package)
-
-    @cache
-    def goal(category: str) -> str:
-        with _explained(code, prompts.package):
-            return _goal(code, category, prompts.instruction_version)
-
-    with _explained(code, prompts.package):
-        wording = read_wording(code, prompts.prompt_version, prompts.verifier_version)
-        wording.parts()  # whatever can fail does so now, before a run starts
-    for category in CATEGORIES:
-        goal(category)
-    return _LoadedPrompts(wording, goal)
-
-
-@cache
-def _one_level(prompts: ReleasePrompts) -> Wording:
-    try:
-        return without_mid_level(prompts.wording())
-    except LayoutError as error:
-        raise InputError(
-            f"--no-mid-level-goal: cannot take it out of the planner prompt in {prompts.package} ({error}); {_ADVICE}"
-        ) from None
 
 
 def _goal(code: IsolatedImporter, category: str, version: str) -> str:
@@ -400,7 +182,7 @@ def _goal(code: IsolatedImporter, category: str, version: str) -> str:
 
 
 @contextmanager
-def _explained(code: IsolatedImporter, package: Path) -> Iterator[None]:
+def _as_input_error(code: IsolatedImporter, package: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:  # the user's code may raise anything
@@ -411,3 +193,229 @@ def _explained(code: IsolatedImporter, package: Path) -> Iterator[None]:
 
 def _short_digest(texts: list[str]) -> str:
     return hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
+
+
+Script = Sequence[Sequence[dict[str, Any] | str]]  # each step's replies in turn; its last answers any further call
+Transcript = list[tuple[list[Any], str, Any]]  # each step's requests as chat messages, action name and condition
+
+_SCRIPTED_GOAL = "Reach the {goal} é."
+_FRAME = PIL.Image.new("RGB", (2, 2), "teal")
+_HISTORY_KEYS = ("visual_state_description", "reasoning_and_reflection", "language_plan", "current_subgoal")
+
+
+def run_release_agent(code: IsolatedImporter, script: Script, **options: Any) -> Transcript:
+    """Runs the release's agent on scripted replies, and records what it sends and does."""
+    planner = code.module("agent.planner")
+    planner.VLM_RETRY_BACKOFF_SECONDS = [0.0] * len(planner.VLM_RETRY_BACKOFF_SECONDS)
+    model = _ScriptedModel()
+    agent = code.module("agent").PSVEgoAgent(model, **options)
+    agent.reset(SimpleNamespace(instruction=_SCRIPTED_GOAL))
+    history: list[dict[str, Any]] = []
+    transcript = []
+    for step, replies in enumerate(script):
+        model.load(replies)
+        result = agent.act(_FRAME, history, [])
+        history.append(
+            {key: result.raw_plan.get(key, "") for key in _HISTORY_KEYS}
+            | {"step": step, "planner_skill": result.planner_skill, "verifier": result.verifier}
+            | {
+                "action": result.action.to_json(),
+                "action_text": code.module("agent.skills").skill_to_text(result.action),
+            }
+        )
+        transcript.append((model.requests, result.action.action_name, result.action.cond))
+    return transcript
+
+
+def run_our_agent(wording: Wording, script: Script, **options: Any) -> Transcript:
+    """Runs our planner on scripted replies, and records what it sends and does."""
+    model = _ScriptedModel()
+    agent = PlannerAgent(model, _SCRIPTED_GOAL, backoff_s=0, wording=wording, **options)
+    view = cast(View, SimpleNamespace(png=_png()))  # all that the planner reads
+    transcript = []
+    for replies in script:
+        model.load(replies)
+        # Nothing here suspends, so one send runs the step; the caller may already be inside an event loop.
+        try:
+            agent.decide(view).send(None)
+        except StopIteration as done:
+            transcript.append((model.requests, done.value.action.action_name, done.value.action.cond))
+    return transcript
+
+
+class _ScriptedModel:
+    """Gives scripted replies and records the requests: `respond` for the release's agent, `ask` for ours."""
+
+    def load(self, replies: Sequence[dict[str, Any] | str]) -> None:
+        self._replies = replies
+        self.requests: list[Any] = []
+
+    def respond(self, messages: Any) -> str:
+        reply = self._replies[min(len(self.requests), len(self._replies) - 1)]
+        self.requests.append(messages)
+        return reply if isinstance(reply, str) else json.dumps(reply)
+
+    async def ask(self, stage: RequestStage, request: Request) -> Reply:
+        text, image = cast(tuple[str, Image], request)
+        url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
+        content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+        return Reply(text=self.respond([{"role": "user", "content": content}]))
+
+    async def pause(self, seconds: float) -> None:
+        """Scripted replies need no waiting."""
+
+
+def _png() -> bytes:
+    buffer = io.BytesIO()
+    _FRAME.save(buffer, format="PNG")
+    return buffer.getvalue()
+
+
+_MARKERS = {"proposed": "Walk<forward><fast>", "final": "Step back<0.33>", "reason": "§1§", "reasoning": "§2§"}
+_WALK, _TURN = {"action_name": _MARKERS["proposed"]}, {"action_name": "Turn<right><45>"}
+_SIT_TURN = _TURN | {"additional_info": {"turn_for_sit": True}}
+_SIT_STOP = {"action_id": 1, "additional_info": {"stop_after_sit": True}}
+_OBJECTION = {"verdict": "replace", "final_action_name": _MARKERS["final"]}
+_LONG: dict[str, Any] = dict.fromkeys(
+    ("visible_state", "mid_level_progress_analysis", "mid_level_goal", "low_level_action_reasoning", "action_name"),
+    "long\n" * 80,
+)
+
+# The release has no accessor for the phrases of its history, so each of these steps makes it write some into a row.
+_PROBE_SCRIPT: Script = (
+    [""],
+    [_TURN],
+    [_WALK, ""],
+    [_WALK | {"low_level_action_reasoning": _MARKERS["reasoning"]}, _OBJECTION | {"reason": _MARKERS["reason"]}],
+    [_WALK, _OBJECTION],
+    [_TURN],
+)
+# Every action, route, clipped field and fallback, over more steps than the window holds.
+_CHECK_SCRIPT: Script = (
+    [_SIT_STOP, {}],
+    *_PROBE_SCRIPT,
+    *[[{"action_id": str(family)}, {"lane_observation": "free"}] for family in range(8)],
+    [_LONG, _OBJECTION | {"reason": "long " * 80}],
+    [""],
+    [_SIT_TURN, {}],
+    [_SIT_TURN],
+    [_SIT_STOP, {}],
+)
+
+
+class ProtocolError(Exception):
+    """The release's agent differs from ours in more than its words."""
+
+
+def _read_wording(code: IsolatedImporter, prompt_version: str, verifier_version: str) -> Wording:
+    """Reads the wording off the release's agent, and checks that our planner then sends the same requests."""
+    versions = {"prompt_version": prompt_version, "verifier_version": verifier_version}
+    planner = code.module("agent.prompts").resolve_prompt_version(prompt_version)
+    verifier = code.module("agent.verifiers").resolve_verifier_version(verifier_version)
+    skill_call = code.module("agent.skills").SkillCall
+
+    def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any]) -> str:
+        name = proposed.action_name
+        return verifier.verifier_prompt(  # it finds the route again, from the skill and the flags
+            skill_call(**vars(proposed)),
+            proposed_action_name=name,
+            action_name=name,
+            tokens=name_tokens(name),
+            input_obj=inputs,
+            skiller_plan={"additional_info": inputs.get("additional_info", {})},
+        )
+
+    with patch.object(planner, "render", wraps=planner.render) as render:
+        run_release_agent(code, _PROBE_SCRIPT, **versions)
+    with patch.object(verifier, "verifier_prompt", wraps=verifier.verifier_prompt) as verify:
+        run_release_agent(code, [[_SIT_STOP, {}]], **versions)
+    [inputs] = render.call_args.args
+    unplanned, unrouted, unverified, rejected, bare = inputs["history"]
+    wording = Wording(
+        planner_prompt=planner.render,
+        verifier_prompt=verifier_prompt,
+        image_note=inputs["current_ego_view_image"],
+        rejection=_to_template(rejected["verifier_rejection"]),
+        bare_rejection=_to_template(bare["verifier_rejection"]),
+        reflection=_to_template(rejected["mid_level_progress_analysis"]),
+        no_actions=verify.call_args.kwargs["input_obj"]["recent_actions"],
+        unrouted_reason=unrouted["visible_state"],
+        verifier_fallback_reason=unverified["visible_state"],
+        planner_fallback_reason=unplanned["visible_state"],
+        fallback_analysis=unplanned["mid_level_progress_analysis"],
+        fallback_goal=unplanned["mid_level_goal"],
+        fallback_reasoning=unplanned["low_level_action_reasoning"],
+    )
+    if run_release_agent(code, _CHECK_SCRIPT, **versions) != run_our_agent(wording, _CHECK_SCRIPT):
+        raise ProtocolError("its agent's requests or actions differ from the paper's protocol in more than wording")
+    return wording
+
+
+def _to_template(text: str) -> str:
+    """Turns a phrase that the release filled with `_MARKERS` back into a format string."""
+    text = text.replace("{", "{{").replace("}", "}}")
+    for name, marker in _MARKERS.items():
+        text = text.replace(marker, f"{{{name}}}")
+    return text
+
+
+_SITTING = re.compile(r"\bsit(ting)?\b|_sit\b", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?<=\.) +")
+_MID_LEVEL_GOAL = re.compile(r"mid[-_ ]level[-_ ]goal", re.IGNORECASE)
+_TASK = "At each step, choose one action, which lasts half a second."
+
+
+class LayoutError(Exception):
+    """The prompt is not laid out as the paper's is."""
+
+
+def without_mid_level(wording: Wording) -> Wording:
+    """The wording with the mid-level goal taken out of the planner's prompt.
+
+    It goes by the prompt's layout, since the release's sentences may not be copied here.
+    """
+    frames = {wording.planner_prompt(inputs).partition(input_json(inputs))[::2] for inputs in SAMPLE_INPUTS}
+    if len(frames) != 1:
+        raise LayoutError("it is not a fixed text around the input JSON")
+    [(head, tail)] = frames
+    head, tail = _rewrite_head(head), _rewrite_schema(tail)
+    if left := MID_LEVEL_PATTERN.search(head + tail):
+        raise LayoutError(f"it speaks of {left[0]!r} in an unexpected place")
+
+    def planner_prompt(inputs: dict[str, Any]) -> str:
+        return head + input_json(inputs) + tail
+
+    return replace(wording, planner_prompt=planner_prompt)
+
+
+def _rewrite_head(text: str) -> str:
+    paragraphs = text.split("\n\n")
+    lists = [
+        at for at, part in enumerate(paragraphs) if "\n- " in part and _MID_LEVEL_GOAL.search(part.partition("\n")[0])
+    ]
+    if len(lists) != 1:
+        raise LayoutError("it does not have exactly one list of advice on the mid-level goal")
+    [at] = lists
+    _, *items = paragraphs[at].split("\n- ")
+    sitting = "\n- ".join(["How to sit:", *filter(_SITTING.search, items)])
+    if "turn_for_sit" not in sitting or "stop_after_sit" not in sitting:
+        raise LayoutError("its advice on the mid-level goal does not hold the two sitting flags")
+    # What comes before that list explains the two levels. What follows only refers to the goal.
+    role = [_drop_mid_level_sentences(paragraph) for paragraph in paragraphs[:at]]
+    return "\n\n".join(
+        [*filter(None, role), _TASK, sitting, *(_MID_LEVEL_GOAL.sub("goal", p) for p in paragraphs[at + 1 :])]
+    )
+
+
+def _drop_mid_level_sentences(paragraph: str) -> str:
+    if not MID_LEVEL_PATTERN.search(paragraph):
+        return paragraph
+    return " ".join(sentence for sentence in _SENTENCE_END.split(paragraph) if not MID_LEVEL_PATTERN.search(sentence))
+
+
+def _rewrite_schema(text: str) -> str:
+    for field in MID_LEVEL_FIELDS:
+        text, count = re.subn(rf'(?m)^ *"{field}": .*,\n', "", text)
+        if count != 1:
+            raise LayoutError(f"its reply schema does not have one line for {field}")
+    return _MID_LEVEL_GOAL.sub("goal", text)

@@ -1,7 +1,4 @@
-"""A release and one of its profiles, turned into the engine's own settings.
-
-What the release needs, in a rollout's manifest, to replay or render that rollout.
-"""
+"""A release and one of its profiles, turned into the engine's own settings."""
 
 import os
 from dataclasses import dataclass, fields, replace
@@ -33,14 +30,17 @@ from clawfleet.utils.validation import read_object, user_path
 
 _PREPARE = "run `clawfleet prepare-hssd --hssd-root DIR`, or give --scene-dataset-config"
 
+# A replay manifest records this file's hash, as the release records its own controller's. No replay checks it.
+_CONTROLLER = Path(__file__).parents[1] / "world" / "controller.py"
 
-class _Body(BaseModel):
+
+class _BodyFiles(BaseModel):
     urdf: PrintableText
     shift: PrintableText
 
 
-class _Bodies(BaseModel):
-    assets: dict[str, _Body]
+class _BodyList(BaseModel):
+    assets: dict[str, _BodyFiles]
 
 
 class _RestJoints(BaseModel):
@@ -98,7 +98,7 @@ class Release:
         if asset is None:
             return self.file("physics.agent_urdf"), self.file("physics.agent_shift_npy")
         registry = self.root / "resources" / "agent" / "assets.json"
-        bodies = read_model(_Bodies, registry, "body list").assets
+        bodies = read_model(_BodyList, registry, "body list").assets
         if asset not in bodies:
             raise InputError(f"--agent-asset: expected {' or '.join(bodies)}, found {asset!r}")
         where = f"body list {registry}: assets.{asset}"
@@ -129,7 +129,7 @@ def habitat_setup(
     urdf: Path,
     shift: Path,
 ) -> HabitatSetup:
-    """With no goals."""
+    """The Habitat set-up for a profile's physics and rendering. It has no goals."""
     # Habitat would go on with its defaults in place of a file that it cannot parse.
     read_object(physics_config, "physics config")
     return HabitatSetup(
@@ -138,7 +138,7 @@ def habitat_setup(
         urdf=urdf,
         shift=_read_shift(shift),
         goals={},
-        tuning=ControllerConfig(
+        controller=ControllerConfig(
             substeps=physics.pjsc_substeps,
             command_substeps=tuple(physics.root_linear_xz_command_substeps),
             gravity_scale=physics.root_gravity_scale,
@@ -150,8 +150,8 @@ def habitat_setup(
         friction=physics.friction,
         lighting=rendering.lighting,
         ambient_strength=rendering.ambient_strength,
-        ego_resolution=_pair(rendering.ego_resolution),
-        third_person_resolution=_pair(rendering.third_person_resolution),
+        ego_resolution=(rendering.ego_resolution[0], rendering.ego_resolution[1]),
+        third_person_resolution=(rendering.third_person_resolution[0], rendering.third_person_resolution[1]),
     )
 
 
@@ -169,14 +169,8 @@ def _read_shift(path: Path) -> tuple[float, float, float]:
     return x, y, z
 
 
-def _pair(values: list[int]) -> Any:
-    return tuple(values)
-
-
-_CONTROLLER = Path(__file__).parents[1] / "world" / "controller.py"
-
-
 def replay_sections(release: Release, setup: HabitatSetup, asset: str | None, scene_id: str) -> dict[str, Any]:
+    """The sections of a rollout's replay manifest that the release needs to replay or render it."""
     profile = release.profile
     files = {
         "scene_dataset_config": setup.dataset,
@@ -191,10 +185,10 @@ def replay_sections(release: Release, setup: HabitatSetup, asset: str | None, sc
         "profile": profile.profile if by_name else str(release.profile_file),  # the release has to load it
         "physics": profile.physics.model_dump(exclude=set(files)),
         "rendering": profile.rendering.model_dump() | {"room_light_strength": 1.0},
-        "assets": {name: _identity(path) for name, path in files.items()},
+        "assets": {name: _file_identity(path) for name, path in files.items()},
     }
 
 
-def _identity(path: Path) -> dict[str, Any]:
+def _file_identity(path: Path) -> dict[str, Any]:
     size, sha256 = size_and_sha256(path)
     return {"path": str(path), "size_bytes": size, "sha256": sha256}

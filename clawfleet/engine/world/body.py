@@ -1,6 +1,6 @@
-"""Parts written as URDF, the one way to give Bullet a compound of any size and any mix of shapes.
+"""Our humanoid, made of capsules on the skeleton's rest joints, and the URDF writer that loads parts into Bullet.
 
-Our humanoid: capsules on the skeleton's rest joints.
+URDF is the only way to give Bullet a compound shape of any size and any mix of primitives.
 """
 
 from collections.abc import Mapping, Sequence
@@ -43,16 +43,16 @@ def to_urdf(links: Sequence[UrdfLink]) -> str:
 
 @cache
 def unit_meshes() -> dict[str, str]:
-    """By file name, the meshes that a URDF needs beside it. URDF has no ellipsoid and no oval cylinder."""
+    """The mesh files that must lie beside a URDF, by name. URDF has no ellipsoid and no oval cylinder."""
     polar = np.linspace(0, np.pi, 7)
     return {
-        "ellipsoid.obj": _lathe(np.sin(polar) / 2, np.cos(polar) / 2),
-        "cylinder.obj": _lathe(np.array([0.5, 0.5]), np.array([0.5, -0.5])),
+        "ellipsoid.obj": _revolved_mesh(np.sin(polar) / 2, np.cos(polar) / 2),
+        "cylinder.obj": _revolved_mesh(np.array([0.5, 0.5]), np.array([0.5, -0.5])),
     }
 
 
-def _lathe(radii: np.ndarray, heights: np.ndarray, around: int = 16) -> str:
-    """Rings of vertices about y. Only their convex hull is used, so the faces need only mention each one."""
+def _revolved_mesh(radii: np.ndarray, heights: np.ndarray, around: int = 16) -> str:
+    """An OBJ file of rings of vertices about y. Only their convex hull is used, so faces need only mention each one."""
     angles = np.arange(around) * 2 * np.pi / around
     points = [(r * np.cos(a), y, r * np.sin(a)) for r, y in zip(radii, heights, strict=True) for a in angles]
     faces = [f"f {i} {i + 1} {i + around}" for i in range(1, len(points) - around + 1)]
@@ -102,26 +102,26 @@ SKIN, SHIRT, TROUSERS, SHOES, DARK = (224, 172, 138), (38, 178, 184), (52, 72, 1
 
 @dataclass(frozen=True, kw_only=True)
 class BodyModel:
-    urdf: str  # the text. The root is `pelvis`, and every centre of mass is its link's origin
+    urdf: str  # the XML text. The root is `pelvis`, and every centre of mass is its link's origin
     shift: np.ndarray  # from a motion's translation to the root, in the trajectory frame
     parts: Mapping[str, tuple[Part, ...]]  # what the ego camera can see of it, in each link's frame
-    # Points that a link carries: its name, and where. The eyes are either markers or links.
+    # Named points fixed to a link, as (link, offset). The eyes must be either markers or links.
     markers: Mapping[str, tuple[str, Vec3]] = field(default_factory=dict)
 
 
 def _capsule(start: Vec3, end: Vec3, radius: float, color: tuple[int, int, int], solid: bool = True) -> Part:
-    """Between the centres of its two end balls."""
+    """A capsule whose two end spheres are centred on `start` and `end`."""
     along = np.subtract(end, start)
     rotation = Rotation.align_vectors(along, (0, 1, 0))[0].as_rotvec()
     size = 2 * radius, float(np.linalg.norm(along)) + 2 * radius, 2 * radius
     return Part("capsule", tuple(np.add(start, end) / 2), size, color, tuple(rotation), solid)
 
 
-def _across(y: float, z: float, half_width: float, radius: float, color: tuple[int, int, int]) -> Part:
+def _horizontal_capsule(y: float, z: float, half_width: float, radius: float, color: tuple[int, int, int]) -> Part:
     return _capsule((-half_width, y, z), (half_width, y, z), radius, color)
 
 
-def _side(x: int) -> dict[str, tuple[Part, ...]]:
+def _limb_parts(x: int) -> dict[str, tuple[Part, ...]]:
     """The limbs of the left side (x = 1) or the right (x = -1)."""
     sole = REST_JOINTS[JOINTS.index("left_foot"), 1] - REST_JOINTS[JOINTS.index("left_ankle"), 1] - SOLE_DEPTH
     return {
@@ -150,17 +150,17 @@ def _side(x: int) -> dict[str, tuple[Part, ...]]:
 
 
 LINK_PARTS: dict[str, tuple[Part, ...]] = {
-    "pelvis": (_across(-0.05, -0.015, 0.055, 0.11, TROUSERS),),
-    "spine1": (_across(0.02, -0.005, 0.045, 0.098, SHIRT),),
-    "spine2": (_across(0.0, -0.005, 0.05, 0.098, SHIRT),),
-    "spine3": (_across(0.025, -0.005, 0.06, 0.1, SHIRT),),
+    "pelvis": (_horizontal_capsule(-0.05, -0.015, 0.055, 0.11, TROUSERS),),
+    "spine1": (_horizontal_capsule(0.02, -0.005, 0.045, 0.098, SHIRT),),
+    "spine2": (_horizontal_capsule(0.0, -0.005, 0.05, 0.098, SHIRT),),
+    "spine3": (_horizontal_capsule(0.025, -0.005, 0.06, 0.1, SHIRT),),
     "neck": (_capsule((0, -0.02, 0), (0, 0.07, 0.01), 0.045, SKIN),),
     "head": (
         _capsule((0, 0.02, 0), (0, 0.06, 0), 0.082, SKIN),
         Part("ellipsoid", (0, 0.085, -0.014), (0.178, 0.15, 0.185), DARK, solid=False),
         *(Part("ellipsoid", (x, 0.045, 0.072), (0.018, 0.018, 0.018), DARK, solid=False) for x in (-0.03, 0.03)),
     ),
-    **{f"{side}_{name}": parts for side, x in (("left", 1), ("right", -1)) for name, parts in _side(x).items()},
+    **{f"{side}_{name}": parts for side, x in (("left", 1), ("right", -1)) for name, parts in _limb_parts(x).items()},
 }
 
 # The eyes carry the camera, and the fingertips count in the distance to a target. As links they would slow each step.
@@ -173,13 +173,13 @@ _MARKERS = {
 }
 
 
-def _link(index: int) -> UrdfLink:
+def _humanoid_link(index: int) -> UrdfLink:
     name, parent = JOINTS[index], PARENTS[index]
     joint = "fixed" if name in STILL_JOINTS else "spherical"  # a step's cost grows with the square of the joints
     return UrdfLink(name, LINK_PARTS[name], LINK_MASS, JOINTS[parent], REST_JOINTS[index] - REST_JOINTS[parent], joint)
 
 
-_LINKS = [UrdfLink("pelvis", LINK_PARTS["pelvis"], LINK_MASS), *map(_link, range(1, 22))]
+_LINKS = [UrdfLink("pelvis", LINK_PARTS["pelvis"], LINK_MASS), *map(_humanoid_link, range(1, 22))]
 
 HUMANOID = BodyModel(
     urdf=to_urdf(_LINKS),
@@ -194,9 +194,9 @@ def link_frames(poses: Poses, frames: int | slice) -> dict[str, tuple[np.ndarray
     root = FRAME_SWAP * Rotation.from_rotvec(poses.global_orient[frames])
     placed = {"pelvis": (swap_frame(poses.transl[frames] + HUMANOID.shift), root)}
     for link in _LINKS[1:]:
-        origin, turn = placed[link.parent]
+        origin, rotation = placed[link.parent]
         joint = Rotation.from_rotvec(poses.body_pose[frames, POSE_JOINTS.index(link.name)])
-        placed[link.name] = origin + turn.apply(link.offset), turn * joint
+        placed[link.name] = origin + rotation.apply(link.offset), rotation * joint
     return placed
 
 
@@ -205,9 +205,9 @@ def posed_parts(poses: Poses, frame: int = -1) -> list[Part]:
     return [
         replace(
             part,
-            center=tuple(origin + turn.apply(part.center)),
-            rotation=tuple((turn * Rotation.from_rotvec(part.rotation)).as_rotvec()),
+            center=tuple(origin + rotation.apply(part.center)),
+            rotation=tuple((rotation * Rotation.from_rotvec(part.rotation)).as_rotvec()),
         )
-        for name, (origin, turn) in link_frames(poses, frame).items()
+        for name, (origin, rotation) in link_frames(poses, frame).items()
         for part in LINK_PARTS.get(name, ())
     ]

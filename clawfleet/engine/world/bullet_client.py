@@ -1,4 +1,4 @@
-"""A private pybullet simulation."""
+"""pybullet, imported quietly, and a client that owns one private simulation."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _import_quietly() -> ModuleType:
-    """pybullet writes its build time straight to the process's stderr."""
+    """Imports pybullet with stderr closed off, since it prints its build time there."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:

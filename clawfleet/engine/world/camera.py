@@ -1,9 +1,4 @@
-"""Pinhole cameras, and the one between the body's eyes.
-
-The ego image as it is sent to a model.
-
-The ego image as a run keeps it for the report. No model sees this one.
-"""
+"""Pinhole cameras, the body's ego camera, and the encoding of its images."""
 
 import io
 import math
@@ -16,7 +11,10 @@ from isal import isal_zlib
 from numpy.typing import ArrayLike
 from PIL import Image
 
-EGO_SIZE = 448
+EGO_SIZE = 448  # pixels on a side
+
+_PNG_UP_FILTER = 2  # subtracts the row above
+_THUMBNAIL_SIZE, _THUMBNAIL_QUALITY = 224, 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,31 +41,28 @@ class Camera:
 
 
 def ego_camera(left_eye: np.ndarray, right_eye: np.ndarray, head_rotation: np.ndarray) -> Camera:
-    """Just ahead of the eyes, pitched 33.7° below the head's forward axis."""
+    """The camera just ahead of the eyes, pitched 33.7° below the head's forward axis."""
     up, forward = head_rotation[:, 1], head_rotation[:, 2]
     eye = (left_eye + right_eye) / 2 + 0.02 * forward
     return Camera(eye=eye, target=eye + 0.6 * forward - 0.4 * up, up=up)
 
 
-_UP = 2  # the filter that subtracts the row above
-
-
 def encode_png(image: np.ndarray) -> bytes:
-    """(height, width, 3) bytes. Pillow at its quickest takes ten times as long, for 5% less."""
+    """Encodes (height, width, 3) bytes for a model. Pillow's fastest takes ten times as long, to save 5% in size."""
     height, width, _ = image.shape
-    rows = np.insert(np.diff(image.reshape(height, -1), axis=0, prepend=np.uint8(0)), 0, _UP, axis=1)
+    rows = np.insert(np.diff(image.reshape(height, -1), axis=0, prepend=np.uint8(0)), 0, _PNG_UP_FILTER, axis=1)
     header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8-bit RGB, not interlaced
     chunks = b"IHDR" + header, b"IDAT" + isal_zlib.compress(rows.tobytes(), 2), b"IEND"
     framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
 
 
-_SIDE, _QUALITY = 224, 60
+def encode_thumbnail(image: np.ndarray, side: int = _THUMBNAIL_SIZE) -> bytes:
+    """Encodes (height, width, 3) bytes as a small JPEG for the report. No model sees it.
 
-
-def encode_thumbnail(image: np.ndarray, side: int = _SIDE) -> bytes:
-    """A JPEG of (height, width, 3) bytes. It shrinks by a whole factor, which is much cheaper than resampling."""
+    The image shrinks by a whole factor, which is much cheaper than resampling.
+    """
     file = io.BytesIO()
     small = Image.fromarray(image).reduce(math.ceil(max(image.shape[:2]) / side))
-    small.save(file, "JPEG", quality=_QUALITY, optimize=True)
+    small.save(file, "JPEG", quality=_THUMBNAIL_QUALITY, optimize=True)
     return file.getvalue()

@@ -1,8 +1,6 @@
-"""The controller's settings. The defaults are the paper's.
+"""The worlds that `--world` can name, and the settings of the controller and of Habitat.
 
-All that a process needs to open Habitat worlds. Imports no Habitat.
-
-The worlds that `--world` names. Each one's physics library is imported only when it is chosen.
+This module imports no physics library: each is imported only when its world is chosen.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +11,15 @@ from typing import Literal
 from clawfleet.engine.world.interface import World
 from clawfleet.engine.world.scene import Scene
 
+BULLET, HABITAT = "bullet", "habitat"
+HOUSE_WORLDS = {BULLET: "clawfleet.engine.world.embedded:EmbeddedWorld"}  # the worlds that can load a generated house
+
+GRAVITY = 9.8  # m/s²
+DEFAULT_DEVICE = -1  # EGL's first device, which on a machine without a GPU is Mesa's software renderer
+BUILD_ADVICE = "build habitat-sim as patches/habitat-sim/README.md in the release says"
+
 GravityMode = Literal["midpoint", "substep", "pre"]
+Lighting = Literal["ambient", "original", "room-lamps"]
 
 SOFT_GAINS = {
     f"{side}_{joint}": gain
@@ -24,19 +30,15 @@ SOFT_GAINS = {
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerConfig:
+    """The settings of the half-physics controller. The defaults are the paper's."""
+
     substeps: int = 4
     command_substeps: tuple[int, ...] = (0, 2)  # at these the root's x and z velocity is written again
-    gravity_scale: float = 1.0  # of the root alone
+    gravity_scale: float = 1.0  # applies to the root alone
     gravity_mode: GravityMode = "midpoint"  # half before and half after a substep; all before it; or all before a frame
     keep_falling: bool = True  # the root's downward velocity carries over to the next frame
     gain: float = 1.0
-    gains: dict[str, float] = field(default_factory=SOFT_GAINS.copy)  # joints that have their own
-
-
-Lighting = Literal["ambient", "original", "room-lamps"]
-
-BUILD_ADVICE = "build habitat-sim as patches/habitat-sim/README.md in the release says"
-DEFAULT_DEVICE = -1  # EGL's first, which on a machine without a GPU is Mesa's software renderer
+    gains: dict[str, float] = field(default_factory=SOFT_GAINS.copy)  # by joint, in place of `gain`
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,14 @@ class GoalObject:
 
 @dataclass(frozen=True, kw_only=True)
 class HabitatSetup:
-    """The defaults are the paper's."""
+    """All that a process needs to open Habitat worlds. The defaults are the paper's."""
 
     dataset: Path  # the scene dataset config
     physics_config: Path
     urdf: Path
     shift: tuple[float, float, float]  # from a motion's translation to the root, in the trajectory frame
     goals: dict[tuple[str, str], tuple[GoalObject, ...]]  # by scene and category
-    tuning: ControllerConfig = field(default_factory=ControllerConfig)
+    controller: ControllerConfig = field(default_factory=ControllerConfig)
     friction: float = 0.4  # of every link but the pelvis
     lighting: Lighting = "ambient"
     ambient_strength: float = 1.2
@@ -68,12 +70,7 @@ class HabitatSetup:
         return self.dataset.parent / "scenes" / f"{scene_id}.scene_instance.json"
 
 
-GRAVITY = 9.8
-
-BULLET, HABITAT = "bullet", "habitat"
-HOUSE_WORLDS = {BULLET: "clawfleet.engine.world.embedded:EmbeddedWorld"}  # those that play the generated houses
-
-WorldSetup = HabitatSetup | str  # or the name of a house world
+WorldSetup = HabitatSetup | str  # a string is a key of HOUSE_WORLDS
 
 
 def make_house_world(name: str, scene: Scene, category: str, *, contacts: bool) -> World:

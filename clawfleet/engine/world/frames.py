@@ -1,6 +1,7 @@
-"""The three frames of reference.
+"""The three coordinate frames, and conversions between them.
 
-Motion is generated with y up. Trajectories are saved with z up. The world has y up, half a turn from the motion.
+Motion is generated with y up. Trajectories are saved with z up. The world has y up, and is turned half a turn from the
+motion frame. docs/world.md has the table.
 """
 
 from dataclasses import dataclass
@@ -20,13 +21,13 @@ _LIMIT = 1e9  # far above any real value, and far enough below float32's limit f
 
 
 def swap_frame(points: np.ndarray) -> np.ndarray:
-    """Trajectory points as world points, or the reverse: (a, b, c) becomes (-a, c, b)."""
+    """Converts points from the trajectory frame to the world frame, or back: (a, b, c) becomes (-a, c, b)."""
     return np.stack([-points[..., 0], points[..., 2], points[..., 1]], axis=-1)
 
 
 @dataclass(frozen=True)
 class TargetMotion:
-    """T wanted frames; float32, in the trajectory frame."""
+    """The T poses that the controller should follow; float32, in the trajectory frame."""
 
     transl: np.ndarray  # (T, 3)
     global_orient: np.ndarray  # (T, 3)
@@ -34,7 +35,7 @@ class TargetMotion:
 
     @classmethod
     def of(cls, xb_world_75: np.ndarray) -> "TargetMotion":
-        """From generated rows. Raises ValueError unless they are (T, 75) and finite."""
+        """Converts the motion model's rows. Raises ValueError unless they are (T, 75) and finite."""
         rows = np.asarray(xb_world_75)
         if rows.ndim != 2 or rows.shape[1] != 75 or not len(rows):
             raise ValueError(f"motion must be rows of 75 values, not of shape {rows.shape}")

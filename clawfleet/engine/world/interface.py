@@ -1,4 +1,8 @@
-"""What a simulator reports. Positions are in the world frame (y up) unless marked *traj* (z up)."""
+"""What a world offers (`World`, `Playback`), and what it reports after a reset and after each step.
+
+Positions are in the world frame (y up), unless they are said to be in the trajectory frame (z up). The journal stores
+these classes field by field, so their field names are part of its format.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -19,7 +23,7 @@ class Contact(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Poses:
-    """The body and the K loose objects (sorted by name) over T frames; float32, *traj*."""
+    """The poses of the body and of the K loose objects, sorted by name, over T frames. float32, trajectory frame."""
 
     transl: np.ndarray  # (T, 3)
     global_orient: np.ndarray  # (T, 3)
@@ -30,20 +34,20 @@ class Poses:
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """The present moment."""
+    """What the body sees, and where it is, at one moment."""
 
     png: bytes | None  # the ego image; None when rendering was not asked for
     target_pixels: int  # 0 when rendering was not asked for
     root: tuple[float, float, float]  # the pelvis
     heading: float  # radians: atan2(x, z) of the direction that the pelvis faces
-    body_points: np.ndarray  # (N, 3): the root less its shift, the root, then every link origin and marker
+    body_points: np.ndarray  # (N, 3): the root minus its shift, the root, then every link origin and marker
     target_boxes: np.ndarray  # (targets, 2, 3): low and high corners
-    thumbnail: bytes | None = None  # a small JPEG of `png`; unlike that, the journal keeps it
+    thumbnail: bytes | None = None  # a small JPEG of `png`; the journal keeps this, but not the PNG
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spawn:
-    """A world just after its reset."""
+    """The state of a world just after its reset."""
 
     poses: Poses  # T = 1
     object_names: tuple[str, ...]  # the K loose objects
@@ -51,14 +55,14 @@ class Spawn:
     targets: tuple[str, ...]  # names, in the order of `target_boxes`
     joint_count: int  # spherical joints that the simulator moves
     body_min_y: float  # the lowest point of the body's link boxes
-    floor_hits: tuple[float, ...]  # y of each hit of a vertical ray through the root, the body left out
+    floor_hits: tuple[float, ...]  # y of each hit of a vertical ray through the root, ignoring the body
     contacts: list[Contact]
     view: View
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """The outcome of one chunk."""
+    """The result of simulating one chunk."""
 
     poses: Poses  # T = 15
     contacts: list[Contact]
@@ -67,7 +71,7 @@ class StepResult:
 
 
 class World(Protocol):
-    """One episode's body and scene. Its readings depend on its inputs alone, since a resume plays them again."""
+    """One episode's body and scene. Its results must depend only on its inputs, since a resume simulates them again."""
 
     def reset(self, initial_xb_world_75: np.ndarray) -> Spawn: ...
 
@@ -77,17 +81,19 @@ class World(Protocol):
 
 
 class Playback(Protocol):
+    """Renders a rollout's stored poses, without running any physics."""
+
     roots: np.ndarray  # (T, 3): the pelvis in each frame
 
     def views(self, frame: int, eye: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ego image, and the image from an upright camera at `eye`."""
 
-    def clearance(self, origin: np.ndarray, directions: np.ndarray, most: float) -> np.ndarray:
-        """How far each of (N, 3) unit rays goes before it meets the building or a fixed object, up to `most`."""
+    def clearance(self, origin: np.ndarray, directions: np.ndarray, limit: float) -> np.ndarray:
+        """The distance along each of (N, 3) unit rays to the building or a fixed object, at most `limit`."""
 
 
 def fill_missing_poses(poses: Poses) -> Poses:
-    """An object stays where it was last known to be."""
+    """Replaces each NaN pose of an object by that object's last known pose."""
     known = ~(np.isnan(poses.object_position).any(axis=-1) | np.isnan(poses.object_rotation).any(axis=-1))
     last = np.maximum.accumulate(known * np.arange(len(known))[:, None]), np.arange(known.shape[1])
     return replace(poses, object_position=poses.object_position[last], object_rotation=poses.object_rotation[last])

@@ -1,4 +1,4 @@
-"""Unit quaternions, xyzw, over any leading axes. In the controller's loop a SciPy Rotation costs several times more."""
+"""Unit quaternions (xyzw) over any leading axes. SciPy's `Rotation` is several times slower on such small arrays."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def rotate(q: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def length(vectors: np.ndarray) -> np.ndarray:
-    """With the last axis kept."""
+    """The length of each vector, with the last axis kept."""
     return np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
 
 
@@ -32,13 +32,13 @@ def from_rotvec(rotvec: np.ndarray) -> np.ndarray:
 
 
 def to_rotvec(q: np.ndarray) -> np.ndarray:
-    """By the shorter arc."""
+    """The rotation vectors of the shorter arcs."""
     sine, cosine = np.maximum(length(q[..., :3]), 1e-30), q[..., 3:]
     return q[..., :3] * np.copysign(2 * np.arctan2(sine, np.abs(cosine)) / sine, cosine)
 
 
 def to_matrix(q: np.ndarray) -> np.ndarray:
-    """(..., 3, 3)."""
+    """The rotation matrices, (..., 3, 3)."""
     return rotate(q[..., None, :], np.eye(3)).swapaxes(-1, -2)
 
 

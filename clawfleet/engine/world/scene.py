@@ -1,7 +1,4 @@
-"""A scene as plain geometry. World frame, metres, y up.
-
-Parts as arrays, grouped by the rigid frame that carries them.
-"""
+"""A scene as plain geometry, in the world frame (metres, y up), and its parts as arrays for the renderer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +9,11 @@ import numpy as np
 from clawfleet.engine.world import quaternions as quat
 
 Vec3 = tuple[float, float, float]
+
+BOX, CYLINDER, ELLIPSOID, CAPSULE = range(4)
+PLAIN, PLANKS, TILES = range(3)
+_KINDS = {"box": BOX, "cylinder": CYLINDER, "ellipsoid": ELLIPSOID, "capsule": CAPSULE}
+_PATTERNS = {"plain": PLAIN, "planks": PLANKS, "tiles": TILES}
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,11 @@ class Scene:
     objects: tuple[SceneObject, ...]
 
 
-BOX, CYLINDER, ELLIPSOID, CAPSULE = range(4)
-PLAIN, PLANKS, TILES = range(3)
-_KINDS = {"box": BOX, "cylinder": CYLINDER, "ellipsoid": ELLIPSOID, "capsule": CAPSULE}
-_PATTERNS = {"plain": PLAIN, "planks": PLANKS, "tiles": TILES}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Shapes:
-    group: np.ndarray  # (N,) the frame that carries each part
+    """N parts as arrays. Parts that move together, such as those of one object, form a group."""
+
+    group: np.ndarray  # (N,) the index of each part's group
     kind: np.ndarray  # (N,)
     pattern: np.ndarray  # (N,)
     color: np.ndarray  # (N, 3)
@@ -85,14 +83,26 @@ class Shapes:
             axes=quat.to_matrix(quat.from_rotvec(np.reshape([part.rotation for part in parts], (-1, 3)))),
         )
 
+    @classmethod
+    def visible(cls, groups: Sequence[Sequence[Part]]) -> "Shapes":
+        """As `of`, without the parts that are not drawn."""
+        return cls.of([[part for part in group if part.visible] for group in groups])
+
+    @classmethod
+    def in_place(cls, stage: Sequence[Part], objects: Sequence[SceneObject]) -> "Shapes":
+        """The visible parts of a stage (group 0) and of objects, each object where the scene puts it."""
+        positions = np.array([np.zeros(3), *(thing.position for thing in objects)])
+        rotations = np.array([np.eye(3), *(thing.rotation for thing in objects)])
+        return cls.visible([stage, *(thing.parts for thing in objects)]).placed(positions, rotations)
+
     def placed(self, positions: np.ndarray, rotations: np.ndarray) -> "Shapes":
-        """With group i moved to `positions[i]` and turned by the matrix `rotations[i]`."""
+        """These shapes with group i moved to `positions[i]` and rotated by the matrix `rotations[i]`."""
         turn = rotations[self.group]
         center = positions[self.group] + np.einsum("nij,nj->ni", turn, self.center)
         return replace(self, center=center, axes=turn @ self.axes)
 
     def joined(self, other: "Shapes") -> "Shapes":
-        """With the other's groups numbered on from the last of these."""
+        """These shapes followed by `other`, whose groups are numbered after these."""
         added = vars(other) | {"group": other.group + self.group.max(initial=-1) + 1}
         return Shapes(**{name: np.concatenate([column, added[name]]) for name, column in vars(self).items()})
 

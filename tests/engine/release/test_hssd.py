@@ -41,7 +41,7 @@ def prepare(made, **changes):
     return prepare_hssd(made.hssd, **arguments | changes)
 
 
-def refusal(made, **changes):
+def error_of(made, **changes):
     with pytest.raises(InputError) as raised:
         prepare(made, **changes)
     assert not list(made.output.parent.glob("*")) and "\n" not in str(raised.value)
@@ -88,7 +88,7 @@ def test_the_command_writes_the_releases_layout(made, tmp_path, monkeypatch, cap
 @pytest.mark.parametrize("files", [BLOBS, BAKED, {f"supplemental_objects/{name}": v for name, v in BAKED.items()}])
 def test_a_supplement_folder_is_checked_and_used_in_place(made, tmp_path, files):
     folder = write(tmp_path / "unpacked", {name: data.upper() for name, data in files.items()})
-    assert "has SHA-256" in refusal(made, supplement=folder)
+    assert "has SHA-256" in error_of(made, supplement=folder)
     assert prepare(made, supplement=write(folder, files))["supplement_root"] == str(folder)
     assert made.meshes() == OFFICIAL | BAKED and not made.cache.exists()
 
@@ -102,16 +102,16 @@ def test_the_cache_needs_no_download_and_is_checked_again(made, tmp_path):
     cached = Path(prepare(made, output=tmp_path / "first")["supplement_root"])
     assert prepare(made, output=tmp_path / "second", supplement=None)["supplement_root"] == str(cached)
     (cached / SECOND[0]).unlink()
-    assert f"missing; delete {cached}" in refusal(made, supplement=None)
+    assert f"missing; delete {cached}" in error_of(made, supplement=None)
 
 
 def test_skipping_hashes_still_checks_sizes_and_the_archive(made):
     good = made.archive.read_bytes()
     made.archive.write_bytes(good[::-1])
-    assert "has SHA-256" in refusal(made, hashes=False)
+    assert "has SHA-256" in error_of(made, hashes=False)
     made.archive.write_bytes(good)
     write(made.hssd, {"stages/1.glb": b"short"})
-    assert "1.glb: has 5 bytes, but size_bytes is 9" in refusal(made, hashes=False)
+    assert "1.glb: has 5 bytes, but size_bytes is 9" in error_of(made, hashes=False)
     write(made.hssd, {"stages/1.glb": b"STAGE ONE"})
     assert prepare(made, hashes=False)["hashes_verified"] is False
     assert made.meshes()["chair.glb"] == b"stool"
@@ -131,7 +131,7 @@ def test_skipping_hashes_still_checks_sizes_and_the_archive(made):
 def test_a_wrong_download_of_hssd_is_named(made, changes, cause):
     for name, data in changes.items():
         (made.hssd / name).write_bytes(data) if data else (made.hssd / name).unlink()
-    assert cause in refusal(made)
+    assert cause in error_of(made)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_wrong_download_of_hssd_is_named(made, changes, cause):
 )
 def test_modifications_that_disagree_are_refused(made, file, fields, cause):
     edit(made.modifications / file, **fields)
-    assert cause in refusal(made)
+    assert cause in error_of(made)
 
 
 @pytest.mark.parametrize(
@@ -172,27 +172,27 @@ def test_modifications_that_disagree_are_refused(made, file, fields, cause):
 )
 def test_an_archive_of_anything_but_the_listed_blobs_leaves_nothing(made, members, cause):
     made.pin_archive(tar_gz(members))
-    assert cause in refusal(made)
+    assert cause in error_of(made)
     assert not list(made.cache.iterdir())
 
 
 @pytest.mark.parametrize("members", [[("x" * 2**20, b"")], [FIRST, *[("blobs", tarfile.DIRTYPE)] * 200, SECOND]])
 def test_an_archive_that_is_mostly_headers_is_refused(made, members):
     made.pin_archive(tar_gz(members))
-    assert refusal(made).endswith("supplement.tar.gz: has headers beyond the limit of 64 KiB")
+    assert error_of(made).endswith("supplement.tar.gz: has headers beyond the limit of 64 KiB")
     assert not list(made.cache.iterdir())
 
 
 def test_an_archive_that_is_not_compressed_is_refused(made):
     made.pin_archive(b"plain text")
-    assert "not a whole tar.gz archive" in refusal(made)
+    assert "not a whole tar.gz archive" in error_of(made)
 
 
 def test_an_archive_that_is_cut_short_or_absent_is_refused(made):
     made.pin_archive(made.archive.read_bytes()[:-40])
-    assert "not a whole tar.gz archive" in refusal(made)
+    assert "not a whole tar.gz archive" in error_of(made)
     made.archive.unlink()
-    assert "supplement.tar.gz: missing; give a copy of hssd/supplement.tar.gz" in refusal(made)
+    assert "supplement.tar.gz: missing; give a copy of hssd/supplement.tar.gz" in error_of(made)
 
 
 def test_a_cache_that_another_process_fills_first_is_used(made):
@@ -202,8 +202,8 @@ def test_a_cache_that_another_process_fills_first_is_used(made):
 
 
 def test_an_impossible_output_is_refused_before_any_work(made):
-    assert "is not a folder that you may write to" in refusal(made, output=made.archive / "out")
-    assert "lies inside the modifications" in refusal(made, output=made.modifications / "objects/out")
+    assert "is not a folder that you may write to" in error_of(made, output=made.archive / "out")
+    assert "lies inside the modifications" in error_of(made, output=made.modifications / "objects/out")
     assert not made.cache.exists()
 
 
@@ -215,7 +215,7 @@ def test_a_full_disk_or_an_interrupt_leaves_no_output(made, monkeypatch):
     shutil.rmtree(made.output)
     monkeypatch.setattr(Path, "symlink_to", fail)
     error = OSError(28, "No space left on device")
-    assert "No space left" in refusal(made)
+    assert "No space left" in error_of(made)
     error = KeyboardInterrupt()
     with pytest.raises(KeyboardInterrupt):
         prepare(made)
@@ -244,4 +244,4 @@ def test_a_download_of_the_tag_that_the_release_names_is_told_the_revision_that_
     edit(made.modifications / "asset_requirements.json", hssd_version="hssd-hab-v0.2.5")
     edit(made.modifications / "supplement.json", source_hssd_version="hssd-hab-v0.2.5")
     write(made.hssd, {"stages/1.glb": b"short"})
-    assert "at revision 4369cb98" in refusal(made)
+    assert "at revision 4369cb98" in error_of(made)

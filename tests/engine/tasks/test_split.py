@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.tasks.episode import CATEGORIES
-from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
-from clawfleet.engine.tasks.houses.occupancy import OccupancyMap
+from clawfleet.engine.tasks.houses import house_plan
 from clawfleet.engine.tasks.houses.sampling import draw_episodes
 from clawfleet.engine.tasks.split import SPLIT_FILE, builtin_episodes, write_split
 
@@ -28,23 +27,9 @@ def test_the_split_has_the_real_one_s_counts_and_distances():
     assert quantiles == pytest.approx([1.0, 4.4, 29.6], abs=0.1)
 
 
-@pytest.mark.parametrize("scene_id", SCENE_IDS)
-def test_every_start_is_clear_and_at_its_stated_distance_from_a_target(scene_id):
-    episodes, grid = of_house(scene_id), OccupancyMap(house_plan(scene_id), house(scene_id))
-    assert len(episodes) in (28, 30)
-    assert [e.episode_id for e in episodes] == [str(index) for index in range(len(episodes))]
-    fields = {category: grid.geodesic(category) for category in CATEGORIES}
-    for episode in episodes:
-        a, b, c = episode.init_offset
-        node = grid.node(-a, b)
-        assert grid.clearance[node] >= 0.5
-        assert c == pytest.approx(grid.floor[node] + 0.03)
-        assert fields[episode.object_category][node] == pytest.approx(episode.geodesic_distance, abs=1e-3)
-
-
 @pytest.mark.parametrize("scene_id", ["house00", "house17", "house32"])
 def test_the_generator_still_gives_the_stored_episodes(scene_id):
-    assert [draft.episode for draft in draw_episodes(scene_id)] == of_house(scene_id)
+    assert [each.episode for each in draw_episodes(scene_id)] == of_house(scene_id)
 
 
 def test_writing_what_was_read_gives_the_same_file(tmp_path):
@@ -71,6 +56,6 @@ def test_the_first_hundred_visit_many_houses_and_take_stairs_both_ways():
     first = EPISODES[:100]
     houses = {e.scene_id for e in first}
     assert len(houses) == 25
-    drafts = [draft for scene_id in houses if house_plan(scene_id).stairs for draft in draw_episodes(scene_id)]
-    climbs = Counter(draft.climb for draft in drafts if draft.episode in first)
+    sampled = [each for scene_id in houses if house_plan(scene_id).stairs for each in draw_episodes(scene_id)]
+    climbs = Counter(each.climb for each in sampled if each.episode in first)
     assert climbs[1] >= 3 and climbs[-1] >= 3

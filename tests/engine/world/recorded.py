@@ -94,13 +94,13 @@ class Replay:
         """(frame, part, other, height), with frames counted from the start."""
         return [
             (15 * step + row.frame, row.part, row.other, row.height)
-            for step, played in enumerate(self.steps)
-            for row in played.contacts
+            for step, result in enumerate(self.steps)
+            for row in result.contacts
         ]
 
 
 def replay(name, body, offset=(0, 0, 0)):
-    """Plays a case's motion, moved by `offset` in the motion's frame."""
+    """Simulates a case's motion, moved by `offset` in the motion's frame."""
     data, moved = arrays(name), np.pad(np.float32(offset), (0, 72))
     world = EmbeddedWorld(room(), CASES[name]["object_category"], body=body)
     result = Replay(world.reset(data["initial_xb_world_75"] + moved), [], world.camera().matrix)

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID
-from clawfleet.engine.world.controller import Controller
+from clawfleet.engine.world.controller import Controller, limit_speeds, plan_joint_motion
 from clawfleet.engine.world.embedded import BulletPhysics
 from clawfleet.engine.world.frames import TargetMotion
-from tests.engine.world.stagecraft import FORWARD, STILL, glide, pose, scene
+from tests.engine.world.small_scenes import FORWARD, STILL, glide, pose, scene
 
 
 def follow(*chunks):
@@ -42,3 +43,20 @@ def test_a_rise_is_dropped_each_frame_and_a_fall_is_kept():
     assert rising[1:] == pytest.approx(0.1 - sag, abs=1e-4)
     sinking = np.diff(follow(glide(pose(), pose(height=0.81))).transl[:, 2])
     assert np.diff(sinking) == pytest.approx(-0.01 - 2 * sag, abs=1e-4)
+
+
+def test_joints_turn_evenly_by_the_shorter_arc_in_their_own_axes():
+    random = np.random.default_rng(0)
+    start, turns = Rotation.from_rotvec(random.normal(size=(40, 3))), random.uniform(-1.7, 1.7, (40, 3))
+    turns[0] = 0
+    wanted = (start * Rotation.from_rotvec(turns)).as_quat() * random.choice([-1, 1], (40, 1))
+    spins, path = plan_joint_motion(start.as_quat(), wanted, 0.5, 4)
+    np.testing.assert_allclose(spins * 0.5, turns, atol=1e-7)
+    for step, poses in enumerate(path):
+        np.testing.assert_allclose((start.inv() * Rotation.from_quat(poses)).as_rotvec(), turns * step / 4, atol=1e-7)
+
+
+def test_only_an_angular_velocity_over_the_limit_is_shortened():
+    spins = np.array([[0.0, 0, 0], [1, 2, 2], [0, 6, -8]])
+    limit_speeds(spins, 5.0)
+    np.testing.assert_array_equal(spins, [[0, 0, 0], [1, 2, 2], [0, 3, -4]])

@@ -1,4 +1,8 @@
-"""The generated houses. Each is a pure function of its id."""
+"""The generated houses. Each is a pure function of its id, so any change here changes the benchmark.
+
+`building` draws the floor plan and builds the walls, `rooms` arranges the pieces of `furniture`, `occupancy` finds
+shortest paths, and `sampling` draws the episodes.
+"""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -16,7 +20,7 @@ def house_plan(scene_id: str) -> FloorPlan:
     if scene_id not in SCENE_IDS:
         raise InputError(f"scene {scene_id!r}: not a generated house ({SCENE_IDS[0]} to {SCENE_IDS[-1]})")
     index = SCENE_IDS.index(scene_id)
-    # Sizes take turns, and each size has stairs in every third round.
+    # The houses cycle through the sizes, and every third house of a size has stairs.
     rounds, size = divmod(index, len(SIZES))
     return floor_plan(Random(f"{scene_id} plan"), SIZES[size], raised=(rounds + size) % 3 == 1)
 

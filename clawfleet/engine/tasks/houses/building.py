@@ -1,6 +1,6 @@
-"""The rooms and doors of a house: a day wing of connected rooms, then along +x a hall lined with bedrooms.
+"""A house without its furniture: the floor plan, and the floors, walls, doors and stairs that are built from it.
 
-The building itself: floors, walls, ceilings, door frames and stairs, and what lies or hangs flat on them.
+A house has a day wing of connected rooms and then, along +x, a night wing: a hall lined with bedrooms.
 """
 
 import math
@@ -10,13 +10,31 @@ from itertools import combinations
 from random import Random
 from typing import Literal, NamedTuple
 
-from clawfleet.engine.tasks.houses import geometry
-from clawfleet.engine.tasks.houses.geometry import WHITE, Color, Point, Rect, footprint, shade, slab, top, union
+from clawfleet.engine.tasks.houses.geometry import (
+    BATHROOM_WALLS,
+    CARPETS,
+    FABRICS,
+    PLANKS,
+    TILES,
+    WALLS,
+    WHITE,
+    WOODS,
+    Color,
+    Point,
+    Rect,
+    footprint,
+    shade,
+    slab,
+    top,
+    union,
+)
 from clawfleet.engine.world.scene import Part, SceneObject
 
 WALL = 0.06  # each room builds its own half of a wall
 DOOR_WIDTH = 1.1
 RISER, TREAD = 0.2, 0.3
+_HEIGHT = 2.6
+_DOOR_HEIGHT = 2.1
 _LANDING = 1.7  # between the stairwell's door and the first riser
 _JAMB = 0.3  # the least wall beside a door
 
@@ -89,17 +107,17 @@ def floor_plan(rng: Random, size: HouseSize, *, raised: bool) -> FloorPlan:
     last = rng.choice(day[-size.columns[-1] :]).rect
     width = rng.uniform(1.9, 2.3)
     z = rng.uniform(last.z0 + width / 2, last.z1 - width / 2)
-    mouth = Rect(last.x1, z - width / 2, last.x1, z + width / 2)
+    entrance = Rect(last.x1, z - width / 2, last.x1, z + width / 2)
     doors.append(Door(Rect(last.x1, z - DOOR_WIDTH / 2, last.x1, z + DOOR_WIDTH / 2), 0.0))
     stairs = None
     if raised:
         risers = rng.randint(3, 5)
-        end = mouth.x0 + _LANDING + (risers - 1) * TREAD
-        stairs = Stairs(mouth._replace(x0=mouth.x0 + _LANDING, x1=end), risers)
-        day.append(Room("stairwell", mouth._replace(x1=end)))
-        mouth = mouth._replace(x0=end, x1=end)
-        doors.append(Door(mouth, stairs.rise, framed=False))
-    night, night_doors = _night_wing(rng, mouth, size.night_rooms, stairs.rise if stairs else 0.0)
+        end = entrance.x0 + _LANDING + (risers - 1) * TREAD
+        stairs = Stairs(entrance._replace(x0=entrance.x0 + _LANDING, x1=end), risers)
+        day.append(Room("stairwell", entrance._replace(x1=end)))
+        entrance = entrance._replace(x0=end, x1=end)
+        doors.append(Door(entrance, stairs.rise, framed=False))
+    night, night_doors = _night_wing(rng, entrance, size.night_rooms, stairs.rise if stairs else 0.0)
     return FloorPlan((*day, *night), (*doors, *night_doors), stairs)
 
 
@@ -130,42 +148,38 @@ def _connect(rng: Random, rooms: list[Room]) -> list[Door]:
         shared = Rect(max(a.x0, b.x0), max(a.z0, b.z0), min(a.x1, b.x1), min(a.z1, b.z1))
         adjacent = min(shared.size) == 0 and max(shared.size) >= DOOR_WIDTH + 2 * _JAMB
         if adjacent and (group[i] != group[j] or rng.random() < 0.25):
-            doors.append(Door(_gap(rng, shared), 0.0))
+            doors.append(Door(_door_opening(rng, shared), 0.0))
             group = [group[i] if member == group[j] else member for member in group]
     return doors
 
 
-def _gap(rng: Random, wall: Rect) -> Rect:
+def _door_opening(rng: Random, wall: Rect) -> Rect:
     start = rng.uniform(_JAMB, max(wall.size) - _JAMB - DOOR_WIDTH)
     if wall.x0 == wall.x1:
         return wall._replace(z0=wall.z0 + start, z1=wall.z0 + start + DOOR_WIDTH)
     return wall._replace(x0=wall.x0 + start, x1=wall.x0 + start + DOOR_WIDTH)
 
 
-def _night_wing(rng: Random, mouth: Rect, count: int, floor: float) -> tuple[list[Room], list[Door]]:
+def _night_wing(rng: Random, entrance: Rect, count: int, floor: float) -> tuple[list[Room], list[Door]]:
     wanted: list[RoomKind] = ["bedroom", "bathroom", "bedroom", "study", rng.choice(["bedroom", "bathroom"])]
     rooms, doors = [], []
-    ends = [mouth.x0, mouth.x0]  # how far each side of the hall is built
+    ends = [entrance.x0, entrance.x0]  # how far each side of the hall is built
     for kind in rng.sample(wanted[:count], count):
         width, depth = _night_room_size(rng, kind)
         side = rng.randrange(2) if ends[0] == ends[1] else ends.index(min(ends))
-        x, z = ends[side], (mouth.z0, mouth.z1)[side]
+        x, z = ends[side], (entrance.z0, entrance.z1)[side]
         rooms.append(Room(kind, Rect(x, z, x + width, z + depth) if side else Rect(x, z - depth, x + width, z), floor))
         # No door opens straight onto the top of the stairs.
-        landing = 0.9 if floor and x == mouth.x0 else 0.0
-        doors.append(Door(_gap(rng, Rect(x + landing, z, x + width, z)), floor))
+        landing = 0.9 if floor and x == entrance.x0 else 0.0
+        doors.append(Door(_door_opening(rng, Rect(x + landing, z, x + width, z)), floor))
         ends[side] += width
-    return [Room("hall", mouth._replace(x1=max(ends)), floor), *rooms], doors
+    return [Room("hall", entrance._replace(x1=max(ends)), floor), *rooms], doors
 
 
 def _night_room_size(rng: Random, kind: RoomKind) -> Point:
     if kind == "bathroom":
         return rng.uniform(2.7, 3.2), rng.uniform(2.9, 3.5)
     return rng.uniform(3.7, 4.7), rng.uniform(3.9, 4.7)
-
-
-_HEIGHT = 2.6
-_DOOR_HEIGHT = 2.1
 
 
 class _Wall(NamedTuple):
@@ -186,31 +200,32 @@ class _Wall(NamedTuple):
 
 
 def build_stage(rng: Random, plan: FloorPlan, objects: Sequence[SceneObject]) -> tuple[Part, ...]:
-    # One unseen slab carries each level, so that feet meet no seam between rooms.
+    """The building's parts: floors, walls, ceilings, door frames and stairs, with rugs, windows and pictures."""
+    # One invisible slab carries each level, so that feet meet no seam between rooms.
     parts = [slab(plan.bounds, -0.2, 0.0, WHITE, solid=True, visible=False)]
     tall = [footprint(thing) for thing in objects if thing.position[1] + max(map(top, thing.parts)) > 0.95]
-    planks = rng.choice(geometry.PLANKS)
+    planks = rng.choice(PLANKS)
     for room in plan.rooms:
-        parts += _room(rng, plan, room, planks, tall)
+        parts += _room_parts(rng, plan, room, planks, tall)
     for door in plan.doors:
         if door.framed:
-            parts += _frame(door)
+            parts += _door_frame(door)
     if plan.stairs:
-        parts += _flight(plan.stairs, shade(planks, 0.8))
+        parts += _stair_parts(plan.stairs, shade(planks, 0.8))
         upper = plan.bounds._replace(x0=plan.stairs.rect.x1)
         parts.append(slab(upper, 0.0, plan.stairs.rise, WHITE, solid=True, visible=False))
     return tuple(parts)
 
 
-def _room(rng: Random, plan: FloorPlan, room: Room, planks: Color, tall: list[Rect]) -> Iterator[Part]:
+def _room_parts(rng: Random, plan: FloorPlan, room: Room, planks: Color, tall: list[Rect]) -> Iterator[Part]:
     rect, floor = room.rect, room.floor
     doors = [door for door in plan.doors if door.opens_into(room)]
     ceiling = max(door.floor for door in doors) + _HEIGHT
-    paint = rng.choice(geometry.BATHROOM_WALLS if room.kind == "bathroom" else geometry.WALLS)
+    paint = rng.choice(BATHROOM_WALLS if room.kind == "bathroom" else WALLS)
     if room.kind in ("bathroom", "kitchen"):
-        yield slab(rect, floor - 0.02, floor, rng.choice(geometry.TILES), pattern="tiles")
+        yield slab(rect, floor - 0.02, floor, rng.choice(TILES), pattern="tiles")
     elif room.kind == "bedroom" and rng.random() < 0.5:
-        yield slab(rect, floor - 0.02, floor, rng.choice(geometry.CARPETS))
+        yield slab(rect, floor - 0.02, floor, rng.choice(CARPETS))
     else:
         yield slab(rect, floor - 0.02, floor, shade(planks, rng.uniform(0.94, 1.06)), pattern="planks")
     yield slab(rect, ceiling, ceiling + 0.05, WHITE)
@@ -233,17 +248,17 @@ def _room(rng: Random, plan: FloorPlan, room: Room, planks: Color, tall: list[Re
             yield slab(wall.rect(start, end, 0, WALL), floor, ceiling, paint, solid=True)
             yield slab(wall.rect(start, end, WALL, WALL + 0.012), floor, floor + 0.09, WHITE)
             if room.kind != "stairwell":
-                yield from _hanging(rng, plan, room, wall._replace(start=start, end=end), tall)
+                yield from _window_or_picture(rng, plan, room, wall._replace(start=start, end=end), tall)
 
 
 def _rug(rng: Random, room: Room) -> Iterator[Part]:
-    rect, color = room.inside.grown(-rng.uniform(1.15, 1.35)), rng.choice(geometry.FABRICS)
+    rect, color = room.inside.grown(-rng.uniform(1.15, 1.35)), rng.choice(FABRICS)
     red, green, blue = ((channel + 2 * 196) // 3 for channel in color)  # faded, so that furniture stands out on it
     yield slab(rect, room.floor, room.floor + 0.003, shade((red, green, blue), 0.75))
     yield slab(rect.grown(-0.12), room.floor, room.floor + 0.005, (red, green, blue))
 
 
-def _hanging(rng: Random, plan: FloorPlan, room: Room, wall: _Wall, tall: list[Rect]) -> Iterator[Part]:
+def _window_or_picture(rng: Random, plan: FloorPlan, room: Room, wall: _Wall, tall: list[Rect]) -> Iterator[Part]:
     """A window if the stretch of wall has the outdoors behind it, else perhaps a picture."""
     width = rng.uniform(0.9, 1.4)
     if wall.end - wall.start < width + 0.7:
@@ -265,13 +280,13 @@ def _hanging(rng: Random, plan: FloorPlan, room: Room, wall: _Wall, tall: list[R
     elif room.kind != "bathroom" and rng.random() < 0.7:
         # Light frames and a white mount keep pictures from passing for TVs.
         inset = width / 2 - rng.uniform(0.25, 0.35)
-        yield panel(inset, 1.15, 1.85, 0.012, geometry.WOODS[2])
+        yield panel(inset, 1.15, 1.85, 0.012, WOODS[2])
         yield panel(inset + 0.03, 1.18, 1.82, 0.016, WHITE)
-        yield panel(inset + 0.1, 1.26, 1.74, 0.018, rng.choice(geometry.FABRICS))
-        yield panel(inset + 0.16, 1.34, 1.52, 0.02, shade(rng.choice(geometry.FABRICS), 1.35))
+        yield panel(inset + 0.1, 1.26, 1.74, 0.018, rng.choice(FABRICS))
+        yield panel(inset + 0.16, 1.34, 1.52, 0.02, shade(rng.choice(FABRICS), 1.35))
 
 
-def _frame(door: Door) -> Iterator[Part]:
+def _door_frame(door: Door) -> Iterator[Part]:
     gap, lintel = door.gap, door.floor + _DOOR_HEIGHT
     along_x = gap.z0 == gap.z1
     wall = _Wall(True, gap.z0, 1, gap.x0, gap.x1) if along_x else _Wall(False, gap.x0, 1, gap.z0, gap.z1)
@@ -281,7 +296,7 @@ def _frame(door: Door) -> Iterator[Part]:
     yield slab(wall.rect(wall.start - 0.08, wall.end + 0.08, -depth, depth), lintel - 0.005, lintel + 0.08, wood)
 
 
-def _flight(stairs: Stairs, wood: Color) -> Iterator[Part]:
+def _stair_parts(stairs: Stairs, wood: Color) -> Iterator[Part]:
     """White risers under wooden treads with a dark edge, which shows each step from above and from below."""
     for step in range(stairs.risers):
         x, height = stairs.rect.x0 + step * TREAD, (step + 1) * RISER

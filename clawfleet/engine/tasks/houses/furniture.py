@@ -1,8 +1,7 @@
-"""Furniture of the six target categories. Each stands on the origin and faces +z; a seat is its first part.
+"""The furniture of the generated houses. Each piece stands on the origin and faces +z.
 
-Fixed furniture that is never a target. Each piece stands on the origin and faces +z.
-
-Light, loose things that a body can knock over. Each stands on the origin.
+First come the six target categories, where a seat is always the first part of its piece. Then comes fixed furniture
+that is never a target, and last the light, loose clutter that a body can knock over.
 """
 
 import math
@@ -28,6 +27,8 @@ from clawfleet.engine.tasks.houses.geometry import (
     shade,
 )
 from clawfleet.engine.world.scene import Part, SceneObject, Vec3
+
+_WATER = (168, 204, 220)
 
 
 def bed(rng: Random, width: float) -> SceneObject:
@@ -165,9 +166,6 @@ def tv(rng: Random, width: float, *, on_foot: bool) -> SceneObject:
     return piece("tv", parts, category="tv")
 
 
-_WATER = (168, 204, 220)
-
-
 def _cabinet(size: Vec3, color: Color, columns: int, rows: int) -> list[Part]:
     """A carcass on a plinth that leaves room for toes, with a grid of doors or drawers."""
     width, height, depth = size
@@ -234,7 +232,7 @@ def dining_table(rng: Random, width: float, depth: float) -> SceneObject:
 
 
 def desk(rng: Random, depth: float) -> SceneObject:
-    """It has no monitor, which would pass for a TV."""
+    """A desk without a monitor, which could be mistaken for a TV."""
     things = [
         box((0.3, 0.004, 0.22), (0, 0.74, 0.08), WHITE),
         box((0.2, 0.08, 0.26), (0.4, 0.74, -0.08), rng.choice(FABRICS)),

@@ -1,7 +1,4 @@
-"""The colours that houses draw from.
-
-Rectangles on the ground plane (x, z), and short ways to make and measure parts.
-"""
+"""What generated scenes are built from: colours, rectangles on the ground plane (x, z), and helpers for parts."""
 
 import math
 from collections.abc import Iterable
@@ -12,6 +9,8 @@ import numpy as np
 
 from clawfleet.engine.world.scene import Part, SceneObject, Vec3
 
+Color = tuple[int, int, int]
+Point = tuple[float, float]
 WHITE = (244, 244, 240)
 BLACK = (24, 24, 28)
 STEEL = (176, 182, 188)
@@ -45,9 +44,6 @@ PLANKS = ((190, 154, 112), (160, 120, 86), (208, 182, 142), (142, 112, 90))
 TILES = ((150, 158, 166), (186, 172, 150), (128, 144, 150))
 CARPETS = ((178, 170, 156), (150, 156, 168), (170, 154, 148))
 
-Color = tuple[int, int, int]
-Point = tuple[float, float]
-
 
 class Rect(NamedTuple):
     x0: float
@@ -73,23 +69,23 @@ class Rect(NamedTuple):
         return self.x0 <= other.x0 and other.x1 <= self.x1 and self.z0 <= other.z0 and other.z1 <= self.z1
 
     def distance(self, x: Any, z: Any) -> Any:
-        """From points (numbers or arrays) to the rectangle; 0 inside it."""
+        """The distance from points (numbers or arrays) to the rectangle; 0 inside it."""
         dx = np.maximum(np.maximum(self.x0 - x, x - self.x1), 0.0)
         dz = np.maximum(np.maximum(self.z0 - z, z - self.z1), 0.0)
         return np.sqrt(dx * dx + dz * dz)
 
 
-def around(points: Iterable[Point]) -> Rect:
+def _bounding_rect(points: Iterable[Point]) -> Rect:
     xs, zs = zip(*points, strict=True)
     return Rect(min(xs), min(zs), max(xs), max(zs))
 
 
 def union(rects: Iterable[Rect]) -> Rect:
-    return around(corner for r in rects for corner in ((r.x0, r.z0), (r.x1, r.z1)))
+    return _bounding_rect(corner for r in rects for corner in ((r.x0, r.z0), (r.x1, r.z1)))
 
 
 def rotate_xz(x: Any, z: Any, yaw: float) -> tuple[Any, Any]:
-    """(x, z) turned about +y, which takes +z towards +x."""
+    """(x, z) rotated about +y, which takes +z towards +x."""
     cos, sin = math.cos(yaw), math.sin(yaw)
     return x * cos + z * sin, z * cos - x * sin
 
@@ -109,15 +105,17 @@ def cylinder(size: Vec3, base: Vec3, color: Color, **more: Any) -> Part:
 
 
 def blob(size: Vec3, base: Vec3, color: Color, **more: Any) -> Part:
+    """An ellipsoid whose lowest point is `base`."""
     return replace(box(size, base, color, **more), shape="ellipsoid")
 
 
 def hull(size: Vec3, base: Vec3) -> Part:
-    """An unseen box that collides in place of several drawn parts."""
+    """An invisible box that collides in place of several drawn parts."""
     return box(size, base, (0, 0, 0), solid=True, visible=False)
 
 
 def slab(rect: Rect, low: float, high: float, color: Color, **more: Any) -> Part:
+    """A box that covers `rect`, between two heights."""
     (x, z), (width, depth) = rect.center, rect.size
     return box((width, high - low, depth), (x, low, z), color, **more)
 
@@ -129,7 +127,7 @@ def legs(width: float, depth: float, height: float, thickness: float, color: Col
 
 
 def outline(part: Part) -> Rect:
-    """What the part covers, seen from above in its owner's frame. A turned part gets the square of its longest axis."""
+    """What the part covers from above, in its owner's frame. A rotated part gets the square of its longest axis."""
     (x, _, z), (width, _, depth) = part.center, part.size
     if any(part.rotation):
         width = depth = max(part.size)
@@ -148,7 +146,7 @@ def to_world(thing: SceneObject, x: float, z: float) -> Point:
 def footprint(thing: SceneObject) -> Rect:
     """A rectangle on the world's axes that covers the whole object."""
     own = union(outline(part) for part in thing.parts)
-    return around(to_world(thing, x, z) for x in (own.x0, own.x1) for z in (own.z0, own.z1))
+    return _bounding_rect(to_world(thing, x, z) for x in (own.x0, own.x1) for z in (own.z0, own.z1))
 
 
 def moved(thing: SceneObject, x: float = 0.0, y: float = 0.0, z: float = 0.0, yaw: float = 0.0) -> SceneObject:

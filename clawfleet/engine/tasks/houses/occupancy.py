@@ -1,4 +1,4 @@
-"""A house seen from above: floor heights, the room around each point, and shortest walks."""
+"""A grid map of a house: floor heights, the clearance around each point, and shortest paths."""
 
 import math
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ class OccupancyMap:
                 self.clearance[window] = np.minimum(self.clearance[window], gap)
         for thing in scene.objects:
             rows, columns = window = self._window(footprint(thing).grown(_FAR))
-            gap = solid_distance(thing, self.x[rows, None], self.z[columns])
+            gap = _solid_distance(thing, self.x[rows, None], self.z[columns])
             self.clearance[window] = np.minimum(self.clearance[window], gap)
 
     def targets(self, category: str) -> list[SceneObject]:
@@ -67,11 +67,11 @@ class OccupancyMap:
             x, _, z = thing.position
             room = next(room for room in self.plan.rooms if room.rect.contains(Rect(x, z, x, z)))
             rows, columns = self._window(room.inside)
-            nodes[rows, columns] |= solid_distance(thing, self.x[rows, None], self.z[columns]) <= reach
+            nodes[rows, columns] |= _solid_distance(thing, self.x[rows, None], self.z[columns]) <= reach
         return nodes
 
     def geodesic(self, category: str) -> np.ndarray:
-        """Metres of walk, measured on the level, to the nearest target; infinite where there is no way."""
+        """The length in metres of the shortest level path to a target, from each node; infinite where there is none."""
         return self.spread(self.near(self.targets(category), REACH), np.where(self.clearance >= RADIUS, 1.0, np.inf))
 
     def spread(self, goals: np.ndarray, cost: np.ndarray) -> np.ndarray:
@@ -80,12 +80,12 @@ class OccupancyMap:
         rows, columns = np.nonzero(is_open)
         number = np.full((cost.shape[0] + 4, cost.shape[1] + 4), -1)  # with a margin for the longest move
         number[rows + 2, columns + 2] = np.arange(rows.size)
-        price, edges = cost[is_open], []
+        node_cost, edges = cost[is_open], []
         for down, across in _MOVES:
             neighbour = number[rows + 2 + down, columns + 2 + across]
             (tails,) = np.nonzero(neighbour >= 0)
             heads = neighbour[tails]
-            edges.append(((price[tails] + price[heads]) / 2 * CELL * math.hypot(down, across), tails, heads))
+            edges.append(((node_cost[tails] + node_cost[heads]) / 2 * CELL * math.hypot(down, across), tails, heads))
         weights, tails, heads = (np.concatenate(column) for column in zip(*edges, strict=True))
         graph = sparse.csr_matrix((weights, (tails, heads)), shape=(rows.size, rows.size))
         result = np.full(cost.shape, np.inf)
@@ -96,7 +96,7 @@ class OccupancyMap:
         return slice(*self.x.searchsorted([rect.x0, rect.x1])), slice(*self.z.searchsorted([rect.z0, rect.z1]))
 
 
-def solid_distance(thing: SceneObject, x: Any, z: Any) -> np.ndarray:
-    """From points to the object's solid parts, seen from above."""
+def _solid_distance(thing: SceneObject, x: Any, z: Any) -> np.ndarray:
+    """The distance from points to the object's solid parts, seen from above."""
     x, z = rotate_xz(x - thing.position[0], z - thing.position[2], -thing.yaw)
     return np.min([outline(part).distance(x, z) for part in thing.parts if part.solid], axis=0)

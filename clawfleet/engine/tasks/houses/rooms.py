@@ -1,6 +1,6 @@
-"""Puts furniture in a room so that nothing overlaps and a body can walk to every door and target.
+"""Furnishing a room: what each kind of room holds, and how it is placed.
 
-What each kind of room holds.
+Nothing overlaps, and a body can walk to every door and target.
 """
 
 import math
@@ -10,7 +10,6 @@ from random import Random
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from clawfleet.engine.tasks.houses import furniture
 from clawfleet.engine.tasks.houses.building import FloorPlan, Room, RoomKind
@@ -21,6 +20,16 @@ LANE = 0.42  # half the width of the narrowest way that is kept open
 _CELL = 0.1
 _GAP = 0.03  # between two pieces, and between a piece and a wall
 _TRIES = 30
+
+_ATTEMPTS = 50
+_EVERYDAY = (furniture.carton, furniture.floor_lamp, furniture.waste_bin)
+_CLUTTER = {
+    "bathroom": (furniture.waste_bin, furniture.laundry_basket),
+    "kitchen": (furniture.waste_bin, furniture.carton, furniture.laundry_basket),
+    "bedroom": (*_EVERYDAY, furniture.laundry_basket, furniture.suitcase),
+    "hall": (furniture.carton, furniture.suitcase, furniture.floor_lamp),
+    "lobby": (*_EVERYDAY, furniture.suitcase),
+}
 
 
 class FreeSpot(NamedTuple):
@@ -39,6 +48,8 @@ class FurnitureGroup(NamedTuple):
 
 
 class Arranger:
+    """Places furniture in one room at random, rejecting any place that overlaps something or blocks a way."""
+
     def __init__(self, rng: Random, plan: FloorPlan, room: Room) -> None:
         self.rng = rng
         self.room = room
@@ -110,24 +121,15 @@ class Arranger:
         return True
 
     def _connected(self, cells: np.ndarray, spots: list[FreeSpot]) -> bool:
+        from scipy import ndimage  # slow to import, and importing any module of this package imports this one
+
         regions, _ = ndimage.label(cells)
         found = {regions[abs(self._x - spot.x).argmin(), abs(self._z - spot.z).argmin()] for spot in spots}
         return len(found) == 1 and 0 not in found
 
 
-_ATTEMPTS = 50
-_EVERYDAY = (furniture.carton, furniture.floor_lamp, furniture.waste_bin)
-_CLUTTER = {
-    "bathroom": (furniture.waste_bin, furniture.laundry_basket),
-    "kitchen": (furniture.waste_bin, furniture.carton, furniture.laundry_basket),
-    "bedroom": (*_EVERYDAY, furniture.laundry_basket, furniture.suitcase),
-    "hall": (furniture.carton, furniture.suitcase, furniture.floor_lamp),
-    "lobby": (*_EVERYDAY, furniture.suitcase),
-}
-
-
 def furnish(rng: Random, plan: FloorPlan, room: Room) -> Arranger:
-    """The room with its furniture. It is begun again until the pieces that make it that kind of room all fit."""
+    """Furnishes a room. It starts again until all the pieces that this kind of room needs have fitted."""
     for _ in range(_ATTEMPTS):
         arranger = Arranger(rng, plan, room)
         if _RECIPES[room.kind](arranger, rng):
@@ -136,12 +138,12 @@ def furnish(rng: Random, plan: FloorPlan, room: Room) -> Arranger:
 
 
 def add_clutter(room: Arranger, rng: Random) -> None:
-    """One more loose thing, if the room has few of its kind and it fits: by a wall, or left in the way."""
+    """Adds one loose object, by a wall or in the open, if it fits and the room has few of its kind."""
     thing = rng.choice(_CLUTTER.get(room.room.kind, _EVERYDAY))(rng)
-    left_out = thing.name in ("box", "suitcase")
-    if sum(other.name == thing.name for other in room.objects) >= (2 if left_out else 1):
+    in_open_floor = thing.name in ("box", "suitcase")
+    if sum(other.name == thing.name for other in room.objects) >= (2 if in_open_floor else 1):
         return
-    if left_out:
+    if in_open_floor:
         room.in_open(FurnitureGroup([thing]), square=False)
     else:
         room.by_wall(FurnitureGroup([thing]))

@@ -1,4 +1,4 @@
-"""Draws the episodes of the generated split, to the HumanCLAW validation split's counts and distances."""
+"""Draws the episodes of the generated split, matching the counts and distances of HumanCLAW's validation split."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -18,10 +18,10 @@ BANDS = (3.5, 8.0, 20.0)  # upper edges, in metres
 START_CLEARANCE = 0.5
 START_HEIGHT = 0.03  # above the floor
 _TOTAL = sum(CATEGORY_COUNTS.values())
-# (rank, metres). The knots at 13 and 23 m are ours, and thin out the long walks.
+# The distances, as (rank, metres). The points at 13 and 23 m are not the real split's; they make long walks rarer.
 _QUANTILES = ((0, 1.0), (491.5, 3.5), (608.5, 4.4), (910.5, 8.0), (1080, 13), (1178.5, 20), (1204, 23), (1217, 29.6))
 _SHORT_HOUSES = 6  # these have 28 episodes, and the rest 30
-_VISIT = 4  # episodes in a row from one house, so that a short prefix loads few houses
+_EPISODES_PER_VISIT = 4  # episodes in a row from one house, so that a short prefix loads few houses
 
 
 class SampledEpisode(NamedTuple):
@@ -39,26 +39,26 @@ def generate_split() -> list[Episode]:
 
 
 @cache
-def _deal() -> dict[str, tuple[list[float], list[str]]]:
+def _assign_to_houses() -> dict[str, tuple[list[float], list[str]]]:
     """Each house's distances, longest first, and categories. Only floor plans are read, so houses stay independent."""
     rng = Random("deal")
     short = rng.sample(SCENE_IDS, _SHORT_HOUSES)
-    room = {scene_id: 28 if scene_id in short else 30 for scene_id in SCENE_IDS}
+    remaining = {scene_id: 28 if scene_id in short else 30 for scene_id in SCENE_IDS}
     # Each category's episodes are spread evenly along one list, which is then cut into houses.
     categories = sorted(((i + 0.5) / count, name) for name, count in CATEGORY_COUNTS.items() for i in range(count))
-    deal: dict[str, tuple[list[float], list[str]]] = {
-        scene_id: ([], [categories.pop()[1] for _ in range(count)]) for scene_id, count in room.items()
+    assigned: dict[str, tuple[list[float], list[str]]] = {
+        scene_id: ([], [categories.pop()[1] for _ in range(count)]) for scene_id, count in remaining.items()
     }
     length = {scene_id: house_plan(scene_id).bounds.size[0] for scene_id in SCENE_IDS}
     ranks, metres = zip(*_QUANTILES, strict=True)
     for distance in np.interp(range(_TOTAL), ranks, metres)[::-1].tolist():
-        fitting = [s for s in SCENE_IDS if room[s] and distance <= 0.9 * length[s]] or [
+        fitting = [s for s in SCENE_IDS if remaining[s] and distance <= 0.9 * length[s]] or [
             max(length, key=length.__getitem__)
         ]
-        (scene_id,) = rng.choices(fitting, [room[s] ** 2 for s in fitting])
-        deal[scene_id][0].append(distance)
-        room[scene_id] -= 1
-    return deal
+        (scene_id,) = rng.choices(fitting, [remaining[s] ** 2 for s in fitting])
+        assigned[scene_id][0].append(distance)
+        remaining[scene_id] -= 1
+    return assigned
 
 
 def draw_episodes(scene_id: str) -> list[SampledEpisode]:
@@ -68,8 +68,8 @@ def draw_episodes(scene_id: str) -> list[SampledEpisode]:
     starts = (grid.clearance >= START_CLEARANCE) & np.isfinite(sum(fields.values()))
     if grid.plan.stairs:
         starts &= grid.plan.stairs.rect.distance(grid.x[:, None], grid.z) >= START_CLEARANCE
-    distances, categories = _deal()[scene_id][0], list(_deal()[scene_id][1])
-    drafts = []
+    distances, categories = _assign_to_houses()[scene_id][0], list(_assign_to_houses()[scene_id][1])
+    sampled = []
     for wanted in distances:
         band = np.searchsorted(BANDS, wanted)
         misses = {}
@@ -91,12 +91,12 @@ def draw_episodes(scene_id: str) -> list[SampledEpisode]:
             init_yaw=round(rng.uniform(-180, 180), 1),
             geodesic_distance=float(fields[category][row, column]),
         )
-        drafts.append(
+        sampled.append(
             SampledEpisode(episode, int(np.sign(grid.floor[_descend(fields[category], row, column)] - floor)))
         )
-    rng.shuffle(drafts)
+    rng.shuffle(sampled)
     return [
-        SampledEpisode(replace(episode, episode_id=str(index)), climb) for index, (episode, climb) in enumerate(drafts)
+        SampledEpisode(replace(episode, episode_id=str(index)), climb) for index, (episode, climb) in enumerate(sampled)
     ]
 
 
@@ -110,22 +110,22 @@ def _descend(field: np.ndarray, row: int, column: int) -> tuple[int, int]:
 
 
 def _interleave(houses: dict[str, list[SampledEpisode]]) -> list[Episode]:
-    """Visits the houses in turn, each time taking the episodes whose traits the prefix most lacks."""
-    totals = Counter(trait for drafts in houses.values() for draft in drafts for trait in draft.traits)
+    """Orders the episodes: it visits the houses in turn, and takes those whose traits the order so far most lacks."""
+    totals = Counter(trait for sampled in houses.values() for each in sampled for trait in each.traits)
     seen: Counter[tuple[str, str | int]] = Counter()
     order: list[Episode] = []
 
-    def lack(draft: SampledEpisode) -> float:
+    def shortfall(each: SampledEpisode) -> float:
         due = (len(order) + 1) / _TOTAL
-        return sum((totals[trait] * due - seen[trait] - 0.5) / totals[trait] ** 0.5 for trait in draft.traits)
+        return sum((totals[trait] * due - seen[trait] - 0.5) / totals[trait] ** 0.5 for trait in each.traits)
 
     while any(houses.values()):
-        waiting = [drafts for drafts in houses.values() if drafts]
+        waiting = [sampled for sampled in houses.values() if sampled]
         while waiting:
-            drafts = waiting.pop(max(range(len(waiting)), key=lambda i: max(map(lack, waiting[i]))))
-            for _ in range(min(_VISIT, len(drafts))):
-                best = max(drafts, key=lack)
-                drafts.remove(best)
+            sampled = waiting.pop(max(range(len(waiting)), key=lambda i: max(map(shortfall, waiting[i]))))
+            for _ in range(min(_EPISODES_PER_VISIT, len(sampled))):
+                best = max(sampled, key=shortfall)
+                sampled.remove(best)
                 seen.update(best.traits)
                 order.append(best.episode)
     return order

@@ -1,12 +1,10 @@
-"""Reduces a GLB file to the vertices that Habitat's physics can use, without changing a bit of any result.
+"""Reduced meshes: a copy of one scene's dataset, with only the vertices that Habitat's physics can use.
 
-Bullet finds a convex shape's support point by a scan of all its vertices, and takes the first whose float32 dot product
-with a direction is the largest. A vertex that the scan can never choose can be left out. Imports no Habitat.
+Each episode's physics loads this copy in place of the original, and no bit of any result changes. Bullet finds a convex
+shape's support point by scanning all its vertices, and takes the first whose float32 dot product with a direction is
+the largest. A vertex that the scan can never choose can be left out.
 
-A Habitat dataset of one scene with reduced meshes, which each episode's physics loads in place of the original.
-
-It is written once and cached. Its folder is named after all that it is made from, and each file is replaced atomically
-with the same bytes, so processes need no lock to share it. Imports no Habitat.
+This module does not import Habitat.
 """
 
 import hashlib
@@ -34,6 +32,18 @@ _POINTS, _TRIANGLES = 0, 4
 _QUANTIZATION = "KHR_mesh_quantization"
 _HEADER = struct.Struct("<4sIII4s")  # of the file, and of its JSON chunk
 
+FOLDER = "clawfleet-physics"
+_VERSION = 1  # raise it with any change to what is written
+_DATASET = "physics.scene_dataset_config.json"
+_CHECKSUM = "checksum"
+_ASSETS = ("render_asset", "collision_asset")
+# Physics reads none of these, and some name files that would not be found from the cache.
+_UNUSED = {
+    *("user_defined", "marker_sets", "semantic_asset", "semantic_descriptor_filename", "nav_asset"),
+    *("semantic_scene_instance", "navmesh_instance", "default_lighting"),
+    *("default_pbr_shader_config", "pbr_shader_region_configs"),
+}
+
 
 class MeshUse(IntEnum):
     """What physics takes from a mesh. Each use includes those before it."""
@@ -47,8 +57,8 @@ class UnsupportedMesh(Exception):
     """The file uses a feature that is not handled here, so Habitat must load the original."""
 
 
-def read_json(data: bytes) -> Any:
-    """Keeps each real number's text, since Habitat's parsers might round another spelling of it differently."""
+def _read_exact_json(data: bytes) -> Any:
+    """Parses JSON but keeps each real number's text, since Habitat might round another spelling of it differently."""
     return json.loads(data, parse_float=orjson.Fragment)
 
 
@@ -73,7 +83,7 @@ def support_vertices(points: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def reduce_glb(data: bytes, use: MeshUse) -> bytes:
-    """The same nodes and meshes, with no material or texture, and with only the vertices that `use` needs."""
+    """A GLB file with the same nodes and meshes, no material or texture, and only the vertices that `use` needs."""
     try:
         return _reduce(data, use)
     except (LookupError, ValueError, TypeError, struct.error, RecursionError) as error:
@@ -85,11 +95,11 @@ def _reduce(data: bytes, use: MeshUse) -> bytes:
     if (magic, version) != (b"glTF", 2):
         raise UnsupportedMesh("it is not a GLB file")
     text, binary = data[_HEADER.size :][:length], memoryview(data)[_HEADER.size + length + 8 :]
-    source, exact = json.loads(text), read_json(text)
+    source, exact = json.loads(text), _read_exact_json(text)
     if "skins" in source or len(source["buffers"]) != 1 or "uri" in source["buffers"][0]:
         raise UnsupportedMesh("it has skins, or buffers in other files")
     placements: dict[int, list[np.ndarray]] = {}
-    for index, transform in _placements(source):
+    for index, transform in _mesh_transforms(source):
         placements.setdefault(index, []).append(transform)
 
     writer, meshes = _GlbWriter(), []
@@ -97,7 +107,7 @@ def _reduce(data: bytes, use: MeshUse) -> bytes:
         primitives = []
         for primitive in mesh["primitives"]:
             accessor = source["accessors"][primitive["attributes"]["POSITION"]]
-            points = _read(source, binary, accessor, 3)
+            points = _read_accessor(source, binary, accessor, 3)
             if "targets" in primitive or not np.isfinite(points).all():
                 raise UnsupportedMesh("it has morph targets, or a vertex that is not finite")
             reduced: dict[str, Any] = {"mode": _POINTS}
@@ -109,7 +119,7 @@ def _reduce(data: bytes, use: MeshUse) -> bytes:
                 reduced["mode"] = primitive.get("mode", _TRIANGLES)
                 if "indices" in primitive:
                     faces = source["accessors"][primitive["indices"]]
-                    reduced["indices"] = writer.add(_read(source, binary, faces, 1), faces)
+                    reduced["indices"] = writer.add(_read_accessor(source, binary, faces, 1), faces)
             primitives.append(reduced | {"attributes": {"POSITION": writer.add(points, accessor)}})
         meshes.append({"primitives": primitives})
 
@@ -132,7 +142,7 @@ def _hull_indices(points: np.ndarray, normalized: bool, transforms: list[np.ndar
     return support_vertices(points, tolerance)
 
 
-def _placements(source: dict[str, Any]) -> Iterator[tuple[int, np.ndarray]]:
+def _mesh_transforms(source: dict[str, Any]) -> Iterator[tuple[int, np.ndarray]]:
     """Each use of a mesh by a node, with the transform from the mesh to the file's frame."""
 
     def walk(node: dict[str, Any], parent: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -152,7 +162,7 @@ def _placements(source: dict[str, Any]) -> Iterator[tuple[int, np.ndarray]]:
         yield from walk(source["nodes"][root], np.eye(4))
 
 
-def _read(source: dict[str, Any], binary: memoryview, accessor: dict[str, Any], width: int) -> np.ndarray:
+def _read_accessor(source: dict[str, Any], binary: memoryview, accessor: dict[str, Any], width: int) -> np.ndarray:
     view, kind = source["bufferViews"][accessor["bufferView"]], np.dtype(_COMPONENTS[accessor["componentType"]])
     if "sparse" in accessor or "extensions" in view:
         raise UnsupportedMesh("it has sparse or compressed vertices")
@@ -171,8 +181,8 @@ class _GlbWriter:
 
     def add(self, rows: np.ndarray, like: dict[str, Any]) -> int:
         self._views.append({"buffer": 0, "byteOffset": len(self._binary), "byteLength": rows.nbytes})
-        form = {key: like[key] for key in ("componentType", "type", "normalized") if key in like}
-        self._accessors.append(form | {"bufferView": len(self._views) - 1, "count": len(rows)})
+        layout = {key: like[key] for key in ("componentType", "type", "normalized") if key in like}
+        self._accessors.append(layout | {"bufferView": len(self._views) - 1, "count": len(rows)})
         self._binary += rows.tobytes() + bytes(-rows.nbytes % 4)
         return len(self._accessors) - 1
 
@@ -184,25 +194,20 @@ class _GlbWriter:
         return _HEADER.pack(b"glTF", 2, _HEADER.size + len(text) + len(tail), len(text), b"JSON") + text + tail
 
 
-FOLDER = "clawfleet-physics"
-_VERSION = 1  # raise it with any change to what is written
-_DATASET = "physics.scene_dataset_config.json"
-_CHECKSUM = "checksum"
-_ASSETS = ("render_asset", "collision_asset")
-# Physics reads none of these, and some name files that would not be found from the cache.
-_UNUSED = {
-    *("user_defined", "marker_sets", "semantic_asset", "semantic_descriptor_filename", "nav_asset"),
-    *("semantic_scene_instance", "navmesh_instance", "default_lighting"),
-    *("default_pbr_shader_config", "pbr_shader_region_configs"),
-}
-
-
 class PhysicsDataset:
+    """The reduced dataset of one scene, written once and cached.
+
+    Its folder is named by a hash of all its sources, and each file is replaced atomically with the same bytes, so
+    processes need no lock to share it.
+    """
+
     def __init__(self, dataset: Path, scene: Path, stage: Path, objects: Mapping[str, Path]) -> None:
         """`stage` and `objects` are the config files that Habitat takes for the scene's template names."""
         self._dataset, self._scene, self._stage, self._objects = dataset, scene, stage, objects
         self._texts = {path: path.read_bytes() for path in (dataset, scene, stage, *objects.values())}
-        self._configs = {path: _used(read_json(self._texts[path])) for path in (stage, *objects.values())}
+        self._configs = {
+            path: _without_unused(_read_exact_json(self._texts[path])) for path in (stage, *objects.values())
+        }
         self._uses: dict[Path, MeshUse] = {}
         for path, config in self._configs.items():
             meshes = [path.parent / config[key] for key in _ASSETS if (path.parent / config.get(key, "")).is_file()]
@@ -214,8 +219,8 @@ class PhysicsDataset:
         """Returns the dataset's config file, after writing the dataset if it is absent or damaged."""
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folders = [self._folder_in(root.absolute()) for root in (self._dataset.parent / FOLDER, user_cache / FOLDER)]
-        if whole := next(filter(_is_whole, folders), None):
-            return whole / _DATASET
+        if intact := next(filter(_is_intact, folders), None):
+            return intact / _DATASET
         causes = []
         for folder in folders:
             try:
@@ -258,26 +263,26 @@ class PhysicsDataset:
             yield copies[path], orjson.dumps(config | {key: str(mesh) for key, mesh in assets.items() if mesh})
 
         # Habitat finds a template at once by its full path, and only by a search of them all by any other name.
-        scene = _used(read_json(self._texts[self._scene]))
+        scene = _without_unused(_read_exact_json(self._texts[self._scene]))
         scene["stage_instance"]["template_name"] = str(copies[self._stage])
         for instance in scene.get("object_instances", ()):
             instance["template_name"] = str(copies[self._objects[instance["template_name"]]])
         yield folder / "scenes" / self._scene.name, orjson.dumps(scene)
 
-        source, dataset = read_json(self._texts[self._dataset]), {}
+        source, dataset = _read_exact_json(self._texts[self._dataset]), {}
         for section, name in ("stages", "stages"), ("objects", "objects"), ("scene_instances", "scenes"):
             dataset[section] = {"paths": {".json": [name]}}
-            if defaults := _used(source.get(section, {}).get("default_attributes", {})):
+            if defaults := _without_unused(source.get(section, {}).get("default_attributes", {})):
                 dataset[section]["default_attributes"] = defaults
         yield folder / _DATASET, orjson.dumps(dataset)
 
 
-def _used(config: dict[str, Any]) -> dict[str, Any]:
+def _without_unused(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _UNUSED}
 
 
-def _is_whole(folder: Path) -> bool:
-    """Habitat would silently collide with the render mesh in place of a collision mesh that has been purged."""
+def _is_intact(folder: Path) -> bool:
+    """Whether each file has its checksum. Habitat would silently use the render mesh for a missing collision mesh."""
     try:
         digests = orjson.loads((folder / _CHECKSUM).read_bytes())
         return all(hashlib.sha256((folder / name).read_bytes()).hexdigest() == each for name, each in digests.items())

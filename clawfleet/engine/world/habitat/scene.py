@@ -1,10 +1,6 @@
-"""habitat-sim and its maths library, imported so that they keep off standard output.
+"""Loading scenes into habitat-sim: for physics (`HabitatScene`), and with lights and cameras (`HabitatRenderer`).
 
-The dataset's templates, read once for all the scenes that a process loads.
-
-One Habitat simulator, holding a scene and the body.
-
-A stage with lights and cameras.
+Import `habitat_sim` and its maths library `mn` from here, so that they print nothing and do not load torch.
 """
 
 import json
@@ -29,7 +25,7 @@ os.environ.setdefault("HABITAT_SIM_LOG", "quiet")  # errors are still shown
 
 
 class _NoTorch:
-    """habitat-sim imports torch if it can, only to hand it images on a GPU, and that is most of its time and memory.
+    """An import hook that hides torch. habitat-sim only uses it for images on a GPU, yet it is most of its import cost.
 
     A `None` in `sys.modules` would hide it too, but SciPy takes any entry there for the real module.
     """
@@ -46,17 +42,25 @@ try:
 finally:
     sys.meta_path.remove(_finder)
 
-__all__ = ["habitat_sim", "mn"]
+
+NO_SCENE = "NONE"  # Habitat's name for no scene
+# Directional lights: the way each shines, and its intensity.
+SCENE_LIGHTS = {(0, -1, 0): 0.92, (0, -0.45, -1): 0.69, (0, -0.45, 1): 0.46, (-1, -0.35, 0): 0.37, (1, -0.35, 0): 0.37}
+BODY_LIGHTS = {(0, -1, -0.5): 0.4, (0, -0.5, 0.5): 0.2}
+LAMP_COLOR = (1.0, 0.96, 0.86)
+_FIRST_TARGET_ID = 900_000  # above any id of the scene's own
 
 
 def read_dataset(setup: HabitatSetup) -> Any:
-    """A `MetadataMediator`. The simulators that share one must all render, or all not."""
+    """Reads the dataset into a `MetadataMediator`. The simulators that share one must all render, or all not."""
     mediator = habitat_sim.metadata.MetadataMediator()
     mediator.active_dataset = str(setup.dataset)
     return mediator
 
 
 class TemplateCatalogue:
+    """The dataset's object and stage templates, read once for all the scenes that a process loads."""
+
     def __init__(self, setup: HabitatSetup) -> None:
         self._setup, self._mediator = setup, read_dataset(setup)
         self._objects = sorted(self._mediator.object_template_manager.get_template_handles())
@@ -64,7 +68,7 @@ class TemplateCatalogue:
 
     @contextmanager
     def for_renderer(self, scene_id: str) -> Iterator[Any]:
-        """The mediator, in which the scene's templates are registered for a while under the names that it uses.
+        """Yields the mediator, with the scene's templates registered under the short names that the scene uses.
 
         Habitat finds such a name at once, whereas its searches among HSSD's 14,537 paths take seconds for each scene.
         """
@@ -92,11 +96,11 @@ class TemplateCatalogue:
         scene = json.loads(path.read_bytes())
         stage = scene["stage_instance"]["template_name"]
         objects = [instance["template_name"] for instance in scene.get("object_instances", [])]
-        return _find([stage], self._stages, path)[stage], _find(objects, self._objects, path)
+        return _find_templates([stage], self._stages, path)[stage], _find_templates(objects, self._objects, path)
 
 
-def _find(names: list[str], paths: list[str], scene: Path) -> dict[str, Path]:
-    """As Habitat does, takes for each name the first path that contains it, in upper or lower case."""
+def _find_templates(names: list[str], paths: list[str], scene: Path) -> dict[str, Path]:
+    """For each name, the first path that contains it in upper or lower case, which is the one Habitat would take."""
     lines = [f"{path.lower()}\n" for path in paths]
     listing, ends, found = "".join(lines), list(accumulate(map(len, lines))), {}
     for name in dict.fromkeys(names):
@@ -106,13 +110,10 @@ def _find(names: list[str], paths: list[str], scene: Path) -> dict[str, Path]:
     return found
 
 
-NO_SCENE = "NONE"  # Habitat's name for no scene
+def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any], mediator: Any = None) -> Any:
+    """A habitat-sim simulator. Without sensors it has no renderer, and needs another simulator's GL context.
 
-
-def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any], catalogue: Any = None) -> Any:
-    """With no sensors it has no renderer, and then needs another simulator's GL context to be current.
-
-    `catalogue` is a `MetadataMediator`; without one it reads the dataset itself.
+    `mediator` comes from `read_dataset`. Without one, the simulator reads the dataset itself.
     """
     config = habitat_sim.SimulatorConfiguration()
     config.enable_physics = True
@@ -123,12 +124,14 @@ def new_simulator(setup: HabitatSetup, scene_id: str, sensors: Sequence[Any], ca
         config.scene_id = str(setup.scene_file(scene_id))
         config.scene_dataset_config_file = str(setup.dataset)
     agent = habitat_sim.AgentConfiguration(sensor_specifications=list(sensors))
-    return habitat_sim.Simulator(habitat_sim.Configuration(config, [agent], catalogue))
+    return habitat_sim.Simulator(habitat_sim.Configuration(config, [agent], mediator))
 
 
 class HabitatScene:
-    def __init__(self, setup: HabitatSetup, scene_id: str, catalogue: Any, sensors: Sequence[Any] = ()) -> None:
-        self.sim = new_simulator(setup, scene_id, sensors, catalogue)
+    """One habitat-sim simulator that holds a scene and the body."""
+
+    def __init__(self, setup: HabitatSetup, scene_id: str, mediator: Any, sensors: Sequence[Any] = ()) -> None:
+        self.sim = new_simulator(setup, scene_id, sensors, mediator)
         try:
             self.sim.reset()
             self._load(setup)
@@ -148,8 +151,8 @@ class HabitatScene:
         self.loose = {name: thing for name, thing in sorted(self.objects.items()) if thing.motion_type == dynamic}
         self._moving = [body.root_scene_node, *self.links.values(), *(o.root_scene_node for o in self.loose.values())]
 
-    def find(self, goals: Iterable[GoalObject]) -> tuple[str, ...]:
-        """Each goal's object: of those that bear its template's name, the nearest on the floor plan."""
+    def find_goals(self, goals: Iterable[GoalObject]) -> tuple[str, ...]:
+        """The name of each goal's object: of those whose name contains its template, the nearest on the floor plan."""
         found = []
         for goal in goals:
             x, _, z = goal.position
@@ -158,20 +161,13 @@ class HabitatScene:
             found += sorted(gaps, key=gaps.__getitem__)[:1]
         return tuple(dict.fromkeys(found))
 
-    def mirror(self, other: "HabitatScene") -> None:
-        """Draw all that can move where `other` has it. Physics here is left behind, and must never be stepped."""
+    def copy_poses_from(self, other: "HabitatScene") -> None:
+        """Draws everything that can move where `other` has it. This scene's physics must then never be stepped."""
         for node, source in zip(self._moving, other._moving, strict=True):
             node.rotation, node.translation = source.rotation, source.translation
 
     def close(self) -> None:
         self.sim.close()
-
-
-# Directional lights: the way each shines, and its intensity.
-SCENE_LIGHTS = {(0, -1, 0): 0.92, (0, -0.45, -1): 0.69, (0, -0.45, 1): 0.46, (-1, -0.35, 0): 0.37, (1, -0.35, 0): 0.37}
-BODY_LIGHTS = {(0, -1, -0.5): 0.4, (0, -0.5, 0.5): 0.2}
-LAMP_COLOR = (1.0, 0.96, 0.86)
-_FIRST_TARGET_ID = 900_000  # above any id of the scene's own
 
 
 def camera_spec(name: str, resolution: Sequence[int], kind: str = "COLOR") -> Any:
@@ -182,13 +178,15 @@ def camera_spec(name: str, resolution: Sequence[int], kind: str = "COLOR") -> An
 
 
 class HabitatRenderer(HabitatScene):
-    def __init__(self, setup: HabitatSetup, scene_id: str, catalogue: Any) -> None:
+    """A scene with lights and cameras. With sharing, it draws all the episodes of that scene in turn."""
+
+    def __init__(self, setup: HabitatSetup, scene_id: str, mediator: Any) -> None:
         cameras = [
             camera_spec("ego", setup.ego_resolution),
             camera_spec("ids", setup.ego_resolution, "SEMANTIC"),
             camera_spec("third_person", setup.third_person_resolution),
         ]
-        super().__init__(setup, scene_id, catalogue, cameras)
+        super().__init__(setup, scene_id, mediator, cameras)
         self._lamps = setup.lighting == "room-lamps"
         self.sim.set_light_setup(_directional(BODY_LIGHTS, 1.0), "body")
         self.body.set_light_setup("body")
@@ -196,9 +194,9 @@ class HabitatRenderer(HabitatScene):
             self.sim.set_light_setup(_directional(SCENE_LIGHTS, setup.ambient_strength))
 
     def show(self, episode: HabitatScene, spawn: Sequence[float]) -> None:
-        """Take on all that belongs to one episode, so that nothing of the last one is left in the picture."""
+        """Takes on one episode's poses and lamps, so that nothing of the previous episode is left in the picture."""
         if episode is not self:
-            self.mirror(episode)
+            self.copy_poses_from(episode)
         if self._lamps:
             x, y, z = spawn
             places = [(x + dx, y + 2.8, z + dz, 1) for dz in (-2, 2) for dx in (-2, 2)]
@@ -212,31 +210,24 @@ class HabitatRenderer(HabitatScene):
         return mn.Matrix4.look_at(eye, eye + (forward * 0.6 - up * 0.4), up)
 
     def ego(self) -> np.ndarray:
-        return self._shoot("ego", self.ego_camera())[..., :3]
+        return self._render("ego", self.ego_camera())[..., :3]
 
     def target_mask(self, targets: Sequence[str]) -> np.ndarray:
-        # An object's mark never changes, so the marks of other episodes' targets may stay.
+        # An object always gets the same id, so the ids given to other episodes' targets may stay.
         for name in targets:
             self.objects[name].semantic_id = _FIRST_TARGET_ID + self.objects[name].object_id
         # The release copies this camera's pose from the colour camera's node, which stores it as a quaternion. That
         # rounds it once more, and can move an edge by a pixel.
         node = self.sim._sensors["ego"]._sensor_object.node
         node.transformation = self.ego_camera()
-        return np.isin(self._shoot("ids", node.transformation), [self.objects[name].semantic_id for name in targets])
-
-    def third_person(self) -> np.ndarray:
-        """From behind and above the body, even if a wall is in the way."""
-        root = self.body.root_scene_node.transformation
-        eye = root.translation - root[2].xyz * 1.5
-        eye.y = root.translation.y + 1.8
-        up = mn.Vector3.y_axis()
-        return self._shoot("third_person", mn.Matrix4.look_at(eye, root.translation + up, up))[..., :3]
+        return np.isin(self._render("ids", node.transformation), [self.objects[name].semantic_id for name in targets])
 
     def outside(self, eye: Sequence[float], target: Sequence[float]) -> np.ndarray:
+        """The third-person image from an upright camera at `eye`."""
         pose = mn.Matrix4.look_at(mn.Vector3(*eye), mn.Vector3(*target), mn.Vector3.y_axis())
-        return self._shoot("third_person", pose)[..., :3]
+        return self._render("third_person", pose)[..., :3]
 
-    def _shoot(self, camera: str, pose: mn.Matrix4) -> np.ndarray:
+    def _render(self, camera: str, pose: mn.Matrix4) -> np.ndarray:
         sensor = self.sim._sensors[camera]
         sensor._sensor_object.node.transformation = pose
         sensor.draw_observation()

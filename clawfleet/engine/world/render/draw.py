@@ -1,10 +1,12 @@
-"""The renderer's inner loops, compiled by Numba. They work on one square tile of the image at a time.
+"""The embedded renderer: it draws a scene on the CPU, by casting a ray for each pixel at the scene's parts.
 
-Loops over a tile's rays have no branches and stay in float32, so that they compile to vector instructions.
-Vectors are in world axes and relative to the eye. A ray has unit depth, so its parameter is the depth of its hit.
-They share one file because Numba's cache notices a change only in the file of the outermost function.
+`draw` culls the parts in NumPy. `_draw_tiles`, which Numba compiles, then works on one square tile of the image at a
+time. Its loops over a tile's rays have no branches and stay in float32, so that they compile to vector instructions.
+There, vectors are in world axes and relative to the eye, and a ray has unit depth, so its parameter is the depth of its
+hit.
 
-Drawing a scene from a camera, on the CPU, by casting rays at its parts.
+All compiled functions must stay in this file, since Numba's cache notices a change only in the file of the outermost
+one.
 """
 
 import math
@@ -38,6 +40,85 @@ _INNER_OPTIONS: dict[str, Any] = {**_OPTIONS, "forceinline": True, "no_cpython_w
 _inner: Callable[..., Callable[..., Any]] = njit(**_INNER_OPTIONS)
 
 
+def draw_scene(scene: Scene, camera: Camera, extra: Iterable[Part] = ()) -> Image.Image:
+    """The scene as it was built, with any `extra` parts (given in the world frame).
+
+        draw_scene(scene, Camera(eye=(0, 1.6, 0), target=(0, 1, 3), width=800, height=600)).save("view.png")
+
+    Parts are seen from outside only. For a view from above, leave the ceilings out of the stage.
+    """
+    return Image.fromarray(draw(Shapes.in_place((*scene.stage, *extra), scene.objects), camera)[0])
+
+
+def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+    """The RGB image, and the group seen in each pixel (-1 for none). Group 0 is the stage."""
+    matrix, width, height = camera.matrix, camera.width, camera.height
+    (right, up, back), eye = matrix[:3, :3].T, matrix[:3, 3]
+    pixel = 2 * np.tan(np.radians(camera.fov) / 2) / width
+    rows, columns = -(-height // TILE), -(-width // TILE)
+    center, edges = shapes.center - eye, shapes.axes * shapes.half[:, None]
+
+    def span(normals: np.ndarray, chosen: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest signed distance of each part's box from planes through the eye."""
+        normals = normals / np.linalg.norm(normals, axis=1, keepdims=True)
+        middle = normals @ center[chosen].T
+        reach = sum(np.abs(normals @ edges[chosen, :, axis].T) for axis in range(3))
+        return middle - reach, middle + reach
+
+    # The planes between tiles, facing right and down.
+    across = right + np.outer((np.arange(columns + 1) * TILE - width / 2) * pixel, back)
+    down = -up + np.outer((np.arange(rows + 1) * TILE - height / 2) * pixel, back)
+    least, most = span(np.array([-back, across[0], -across[-1], down[0], -down[-1]]), slice(None))
+    chosen = np.flatnonzero((most > -2 * SHADOW_REACH).all(axis=0))  # parts just out of view still cast shadows into it
+    chosen = chosen[np.argsort(least[0, chosen], kind="stable")]
+    in_rows, in_columns = ((hi[:-1] >= 0) & (lo[1:] <= 0) for lo, hi in (span(down, chosen), span(across, chosen)))
+
+    shapes, center = shapes.only(chosen), center[chosen]
+    reach = shapes.reach() + 0.99 * SHADOW_REACH  # leaves out the parts that are flush with a surface
+    boxes = np.hstack([center - reach, center + reach]).T
+    first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
+    image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
+    seen = np.empty(image.shape[:2], np.int32)
+    pixels = _scratch((3 * RAYS,), np.uint8)
+    _draw_tiles(
+        np.ascontiguousarray(_part_table(shapes, center, least[0, chosen]), np.float32),
+        np.ascontiguousarray(boxes, np.float32),
+        np.ascontiguousarray(in_rows),
+        np.ascontiguousarray(in_columns & (most[0, chosen] > 0)),
+        np.concatenate([first, right * pixel, -up * pixel, eye], dtype=np.float32),
+        _scratch((3, 3 * RAYS), np.float32),
+        _scratch((8, RAYS), np.float32),
+        np.zeros((2, len(chosen)), np.int32),
+        _scratch((RAYS,), np.int32),
+        pixels,
+        pixels.view(np.uint64),
+        seen.reshape(-1, columns, TILE),
+        image.reshape(rows * TILE, columns, -1).view(np.uint64),
+    )
+    return image[:height, :width], seen[:height, :width]
+
+
+def _scratch(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector of them straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _part_table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """One row for each part, in the columns `KIND` to `GROUP`."""
+    kind, (thinnest, middle, _) = shapes.kind, np.sort(shapes.half, axis=1).T
+    # The stage keeps sharp edges, or the seams between its boxes would show.
+    bevel = np.where(kind == CAPSULE, thinnest, np.minimum(np.where(shapes.group == 0, 0.0005, 0.025), thinnest))
+    rounding = np.where((kind == BOX) | ((kind == CYLINDER) & (shapes.half[:, 1] == thinnest)), 0.0, thinnest)
+    shadow = np.where(shapes.group == 0, 0.32, 0.5) * np.minimum(middle / 0.15, 1)  # a chair's leg hides little light
+    eye = np.einsum("nij,ni->nj", shapes.axes, -center)
+    axes = shapes.axes.swapaxes(1, 2).reshape(-1, 9)
+    return np.column_stack(
+        [kind, shapes.pattern, nearest, bevel, rounding, shadow, eye, shapes.half, shapes.color, axes, shapes.group]
+    )
+
+
 @_inner
 def _triple(part: np.ndarray, column: int) -> Vector:
     return part[column], part[column + 1], part[column + 2]
@@ -67,7 +148,7 @@ def _slab(origin: F, direction: F, half: F) -> tuple[F, F]:
 
 
 @_inner
-def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
+def _sphere(origin: Vector, direction: Vector) -> tuple[F, F]:
     """Where a ray enters and leaves the unit ball. On a miss, both are at its closest approach, in the wrong order."""
     inverse = ONE / (_dot(direction, direction) + TINY)
     middle = -_dot(origin, direction) * inverse
@@ -78,8 +159,8 @@ def _ball(origin: Vector, direction: Vector) -> tuple[F, F]:
 
 
 @_inner
-def _stretch(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> tuple[F, F]:
-    """How soon any ray of a tile can enter the space between two faces of the part's box, and how late leave it."""
+def _tile_slab(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> tuple[F, F]:
+    """The earliest entry and the latest exit of a tile's rays between two opposite faces of the part's box."""
     normal, origin, half = _triple(part, AXES + 3 * axis), part[EYE + axis], part[HALF + axis]
     spread = (abs(_dot(normal, _triple(lens, 3))) + abs(_dot(normal, _triple(lens, 6)))) * F(TILE / 2)
     closing = _dot(normal, middle) if origin < ZERO else -_dot(normal, middle)
@@ -94,7 +175,7 @@ def _stretch(part: np.ndarray, axis: int, middle: Vector, lens: np.ndarray) -> t
 def _trace(
     part: np.ndarray, index: int, rays: np.ndarray, work: np.ndarray, depth: np.ndarray, hit: np.ndarray
 ) -> bool:
-    """Record the part wherever its front is the nearest thing yet, and say whether it is anywhere."""
+    """Records the part at each ray where it is the nearest hit so far. Returns whether there is such a ray."""
     ax, ay, az = _triple(part, AXES), _triple(part, AXES + 3), _triple(part, AXES + 6)
     hx, hy, hz = _triple(part, HALF)
     # Scaled so that the part spans -1 to 1 on each axis; a capsule is scaled evenly, to unit radius.
@@ -110,14 +191,14 @@ def _trace(
             enter[i], leave[i] = max(x[0], y[0], z[0]), min(x[1], y[1], z[1])
     elif part[KIND] == CYLINDER:
         for i in range(RAYS):
-            side, y = _ball((ox, ZERO, oz), (dx[i], ZERO, dz[i])), _slab(oy, dy[i], ONE)
+            side, y = _sphere((ox, ZERO, oz), (dx[i], ZERO, dz[i])), _slab(oy, dy[i], ONE)
             enter[i], leave[i] = max(side[0], y[0]), min(side[1], y[1])
     else:
         # A capsule is hit where its ball is, once that is slid along the axis to the height of the hit on the tube.
         slide = hy * sy - ONE
         for i in range(RAYS):
-            height = oy + _ball((ox, ZERO, oz), (dx[i], ZERO, dz[i]))[0] * dy[i]
-            enter[i], leave[i] = _ball((ox, oy - min(max(height, -slide), slide), oz), (dx[i], dy[i], dz[i]))
+            height = oy + _sphere((ox, ZERO, oz), (dx[i], ZERO, dz[i]))[0] * dy[i]
+            enter[i], leave[i] = _sphere((ox, oy - min(max(height, -slide), slide), oz), (dx[i], dy[i], dz[i]))
     anywhere = False
     for i in range(RAYS):
         nearer = (enter[i] > NEAR) & (enter[i] <= leave[i]) & (enter[i] < depth[i])
@@ -128,7 +209,7 @@ def _trace(
 
 
 @_inner
-def _orient(part: np.ndarray, index: int, points: np.ndarray, hit: np.ndarray, normals: np.ndarray) -> None:
+def _find_normals(part: np.ndarray, index: int, points: np.ndarray, hit: np.ndarray, normals: np.ndarray) -> None:
     """Find the unit normal wherever the part is seen. Near an edge it leans over, as if the edge were rounded off."""
     ax, ay, az = _triple(part, AXES), _triple(part, AXES + 3), _triple(part, AXES + 6)
     ox, oy, oz = _triple(part, EYE)
@@ -166,8 +247,8 @@ def _illuminate(points: np.ndarray, normals: np.ndarray, light: np.ndarray) -> N
 
 
 @_inner
-def _joint(x: F, period: F, blur: F) -> tuple[F, F]:
-    """The number of the cell that holds x, and how much of a pixel `blur` wide a border between cells covers."""
+def _grout(x: F, period: F, blur: F) -> tuple[F, F]:
+    """The index of the plank or tile that holds x, and the share of a pixel, `blur` wide, that a joint covers."""
     cell = np.floor(x * (ONE / period))
     gap, sharpness = min(x - cell * period, (cell + ONE) * period - x), ONE / (F(0.005) + blur)
     return cell, min(max(ONE - gap * sharpness, ZERO) * F(0.012) * sharpness, ONE)
@@ -192,16 +273,16 @@ def _pattern(
         u, v = z if abs(normal[0]) > F(0.7) else x, z if abs(normal[1]) > F(0.7) else y
         distance = np.sqrt(_dot(point, point))
         blur = pixel * distance * np.sqrt(distance / (abs(_dot(normal, point)) + F(0.01)))
-        row, along = _joint(v, width, blur)
-        column, across = _joint(u + row * stagger, length, blur)
+        row, along = _grout(v, width, blur)
+        column, across = _grout(u + row * stagger, length, blur)
         grain = row * row * F(0.137) + row * F(0.618) + column * F(0.382)
         tone = (ONE + (grain - np.floor(grain) - F(0.5)) * mottle) * (ONE - F(0.3) * max(along, across))
         light[i] *= tone if hit[i] == index else ONE
 
 
 @_inner
-def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, shadow: np.ndarray) -> None:
-    """Darken by how near the part is to each probe, a point held SHADOW_REACH off the visible surface."""
+def _occlude(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, shadow: np.ndarray) -> None:
+    """Ambient occlusion: darkens by how near the part is to each probe, a point SHADOW_REACH off the surface."""
     ax, ay, az = _triple(part, AXES), _triple(part, AXES + 3), _triple(part, AXES + 6)
     ox, oy, oz = _triple(part, EYE)
     rounding, strength = part[ROUNDING], part[SHADOW]
@@ -214,8 +295,8 @@ def _shade(part: np.ndarray, index: int, probes: np.ndarray, hit: np.ndarray, sh
 
 
 @_inner
-def _greatest(depth: np.ndarray) -> F:
-    """Rounded up to a millimetre, since a maximum of integers vectorises."""
+def _max_depth(depth: np.ndarray) -> F:
+    """The greatest depth, rounded up to a millimetre, since a maximum of integers vectorises."""
     most = np.int32(0)
     for i in range(RAYS):
         most = max(most, np.int32(depth[i] * F(1000)))
@@ -223,7 +304,7 @@ def _greatest(depth: np.ndarray) -> F:
 
 
 @_inner
-def _span(points: np.ndarray, axis: int) -> tuple[F, F]:
+def _tile_extent(points: np.ndarray, axis: int) -> tuple[F, F]:
     """The least and greatest coordinate of a tile's points, rounded outwards to millimetres."""
     low, high = np.int32(1e9), np.int32(-1e9)
     for i in range(RAYS):
@@ -251,7 +332,7 @@ def _byte(value: F) -> np.uint8:
 
 
 @njit(cache=True, **_OPTIONS)
-def draw_tiles(
+def _draw_tiles(
     parts: np.ndarray,  # (N, 25), nearest first
     boxes: np.ndarray,  # (6, N): the low and high corners of the space in which each part darkens a probe
     in_rows: np.ndarray,  # (tile rows, N): the part may show in that row of tiles
@@ -288,21 +369,21 @@ def draw_tiles(
                         break
                     part = parts[index]
                     x, y, z = (
-                        _stretch(part, 0, middle, lens),
-                        _stretch(part, 1, middle, lens),
-                        _stretch(part, 2, middle, lens),
+                        _tile_slab(part, 0, middle, lens),
+                        _tile_slab(part, 1, middle, lens),
+                        _tile_slab(part, 2, middle, lens),
                     )
                     if max(x[0], y[0], z[0]) > min(x[1], y[1], z[1], farthest):
                         continue
                     chosen[count] = index
                     if _trace(part, index, rays, scalars, depth, hit):
-                        count, farthest = count + 1, _greatest(depth)
+                        count, farthest = count + 1, _max_depth(depth)
 
             for axis in range(3):
                 for i in range(RAYS):
                     points[axis * RAYS + i] = rays[axis * RAYS + i] * depth[i]
             for k in range(count):
-                _orient(parts[chosen[k]], chosen[k], points, hit, normals)
+                _find_normals(parts[chosen[k]], chosen[k], points, hit, normals)
             _illuminate(points, normals, light)
             for k in range(count):
                 pattern = parts[chosen[k], PATTERN]
@@ -311,13 +392,13 @@ def draw_tiles(
 
             for i in range(3 * RAYS):
                 points[i] += SHADOW_REACH * normals[i]
-            x, y, z = _span(points, 0), _span(points, 1), _span(points, 2)
+            x, y, z = _tile_extent(points, 0), _tile_extent(points, 1), _tile_extent(points, 2)
             for index in range(len(parts)):
                 inside = (boxes[0, index] < x[1]) & (boxes[1, index] < y[1]) & (boxes[2, index] < z[1])
                 near[index] = inside & (boxes[3, index] > x[0]) & (boxes[4, index] > y[0]) & (boxes[5, index] > z[0])
             for index in range(len(parts)):
                 if near[index] and not (count == 1 and chosen[0] == index):  # a part never darkens itself
-                    _shade(parts[index], index, points, hit, shadow)
+                    _occlude(parts[index], index, points, hit, shadow)
 
             for i in range(RAYS):  # floors take the full shadow, and walls half
                 light[i] *= ONE - shadow[i] * F(0.5) * (ONE + abs(normals[RAYS + i]))
@@ -335,86 +416,3 @@ def draw_tiles(
                     colors[i] = words[WORDS * line + i]
                 for i in range(TILE):
                     groups[i] = np.int32(group[TILE * line + i])
-
-
-def draw_scene(scene: Scene, camera: Camera, extra: Iterable[Part] = ()) -> Image.Image:
-    """The scene as it was built, with any `extra` parts (given in the world frame).
-
-        draw_scene(scene, Camera(eye=(0, 1.6, 0), target=(0, 1, 3), width=800, height=600)).save("view.png")
-
-    Parts are seen from outside only. For a view from above, leave the ceilings out of the stage.
-    """
-    groups = [(*scene.stage, *extra), *(thing.parts for thing in scene.objects)]
-    shapes = Shapes.of([[part for part in group if part.visible] for group in groups])
-    positions = np.array([(0.0, 0.0, 0.0), *(thing.position for thing in scene.objects)])
-    rotations = np.array([np.eye(3), *(thing.rotation for thing in scene.objects)])
-    return Image.fromarray(draw(shapes.placed(positions, rotations), camera)[0])
-
-
-def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """The RGB image, and the group seen in each pixel (-1 for none). Group 0 is the stage."""
-    matrix, width, height = camera.matrix, camera.width, camera.height
-    (right, up, back), eye = matrix[:3, :3].T, matrix[:3, 3]
-    pixel = 2 * np.tan(np.radians(camera.fov) / 2) / width
-    rows, columns = -(-height // TILE), -(-width // TILE)
-    center, edges = shapes.center - eye, shapes.axes * shapes.half[:, None]
-
-    def span(normals: np.ndarray, chosen: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest signed distance of each part's box from planes through the eye."""
-        normals = normals / np.linalg.norm(normals, axis=1, keepdims=True)
-        middle = normals @ center[chosen].T
-        reach = sum(np.abs(normals @ edges[chosen, :, axis].T) for axis in range(3))
-        return middle - reach, middle + reach
-
-    # The planes between tiles, facing right and down.
-    across = right + np.outer((np.arange(columns + 1) * TILE - width / 2) * pixel, back)
-    down = -up + np.outer((np.arange(rows + 1) * TILE - height / 2) * pixel, back)
-    least, most = span(np.array([-back, across[0], -across[-1], down[0], -down[-1]]), slice(None))
-    chosen = np.flatnonzero((most > -2 * SHADOW_REACH).all(axis=0))  # parts just out of view still cast shadows into it
-    chosen = chosen[np.argsort(least[0, chosen], kind="stable")]
-    in_rows, in_columns = ((hi[:-1] >= 0) & (lo[1:] <= 0) for lo, hi in (span(down, chosen), span(across, chosen)))
-
-    shapes, center = shapes.only(chosen), center[chosen]
-    reach = shapes.reach() + 0.99 * SHADOW_REACH  # leaves out the parts that are flush with a surface
-    boxes = np.hstack([center - reach, center + reach]).T
-    first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
-    image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
-    seen = np.empty(image.shape[:2], np.int32)
-    pixels = _scratch((3 * RAYS,), np.uint8)
-    draw_tiles(
-        np.ascontiguousarray(_table(shapes, center, least[0, chosen]), np.float32),
-        np.ascontiguousarray(boxes, np.float32),
-        np.ascontiguousarray(in_rows),
-        np.ascontiguousarray(in_columns & (most[0, chosen] > 0)),
-        np.concatenate([first, right * pixel, -up * pixel, eye], dtype=np.float32),
-        _scratch((3, 3 * RAYS), np.float32),
-        _scratch((8, RAYS), np.float32),
-        np.zeros((2, len(chosen)), np.int32),
-        _scratch((RAYS,), np.int32),
-        pixels,
-        pixels.view(np.uint64),
-        seen.reshape(-1, columns, TILE),
-        image.reshape(rows * TILE, columns, -1).view(np.uint64),
-    )
-    return image[:height, :width], seen[:height, :width]
-
-
-def _scratch(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector of them straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def _table(shapes: Shapes, center: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-    """One row for each part, in the columns that the kernels name."""
-    kind, (thinnest, middle, _) = shapes.kind, np.sort(shapes.half, axis=1).T
-    # The stage keeps sharp edges, or the seams between its boxes would show.
-    bevel = np.where(kind == CAPSULE, thinnest, np.minimum(np.where(shapes.group == 0, 0.0005, 0.025), thinnest))
-    rounding = np.where((kind == BOX) | ((kind == CYLINDER) & (shapes.half[:, 1] == thinnest)), 0.0, thinnest)
-    shadow = np.where(shapes.group == 0, 0.32, 0.5) * np.minimum(middle / 0.15, 1)  # a chair's leg hides little light
-    eye = np.einsum("nij,ni->nj", shapes.axes, -center)
-    axes = shapes.axes.swapaxes(1, 2).reshape(-1, 9)
-    return np.column_stack(
-        [kind, shapes.pattern, nearest, bevel, rounding, shadow, eye, shapes.half, shapes.color, axes, shapes.group]
-    )

@@ -9,7 +9,7 @@ from clawfleet.engine.world.camera import Camera
 from clawfleet.engine.world.render.draw import draw, draw_scene
 from clawfleet.engine.world.scene import Part, Scene, Shapes
 from tests.engine.world.recorded import CASES, FOLDER, arrays, every_case, room
-from tests.engine.world.stagecraft import FLOOR, GREY
+from tests.engine.world.small_scenes import FLOOR, GREY
 
 ABOVE = Camera(eye=(0, 2, 0), target=(0, 0, 0), up=(0, 0, -1), width=128, height=128)
 

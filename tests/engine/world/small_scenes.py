@@ -37,12 +37,12 @@ def glide(start, end):
 
 
 STILL = glide(pose(), pose())
-FORWARD = glide(pose(), pose(0.5))  # translation is relative, so this can be played again and again
+FORWARD = glide(pose(), pose(0.5))  # translation is relative, so this can be simulated again and again
 
 
-def play(world, chunks):
+def simulate(world, chunks):
     return [world.step(chunk, render=False) for chunk in chunks]
 
 
 def touched(steps):
-    return {contact.other for played in steps for contact in played.contacts}
+    return {contact.other for result in steps for contact in result.contacts}

@@ -1,4 +1,4 @@
-"""Planning a run of a release's episodes. Nothing here opens a world."""
+"""Choosing episodes, and reading and checking a release's inputs before a run. Nothing here opens a world."""
 
 import json
 import shutil
@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from clawfleet import InputError, RunConfig
 from clawfleet.cli import run
 from clawfleet.driver import estimate
 from clawfleet.driver.config import load_runs
-from clawfleet.driver.estimate import estimate as estimate_2
 from clawfleet.driver.resume import manifest_for
-from clawfleet.engine.release import paper
-from clawfleet.engine.release import profile as roots
+from clawfleet.engine.release import paper, profile
 from clawfleet.engine.release.profile import HOME_VARIABLE
+from clawfleet.engine.tasks import humanclaw_inputs
+from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.engine.tasks.split import SELECTOR_FIELDS, builtin_episodes
+from clawfleet.errors import InputError
 from clawfleet.utils import machine
 from tests.commands import invoke
 from tests.data import RELEASE, needs_release
@@ -23,14 +24,14 @@ from tests.driver.support import model_file
 from tests.releases import DEFAULTS, add_second_room, made_up_release, write, write_profile
 
 
-def rehearse(config):
+def dry_run(config):
     return estimate.dry_run_rows(load_runs([config])[0])[0]
 
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.delenv(HOME_VARIABLE, raising=False)
-    monkeypatch.setattr(roots, "installed_package", lambda: None)
+    monkeypatch.setattr(profile, "installed_package", lambda: None)
     monkeypatch.setattr(machine, "gpu_count", lambda: 0)
     root = made_up_release(tmp_path / "release")
     add_second_room(root)
@@ -44,8 +45,8 @@ def keys(config, **changes):
 
 def test_the_hours_of_an_estimate_allow_for_episodes_that_share_a_simulator(config):
     def hours(simulators):
-        plan = HumanClawTask(replace(config, n_rollouts=20, workers_per_gpu=simulators))
-        return estimate_2(plan, len(plan.episodes)).hours_left.middle
+        task = HumanClawTask(replace(config, n_rollouts=20, workers_per_gpu=simulators))
+        return estimate.estimate(task, len(task.episodes)).hours_left.middle
 
     assert hours(1) > 5 * hours(200)
 
@@ -65,9 +66,9 @@ def test_sets_and_selectors(config):
 
 @needs_release
 def test_val100_is_the_releases():
-    plan = HumanClawTask(RunConfig(output="", release=RELEASE, episodes="val100", agent="random"))
+    task = HumanClawTask(RunConfig(output="", release=RELEASE, episodes="val100", agent="random"))
     rows = json.loads((RELEASE / "resources/benchmark/val100.json").read_bytes())["episodes"]
-    assert [episode.key for episode in plan.episodes] == [
+    assert [episode.key for episode in task.episodes] == [
         "{scene_id}_ep{episode_id}_{object_category}".format(**row) for row in rows
     ]
 
@@ -115,7 +116,7 @@ def test_the_episodes_imply_world_weights_and_prompts_wherever_a_release_is(conf
 )
 def test_a_bad_flag_is_refused_before_anything_is_written(config, changes, cause):
     with pytest.raises(InputError, match=cause):
-        rehearse(replace(config, **changes))
+        dry_run(replace(config, **changes))
     assert not config.output.exists()
 
 
@@ -140,20 +141,20 @@ def test_a_missing_or_damaged_file_is_named(config, pattern, content, cause):
     for path in list(config.release.glob(pattern)):
         path.write_text(content) if content else path.unlink()
     with pytest.raises(InputError, match=cause):
-        rehearse(config)
+        dry_run(config)
 
 
 def test_the_model_config_must_suit_the_profile(config, tmp_path):
     with pytest.raises(InputError, match=r"model.json: temperature: profile .* requires 0.0"):
-        rehearse(replace(config, model_config=model_file(tmp_path, "http://127.0.0.1:1", temperature=0.5)))
+        dry_run(replace(config, model_config=model_file(tmp_path, "http://127.0.0.1:1", temperature=0.5)))
     write_profile(config.release, {"vlm.required_model_config_fields": ["reasoning_effort"]})
     with pytest.raises(InputError, match="reasoning_effort: missing, but profile"):
-        rehearse(config)
+        dry_run(config)
 
 
 def test_each_departure_from_the_paper_is_listed_and_none_is_invented(config, monkeypatch):
-    plan = HumanClawTask(config)
-    for name, value in ("EPISODES", 28), ("WEIGHTS_DIGEST", plan.weights.digest), ("_DIGESTS", plan.inputs["digests"]):
+    task = HumanClawTask(config)
+    for name, value in ("EPISODES", 28), ("WEIGHTS_DIGEST", task.weights.digest), ("_DIGESTS", task.inputs["digests"]):
         monkeypatch.setattr(paper, name, value)
 
     def differences(**changes):
@@ -174,7 +175,7 @@ def test_each_departure_from_the_paper_is_listed_and_none_is_invented(config, mo
         path.write_bytes(before)
 
 
-def test_a_scene_that_is_not_played_may_be_absent(config):
+def test_a_scene_that_is_not_used_may_be_absent(config):
     (config.release / "scene/scenes/twin.scene_instance.json").unlink()
     assert list(HumanClawTask(replace(config, scene_id="boxroom")).scenes) == ["boxroom"]
 
@@ -235,12 +236,81 @@ def test_gpus_are_named_as_the_driver_names_them_and_simulators_take_them_in_tur
         "CUDA_VISIBLE_DEVICES", False
     )
     write_profile(config.release, {"motion.device": "cuda"})
-    plan = HumanClawTask(replace(config, gpus=wanted))
-    assert [plan.habitat_on(simulator).device for simulator in range(2 * len(picked))] == [*picked, *picked]
-    assert plan.device == f"cuda:{picked[0]}"
+    task = HumanClawTask(replace(config, gpus=wanted))
+    assert [task.habitat_on(simulator).device for simulator in range(2 * len(picked))] == [*picked, *picked]
+    assert task.device == f"cuda:{picked[0]}"
     monkeypatch.setattr(machine, "gpu_name", lambda index: "another" if index == 1 else "one model")
-    assert plan.devices == [f"cuda:{index}" for index in picked if index != 1]
+    assert task.devices == [f"cuda:{index}" for index in picked if index != 1]
     assert HumanClawTask(replace(config, gpus=wanted, device="cuda:1")).devices == ["cuda:1"]
     for bad in ("3", "7,7", ","):
         with pytest.raises(InputError, match="--gpus"):
             machine.pick_gpus(bad)
+
+
+SPLIT = builtin_episodes()
+PLANT = next(episode for episode in SPLIT if episode.object_category == "potted_plant")
+
+
+def select_episodes(source, **selectors):
+    return humanclaw_inputs.select_episodes(RunConfig(output="", episodes=source, **selectors), SPLIT, "the split")
+
+
+def row(episode, **changes):
+    return {field: getattr(episode, field) for field in SELECTOR_FIELDS} | changes
+
+
+def test_builtin_is_a_prefix_of_the_split():
+    assert select_episodes("builtin:5") == SPLIT[:5]
+    assert select_episodes("builtin:1218") == SPLIT
+
+
+def test_selectors_filter_any_set():
+    chosen = select_episodes(
+        "builtin:1218", scene_id=PLANT.scene_id, episode_id=int(PLANT.episode_id), object_category="Potted plant"
+    )
+    assert chosen == [PLANT]
+    assert PLANT in select_episodes("builtin:1218", object_category="potted-plant")
+    with pytest.raises(InputError, match="scene_id 'nowhere'"):
+        select_episodes("builtin:5", scene_id="nowhere")
+
+
+@pytest.mark.parametrize("source", ["builtin:0", "builtin:1219", "builtin:-1", "builtin:x", "builtin"])
+def test_an_unknown_set_is_refused(source):
+    with pytest.raises(InputError, match=f"episodes {source}: .*builtin:N"):
+        select_episodes(source)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_as_people_type_it_keeps_its_order(tmp_path, encoding):
+    first = next(episode for episode in SPLIT if episode.episode_id == "0" and episode != PLANT)
+    rows = [row(PLANT, object_category="Potted Plant ", note="kept out"), row(first, episode_id=0)]
+    path = tmp_path / "my list.json"
+    path.write_text(json.dumps({"name": "mine", "n_episodes": 2, "episodes": rows}, indent=1), encoding, newline="\r\n")
+    assert select_episodes(str(path)) == [PLANT, first]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{", "not valid JSON at line 1"),
+        ("[]", "expected a JSON object"),
+        ('{"episodes": [], "episodes": []}', "'episodes' is given 2 times"),
+        ("[" * 100_000, "nested too deeply"),
+        ({"episodes": []}, "episodes: expected a list"),
+        ({"Episodes": [row(PLANT)], "n_episodes": 1}, "episodes: missing; is 'Episodes' a misspelling"),
+        ({"episodes": [{"sceneID": "house00"}]}, "scene_id: missing; is 'sceneID' a misspelling"),
+        ({"episodes": ["x"]}, r"episodes\[0\]: expected an object"),
+        ({"episodes": [{"scene_id": "house00"}]}, r"episodes\[0\].episode_id: missing"),
+        ({"episodes": [row(PLANT, episode_id=True)]}, "episode_id: expected text or a number"),
+        ({"episodes": [row(PLANT, scene_id="../x")]}, "no episode .* in scene '../x'"),
+        ({"episodes": [row(PLANT, object_category="bed")]}, "object_category: .*'potted_plant', not 'bed'"),
+        ({"episodes": [row(PLANT), row(PLANT)]}, r"episodes\[1\]: repeats episodes\[0\]"),
+        ({"episodes": [row(PLANT)], "n_episodes": 3}, "n_episodes: is 3, but 1"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_list_is_refused_with_its_file_field_and_cause(tmp_path, content, cause):
+    path = tmp_path / "list.json"
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(InputError, match=f"episode list {path}: .*{cause}"):
+        select_episodes(path)

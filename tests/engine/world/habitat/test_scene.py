@@ -17,7 +17,7 @@ import scipy.stats  # looks in sys.modules for torch, and uses whatever it finds
 @pytest.mark.parametrize("loaded", [False, True])
 def test_habitat_gets_torch_only_if_it_was_loaded_and_scipy_is_not_upset(tmp_path, loaded):
     (tmp_path / "habitat_sim.py").write_text(STAND_IN)
-    (tmp_path / "magnum.py").touch()
+    (tmp_path / "magnum.py").write_text("class Matrix4: pass")
     (tmp_path / "torch.py").write_text("class Tensor: pass")
     script = f"""
 import sys

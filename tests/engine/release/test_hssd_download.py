@@ -88,7 +88,7 @@ def test_a_download_with_the_wrong_hash_is_not_unpacked(made, hub):
         (404, "EntryNotFound", "no such file"),
     ],
 )
-def test_a_refusal_is_one_line_of_advice(made, hub, status, code, advice):
+def test_an_http_error_is_one_line_of_advice(made, hub, status, code, advice):
     hub.status, hub.code = status, code
     assert advice in failure(made, hub.server_port)
 

@@ -43,7 +43,7 @@ def opened(root, asset=None, **changes):
         habitat.close()
 
 
-def turns(habitat, name, scene="boxroom", contacts=True, chunks=None):
+def episode_steps(habitat, name, scene="boxroom", contacts=True, chunks=None):
     """Yields the world and what it gave, at the reset and after each chunk."""
     data = arrays(name)
     world = habitat.open(scene, CASES[name]["object_category"], contacts=contacts)
@@ -78,8 +78,8 @@ def log_of(root, name, spawn, steps):
         spawn=spawn,
     )
     moves = [
-        Move(chunk=chunk, state=None, played=played, batch_size=1, motion_s=0, world_s=0)
-        for chunk, played in zip(arrays(name)["xb_world_75"], steps, strict=True)
+        Move(chunk=chunk, state=None, played=results, batch_size=1, motion_s=0, world_s=0)
+        for chunk, results in zip(arrays(name)["xb_world_75"], steps, strict=True)
     ]
     chosen = [actions.sit(0.5) if skill == "sit" else actions.walk() for skill in case["skills"]] + [actions.stop()]
     decisions = [Decision(action=action, proposed=action, visible_state="") for action in chosen]
@@ -91,6 +91,14 @@ def log_of(root, name, spawn, steps):
             for n, (d, m) in enumerate(zip(decisions, [*moves, None], strict=True))
         ],
     )
+
+
+def third_person(renderer):
+    """The release's third-person image: from behind and above the body, even if a wall is in the way."""
+    root = renderer.body.root_scene_node.transformation
+    eye, target = root.translation - root[2].xyz * 1.5, root.translation + root.translation.y_axis()
+    eye.y = root.translation.y + 1.8
+    return renderer.outside(list(eye), list(target)).copy()
 
 
 def picture(source):
@@ -108,8 +116,8 @@ class TestRecorded:
     @every_case
     def test_a_recorded_case_is_reproduced_bit_for_bit(self, habitat, root, name):
         data, case, cameras, results = arrays(name), CASES[name], [], []
-        for world, result in turns(habitat, name):
-            cameras.append(np.array(world.scene_renderer().ego_camera()))
+        for world, result in episode_steps(habitat, name):
+            cameras.append(np.array(world.renderer().ego_camera()))
             results.append(result)
         spawn, *steps = results
         log = log_of(root, name, spawn, steps)
@@ -135,7 +143,7 @@ class TestRecorded:
 
     @every_case
     def test_without_metrics_no_contact_query_disturbs_the_trajectory(self, habitat, name):
-        _, *steps = (result for _, result in turns(habitat, name, contacts=False))
+        _, *steps = (result for _, result in episode_steps(habitat, name, contacts=False))
         np.testing.assert_array_equal(np.vstack([step.poses.transl for step in steps]), arrays(name)["plain_transl"])
         assert not any(step.contacts for step in steps)
 
@@ -143,12 +151,12 @@ class TestRecorded:
     @pytest.mark.parametrize("path", sorted((FOLDER / "images").iterdir()), ids=lambda path: path.stem)
     def test_a_recorded_image_is_reproduced(self, habitat, path):
         name, camera = next((name, path.stem[len(name) + 1 :]) for name in CASES if path.stem.startswith(f"{name}_"))
-        for world, result in turns(habitat, name):
-            scene_renderer = world.scene_renderer()
-            mask = scene_renderer.target_mask(CASES[name]["targets"])
+        for world, result in episode_steps(habitat, name):
+            renderer = world.renderer()
+            mask = renderer.target_mask(CASES[name]["targets"])
             shots = {
                 "ego": picture(result.view.png),
-                "third_person": scene_renderer.third_person().copy(),
+                "third_person": third_person(renderer),
                 "target": mask,
             }
         np.testing.assert_array_equal(shots[camera], picture(path.name).astype(shots[camera].dtype))
@@ -164,7 +172,7 @@ def bits(result):
 def test_sharing_changes_no_pose_or_pixel_in_whatever_order_episodes_start_and_end(root, lighting):
     jobs = [("kick", "boxroom"), ("sit", "boxroom"), ("trip", "boxroom"), ("trip", "twin")]
     with opened(root, sharing=False, lighting=lighting) as habitat:
-        alone = {job: [bits(result) for _, result in turns(habitat, *job, chunks=3)] for job in jobs}
+        alone = {job: [bits(result) for _, result in episode_steps(habitat, *job, chunks=3)] for job in jobs}
     assert alone["trip", "boxroom"] != alone["trip", "twin"]
     for seed in range(2):
         rng, waiting, live = random.Random(seed), jobs * 3, {}
@@ -173,7 +181,7 @@ def test_sharing_changes_no_pose_or_pixel_in_whatever_order_episodes_start_and_e
             while waiting or live:
                 if waiting and len(live) <= rng.randrange(5):
                     job = waiting.pop()
-                    live[turns(habitat, *job, chunks=3)] = iter(alone[job])
+                    live[episode_steps(habitat, *job, chunks=3)] = iter(alone[job])
                 episode = rng.choice(list(live))
                 turn, expected = next(episode, None), next(live[episode], None)
                 assert (turn and bits(turn[1])) == expected
@@ -187,12 +195,12 @@ def test_reduced_meshes_change_no_bit_of_a_collision_with_a_mesh_full_of_ties(tm
     crate = room_release(tmp_path) / "scene" / "objects" / "humanclaw" / "crate.glb"
     rng, nodes = np.random.default_rng(0), [{"mesh": 0, "scale": [0.2, 0.2, 0.2], "translation": [0, 0.2, 0]}]
     crate.write_bytes(glb([lumpy(rng), lumpy(rng) * 0.7 + 0.4], nodes))
-    played = {}
+    results = {}
     for sharing in True, False:
         with opened(tmp_path, sharing=sharing) as habitat:
-            played[sharing] = [bits(result) for _, result in turns(habitat, "kick")]
-    assert played[True] == played[False]
-    assert any("crate" in contact.other for _, contacts, *_ in played[True] for contact in contacts)
+            results[sharing] = [bits(result) for _, result in episode_steps(habitat, "kick")]
+    assert results[True] == results[False]
+    assert any("crate" in contact.other for _, contacts, *_ in results[True] for contact in contacts)
     assert (
         max(path.stat().st_size for path in tmp_path.glob("scene/clawfleet-physics/*/meshes/*"))
         < crate.stat().st_size / 3
@@ -202,25 +210,25 @@ def test_reduced_meshes_change_no_bit_of_a_collision_with_a_mesh_full_of_ties(tm
 @needs_habitat
 def test_a_scene_is_loaded_once_for_rendering_and_dropped_when_the_next_comes(root):
     with opened(root) as habitat:
-        first, second = turns(habitat, "walk"), turns(habitat, "sit")
-        scene_renderer = next(first)[0].scene_renderer()
-        assert next(second)[0].scene_renderer() is scene_renderer
+        first, second = episode_steps(habitat, "walk"), episode_steps(habitat, "sit")
+        renderer = next(first)[0].renderer()
+        assert next(second)[0].renderer() is renderer
         first.close(), second.close()
-        assert [world.scene_renderer() for world, _ in turns(habitat, "turn", chunks=0)] == [scene_renderer]
-        list(turns(habitat, "turn", "twin", chunks=0))
-        assert [world.scene_renderer() for world, _ in turns(habitat, "turn", chunks=0)] != [scene_renderer]
+        assert [world.renderer() for world, _ in episode_steps(habitat, "turn", chunks=0)] == [renderer]
+        list(episode_steps(habitat, "turn", "twin", chunks=0))
+        assert [world.renderer() for world, _ in episode_steps(habitat, "turn", chunks=0)] != [renderer]
 
 
 @needs_habitat
 def test_a_scene_without_its_goals_is_an_error_that_spares_its_neighbours(root):
     goals = habitat_setup(root).goals | {("boxroom", "tv"): (GoalObject("no_such_template", (0, 0, 0)),)}
     with opened(root, goals=goals) as habitat:
-        neighbour = turns(habitat, "walk", chunks=1)
+        neighbour = episode_steps(habitat, "walk", chunks=1)
         next(neighbour)
         with pytest.raises(EpisodeError, match="none of the split's tv goals"):
             habitat.open("boxroom", "tv", contacts=True)
-        ((_, played),) = neighbour
-    np.testing.assert_array_equal(played.poses.transl, arrays("walk")["transl"][:15])
+        ((_, results),) = neighbour
+    np.testing.assert_array_equal(results.poses.transl, arrays("walk")["transl"][:15])
 
 
 @needs_habitat

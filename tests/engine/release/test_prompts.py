@@ -43,7 +43,7 @@ def test_copies_stay_apart_and_leave_no_trace(tmp_path, monkeypatch):
     assert sys.modules["humanclaw_bench"] is installed and not hasattr(installed, "agent")
 
 
-def refusal(prompts):
+def error_of(prompts):
     with pytest.raises(InputError) as raised:
         digest(prompts)
     [line] = str(raised.value).splitlines()
@@ -65,11 +65,11 @@ def refusal(prompts):
     ],
 )
 def test_code_that_cannot_be_followed_gives_one_line(tmp_path, old, new, cause):
-    assert cause in refusal(made_up_prompts(tmp_path, old, new))
+    assert cause in error_of(made_up_prompts(tmp_path, old, new))
 
 
 def test_absent_code_and_unknown_versions_give_one_line(tmp_path):
-    assert "does not hold the code" in refusal(ReleasePrompts(root=tmp_path, package=tmp_path))
-    assert "v9" in refusal(made_up_prompts(tmp_path, prompt_version="v9"))
+    assert "does not hold the code" in error_of(ReleasePrompts(root=tmp_path, package=tmp_path))
+    assert "v9" in error_of(made_up_prompts(tmp_path, prompt_version="v9"))
     with pytest.raises(InputError, match="use v0 or v1"):
         made_up_prompts(tmp_path, instruction_version="v9").goal("bed")

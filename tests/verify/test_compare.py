@@ -12,8 +12,8 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.release.profile import SKILLS
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.verify.compare import StageComparison, VerifyReport, choose_episodes, unrounded, verify_release
-from clawfleet.verify.release_side import script
+from clawfleet.verify.compare import Measurement, VerifyReport, choose_episodes, verify_release, with_exact_roots
+from clawfleet.verify.release_side import scripted_replies
 from tests.data import needs_habitat, needs_release_code
 from tests.driver.support import cli
 from tests.releases import room_release, write_profile
@@ -35,7 +35,7 @@ class Scripted:
 async def test_the_scripts_reach_every_skill_route_and_fallback_and_end_with_a_stop():
     decisions = []
     for index in range(3):
-        model = Scripted(script(index))
+        model = Scripted(scripted_replies(index))
         agent = PlannerAgent(model, "goal", backoff_s=0)
         while not (decision := await agent.decide(model)).action.is_stop:
             decisions.append(decision)
@@ -60,10 +60,10 @@ def test_the_episodes_chosen_share_scenes():
 @pytest.mark.parametrize("gap", [2e-6, math.nan, math.inf])
 def test_the_first_gap_beyond_its_tolerance_is_the_one_reported(gap):
     report = VerifyReport()
-    report.add("a", StageComparison("poses", 0, 1e-6, "a joint"))
+    report.add("a", Measurement("poses", 0, 1e-6, "a joint"))
     assert report.passed
-    report.add("a", StageComparison("poses", 3, gap, "a joint"))
-    report.add("b", StageComparison("prompts", 0, True))
+    report.add("a", Measurement("poses", 3, gap, "a joint"))
+    report.add("b", Measurement("prompts", 0, True))
     assert not report.passed and "The first difference: a, step 3, poses: a joint" in report.text()
 
 
@@ -151,6 +151,6 @@ def test_the_releases_rounding_of_a_half_turn_is_taken_out_of_its_chunk_and_hist
     chunk, history = np.zeros((15, 75)), np.zeros((5, 219))
     chunk[:, 3:6], history[:, 3:6] = rounded.as_rotvec(), (frame * rounded[-5:]).as_rotvec()
     roots = exact.as_matrix(), (frame * rounded[-5:]).as_matrix()
-    chunk, state = unrounded(chunk, MotionState(history, np.eye(3), np.zeros(3), 0.0), roots)
+    chunk, state = with_exact_roots(chunk, MotionState(history, np.eye(3), np.zeros(3), 0.0), roots)
     np.testing.assert_allclose(chunk[:, 3:6], exact.as_rotvec(), atol=1e-9)
     np.testing.assert_allclose(state.history[:, 3:6], (frame * exact[-5:]).as_rotvec(), atol=1e-9)
