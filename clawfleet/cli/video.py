@@ -1,10 +1,8 @@
-"""The release's four video commands.
-
-`clawfleet replay`.
-"""
+"""The commands that work on stored rollouts: `replay`, and the release's four video commands."""
 
 import json
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -16,17 +14,32 @@ from clawfleet.cli.flags import config_flags, not_nan
 from clawfleet.cli.output import AsJson, print_fields, say
 from clawfleet.errors import InputError
 from clawfleet.utils.files import require_folder
+from clawfleet.utils.markup import printable
 from clawfleet.utils.validation import user_path
 
 if TYPE_CHECKING:
     from clawfleet.analysis.replay import ReplayResult, WorldLoader
     from clawfleet.analysis.video.batch import VideoJob
 
+_world_flags = config_flags("release", "scene_dataset_config", "sharing")
 
-venue_flags = config_flags("release", "scene_dataset_config", "sharing")
+RolloutDir = Annotated[Path, Option(metavar="DIR", help="A folder such as EPISODE/rollout_00.")]
+OutputRoot = Annotated[
+    Path, Option("--output", "--output-root", metavar="DIR", help="Where to make a folder for each rollout.")
+]
+Preset = Annotated[str, Option(help="The x264 preset, from ultrafast to veryslow.")]
+Crf = Annotated[int, Option(help="The x264 quality, from 0 to 51; lower is better and larger.")]
+Force = Annotated[bool, Option("--force", help="Replace videos that are already there.")]
+Threads = Annotated[int, Option(min=1, max=64, help="Threads for each encoder.")]
+Parallel = Annotated[
+    int, Option("--concurrency", "--max-parallel", min=1, max=256, help="How many rollouts to draw at once.")
+]
+Hold = Annotated[
+    float, Option(min=0, max=60, callback=not_nan, metavar="SECONDS", help="Pause at each decision, to let it be read.")
+]
 
 
-@venue_flags
+@_world_flags
 def replay(
     folder: Annotated[Path, Argument(metavar="DIR", help="A rollout's folder, or any folder above rollouts.")],
     tolerance_m: Annotated[float, Option(min=0, help="The most that a position may deviate.")] = 0.001,
@@ -34,17 +47,14 @@ def replay(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Play stored motion through physics again, and print the largest deviation. Exit 1 if it is past the tolerance."""
-    from clawfleet.analysis import replay as deviation
-    from clawfleet.analysis.replay import StoredRollout, find_rollouts
-    from clawfleet.utils.markup import printable
-    from clawfleet.utils.validation import user_path
+    """Simulate stored motion again, and print the largest deviation. Exit 1 if it exceeds the tolerance."""
+    from clawfleet.analysis.replay import StoredRollout, find_rollouts, replay_rollout
 
     folders, replays, failed = find_rollouts(user_path(folder)), [], {}
-    with closing(open_venues(flags)) as venues:
+    with closing(_world_loader(flags)) as loader:
         for each in folders:
             try:
-                replays.append(deviation.replay_rollout(StoredRollout(each), venues))
+                replays.append(replay_rollout(StoredRollout(each), loader))
             except InputError as error:
                 if len(folders) == 1:
                     raise
@@ -52,65 +62,35 @@ def replay(
                 say(f"error: {printable(str(error))}")
                 continue
             if not as_json:
-                print(*map(printable, _lines(replays[-1])), sep="\n", flush=True)
-    agreeing = sum(each.within(tolerance_m, tolerance_degrees) for each in replays)
+                print(*map(printable, _replay_lines(replays[-1])), sep="\n", flush=True)
+    passed = sum(each.within(tolerance_m, tolerance_degrees) for each in replays)
     kinds = replays[0].deviations if replays else ()
     largest = {kind: max(each.deviations[kind].size for each in replays) for kind in kinds}
     if as_json:
         rows = [asdict(each) | {"within_tolerance": each.within(tolerance_m, tolerance_degrees)} for each in replays]
-        found = {"ok": agreeing == len(folders), "largest": largest, "rollouts": rows, "failed": failed}
+        found = {"ok": passed == len(folders), "largest": largest, "rollouts": rows, "failed": failed}
         print(json.dumps(found, indent=2))
     else:
-        print(
-            f"{agreeing} of {len(folders)} rollouts replay within {tolerance_m:g} m and {tolerance_degrees:g} degrees"
-        )
+        print(f"{passed} of {len(folders)} rollouts replay within {tolerance_m:g} m and {tolerance_degrees:g} degrees")
         if largest:
             print("largest deviation:", ", ".join(_amount(*entry) for entry in largest.items()))
-    if agreeing < len(folders):
+    if passed < len(folders):
         raise Exit(1)
 
 
-def open_venues(flags: dict[str, Any]) -> "WorldLoader":
-    from clawfleet.analysis.replay import WorldLoader
-
-    return WorldLoader(flags["release"], flags["scene_dataset_config"], sharing=flags["sharing"])
-
-
-def _lines(found: "ReplayResult") -> list[str]:
-    apart = {kind: each for kind, each in found.deviations.items() if each.size}
-    lines = [f"{found.rollout}: {found.frames} frames in {found.world}, {'deviates' if apart else 'no deviation'}"]
-    for kind, each in apart.items():
-        when = "the reset" if each.step is None else f"step {each.step}, frame {each.frame}"
-        lines.append(f"  {_amount(kind, each.size)}: {each.part} at {when}")
-    return lines + [f"  changed since the run: {path}" for path in found.changed_files]
-
-
-def _amount(kind: str, size: float) -> str:
-    what, unit = kind.split("_")
-    return f"{what} {size:.3g} {unit}"
-
-
-RolloutDir = Annotated[Path, Option(metavar="DIR", help="A folder such as EPISODE/rollout_00.")]
-OutputRoot = Annotated[Path, Option("--output", "--output-root", metavar="DIR", help="Gets a folder for each rollout.")]
-Preset = Annotated[str, Option(help="Of x264, from ultrafast to veryslow.")]
-Crf = Annotated[int, Option(help="Of x264, from 0 to 51; lower is better and larger.")]
-Force = Annotated[bool, Option("--force", help="Replace videos that are already there.")]
-Threads = Annotated[int, Option(min=1, max=64, help="Of each encoder.")]
-Parallel = Annotated[int, Option("--concurrency", "--max-parallel", min=1, max=256, help="Rollouts at once.")]
-Hold = Annotated[
-    float, Option(min=0, max=60, callback=not_nan, metavar="SECONDS", help="Pause at each decision, to let it be read.")
-]
-
-
-@venue_flags
+@_world_flags
 def render(
     rollout_dir: RolloutDir,
     output_dir: Annotated[
         Path | None,
-        Option("--output", "--output-dir", metavar="DIR", help="Gets the videos.  [default: the rollout's rendered/]"),
+        Option("--output", "--output-dir", metavar="DIR", help="Output folder.  [default: the rollout's rendered/]"),
     ] = None,
-    trajectory_path: Annotated[Path | None, Option(metavar="FILE", help="In place of trajectory_after.npz.")] = None,
-    progress_every: Annotated[int, Option(min=0, metavar="FRAMES", help="0 is never.")] = 100,
+    trajectory_path: Annotated[
+        Path | None, Option(metavar="FILE", help="Poses to draw, in place of trajectory_after.npz.")
+    ] = None,
+    progress_every: Annotated[
+        int, Option(min=0, metavar="FRAMES", help="Frames between progress lines; 0 for none.")
+    ] = 100,
     preset: Preset = "veryfast",
     crf: Crf = 20,
     force: Force = False,
@@ -121,7 +101,7 @@ def render(
     from clawfleet.analysis.video.render import RenderJob
     from clawfleet.utils.video import Encoding
 
-    task = RenderJob(
+    job = RenderJob(
         rollout=require_folder(user_path(rollout_dir), "rollout"),
         output=user_path(output_dir or rollout_dir / "rendered"),
         trajectory=trajectory_path and user_path(trajectory_path),
@@ -129,10 +109,10 @@ def render(
         force=force,
         progress_every=progress_every,
     )
-    _one(task, flags, as_json)
+    _run_one(job, flags, as_json)
 
 
-@venue_flags
+@_world_flags
 def render_batch(
     output_root: OutputRoot,
     input_root: Annotated[Path | None, Option(metavar="DIR", help="Any folder above rollouts.")] = None,
@@ -149,7 +129,7 @@ def render_batch(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """`render` for many rollouts. The same command again continues."""
+    """Run `render` on many rollouts. Repeat the command to continue a batch that was stopped."""
     from clawfleet.analysis.replay import find_rollouts
     from clawfleet.analysis.video.batch import read_batch_manifest
     from clawfleet.analysis.video.render import RenderJob
@@ -163,15 +143,15 @@ def render_batch(
         rows = [(each, each.relative_to(user_path(input_root)), None) for each in find_rollouts(user_path(input_root))]
     else:
         raise InputError("--input-root and --manifest: give one of the two")
-    tasks: list[VideoJob] = [
+    jobs: list[VideoJob] = [
         RenderJob(rollout=folder, output=root / key, trajectory=poses, encoding=encoding, force=force)
         for folder, key, poses in rows
     ]
     gpus = pick_gpus(devices, "--gpus") if devices else ()
-    _many(tasks, flags, max_parallel, gpus, as_json)
+    _run_many(jobs, flags, max_parallel, gpus, as_json)
 
 
-@venue_flags
+@_world_flags
 def compose_video(
     rollout_dir: RolloutDir,
     output: Annotated[
@@ -191,17 +171,12 @@ def compose_video(
     from clawfleet.utils.video import Encoding
 
     encoding, path = Encoding(preset=preset, crf=crf, threads=threads), user_path(output or rollout_dir / COMPOSED)
-    task = ComposeJob(
-        rollout=require_folder(user_path(rollout_dir), "rollout"),
-        output=path,
-        encoding=encoding,
-        force=force,
-        hold_s=hold,
-    )
-    _one(task, flags, as_json)
+    rollout = require_folder(user_path(rollout_dir), "rollout")
+    job = ComposeJob(rollout=rollout, output=path, encoding=encoding, force=force, hold_s=hold)
+    _run_one(job, flags, as_json)
 
 
-@venue_flags
+@_world_flags
 def compose_video_batch(
     input_root: Annotated[Path, Option(metavar="DIR", help="Any folder above rollouts, or render-batch's output.")],
     output_root: OutputRoot,
@@ -214,43 +189,62 @@ def compose_video_batch(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """`compose-video` for many rollouts. The same command again continues."""
+    """Run `compose-video` on many rollouts. Repeat the command to continue a batch that was stopped."""
     from clawfleet.analysis.replay import find_rollouts
     from clawfleet.analysis.video.render import COMPOSED, RENDER_REPORT, ComposeJob
     from clawfleet.utils.video import Encoding
 
     encoding, source = Encoding(preset=preset, crf=crf, threads=threads), user_path(input_root)
     outputs = {each: user_path(output_root) / each.relative_to(source) for each in find_rollouts(source, RENDER_REPORT)}
-    tasks: list[VideoJob] = [
+    jobs: list[VideoJob] = [
         ComposeJob(rollout=folder, output=output / COMPOSED, encoding=encoding, force=force, hold_s=hold)
         for folder, output in outputs.items()
     ]
-    _many(tasks, flags, max_parallel, (), as_json)
+    _run_many(jobs, flags, max_parallel, (), as_json)
 
 
-def _one(task: "VideoJob", flags: dict[str, Any], as_json: bool) -> None:
+def _world_loader(flags: dict[str, Any]) -> "WorldLoader":
+    from clawfleet.analysis.replay import WorldLoader
 
+    return WorldLoader(flags["release"], flags["scene_dataset_config"], sharing=flags["sharing"])
+
+
+def _replay_lines(found: "ReplayResult") -> list[str]:
+    nonzero = {kind: each for kind, each in found.deviations.items() if each.size}
+    lines = [f"{found.rollout}: {found.frames} frames in {found.world}, {'deviates' if nonzero else 'no deviation'}"]
+    for kind, each in nonzero.items():
+        when = "the reset" if each.step is None else f"step {each.step}, frame {each.frame}"
+        lines.append(f"  {_amount(kind, each.size)}: {each.part} at {when}")
+    return lines + [f"  changed since the run: {path}" for path in found.changed_files]
+
+
+def _amount(kind: str, size: float) -> str:
+    what, unit = kind.split("_")
+    return f"{what} {size:.3g} {unit}"
+
+
+def _run_one(job: "VideoJob", flags: dict[str, Any], as_json: bool) -> None:
     _show_progress()
-    with closing(open_venues(flags)) as venues:
-        frames = None if task.is_done() else task.run(venues)
+    with closing(_world_loader(flags)) as loader:
+        frames = None if job.is_done() else job.run(loader)
     status = {"status": "written", "frames": frames} if frames else {"status": "skipped"}
-    print_fields({"output": str(task.output)} | status, as_json)
+    print_fields({"output": str(job.output)} | status, as_json)
     if not frames:
         logging.getLogger(__name__).warning("it is already there; --force makes it again")
 
 
-def _many(tasks: "list[VideoJob]", flags: dict[str, Any], count: int, gpus: tuple[int, ...], as_json: bool) -> None:
-    from clawfleet.analysis.video.batch import VideoWorkerConfig, run_video_jobs
+def _run_many(jobs: "list[VideoJob]", flags: dict[str, Any], workers: int, gpus: Sequence[int], as_json: bool) -> None:
+    from clawfleet.analysis.video.batch import run_video_jobs
 
-    open_venues(flags)  # a wrong flag is refused once, not by every worker
     _show_progress()
-    site = VideoWorkerConfig(release=flags["release"], dataset=flags["scene_dataset_config"], sharing=flags["sharing"])
-    counts = run_video_jobs(tasks, site, count, gpus)
+    counts = run_video_jobs(jobs, _world_loader(flags), workers, gpus)
     print_fields(counts if as_json else {key: value for key, value in counts.items() if key != "errors"}, as_json)
     if counts["failed"]:
         raise Exit(1)
 
 
 def _show_progress() -> None:
+    from clawfleet.analysis import video
+
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("clawfleet.analysis.video").setLevel(logging.INFO)
+    logging.getLogger(video.__name__).setLevel(logging.INFO)

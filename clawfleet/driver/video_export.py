@@ -1,13 +1,13 @@
-"""`--video`: finished episodes are drawn beside the run, by processes that no episode ever waits for."""
+"""`run --video`: draws the videos of finished episodes in background processes, so that no episode waits."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Lock, Thread
 
-from clawfleet.analysis.video.batch import VideoWorker, VideoWorkerConfig, open_workers, run_video_jobs
+from clawfleet.analysis.replay import WorldLoader
+from clawfleet.analysis.video.batch import run_video_job, run_video_jobs, video_pool
 from clawfleet.analysis.video.render import RenderJob, has_videos
 from clawfleet.driver.run_state import RunState
 from clawfleet.engine.store.rollout import rollout_path
@@ -16,64 +16,69 @@ from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.utils.machine import usable_cpus
 from clawfleet.utils.video import Encoding
 
-_ENCODING = Encoding(preset="medium", crf=18, threads=1)  # the release's
+_ENCODING = Encoding(preset="medium", crf=18, threads=1)  # as in the release
 _NICENESS = 10
 _POLL_S = 0.5
-_CORES_EACH = 4  # while episodes play
+_CORES_PER_WORKER = 4  # while episodes are running
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
 def exporting_videos(states: Sequence[RunState]) -> Iterator[None]:
-    """On leaving without an exception, draws whatever videos finished episodes still lack, old ones included."""
+    """Draws videos at low priority while the block runs.
+
+    If the block ends without an exception, draws all the videos that are still missing, those of earlier launches too.
+    """
     task, cores = states[0].task, usable_cpus()
     assert isinstance(task, HumanClawTask)
-    site = VideoWorkerConfig()
-    if task.habitat:
-        site = VideoWorkerConfig(release=task.release.root, dataset=task.habitat.dataset, sharing=task.habitat.sharing)
-    devices = task.gpus if task.habitat else ()
-    over, lock = Event(), Lock()
-    taken: set[Path] = set()
+    if habitat := task.habitat:
+        loader, gpus = WorldLoader(task.release.root, habitat.dataset, habitat.sharing), task.gpus
+        # Each worker holds a scene, in the memory that the run leaves free.
+        workers_during, workers_after = max(1, len(gpus)), max(1, 2 * len(gpus))
+    else:
+        loader, gpus = WorldLoader(), ()
+        workers_during, workers_after = max(1, cores // _CORES_PER_WORKER), cores
+    stopped, lock = Event(), Lock()
+    seen: set[Path] = set()
 
-    def attend(worker: VideoWorker) -> None:
-        while not over.is_set():
-            # Not before the first step: until then the run measures free memory, and takes new processes for Ray's.
+    def feed_worker() -> None:
+        while not stopped.is_set():
+            # Wait for the first step: until then the run measures free memory, and takes new processes for Ray's.
             with lock:
-                video = next(_lacking(states, taken), None) if any(each.steps_made for each in states) else None
-            if video:
-                worker.do(video)  # a failure is tried again at the end, and reported then
+                job = next(_pending_jobs(states, seen), None) if any(each.steps_made for each in states) else None
+            if job:
+                with suppress(Exception):  # it is tried again at the end, and reported then
+                    pool.call(run_video_job, job)
             else:
-                over.wait(_POLL_S)
+                stopped.wait(_POLL_S)
 
-    # In Habitat each holds a scene, out of the memory that the run leaves free.
-    beside = max(1, len(devices) if task.habitat else cores // _CORES_EACH)
-    with open_workers(replace(site, niceness=_NICENESS), beside, devices) as workers:
-        threads = [Thread(target=attend, args=[worker], name="video", daemon=True) for worker in workers]
+    threads = [Thread(target=feed_worker, name="video", daemon=True) for _ in range(workers_during)]
+    with video_pool(loader, workers_during, gpus, _NICENESS) as pool:
         for thread in threads:
             thread.start()
         try:
             yield
         finally:
-            over.set()
+            stopped.set()
     for thread in threads:
         thread.join()
-    if videos := list(_lacking(states, set())):
-        _log.info("the scores are written; episodes whose videos are still to be drawn: %d", len(videos))
-        run_video_jobs(videos, site, max(1, 2 * len(devices)) if task.habitat else cores, devices)
+    if jobs := list(_pending_jobs(states, set())):
+        _log.info("the scores are written; episodes whose videos are still to be drawn: %d", len(jobs))
+        run_video_jobs(jobs, loader, workers_after, gpus)
 
 
 def count_missing(task: Task) -> int:
-    """The finished episodes that have no videos."""
+    """The number of finished episodes that have no videos."""
     folders = (rollout_path(task.output, episode) for episode in task.episodes)
     return sum(folder.exists() and not has_videos(folder) for folder in folders)
 
 
-def _lacking(states: Sequence[RunState], taken: set[Path]) -> Iterator[RenderJob]:
-    """Adds each folder that it looks at to `taken`."""
+def _pending_jobs(states: Sequence[RunState], seen: set[Path]) -> Iterator[RenderJob]:
+    """A job for each finished episode that lacks videos. Skips the folders in `seen`, and adds those it checks."""
     for state in states:
         output = state.location
         for episode in state.manifest.episodes:
-            if episode.key in state.outcomes and (folder := rollout_path(output, episode)) not in taken:
-                taken.add(folder)
-                if not (video := RenderJob(rollout=folder, output=folder, encoding=_ENCODING, of_run=True)).is_done():
-                    yield video
+            if episode.key in state.outcomes and (folder := rollout_path(output, episode)) not in seen:
+                seen.add(folder)
+                if not (job := RenderJob(rollout=folder, output=folder, encoding=_ENCODING, for_run=True)).is_done():
+                    yield job
