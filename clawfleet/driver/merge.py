@@ -1,12 +1,11 @@
-"""The `run.json` that a set of shards adds up to, or why they add up to none.
+"""`clawfleet merge`: joins shards into one ordinary run.
 
-Joining shards into one ordinary run. They are only read, and it appears whole or not at all.
+The shards are only read, and the merged folder appears atomically.
 """
 
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,13 +23,15 @@ from clawfleet.engine.tasks.shards import recorded_shard, set_digest
 from clawfleet.errors import InputError
 from clawfleet.utils.files import atomic_dir, is_locked, sync_folder, write_synced
 from clawfleet.utils.markup import printable, short_list
+from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.validation import user_path
 
 _log = logging.getLogger(__name__)
-_UNLIKE = {
+_MISMATCH_WARNINGS = {
     "environment": "the shards ran on different processors or library versions, so motion may differ in its last bits",
     "price": "the shards had different prices; the bill is at that of the last launch",
 }
+_COPY_THREADS = 8  # they mostly wait for the disk to sync
 
 
 class ShardRun(NamedTuple):
@@ -42,7 +43,30 @@ class ShardRun(NamedTuple):
         return f"shard {self.shard.name} in {self.output}"
 
 
-def read_shard_run(output: Path) -> ShardRun:
+def merge_shards(folders: Sequence[Path], output: Path) -> None:
+    """If the folders hold several runs each, as those of a sweep do, runs at the same relative path are merged."""
+    folders, output = [*map(user_path, folders)], user_path(output)
+    if os.path.lexists(output):
+        raise InputError(f"output {output}: already exists; name a new folder")
+    groups: dict[Path, list[ShardRun]] = {}
+    for folder in folders:
+        if output.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"output {output}: lies inside {folder}, which is to be merged; name another folder")
+        for run in find_runs(folder):
+            groups.setdefault(run.relative_to(folder), []).append(_read_shard_run(run))
+    if Path() in groups and len(groups) > 1:
+        raise InputError(f"run {groups[Path()][0].output}: is one run, but another folder holds several")
+    manifests = {relative: merge_manifests(parts) for relative, parts in groups.items()}
+    try:
+        with atomic_dir(output) as draft:
+            for relative, manifest in manifests.items():
+                _write_run(draft / relative, manifest, groups[relative])
+    except OSError as error:
+        raise InputError(f"output {output}: {error}") from None
+    sync_folder(output.parent)
+
+
+def _read_shard_run(output: Path) -> ShardRun:
     if is_locked(output):
         raise InputError(f"run {output}: is live; wait for it to end")
     manifest = read_manifest(output)
@@ -56,7 +80,8 @@ def read_shard_run(output: Path) -> ShardRun:
 
 
 def merge_manifests(parts: Sequence[ShardRun]) -> RunManifest:
-    _check(parts)
+    """The `run.json` of the merged run. Raises unless the shards are all the parts of one run, each once."""
+    _check_shards(parts)
     parts = sorted(parts, key=lambda part: part.shard.index)
     placed = [pair for part in parts for pair in zip(part.shard.places, part.manifest.episodes, strict=True)]
     episodes = [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]
@@ -66,7 +91,7 @@ def merge_manifests(parts: Sequence[ShardRun]) -> RunManifest:
             "a run.json has been edited, or different versions of clawfleet cut them"
         )
     launches = [launch | {"shard": part.shard.name} for part in parts for launch in part.manifest.launches]
-    for key, warning in _UNLIKE.items():
+    for key, warning in _MISMATCH_WARNINGS.items():
         values = [launch.get(key) for part in parts for launch in part.manifest.launches[-1:]]
         if any(value != values[0] for value in values):
             _log.warning("%s", warning)
@@ -82,7 +107,7 @@ def merge_manifests(parts: Sequence[ShardRun]) -> RunManifest:
     )
 
 
-def _check(parts: Sequence[ShardRun]) -> None:
+def _check_shards(parts: Sequence[ShardRun]) -> None:
     first, seen = parts[0], dict[int, ShardRun]()
     for part in parts:
         if changes := list(changed_settings(first.manifest.settings.model_dump(), part.manifest.settings.model_dump())):
@@ -99,7 +124,7 @@ def _check(parts: Sequence[ShardRun]) -> None:
 
 
 def _differences(manifest: RunManifest, whole: list[Episode]) -> list[str]:
-    """The shard's own, with the whole set's in place of those that come of its episodes."""
+    """A shard's differences from the paper, with those caused by its episodes replaced by those of the whole set."""
     generated = manifest.settings.release is None
     own = set_differences(manifest.episodes, generated)
     rest = [difference for difference in manifest.differences if difference not in own]
@@ -107,35 +132,9 @@ def _differences(manifest: RunManifest, whole: list[Episode]) -> list[str]:
     return [*rest[:at], *set_differences(whole, generated), *rest[at:]]
 
 
-_COPIERS = 8  # they mostly wait for the disk to sync
-
-
-def merge_shards(folders: Sequence[Path], output: Path) -> None:
-    """Folders of runs, as a sweep's are, are joined run by run."""
-    folders, output = [*map(user_path, folders)], user_path(output)
-    if os.path.lexists(output):
-        raise InputError(f"output {output}: already exists; name a new folder")
-    groups: dict[Path, list[ShardRun]] = {}
-    for folder in folders:
-        if output.resolve().is_relative_to(folder.resolve()):
-            raise InputError(f"output {output}: lies inside {folder}, which is to be merged; name another folder")
-        for run in find_runs(folder):
-            groups.setdefault(run.relative_to(folder), []).append(read_shard_run(run))
-    if Path() in groups and len(groups) > 1:
-        raise InputError(f"run {groups[Path()][0].output}: is one run, but another folder holds several")
-    manifests = {place: merge_manifests(parts) for place, parts in groups.items()}
-    try:
-        with atomic_dir(output) as draft:
-            for place, manifest in manifests.items():
-                _fill(draft / place, manifest, groups[place])
-    except OSError as error:
-        raise InputError(f"output {output}: {error}") from None
-    sync_folder(output.parent)
-
-
-def _fill(draft: Path, manifest: RunManifest, parts: list[ShardRun]) -> None:
+def _write_run(draft: Path, manifest: RunManifest, parts: list[ShardRun]) -> None:
     (draft / "journal").mkdir(parents=True)
-    with ThreadPoolExecutor(_COPIERS) as pool:
+    with WorkerPool(_COPY_THREADS, threads=True) as pool:
         for part in parts:
             list(pool.map(partial(_copy_episode, part, draft), part.manifest.episodes))
     sync_folder(draft / "journal")
@@ -147,6 +146,7 @@ def _fill(draft: Path, manifest: RunManifest, parts: list[ShardRun]) -> None:
 
 
 def _copy_episode(part: ShardRun, draft: Path, episode: Episode) -> None:
+    """Copies the journal and the rollout's folder. A damaged folder is rebuilt from the journal."""
     source, folder = journal.journal_path(part.output, episode), rollout_path(part.output, episode)
     for path in filter(Path.is_file, [source, *folder.rglob("*")]):
         copy, times = draft / path.relative_to(part.output), path.stat()

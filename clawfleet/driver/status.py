@@ -1,6 +1,6 @@
-"""Where a run stands, from its folder alone. Nothing is written or locked, so the run may be live.
+"""`clawfleet status`: a run's state and progress, from its folder alone.
 
-The status of a run or of several, as JSON and for a terminal.
+Nothing is written or locked, so the run may be live.
 """
 
 import os
@@ -25,17 +25,22 @@ from clawfleet.errors import InputError
 from clawfleet.utils.files import is_locked
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
-STATES = ("live", "killed", "interrupted", "incomplete", "complete")  # several runs are in the first that any is in
+# In order of precedence: a folder of runs has the first state that any of them has.
+_STATES = ("live", "killed", "interrupted", "incomplete", "complete")
+_COUNTS = ("planned", "done", "begun", "not_begun", "steps")
+_USAGE = ("calls", "input_tokens", "output_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunStatus:
+    """The field names are the keys of `status --json`."""
+
     output: str
     name: str
     shard: str | None
     state: str
     cause: str | None
-    stopped_early: bool  # by a sweep's rule, so nothing is left to do
+    stopped_early: bool  # by a sweep's early stopping, so nothing is left to do
     planned: int
     done: int
     begun: int
@@ -43,13 +48,13 @@ class RunStatus:
     steps: int
     last_advanced: str | None  # ISO 8601, UTC
     bill: dict[str, Any] | None  # None if no call has been answered
-    batches: list[dict[str, Any]]  # those that are pending
-    damaged: dict[str, str]  # the cause, by lost or damaged file
-    next: str
+    batches: list[dict[str, Any]]  # the provider batches that are pending
+    damaged: dict[str, str]  # what is wrong with each lost or damaged file
+    next: str  # what the user should do
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The folder itself, or the runs below it."""
+    """The folder itself if it is a run, or else the runs below it."""
     if os.path.lexists(folder / MANIFEST_FILE):
         return [folder]
     tree = scan_folder(folder)
@@ -62,21 +67,21 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def read_status(output: Path) -> RunStatus:
-    # Asked on both sides, so that a run that starts or ends meanwhile is not taken for killed.
+    # The lock is checked before and after the read, so that a run that starts or ends meanwhile does not look killed.
     was_live, manifest = is_locked(output), read_manifest(output)
     live, settings = was_live or is_locked(output), manifest.settings
-    outcomes, reaches, damage = {}, [], Damage()
+    outcomes, unpublished, damage = {}, [], Damage()
     for episode in manifest.episodes:
         outcome, found = check_rollout(output, manifest, episode)
         damage |= found
         if outcome:
             outcomes[episode.key] = outcome
             continue
-        if reach := read_journal_progress(path := journal_path(output, episode), settings.max_steps):
-            reaches.append(reach)
-        if not live and (problem := checksum_damage(path)):  # a live run has read its journals
+        if progress := read_journal_progress(path := journal_path(output, episode), settings.max_steps):
+            unpublished.append(progress)
+        if not live and (problem := checksum_damage(path)):  # a live run has already checked its journals
             damage[path] = problem
-    planned, done = len(manifest.episodes), len(outcomes) + sum(reach.finished for reach in reaches)
+    planned, done = len(manifest.episodes), len(outcomes) + sum(progress.finished for progress in unpublished)
     state, cause = _state(manifest, live, planned - len(outcomes))
     stopped_early = state == "incomplete" and any(launch.get("early_stop") for launch in manifest.launches[-1:])
     shard = recorded_shard(manifest)
@@ -89,9 +94,10 @@ def read_status(output: Path) -> RunStatus:
         stopped_early=stopped_early,
         planned=planned,
         done=done,
-        begun=len(outcomes) + len(reaches) - done,
-        not_begun=planned - len(outcomes) - len(reaches),
-        steps=sum(int(outcome.health["steps"]) for outcome in outcomes.values()) + sum(r.steps for r in reaches),
+        begun=len(outcomes) + len(unpublished) - done,
+        not_begun=planned - len(outcomes) - len(unpublished),
+        steps=sum(int(outcome.health["steps"]) for outcome in outcomes.values())
+        + sum(each.steps for each in unpublished),
         last_advanced=_last_advanced(output),
         bill=billing.run_bill(output, manifest, billing.episode_tallies(output, manifest, outcomes)),
         damaged=relative_damage(output, damage),
@@ -100,11 +106,12 @@ def read_status(output: Path) -> RunStatus:
             for batch in read_batches(output)
             if batch.replies is None
         ],
-        next=_advice(output, "complete" if stopped_early else state, bool(shard)),
+        next=_next_step(output, "complete" if stopped_early else state, bool(shard)),
     )
 
 
 def _state(manifest: RunManifest, live: bool, without_files: int) -> tuple[str, str | None]:
+    """The run's state and its cause."""
     if manifest.status == "complete" and not without_files:
         return "complete", None
     if live:
@@ -124,7 +131,7 @@ def _last_advanced(output: Path) -> str | None:
     return datetime.fromtimestamp(max(times), timezone.utc).isoformat(timespec="seconds") if times else None
 
 
-def _advice(output: Path, state: str, is_shard: bool) -> str:
+def _next_step(output: Path, state: str, is_shard: bool) -> str:
     if state == "live":
         return "wait; `clawfleet metrics` gives the scores so far"
     if state == "complete":
@@ -133,16 +140,12 @@ def _advice(output: Path, state: str, is_shard: bool) -> str:
     return "the same command continues the sweep" if in_sweep else "the same command with --resume continues the run"
 
 
-_COUNTS = ("planned", "done", "begun", "not_begun", "steps")
-_USED = ("calls", "input_tokens", "output_tokens")
-
-
 def combine_statuses(folder: Path, runs: Sequence[RunStatus]) -> dict[str, Any]:
-    """`dollars` is None if any run's is."""
-    first = min(runs, key=lambda run: (run.stopped_early, STATES.index(run.state)))
+    """The totals of several runs. `dollars` is None if the price of any run is unknown."""
+    first = min(runs, key=lambda run: (run.stopped_early, _STATES.index(run.state)))
     bills = [run.bill for run in runs if run.bill]
     dollars = [bill["dollars"] for bill in bills]
-    used = {key: sum(bill[key] for bill in bills) for key in _USED}
+    used = {key: sum(bill[key] for bill in bills) for key in _USAGE}
     return {
         "output": str(folder),
         "state": "complete" if first.stopped_early else first.state,
@@ -156,7 +159,7 @@ def combine_statuses(folder: Path, runs: Sequence[RunStatus]) -> dict[str, Any]:
 
 
 def status_text(status: dict[str, Any]) -> str:
-    """Of one run's fields, or of those that `together` gives."""
+    """Formats the fields of a `RunStatus`, or the result of `combine_statuses`, for a terminal."""
     counts = "{done:,} of {planned:,} done, {begun:,} begun, {not_begun:,} not begun".format_map(status)
     fields = {
         "run": status.get("name"),
@@ -165,24 +168,24 @@ def status_text(status: dict[str, Any]) -> str:
         "cause": status.get("cause"),
         "episodes": counts,
         "steps": f"{status['steps']:,}",
-        "last advanced": _when(status["last_advanced"]),
-        "bill so far": _bill(status["bill"]),
-        "pending batches": "; ".join(map(_batch, status["batches"])),
+        "last advanced": _age_text(status["last_advanced"]),
+        "bill so far": _bill_text(status["bill"]),
+        "pending batches": "; ".join(map(_batch_text, status["batches"])),
         "files": status.get("damaged") and damage_sentence(status["damaged"]),
         "next": status["next"],
     }
     lines = [printable(f"{name}: {value}") for name, value in fields.items() if value]
-    return "\n".join([*_table(status), *lines])
+    return "\n".join([*_run_table(status), *lines])
 
 
-def _table(status: dict[str, Any]) -> list[str]:
+def _run_table(status: dict[str, Any]) -> list[str]:
     if "runs" not in status:
         return []
     rows, causes = [["run", "state", "done", "begun", "not begun", "steps", "bill"]], []
     for run in status["runs"]:
         name = Path(run["output"]).relative_to(status["output"]).as_posix()
         counts = [f"{run[key]:,}" for key in _COUNTS[1:]]
-        rows.append([markdown(name), _state_text(run), *counts, _dollars(run["bill"])])
+        rows.append([markdown(name), _state_text(run), *counts, _dollars_text(run["bill"])])
         causes += [printable(f"{name}: {run['cause']}")] if run["cause"] else []
         causes += [printable(f"{name}: files {damage_sentence(run['damaged'])}")] if run["damaged"] else []
     return [markdown_table(printable(f"Runs in {status['output']}"), rows), "", *causes, *[""] * bool(causes)]
@@ -192,11 +195,11 @@ def _state_text(status: dict[str, Any]) -> str:
     return "stopped early" if status.get("stopped_early") else str(status["state"])
 
 
-def _batch(batch: dict[str, Any]) -> str:
+def _batch_text(batch: dict[str, Any]) -> str:
     return f"{batch['id'] or 'one not yet confirmed'}, {batch['requests']:,} requests, submitted {batch['submitted']}"
 
 
-def _when(time: str | None) -> str:
+def _age_text(time: str | None) -> str:
     if not time:
         return "never"
     seconds = max(0.0, (datetime.now(timezone.utc) - datetime.fromisoformat(time)).total_seconds())
@@ -205,10 +208,10 @@ def _when(time: str | None) -> str:
     return f"{time}, {seconds // size:.0f} {unit} ago"
 
 
-def _dollars(bill: dict[str, Any] | None) -> str:
+def _dollars_text(bill: dict[str, Any] | None) -> str:
     return "nothing" if not bill else "price unknown" if bill["dollars"] is None else format_dollars(bill["dollars"])
 
 
-def _bill(bill: dict[str, Any] | None) -> str:
+def _bill_text(bill: dict[str, Any] | None) -> str:
     used = "; {input_tokens:,} input and {output_tokens:,} output tokens in {calls:,} calls"
-    return _dollars(bill) + (used.format_map(bill) if bill else "")
+    return _dollars_text(bill) + (used.format_map(bill) if bill else "")

@@ -1,21 +1,22 @@
-"""Tables in Markdown and LaTeX, in which a user's text stays text."""
+"""Tables in Markdown and LaTeX, and escaping that keeps a user's text from being read as markup."""
 
 import re
 from collections.abc import Sequence
 
-Rows = Sequence[Sequence[str]]  # the first names the columns, and the first column the rows
+Rows = Sequence[Sequence[str]]  # the first row holds the headings, and the first column the labels
+TitledTable = tuple[str, list[list[str]]]  # a title and rows
 
-_PAGE = 40  # rows
+_LATEX_ROWS = 40  # the most rows that fit on a page
 _LATEX = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
-    | {c: f"{{{c}}}" for c in "[]*-"}  # else they are options of a row's end, or join into dashes
+    | {c: f"{{{c}}}" for c in "[]*-"}  # unbraced, they would be read as options of \\, or join into dashes
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}'}
 )
-TitledTable = tuple[str, list[list[str]]]  # its title and rows
 
 
 def printable(text: str) -> str:
+    """Replaces control characters, which a terminal would act on, with spaces."""
     return "".join(c if c.isprintable() else " " for c in text)
 
 
@@ -42,12 +43,15 @@ def latex(text: str) -> str:
 
 
 def latex_table(title: str, rows: Rows) -> str:
-    """It shrinks to the line if need be, by the graphicx package. A float cannot break, so a long one is split."""
-    pages = ([rows[0], *rows[at : at + _PAGE]] for at in range(1, len(rows), _PAGE))
-    return "\n\n".join(_float(title + ", continued" * bool(number), page) for number, page in enumerate(pages))
+    """A table that is scaled down to the line's width if necessary, which needs the graphicx package.
+
+    A float cannot span pages, so a long table is split into several.
+    """
+    pages = ([rows[0], *rows[at : at + _LATEX_ROWS]] for at in range(1, len(rows), _LATEX_ROWS))
+    return "\n\n".join(_latex_float(title + ", continued" * bool(number), page) for number, page in enumerate(pages))
 
 
-def _float(title: str, rows: Rows) -> str:
+def _latex_float(title: str, rows: Rows) -> str:
     head, *body = (" & ".join(row) + r" \\" for row in rows)
     opening = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{title}}}"]
     opening += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
@@ -56,5 +60,5 @@ def _float(title: str, rows: Rows) -> str:
 
 
 def short_list(names: Sequence[str], most: int = 5) -> str:
-    """--json has them all."""
+    """The first few names, and a count of the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,9 +1,4 @@
-"""The first page of a ReactHuman report.
-
-A ReactHuman report's list of scenes.
-
-What the viewer shows of one scene: its frames, the truth, the answer, and what came of it.
-"""
+"""The report on ReactHuman runs: its first page, its list of scenes, and what the viewer shows of each scene."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,8 +45,9 @@ from clawfleet.analysis.report.content import (
     ListingEntry,
     Moment,
     Passage,
+    ReportContent,
     Section,
-    Stack,
+    StackedBars,
     Table,
     Value,
 )
@@ -62,8 +58,8 @@ from clawfleet.analysis.report.runs import (
     report_runs,
     report_warnings,
     time_blocks,
+    unfinished_values,
 )
-from clawfleet.analysis.report.writer import ReportContent
 from clawfleet.analysis.statistics import Interval
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import ANSWER_FILE, VIDEO_FILE, rollout_path
@@ -72,13 +68,184 @@ from clawfleet.errors import InputError
 from clawfleet.react.spec import FRAME_TIMES, VIEWS, View, frame_path, read_set
 from clawfleet.utils.validation import read_object
 
-_SIDE = 640
+_SIDE = 640  # of a frame in the viewer, in pixels
 _MOVED = "The scene set is not where the run last read it, so there are no frames. Resume the run with its new place."
+_SUCCEEDED = EXECUTION["succeeded"]
+_NOTE = f"{OWN_CHOICES}."
+_BY_GROUP = {measure: SCORES[measure] for measure in ("saa", "safety", "aia", "d_end_m", "d_min_m")}
 
 
-def detail_of(folder: Path, scene: Path | None, views: Sequence[View]) -> EpisodeDetail:
+def react_report(folders: Sequence[Path]) -> ReportContent:
+    runs = report_runs(load_arms(folders))
+    rows = score_rows([run.judged for run in runs])
+    saa = {row.run: _interval(row.overall, "saa") for row in rows}
+    spending = [run.spending(saa.get(index)) for index, run in enumerate(runs)]
+    executed = [row for row in rows if "succeeded" in row.overall["measures"]]
+    sections = [
+        Section("Scores", [*_score_tables(rows), _violation_table(rows), _action_chart(rows)] if rows else []),
+        Section("Execution", [_table(EXECUTION_TITLE, executed, EXECUTION)] if executed else []),
+        Section(
+            "Breakdowns",
+            [*_accuracy_charts(rows), *(_group_table(rows, measure) for measure in _BY_GROUP)] if rows else [],
+        ),
+        Section("Cost", cost_blocks(spending, "SAA", "scene")),
+        Section("Time", time_blocks(runs)),
+        Section("Health", note_blocks(runs)),
+    ]
+    return ReportContent(
+        task="ReactHuman",
+        runs=[run.label for run in runs],
+        warnings=report_warnings(runs),
+        sections=sections,
+        listing=_listing(runs),
+        downloads={"scenes.csv": partial(write_csv, table=REACT.export([run.judged for run in runs]))},
+    )
+
+
+def _score_tables(rows: Sequence[ScoreRow]) -> list[Block]:
+    catching = _table(CATCH_TITLE, rows, DISTANCES, "catch")
+    return [_table("The five metrics", rows, SCORES), *[catching] * bool(catching.rows)]
+
+
+def _table(title: str, rows: Sequence[ScoreRow], columns: dict[str, str], label: str | None = None) -> Table:
+    """A row for each run, over all scenes or those with the given `label`."""
+    lines = []
+    for row in rows:
+        if scores := row.group("label", label) if label else row.overall:
+            count = Cell(f"{scene_count(scores, columns):,}")
+            lines.append((_label(row), [count, *(_cell(scores, measure) for measure in columns)]))
+    names = ["Run", "Scenes", *(column_heading(measure, columns) for measure in columns)]
+    return Table(title, names, lines, f"Each above its 95% interval. {_NOTE}")
+
+
+def _violation_table(rows: Sequence[ScoreRow]) -> Table:
+    def cell(row: ScoreRow, rule: str) -> Cell:
+        count = row.overall["violations"][rule]
+        return Cell(f"{count:,}", alert=bool(count), filters=_filters(row, Violation=rule) if count else None)
+
+    lines = [(_label(row), [cell(row, rule) for rule in VIOLATIONS]) for row in rows]
+    return Table("Violations", ["Run", *VIOLATIONS], lines, f"{VIOLATION_LEGEND}. {_NOTE}")
+
+
+def _action_chart(rows: Sequence[ScoreRow]) -> StackedBars:
+    counts = [(_label(row), [*row.overall["actions"].values(), row.overall["violations"]["R1"]]) for row in rows]
+    return StackedBars("Actions chosen", [*ACTION_NAMES.values(), "no plan"], counts, _NOTE)
+
+
+def _accuracy_charts(rows: Sequence[ScoreRow]) -> list[Block]:
+    def panel(row: ScoreRow, grouping: str) -> tuple[Label, list[Bar]]:
+        rates = {group: _interval(row.group(grouping, group), "saa") for group in groups_of(rows, grouping)}
+        return _label(row), [Bar.of(g, rate, _filters(row, **{grouping.title(): g})) for g, rate in rates.items()]
+
+    return [Bars(f"SAA by {by}", [panel(row, by) for row in rows], _NOTE) for by in ("speed", "disguise")]
+
+
+def _group_table(rows: Sequence[ScoreRow], measure: str) -> Table:
+    lines: list[tuple[str, list[Cell]]] = []
+    for by in GROUPINGS:
+        lines.append((by.title(), []))
+        for group in groups_of(rows, by):
+            cells = [_cell(row.group(by, group), measure, _filters(row, **{by.title(): group})) for row in rows]
+            lines.append((group, cells))
+    title = f"{column_heading(measure, SCORES)} by family, speed, disguise and label"
+    return Table(title, ["Scenes", *map(_label, rows)], lines, _NOTE, folded=measure != "saa")
+
+
+def _label(row: ScoreRow) -> Label:
+    return Label(row.name, row.run, row.marks)
+
+
+def _filters(row: ScoreRow, **values: str) -> dict[str, str] | None:
+    return None if row.run is None else {"Run": row.name, **values}
+
+
+def _interval(scores: Json | None, measure: str) -> Interval | None:
+    found = scores and scores["measures"].get(measure)
+    return Interval(found["estimate"], found["low"], found["high"], found["scenes"], found["scenes"]) if found else None
+
+
+def _cell(scores: Json | None, measure: str, filters: dict[str, str] | None = None) -> Cell:
+    estimate, span = format_measure(scores, measure)
+    return Cell(estimate, span.replace("-", "\u2013"), filters=filters if scores else None)
+
+
+# The list of scenes
+
+
+def _listing(runs: Sequence[ReportRun]) -> Listing:
+    sets: dict[str, Path] = {}
+    entries = [entry for index, run in enumerate(runs) for entry in _entries(index, run, sets)]
+    acted = [name for name in EXECUTION.values() if any(name in entry.values for entry in entries)]
+    columns = [
+        Column("Family", "choice", listed=False),
+        Column("Object", "text"),
+        Column("Speed", "choice", order=ORDER[:4]),
+        Column("Disguise", "choice", listed=False),
+        Column("Label", "choice"),
+        Column("Action", "choice"),
+        Column("Status", "choice", listed=any(entry.values["Status"] != "scored" for entry in entries)),
+        Column("SAA", "flag"),
+        Column("Violation", "choice"),
+        Column("AIA", "number", 1),
+        Column("d_end (m)", "number", 2),
+        # A flag shows "yes" in green, which would be wrong for a hit or a touch, so those are choices.
+        *(Column(name, "flag") if name == _SUCCEEDED else Column(name, "choice", listed=False) for name in acted),
+        Column("Unfinished because", "text", listed=False),
+    ]
+    return Listing(columns, entries, noun="Scene", note=_NOTE)
+
+
+def _entries(index: int, run: ReportRun, sets: dict[str, Path]) -> Iterator[ListingEntry]:
+    result = run.compared.result
+    manifest = read_manifest(result.output)
+    scenes = _find_scene_set(result.output, manifest, sets)
+    views = [view for view in VIEWS if view in (manifest.settings.views or VIEWS)]
+    for episode in manifest.episodes:
+        key, folder = episode.key, rollout_path(result.output, episode)
+        if metrics := result.episodes.get(key):
+            scene = scenes and scenes / key
+            detail, sources = partial(_scene_detail, folder, scene, views), [folder, scene or folder]
+            yield ListingEntry(run=index, key=key, values=_values(metrics), detail=detail, sources=sources)
+        else:
+            values = unfinished_values(result.unfinished.get(key))
+            yield ListingEntry(run=index, key=key, values={"Family": episode.object_category, **values})
+
+
+def _find_scene_set(output: Path, manifest: RunManifest, known: dict[str, Path]) -> Path | None:
+    """The folder that now holds the scene set that was scored. `known` caches folders by the set's digest."""
+    digest = manifest.settings.split
+    for place in manifest.scene_set:
+        with suppress(InputError):
+            if digest not in known and digest in read_set(output / place).digests():
+                known[digest] = output / place
+    return known.get(digest)
+
+
+def _values(metrics: EpisodeMetrics) -> dict[str, Value]:
+    scene, scores, execution = metrics["episode"], metrics["scores"], metrics["execution"]
+    return {
+        **{grouping.title(): group_of(scene) for grouping, group_of in GROUPINGS.items()},
+        "Object": scene["object"],
+        "Action": ACTION_NAMES.get(scores["action"], "no plan"),
+        "Status": "scored",
+        "SAA": scores["saa"],
+        "Violation": scores["violation"] or "none",
+        "AIA": scores["aia"],
+        "d_end (m)": scores["d_end_m"],
+        **{name: "yes" if execution[key] else "no" for key, name in EXECUTION.items() if execution},
+        **({_SUCCEEDED: execution["succeeded"]} if execution else {}),
+    }
+
+
+# The viewer
+
+
+def _scene_detail(folder: Path, scene: Path | None, views: Sequence[View]) -> EpisodeDetail:
+    """A scene's frames, with the model's plan, the ground truth, and the result of executing the plan."""
     try:
-        images = [[_jpeg(frame_path(scene, view, at)) for view in views if scene] for at in range(len(FRAME_TIMES))]
+        images = [
+            [_jpeg(frame_path(scene, view, index)) for view in views if scene] for index in range(len(FRAME_TIMES))
+        ]
         passages = _passages(folder)
     except (InputError, OSError, KeyError, TypeError, AttributeError) as error:
         return EpisodeDetail(moments=[], note=f"Its files cannot be read: {error}")
@@ -86,7 +253,7 @@ def detail_of(folder: Path, scene: Path | None, views: Sequence[View]) -> Episod
         Moment(title=f"{seconds:.2f} s: {', '.join(views)}", images=own)
         for seconds, own in zip(FRAME_TIMES, images, strict=True)
     ]
-    note = f"{OWN_CHOICES}." if scene else f"{_MOVED} {OWN_CHOICES}."
+    note = _NOTE if scene else f"{_MOVED} {_NOTE}"
     return EpisodeDetail(moments=moments, passages=passages, note=note, unit="Frame")
 
 
@@ -96,10 +263,8 @@ def _jpeg(path: Path) -> bytes:
 
 
 def _passages(folder: Path) -> list[Passage]:
-    answer, execution = (
-        read_object(folder / ANSWER_FILE, "rollout"),
-        read_object(folder / "metrics.json", "rollout")["execution"],
-    )
+    answer = read_object(folder / ANSWER_FILE, "rollout")
+    execution = read_object(folder / "metrics.json", "rollout")["execution"]
     truth, plan = answer["ground_truth"], answer["plan"]
     shown = ("correct_action", "reason", "time_to_impact", "impact_point_body")
     passages = []
@@ -125,167 +290,3 @@ def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{round(value, 3):g}" if isinstance(value, float) else str(value)
-
-
-_SUCCEEDED = EXECUTION["succeeded"]
-
-
-def listing(entrants: Sequence[ReportRun]) -> Listing:
-    sets: dict[str, Path] = {}
-    entries = [entry for at, entrant in enumerate(entrants) for entry in _entries(at, entrant, sets)]
-    acted = [name for name in EXECUTION.values() if any(name in entry.values for entry in entries)]
-    columns = [
-        Column("Family", "choice", listed=False),
-        Column("Object", "text"),
-        Column("Speed", "choice", order=ORDER[:4]),
-        Column("Disguise", "choice", listed=False),
-        Column("Label", "choice"),
-        Column("Action", "choice"),
-        Column("Status", "choice", listed=any(entry.values["Status"] != "scored" for entry in entries)),
-        Column("SAA", "flag"),
-        Column("Violation", "choice"),
-        Column("AIA", "number", 1),
-        Column("d_end (m)", "number", 2),
-        # A flag's yes is green, which suits neither a hit nor a touch.
-        *(Column(name, "flag") if name == _SUCCEEDED else Column(name, "choice", listed=False) for name in acted),
-        Column("Unfinished because", "text", listed=False),
-    ]
-    return Listing(columns, entries, noun="Scene", note=f"{OWN_CHOICES}.")
-
-
-def _entries(index: int, entrant: ReportRun, sets: dict[str, Path]) -> Iterator[ListingEntry]:
-    result = entrant.run.result
-    manifest = read_manifest(result.output)
-    scenes = _scene_set(result.output, manifest, sets)
-    views = [view for view in VIEWS if view in (manifest.settings.views or VIEWS)]
-    for episode in manifest.episodes:
-        key, folder = episode.key, rollout_path(result.output, episode)
-        if metrics := result.episodes.get(key):
-            scene = scenes and scenes / key
-            detail = partial(detail_of, folder, scene, views)
-            yield ListingEntry(
-                run=index, key=key, values=_values(metrics), detail=detail, sources=[folder, scene or folder]
-            )
-        else:
-            values = {"Status": "unfinished", "Unfinished because": result.unfinished.get(key)}
-            yield ListingEntry(run=index, key=key, values={"Family": episode.object_category, **values})
-
-
-def _scene_set(output: Path, manifest: RunManifest, known: dict[str, Path]) -> Path | None:
-    """Where the very scenes that were scored now are. `known` is by digest."""
-    digest = manifest.settings.split
-    for place in manifest.scene_set:
-        with suppress(InputError):
-            if digest not in known and digest in read_set(output / place).digests():
-                known[digest] = output / place
-    return known.get(digest)
-
-
-def _values(metrics: EpisodeMetrics) -> dict[str, Value]:
-    scene, scores, execution = metrics["episode"], metrics["scores"], metrics["execution"]
-    return {
-        **{grouping.title(): group_of(scene) for grouping, group_of in GROUPINGS.items()},
-        "Object": scene["object"],
-        "Action": ACTION_NAMES.get(scores["action"], "no plan"),
-        "Status": "scored",
-        "SAA": scores["saa"],
-        "Violation": scores["violation"] or "none",
-        "AIA": scores["aia"],
-        "d_end (m)": scores["d_end_m"],
-        **{name: "yes" if execution[key] else "no" for key, name in EXECUTION.items() if execution},
-        **({_SUCCEEDED: execution["succeeded"]} if execution else {}),
-    }
-
-
-_NOTE = f"{OWN_CHOICES}."
-_BY_GROUP = {measure: SCORES[measure] for measure in ("saa", "safety", "aia", "d_end_m", "d_min_m")}
-
-
-def react_report(folders: Sequence[Path]) -> ReportContent:
-    entrants = report_runs(load_arms(folders))
-    rows = score_rows([entrant.judged for entrant in entrants])
-    saa = {row.run: _interval(row.overall, "saa") for row in rows}
-    spending = [entrant.spending(saa.get(at)) for at, entrant in enumerate(entrants)]
-    executed = [row for row in rows if "succeeded" in row.overall["measures"]]
-    sections = [
-        Section("Scores", [*_scores(rows), _violations(rows), _actions(rows)] if rows else []),
-        Section("Execution", [_table(EXECUTION_TITLE, executed, EXECUTION)] if executed else []),
-        Section("Breakdowns", [*_bars(rows), *(_by_group(rows, measure) for measure in _BY_GROUP)] if rows else []),
-        Section("Cost", cost_blocks(spending, "SAA", "scene")),
-        Section("Time", time_blocks([(entrant.label, entrant.judged.timing) for entrant in entrants])),
-        Section("Health", note_blocks(entrants)),
-    ]
-    return ReportContent(
-        task="ReactHuman",
-        runs=[entrant.label for entrant in entrants],
-        warnings=report_warnings(entrants),
-        sections=sections,
-        listing=listing(entrants),
-        downloads={"scenes.csv": partial(write_csv, table=REACT.export([e.judged for e in entrants]))},
-    )
-
-
-def _label(row: ScoreRow) -> Label:
-    return Label(row.name, row.run, row.marks)
-
-
-def _filters(row: ScoreRow, **values: str) -> dict[str, str] | None:
-    return None if row.run is None else {"Run": row.name, **values}
-
-
-def _interval(scores: Json | None, measure: str) -> Interval | None:
-    found = scores and scores["measures"].get(measure)
-    return Interval(found["estimate"], found["low"], found["high"], found["scenes"], found["scenes"]) if found else None
-
-
-def _cell(scores: Json | None, measure: str, filters: dict[str, str] | None = None) -> Cell:
-    estimate, span = format_measure(scores, measure)
-    return Cell(estimate, span.replace("-", "\u2013"), filters=filters if scores else None)
-
-
-def _table(title: str, rows: Sequence[ScoreRow], columns: dict[str, str], label: str | None = None) -> Table:
-    lines = []
-    for row in rows:
-        if scores := row.group("label", label) if label else row.overall:
-            count = Cell(f"{scene_count(scores, columns):,}")
-            lines.append((_label(row), [count, *(_cell(scores, measure) for measure in columns)]))
-    names = ["Run", "Scenes", *(column_heading(measure, columns) for measure in columns)]
-    return Table(title, names, lines, f"Each above its 95% interval. {_NOTE}")
-
-
-def _scores(rows: Sequence[ScoreRow]) -> list[Block]:
-    catching = _table(CATCH_TITLE, rows, DISTANCES, "catch")
-    return [_table("The five metrics", rows, SCORES), *[catching] * bool(catching.rows)]
-
-
-def _violations(rows: Sequence[ScoreRow]) -> Table:
-    def cell(row: ScoreRow, rule: str) -> Cell:
-        count = row.overall["violations"][rule]
-        return Cell(f"{count:,}", alert=bool(count), filters=_filters(row, Violation=rule) if count else None)
-
-    lines = [(_label(row), [cell(row, rule) for rule in VIOLATIONS]) for row in rows]
-    return Table("Violations", ["Run", *VIOLATIONS], lines, f"{VIOLATION_LEGEND}. {_NOTE}")
-
-
-def _actions(rows: Sequence[ScoreRow]) -> Stack:
-    counts = [(_label(row), [*row.overall["actions"].values(), row.overall["violations"]["R1"]]) for row in rows]
-    return Stack("Actions chosen", [*ACTION_NAMES.values(), "no plan"], counts, _NOTE)
-
-
-def _bars(rows: Sequence[ScoreRow]) -> list[Block]:
-    def panel(row: ScoreRow, grouping: str) -> tuple[Label, list[Bar]]:
-        rates = {group: _interval(row.group(grouping, group), "saa") for group in groups_of(rows, grouping)}
-        return _label(row), [Bar.of(g, rate, _filters(row, **{grouping.title(): g})) for g, rate in rates.items()]
-
-    return [Bars(f"SAA by {by}", [panel(row, by) for row in rows], _NOTE) for by in ("speed", "disguise")]
-
-
-def _by_group(rows: Sequence[ScoreRow], measure: str) -> Table:
-    lines: list[tuple[str, list[Cell]]] = []
-    for by in GROUPINGS:
-        lines.append((by.title(), []))
-        for group in groups_of(rows, by):
-            cells = [_cell(row.group(by, group), measure, _filters(row, **{by.title(): group})) for row in rows]
-            lines.append((group, cells))
-    title = f"{column_heading(measure, SCORES)} by family, speed, disguise and label"
-    return Table(title, ["Scenes", *map(_label, rows)], lines, _NOTE, folded=measure != "saa")

@@ -1,1 +1,1 @@
-"""A static report. Only `humanclaw/` knows a task; all beside it serves any."""
+"""The static HTML report. Only the `humanclaw` modules know about a task; the others serve any task."""

@@ -1,38 +1,35 @@
-"""What a report's first page is made of. Every string is plain text; the templates escape it.
+"""The content of a report, as plain data: the first page's blocks, the episode list, and the episode viewer.
 
-A report's episode list, and what its viewer shows of one episode. Every string is plain text.
+Every string is plain text, which the templates escape. templates/blocks.html refers to blocks by class name, and the
+scripts in static/ refer to fields by name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from clawfleet.analysis.statistics import Interval
 
-Filters = Mapping[str, str]  # a column of the episode list, or "Run": the value that it must have
+Filters = Mapping[str, str]  # selects episodes: the required value, by the title of a column or "Run"
 
 
 @dataclass(frozen=True)
 class Label:
-    """Names a run, or something to hold runs against."""
+    """The name of a run, or of a reference such as a published model."""
 
     name: str
-    series: int | None = None  # the run's place in the report, which sets its colour; None is grey
+    series: int | None = None  # the run's index in the report, which sets its colour; None is grey
     marks: Sequence[str] = ()  # such as "simulated" or "partial"
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
-    below: str = ""  # in small print
-    shade: float = 0.0  # from 0 to 1
+    below: str = ""  # a second line, in small print
+    shade: float = 0.0  # the background's intensity, from 0 to 1
     alert: bool = False
-    filters: Filters | None = None  # makes it a link to those episodes
-
-    @classmethod
-    def of(cls, rate: Interval | None) -> "Cell":
-        return cls(f"{rate.estimate:.1f}", interval_text(rate)) if rate else cls("n/a")
+    filters: Filters | None = None  # makes the cell a link to the episodes that match
 
 
 @dataclass(frozen=True)
@@ -41,13 +38,13 @@ class Term:
     meaning: str
 
 
-TableRow = tuple[Label | Term | str, Sequence[Cell]]  # one without cells is a heading
+TableRow = tuple[Label | Term | str, Sequence[Cell]]  # a row without cells is a heading
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    columns: Sequence[str | Label]  # the first is that of the rows' labels
+    columns: Sequence[str | Label]  # the first column holds the rows' labels
     rows: Sequence[TableRow]
     note: str = ""
     folded: bool = False
@@ -70,7 +67,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Bars:
-    """Small charts side by side. A bar has the colour of its label, or else that of its panel's."""
+    """Small bar charts side by side. A bar takes the colour of its label, or else that of its panel."""
 
     title: str
     panels: Sequence[tuple[Label | str, Sequence[Bar]]]
@@ -79,8 +76,8 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """For each row, how a whole divides among up to six parts."""
+class StackedBars:
+    """One bar for each row, divided into up to six parts."""
 
     title: str
     parts: Sequence[str]
@@ -92,20 +89,20 @@ class Stack:
 class Point:
     label: Label
     x: float  # 0 or more
-    text: str  # x in words
+    text: str  # x, formatted with its unit
     rate: Interval
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """A rate against an amount."""
+    """A plot of a rate against an amount, such as cost."""
 
     title: str
     x_title: str
     y_title: str
     points: Sequence[Point]
     note: str = ""
-    prefix: str = ""  # of the x axis's numbers
+    prefix: str = ""  # put before each number on the x axis
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ class Notes:
     folded: bool = False
 
 
-Block = Table | Bars | Stack | Scatter | Notes
+Block = Table | Bars | StackedBars | Scatter | Notes
 
 
 @dataclass(frozen=True)
@@ -126,22 +123,22 @@ class Section:
 
 
 def interval_text(rate: Interval) -> str:
+    """The two ends of an interval. A ^ marks one that was computed from a single scene."""
     return f"{rate.low:.1f}–{rate.high:.1f}{'^' * (rate.scenes == 1)}"
 
 
 Value = str | float | bool | None
 XY = tuple[float, float]  # metres; x to the right, y down the page
-Pairs = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
-    kind: Literal["choice", "flag", "number", "text"]  # the first two get a filter
+    kind: Literal["choice", "flag", "number", "text"]  # a choice or a flag gets a filter
     decimals: int = 0
-    order: Sequence[str] = ()  # of a choice's values, if not the alphabet's
-    listed: bool = True  # False: only a filter
-    fact: bool = True  # shown in the viewer; if not listed, only when it is neither 0 nor empty
+    order: Sequence[str] = ()  # of a choice's values; alphabetical by default
+    listed: bool = True  # if false, the column is hidden but can still be filtered
+    fact: bool = True  # shown in the viewer; a hidden column only if its value is not 0 or empty
 
 
 @dataclass(frozen=True)
@@ -153,29 +150,31 @@ class MapShape:
 
 @dataclass(frozen=True)
 class Passage:
+    """A titled box of text in the viewer, such as one reply of the model."""
+
     title: str
-    fields: Pairs  # a name, which may be empty, and its text
+    fields: Sequence[tuple[str, str]]  # (name, text); the name may be empty
     alert: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Moment:
-    """One stop of the scrubber."""
+    """One position of the viewer's slider: a step or a frame."""
 
     title: str
     images: Sequence[bytes] = ()  # JPEG or PNG
     passages: Sequence[Passage] = ()
-    good: Sequence[str] = ()  # short tags; they also colour the scrubber
+    good: Sequence[str] = ()  # short tags, which also colour the strip under the map
     bad: Sequence[str] = ()
     place: XY | None = None
     facing: XY | None = None  # a unit vector
     path: Sequence[XY] = ()  # from here to the next moment
-    hits: Sequence[XY] = ()  # collisions on that way
+    hits: Sequence[XY] = ()  # collisions along that path
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeDetail:
-    """It has a map if it has a shape or a place."""
+    """What the viewer shows of one episode. A map is drawn if there is any shape or position."""
 
     moments: Sequence[Moment]
     shapes: Sequence[MapShape] = ()  # drawn in this order
@@ -186,13 +185,11 @@ class EpisodeDetail:
 
 @dataclass(frozen=True, kw_only=True)
 class ListingEntry:
-    run: int  # its place among the report's runs
+    run: int  # its index among the report's runs
     key: str  # unique in a run; entries with the same key can be viewed side by side
     values: Mapping[str, Value]  # by column title
-    detail: Callable[[], EpisodeDetail] | None = (
-        None  # a `partial` of a module's function, as another process may call it
-    )
-    sources: Sequence[Path] = ()  # while these files stay as they are, the detail is not made again
+    detail: Callable[[], EpisodeDetail] | None = None  # must be picklable, since a worker may call it
+    sources: Sequence[Path] = ()  # the detail is rebuilt only when one of these changes
 
 
 @dataclass(frozen=True)
@@ -200,4 +197,16 @@ class Listing:
     columns: Sequence[Column]
     entries: Sequence[ListingEntry]
     noun: str = "Episode"
-    note: str = ""  # under the list
+    note: str = ""  # shown under the list
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportContent:
+    task: str
+    runs: Sequence[Label]
+    warnings: Sequence[str] = ()  # shown above all scores
+    sections: Sequence[Section]
+    listing: Listing
+    downloads: Mapping[str, Callable[[Path], None]] = field(
+        default_factory=dict
+    )  # the function that writes each file, by its name

@@ -1,26 +1,13 @@
-"""The HumanCLAW runs of a report, with their rates and rows.
-
-The report on HumanCLAW runs.
-
-The paper's tables, the funnel, and collisions by body part.
-
-Where and why episodes failed, and which kinds fail most.
-
-The skills that each run's weights declared, and how much its agent used them.
-
-The counts that say how far each run's scores can be trusted.
-
-A row for every planned episode, scored or not.
-"""
+"""The first page of a HumanCLAW report: scores, failures, body, cost, time, health, and the list of episodes."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from clawfleet.analysis.arms import Arm, load_arms
+from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.base import scene_of
 from clawfleet.analysis.causes import CAUSES, RECONSTRUCTION, TIERS, read_trail
 from clawfleet.analysis.episodes import (
@@ -45,8 +32,9 @@ from clawfleet.analysis.report.content import (
     Listing,
     ListingEntry,
     Notes,
+    ReportContent,
     Section,
-    Stack,
+    StackedBars,
     Table,
     TableRow,
     Term,
@@ -61,8 +49,8 @@ from clawfleet.analysis.report.runs import (
     report_runs,
     report_warnings,
     time_blocks,
+    unfinished_values,
 )
-from clawfleet.analysis.report.writer import ReportContent
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
 from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
@@ -78,194 +66,17 @@ from clawfleet.errors import InputError
 from clawfleet.utils.markup import unescape_markdown
 from clawfleet.utils.validation import JsonFields, read_object
 
-HEADLINE = "nav_sr_20cm"  # the rate for charts that show only one
-
-
-@dataclass(frozen=True)
-class AnalysedRun(ReportRun):
-    rates: dict[str, Interval]
-    rows: dict[str, EpisodeRow]  # by the keys of `judged.episodes`
-    analysis: RunAnalysis
-
-    def filters(self, values: dict[str, str]) -> dict[str, str]:
-        return {"Run": self.label.name, **values}
-
-
-def subjects_of(arms: Sequence[Arm], release: Path | None, dataset: Path | None) -> list[AnalysedRun]:
-    entrants = report_runs(arms)
-    analyses = analyse([replace(each.run.result, name=each.label.name) for each in entrants], release, dataset)
-    return [
-        AnalysedRun(
-            **vars(each), rates=rate_intervals(each.judged), rows={row.key: row for row in found.rows}, analysis=found
-        )
-        for each, found in zip(entrants, analyses, strict=True)
-    ]
-
-
-# stage: (the episodes that it is a share of, what they must pass)
+_HEADLINE = "nav_sr_20cm"  # the rate for charts that show only one
+# For each stage of the funnel: the flag of the episodes that it counts, if not all, and the rates that they must pass.
 _FUNNEL = {
     "Found the target": (None, {"find_sr": "Find"}),
     "… and stopped at it": (None, {"find_sr": "Find", "nav_sr_20cm": "Nav"}),
     "… and sat on it": ("is_interact_episode", {"find_sr": "Find", "nav_sr_20cm": "Nav", "interact_sr": "Interact"}),
 }
-
-
-def paper_table(subjects: Sequence[AnalysedRun], title: str) -> Table:
-    places = TABLES[title]
-    rows: list[TableRow] = [
-        (subject.label, [_cell(subject, *place) for place in places.values()]) for subject in subjects
-    ]
-    cells = [cell for _, own in rows for cell in own]
-    notes = ["Under each rate is its 95% interval."] * any(cell.below for cell in cells)
-    notes += [ONE_SCENE] * any(cell.below.endswith("^") for cell in cells)
-    if comparable := [subject.label.name for subject in subjects if subject.judged.comparable]:
-        rows.append(("Published in the paper", []))
-        for model, row in PAPER_SCORES.items():
-            figures = [f"{row[name]:.{decimals}f}" if name in row else "" for name, (_, decimals) in places.items()]
-            rows.append((Label(model), [*map(Cell, figures)]))
-        notes.append(f"Comparable with the published rows: {', '.join(comparable)}.")
-    return Table(title, ["Run", *places], rows, " ".join(notes))
-
-
-def worst_and_best(subjects: Sequence[AnalysedRun]) -> list[Table]:
-    rows = [
-        (subject.label, [Cell("{:.1f}–{:.1f}".format(*found[rate]) if rate in found else "n/a") for rate in SUCCESS])
-        for subject in subjects
-        if not subject.run.verdict and (found := rate_extremes(subject.judged))
-    ]
-    title = "Success (%), were the unfinished episodes all to fail, or all to succeed"
-    return [Table(title, ["Run", *SUCCESS.values()], rows)] if rows else []
-
-
-def funnel(subjects: Sequence[AnalysedRun]) -> Bars:
-    note = (
-        "Each stage needs those before it, unlike the rates above. The last is a share of the episodes that ask for "
-        "a seat. Lines are 95% intervals."
-    )
-    panels = [(subject.label, [_stage(subject, stage) for stage in _FUNNEL]) for subject in subjects]
-    return Bars("Find → navigate → interact", panels, note)
-
-
-def collisions(subjects: Sequence[AnalysedRun]) -> Bars:
-    highest = max((s.rates[group].high for s in subjects for group in BODY_GROUPS if group in s.rates), default=100)
-    full = 10 * math.ceil(highest / 10) or 100
-    panels = [(name, [Bar.of(s.label, s.rates.get(group)) for s in subjects]) for group, name in BODY_PARTS.items()]
-    note = (
-        f"The share of steps in which that part touched something fixed; a full bar is {full}%. As in the paper, "
-        "stairs and seats count."
-    )
-    return Bars("Collisions by body part", panels, note, full)
-
-
-def _cell(subject: AnalysedRun, place: str, decimals: int) -> Cell:
-    rate = subject.rates.get(place.rpartition(".")[2])
-    return Cell(summary_cell(subject.judged.summary, place, decimals), interval_text(rate) if rate else "")
-
-
-def _stage(subject: AnalysedRun, stage: str) -> Bar:
-    among, needs = _FUNNEL[stage]
-    rows = [row for row in subject.judged.episodes.values() if not among or row["success"].get(among)]
-    if not rows:
-        return Bar.of(stage, None)
-    passed = [all(row["success"].get(rate) for rate in needs) for row in rows]
-    rate = rate_interval(passed, [*map(scene_of, rows)])
-    text = f"{sum(passed):,} of {len(rows):,} · {rate.estimate:.0f}%"
-    filters = subject.filters(dict.fromkeys(needs.values(), "yes"))
-    return Bar(stage, rate.estimate, text, (rate.low, rate.high), filters if any(passed) else None)
-
-
-STAGES = {"find": "Not found", "nav": "Found, not reached", "interact": "Reached, not seated"}
-CAUSE_NAMES = {key: f"{cause.stage}: {cause.name}" for key, cause in CAUSES.items()}
-
-
-def failure_blocks(subjects: Sequence[AnalysedRun]) -> list[Block]:
-    stages = [(subject.label, Counter(row.failed_stage for row in subject.rows.values())) for subject in subjects]
-    outcomes = [(label, [counts[stage] for stage in (None, *STAGES)]) for label, counts in stages]
-    said = [*map(unescape_markdown, analysis_notes([subject.analysis for subject in subjects]))]
-    return [
-        Stack("How episodes ended", ["Success", *STAGES.values()], outcomes),
-        *_causes(subjects),
-        _by_difficulty(subjects),
-        _by_category(subjects),
-        *([Notes("About these labels", said, folded=len(said) > 3)] if said else []),
-    ]
-
-
-def _causes(subjects: Sequence[AnalysedRun]) -> list[Table]:
-    counts = [cause_counts([*subject.rows.values()]) for subject in subjects]
-    shares = [{key: count / len(s.rows) for key, count in own.items()} for s, own in zip(subjects, counts, strict=True)]
-    largest = max((share for own in shares for share in own.values()), default=0)
-
-    def cell(at: int, key: str) -> Cell:
-        if not (share := shares[at].get(key)):
-            return Cell("0")
-        filters = subjects[at].filters({"Cause": CAUSE_NAMES[key]})
-        return Cell(f"{counts[at][key]:,}", f"{share:.1%}", shade=share / largest, filters=filters)
-
-    rows: list[TableRow] = []
-    for stage, title in STAGES.items():
-        met = [key for key, cause in CAUSES.items() if cause.stage == stage and any(key in own for own in counts)]
-        rows += [(title, [])] if met else []
-        for key in met:
-            rows.append((Term(CAUSES[key].name, CAUSES[key].meaning), [cell(at, key) for at in range(len(subjects))]))
-    note = "Each failed episode has one cause: the first that holds. A count leads to its episodes."
-    return [Table("Root causes", ["Cause", *(subject.label for subject in subjects)], rows, note)] if rows else []
-
-
-def _by_difficulty(subjects: Sequence[AnalysedRun]) -> Bars:
-    panels: dict[str, list[Bar]] = {name: [] for name in _groups(subjects, "difficulty")}
-    for subject in subjects:
-        for name, group in breakdown([*subject.rows.values()], "difficulty").items():
-            panels[name].append(Bar.of(subject.label, group.rates[HEADLINE], subject.filters({"Difficulty": name})))
-    return Bars(f"{SUCCESS[HEADLINE]} by difficulty", [(name.capitalize(), bars) for name, bars in panels.items()])
-
-
-def _by_category(subjects: Sequence[AnalysedRun]) -> Table:
-    names, rows = _groups(subjects, "category"), []
-    for subject in subjects:
-        cells = dict.fromkeys(names, Cell("n/a"))
-        for name, group in breakdown([*subject.rows.values()], "category").items():
-            rate = group.rates[HEADLINE]
-            cells[name] = Cell(f"{rate.estimate:.1f}", interval_text(rate), filters=subject.filters({"Category": name}))
-        rows.append((subject.label, [*cells.values()]))
-    return Table(f"{SUCCESS[HEADLINE]} by category (%)", ["Run", *names], rows)
-
-
-def _groups(subjects: Sequence[AnalysedRun], by: str) -> list[str]:
-    """In the order that a breakdown gives them."""
-    return [*breakdown([*{getattr(row, by): row for s in subjects for row in s.rows.values()}.values()], by)]
-
-
-_SKILLS_NOTE = "They are no part of the paper's benchmark. Uses are counted over finished episodes."
-
-
-def skill_tables(subjects: Sequence[AnalysedRun]) -> list[Block]:
-    """Empty if no run has a declared skill."""
-    rows = [row for subject in subjects if subject.run.is_ours for row in _rows(subject)]
-    return [Table("Declared skills", ["Action", "Id", "Steps", "Episodes"], rows, _SKILLS_NOTE)] if rows else []
-
-
-def _rows(subject: AnalysedRun) -> Iterator[TableRow]:
-    output = subject.judged.output
-    manifest = read_manifest(output)
-    if not manifest.settings.skills:
-        return
-    finished = [episode for episode in manifest.episodes if episode.key not in subject.judged.unfinished]
-    generated = manifest.settings.generated
-    trails = (read_trail(rollout_path(output, each), journal_path(output, each), generated) for each in finished)
-    played = [trail.skills for trail in trails if trail]
-    yield subject.label, []
-    for name, stored in manifest.settings.skills.items():
-        fields = JsonFields(f"run {output / MANIFEST_FILE}: settings.skills.{name}.", stored)
-        skill = DeclaredAction(
-            fields.count("id", 2 * MAX_SKILLS), name, parse_declaration(fields.section("declaration"))
-        )
-        steps, episodes = sum(each.count(name) for each in played), sum(name in each for each in played)
-        cells = [Cell(str(skill.action_id)), Cell(f"{steps:,}"), Cell(f"{episodes:,} of {len(played):,}")]
-        yield Term(skill.form, skill.explanation), cells
-
-
-HEALTH = {
+_STAGES = {"find": "Not found", "nav": "Found, not reached", "interact": "Reached, not seated"}
+_CAUSE_NAMES = {key: f"{cause.stage}: {cause.name}" for key, cause in CAUSES.items()}
+_SKILLS_NOTE = "These are not part of the paper's benchmark. Uses are counted over finished episodes."
+_HEALTH = {
     "planner_fallbacks": "Planner fallbacks",
     "verifier_fallbacks": "Verifier fallbacks",
     "truncations": "Truncations",
@@ -278,93 +89,296 @@ HEALTH = {
     "repeated_attempts": "Asked again",
     "faults_retried": "Faults retried",
 }
-_ORDINARY = ("verifier_overrides", "repeated_attempts", "faults_retried")
+_HARMLESS = ("verifier_overrides", "repeated_attempts", "faults_retried")  # counts that cannot change a score
 _HEALTH_NOTE = (
-    "A count leads to its episodes. Red ones can change a score. An unusable answer is asked again, and a fallback "
-    "follows the fifth; a fault is the network's or the server's, and never reaches the agent. All but the first "
-    "column count finished episodes."
+    "Each count links to its episodes. Red ones can change a score. After an unusable answer the model is asked again, "
+    "and after the fifth a fallback is used. A fault is a failure of the network or the server, and never reaches the "
+    "agent. All but the first column count finished episodes."
 )
+_FLAGS = {"Find": "find_sr", "Nav": "nav_sr_20cm", "Interact": "interact_sr"}
+_COUNTS = _HEALTH | {"steps": "Steps"}
 
 
-def health_table(subjects: Sequence[AnalysedRun]) -> Table:
-    rows = [(subject.label, [_unfinished(subject), *(_count(subject, key) for key in HEALTH)]) for subject in subjects]
-    return Table("What went wrong on the way", ["Run", "Unfinished episodes", *HEALTH.values()], rows, _HEALTH_NOTE)
+@dataclass(frozen=True)
+class AnalysedRun(ReportRun):
+    """A run with its rates and the analysis of its episodes."""
+
+    rates: dict[str, Interval]
+    analysis: RunAnalysis
+
+    def filters(self, values: dict[str, str]) -> dict[str, str]:
+        return {"Run": self.label.name, **values}
 
 
-def _unfinished(subject: AnalysedRun) -> Cell:
-    count = len(subject.judged.unfinished)
-    filters = subject.filters({"Status": "unfinished"}) if count else None
-    return Cell(f"{count:,}", alert=bool(count) and not subject.run.verdict, filters=filters)
+def humanclaw_report(
+    folders: Sequence[Path], release: Path | None = None, dataset: Path | None = None
+) -> ReportContent:
+    """`release` and `dataset` locate Habitat's scenes, in case a map has to be built."""
+    loaded = report_runs(load_arms(folders))
+    runs = [
+        AnalysedRun(run.label, run.compared, run.judged, rate_intervals(run.judged), found)
+        for run, found in zip(loaded, analyse([run.named_result for run in loaded], release, dataset), strict=True)
+    ]
+    scored = [run for run in runs if run.judged.summary]
+    success, body, motion = (_paper_table(runs, title) for title in TABLES)
+    body_blocks: list[Block] = [body, _collisions(scored), motion] if scored else []
+    sections = [
+        Section("Scores", [success, *_worst_and_best(runs), _funnel(scored)] if scored else []),
+        Section("Failures", _failure_blocks(scored) if scored else [], RECONSTRUCTION),
+        Section("Body", body_blocks + _skill_tables(runs)),
+        Section("Cost", cost_blocks([run.spending(run.rates.get(_HEADLINE)) for run in runs], SUCCESS[_HEADLINE])),
+        Section("Time", time_blocks(runs)),
+        Section("Health", [_health_table(runs), *note_blocks(runs)]),
+    ]
+    table = episode_table(row for run in runs for row in run.analysis.rows)
+    return ReportContent(
+        task="HumanCLAW",
+        runs=[run.label for run in runs],
+        warnings=report_warnings(runs),
+        sections=sections,
+        listing=_listing(runs),
+        downloads={"episodes.csv": partial(write_csv, table=table)},
+    )
 
 
-def _count(subject: AnalysedRun, key: str) -> Cell:
-    count = subject.judged.health.get(key)
+# Scores
+
+
+def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
+    """One of the paper's tables, with the published rows if any run is comparable with them."""
+    columns = TABLES[title]
+    rows: list[TableRow] = [(run.label, [_score_cell(run, *path) for path in columns.values()]) for run in runs]
+    cells = [cell for _, own in rows for cell in own]
+    notes = ["Under each rate is its 95% interval."] * any(cell.below for cell in cells)
+    notes += [ONE_SCENE] * any(cell.below.endswith("^") for cell in cells)
+    if comparable := [run.label.name for run in runs if run.judged.comparable]:
+        rows.append(("Published in the paper", []))
+        for model, row in PAPER_SCORES.items():
+            figures = [f"{row[name]:.{decimals}f}" if name in row else "" for name, (_, decimals) in columns.items()]
+            rows.append((Label(model), [*map(Cell, figures)]))
+        notes.append(f"Comparable with the published rows: {', '.join(comparable)}.")
+    return Table(title, ["Run", *columns], rows, " ".join(notes))
+
+
+def _score_cell(run: AnalysedRun, path: str, decimals: int) -> Cell:
+    rate = run.rates.get(path.rpartition(".")[2])
+    return Cell(summary_cell(run.judged.summary, path, decimals), interval_text(rate) if rate else "")
+
+
+def _worst_and_best(runs: Sequence[AnalysedRun]) -> list[Table]:
+    rows = [
+        (run.label, [Cell("{:.1f}–{:.1f}".format(*found[rate]) if rate in found else "n/a") for rate in SUCCESS])
+        for run in runs
+        if not run.compared.verdict and (found := rate_extremes(run.judged))
+    ]
+    title = "Success (%) if the unfinished episodes all fail, or all succeed"
+    return [Table(title, ["Run", *SUCCESS.values()], rows)] if rows else []
+
+
+def _funnel(runs: Sequence[AnalysedRun]) -> Bars:
+    note = (
+        "Unlike the rates above, each stage requires the stages before it. The last is a share of the episodes that "
+        "ask for a seat. Lines are 95% intervals."
+    )
+    panels = [(run.label, [_funnel_bar(run, stage) for stage in _FUNNEL]) for run in runs]
+    return Bars("Find → navigate → interact", panels, note)
+
+
+def _funnel_bar(run: AnalysedRun, stage: str) -> Bar:
+    among, needs = _FUNNEL[stage]
+    rows = [row for row in run.judged.episodes.values() if not among or row["success"].get(among)]
+    if not rows:
+        return Bar.of(stage, None)
+    passed = [all(row["success"].get(rate) for rate in needs) for row in rows]
+    rate = rate_interval(passed, [*map(scene_of, rows)])
+    text = f"{sum(passed):,} of {len(rows):,} · {rate.estimate:.0f}%"
+    filters = run.filters(dict.fromkeys(needs.values(), "yes"))
+    return Bar(stage, rate.estimate, text, (rate.low, rate.high), filters if any(passed) else None)
+
+
+# Failures
+
+
+def _failure_blocks(runs: Sequence[AnalysedRun]) -> list[Block]:
+    stages = [(run.label, Counter(row.failed_stage for row in run.analysis.rows)) for run in runs]
+    outcomes = [(label, [counts[stage] for stage in (None, *_STAGES)]) for label, counts in stages]
+    notes = [*map(unescape_markdown, analysis_notes([run.analysis for run in runs]))]
+    return [
+        StackedBars("How episodes ended", ["Success", *_STAGES.values()], outcomes),
+        *_cause_tables(runs),
+        _by_difficulty(runs),
+        _by_category(runs),
+        *([Notes("About these labels", notes, folded=len(notes) > 3)] if notes else []),
+    ]
+
+
+def _cause_tables(runs: Sequence[AnalysedRun]) -> list[Table]:
+    counts = [cause_counts(run.analysis.rows) for run in runs]
+    totals = [len(run.analysis.rows) for run in runs]
+    shares = [{key: count / total for key, count in own.items()} for total, own in zip(totals, counts, strict=True)]
+    largest = max((share for own in shares for share in own.values()), default=0)
+
+    def cell(index: int, key: str) -> Cell:
+        if not (share := shares[index].get(key)):
+            return Cell("0")
+        filters = runs[index].filters({"Cause": _CAUSE_NAMES[key]})
+        return Cell(f"{counts[index][key]:,}", f"{share:.1%}", shade=share / largest, filters=filters)
+
+    rows: list[TableRow] = []
+    for stage, title in _STAGES.items():
+        seen = [key for key, cause in CAUSES.items() if cause.stage == stage and any(key in own for own in counts)]
+        rows += [(title, [])] if seen else []
+        for key in seen:
+            rows.append((Term(CAUSES[key].name, CAUSES[key].meaning), [cell(index, key) for index in range(len(runs))]))
+    note = "Each failed episode has one cause: the first that applies. Each count links to its episodes."
+    return [Table("Root causes", ["Cause", *(run.label for run in runs)], rows, note)] if rows else []
+
+
+def _by_difficulty(runs: Sequence[AnalysedRun]) -> Bars:
+    panels: dict[str, list[Bar]] = {name: [] for name in _groups(runs, "difficulty")}
+    for run in runs:
+        for name, group in breakdown(run.analysis.rows, "difficulty").items():
+            panels[name].append(Bar.of(run.label, group.rates[_HEADLINE], run.filters({"Difficulty": name})))
+    return Bars(f"{SUCCESS[_HEADLINE]} by difficulty", [(name.capitalize(), bars) for name, bars in panels.items()])
+
+
+def _by_category(runs: Sequence[AnalysedRun]) -> Table:
+    names, rows = _groups(runs, "category"), []
+    for run in runs:
+        cells = dict.fromkeys(names, Cell("n/a"))
+        for name, group in breakdown(run.analysis.rows, "category").items():
+            rate = group.rates[_HEADLINE]
+            cells[name] = Cell(f"{rate.estimate:.1f}", interval_text(rate), filters=run.filters({"Category": name}))
+        rows.append((run.label, [*cells.values()]))
+    return Table(f"{SUCCESS[_HEADLINE]} by category (%)", ["Run", *names], rows)
+
+
+def _groups(runs: Sequence[AnalysedRun], by: str) -> list[str]:
+    """The values of `by` in any run, in the order that `breakdown` uses."""
+    return [*breakdown([*{getattr(row, by): row for run in runs for row in run.analysis.rows}.values()], by)]
+
+
+# Body and health
+
+
+def _collisions(runs: Sequence[AnalysedRun]) -> Bars:
+    highest = max((run.rates[group].high for run in runs for group in BODY_GROUPS if group in run.rates), default=100)
+    full = 10 * math.ceil(highest / 10) or 100
+    panels = [(name, [Bar.of(run.label, run.rates.get(group)) for run in runs]) for group, name in BODY_PARTS.items()]
+    note = (
+        f"The share of steps in which that part touched something fixed; a full bar is {full}%. As in the paper, "
+        "stairs and seats count."
+    )
+    return Bars("Collisions by body part", panels, note, full)
+
+
+def _skill_tables(runs: Sequence[AnalysedRun]) -> list[Block]:
+    """The skills that each run's weights declare, and how often its agent used them. Empty if there are none."""
+    rows = [row for run in runs if run.compared.is_ours for row in _skill_rows(run)]
+    return [Table("Declared skills", ["Action", "Id", "Steps", "Episodes"], rows, _SKILLS_NOTE)] if rows else []
+
+
+def _skill_rows(run: AnalysedRun) -> Iterator[TableRow]:
+    output = run.judged.output
+    manifest = read_manifest(output)
+    if not manifest.settings.skills:
+        return
+    trails = (
+        read_trail(rollout_path(output, episode), journal_path(output, episode), manifest.settings.generated)
+        for episode in manifest.episodes
+        if episode.key not in run.judged.unfinished
+    )
+    used = [trail.skills for trail in trails if trail]
+    yield run.label, []
+    for name, stored in manifest.settings.skills.items():
+        fields = JsonFields(f"run {output / MANIFEST_FILE}: settings.skills.{name}.", stored)
+        action_id = fields.count("id", 2 * MAX_SKILLS)
+        skill = DeclaredAction(action_id, name, parse_declaration(fields.section("declaration")))
+        steps, episodes = sum(skills.count(name) for skills in used), sum(name in skills for skills in used)
+        cells = [Cell(str(skill.action_id)), Cell(f"{steps:,}"), Cell(f"{episodes:,} of {len(used):,}")]
+        yield Term(skill.form, skill.explanation), cells
+
+
+def _health_table(runs: Sequence[AnalysedRun]) -> Table:
+    """The counts that show how far each run's scores can be trusted."""
+    rows = [(run.label, [_unfinished_cell(run), *(_health_cell(run, key) for key in _HEALTH)]) for run in runs]
+    return Table("What went wrong on the way", ["Run", "Unfinished episodes", *_HEALTH.values()], rows, _HEALTH_NOTE)
+
+
+def _unfinished_cell(run: AnalysedRun) -> Cell:
+    count = len(run.judged.unfinished)
+    filters = run.filters({"Status": "unfinished"}) if count else None
+    return Cell(f"{count:,}", alert=bool(count) and not run.compared.verdict, filters=filters)
+
+
+def _health_cell(run: AnalysedRun, key: str) -> Cell:
+    count = run.judged.health.get(key)
     if not count:
         return Cell("n/a" if count is None else "0")
-    filters = subject.filters({HEALTH[key]: "some"}) if subject.run.is_ours else None
-    return Cell(f"{count:,}", alert=key not in _ORDINARY, filters=filters)
+    filters = run.filters({_HEALTH[key]: "some"}) if run.compared.is_ours else None
+    return Cell(f"{count:,}", alert=key not in _HARMLESS, filters=filters)
 
 
-_FLAGS = {"Find": "find_sr", "Nav": "nav_sr_20cm", "Interact": "interact_sr"}
-_COUNTS = HEALTH | {"steps": "Steps"}
+# The list of episodes
 
 
-def listing(subjects: Sequence[AnalysedRun]) -> Listing:
-    entries = [entry for at, s in enumerate(subjects) for entry in (_own if s.run.is_ours else _released)(at, s)]
-    gaps = any(entry.values["Status"] != "scored" for entry in entries)
+def _listing(runs: Sequence[AnalysedRun]) -> Listing:
+    """A row for every planned episode, scored or not."""
+    entries: list[ListingEntry] = []
+    for index, run in enumerate(runs):
+        entries += _run_entries(index, run) if run.compared.is_ours else _release_entries(index, run)
+    any_unscored = any(entry.values["Status"] != "scored" for entry in entries)
     columns = [
         Column("Category", "choice", listed=False, fact=False),
         Column("Scene", "choice", listed=False, fact=False),
-        Column("Status", "choice", listed=gaps, fact=gaps),
+        Column("Status", "choice", listed=any_unscored, fact=any_unscored),
         Column("Difficulty", "choice", order=[*TIERS, UNRATED]),
         *(Column(title, "flag") for title in _FLAGS),
-        Column("Cause", "choice", order=[*CAUSE_NAMES.values()]),
+        Column("Cause", "choice", order=[*_CAUSE_NAMES.values()]),
         Column("Steps", "number"),
         Column("Left (m)", "number", 2),
         Column("Coll. %", "number"),
-        *(Column(title, "number", listed=False) for title in HEALTH.values()),
+        *(Column(title, "number", listed=False) for title in _HEALTH.values()),
         Column("Unfinished because", "text", listed=False),
     ]
     return Listing(columns, entries)
 
 
-def _own(index: int, subject: AnalysedRun) -> Iterator[ListingEntry]:
-    result = subject.judged
+def _run_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
+    result, rows = run.judged, {row.key: row for row in run.analysis.rows}
     manifest = read_manifest(result.output)
     generated = manifest.settings.generated and manifest.settings.split == SPLIT_FILE.stem
     for episode in manifest.episodes:
         key, journal, folder = episode.key, journal_path(result.output, episode), rollout_path(result.output, episode)
         values: dict[str, Value] = {"Category": episode.object_category, "Scene": episode.scene_id}
         if key in result.unfinished:
-            values |= {"Status": "unfinished", "Unfinished because": result.unfinished[key]}
+            values |= unfinished_values(result.unfinished[key])
         else:
-            values |= _health(folder, journal) | _scores(subject.rows.get(key))
-        origin = EpisodeFiles(result.output, folder, journal, episode.scene_id, episode.object_category, generated)
-        yield _entry(index, key, values, origin)
+            values |= _health_values(folder, journal) | _score_values(rows.get(key))
+        files = EpisodeFiles(result.output, folder, journal, episode.scene_id, episode.object_category, generated)
+        yield _entry(index, key, values, files)
 
 
-def _released(index: int, subject: AnalysedRun) -> Iterator[ListingEntry]:
-    """Under the keys that our runs have, so that the two can be viewed side by side."""
-    output, seen = subject.judged.output, set()
-    for play, row in zip(subject.run.rollouts, subject.rows.values(), strict=True):
-        key = play.episode + (f"_r{play.rollout:02d}" if play.rollout else "")
-        origin = EpisodeFiles(output, play.folder, None, row.scene, row.category, row.scene in SCENE_IDS)
-        values = {"Category": row.category, "Scene": row.scene, **_scores(row)}
-        yield _entry(index, row.key if key in seen else key, values, origin)  # shards may hold a rollout twice
+def _release_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
+    """The release's episodes get the keys that ours have, so that the two can be viewed side by side."""
+    output, seen = run.judged.output, set()
+    for rollout, row in zip(run.compared.rollouts, run.analysis.rows, strict=True):
+        key = rollout.episode + (f"_r{rollout.rollout:02d}" if rollout.rollout else "")
+        files = EpisodeFiles(output, rollout.folder, None, row.scene, row.category, row.scene in SCENE_IDS)
+        values = {"Category": row.category, "Scene": row.scene, **_score_values(row)}
+        yield _entry(index, row.key if key in seen else key, values, files)  # shards may hold a rollout twice
         seen.add(key)
-    for key, cause in subject.judged.unfinished.items():
-        yield _entry(
-            index, key, {"Status": "unfinished", "Unfinished because": cause}, EpisodeFiles(output, output / key)
-        )
+    for key, cause in run.judged.unfinished.items():
+        yield _entry(index, key, unfinished_values(cause), EpisodeFiles(output, output / key))
 
 
-def _entry(index: int, key: str, values: Mapping[str, Value], origin: EpisodeFiles) -> ListingEntry:
-    started = origin.folder.exists() or (origin.journal and origin.journal.exists())
-    detail = partial(episode_detail, origin) if started else None
-    return ListingEntry(run=index, key=key, values=values, detail=detail, sources=origin.files)
+def _entry(index: int, key: str, values: Mapping[str, Value], files: EpisodeFiles) -> ListingEntry:
+    started = files.folder.exists() or (files.journal and files.journal.exists())
+    detail = partial(episode_detail, files) if started else None
+    return ListingEntry(run=index, key=key, values=values, detail=detail, sources=files.paths)
 
 
-def _scores(row: EpisodeRow | None) -> dict[str, Value]:
+def _score_values(row: EpisodeRow | None) -> dict[str, Value]:
     if not row:
         return {"Status": "not scored"}
     share, distance = row.collision_step_fraction, row.final_distance_m
@@ -372,46 +386,17 @@ def _scores(row: EpisodeRow | None) -> dict[str, Value]:
         "Status": "scored",
         "Difficulty": row.difficulty or UNRATED,
         **{title: getattr(row, rate) for title, rate in _FLAGS.items()},
-        "Cause": row.cause and CAUSE_NAMES[row.cause],
+        "Cause": row.cause and _CAUSE_NAMES[row.cause],
         "Steps": row.steps,
         "Left (m)": distance and round(distance, 3),
         "Coll. %": share and round(100 * share, 1),
     }
 
 
-def _health(folder: Path, journal: Path) -> dict[str, Value]:
+def _health_values(folder: Path, journal: Path) -> dict[str, Value]:
     try:
         counts = read_object(folder / "health.json", "rollout")["counts"]
         return {title: float(counts.get(key, 0)) for key, title in _COUNTS.items()}
-    except (InputError, AttributeError, KeyError, TypeError, ValueError):  # as the totals are, then
+    except (InputError, AttributeError, KeyError, TypeError, ValueError):  # recount, as the totals do
         log = read_journal(journal)[0]
         return {_COUNTS[key]: count for key, count in (episode_health(log) if log else {}).items() if key in _COUNTS}
-
-
-def humanclaw_report(
-    folders: Sequence[Path], release: Path | None = None, dataset: Path | None = None
-) -> ReportContent:
-    """`release` and `dataset` say where Habitat's scenes are now, should one have to be mapped."""
-    subjects = subjects_of(load_arms(folders), release, dataset)
-    scored = [subject for subject in subjects if subject.judged.summary]
-    success, body, motion = (paper_table(subjects, title) for title in TABLES)
-    timings = [(subject.label, subject.judged.timing) for subject in subjects]
-    bodily: list[Block] = [body, collisions(scored), motion] if scored else []
-    sections = [
-        Section("Scores", [success, *worst_and_best(subjects), funnel(scored)] if scored else []),
-        Section("Failures", failure_blocks(scored) if scored else [], RECONSTRUCTION),
-        Section("Body", bodily + skill_tables(subjects)),
-        Section("Cost", cost_blocks([s.spending(s.rates.get(HEADLINE)) for s in subjects], SUCCESS[HEADLINE])),
-        Section("Time", time_blocks(timings)),
-        Section("Health", [health_table(subjects), *note_blocks(subjects)]),
-    ]
-    return ReportContent(
-        task="HumanCLAW",
-        runs=[subject.label for subject in subjects],
-        warnings=report_warnings(subjects),
-        sections=sections,
-        listing=listing(subjects),
-        downloads={
-            "episodes.csv": partial(write_csv, table=episode_table(r for s in subjects for r in s.rows.values()))
-        },
-    )

@@ -1,10 +1,8 @@
-"""Writes a report's folder. Its pages open from disk, where a browser loads scripts but not data files.
+"""Writes a report's folder.
 
-The viewer's files: a script for each episode, and one for each distinct set of images or shapes.
-
-Their names are digests, so no id from a run's files becomes a path, and what has not changed is kept.
-
-Where a scatter plot's points and ticks go, in percent of its width and height.
+The pages open from disk, where a browser loads scripts but not data files, so all data is written as scripts: one for
+each episode, and one for each distinct set of images or shapes. These are named by digests, so that no id from a run's
+files becomes a path, and files whose sources have not changed are kept.
 """
 
 import base64
@@ -13,8 +11,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,74 +21,145 @@ from filelock import FileLock, Timeout
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from clawfleet import __version__
-from clawfleet.analysis.report.content import EpisodeDetail, Label, Listing, ListingEntry, Passage, Scatter, Section
+from clawfleet.analysis.report.content import (
+    EpisodeDetail,
+    ListingEntry,
+    Passage,
+    ReportContent,
+    Scatter,
+)
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import replace_json, replace_unsynced
-from clawfleet.utils.pool import process_map
+from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.validation import read_object
 
-MAX_CHARACTERS = 20_000  # of one field
-_POOLED = 200  # fewer episodes than this are written before a pool has started
-_FOLDERS = ("episodes", "shared")
-_OURS = re.compile(r"[0-9a-f]{20}\.js|\.[0-9a-f]{20}\.js\.\d+\.draft")
+_FORMAT, _VERSION = "clawfleet report", 1
+_MARKER, _LOCK = "report.json", ".report.lock"
+_STATIC = Path(__file__).with_name("static")
+_MAX_CHARACTERS = 20_000  # of one field of a passage
+_MIN_POOLED = 200  # fewer episodes than this are written sooner without starting workers
+_GENERATED = re.compile(r"[0-9a-f]{20}\.js|\.[0-9a-f]+\.draft")  # the names of the viewer's files and of their drafts
+_LOG_RATIO = 30  # an x axis is logarithmic if its largest value is this many times its smallest
+_ZERO_PERCENT = 12  # the width that a logarithmic axis sets aside for the value 0
 
 
-def script(value: Any) -> bytes:
+def write_report_folder(
+    report: ReportContent,
+    output: Path,
+    *,
+    steps: bool = True,
+    workers: int = 1,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Path:
+    """Returns the path of the first page. `progress` gets the episodes written so far, and the number to write."""
+    check_output(output)
+    output.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(output / _LOCK, timeout=0):
+            replace_json(output / _MARKER, {"format": _FORMAT, "version": _VERSION})
+            entries = [entry if steps else replace(entry, detail=None) for entry in report.listing.entries]
+            files = write_details(entries, output, workers, progress)
+            for path in _STATIC.iterdir():
+                _write_file(output / "static" / path.name, path.read_bytes())
+            for name, write in report.downloads.items():
+                write(output / name)
+            _write_file(output / "list.js", _script(_listing_data(report, files)))
+            for page in "episode.html", "index.html":
+                _write_file(output / page, _render(page, report))
+            _remove_unused(output, [*filter(None, files)])
+    except Timeout:
+        raise InputError(f"report {output}: another command is writing it") from None
+    return output / "index.html"
+
+
+def check_output(output: Path) -> None:
+    """Raises unless `output` is new, empty or an earlier report, so that no other files are overwritten."""
+    if os.path.lexists(output) and not output.is_dir():
+        raise InputError(f"report {output}: is not a folder")
+    if (output / _MARKER).exists() and (row := read_object(output / _MARKER, "report")).get("format") == _FORMAT:
+        if (version := row.get("version")) not in range(1, _VERSION + 1):
+            raise InputError(f"report {output / _MARKER}: {unknown_version(version, _VERSION)}")
+    elif output.exists() and any(path.name not in (_LOCK, f".{_MARKER}.draft") for path in output.iterdir()):
+        raise InputError(f"report {output}: holds files that are not a report's; give --output a new or empty folder")
+
+
+def _listing_data(report: ReportContent, files: Sequence[str | None]) -> dict[str, object]:
+    listing = report.listing
+    rows = [
+        [entry.run, entry.key, file, *(entry.values.get(column.title) for column in listing.columns)]
+        for entry, file in zip(listing.entries, files, strict=True)
+    ]
+    return {"noun": listing.noun, "runs": report.runs, "columns": listing.columns, "rows": rows}
+
+
+def _render(page: str, report: ReportContent) -> bytes:
+    pages = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # blocks.html chooses each block's macro by the name of its class.
+    pages.globals |= {
+        "kind": lambda value: type(value).__name__,
+        "lay_out_scatter": lay_out_scatter,
+        "version": __version__,
+    }
+    return pages.get_template(page).render(report=report).encode(errors="backslashreplace")  # for lone surrogates
+
+
+def _script(value: Any) -> bytes:
+    """A script that passes `value` to `receive` in common.js."""
     return f"receive({json.dumps(value, default=vars, separators=(',', ':'))});\n".encode()
 
 
-def put(path: Path, data: bytes) -> None:
-    """Whole or not at all, but not synced: a report has thousands of files, and can be made again."""
+def _write_file(path: Path, data: bytes) -> None:
+    """Atomic but not synced, since a report has thousands of files and can be written again."""
     path.parent.mkdir(exist_ok=True)
     replace_unsynced(path, data)
+
+
+# The episode viewer's files
 
 
 def write_details(
     entries: Sequence[ListingEntry], output: Path, workers: int, progress: Callable[[int, int], None]
 ) -> list[str | None]:
-    """Each entry's file, if it has one."""
-    files = [f"episodes/{_digest(_stamp(entry))}.js" if entry.detail else None for entry in entries]
+    """Writes the viewer's file of each entry that has changed. Returns each entry's file name, or None."""
+    files = [f"episodes/{_digest(_fingerprint(entry))}.js" if entry.detail else None for entry in entries]
     jobs = [
         (file, entry.detail)
         for entry, file in zip(entries, files, strict=True)
-        if file and not (entry.sources and _shared_by(output, file))
+        if file and not (entry.sources and _shared_files(output, file))
     ]
-    for done, _ in enumerate(_each(partial(_write, output), jobs, workers), 1):
-        progress(done, len(jobs))
+    with WorkerPool(workers if workers > 1 and len(jobs) >= _MIN_POOLED else 0) as pool:
+        for done, _ in enumerate(pool.map(partial(_write_detail, output), jobs, chunksize=8), 1):
+            progress(done, len(jobs))
     return files
 
 
-def remove_others(output: Path, files: Sequence[str]) -> None:
-    kept = {*files, *(name for file in files for name in _shared_by(output, file))}
-    for folder in _FOLDERS:
-        for path in (output / folder).glob("*"):
-            if _OURS.fullmatch(path.name) and f"{folder}/{path.name}" not in kept:
-                path.unlink()
-
-
-def _each(work: Callable[[Any], None], jobs: Sequence[Any], workers: int) -> Iterator[None]:
-    with process_map(workers if len(jobs) >= _POOLED else 1, chunksize=8) as each:
-        yield from each(work, jobs)
-
-
-def _write(output: Path, job: tuple[str, Callable[[], EpisodeDetail]]) -> None:
+def _write_detail(output: Path, job: tuple[str, Callable[[], EpisodeDetail]]) -> None:
+    """The file's first line is a comment that names the shared files that it needs."""
     file, detail = job[0], job[1]()
-    images = _share(output, [[*map(_address, moment.images)] for moment in detail.moments])
-    shapes = _share(output, detail.shapes)
-    moments = [replace(moment, images=(), passages=[*map(_clipped, moment.passages)]) for moment in detail.moments]
-    shown = replace(detail, moments=moments, passages=[*map(_clipped, detail.passages)])
-    put(output / file, f"// {images} {shapes}\n".encode() + script(vars(shown) | {"images": images, "shapes": shapes}))
+    images = _write_shared(output, [[*map(_data_url, moment.images)] for moment in detail.moments])
+    shapes = _write_shared(output, detail.shapes)
+    moments = [replace(moment, images=(), passages=[*map(_truncate, moment.passages)]) for moment in detail.moments]
+    shown = replace(detail, moments=moments, passages=[*map(_truncate, detail.passages)])
+    _write_file(
+        output / file, f"// {images} {shapes}\n".encode() + _script(vars(shown) | {"images": images, "shapes": shapes})
+    )
 
 
-def _share(output: Path, value: Any) -> str:
-    data = script(value)
+def _write_shared(output: Path, value: Any) -> str:
+    data = _script(value)
     file = f"shared/{_digest(data)}.js"
-    put(output / file, data)
+    _write_file(output / file, data)
     return file
 
 
-def _shared_by(output: Path, file: str) -> list[str]:
-    """From the first line of an episode's file. Empty unless all are there."""
+def _shared_files(output: Path, file: str) -> list[str]:
+    """The shared files that an episode's file needs. Empty if it, or any of them, is missing."""
     try:
         with (output / file).open() as lines:
             shared = lines.readline(200).split()[1:]
@@ -99,16 +168,26 @@ def _shared_by(output: Path, file: str) -> list[str]:
         return []
 
 
-def _stamp(entry: ListingEntry) -> bytes:
+def _remove_unused(output: Path, files: Sequence[str]) -> None:
+    """Deletes the viewer's files from earlier reports, and leaves any that the user put there."""
+    kept = {*files, *(name for file in files for name in _shared_files(output, file))}
+    for folder in "episodes", "shared":
+        for path in (output / folder).glob("*"):
+            if _GENERATED.fullmatch(path.name) and f"{folder}/{path.name}" not in kept:
+                path.unlink()
+
+
+def _fingerprint(entry: ListingEntry) -> bytes:
+    """Changes whenever the entry's file has to be written again."""
     stats = [
         (str(path.absolute()), (s := path.stat()).st_size, s.st_mtime_ns) for path in entry.sources if path.exists()
     ]
-    return ascii((_code(), entry.key, stats or entry.run)).encode()
+    return ascii((_code_version(), entry.key, stats or entry.run)).encode()
 
 
 @cache
-def _code() -> str:
-    """Changes with the code that makes and shows the files, in a clone too, whose version stays the same."""
+def _code_version() -> str:
+    """Includes a digest of this package's source, since the version number of a checkout does not change."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return __version__ + _digest(b"".join(path.read_bytes() for path in sources))
 
@@ -117,56 +196,56 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:20]
 
 
-def _address(image: bytes) -> str:
+def _data_url(image: bytes) -> str:
     return f"data:image/{'png' if image[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(image).decode()}"
 
 
-def _clipped(passage: Passage) -> Passage:
-    def clip(text: str) -> str:
-        more = len(text) - MAX_CHARACTERS
-        return f"{text[:MAX_CHARACTERS]}… ({more:,} more characters are in the run's files)" if more > 0 else text
+def _truncate(passage: Passage) -> Passage:
+    def shorten(text: str) -> str:
+        more = len(text) - _MAX_CHARACTERS
+        return f"{text[:_MAX_CHARACTERS]}… ({more:,} more characters are in the run's files)" if more > 0 else text
 
-    return replace(passage, fields=[(clip(name), clip(text)) for name, text in passage.fields])
+    return replace(passage, fields=[(shorten(name), shorten(text)) for name, text in passage.fields])
 
 
-_LOG_FROM = 30  # the ratio of largest to smallest from which the x axis is logarithmic
-_ZERO = 12  # the room that a logarithmic axis keeps for 0
-
-Ticks = list[tuple[float, str]]
+# Scatter plots
 
 
 class ScatterLayout(NamedTuple):
-    x_ticks: Ticks
-    y_ticks: Ticks
+    """The positions of a scatter plot's ticks and points, in percent of its width and height."""
+
+    x_ticks: list[tuple[float, str]]  # position and text
+    y_ticks: list[tuple[float, str]]
     points: list[tuple[float, float, float, float]]  # x, y, and the interval's two ends
     is_log: bool
 
 
-def lay_out(scatter: Scatter) -> ScatterLayout:
+def lay_out_scatter(scatter: Scatter) -> ScatterLayout:
     xs = [point.x for point in scatter.points]
     positive = [x for x in xs if x > 0]
-    is_log = bool(positive) and max(positive) >= _LOG_FROM * min(positive)
-    x_at, x_values = _logarithmic(positive, 0 in xs) if is_log else _linear(max(xs))
-    y_at, y_values = _linear(max(point.rate.high for point in scatter.points))
+    is_log = bool(positive) and max(positive) >= _LOG_RATIO * min(positive)
+    x_at, x_values = _log_axis(positive, 0 in xs) if is_log else _linear_axis(max(xs))
+    y_at, y_values = _linear_axis(max(point.rate.high for point in scatter.points))
     return ScatterLayout(
-        [(x_at(x), scatter.prefix + _number(x)) for x in x_values],
-        [(y_at(y), _number(y)) for y in y_values],
+        [(x_at(x), scatter.prefix + _tick_text(x)) for x in x_values],
+        [(y_at(y), _tick_text(y)) for y in y_values],
         [(x_at(p.x), y_at(p.rate.estimate), y_at(p.rate.low), y_at(p.rate.high)) for p in scatter.points],
         is_log,
     )
 
 
-def _linear(most: float) -> tuple[Callable[[float], float], list[float]]:
-    most = most or 1.0
-    unit = 10 ** math.floor(math.log10(most / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if most / (unit * factor) <= 5)
-    count = math.ceil(most / step - 1e-9)
+def _linear_axis(largest: float) -> tuple[Callable[[float], float], list[float]]:
+    """A function from a value to its position, and the values that get ticks."""
+    largest = largest or 1.0
+    unit = 10 ** math.floor(math.log10(largest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if largest / (unit * factor) <= 5)
+    count = math.ceil(largest / step - 1e-9)
     return lambda value: round(100 * value / (count * step), 2), [step * index for index in range(count + 1)]
 
 
-def _logarithmic(values: list[float], with_zero: bool) -> tuple[Callable[[float], float], list[float]]:
+def _log_axis(values: list[float], with_zero: bool) -> tuple[Callable[[float], float], list[float]]:
     low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
-    start = _ZERO * with_zero
+    start = _ZERO_PERCENT * with_zero
 
     def at(value: float) -> float:
         return round(start + (100 - start) * (math.log10(value) - low) / (high - low), 2) if value else 0.0
@@ -174,84 +253,8 @@ def _logarithmic(values: list[float], with_zero: bool) -> tuple[Callable[[float]
     return at, [0.0] * with_zero + [10.0**power for power in range(low, high + 1)]
 
 
-def _number(value: float) -> str:
+def _tick_text(value: float) -> str:
     for size, letter in (1e6, "M"), (1e3, "k"):
         if value >= size:
             return f"{value / size:g}{letter}"
     return f"{value:.9f}".rstrip("0").rstrip(".")
-
-
-_FORMAT, VERSION = "clawfleet report", 1
-MARKER, _LOCK = "report.json", ".report.lock"
-_STATIC = Path(__file__).with_name("static")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReportContent:
-    task: str
-    runs: Sequence[Label]
-    warnings: Sequence[str] = ()  # what must be read before any score
-    sections: Sequence[Section]
-    listing: Listing
-    downloads: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # file name: what writes it
-
-
-def write_report_folder(
-    site: ReportContent,
-    output: Path,
-    *,
-    steps: bool = True,
-    workers: int = 1,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Path:
-    """Returns the first page. `progress` is told how many episodes are written, of those that have changed."""
-    check_output(output)
-    output.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(output / _LOCK, timeout=0):
-            replace_json(output / MARKER, {"format": _FORMAT, "version": VERSION})
-            entries = [entry if steps else replace(entry, detail=None) for entry in site.listing.entries]
-            files = write_details(entries, output, workers, progress)
-            for path in _STATIC.iterdir():
-                put(output / "static" / path.name, path.read_bytes())
-            for name, write in site.downloads.items():
-                write(output / name)
-            put(output / "list.js", script(_list(site, files)))
-            for page in "episode.html", "index.html":
-                put(output / page, _render(page, site))
-            remove_others(output, [*filter(None, files)])
-    except Timeout:
-        raise InputError(f"report {output}: another command is writing it") from None
-    return output / "index.html"
-
-
-def check_output(output: Path) -> None:
-    """A report replaces only a report."""
-    if os.path.lexists(output) and not output.is_dir():
-        raise InputError(f"report {output}: is not a folder")
-    if (output / MARKER).exists() and (row := read_object(output / MARKER, "report")).get("format") == _FORMAT:
-        if (version := row.get("version")) not in range(1, VERSION + 1):
-            raise InputError(f"report {output / MARKER}: {unknown_version(version, VERSION)}")
-    elif output.exists() and any(path.name not in (_LOCK, f".{MARKER}.draft") for path in output.iterdir()):
-        raise InputError(f"report {output}: holds files that are not a report's; give --output a new or empty folder")
-
-
-def _list(site: ReportContent, files: Sequence[str | None]) -> dict[str, object]:
-    listing = site.listing
-    rows = [
-        [entry.run, entry.key, file, *(entry.values.get(column.title) for column in listing.columns)]
-        for entry, file in zip(listing.entries, files, strict=True)
-    ]
-    return {"noun": listing.noun, "runs": site.runs, "columns": listing.columns, "rows": rows}
-
-
-def _render(page: str, site: ReportContent) -> bytes:
-    pages = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.globals |= {"kind": lambda value: type(value).__name__, "lay_out": lay_out, "version": __version__}
-    return pages.get_template(page).render(site=site).encode(errors="backslashreplace")  # lone surrogates

@@ -1,4 +1,4 @@
-// What both pages share. Text from a run reaches a page only as text nodes and attribute values.
+// Code that both pages use. Text from a run reaches a page only as text nodes and attribute values.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -11,7 +11,7 @@ function fill(node, attributes, children) {
 
 const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 
-// A data file is a script that calls this, since a page on disk may not fetch.
+// Each data file is a script that calls this, because a page opened from disk cannot fetch files.
 function receive(value) {
   document.currentScript.deliver(value);
 }
@@ -63,7 +63,7 @@ function comparer(column) {
   return (a, b) => order.indexOf(a) - order.indexOf(b) || alphabet.compare(a, b);
 }
 
-// The rows that a query selects, in its order. A filter on a number asks for more than 0.
+// The rows that a query selects, in its order. A filter on a number selects values above 0.
 function select(list, query) {
   const words = (query.get("search") ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   let rows = list.rows;
@@ -87,7 +87,7 @@ function select(list, query) {
     a === null || b === null ? (a === null) - (b === null) : sign * compare(a, b));
 }
 
-// `query` is the list's, which the viewer keeps for its links to the previous and the next.
+// `query` is the list's filter and order, which the viewer needs for its Previous and Next links.
 function viewerAddress(list, row, query, more = {}) {
   return `episode.html#${new URLSearchParams({ key: row.key, run: list.runs[row.run].name, ...more, list: query })}`;
 }

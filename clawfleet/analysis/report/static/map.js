@@ -1,4 +1,4 @@
-// An episode from above, in metres.
+// Draws an episode's map, seen from above, in metres.
 "use strict";
 
 const svg = (tag, attributes = {}, ...children) =>
@@ -9,7 +9,7 @@ const pointsOf = (detail) => [
   ...detail.moments.flatMap((moment) => (moment.place ? [moment.place, ...moment.path] : [])),
 ];
 
-// One frame for all the maps on the page, so that they can be compared.
+// The bounds shared by all the maps on the page, so that they can be compared.
 function frameOf(details) {
   const points = details.flatMap(pointsOf).filter((point) => point.every(Number.isFinite));
   const [[x, width], [y, height]] = [0, 1].map((axis) => {

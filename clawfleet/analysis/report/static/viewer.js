@@ -8,7 +8,7 @@ function startViewer(list) {
   let state, panes = [], unit = "Step", timer = null, opening = 0, saving = null;
 
   function seek(at) {
-    slider.value = at; // which clamps it
+    slider.value = at; // the slider clamps the value
     panes.forEach((pane) => pane.show(slider.valueAsNumber));
     byId("position").textContent = `${unit} ${slider.value} / ${slider.max}`;
     state.set("step", slider.value);
@@ -66,7 +66,7 @@ function startViewer(list) {
       const details = loaded.map(({ detail }) => detail);
       panes = loaded.map((episode) => drawPane(list, episode, frameOf(details), seek));
       byId("panes").replaceChildren(...panes.map((pane) => pane.node));
-      const heads = [...document.querySelectorAll(".facts")]; // of one height, so that the images line up
+      const heads = [...document.querySelectorAll(".facts")]; // given equal heights, so that the images line up
       const height = Math.max(...heads.map((head) => head.offsetHeight));
       heads.forEach((head) => (head.style.minHeight = `${height}px`));
       slider.ariaLabel = unit = details[0].unit;
