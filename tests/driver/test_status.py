@@ -89,16 +89,16 @@ def test_a_journal_that_is_being_written_reaches_as_far_as_its_whole_records(out
         assert read_journal_progress(path, 3) == (log and (len(log.steps), log.finished))
 
 
-def test_a_sweep_has_a_row_for_each_cell(undisturbed, tmp_path):
-    cells = [shutil.copytree(undisturbed.output, tmp_path / f"{model}/baseline/seed-0") for model in "ab"]
-    cut(cells[1], 1)
-    edit_run(cells[1], lambda run: run.update(status="interrupted", cause="a \x1b[2J cause"))
+def test_a_sweep_has_a_row_for_each_run(undisturbed, tmp_path):
+    runs = [shutil.copytree(undisturbed.output, tmp_path / f"{model}/baseline/seed-0") for model in "ab"]
+    cut(runs[1], 1)
+    edit_run(runs[1], lambda run: run.update(status="interrupted", cause="a \x1b[2J cause"))
     found, text = status(tmp_path), invoke("status", tmp_path).stdout
     assert [run["state"] for run in found["runs"]] == ["complete", "interrupted"]
     assert [found[key] for key in ("state", "exit", "planned", "done", "begun")] == ["interrupted", 1, 4, 3, 1]
     assert found["bill"]["calls"] == sum(run["bill"]["calls"] for run in found["runs"])
     assert "b/baseline/seed-0: a  [2J cause" in text and "next: the same command continues the sweep" in text
 
-    edit_run(cells[1], lambda run: run.update(status="incomplete", launches=[{"early_stop": {"reason": "behind"}}]))
+    edit_run(runs[1], lambda run: run.update(status="incomplete", launches=[{"early_stop": {"reason": "behind"}}]))
     assert (status(tmp_path)["state"], status(tmp_path)["exit"]) == ("complete", 0)
     assert "stopped early" in invoke("status", tmp_path).stdout

@@ -1,5 +1,6 @@
 """`--video`."""
 
+import os
 import shutil
 from threading import Event
 
@@ -9,44 +10,44 @@ import clawfleet
 from clawfleet.analysis.video import batch
 from clawfleet.bench.chaos import results_in
 from clawfleet.driver import video_export
+from clawfleet.utils.pool import WorkerPool
 from tests.commands import invoke
 
 FLAGS = {"episodes": "builtin:2", "agent": "random", "max_steps": 1, "serial": True}
 RESUME = ("--episodes", "builtin:2", "--agent", "random", "--max-steps", 1, "--serial", "--resume", "--video")
 
 
-def test_episodes_never_wait_for_a_renderer_and_a_resume_draws_what_a_crashed_one_left(tmp_path, monkeypatch):
+def test_episodes_never_wait_for_a_renderer_and_a_resume_draws_what_a_crashed_one_left(tmp_path, monkeypatch, caplog):
     output, begun, scored_meanwhile = tmp_path / "run", Event(), []
-    start, do, publish = batch._start, batch.VideoWorker.do, video_export.RunState.close
+    scored, publish = Event(), video_export.RunState.close
 
-    def killed(site):
-        process = start(site)
-        process.kill()
-        return process
+    class CrashingPool(WorkerPool):
+        """Its first job hangs until the run has its summary, and every job kills its worker."""
 
-    def stuck(worker, task):
-        """Until the run has its summary."""
-        if not begun.is_set():
-            begun.set()
-            scored_meanwhile.append(scored.wait(60))
-        return do(worker, task)
+        def __init__(self, size, **options):
+            super().__init__(size)
 
-    def close(ledger, *args):
+        def call(self, function, *args):
+            if not begun.is_set():
+                begun.set()
+                scored_meanwhile.append(scored.wait(60))
+            return super().call(os._exit, 9)
+
+    def close(state, *args):
         assert begun.wait(60)
-        result = publish(ledger, *args)
+        result = publish(state, *args)
         scored.set()
         return result
 
-    scored = Event()
     monkeypatch.setattr(video_export, "usable_cpus", lambda: 1)
     with monkeypatch.context() as patch:
-        patch.setattr(batch, "_start", killed)
-        patch.setattr(batch.VideoWorker, "do", stuck)
+        patch.setattr(batch, "WorkerPool", CrashingPool)
         patch.setattr(video_export.RunState, "close", close)
         assert clawfleet.run(clawfleet.RunConfig(output=output, video=True, **FLAGS)).complete
         assert scored_meanwhile == [True]
         done = invoke("run", "--output", output, *RESUME)
         assert done.exit_code == 1 and "2 episodes have their scores but no videos" in done.stderr
+        assert "the renderer's process ended with status 9" in caplog.text
 
     scores = results_in(output)
     had, lacked = sorted(output.glob("*/rollout_00"))

@@ -11,6 +11,6 @@ _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 @contextmanager
 def chromium():
-    """Its event loop stays running in this thread, so play no episode inside."""
+    """Its event loop stays running in this thread, so run no episode inside it."""
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)

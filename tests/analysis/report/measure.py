@@ -1,4 +1,4 @@
-"""Times the report on a sweep of the paper's size, cloned from a real run: python -m tests.analysis.site.measure RUN
+"""Times the report on a sweep of the paper's size, cloned from a real run: python -m tests.analysis.report.measure RUN
 
 Arguments after RUN go to `clawfleet report`.
 """
@@ -18,21 +18,21 @@ from clawfleet.engine.store.journal import journal_path
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.tasks.split import builtin_episodes
-from tests.analysis.site.browser import chromium
+from tests.analysis.report.browser import chromium
 from tests.driver.support import CLI
 
 RUNS, LOADS = 9, 5
 
 
 def clone(real, output, name):
-    """Every episode of the split gets the files of one that was played."""
+    """Every episode of the split gets the files of one that really ran."""
     manifest, rng = read_manifest(real), random.Random(name)
-    played, manifest.episodes = manifest.episodes, list(builtin_episodes())
+    originals, manifest.episodes = manifest.episodes, list(builtin_episodes())
     manifest.settings = manifest.settings.model_copy(update={"model": {"model": name}})
     (output / "journal").mkdir(parents=True)
     manifest.write(output)
     for episode in manifest.episodes:
-        source, folder = rng.choice(played), rollout_path(output, episode)
+        source, folder = rng.choice(originals), rollout_path(output, episode)
         folder.mkdir(parents=True)
         journal_path(output, episode).symlink_to(journal_path(real, source))
         for path in rollout_path(real, source).iterdir():

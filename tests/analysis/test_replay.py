@@ -43,7 +43,7 @@ def test_a_stored_rollout_replays_and_each_planted_deviation_is_found_in_its_pla
     assert (joint["size"], joint["frame"]) == (pytest.approx(10), 29) and found["largest"]["object_degrees"] < 0.1
 
 
-def test_it_is_the_chunks_that_are_played(tmp_path):
+def test_replay_simulates_the_stored_chunks(tmp_path):
     edit_arrays(brief(tmp_path / "r") / BEFORE, lambda arrays: arrays["xb_world_75"][1:, 0].__iadd__(0.05))
     done = invoke("replay", tmp_path)
     assert done.exit_code == 1 and "0 of 1 rollouts" in done.stdout and "pelvis at step" in done.stdout
@@ -98,7 +98,7 @@ def test_a_header_that_claims_terabytes_is_refused_unread(tmp_path):
         _ = StoredRollout(OURS, tmp_path / AFTER).poses
 
 
-def test_drafts_and_loops_of_links_are_passed_over(tmp_path):
+def test_drafts_and_loops_of_links_are_skipped(tmp_path):
     with pytest.raises(InputError, match="holds no rollout"):
         find_rollouts(tmp_path)
     for name in ("e/rollout_00", "e/.rollout_01.draft"):

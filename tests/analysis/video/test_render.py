@@ -1,22 +1,28 @@
-"""What the two cameras see."""
+"""What the two cameras see, and the commands that make one rollout's videos."""
 
 import io
+import json
+import os
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from clawfleet.analysis.replay import StoredRollout, WorldLoader, concatenate_poses
-from clawfleet.analysis.video.render import DISTANCE_M, chase_camera, draw_views
+from clawfleet.analysis.video.render import COMPOSED, DISTANCE_M, RENDER_REPORT, VIDEOS, chase_camera, draw_views
 from clawfleet.engine.store.trajectories import AFTER
 from clawfleet.engine.world.body import HUMANOID, SHIRT
 from clawfleet.engine.world.embedded import EmbeddedPlayback
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.engine.world.interface import Poses, fill_missing_poses
 from clawfleet.engine.world.scene import Part, Scene, SceneObject
-from tests.analysis.rollouts import OURS, THE_RELEASES, copied, edit_arrays
+from clawfleet.errors import InputError
+from clawfleet.utils.video import write_video
+from tests.analysis.rollouts import OURS, THE_RELEASES, brief, copied, edit_arrays, edit_json
+from tests.analysis.video.support import frames, result
 from tests.data import needs_habitat, needs_release_code
 from tests.releases import room_release
 
@@ -49,14 +55,14 @@ def follow(walls, roots, headings):
     return playback, *chase_camera(playback.roots, np.array(headings, float), playback.clearance)
 
 
-def live_and_redrawn(folder, venues):
+def live_and_redrawn(folder, loader):
     """The ego image after the last chunk: as the model saw it, and from the stored poses."""
     rollout = StoredRollout(folder)
-    with closing(venues.world(rollout, venues.setup(rollout)[0])) as world:
+    with closing(loader.world(rollout, loader.setup(rollout)[0])) as world:
         world.reset(rollout.before.numbers("initial_xb_world_75", 75))
         chunks = np.split(rollout.before.numbers("xb_world_75", None, 75), rollout.starts[1:-1])
         views = [world.step(chunk).view for chunk in chunks]
-    ((ego, _),) = draw_views(rollout, venues, rollout.starts[-1])
+    ((ego, _),) = draw_views(rollout, loader, rollout.starts[-1])
     return pixels(views[-1].png), pixels(views[0].png), ego
 
 
@@ -67,13 +73,13 @@ def test_the_redrawn_ego_view_is_what_the_model_saw():
 
 @pytest.fixture(scope="module")
 def habitat(tmp_path_factory):
-    with closing(WorldLoader(room_release(tmp_path_factory.mktemp("release")))) as venues:
-        yield venues
+    with closing(WorldLoader(room_release(tmp_path_factory.mktemp("release")))) as loader:
+        yield loader
 
 
 @needs_habitat
 @needs_release_code
-def test_so_it_is_in_habitat_where_rays_meet_the_room_and_not_the_body(habitat):
+def test_in_habitat_the_redrawn_ego_view_matches_and_rays_hit_the_room_but_not_the_body(habitat):
     rollout = StoredRollout(THE_RELEASES)
     setup = habitat.setup(rollout)[0]
     # At the reset: these random weights then fling the body so that Habitat's links part from its own joint angles.
@@ -147,3 +153,77 @@ def test_a_loose_object_is_drawn_where_it_was_last_recorded():
     )
     middles = [playback.views(frame, np.array([2.0, 1, 3]), np.array([2.0, 1, 0]))[1][256, 256] for frame in range(3)]
     assert [int(red) - int(green) > 80 for red, green, _ in middles] == [False, True, True]
+
+
+def test_render_skips_its_own_videos_and_replaces_others_only_when_forced(tmp_path):
+    folder = brief(tmp_path / "a 'b'", length=1)
+    render, output = ("render", "--rollout-dir", folder), folder / "rendered"
+    output.mkdir()
+    (output / ".ego.mp4.4194999.draft").touch()  # of a process that is gone
+    assert result(*render)["frames"] == 2
+    assert sorted(path.name for path in output.iterdir()) == ["ego.mp4", "exo.mp4", RENDER_REPORT]
+    ego, exo = frames(output / "ego.mp4"), frames(output / "exo.mp4")
+    assert np.shape(ego) == (2, 448, 448, 3) and np.shape(exo) == (2, 512, 512, 3)
+    assert result(*render)["status"] == "skipped"
+
+    other = shutil.copyfile(folder / AFTER, tmp_path / "other.npz")
+    edit_arrays(other, lambda arrays: arrays["transl"].__iadd__([0, 0, 0.4]))
+    with pytest.raises(InputError, match="add --force"):
+        result(*render, "--trajectory-path", other)
+    with pytest.raises(InputError, match="No such file"):
+        result(*render, "--trajectory-path", tmp_path / "none.npz", "--force")
+    assert np.array_equal(frames(output / "ego.mp4"), ego)
+    result(*render, "--trajectory-path", other, "--force")
+    assert np.abs(frames(output / "ego.mp4")[0] - ego[0]).mean() > 3
+
+    edit_json(output / RENDER_REPORT, lambda row: row.update(version=2))
+    with pytest.raises(InputError, match="version: 2 is unknown"):
+        result(*render)
+
+
+def test_a_decisions_text_comes_with_the_frame_that_it_was_made_on(tmp_path):
+    folder = brief(tmp_path / "r")
+    assert result("compose-video", "--rollout-dir", folder, "--hold", 0.1)["frames"] == 5 + 2 * 3 + 30
+    text = np.array([frame[512:] for frame in frames(folder / COMPOSED)[:12]])
+    changes = (np.abs(np.diff(text, axis=0)) > 100).sum(axis=(1, 2, 3))
+    assert np.flatnonzero(changes > 500).tolist() == [4]  # the reset, three held frames and a frame of motion
+
+
+def test_an_animation_loops_and_lasts_as_long_as_the_video(tmp_path):
+    compose = ("compose-video", "--rollout-dir", brief(tmp_path / "r", length=1), "--output")
+    assert result(*compose, tmp_path / "a.webp")["frames"] == 11
+    with Image.open(tmp_path / "a.webp") as image:
+        assert (image.width, image.info["loop"]) == (640, 0)
+        durations = [frame.copy().info["duration"] for frame in ImageSequence.Iterator(image)]
+    assert sum(durations) == pytest.approx(1100, abs=100)
+    with pytest.raises(InputError, match=r"\.mp4 or \.webp"):
+        result(*compose, tmp_path / "a.gif")
+
+
+def test_compose_refuses_views_that_are_not_the_rollouts_and_writes_nothing(tmp_path):
+    folder, output = brief(tmp_path / "r"), tmp_path / "new" / "out.mp4"
+    result("render", "--rollout-dir", brief(tmp_path / "stopped", steps=0), "--output-dir", folder)
+    with pytest.raises(InputError, match="has 1 frames, but the rollout has 4"):
+        result("compose-video", "--rollout-dir", folder, "--output", output)
+    with pytest.raises(InputError, match="one of the two views"):
+        result("compose-video", "--rollout-dir", folder, "--output", folder / "ego.mp4", "--force")
+    (folder / "ego.mp4").write_text("not a video")
+    with pytest.raises(InputError, match=r"ego\.mp4: Invalid data"):
+        result("compose-video", "--rollout-dir", folder, "--output", output)
+    assert not output.parent.exists()
+
+
+def test_what_the_release_rendered_is_skipped_and_composed(tmp_path):
+    folder, output = brief(tmp_path / "r", length=1), tmp_path / "rendered"
+    output.mkdir()
+    for name in VIDEOS:
+        write_video(output / name, np.zeros((2, 16, 16, 3), np.uint8), 30)
+    stat = (folder / AFTER).stat()
+    source = {"path": str(folder / AFTER), "size_bytes": stat.st_size, "mtime_ns": stat.st_mtime_ns}
+    (output / RENDER_REPORT).write_text(json.dumps({"source_rollout_dir": str(folder), "source_trajectory": source}))
+    render = ("render", "--rollout-dir", folder, "--output-dir", output)
+    assert result(*render)["status"] == "skipped"
+    assert result("compose-video", "--rollout-dir", output)["frames"] == 3 + 30
+    os.utime(folder / AFTER, (0, 0))
+    with pytest.raises(InputError, match="add --force"):
+        result(*render)

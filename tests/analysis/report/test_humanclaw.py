@@ -2,48 +2,30 @@ import csv
 import json
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from filelock import FileLock
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import clawfleet
 from clawfleet.analysis.maps.scene_map import build_map, write_map
-from clawfleet.analysis.report import writer
-from clawfleet.analysis.report.content import EpisodeDetail, Label, ListingEntry, Moment, Point, Scatter
+from clawfleet.analysis.report.content import Label
 from clawfleet.analysis.report.humanclaw import humanclaw_report
 from clawfleet.analysis.report.humanclaw_viewer import EpisodeFiles, map_shapes
 from clawfleet.analysis.report.runs import RunSpending, cost_blocks
-from clawfleet.analysis.report.writer import lay_out
 from clawfleet.analysis.statistics import Interval
 from clawfleet.cli.results import write_report
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
-from clawfleet.errors import InputError
-from clawfleet.utils.markup import markdown, printable, unescape_markdown
 from tests.analysis.made_up import write_run
-from tests.commands import invoke
 
 TESTS = Path(__file__).parents[2]
 STORED = TESTS / "stored"
 
 
-def blocks_of(site):
-    return {block.title: block for section in site.sections for block in section.blocks}
-
-
-def files_in(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("*/*.js") if path.parent.name != "static"}
-
-
-@pytest.fixture
-def run(tmp_path):
-    return shutil.copytree(STORED / "v3", tmp_path / "run")
+def blocks_of(report):
+    return {block.title: block for section in report.sections for block in section.blocks}
 
 
 def test_the_funnel_needs_each_stage_and_only_a_comparable_run_gets_the_published_rows(tmp_path):
@@ -55,8 +37,8 @@ def test_the_funnel_needs_each_stage_and_only_a_comparable_run_gets_the_publishe
     path = rollout_path(run, episodes[0]) / "metrics.json"  # it sat on a bed that it never said it saw
     path.write_text(path.read_text().replace('"find_sr": true', '"find_sr": false'))
 
-    site = humanclaw_report([run])
-    blocks = blocks_of(site)
+    report = humanclaw_report([run])
+    blocks = blocks_of(report)
     [(label, cells)] = blocks["Success (%)"].rows
     assert [cell.text for cell in cells[:4]] == ["4", "50.0", "75.0", "75.0"] and label.marks == ["partial"]
     assert cells[1].below == "6.8–93.2^"  # Clopper and Pearson's for 2 of 4
@@ -66,8 +48,8 @@ def test_the_funnel_needs_each_stage_and_only_a_comparable_run_gets_the_publishe
     health = blocks["What went wrong on the way"]
     alerts = {name: cell.text for name, cell in zip(health.columns[1:], health.rows[0][1], strict=True) if cell.alert}
     assert alerts == {"Unfinished episodes": "1", "Refusals": "8"}
-    assert [bool(entry.detail) for entry in site.listing.entries] == [True] * 4 + [False]
-    assert any("partial" in line for line in site.warnings)
+    assert [bool(entry.detail) for entry in report.listing.entries] == [True] * 4 + [False]
+    assert any("partial" in line for line in report.warnings)
 
     read_manifest(run).model_copy(update={"comparable": True, "differences": []}).write(run)
     published = {label.name: cells for label, cells in blocks_of(humanclaw_report([run]))["Success (%)"].rows[2:]}
@@ -85,9 +67,9 @@ def test_seeds_get_rows_of_their_own_and_a_run_with_nothing_scored_has_a_report(
             ("unscored", True, {"metrics": False}),
         )
     ]
-    site = humanclaw_report([tmp_path / "sweep"])
-    assert [run.name for run in site.runs] == ["a, seed 0", "a, seed 1", "b", "u"]
-    assert [entry.values["Status"] for entry in site.listing.entries] == [
+    report = humanclaw_report([tmp_path / "sweep"])
+    assert [run.name for run in report.runs] == ["a, seed 0", "a, seed 1", "b", "u"]
+    assert [entry.values["Status"] for entry in report.listing.entries] == [
         "scored",
         "scored",
         "unfinished",
@@ -98,9 +80,9 @@ def test_seeds_get_rows_of_their_own_and_a_run_with_nothing_scored_has_a_report(
         assert "without a scored episode" in page and "FindSR" not in page
 
 
-def test_the_viewer_marks_the_collisions_that_were_scored_on_an_unbroken_path(awkward):
+def test_the_viewer_marks_the_collisions_that_were_scored_on_an_unbroken_path(markup_report):
     marked = 0
-    for entry in humanclaw_report([awkward.runs / "a", awkward.runs / "b"]).listing.entries:
+    for entry in humanclaw_report([markup_report.runs / "a", markup_report.runs / "b"]).listing.entries:
         moments = entry.detail().moments
         moves = [moment for moment in moments if moment.path]
         assert 100 * sum(len(moment.hits) for moment in moves) / len(moves) == pytest.approx(
@@ -111,40 +93,25 @@ def test_the_viewer_marks_the_collisions_that_were_scored_on_an_unbroken_path(aw
     assert marked
 
 
-def test_the_csv_has_each_scored_episode_and_no_formula(awkward):
-    with awkward.index.with_name("episodes.csv").open(encoding="utf-8-sig", newline="") as file:
+def test_the_csv_has_each_scored_episode_and_no_formula(markup_report):
+    with markup_report.index.with_name("episodes.csv").open(encoding="utf-8-sig", newline="") as file:
         names = [row["run"] for row in csv.DictReader(file)]
-    assert names == [f"'{awkward.name}", "m", "m", "killed"]
+    assert names == [f"'{markup_report.name}", "m", "m", "killed"]
 
 
-def test_cost_per_episode_leaves_out_what_unfinished_episodes_have_spent(awkward):
-    killed = clawfleet.load_run(awkward.runs / "c")
+def test_cost_per_episode_leaves_out_what_unfinished_episodes_have_spent(markup_report):
+    killed = clawfleet.load_run(markup_report.runs / "c")
     [cost] = (metrics["cost"] for metrics in killed.episodes.values())
-    blocks = blocks_of(humanclaw_report([awkward.runs]))
+    blocks = blocks_of(humanclaw_report([markup_report.runs]))
     assert blocks["NavSR@20cm against tokens"].points[2].x == cost["input_tokens"] + cost["visible_output_tokens"]
     [priced] = blocks["NavSR@20cm against dollars"].points
-    assert priced.x == clawfleet.load_run(awkward.runs / "a").bill["dollars"] > 0
+    assert priced.x == clawfleet.load_run(markup_report.runs / "a").bill["dollars"] > 0
 
 
 def test_a_cached_reply_counts_at_its_price():
     bill = vars(Spend(dollars=1.0, reused_calls=3, saved_by_response_cache=3.0))
     chart, _ = cost_blocks([RunSpending(Label("m"), Interval(50, 40, 60, 8, 2), bill, 8)], "rate")
     assert chart.points[0].x == 0.5
-
-
-@settings(max_examples=100, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(st.just(0.0) | st.floats(1e-7, 1e9), st.floats(0, 100)), min_size=1, max_size=4))
-def test_points_lie_in_the_plot_and_keep_their_order(pairs):
-    points = [Point(Label("m"), x, "", Interval(y / 2, 0, y if y > 1e-6 else 0, 1, 1)) for x, y in sorted(pairs)]
-    layout = lay_out(Scatter("", "", "", points))
-    xs = [place[0] for place in layout.points]
-    assert xs == sorted(xs) and all(0 <= x <= 100 and 0 <= high <= 100 for x, _, _, high in layout.points)
-
-
-@settings(max_examples=100, deadline=None, derandomize=True)
-@given(st.text("a_\\*[<|`~ \n"))
-def test_plain_undoes_markdown(text):
-    assert unescape_markdown(markdown(text)) == printable(text)
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.iterdir()), ids=lambda path: path.name)
@@ -164,7 +131,8 @@ def test_the_releases_output_is_shown_from_its_step_files(tmp_path):
     assert "Difficulty" in write_report([tree]).with_name("list.js").read_text()
 
 
-def test_a_damaged_journal_leaves_the_step_files_to_be_shown(run):
+def test_a_damaged_journal_leaves_the_step_files_to_be_shown(tmp_path):
+    run = shutil.copytree(STORED / "v3", tmp_path / "run")
     [entry] = humanclaw_report([run]).listing.entries
     whole = entry.detail()
     next(run.glob("journal/*")).write_bytes(b"overwritten")
@@ -173,61 +141,13 @@ def test_a_damaged_journal_leaves_the_step_files_to_be_shown(run):
     assert detail.moments[1].place == pytest.approx(whole.moments[1].place, abs=0.011)
 
 
-def test_a_surveyed_scene_is_drawn_for_the_storey_that_was_walked(tmp_path):
+def test_a_habitat_scene_is_drawn_for_the_storey_that_was_walked(tmp_path):
     folder = shutil.copytree(next((TESTS / "golden" / "world" / "rollout").glob("*/rollout_00")), tmp_path / "rollout")
     digest = json.loads((folder / "replay_manifest.json").read_bytes())["assets"]["scene_instance"]["sha256"]
     points = np.array([(x / 10, y, 0) for y, xs in ((0, (0, 1, 2, 5)), (0.5, (15,)), (3, (9,))) for x in xs])
     boxes = np.array([[(1, 0, -1), (2, 0.45, 2)], [(4, 3, 4), (5, 4, 5)], [(0, 0, -1), (0.3, 1, 1)]], float)
-    origin = EpisodeFiles(tmp_path, folder, scene="boxroom")
-    write_map(origin.map_file, replace(build_map(points, np.zeros(6), boxes, {}), loose=(2,)), digest)
-    drawn = [[(s.kind, s.corners[0][0], s.corners[1][0]) for s in map_shapes(origin, [0, y, 0], None)] for y in (1, 4)]
+    files = EpisodeFiles(tmp_path, folder, scene="boxroom")
+    write_map(files.map_file, replace(build_map(points, np.zeros(6), boxes, {}), loose=(2,)), digest)
+    drawn = [[(s.kind, s.corners[0][0], s.corners[1][0]) for s in map_shapes(files, [0, y, 0], None)] for y in (1, 4)]
     assert drawn[0] == [("fixed", 1, 2), ("floor", -0.05, 0.25), ("floor", 0.45, 0.55), ("loose", 0, 0.3)]
     assert drawn[1] == [("fixed", 4, 5), ("floor", 0.85, 0.95)]
-
-
-def test_writing_again_redoes_only_what_changed_and_keeps_the_users_files(run):
-    done = invoke("report", str(run), "--json")
-    site = Path(json.loads(done.stdout)["index"]).parent
-    assert site == run / "report"
-    (mine := site / "episodes" / "notes.txt").write_text("mine")
-    before = files_in(site)
-    write_report([run])
-    assert files_in(site) == before and len(before) == 3
-
-    next(site.glob("shared/*")).unlink()
-    write_report([run])
-    assert files_in(site).keys() == before.keys()
-    next(run.glob("journal/*")).unlink()
-    write_report([run])
-    assert len(files_in(site)) == 3 and not files_in(site).keys() & before.keys()
-    write_report([run], steps=False)
-    assert not files_in(site) and mine.exists()
-
-
-def test_only_a_report_is_replaced(run, tmp_path):
-    with pytest.raises(InputError, match="holds files that are not a report's"):
-        write_report([run], run)
-    with pytest.raises(InputError, match="is not a folder"):
-        write_report([run], run / "run.json")
-    with pytest.raises(InputError, match="No such file"):
-        write_report([tmp_path / "absent"])
-    assert not (tmp_path / "absent").exists() and not (run / "index.html").exists()
-
-    site = write_report([run]).parent
-    with FileLock(site / ".report.lock"), pytest.raises(InputError, match="another command is writing it"):
-        write_report([run])
-    (site / "report.json").write_text('{"format": "clawfleet report", "version": 2}')
-    with pytest.raises(InputError, match="version: 2 is unknown"):
-        write_report([run])
-
-
-def test_a_pool_writes_the_same_files_and_no_key_becomes_a_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_POOLED", 2)
-    detail = partial(EpisodeDetail, moments=[Moment(title="t", images=[b"jpeg"])])
-    entries = [ListingEntry(run=0, key=f"../../{n}", values={}, detail=detail) for n in range(3)]
-    written = []
-    for workers in 1, 2:
-        (output := tmp_path / str(workers)).mkdir()
-        writer.write_details(entries, output, workers, lambda done, total: None)
-        written.append({path.relative_to(output): path.read_bytes() for path in files_in(output)})
-    assert written[0] == written[1] and len(written[0]) == 5  # the images and the shapes are shared

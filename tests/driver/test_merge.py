@@ -61,7 +61,7 @@ def test_a_bad_shard_is_refused(tmp_path, flags, cause):
 
 
 @pytest.fixture(scope="module")
-def played(undisturbed, tmp_path_factory):
+def sharded(undisturbed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     with MockServer(MockSettings()) as server:
         config = RunConfig(output="", model_config=model_file(folder, server.base_url), **undisturbed.flags)
@@ -71,11 +71,11 @@ def played(undisturbed, tmp_path_factory):
 
 
 @pytest.fixture
-def shards(played, tmp_path):
-    return sorted(shutil.copytree(played[0], tmp_path / "s").iterdir())
+def shards(sharded, tmp_path):
+    return sorted(shutil.copytree(sharded[0], tmp_path / "s").iterdir())
 
 
-def test_merged_shards_are_the_unsharded_run(undisturbed, played, shards, tmp_path):
+def test_merged_shards_are_the_unsharded_run(undisturbed, sharded, shards, tmp_path):
     before, output = snapshot(tmp_path / "s"), tmp_path / "all"
     done = invoke("merge", *reversed(shards), "--output", output, "--json")
     assert done.exit_code == 0 and json.loads(done.stdout)["counts"]["episodes"] == 2
@@ -88,26 +88,26 @@ def test_merged_shards_are_the_unsharded_run(undisturbed, played, shards, tmp_pa
     assert invoke("compare", output, undisturbed.output).exit_code == 0
 
     shutil.rmtree(next(output.glob("*/rollout_00")))
-    assert clawfleet.run(replace(played[1], output=output, resume=True)).complete  # its server is gone
+    assert clawfleet.run(replace(sharded[1], output=output, resume=True)).complete  # its server is gone
     assert results_in(output) == undisturbed.files
 
 
-def test_a_resumed_shard_merges_and_a_lost_folder_comes_from_its_journal(undisturbed, played, shards, tmp_path):
+def test_a_resumed_shard_merges_and_a_lost_folder_comes_from_its_journal(undisturbed, sharded, shards, tmp_path):
     with pytest.raises(InputError, match=r"cannot resume.*shard was 1/2, now 2/2"):
-        clawfleet.run(replace(played[1], output=shards[0], shard="2/2", resume=True))
-    assert clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True)).complete
+        clawfleet.run(replace(sharded[1], output=shards[0], shard="2/2", resume=True))
+    assert clawfleet.run(replace(sharded[1], output=shards[0], shard="1/2", resume=True)).complete
     shutil.rmtree(next(shards[1].glob("*/rollout_00")))
     merge_shards(shards, tmp_path / "all")
     assert results_in(tmp_path / "all") == undisturbed.files and not list(shards[1].glob("*/rollout_00"))
 
 
-def test_a_journal_cannot_lead_out_of_the_folder(played, shards, caplog):
+def test_a_journal_cannot_lead_out_of_the_folder(sharded, shards, caplog):
     path = next(shards[0].glob("journal/*"))
     log, data = journal.read(path)
     start = replace(log.start, episode=replace(log.start.episode, scene_id="../out"))
     path.write_bytes(journal.encode(start) + data[len(journal.encode(log.start)) :])
     shutil.rmtree(next(shards[0].glob("*/rollout_00")))
-    clawfleet.run(replace(played[1], output=shards[0], shard="1/2", resume=True, budget="1 token"))
+    clawfleet.run(replace(sharded[1], output=shards[0], shard="1/2", resume=True, budget="1 token"))
     assert "is of another episode" in caplog.text and len([*shards[0].glob("damaged/*")]) == 1
     assert sorted(shards[0].parent.iterdir()) == shards
 
@@ -119,12 +119,12 @@ def test_a_sharded_sweep_cannot_stop_early(tmp_path):
         clawfleet.sweep(clawfleet.SweepConfig(file=file))
 
 
-def test_sharded_sweeps_are_merged_cell_by_cell(undisturbed, shards, tmp_path):
+def test_sharded_sweeps_are_merged_run_by_run(undisturbed, shards, tmp_path):
     for shard in shards:
         for model in "ab":
             shutil.copytree(shard, tmp_path / f"sweep{shard.name}/{model}/baseline/seed-0")
     merge_shards(sorted(tmp_path.glob("sweep*")), tmp_path / "all")
-    assert [results_in(cell) for cell in tmp_path.glob("all/*/baseline/seed-0")] == [undisturbed.files] * 2
+    assert [results_in(run) for run in tmp_path.glob("all/*/baseline/seed-0")] == [undisturbed.files] * 2
 
 
 def test_whether_it_is_comparable_is_judged_on_the_whole_set(shards):
@@ -148,7 +148,7 @@ def test_whether_it_is_comparable_is_judged_on_the_whole_set(shards):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("edit", "cause"),
     [
         (lambda run: run["settings"].update(seed=7), "2/2 in .*other settings than shard 1/2 .*seed was 0, now 7"),
         (lambda run: run["shard"].update(digest="0"), "cut from other episodes"),
@@ -162,8 +162,8 @@ def test_whether_it_is_comparable_is_judged_on_the_whole_set(shards):
         (lambda run: run.update(status="incomplete", cause="no quota"), r"is unfinished \(no quota\)"),
     ],
 )
-def test_shards_that_do_not_add_up_are_refused_by_name(shards, tmp_path, spoil, cause):
-    edit_run(shards[1], spoil)
+def test_shards_that_do_not_add_up_are_refused_by_name(shards, tmp_path, edit, cause):
+    edit_run(shards[1], edit)
     with pytest.raises(InputError, match=cause):
         merge_shards(shards, tmp_path / "all")
     assert list(tmp_path.iterdir()) == [tmp_path / "s"]
@@ -194,7 +194,7 @@ def test_a_merge_that_cannot_be_made_leaves_nothing(shards, tmp_path, monkeypatc
     refused("has lost the files of house00_ep")
 
 
-def test_shards_from_unlike_machines_are_merged_with_a_warning(shards, tmp_path, caplog):
+def test_shards_from_different_machines_are_merged_with_a_warning(shards, tmp_path, caplog):
     edit_run(shards[1], lambda run: run["launches"][0].update(environment={}))
     merge_shards(shards, tmp_path / "all")
     assert "different processors" in caplog.text and "prices" not in caplog.text

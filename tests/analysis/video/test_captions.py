@@ -1,5 +1,8 @@
 import json
+import os
 import random
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -16,10 +19,41 @@ def drawn(text):
     return captions.draw_panel(Caption("", [("", text)]), "", "", 100)
 
 
+def has_fonts_for(word):
+    queries = (["fc-list", f":charset={ord(character):x}"] for character in word)
+    return shutil.which("fc-list") and all(map(subprocess.check_output, queries))
+
+
+@pytest.fixture
+def font_query(monkeypatch):
+    """Sets the command that lists the system's fonts."""
+
+    def clear_caches():
+        for function in captions._system_fonts, captions._font_file, captions._load_font, text_width:
+            function.cache_clear()
+
+    clear_caches()
+    yield lambda command: monkeypatch.setattr(captions, "_FONT_QUERY", command)
+    clear_caches()
+
+
 @pytest.mark.parametrize("word", SCRIPTS)
 def test_each_script_has_glyphs_of_its_own(word):
+    if not os.environ.get("CI") and not has_fonts_for(word):
+        pytest.skip("no installed font has this script")
     assert drawable(word) == word
     assert not np.array_equal(drawn(word[0]), drawn(word[1]))  # as two missing glyphs would be
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["no-such-fc-match"], ["false"], ["printf", r"nonsense\n0\t20-ffff\t/no/such/font.ttf\n"]],
+    ids=["no fontconfig", "it fails", "its font is unusable"],
+)
+def test_without_a_system_font_pillows_own_is_used(font_query, command):
+    font_query(command)
+    assert drawable("a · b… 沙") == "a · b… □"
+    assert len({drawn(text).tobytes() for text in ("a", "b", "沙", "")}) == 4
 
 
 def test_what_cannot_be_drawn_is_dropped_or_boxed():

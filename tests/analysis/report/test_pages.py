@@ -7,9 +7,18 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from clawfleet.analysis.report.content import Column, EpisodeDetail, Label, Listing, ListingEntry, Moment, Passage
-from clawfleet.analysis.report.writer import ReportContent, write_report_folder
-from tests.analysis.site.browser import CHROMIUM, chromium
+from clawfleet.analysis.report.content import (
+    Column,
+    EpisodeDetail,
+    Label,
+    Listing,
+    ListingEntry,
+    Moment,
+    Passage,
+    ReportContent,
+)
+from clawfleet.analysis.report.writer import write_report_folder
+from tests.analysis.report.browser import CHROMIUM, chromium
 from tests.driver.support import logs_in
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
@@ -17,13 +26,13 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def tab(awkward):
+def tab(markup_report):
     with chromium() as browser:
         page = browser.new_page(bypass_csp=True)  # escaping must hold without the policy's help
         page.set_default_timeout(120_000)
-        page.faults = []
-        page.on("pageerror", lambda error: page.faults.append(error))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or page.faults.append(request))
+        page.errors = []
+        page.on("pageerror", lambda error: page.errors.append(error))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or page.errors.append(request))
         yield page
 
 
@@ -31,14 +40,14 @@ def tab(awkward):
 def page(tab):
     tab.goto("about:blank")
     tab.set_viewport_size({"width": 1280, "height": 900})
-    tab.faults.clear()
+    tab.errors.clear()
     yield tab
-    assert not tab.faults and tab.evaluate("typeof hit") == "undefined"
+    assert not tab.errors and tab.evaluate("typeof hit") == "undefined"
 
 
-def view(page, awkward, **state):
-    key = logs_in(awkward.runs / "a")[0].start.episode.key
-    page.goto(f"{awkward.index.with_name('episode.html').as_uri()}#{urlencode({'key': key, **state})}")
+def view(page, markup_report, **state):
+    key = logs_in(markup_report.runs / "a")[0].start.episode.key
+    page.goto(f"{markup_report.index.with_name('episode.html').as_uri()}#{urlencode({'key': key, **state})}")
     page.wait_for_selector(".pane")
 
 
@@ -51,31 +60,31 @@ def fits_a_phone(page):
     return page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_a_models_name_stays_text_and_its_counts_lead_to_its_episodes(page, awkward):
-    page.goto(awkward.index.as_uri())
+def test_a_models_name_stays_text_and_its_counts_lead_to_its_episodes(page, markup_report):
+    page.goto(markup_report.index.as_uri())
     expect(page.locator("#count")).to_have_text("1–5 of 5")
-    assert page.locator(".runs bdi").all_text_contents() == [awkward.name, "m", "killed"]
+    assert page.locator(".runs bdi").all_text_contents() == [markup_report.name, "m", "killed"]
     assert not page.locator("img, b, main script").count()
 
     health = page.locator(".card", has_text="What went wrong")
     heads = [text.strip() for text in health.locator("thead th").all_text_contents()]
     health.locator("tbody tr").first.locator("> *").nth(heads.index("Verifier overrides")).get_by_role("link").click()
-    expect(column(page, 2)).to_have_text([awkward.name])
+    expect(column(page, 2)).to_have_text([markup_report.name])
     health.locator("td.alert a").click()
     expect(column(page, 2)).to_have_text(["killed"])
     expect(column(page, 3)).to_have_text(["unfinished"])
     assert fits_a_phone(page)
     column(page, 1).get_by_role("link").click()
-    assert page.locator(".facts dd").last.text_content() == awkward.text
+    assert page.locator(".facts dd").last.text_content() == markup_report.text
     page.keyboard.press("End")
-    expect(page.locator(".moment h3")).to_contain_text(f"Step {len(awkward.killed.steps)}Not decided yet")
+    expect(page.locator(".moment h3")).to_contain_text(f"Step {len(markup_report.killed.steps)}Not decided yet")
 
 
-def test_a_models_replies_stay_text(page, awkward):
-    view(page, awkward, run=awkward.name)
+def test_a_models_replies_stay_text(page, markup_report):
+    view(page, markup_report, run=markup_report.name)
     fields = dict(zip(*(page.locator(f".moment {tag}").all_text_contents() for tag in ("dt", "dd")), strict=True))
-    assert fields["Sees"] == fields["Reason"] == awkward.text
-    assert fields["Verifier, attempt 1"] == f"<b>{awkward.text}"
+    assert fields["Sees"] == fields["Reason"] == markup_report.text
+    assert fields["Verifier, attempt 1"] == f"<b>{markup_report.text}"
     assert fields["Reasoning"] == "x" * 20_000 + "… (50 more characters are in the run's files)"
     expect(page.locator(".passage").first).to_contain_text("__proto__: {")
     expect(page.locator(".passage").first).to_contain_text("n: NaN")
@@ -85,10 +94,10 @@ def test_a_models_replies_stay_text(page, awkward):
     assert fits_a_phone(page)
 
 
-def test_the_keyboard_steps_two_runs_through_their_images_and_places(page, awkward):
-    long = logs_in(awkward.runs / "a")[0]
-    short = next(log for log in logs_in(awkward.runs / "b") if log.start.episode == long.start.episode)
-    view(page, awkward, run=awkward.name)
+def test_the_keyboard_steps_two_runs_through_their_images_and_places(page, markup_report):
+    long = logs_in(markup_report.runs / "a")[0]
+    short = next(log for log in logs_in(markup_report.runs / "b") if log.start.episode == long.start.episode)
+    view(page, markup_report, run=markup_report.name)
     page.select_option("#with", "m")
     expect(page.locator(".pane")).to_have_count(2)
     for key, step in ("ArrowRight", 1), ("ArrowRight", 2), ("End", 6), ("ArrowLeft", 5), ("Shift+ArrowLeft", 0):

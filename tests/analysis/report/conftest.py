@@ -20,7 +20,7 @@ PLAN = {"visible_state": TEXT, "mid_level_goal": {"deep": [TEXT]}, "__proto__": 
 
 
 @pytest.fixture(scope="session")
-def awkward(undisturbed, tmp_path_factory):
+def markup_report(undisturbed, tmp_path_factory):
     """The report on a model whose name and replies hold markup, an ordinary run, and one that was killed."""
     folder = tmp_path_factory.mktemp("a report #1")
     plan = json.dumps(PLAN | {"action_name": "Walk<forward><fast>", "low_level_action_reasoning": "x" * 20_050})
