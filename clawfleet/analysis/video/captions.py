@@ -146,7 +146,7 @@ def drawable(text: str) -> str:
     """The text on one line, without control characters, and with a box for each character that no font has."""
     kept = (c for c in " ".join(text.split()) if unicodedata.category(c) not in ("Cc", "Cf") and c not in _SELECTORS)
     composed = unicodedata.normalize("NFC", "".join(kept))
-    return " ".join("".join(c if c.isascii() or _font_file(c) is not None else _MISSING for c in composed).split())
+    return " ".join("".join(c if _has_glyph(c) else _MISSING for c in composed).split())
 
 
 def wrap(text: str, size: int, width: float) -> Iterator[str]:
@@ -190,11 +190,20 @@ class _FontFile(NamedTuple):
 
 def _font_runs(text: str, size: int) -> Iterator[tuple[str, ImageFont.FreeTypeFont]]:
     """Splits text into stretches that are drawn with one font."""
-    return (("".join(run), _load_font(file, size)) for file, run in groupby(text, _font_file))
+    return (("".join(run), _load_font(index, size)) for index, run in groupby(text, _font_index))
 
 
 @cache
-def _font_file(character: str) -> int | None:
+def _has_glyph(character: str) -> bool:
+    if _font_index(character) is not None:
+        return True
+    # Pillow cannot list a font's characters, but draws all the missing ones alike. U+FFFF is never a character.
+    glyph, missing = (bytes(_load_font(None, _SIZES[0]).getmask(text)) for text in (character, "\uffff"))
+    return glyph != missing
+
+
+@cache
+def _font_index(character: str) -> int | None:
     """The index in `_system_fonts` of the first usable font that has the character. None selects Pillow's font."""
     for index, font in enumerate(_system_fonts()):
         if any(ord(character) in span for span in font.ranges):

@@ -29,8 +29,9 @@ def font_query(monkeypatch):
     """Sets the command that lists the system's fonts."""
 
     def clear_caches():
-        for function in captions._system_fonts, captions._font_file, captions._load_font, text_width:
+        for function in captions._system_fonts, captions._font_index, captions._has_glyph, captions._load_font:
             function.cache_clear()
+        text_width.cache_clear()
 
     clear_caches()
     yield lambda command: monkeypatch.setattr(captions, "_FONT_QUERY", command)
@@ -53,6 +54,7 @@ def test_each_script_has_glyphs_of_its_own(word):
 def test_without_a_system_font_pillows_own_is_used(font_query, command):
     font_query(command)
     assert drawable("a · b… 沙") == "a · b… □"
+    assert drawable("\ud800") == "□"
     assert len({drawn(text).tobytes() for text in ("a", "b", "沙", "")}) == 4
 
 
