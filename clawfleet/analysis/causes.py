@@ -52,7 +52,7 @@ def difficulty(scene_map: SceneMap, category: str, start: ArrayLike) -> Difficul
     route = scene_map.points[nodes].astype(float)
     rooms = len(set(scene_map.rooms[nodes].tolist()) - {-1})
     return Difficulty(
-        route_m=round(float(scene_map.ways[category].metres[nodes[0]]), 3),
+        route_m=round(float(scene_map.routes[category].metres[nodes[0]]), 3),
         choice_points=_turn_count(_simplified(route[:, ::2])) + max(rooms, 1),
         obstacles=round(_mean_obstacles(route, scene_map.obstacles), 3),
     )
@@ -156,7 +156,7 @@ class Evidence:
 
     def nearest_m(self) -> float:
         trail = _known(self.trail())
-        return min(trail.target_gaps or pelvis_gaps(trail.pelvis, _known(self.scene_map).ways[self.category].targets))
+        return min(trail.target_gaps or pelvis_gaps(trail.pelvis, _known(self.scene_map).routes[self.category].targets))
 
     def in_view(self) -> list[bool]:
         return [pixels >= self.scored("find_pixel_threshold") for pixels in self.recorded("pixels")]

@@ -81,8 +81,8 @@ def test_a_map_is_read_back_unless_it_is_damaged_stale_or_newer(tmp_path):
     assert read_map(path, "other") is None
     path.write_bytes(path.read_bytes()[:-50])
     assert read_map(path, "abc") is None
-    targets, metres, onward = ground.ways["couch"]
-    write_map(path, replace(ground, ways={"couch": Routes(targets, metres, np.r_[1, -1, onward[2:]])}), "abc")
+    targets, metres, onward = ground.routes["couch"]
+    write_map(path, replace(ground, routes={"couch": Routes(targets, metres, np.r_[1, -1, onward[2:]])}), "abc")
     assert read_map(path, "abc") is None  # a route would go round for ever
     np.savez(path, version=2)
     with pytest.raises(InputError, match="version: 2 is unknown"):
@@ -157,7 +157,7 @@ def test_a_habitat_scene_is_mapped_with_its_static_objects_and_rooms(tmp_path, m
     assert analyse([load_run(tree)], release=moved)[0].rows[0].route_m == row.route_m
     shutil.rmtree(tree / "maps")
     write(scene := moved / "scene/scenes/boxroom.scene_instance.json", scene.read_text() + " ")
-    with pytest.raises(InputError, match="not the file that was played"):
+    with pytest.raises(InputError, match="not the file that the run used"):
         analyse([load_run(tree)], release=moved)
     monkeypatch.setattr(build, "find_spec", lambda name: None)
     assert analyse([result])[0].rows == found.rows

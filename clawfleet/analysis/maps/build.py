@@ -150,7 +150,7 @@ def _check_scene_files(setup: HabitatSetup, source: SceneSource) -> None:
     """Checks them before loading, because Habitat ends the process when a file is missing."""
     read_scenes(setup, [source.scene], [source.scene])
     if source.digest and size_and_sha256(path := setup.scene_file(source.scene))[1] != source.digest:
-        raise InputError(f"scene {path}: it is not the file that was played; give --scene-dataset-config")
+        raise InputError(f"scene {path}: it is not the file that the run used; give --scene-dataset-config")
 
 
 def _map_from_navmesh(setup: HabitatSetup, scene_id: str) -> SceneMap:

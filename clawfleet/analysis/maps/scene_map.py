@@ -77,7 +77,7 @@ class SceneMap:
     points: np.ndarray  # (N, 3) on a lattice of `CELL`, at the floor's height
     rooms: np.ndarray  # (N,) each point's room number; -1 outside all rooms
     obstacles: np.ndarray  # (K, 2, 3) the objects' bounding boxes
-    ways: dict[str, Routes]  # by target category
+    routes: dict[str, Routes]  # by target category
     loose: tuple[int, ...] = ()  # indices of the movable obstacles, which a navmesh ignores
     _trees: dict[str, tuple[KDTree, np.ndarray]] = field(default_factory=dict)
 
@@ -88,10 +88,10 @@ class SceneMap:
 
     def route_nodes(self, category: str, start: ArrayLike) -> list[int]:
         """The indices of the route's points. Empty if there is no route."""
-        if category not in self.ways or not np.isfinite(self.ways[category].metres).any():
+        if category not in self.routes or not np.isfinite(self.routes[category].metres).any():
             return []
         (distance,), (node,) = self._nearest(category, np.reshape(start, (1, 3)))
-        nodes, onward = [int(node)], self.ways[category].onward
+        nodes, onward = [int(node)], self.routes[category].onward
         while onward[nodes[-1]]:
             nodes.append(nodes[-1] + int(onward[nodes[-1]]))
         return nodes if distance <= _SNAP_M else []
@@ -100,12 +100,12 @@ class SceneMap:
         """The remaining walking distance from each of (T, 3) pelvis positions. The category must have a route."""
         feet = np.asarray(pelvis, float) - (0, PELVIS_HEIGHT_M, 0)
         nodes = self._nearest(category, feet)[1]
-        return self.ways[category].metres[nodes] + np.linalg.norm((feet - self.points[nodes])[:, ::2], axis=1)
+        return self.routes[category].metres[nodes] + np.linalg.norm((feet - self.points[nodes])[:, ::2], axis=1)
 
     def _nearest(self, category: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, the distance to the nearest point that has a route, and that point's index."""
         if category not in self._trees:
-            nodes = np.flatnonzero(np.isfinite(self.ways[category].metres))
+            nodes = np.flatnonzero(np.isfinite(self.routes[category].metres))
             self._trees[category] = KDTree(self.points[nodes] * _NEAREST_SCALE, balanced_tree=False), nodes
         tree, nodes = self._trees[category]
         distances, found = tree.query(positions * _NEAREST_SCALE)
@@ -139,10 +139,10 @@ def build_map(
 
 def write_map(path: Path, scene_map: SceneMap, digest: str) -> None:
     """`digest` identifies the scene file that the map was built from."""
-    arrays: dict[str, Any] = {"version": VERSION, "digest": digest, "categories": np.array(list(scene_map.ways), str)}
+    arrays: dict[str, Any] = {"version": VERSION, "digest": digest, "categories": np.array(list(scene_map.routes), str)}
     arrays |= {"points": scene_map.points, "rooms": scene_map.rooms, "obstacles": scene_map.obstacles}
     arrays["loose"] = np.array(scene_map.loose, int)
-    for index, routes in enumerate(scene_map.ways.values()):
+    for index, routes in enumerate(scene_map.routes.values()):
         arrays |= {f"{name}_{index}": array for name, array in routes._asdict().items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as draft, draft.open("wb") as file:
@@ -171,5 +171,5 @@ def _is_valid(scene_map: SceneMap) -> bool:
     count = len(scene_map.rooms)
     return scene_map.points.shape == (count, 3) and all(
         ((routes.metres[np.arange(count) + routes.onward] < routes.metres) | (routes.onward == 0)).all()
-        for routes in scene_map.ways.values()
+        for routes in scene_map.routes.values()
     )

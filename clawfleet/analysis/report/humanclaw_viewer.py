@@ -218,8 +218,8 @@ def map_shapes(files: EpisodeFiles, pelvis: ArrayLike, targets: np.ndarray | Non
         shapes = _habitat_shapes(
             scene_map, round(floors.min() * 2) / 2 - _LEVEL_M, round(floors.max() * 2) / 2 + _LEVEL_M
         )
-        if targets is None and files.category in scene_map.ways:
-            targets = scene_map.ways[files.category].targets
+        if targets is None and files.category in scene_map.routes:
+            targets = scene_map.routes[files.category].targets
     return [
         *shapes,
         *(MapShape("target", _box_corners(box), files.category) for box in (() if targets is None else targets)),
