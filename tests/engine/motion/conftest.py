@@ -2,6 +2,7 @@ import shutil
 from functools import cache
 
 import pytest
+import torch
 
 from clawfleet.bench.motion_measure import save_random_weights
 from clawfleet.engine.motion.manifest import Architecture, load_manifest
@@ -18,6 +19,15 @@ ARCHITECTURES = {
     # Two layers have every product that ten have: a whole one, and the trimmed last.
     "paper": Architecture(num_layers=2, nfe_steps=1),
 }
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These networks are too small to gain from more. A test that is about threads sets their number itself."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ from torch.nn import functional
 from clawfleet.engine.motion import compiled, inference
 from clawfleet.engine.motion.manifest import Architecture
 from clawfleet.engine.motion.network import Block
-from clawfleet.engine.motion.solver import using_threads
 
 pytestmark = pytest.mark.skipif(not inference.can_compile(), reason="needs AVX2")
 
@@ -115,10 +114,8 @@ BACKEND = inference.KernelBackend(torch.device("cpu"), torch.bfloat16, Architect
 
 @pytest.fixture
 def streaming():
-    with using_threads(1):
-        if not inference.can_stream(512, 512):
-            pytest.skip("this processor does not use the bfloat16 streaming kernel")
-        yield
+    if not inference.can_stream(512, 512):
+        pytest.skip("this processor does not use the bfloat16 streaming kernel")
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1536, 512), (512, 1024), (128, 128), (192, 96), (128, 219), (70, 64)])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from clawfleet.bench.motion_measure import calls_of_every_skill
+from clawfleet.bench.motion_measure import calls_of_every_skill, mixed_calls
 from clawfleet.engine.motion import compiled, inference, selfcheck
 from clawfleet.engine.motion.selfcheck import start_solver, start_tiled
 from clawfleet.engine.motion.solver import PlainSolver, using_threads
@@ -32,14 +32,15 @@ def verdict(checked):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_sound_cpu_solver_passes(random_weights, precision):
-    checked = start_solver(random_weights("paper"), precision, "cpu")
+    with using_threads(2):
+        checked = start_solver(random_weights("paper").only("walk_forward"), precision, "cpu")  # it checks one skill
     assert verdict(checked) == (True, True, False) and not checked.warnings
     assert 0 < checked.checks["error"] < checked.checks["tolerance"] / 5
 
 
 @pytest.mark.parametrize("start", [start_solver, start_tiled])
 @pytest.mark.parametrize(("factor", "words"), [(1.1, "from the plain solver's"), (torch.nan, "is not finite")])
-def test_a_solver_that_is_wrong_in_every_form_is_refused(random_weights, monkeypatch, start, factor, words):
+def test_a_solver_that_is_wrong_in_every_mode_is_refused(random_weights, monkeypatch, start, factor, words):
     spoil_attention(monkeypatch, lambda y: y * factor)
     with pytest.raises(RunError, match=f"fails its check on cpu.*{words}"):
         start(random_weights("golden"), "float32", "cpu")
@@ -51,8 +52,7 @@ def test_weights_that_give_no_finite_velocity_are_refused_as_input(random_weight
     assert "manifest.json: skills.walk_forward: its velocity is not finite" in line
 
 
-def assert_batch_invariant(solver):
-    calls = calls_of_every_skill(24)
+def assert_batch_invariant(solver, calls):
     np.testing.assert_array_equal(solver.solve(calls), [solver.solve([call])[0] for call in calls])
 
 
@@ -62,8 +62,9 @@ def test_kernels_that_depend_on_the_batch_are_given_one_call_at_a_time(random_we
     """However many threads would divide the check's batches into shares too small to show it."""
     spoil_attention(monkeypatch, lambda y: y * (1 + 1e-5) if len(y) >= least else y)
     with using_threads(threads):
-        checked = start_solver(random_weights("wide and ragged"), "float32", "cpu")
-        assert_batch_invariant(checked.solver)
+        checked = start_solver(random_weights("wide and ragged").only("turn"), "float32", "cpu")
+        calls = [replace(call, skill="turn", condition=30.0) for call in mixed_calls(16)]
+        assert_batch_invariant(checked.solver, calls)
     assert verdict(checked) == (True, True, False) and not checked.checks["batched"]
     (warning,) = checked.warnings
     assert "one call at a time" in warning and "depends on its batch" in checked.checks["fallback_cause"]
@@ -93,7 +94,7 @@ def test_a_tile_whose_rows_differ_gives_way_to_tiles_of_one(random_weights, monk
     spoil_attention(monkeypatch, lambda y: y * (1 + 1e-5 * torch.arange(len(y))[:, None, None]))
     checked = start_tiled(random_weights("golden"), "float32", "cpu")
     assert verdict(checked) == (True, True, False) and checked.checks["tiles"] == [1]
-    assert_batch_invariant(checked.solver)
+    assert_batch_invariant(checked.solver, calls_of_every_skill(24))
 
 
 @each_device

@@ -39,14 +39,6 @@ def solver_for(monkeypatch):
     return build
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize(
     ("size", "path", "count"),
     [
