@@ -11,13 +11,16 @@ TORCH26_PYTHON ?= .venv-torch26/bin/python
 
 unexport PYTHONDONTWRITEBYTECODE  # or each process that a test starts would compile PyTorch and Ray again
 
-.PHONY: run test test-torch26 lint bench
+.PHONY: run test test-wheel test-torch26 lint bench
 
 run: .venv/installed
 	$(BIN)/clawfleet demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
+test-wheel: .venv/installed
+	tools/test_wheel.sh $(BIN)/python
 
 test-torch26: $(if $(filter .venv-torch26/%,$(TORCH26_PYTHON)),.venv-torch26/installed)
 	@$(TORCH26_PYTHON) -c 'import sys, torch; sys.exit(not torch.__version__.startswith("2.6."))' \

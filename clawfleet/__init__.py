@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from clawfleet.errors import InputError
+from clawfleet.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from clawfleet.analysis.base import RunResult
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from clawfleet.engine.agent.custom import Agent, Choice, Observation
     from clawfleet.engine.tasks.config import RunConfig
 
-__version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Choice",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.custom"),
     "RunConfig": "engine.tasks.config",
     "run": "api",
@@ -40,6 +40,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'clawfleet' has no attribute {name!r}")
-    return getattr(import_module(f"clawfleet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"clawfleet.{_MODULES[name]}"), name)
