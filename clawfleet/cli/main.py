@@ -13,10 +13,10 @@ import typer
 from typer import BadParameter
 from typer.core import TyperGroup
 
-from clawfleet import __version__
 from clawfleet.cli import bench, react, release, results, run, servers, train, video
 from clawfleet.cli.output import protect_streams, say
 from clawfleet.errors import InputError, RunError, reworded
+from clawfleet.version import __version__
 
 # A wrapper such as `uv run` forwards a signal that the terminal has already sent. A repeat this soon is ignored.
 _DUPLICATE_SIGNAL_S = 0.1

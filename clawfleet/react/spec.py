@@ -150,7 +150,7 @@ class Spec(VersionedModel):
     ground_truth: GroundTruth
 
 
-_Versioned = TypeVar("S", bound=VersionedModel)
+_Versioned = TypeVar("_Versioned", bound=VersionedModel)
 
 
 def read_versioned(path: Path, model: type[_Versioned], what: str) -> _Versioned:

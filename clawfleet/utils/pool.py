@@ -13,9 +13,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection, Pipe
@@ -231,10 +231,3 @@ def _picklable(error: Exception) -> Exception:
         return pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-@contextmanager
-def process_map(workers: int, chunksize: int = 1) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Yields a `map`, which runs in this process for fewer than two workers."""
-    with WorkerPool(workers if workers > 1 else 0) as pool:
-        yield partial(pool.map, chunksize=chunksize)

@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 
 import pytest
-from clawfleet.bench.chaos import results_in
 
 import clawfleet
+from clawfleet.bench.chaos import results_in
 from clawfleet.driver import batches
 from clawfleet.engine.store.cache import read_batches
 from clawfleet.errors import InputError

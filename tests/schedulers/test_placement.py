@@ -4,9 +4,10 @@ import random
 from collections import Counter
 
 import pytest
-from clawfleet.schedulers.placement import PlacementPolicy, QueuedJob, SceneQueues, scenes_per_simulator
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from clawfleet.schedulers.placement import PlacementPolicy, QueuedJob, SceneQueues, scenes_per_simulator
 
 
 def simulate(entries, seconds, limit, total, simulators, watch=lambda live: None, length=lambda job: 1):

@@ -155,8 +155,7 @@ def _check_scene_files(setup: HabitatSetup, source: SceneSource) -> None:
 
 def _map_from_navmesh(setup: HabitatSetup, scene_id: str) -> SceneMap:
     """Maps a Habitat scene, from a navmesh that includes its static objects."""
-    from clawfleet.engine.world.habitat.library import habitat_sim
-    from clawfleet.engine.world.habitat.scene import HabitatScene
+    from clawfleet.engine.world.habitat.scene import HabitatScene, habitat_sim
     from clawfleet.engine.world.habitat.world import world_bounds
 
     with closing(HabitatScene(setup, scene_id, None)) as stage:
@@ -170,7 +169,7 @@ def _map_from_navmesh(setup: HabitatSetup, scene_id: str) -> SceneMap:
         goals = {}
         for (scene, category), wanted in setup.goals.items():
             if scene == scene_id:
-                targets = np.reshape([boxes[name] for name in stage.find(wanted)], (-1, 2, 3))
+                targets = np.reshape([boxes[name] for name in stage.find_goals(wanted)], (-1, 2, 3))
                 goals[category] = targets, _last_legs(stage.sim, points, targets)
         rooms = rooms_at(setup.dataset, scene_id, points)
         scene_map = build_map(points, rooms, np.reshape([*boxes.values()], (-1, 2, 3)), goals)
@@ -192,7 +191,7 @@ def _last_legs(sim: Any, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def _is_behind_wall(sim: Any, eye: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     """Whether the building hides the box's centre. The centre is used because the edges may lie inside a wall."""
-    from clawfleet.engine.world.habitat.library import habitat_sim, mn
+    from clawfleet.engine.world.habitat.scene import habitat_sim, mn
 
     line = (low + high) / 2 - eye
     length = max(float(np.linalg.norm(line)), 1e-6)

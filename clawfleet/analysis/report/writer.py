@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clawfleet import __version__
 from clawfleet.analysis.report.content import (
     EpisodeDetail,
     ListingEntry,
@@ -32,6 +31,7 @@ from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import replace_json, replace_unsynced
 from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.validation import read_object
+from clawfleet.version import __version__
 
 _FORMAT, _VERSION = "clawfleet report", 1
 _MARKER, _LOCK = "report.json", ".report.lock"

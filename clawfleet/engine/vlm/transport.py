@@ -23,13 +23,13 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
-from clawfleet import __version__
 from clawfleet.engine.vlm.config import ModelConfig, how_to_give_a_key
 from clawfleet.engine.vlm.faults import Fault, FaultKind
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.providers.wire import MAX_RESPONSE_BYTES, Json, as_object, parse_body, too_large
 from clawfleet.engine.vlm.secrets import Redactor, basic_credentials, credentials_in_url, looks_like_key
+from clawfleet.version import __version__
 
 _CONNECT_S = 30.0
 _KEEPALIVE_S = 4.0  # vLLM closes idle connections after 5 s, and aiohttp does not repeat a POST on a closed one
