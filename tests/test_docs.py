@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 from string import Template
 from urllib.parse import unquote, urlsplit
 
@@ -121,3 +122,18 @@ def test_every_listed_fault_names_tests_that_exist():
         assert named, row
         for name, path in named:
             assert f"def test_{name.replace(' ', '_')}(" in (ROOT / "tests" / path).read_text(), name
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`([a-z_]+/[a-z_/]+\.py)`", (ROOT / page).read_text())
+    assert named
+    assert [path for path in named if not (ROOT / "clawfleet" / path).exists() and not (ROOT / path).exists()] == []
+
+
+def test_the_functions_that_lead_to_the_episode_loop_are_in_the_files_that_are_named():
+    rows = re.findall(r"^\| \d \| `([\w.]+)` \| `([\w/]+)\.py`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert 0 < len(rows) <= 8
+    for function, path in rows:
+        module = f"clawfleet.{path.replace('/', '.')}"
+        assert resolve_name(f"{module}:{function}").__module__ == module
