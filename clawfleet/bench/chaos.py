@@ -82,6 +82,7 @@ def measure(work: ChaosWorkload, folder: Path, say: Callable[[str], None]) -> di
         "rounds": len(rounds),
         "launches": sum(result["launches"]),
         "answers": sum(result["answers"]),
+        "journalled": sum(result["journalled"]),
         "twin": {"episodes": twin.planned, "steps": twin.health["steps"], "calls": twin.health["calls"]},
         "workload": asdict(work),
         **report.environment("torch", "ray"),
@@ -104,16 +105,16 @@ def _run_round(
         except ChaosRunError as error:
             stopped.append(str(error))
     ours, twins = results_in(output), results_in(twin)
-    repeated = repeated_calls(
-        server.receipts, journalled_receipts(output), chaos.seen_on_disk, chaos.kills, chaos.destroyed
-    )
+    on_disk = journalled_receipts(output)
+    repeated = repeated_calls(server.receipts, on_disk, chaos.seen_on_disk, chaos.kills, chaos.destroyed)
     if stopped:  # episodes that it never reached count neither as different nor as repeated
         twins = {name: bits for name, bits in twins.items() if name in ours}
         repeated = [row for row in repeated if row["episode"]]
     return {  # all lists, so that the rounds can be concatenated
         "faults": chaos.injected,
         "launches": [chaos.launches],
-        "answers": [len(server.receipts)],
+        "answers": [len(server.receipts)],  # those to set-up checks included
+        "journalled": [len(on_disk)],
         "differing": differing_results(ours, twins),
         "repeated": repeated,
         "processes_left": chaos.processes_left,

@@ -14,8 +14,8 @@ import clawfleet
 from clawfleet.actors.fleet import _still_works
 from clawfleet.actors.simulator import SimulatorActor
 from clawfleet.bench.chaos import results_in
+from clawfleet.engine.simulator import WorldSimulator
 from clawfleet.engine.tasks.split import builtin_episodes
-from clawfleet.engine.world.config import BULLET
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from clawfleet.schedulers.restarts import MAX_ACTOR_FAILURES, MAX_EPISODE_CRASHES
@@ -106,7 +106,7 @@ def test_a_lost_gl_context_and_a_sticky_cuda_error_get_new_actors_and_the_run_eq
 
 async def test_a_sound_simulator_passes_the_check_that_follows_an_error_and_keeps_no_world_from_it():
     simulator, sample = SimulatorActor(), builtin_episodes()[0]
-    simulator.start(BULLET, sample)
+    simulator.start(WorldSimulator, sample)
 
     async def serve(calls):
         return simulator.serve(calls)

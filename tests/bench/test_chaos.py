@@ -21,7 +21,9 @@ def test_a_short_chaos_run_keeps_every_promise():
     assert done.exit_code == 0, done.output
     result = json.loads(done.stdout)
     assert result["faults"] == dict.fromkeys(kinds, 1) and result["launches"] == result["rounds"] + 1
-    assert result["answers"] == result["rounds"] * result["twin"]["calls"] + len(result["repeated"])
+    assert result["journalled"] == result["rounds"] * result["twin"]["calls"]
+    # The rest are set-up checks, which follow refusals. Which requests are refused depends on the images' last bits.
+    assert result["answers"] >= result["journalled"] + len(result["repeated"]) and not result["broken"]
     assert "episodes that differ: 0" in chaos.describe(result)
 
 

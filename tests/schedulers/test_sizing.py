@@ -24,7 +24,7 @@ SPLIT = FleetDemand(episodes=1218, width=512, motion_on_gpu=True, mesh_bytes=[si
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
 
-def node(cpus=64, memory=256, gpus=(80,), **more):
+def machine_with(cpus=64, memory=256, gpus=(80,), **more):
     return Machine(cpus=cpus, free_bytes=memory * GIB, gpus=[Gpu(free * GIB, True) for free in gpus], **more)
 
 
@@ -40,19 +40,25 @@ def test_every_fleet_has_each_actor_and_the_serial_paths_threads(cpus, episodes,
 @pytest.mark.parametrize(
     ("machine", "asked", "simulators", "live", "limit"),
     [
-        (node(), {}, 64, 1218, "cores"),
-        (node(cpus=2), {}, 2, 128, "cores"),
-        (node(cpus=2, gpus=()), {"motion_on_gpu": False}, 1, 32, "cores"),
-        (node(gpus=()), {"motion_on_gpu": False}, 32, 1024, "cores"),
-        (node(), {"episodes": 5}, 5, 5, "live episodes"),
-        (node(gpus=[1]), {}, 1, 1218, "GPU memory"),
-        (node(memory=1), {}, 1, 1218, "memory"),
-        (node(gpus=[1, 1]), {"workers_per_gpu": 3}, 6, 1218, "--workers-per-gpu"),
-        (node(gpus=()), {"workers_per_gpu": 3}, 3, 1218, "--workers-per-gpu"),
-        (node(gpus=[80, 80]), {"workers_per_gpu": 3, "sharing": False}, 6, 6, "--workers-per-gpu"),
-        (node(gpus=[80, 80]), {"workers_per_gpu": 3, "sharing": False, "concurrency": 4}, 4, 4, "live episodes"),
-        (node(cpus=4), {"sharing": False, "concurrency": 12}, 12, 12, "live episodes"),
-        (node(cpus=4), {"sharing": False}, 4, 4, "cores"),
+        (machine_with(), {}, 64, 1218, "cores"),
+        (machine_with(cpus=2), {}, 2, 128, "cores"),
+        (machine_with(cpus=2, gpus=()), {"motion_on_gpu": False}, 1, 32, "cores"),
+        (machine_with(gpus=()), {"motion_on_gpu": False}, 32, 1024, "cores"),
+        (machine_with(), {"episodes": 5}, 5, 5, "live episodes"),
+        (machine_with(gpus=[1]), {}, 1, 1218, "GPU memory"),
+        (machine_with(memory=1), {}, 1, 1218, "memory"),
+        (machine_with(gpus=[1, 1]), {"workers_per_gpu": 3}, 6, 1218, "--workers-per-gpu"),
+        (machine_with(gpus=()), {"workers_per_gpu": 3}, 3, 1218, "--workers-per-gpu"),
+        (machine_with(gpus=[80, 80]), {"workers_per_gpu": 3, "sharing": False}, 6, 6, "--workers-per-gpu"),
+        (
+            machine_with(gpus=[80, 80]),
+            {"workers_per_gpu": 3, "sharing": False, "concurrency": 4},
+            4,
+            4,
+            "live episodes",
+        ),
+        (machine_with(cpus=4), {"sharing": False, "concurrency": 12}, 12, 12, "live episodes"),
+        (machine_with(cpus=4), {"sharing": False}, 4, 4, "cores"),
     ],
 )
 def test_the_scarcest_resource_sets_the_simulators_unless_a_flag_does(machine, asked, simulators, live, limit):
@@ -61,7 +67,7 @@ def test_the_scarcest_resource_sets_the_simulators_unless_a_flag_does(machine, a
 
 
 def test_a_node_with_one_gpu_of_40_gib_plays_the_whole_split_at_once_on_a_simulator_or_more_for_each_scene():
-    machine = node(gpus=[40])
+    machine = machine_with(gpus=[40])
     sizes = size_fleet(machine, SPLIT)
     assert sizes.simulators >= len(SCENES) and episodes_that_fit(machine, SPLIT, sizes) >= sizes.concurrency == 1218
 
@@ -69,7 +75,7 @@ def test_a_node_with_one_gpu_of_40_gib_plays_the_whole_split_at_once_on_a_simula
 @seeded
 @given(st.integers(1, 128), st.integers(12, 600), st.lists(st.integers(8, 96), min_size=1, max_size=4))
 def test_the_simulators_fit_with_two_scenes_each_beside_their_episodes_and_the_motion_servers(cpus, memory, gpus):
-    machine = node(cpus, memory, gpus, motion_devices=len(gpus))
+    machine = machine_with(cpus, memory, gpus, motion_devices=len(gpus))
     sizes = size_fleet(machine, SPLIT)
     live = min(sizes.concurrency, episodes_that_fit(machine, SPLIT, sizes))
     scenes_bytes = 2 * sum(SPLIT.mesh_bytes) / len(SCENES)
@@ -84,7 +90,7 @@ def test_the_simulators_fit_with_two_scenes_each_beside_their_episodes_and_the_m
 
 def test_simulators_keep_off_a_gpu_that_a_model_server_fills():
     def places(*gpus, **asked):
-        machine, demand = node(cpus=4, gpus=gpus), replace(SPLIT, **asked)
+        machine, demand = machine_with(cpus=4, gpus=gpus), replace(SPLIT, **asked)
         return gpu_of_each_simulator(machine, demand, size_fleet(machine, demand))
 
     assert places(80, 80) == places(2, 80, workers_per_gpu=2) == [0, 1, 0, 1]
@@ -95,17 +101,19 @@ def test_memory_caps_live_episodes_by_what_was_measured_but_always_admits_one():
     def fit(machine, episode_bytes=30e6):
         return episodes_that_fit(machine, SPLIT, size_fleet(machine, SPLIT), sizing.MeasuredMemory(episode_bytes, 5e8))
 
-    assert fit(node(), 300e6) < 1218 < fit(node()) and fit(node(memory=0)) == 1
-    assert fit(node(gpus=[1])) == 16
+    assert fit(machine_with(), 300e6) < 1218 < fit(machine_with()) and fit(machine_with(memory=0)) == 1
+    assert fit(machine_with(gpus=[1])) == 16
 
 
 def test_no_host_has_more_requests_than_it_may_open_files():
-    sizes = size_fleet(node(cpus=2, open_files=256), replace(SPLIT, concurrency=1218))
+    sizes = size_fleet(machine_with(cpus=2, open_files=256), replace(SPLIT, concurrency=1218))
     assert sizes.concurrency / sizes.hosts <= 128
 
 
 def test_a_sweeps_further_scenes_leave_room_for_fewer_simulators():
-    alone, sweep = (size_fleet(node(gpus=[40]), replace(SPLIT, scenes_per_simulator=n)).simulators for n in (2, 4))
+    alone, sweep = (
+        size_fleet(machine_with(gpus=[40]), replace(SPLIT, scenes_per_simulator=n)).simulators for n in (2, 4)
+    )
     assert sweep < 0.7 * alone
 
 
