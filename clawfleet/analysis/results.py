@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from clawfleet.analysis import billing
 from clawfleet.analysis.base import RunResult, TaskAnalysis
 from clawfleet.analysis.humanclaw import HUMANCLAW, validate_metrics
-from clawfleet.analysis.react.results import REACT
+from clawfleet.analysis.react import REACT
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import MANIFEST_FILE, REBUILD_ADVICE, RunManifest, has_journals, read_manifest
 from clawfleet.engine.store.rollout import FILE_MISSING, Damage, Outcome, inspect_rollout, rollout_path

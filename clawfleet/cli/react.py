@@ -84,7 +84,7 @@ def generate(
     """Simulate and render a set of ReactHuman scenes."""
     from pydantic import ValidationError
 
-    from clawfleet.analysis.react.results import ACTION_NAMES
+    from clawfleet.analysis.react import ACTION_NAMES
     from clawfleet.react.scenes.generate import check_recipe, recipe_fields
     from clawfleet.react.spec import ACTIONS, SetRecipe
     from clawfleet.utils.strict_model import describe_error
@@ -186,7 +186,7 @@ def act(
     as_json: AsJson = False,
 ) -> None:
     """Have the humanoid act out one plan in one scene."""
-    from clawfleet.analysis.react.results import ACTION_NAMES
+    from clawfleet.analysis.react import ACTION_NAMES
     from clawfleet.react.act.execute import execute
     from clawfleet.react.plan import Unparseable, parse_plan
     from clawfleet.react.scoring import oracle_plan

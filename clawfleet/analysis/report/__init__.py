@@ -1,1 +1,1 @@
-"""The static HTML report. Only the `humanclaw` modules know about a task; the others serve any task."""
+"""The static HTML report. `humanclaw`, `humanclaw_viewer` and `react` know about a task; the rest serve any task."""

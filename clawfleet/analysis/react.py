@@ -151,7 +151,7 @@ class ReactAnalysis(TaskAnalysis):
         return ExportTable(columns, rows)
 
     def report(self, folders: Sequence[Path], release: Path | None, dataset: Path | None) -> Any:
-        return resolve_name("clawfleet.analysis.react.pages:react_report")(folders)
+        return resolve_name("clawfleet.analysis.report.react:react_report")(folders)
 
     def actions(self, folder: Path, metrics: EpisodeMetrics) -> list[RecordedAction]:
         action = ACTION_NAMES.get(metrics["scores"].get("action"), "no plan")

@@ -13,7 +13,7 @@ from PIL import Image
 from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.base import EpisodeMetrics, Json
 from clawfleet.analysis.episodes import write_csv
-from clawfleet.analysis.react.results import (
+from clawfleet.analysis.react import (
     ACTION_NAMES,
     CATCH_TITLE,
     DISTANCES,

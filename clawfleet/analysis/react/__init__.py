@@ -1,1 +1,0 @@
-"""The results of ReactHuman runs, from their `metrics.json` files alone."""
