@@ -27,6 +27,10 @@ def call(usage=USAGE, **reply):
     return Call(step=0, stage="planner", attempt=0, prompt_chars=400, prompt_sha256="", reply=reply)
 
 
+def spend_of(one, price):
+    return Spend.of_reply(one.reply, one.prompt_chars, price)
+
+
 def priced_copy(source, folder, price=PRICE):
     output = shutil.copytree(source, folder / "run")
     manifest = read_manifest(output)
@@ -46,7 +50,7 @@ def test_calls_cost_the_same_one_by_one_as_in_tallies():
     long = {"prompt_tokens": 60_000, "completion_tokens": 0}
     odd = [call(tier="flex"), call(reused=True), call(None), call(USAGE | {"cost": 0.5}), call(long), call(long)]
     calls = [call()] * 60 + odd
-    spend = sum((Spend.of(one, PRICE) for one in calls), Spend())
+    spend = sum((spend_of(one, PRICE) for one in calls), Spend())
     assert (
         vars(billing.price_tallies(group_calls(calls), PRICE)) == pytest.approx(vars(spend))
         and len(group_calls(calls)) == 7
@@ -78,7 +82,7 @@ def test_the_savings_and_the_bill_add_up_to_the_plain_price(read, written, saved
     ],
 )
 def test_without_a_price_only_the_providers_own_figure_is_known(stated, dollars):
-    assert (Spend() + Spend.of(call(USAGE | stated), None)).dollars == dollars
+    assert (Spend() + spend_of(call(USAGE | stated), None)).dollars == dollars
 
 
 def test_the_bill_is_what_the_provider_counted_with_or_without_finished_episodes(undisturbed, tmp_path):
@@ -170,8 +174,8 @@ def test_timeouts_are_counted(undisturbed):
     ],
 )
 def test_a_gateways_odd_usage_is_billed_in_full(usage, dollars):
-    assert Spend.of(call(usage), PRICE).dollars == pytest.approx(dollars)
+    assert spend_of(call(usage), PRICE).dollars == pytest.approx(dollars)
 
 
 def test_a_refusal_that_came_as_an_error_costs_nothing_and_leaves_the_bill_known():
-    assert (Spend.of(call(None, refused=True), None) + Spend.of(call(USAGE | {"cost": 0.5}), None)).dollars == 0.5
+    assert (spend_of(call(None, refused=True), None) + spend_of(call(USAGE | {"cost": 0.5}), None)).dollars == 0.5

@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -25,13 +26,12 @@ from clawfleet.engine.world.interface import Contact
 
 Metrics = dict[str, Any]
 
-
+TRAIL_FILE, TRAIL_VERSION = "trail.json", 1
 BODY_GROUPS = ("hand_arm", "torso", "leg", "head")
-
 _SUCCESS_METRICS = ("find_sr", "geo_find_sr", "nav_sr_20cm", "geo_nav_sr_20cm", "nav_sr_1m")
 SEAT_METRICS = ("interact_sr", "geo_interact_sr")  # averaged only over episodes that ask to sit
 
-_STEMS = {
+_STEMS = {  # body group: parts of its links' names; any other link belongs to the torso
     "head": ("head", "jaw", "eye"),
     "hand_arm": ("collar", "shoulder", "elbow", "wrist", "index", "middle", "pinky", "ring", "thumb"),
     "leg": ("hip", "knee", "ankle", "foot"),
@@ -48,11 +48,6 @@ _ALIASES = {
 }
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 _NEGATOR = re.compile(r"\b(?:no|not|cannot|can't|don't|isn't|aren't|n't|without|unable|none)\b", re.IGNORECASE)
-TRAIL_FILE = "trail.json"
-
-
-TRAIL_VERSION = 1
-
 
 _FALL_M = 5.0  # a drop of more than any storey below the spawn point: the body has left the world
 _MAX_M = 1e9
@@ -142,6 +137,9 @@ def summarise(episodes: Sequence[Metrics]) -> Metrics:
 def without_own_metrics(row: dict[str, Any]) -> dict[str, Any]:
     """An episode's scores or a summary without the section "own", which holds metrics that the release lacks."""
     return {key: value for key, value in row.items() if key != "own"}
+
+
+# The individual metrics
 
 
 def acknowledges(category: str, visible_state: Any) -> bool:
@@ -273,15 +271,12 @@ def disturbance_scores(
 
     first_frame: dict[str, int] = {}
     for frame in sorted({*touched, *touching}):
-        reached = touched[frame]
-        while True:
-            for name in reached:
+        for name in touched[frame]:
+            first_frame.setdefault(name, frame)
+        # The disturbance spreads along this frame's contacts between an affected object and one that is not.
+        while spreading := [(a, b) for a, b in touching[frame] if (a in first_frame) != (b in first_frame)]:
+            for name in chain(*spreading):
                 first_frame.setdefault(name, frame)
-            reached = {
-                b if a in first_frame else a for a, b in touching[frame] if (a in first_frame) != (b in first_frame)
-            }
-            if not reached:
-                break
 
     lengths = [
         _path_length(tracks[name][frame:])
@@ -347,6 +342,9 @@ def _percent(rows: Sequence[Metrics], key: str) -> float | None:
 def _ratio(rows: Sequence[Metrics], numerator: str, denominator: str) -> float | None:
     total = math.fsum(row.get(denominator) or 0 for row in rows)
     return math.fsum(row.get(numerator) or 0 for row in rows) / total if total else None
+
+
+# Health counts and trails
 
 
 def episode_health(log: EpisodeLog) -> dict[str, float]:

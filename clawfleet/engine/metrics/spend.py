@@ -151,10 +151,6 @@ class Spend:
         return Spend(**sums)
 
     @classmethod
-    def of(cls, call: Call, price: Price | None) -> "Spend":
-        return cls.of_reply(call.reply, call.prompt_chars, price)
-
-    @classmethod
     def of_reply(cls, reply: Reply, prompt_chars: int, price: Price | None) -> "Spend":
         return cls.of_group(CallGroup.of(reply, prompt_chars), price)
 
