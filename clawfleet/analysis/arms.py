@@ -26,7 +26,7 @@ from clawfleet.utils.validation import read_object
 _MOTION_KEYS = ("kernels", "gpu", "driver", "cuda")
 _VIDEO_ONLY = ("room_light_strength", "third_person_resolution")  # rendering settings that change no score
 # Settings that belong to the benchmark and not to the agent.
-_TEST_BED = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
+_BENCHMARK = ("world", "renderer", "split", "release", "weights", "precision", "solver_steps", "max_steps", "scoring")
 
 Repeat = tuple[int | None, int, int]  # seed, rollout, and copy: the release's shards may hold a rollout twice
 
@@ -44,32 +44,29 @@ class ComparedRun:
     """A run of ours or the release's output, with its settings and its scored rollouts."""
 
     result: RunResult
+    judged: RunResult  # as it is scored: for a run that stopped early, only the episodes that the verdict used
     verdict: Verdict | None
     seed: int | None  # None for the release, which seeds nothing
     settings: dict[str, Any]  # by dotted name, without the seed
-    circumstances: list[tuple[str, Any]]  # by dotted name: the machine of each launch, and who served the calls
+    environment: list[tuple[str, Any]]  # by dotted name: the machine of each launch, and who served the calls
     rollouts: list[ScoredRollout]
-
-    @property
-    def is_ours(self) -> bool:
-        return self.result.planned is not None
 
 
 def read_compared_run(result: RunResult) -> ComparedRun:
-    if result.planned is None:
+    if result.from_release:
         rollouts = [_release_rollout(result.output / key, metrics) for key, metrics in result.episodes.items()]
-        settings = _release_settings(rollouts[0].folder)
-        return ComparedRun(result, None, None, settings, [], rollouts)
-    manifest, verdict = read_manifest(result.output), recorded_verdict(result)
-    scored = TASK_ANALYSES[result.task].judged(result).episodes
-    revisions = sorted({server["revision"] for server in result.served_by if server["revision"]})
+        return ComparedRun(result, result, None, None, _release_settings(rollouts[0].folder), [], rollouts)
+    manifest, judged = read_manifest(result.output), TASK_ANALYSES[result.task].judged(result)
+    settings, scored = dict(_flatten(manifest.settings.model_dump(exclude={"seed"}))), judged.episodes
+    if revisions := sorted({server["revision"] for server in result.served_by if server["revision"]}):
+        settings["model.revision"] = ", ".join(revisions)
     return ComparedRun(
         result=result,
-        verdict=verdict,
+        judged=judged,
+        verdict=recorded_verdict(result),
         seed=manifest.settings.seed,
-        settings=dict(_flatten(manifest.settings.model_dump(exclude={"seed"})))
-        | ({"model.revision": ", ".join(revisions)} if revisions else {}),
-        circumstances=[*_circumstances(manifest, result)],
+        settings=settings,
+        environment=[*_environment(manifest, result)],
         rollouts=[
             ScoredRollout(episode.folder, episode.rollout, rollout_path(result.output, episode), scored[episode.key])
             for episode in manifest.episodes
@@ -78,7 +75,7 @@ def read_compared_run(result: RunResult) -> ComparedRun:
     )
 
 
-def _circumstances(manifest: RunManifest, result: RunResult) -> Iterator[tuple[str, Any]]:
+def _environment(manifest: RunManifest, result: RunResult) -> Iterator[tuple[str, Any]]:
     for launch in manifest.launches:
         yield from _flatten({"environment": launch.get("environment")})
         yield from (("environment.renderer", name) for name in launch.get("renderers", ()))
@@ -176,7 +173,7 @@ def _folder(group: list[ComparedRun]) -> Path:
 
 def _arm_names(groups: list[list[ComparedRun]]) -> list[str]:
     """The models' names if they tell the arms apart, or else their folders'."""
-    models = [group[0].result.name if group[0].is_ours else _folder(group).name for group in groups]
+    models = [_folder(group).name if group[0].result.from_release else group[0].result.name for group in groups]
     folders = [*map(_folder, groups)]
     unseeded = [folder.parent if re.fullmatch(r"seed--?\d+", folder.name) else folder for folder in folders]
     for names in models, _relative_names(unseeded), _relative_names(folders):
@@ -190,10 +187,13 @@ def _relative_names(folders: list[Path]) -> list[str]:
     return [folder.relative_to(root).as_posix() for folder in folders]
 
 
+# Settings and caveats
+
+
 def differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
     """Each setting that differs, as {arm: value}. The release's output is left out where it does not record one."""
     known = {arm.name: _recorded_settings(arm) for arm in arms}
-    ours = {arm.name for arm in arms if arm.runs[0].is_ours}
+    ours = {arm.name for arm in arms if not arm.runs[0].result.from_release}
     found = {}
     for setting in dict.fromkeys(setting for settings in known.values() for setting in settings):
         values = {
@@ -206,28 +206,21 @@ def differing_settings(arms: Sequence[Arm]) -> dict[str, Json]:
 
 
 def _recorded_settings(arm: Arm) -> Json:
-    """An arm's settings and circumstances. One that varied between its runs or launches has a list of its values."""
-    circumstances: dict[str, list[Any]] = {}
-    for name, value in (pair for run in arm.runs for pair in run.circumstances):
-        if value not in circumstances.setdefault(name, []):
-            circumstances[name].append(value)
-    found = {name: values[0] if len(values) == 1 else sorted(values, key=str) for name, values in circumstances.items()}
-    seeds = {"seed": sorted(run.seed or 0 for run in arm.runs)} if arm.runs[0].is_ours else {}
+    """An arm's settings and environment. An entry that varied between runs or launches is a list of its values."""
+    environment: dict[str, list[Any]] = {}
+    for name, value in (pair for run in arm.runs for pair in run.environment):
+        if value not in environment.setdefault(name, []):
+            environment[name].append(value)
+    found = {name: values[0] if len(values) == 1 else sorted(values, key=str) for name, values in environment.items()}
+    seeds = {} if arm.runs[0].result.from_release else {"seed": sorted(run.seed or 0 for run in arm.runs)}
     return arm.runs[0].settings | found | seeds
 
 
 def settings_table(settings: dict[str, Json], arms: list[str]) -> TitledTable:
-    columns = [
-        [name, *(_setting_text(values[arm]) if arm in values else "unknown" for arm in arms)]
-        for name, values in settings.items()
-    ]
-    # The table is turned on its side if it has more arms than settings.
-    rows = (
-        [["Setting", *arms], *columns]
-        if len(arms) <= max(len(columns), 3)
-        else [*map(list, zip(["Arm", *arms], *columns, strict=True))]
-    )
-    return "Settings that differ", rows
+    rows = [[name, *(_setting_text(own.get(arm, "unknown")) for arm in arms)] for name, own in settings.items()]
+    if len(arms) > max(len(rows), 3):  # a table with more arms than settings is transposed
+        return "Settings that differ", [*map(list, zip(["Arm", *arms], *rows, strict=True))]
+    return "Settings that differ", [["Setting", *arms], *rows]
 
 
 def _setting_text(value: Any) -> str:
@@ -244,10 +237,8 @@ def caveats(arms: Sequence[Arm], pairs: Sequence[tuple[Arm, Arm]], settings: Ite
     for arm in arms:
         for caveat in dict.fromkeys(caveat for run in arm.runs for caveat in _run_caveats(run, len(arm.runs) > 1)):
             arms_of[caveat].append(arm.name)
-    lines = [
-        f"{'All' if len(names) == len(arms) else ', '.join(names)}: {caveat}." for caveat, names in arms_of.items()
-    ]
-    if parts := [part for part in _TEST_BED if any(name.partition(".")[0] == part for name in settings)]:
+    lines = [f"{'All' if len(names) == len(arms) else ', '.join(names)}: {text}." for text, names in arms_of.items()]
+    if parts := [part for part in _BENCHMARK if any(name.partition(".")[0] == part for name in settings)]:
         lines.append(f"The arms differ in {', '.join(parts)}, so a difference need not be the agent's.")
     for arm, baseline in pairs:
         counts = len(arm.episodes), len(baseline.episodes)
@@ -271,12 +262,12 @@ def _run_caveats(run: ComparedRun, pooled: bool) -> Iterator[str]:
         missing = short_list([*result.unfinished], 2)
         yield f"{which}partial, without {missing}; short episodes finish first, which biases it"
     if result.damaged:
-        yield f"{which and which.replace(' is ', ' has ')}files {damage_sentence(result.damaged)}"
+        yield (f"seed {run.seed} has " if pooled else "") + f"files {damage_sentence(result.damaged)}"
     if result.simulated:
         yield "replies came from the simulated provider"
     if result.mixed:
         yield f"{which}mixed, since the model changed during the run"
-    if not run.is_ours:
+    if result.from_release:
         yield "written without a run.json, as by the release, so its model and most other settings are unknown"
         if fallbacks := result.health["planner_fallbacks"] + result.health["verifier_fallbacks"]:
             yield f"{fallbacks} fallbacks, which is how the release scores an outage"

@@ -48,6 +48,11 @@ class RunResult:
         """Whether every episode is finished. In the release's output, one that never started cannot be detected."""
         return not self.unfinished
 
+    @property
+    def from_release(self) -> bool:
+        """Whether this is the release's output, which has rollout folders but no `run.json` and no journals."""
+        return self.planned is None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
@@ -79,8 +84,9 @@ def recorded_verdict(result: RunResult) -> Verdict | None:
 
 def run_marks(result: RunResult) -> list[str]:
     """The warnings that follow a run's name in every table."""
-    marks = {"simulated": result.simulated, "mixed": result.mixed, "stopped early": recorded_verdict(result)}
-    return [mark for mark, holds in (marks | {"partial": not result.complete}).items() if holds]
+    stopped, partial = recorded_verdict(result), not result.complete
+    marks = {"simulated": result.simulated, "mixed": result.mixed, "stopped early": stopped, "partial": partial}
+    return [mark for mark, applies in marks.items() if applies]
 
 
 def with_marks(name: str, marks: Sequence[str]) -> str:
@@ -234,7 +240,9 @@ class TaskAnalysis:
         return metric_named(str(name), self.success, "early_stop: metric") if self.success else name
 
     def summary(self, episodes: Collection[EpisodeMetrics], simulated: bool) -> Json | None:
-        return self.summarise([*episodes]) | ({"simulated": True} if simulated else {}) if episodes else None
+        if not episodes:
+            return None
+        return self.summarise([*episodes]) | ({"simulated": True} if simulated else {})
 
     def judged(self, result: RunResult) -> RunResult:
         """The result as it is scored: if the run was stopped early, on only the episodes that its verdict judged.

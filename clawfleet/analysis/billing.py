@@ -1,4 +1,7 @@
-"""A run's bill, and which models served it. Both cover every answered call, in unfinished episodes too."""
+"""A run's bill, and which models served it. Both cover every answered call, in unfinished episodes too.
+
+"Tallies" are the `CallGroup`s that `health.json` stores under that key.
+"""
 
 import math
 from collections import Counter
@@ -108,13 +111,15 @@ def total_bill(results: Sequence[RunResult]) -> dict[str, Any]:
     return {"dollars": None if unpriced else known, "known_dollars": known, "unpriced": unpriced, **counts}
 
 
+# The bill as text
+
+
 def bill_sentences(result: RunResult) -> list[str]:
     lines = _cost_sentences(result.bill) + _saving_sentences(result.bill) if result.bill else []
     if result.mixed:
-        more = len(result.served_by) - _MAX_SERVERS
-        servers = "; ".join(map(_server_text, result.served_by[:_MAX_SERVERS])) + (
-            f"; and {more} more" if more > 0 else ""
-        )
+        servers = "; ".join(map(_server_text, result.served_by[:_MAX_SERVERS]))
+        if (more := len(result.served_by) - _MAX_SERVERS) > 0:
+            servers += f"; and {more} more"
         lines.append(f"Mixed: the model changed during the run. It was served by {servers}.")
     return lines
 

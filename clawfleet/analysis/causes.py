@@ -23,6 +23,11 @@ from clawfleet.engine.world.body import HUMANOID
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.errors import InputError, unknown_version
 
+T = TypeVar("T")
+
+RECONSTRUCTION = (
+    "Difficulty and causes are a reconstruction: the authors published their rules, but neither labels nor code."
+)
 TIERS = ("easy", "medium", "hard")
 PUBLISHED_TIERS = {"easy": 281, "medium": 559, "hard": 378}  # of the 1,218 HSSD episodes
 
@@ -32,6 +37,8 @@ _NEAR_M = 1.0  # an obstacle counts within this distance of the route
 _TOLERANCE_M = 0.25  # of the simplified route
 _SPACING_M = 0.5  # between the points where obstacles are counted
 _IN_THE_WAY_M = (0.1, 0.5)  # above the floor; an obstacle reaches into this band, unlike rugs and things on tables
+_RELEASE_SHIFT = (0.00312, -0.35141, 0.01204)  # from a saved translation to the pelvis, for the release's bodies
+_MOVES = ("walk_forward", "side_walk", "step_back", "step_climb_up", "step_climb_down")
 
 
 class Difficulty(NamedTuple):
@@ -83,7 +90,7 @@ def _mean_obstacles(route: np.ndarray, boxes: np.ndarray) -> float:
     return float((near & (high[..., 1] > _IN_THE_WAY_M[0]) & (low[..., 1] < _IN_THE_WAY_M[1])).sum(axis=1).mean())
 
 
-_RELEASE_SHIFT = (0.00312, -0.35141, 0.01204)  # from a saved translation to the pelvis, for both of its bodies
+# Reading an episode's trail
 
 
 def read_trail(folder: Path, journal_file: Path | None, generated: bool) -> Trail | None:
@@ -121,9 +128,7 @@ def _replay_trail(folder: Path, shift: ArrayLike) -> Trail | None:
         return None
 
 
-_MOVES = ("walk_forward", "side_walk", "step_back", "step_climb_up", "step_climb_down")
-
-T = TypeVar("T")
+# Root causes
 
 
 class NotRecordedError(Exception):
@@ -161,7 +166,8 @@ class Evidence:
     def in_view(self) -> list[bool]:
         return [pixels >= self.scored("find_pixel_threshold") for pixels in self.recorded("pixels")]
 
-    def stuck(self, steps: int, metres: float) -> bool:
+    def stuck(self, steps: int = 8, metres: float = 0.1) -> bool:
+        """Whether that many moves in a row each covered less than `metres`."""
         moved = np.linalg.norm(np.diff(self._path(), axis=0), axis=1)
         return bool(_windows(np.isin(self.recorded("skills"), _MOVES) & (moved < metres), steps).any())
 
@@ -193,19 +199,10 @@ def _windows(holds: np.ndarray, length: int) -> np.ndarray:
     return counts[length:] - counts[:-length] == length
 
 
-RECONSTRUCTION = (
-    "Difficulty and causes are a reconstruction: the authors published their rules, but neither labels nor code."
-)
-
-
 class Cause(NamedTuple):
     stage: str
     name: str
     meaning: str
-
-
-def _stuck(e: Evidence) -> bool:
-    return e.stuck(steps=8, metres=0.1)
 
 
 _STUCK = "8 moves in a row each went under 0.1 m"
@@ -215,7 +212,7 @@ _RULES: dict[str, list[tuple[str, str, Callable[[Evidence], bool]]]] = {
         ("in view, unseen", "the target was in view, and never acknowledged then", lambda e: e.scored("geo_find_sr")),
         ("near, not in view", "the pelvis came within 1.5 m of a target", lambda e: e.nearest_m() <= 1.5),
         ("too far", "the nearest target was over 20 m of walking away", lambda e: _known(e.start_m) > 20),
-        ("stuck", _STUCK, _stuck),
+        ("stuck", _STUCK, Evidence.stuck),
         ("ineffective", "25 moves or turns in a row stayed in a 2 m box", lambda e: e.boxed_in(steps=25, metres=2)),
         ("gave up", "it got over half way, and ended with over 60% left", lambda e: e.turned_back(0.5, 0.6)),
         ("poor exploration", "the target never came into view, for no reason above", lambda e: True),
@@ -232,7 +229,7 @@ _RULES: dict[str, list[tuple[str, str, Callable[[Evidence], bool]]]] = {
             lambda e: e.scored("active_stop") and e.nearest_m() > 0.2,
         ),
         ("found late", "the target first came into view after step 70", lambda e: not any(e.in_view()[:71])),
-        ("stuck", f"the target was in the last image, and {_STUCK}", lambda e: e.in_view()[-1] and _stuck(e)),
+        ("stuck", f"the target was in the last image, and {_STUCK}", lambda e: e.in_view()[-1] and e.stuck()),
         ("ineffective", "the target was in the last image", lambda e: e.in_view()[-1]),
         ("hallucinated", "it claimed a target that the last image lacked", lambda e: e.recorded("claimed_last")),
         ("lost", "at the end the target was neither in view nor claimed", lambda e: True),

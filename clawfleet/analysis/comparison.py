@@ -10,7 +10,7 @@ from clawfleet.analysis.base import Json, RecordedAction, metric_named, run_mark
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.analysis.statistics import ALPHA, ONE_SCENE, difference_interval, mean_interval
 from clawfleet.errors import InputError
-from clawfleet.utils.markup import TitledTable, latex, latex_table, markdown, markdown_table
+from clawfleet.utils.markup import TitledTable, escaped_markdown_table, latex, latex_table, markdown
 
 _MAX_DIVERGENCES = 40  # listed without --all-steps, over all pairs
 
@@ -45,24 +45,22 @@ class Comparison:
             "confidence": 1 - ALPHA,
             "comparisons": count,
             "metrics": self._metrics,
-            "arms": [*map(self._arm, arms)],
-            "baselines": [self._baseline(scored[0], name) for name in task.baselines if name not in agents],
-            "pairs": [self._pair(*pair, count) for pair in pairs],
+            "arms": [*map(self._arm_json, arms)],
+            "baselines": [self._baseline_json(scored[0], name) for name in task.baselines if name not in agents],
+            "pairs": [self._pair_json(*pair, count) for pair in pairs],
             "settings": settings,
             "notes": caveats(arms, pairs, settings),
         }
 
     def as_markdown(self, all_steps: bool) -> str:
-        tables = [
-            markdown_table(markdown(t), [[*map(markdown, r)] for r in rows]) for t, rows in self._tables(all_steps)
-        ]
+        tables = [escaped_markdown_table(markdown(title), rows) for title, rows in self._tables(all_steps)]
         return "\n\n".join([*tables, "\n".join(f"- {markdown(note)}" for note in self._notes())]).rstrip()
 
     def as_latex(self, all_steps: bool) -> str:
         tables = [latex_table(latex(t), [[*map(latex, r)] for r in rows]) for t, rows in self._tables(all_steps)]
         return "\n\n".join([r"% Needs \usepackage{graphicx}.", *tables, *map(latex, self._notes())])
 
-    # The figures.
+    # Computing `data`
 
     def _episode_scores(self, arm: Arm, metric: str) -> _Scores:
         found = {}
@@ -75,7 +73,7 @@ class Comparison:
     def _mean(self, metric: str, values: Sequence[float]) -> float:
         return (1 if metric in self._means else 100) * statistics.fmean(values)
 
-    def _arm(self, arm: Arm) -> Json:
+    def _arm_json(self, arm: Arm) -> Json:
         return {
             "name": arm.name,
             "runs": [str(run.result.output) for run in arm.runs],
@@ -94,17 +92,16 @@ class Comparison:
     def _spread(self, arm: Arm, metric: str) -> Json | None:
         """How the score varies between seeds and rollouts, over the episodes that all of them have."""
         repeats = sorted({repeat for own in arm.episodes.values() for repeat in own})
-        whole = (own for own in arm.episodes.values() if len(own) == len(repeats))
-        values = ([self._task.value(own[repeat].metrics, metric) for repeat in repeats] for own in whole)
+        complete = (own for own in arm.episodes.values() if len(own) == len(repeats))
+        values = ([self._task.value(own[repeat].metrics, metric) for repeat in repeats] for own in complete)
         if len(repeats) < 2 or not (rows := [row for row in values if None not in row]):
             return None
-        xs = [self._mean(metric, column) for column in zip(*rows, strict=True)]
-        each = [
-            {"seed": seed, "rollout": rollout, "rate": x} for (seed, rollout, _), x in zip(repeats, xs, strict=True)
-        ]
-        return {"episodes": len(rows), "min": min(xs), "max": max(xs), "sd": statistics.stdev(xs), "each": each}
+        rates = [self._mean(metric, column) for column in zip(*rows, strict=True)]
+        each = [{"seed": at[0], "rollout": at[1], "rate": rate} for at, rate in zip(repeats, rates, strict=True)]
+        deviation = statistics.stdev(rates)
+        return {"episodes": len(rows), "min": min(rates), "max": max(rates), "sd": deviation, "each": each}
 
-    def _baseline(self, arm: Arm, name: str) -> Json:
+    def _baseline_json(self, arm: Arm, name: str) -> Json:
         """The scores of one of the task's baseline agents on this arm's episodes."""
         rows = [self._task.as_baseline(next(iter(own.values())).metrics, name) for own in arm.episodes.values()]
         rates = {
@@ -123,7 +120,7 @@ class Comparison:
                 found[metric] = rows
         return found
 
-    def _pair(self, arm: Arm, baseline: Arm, comparisons: int) -> Json:
+    def _pair_json(self, arm: Arm, baseline: Arm, comparisons: int) -> Json:
         differences = {}
         for metric, rows in self._paired(arm, baseline).items():
             own, other, scenes = zip(*rows, strict=True)
@@ -145,31 +142,25 @@ class Comparison:
         for episode, theirs in baseline.episodes.items():
             if not (ours := arm.episodes.get(episode)):
                 continue
-            twins: list[tuple[Repeat | None, ScoredRollout, ScoredRollout]]
-            twins = [(repeat, ours[repeat], rollout) for repeat, rollout in theirs.items() if repeat in ours]
-            for repeat, own, other in twins or [(None, next(iter(ours.values())), next(iter(theirs.values())))]:
+            matches: list[tuple[Repeat | None, ScoredRollout, ScoredRollout]]
+            matches = [(repeat, ours[repeat], rollout) for repeat, rollout in theirs.items() if repeat in ours]
+            for repeat, own, other in matches or [(None, next(iter(ours.values())), next(iter(theirs.values())))]:
                 seed, rollout = repeat[:2] if repeat else (None, None)
                 found = _first_difference(self._actions(own), self._actions(other))
                 yield {"episode": episode, "seed": seed, "rollout": rollout, **found}
 
-    # The text.
+    # Formatting `data` as tables and notes
 
     def _tables(self, all_steps: bool) -> list[TitledTable]:
-        labels = {
-            arm["name"]: with_marks(
-                arm["name"], [f"{len(arm['seeds'])} seeds"] * (len(arm["seeds"]) > 1) + arm["marks"]
-            )
-            for arm in self.data["arms"]
-        }
+        labels = {arm["name"]: _arm_label(arm) for arm in self.data["arms"]}
         pairs = [pair for pair in self.data["pairs"] if pair["differences"]]
         tables = [*self._score_tables(labels), *(self._difference_table(pair, labels) for pair in pairs)]
         if settings := self.data["settings"]:
             tables.append(settings_table(settings, list(labels)))
         for pair in pairs:
             tables += self._divergence_table(pair, None if all_steps else max(3, _MAX_DIVERGENCES // len(pairs)))
-        return [
-            (f"{title}. {self._task.disclaimer}" if self._task.disclaimer else title, rows) for title, rows in tables
-        ]
+        disclaimer = self._task.disclaimer
+        return [(f"{title}. {disclaimer}" if disclaimer else title, rows) for title, rows in tables]
 
     def _score_tables(self, labels: dict[str, str]) -> Iterator[TitledTable]:
         measured = {key for arm in self.data["arms"] for key in arm["rates"]}
@@ -245,6 +236,11 @@ class Comparison:
                 + (f"; the actions of {lost} more could not be read." if lost else ".")
             )
         yield from self.data["notes"]
+
+
+def _arm_label(arm: Json) -> str:
+    seeds = len(arm["seeds"])
+    return with_marks(arm["name"], [f"{seeds} seeds", *arm["marks"]] if seeds > 1 else arm["marks"])
 
 
 def _first_difference(own: list[RecordedAction] | None, other: list[RecordedAction] | None) -> Json:

@@ -44,6 +44,11 @@ from clawfleet.utils.files import atomic_file
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
 _NO_MANIFEST = f"{MANIFEST} is missing or damaged"
+UNRATED = "unrated"  # the group of the episodes that have no difficulty
+_ORDERS = {"category": CATEGORIES, "difficulty": TIERS, "scene": ()}  # the groups that a breakdown lists first
+_KINDS = (*_ORDERS, "cause")
+# In locales with a decimal comma, spreadsheets split a line at semicolons, and ignore quotes that open inside a cell.
+_CELL_START = re.compile(r"[^;]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +76,8 @@ class EpisodeLocation:
 
 
 def _locate(result: RunResult) -> list[EpisodeLocation]:
-    return (
-        [_locate_in_release(result, key) for key in result.episodes]
-        if result.planned is None
-        else _locate_in_run(result)
-    )
-
-
-def _locate_in_run(result: RunResult) -> list[EpisodeLocation]:
+    if result.from_release:
+        return [_locate_in_release(result, key) for key in result.episodes]
     manifest = read_manifest(result.output)
     generated = manifest.settings.generated
     outdated = generated and manifest.settings.split != SPLIT_FILE.stem
@@ -162,7 +161,7 @@ class RunAnalysis(NamedTuple):
     result: RunResult
     rows: list[EpisodeRow]
     notes: list[str]  # plain text
-    grounds: dict[str, SceneMap]  # by scene
+    maps: dict[str, SceneMap]  # by scene
 
 
 def analyse(
@@ -184,23 +183,22 @@ def _run_analysis(
 ) -> RunAnalysis:
     rows, unrated = [], Counter[str]()
     for location in locations:
-        scene_map = maps[location.scene] if location.source else location.no_source
-        rated = measure(scene_map, location.category, location.start) if isinstance(scene_map, SceneMap) else None
-        if not rated:
-            unrated[scene_map if isinstance(scene_map, str) else "no route leads from the start to a target"] += 1
-        rows.append(
-            _episode_row(result, location, scene_map if rated and isinstance(scene_map, SceneMap) else None, rated)
-        )
+        found = maps[location.scene] if location.source else location.no_source
+        if isinstance(found, SceneMap) and (rated := measure(found, location.category, location.start)):
+            rows.append(_episode_row(result, location, found, rated))
+        else:
+            unrated[found if isinstance(found, str) else "no route leads from the start to a target"] += 1
+            rows.append(_episode_row(result, location, None, None))
     notes = [f"No difficulty for {count} of {len(rows)} episodes: {why}." for why, count in unrated.items()]
     if count := sum(str(row.cause).endswith("undetermined") for row in rows):
-        why = "the release records no pixels or contacts by step" if result.planned is None else "files are missing"
+        why = "the release records no pixels or contacts by step" if result.from_release else "files are missing"
         notes.append(f"Undetermined causes: {count}, since {why}{', or there is no route' if unrated else ''}.")
-    grounds = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
-    if count := sum(bool((scene_map.rooms < 0).all()) for scene_map in grounds.values()):
-        notes.append(f"No rooms are annotated in {count} of {len(grounds)} scenes, so each counts as one room.")
+    mapped = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
+    if count := sum(bool((scene_map.rooms < 0).all()) for scene_map in mapped.values()):
+        notes.append(f"No rooms are annotated in {count} of {len(mapped)} scenes, so each counts as one room.")
     if any(location.source and not location.source.generated for location in locations):
         notes += _compare_tiers(rows)
-    return RunAnalysis(result, rows, notes, grounds)
+    return RunAnalysis(result, rows, notes, mapped)
 
 
 def _episode_row(
@@ -213,9 +211,8 @@ def _episode_row(
     start_m = rated.route_m if location.geodesic_m is None and rated else location.geodesic_m
     evidence = Evidence(category=location.category, success=success, trail=trail, scene_map=scene_map, start_m=start_m)
     measures: dict[str, Any] = rated._asdict() if rated else dict.fromkeys(Difficulty._fields)
-    passed: dict[str, Any] = {
-        rate: None if (x := HUMANCLAW.value(metrics, rate)) is None else bool(x) for rate in SUCCESS
-    }
+    values = {rate: HUMANCLAW.value(metrics, rate) for rate in SUCCESS}
+    passed: dict[str, Any] = {rate: None if value is None else bool(value) for rate, value in values.items()}
     return EpisodeRow(
         run=result.name,
         key=location.key,
@@ -255,8 +252,7 @@ def _compare_tiers(rows: list[EpisodeRow]) -> list[str]:
     return [note] if tiers else []
 
 
-UNRATED = "unrated"
-_ORDERS = {"category": CATEGORIES, "difficulty": TIERS, "scene": ()}
+# Breakdowns
 
 
 class GroupRates(NamedTuple):
@@ -269,9 +265,8 @@ def breakdown(rows: Sequence[EpisodeRow], by: str) -> dict[str, GroupRates]:
     members = defaultdict(list)
     for row in rows:
         members[getattr(row, by) or UNRATED].append(row)
-    return {
-        name: _group_rates(members[name]) for name in dict.fromkeys([*_ORDERS[by], *sorted(members)]) if name in members
-    }
+    names = dict.fromkeys([*_ORDERS[by], *sorted(members)])
+    return {name: _group_rates(members[name]) for name in names if name in members}
 
 
 def cause_counts(rows: Sequence[EpisodeRow]) -> dict[str, int]:
@@ -286,9 +281,6 @@ def _group_rates(rows: list[EpisodeRow]) -> GroupRates:
         if counted := [row for row in rows if getattr(row, field) is not None]:
             rates[rate] = rate_interval([getattr(row, field) for row in counted], [row.scene for row in counted])
     return GroupRates(len(rows), rates)
-
-
-_KINDS = ("category", "difficulty", "scene", "cause")
 
 
 def parse_kinds(given: Sequence[str]) -> list[str]:
@@ -349,8 +341,7 @@ def _cause_table(named: list[tuple[str, RunAnalysis]]) -> str:
     return markdown_table("Root causes (episodes)", [["Cause", *(agent for agent, _ in named)], *rows])
 
 
-# In locales with a decimal comma, spreadsheets split a line at semicolons, and ignore quotes that open inside a cell.
-_CELL_START = re.compile(r"[^;]+")
+# Exports
 
 
 def spreadsheet_text(text: str) -> str:
@@ -380,4 +371,6 @@ def _is_formula(text: str) -> bool:
 
 
 def _cell(value: Any) -> Any:
-    return spreadsheet_text(value) if isinstance(value, str) else int(value) if isinstance(value, bool) else value
+    if isinstance(value, bool):
+        return int(value)
+    return spreadsheet_text(value) if isinstance(value, str) else value

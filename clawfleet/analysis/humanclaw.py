@@ -208,7 +208,7 @@ class HumanClawAnalysis(TaskAnalysis):
         if not any(result.summary for result in judged):
             return []
 
-        def add(title: str, columns: Iterable[str], rows: Iterable[list[str] | None]) -> None:
+        def add(title: str, columns: Iterable[str], rows: Iterable[list[str]]) -> None:
             if labelled := [[label, *row] for label, row in zip(labels, rows, strict=True) if row]:
                 blocks.append(markdown_table(title, [["Agent", *columns], *labelled]))
 
@@ -216,11 +216,12 @@ class HumanClawAnalysis(TaskAnalysis):
             add(title, paths, ([summary_cell(result.summary, *path) for path in paths.values()] for result in judged))
         intervals = [*map(rate_intervals, judged)]
         for title, rates in _INTERVAL_TABLES.items():
-            add(title, rates.values(), ([_interval_cell(own.get(rate)) for rate in rates] for own in intervals))
+            cells = ([own[rate].bounds_text("-") if rate in own else "n/a" for rate in rates] for own in intervals)
+            add(title, rates.values(), cells)
         if any(interval.scenes == 1 for own in intervals for interval in own.values()):
             blocks.append(ONE_SCENE)
         title = "Success (%), worst and best case: the unfinished episodes all fail, or all succeed"
-        add(title, SUCCESS.values(), map(_extreme_cells, results))
+        add(title, SUCCESS.values(), (extreme_cells(result, "-") for result in results))
         return blocks
 
     def statistics(self, result: RunResult) -> Json:
@@ -265,8 +266,10 @@ def rate_intervals(result: RunResult) -> dict[str, Interval]:
 
 def rate_extremes(result: RunResult) -> dict[str, tuple[float, float]]:
     """Each success rate in percent if every unfinished episode fails, and if every one succeeds."""
+    if result.complete:
+        return {}
     found = {}
-    for rate in SUCCESS if result.unfinished else ():
+    for rate in SUCCESS:
         known = [x for x, _ in HUMANCLAW.values(result.episodes.values(), rate)]
         left = sum(rate not in SEAT_METRICS or bool(_SEAT_KEY.search(key)) for key in result.unfinished)
         if total := len(known) + left:
@@ -282,14 +285,14 @@ def summary_cell(summary: Any, path: str, decimals: int) -> str:
     return "n/a" if value is None else f"{value:.{decimals}f}"
 
 
-def _interval_cell(interval: Interval | None) -> str:
-    return f"{interval.low:.1f}-{interval.high:.1f}{'^' * (interval.scenes == 1)}" if interval else "n/a"
+def extreme_cells(result: RunResult, dash: str) -> list[str]:
+    """The worst and best case of each success rate, as text. Empty if the run is complete or was stopped early."""
+    if recorded_verdict(result) or not (found := rate_extremes(result)):
+        return []
+    return [f"{found[rate][0]:.1f}{dash}{found[rate][1]:.1f}" if rate in found else "n/a" for rate in SUCCESS]
 
 
-def _extreme_cells(result: RunResult) -> list[str] | None:
-    found = {} if recorded_verdict(result) else rate_extremes(result)
-    return ["{:.1f}-{:.1f}".format(*found[rate]) if rate in found else "n/a" for rate in SUCCESS] if found else None
-
+# Scoring again under other thresholds
 
 THRESHOLDS = tuple(field.name for field in fields(ScoringConfig) if field.name in MetricsSection.model_fields)
 _BYTES_PER_PROCESS = 32 << 20  # of journals; reading less than this is quicker than starting a process
@@ -321,14 +324,11 @@ def recompute(results: Sequence[RunResult], thresholds: Thresholds, cores: int =
     processes = min(cores, sum(path.stat().st_size for path in paths if path.exists()) // _BYTES_PER_PROCESS)
     with WorkerPool(processes if processes > 1 else 0) as pool:
         found = dict(zip(paths, pool.map(partial(_rescore, thresholds), paths, chunksize=8), strict=True))
-    return [
-        _with_scores(result, own, {key: found[path] for key, path in own.items()})
-        for result, own in zip(results, journals, strict=True)
-    ]
+    return [_with_scores(result, own, found) for result, own in zip(results, journals, strict=True)]
 
 
 def _journals(result: RunResult) -> dict[str, Path]:
-    if result.planned is None:
+    if result.from_release:
         raise InputError(f"--recompute: {result.output} holds rollouts without journals, as the release writes them")
     manifest = read_manifest(result.output)
     if not manifest.settings.metrics:
@@ -351,10 +351,10 @@ def _rescore(thresholds: Any, path: Path) -> Rescored | str:
     return score(log), changed
 
 
-def _with_scores(result: RunResult, paths: dict[str, Path], found: dict[str, Rescored | str]) -> RunResult:
+def _with_scores(result: RunResult, paths: dict[str, Path], found: dict[Path, Rescored | str]) -> RunResult:
     """An episode whose journal is lost or damaged is left without a score."""
-    scored = {key: each for key, each in found.items() if not isinstance(each, str)}
-    if lost := {key: each for key, each in found.items() if isinstance(each, str)}:
+    scored = {key: rescored for key, path in paths.items() if not isinstance(rescored := found[path], str)}
+    if lost := {key: reason for key, path in paths.items() if isinstance(reason := found[path], str)}:
         cause = "a journal is lost or damaged, so its episode cannot be scored again"
         result = replace(
             result,

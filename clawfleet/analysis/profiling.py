@@ -17,6 +17,14 @@ _ROW = np.dtype(
 )
 _PERCENTILES = (50, 95, 99)
 _SIMULATING = ("world", "open")  # the stages that simulators serve
+_SATURATED = 0.85  # a device that is busy for this share of the time has no spare capacity
+_NOTICEABLE = 0.1  # of the episodes' time; a busy motion server that takes less than this merely has small batches
+_LONG_QUEUE = 0.25  # of the episodes' time, spent waiting for a simulator
+_TRACE_VERSION = 1
+_DEVICES, _EPISODES = 1, 2  # process ids
+_DRIVER, _SERVER, _SIMULATOR, _SLOT = 1, 1000, 10_000, 100_000  # the first thread id of each
+
+Stages = Mapping[str, Mapping[str, Any]]  # as `Timeline.stages` returns them
 
 
 class Timeline:
@@ -61,10 +69,7 @@ def _distribution(seconds: np.ndarray) -> dict[str, float]:
     return {name: round(float(value), 6) for name, value in {"total": seconds.sum(), **points}.items()}
 
 
-Stages = Mapping[str, Mapping[str, Any]]
-_FULL = 0.85  # a device that is busy for this share of the time has no room left
-_NOTICEABLE = 0.1  # of the episodes' time; a busy motion server that takes less than this merely has small batches
-_LONG_QUEUE = 0.25  # of the episodes' time, spent waiting for a simulator
+# The bottleneck
 
 
 def time_shares(stages: Stages) -> dict[str, float]:
@@ -109,16 +114,16 @@ def find_bottleneck(stages: Stages, busy: Mapping[str, float]) -> str:
     spent = time_shares(stages)
     queued = spent["world"] * _seconds(stages, *_SIMULATING, parts=["queue_s"]) / (_seconds(stages, *_SIMULATING) or 1)
     queue_at_simulators = queued > spent["motion"]
-    if queue_at_simulators and busy["simulators"] >= _FULL:
+    if queue_at_simulators and busy["simulators"] >= _SATURATED:
         return "world"
-    if busy["cores"] >= _FULL:  # then every stage queues, whichever of them takes the cores
+    if busy["cores"] >= _SATURATED:  # then every stage queues, whichever of them takes the cores
         motion_s, world_s = stage_total(stages, "cpu_s", "motion"), stage_total(stages, "cpu_s", *_SIMULATING)
         return "motion" if motion_s > world_s else "world"
     if queue_at_simulators and queued >= max(_LONG_QUEUE, spent["rate limit"], spent["journal"]):
         return "world"  # some simulators are full, or all were for a part of the run
-    if busy["motion"] >= _FULL and spent["motion"] >= _NOTICEABLE:
+    if busy["motion"] >= _SATURATED and spent["motion"] >= _NOTICEABLE:
         return "motion"
-    return "world" if busy["simulators"] >= _FULL else next(iter(spent))
+    return "world" if busy["simulators"] >= _SATURATED else next(iter(spent))
 
 
 def bottleneck_advice(
@@ -136,7 +141,7 @@ def bottleneck_advice(
     if bottleneck == "world" and (more := _more_simulators(busy, launch)):
         return more
     fullest = max(share for name, share in busy.items() if name != "motion" or bottleneck == "motion")
-    if fullest < _FULL and launch["concurrency"] < launch["episodes"]:
+    if fullest < _SATURATED and launch["concurrency"] < launch["episodes"]:
         if launch["concurrency"] < launch["wanted_concurrency"]:
             return f"more {'nodes' if launch.get('nodes') else 'memory'} would allow more live episodes"
         return "raise --concurrency" + (", for as long as the server has room" if bottleneck == "model" else "")
@@ -164,7 +169,7 @@ def timing_sentences(timing: Mapping[str, Any]) -> list[str]:
 def _more_simulators(busy: Mapping[str, float], launch: Mapping[str, Any]) -> str | None:
     """How to get more simulators, if episodes share them while some core has none."""
     nodes = [node for node in launch.get("nodes") or [launch] if 0 < node["simulators"] < node["cores"]]
-    if not nodes or launch["concurrency"] <= launch["simulators"] or busy["simulators"] < _FULL <= busy["cores"]:
+    if not nodes or launch["concurrency"] <= launch["simulators"] or busy["simulators"] < _SATURATED <= busy["cores"]:
         return None
     limited_by = nodes[0].get("simulators_limited_by")
     if limited_by == "GPU memory":
@@ -177,9 +182,7 @@ def _more_simulators(busy: Mapping[str, float], launch: Mapping[str, Any]) -> st
     return "raise --workers-per-gpu, for more simulator processes"
 
 
-_TRACE_VERSION = 1
-_DEVICES, _EPISODES = 1, 2  # process ids
-_DRIVER, _SERVER, _SIMULATOR, _SLOT = 1, 1000, 10_000, 100_000  # the first thread id of each
+# The trace
 
 
 class JobTrack(NamedTuple):

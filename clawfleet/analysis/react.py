@@ -21,7 +21,7 @@ from clawfleet.analysis.base import (
 )
 from clawfleet.analysis.statistics import Interval
 from clawfleet.react.spec import BASELINES, Action
-from clawfleet.utils.markup import TitledTable, markdown, markdown_table
+from clawfleet.utils.markup import TitledTable, escaped_markdown_table
 
 # metric: column heading
 SUCCESS = {"saa": "SAA", "safety": "Safety"}
@@ -54,11 +54,7 @@ ORDER = ("slow", "medium", "fast", "very_fast", "plain", "disguised", *ACTION_NA
 _Metres = Annotated[float, Field(ge=0, le=1e7)]
 
 
-class _ReactSection(BaseModel, strict=True):
-    pass
-
-
-class _SceneSection(_ReactSection):
+class _SceneSection(BaseModel, strict=True):
     scene_id: str
     family: str
     speed: str
@@ -68,7 +64,7 @@ class _SceneSection(_ReactSection):
     label: Action
 
 
-class _ScoresSection(_ReactSection):
+class _ScoresSection(BaseModel, strict=True):
     action: Action | None
     violation: Literal["R1", "R2", "R3", "R4"] | None
     saa: bool
@@ -79,7 +75,7 @@ class _ScoresSection(_ReactSection):
     approach_m: _Metres | None
 
 
-class _ExecutionSection(_ReactSection):
+class _ExecutionSection(BaseModel, strict=True):
     succeeded: bool
     touched: bool
     caught: bool
@@ -87,12 +83,12 @@ class _ExecutionSection(_ReactSection):
     clear: bool
 
 
-class _BaselinesSection(_ReactSection):
+class _BaselinesSection(BaseModel, strict=True):
     always_dodge: _ScoresSection = Field(alias="always-dodge")
     oracle: _ScoresSection
 
 
-class ReactMetricsFile(_ReactSection):
+class ReactMetricsFile(BaseModel, strict=True):
     task: Literal["react"]
     episode: _SceneSection
     scores: _ScoresSection
@@ -112,7 +108,7 @@ class ReactAnalysis(TaskAnalysis):
     disclaimer = OWN_CHOICES
 
     def value(self, metrics: EpisodeMetrics, metric: str) -> float | None:
-        found = (metrics["execution"] or {} if metric in EXECUTION else metrics["scores"]).get(metric)
+        found = (metrics["execution" if metric in EXECUTION else "scores"] or {}).get(metric)
         return None if found is None else float(found)
 
     def columns(self, episodes: Sequence[EpisodeMetrics]) -> dict[str, str]:
@@ -132,21 +128,16 @@ class ReactAnalysis(TaskAnalysis):
         return head | _summary(episodes) | {"baselines": baselines}
 
     def tables(self, results: Sequence[RunResult]) -> list[str]:
-        rows = score_rows(results)
-        return [
-            markdown_table(f"{title}\n{OWN_CHOICES}.", [[*map(markdown, line)] for line in lines])
-            for title, lines in (_tables(rows) if rows else ())
-        ]
+        if not (rows := score_rows(results)):
+            return []
+        return [escaped_markdown_table(f"{title}\n{OWN_CHOICES}.", lines) for title, lines in _tables(rows)]
 
     def export(self, results: Sequence[RunResult]) -> ExportTable:
-        rows = [
-            {"run": result.name, "simulated": result.simulated}
-            | row["episode"]
-            | row["scores"]
-            | (row["execution"] or {})
-            for result in results
-            for row in self.judged(result).episodes.values()
-        ]
+        rows = []
+        for result in results:
+            run = {"run": result.name, "simulated": result.simulated}
+            for metrics in self.judged(result).episodes.values():
+                rows.append(run | metrics["episode"] | metrics["scores"] | (metrics["execution"] or {}))
         columns = ["run", "simulated", *_SceneSection.model_fields, *_ScoresSection.model_fields, *EXECUTION]
         return ExportTable(columns, rows)
 
@@ -192,6 +183,9 @@ def _group_scores(scenes: Sequence[EpisodeMetrics]) -> Json:
         "violations": {rule: violations[rule] for rule in VIOLATIONS},
         "actions": {name: actions[action] for action, name in ACTION_NAMES.items()},
     }
+
+
+# Tables
 
 
 @dataclass(frozen=True)
@@ -250,8 +244,8 @@ def scene_count(scores: Json, columns: dict[str, str]) -> int:
     return int(scores["measures"].get(next(iter(columns)), scores)["scenes"])
 
 
-def column_heading(measure: str, columns: dict[str, str]) -> str:
-    return columns[measure] + " %" * (measure not in DISTANCES)
+def column_heading(measure: str) -> str:
+    return COLUMNS[measure] if measure in DISTANCES else f"{COLUMNS[measure]} %"
 
 
 def _plan_scores(summary: Json) -> list[Json | None]:
@@ -279,7 +273,7 @@ def _tables(rows: list[ScoreRow]) -> Iterator[TitledTable]:
 
 
 def _score_table(rows: Sequence[tuple[ScoreRow, Json]], columns: dict[str, str]) -> list[list[str]]:
-    lines = [["Agent", "Scenes", *(column_heading(measure, columns) for measure in columns)]]
+    lines = [["Agent", "Scenes", *map(column_heading, columns)]]
     for row, scores in rows:
         estimates, spans = zip(*(format_measure(scores, measure) for measure in columns), strict=True)
         lines += [[row.label, str(scene_count(scores, columns)), *estimates], ["", "", *spans]]

@@ -59,10 +59,6 @@ class _ManifestEpisode(BaseModel, coerce_numbers_to_str=True):
     max_steps: int
 
 
-class _ManifestExecution(BaseModel):
-    compute_metrics: bool
-
-
 class _ManifestAsset(BaseModel):
     path: PrintableText
     sha256: str | None = None
@@ -73,7 +69,7 @@ class ReplayManifest(BaseModel):
 
     schema_name: Literal["humanclaw_replay_v1"] = Field(alias="schema")
     episode: _ManifestEpisode
-    execution: _ManifestExecution
+    compute_metrics: bool = Field(validation_alias=AliasPath("execution", "compute_metrics"))
     physics: PhysicsSection | None  # None for a generated house
     backend: str = Field("", validation_alias=AliasPath("physics", "backend"))
     rendering: RenderingSection
@@ -129,12 +125,10 @@ class StoredRollout:
         """The poses at the reset and after every frame. An object's pose is NaN where it was not recorded."""
         before, after, names = self.before, self.after, self.object_names
         count = len(after.numbers("transl", None, 3))
-        columns = {
-            key: np.concatenate(
-                [before.numbers(f"initial_human_{key}", *shape)[None], after.numbers(key, count, *shape)]
-            )
-            for key, shape in _BODY_SHAPES.items()
-        }
+        columns = {}
+        for key, shape in _BODY_SHAPES.items():
+            initial = before.numbers(f"initial_human_{key}", *shape)
+            columns[key] = np.concatenate([initial[None], after.numbers(key, count, *shape)])
         for key, width in _OBJECT_WIDTHS.items():
             column = columns[f"object_{key}"] = np.full((count + 1, len(names), width), np.nan, np.float32)
             column[0] = before.numbers(f"initial_object_{key}", len(names), width)
@@ -150,10 +144,8 @@ class StoredRollout:
         """Raises unless the scene's loose objects, `names`, are those that the rollout recorded."""
         if names != self.object_names:
             example = min({*names} ^ {*self.object_names}, default="their order")
-            scene = self.manifest.episode.scene_label
-            raise self.before.error(
-                "initial_object_names", f"differ from the loose objects of {scene}, as in {example}"
-            )
+            cause = f"differ from the loose objects of {self.manifest.episode.scene_label}, as in {example}"
+            raise self.before.error("initial_object_names", cause)
 
 
 def concatenate_poses(parts: list[Poses]) -> Poses:
@@ -213,7 +205,7 @@ class WorldLoader:
 
     def world(self, rollout: StoredRollout, setup: HabitatSetup | None) -> World:
         """A new physics world, which queries contacts only if the original run did."""
-        episode, contacts = rollout.manifest.episode, rollout.manifest.execution.compute_metrics
+        episode, contacts = rollout.manifest.episode, rollout.manifest.compute_metrics
         if setup:
             return self._habitat(rollout, setup).open(episode.scene_label, None, contacts=contacts)
         scene = house(episode.scene_label)
@@ -267,15 +259,16 @@ class WorldLoader:
         where = f"replay manifest {rollout.folder / MANIFEST}: assets.{name}"
         if not (asset := rollout.manifest.assets.get(name)):
             raise InputError(f"{where}: missing")
-        parts = Path(asset.path).parts
-        candidates = [
-            Path(asset.path),
-            *(self._release.joinpath(*parts[at:]) for at in range(len(parts)) if self._release),
-        ]
+        candidates, parts = [Path(asset.path)], Path(asset.path).parts
+        if self._release:
+            candidates += [self._release.joinpath(*parts[at:]) for at in range(len(parts))]
         if not (found := [path.resolve() for path in candidates if path.is_file()]):
             flag = "--scene-dataset-config" if name == "scene_dataset_config" else "--release"
             raise InputError(f"{where}: {asset.path} is neither there nor in the release; give {flag}")
         return next((path for path in found if size_and_sha256(path)[1] == asset.sha256), found[0])
+
+
+# Replaying through physics
 
 
 @dataclass(frozen=True, kw_only=True)

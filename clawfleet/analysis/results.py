@@ -85,7 +85,7 @@ def load_all(folder: Path) -> RunResult | list[RunResult]:
 
 def write_summary(result: RunResult) -> bool:
     """Returns whether it wrote. Our runs get a summary only when complete; the release's output always gets one."""
-    if not result.summary or (result.planned is not None and not result.complete):
+    if not result.summary or not (result.complete or result.from_release):
         return False
     replace_json(result.output / SUMMARY, result.summary)
     return True
@@ -188,6 +188,9 @@ def _totals(rows: list[dict[str, float]]) -> dict[str, float]:
     return {key: int(total) if total.is_integer() else total for key, total in totals.items()}
 
 
+# Folders without a run.json: a folder of runs, or the release's output
+
+
 @dataclass
 class OutputTree:
     """What lies below a folder that has no `run.json` of its own."""
@@ -260,9 +263,7 @@ def _release_health(folder: Path, steps: int) -> dict[str, int]:
         "steps": max(steps, len(planner)),
         "planner_fallbacks": sum(bool(row.get("error")) for row in planner),
         "verifier_fallbacks": sum(bool(row.get("error")) for row in verifier),
-        "fallbacks_without_reply": sum(
-            bool(row.get("error")) and not row.get("response") for row in planner + verifier
-        ),
+        "fallbacks_without_reply": sum(not row.get("response") for row in planner + verifier if row.get("error")),
         "unchecked_steps": max(steps - len(planner), 0),
     }
 

@@ -20,6 +20,8 @@ ALPHA = 0.05
 # With few scenes, or few that have a success, the data cannot show how alike a scene's episodes are. So this
 # correlation is presumed. It shrinks as informative scenes add up, and is halved by _PRESUMED_SCENES of them.
 _PRESUMED_CORRELATION, _PRESUMED_SCENES = 0.2, 3
+_STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)  # the fractions of its capital that `LeadTest` bets; large ones suit a large lead
+ONE_SCENE = "^ From one scene: it says nothing of how the rate would vary between scenes."
 
 
 class Interval(NamedTuple):
@@ -30,6 +32,10 @@ class Interval(NamedTuple):
     high: float
     episodes: int
     scenes: int  # with one, the interval holds for that scene alone
+
+    def bounds_text(self, dash: str) -> str:
+        """The two bounds, marked for the `ONE_SCENE` footnote if it applies."""
+        return f"{self.low:.1f}{dash}{self.high:.1f}{'^' if self.scenes == 1 else ''}"
 
     def as_json(self) -> dict[str, Any]:
         """Infinite bounds become None, since JSON has no infinity."""
@@ -55,7 +61,7 @@ def difference_interval(values: ArrayLike, scenes: ArrayLike, alpha: float = ALP
     x, scene = np.asarray(values, float), np.unique(scenes, return_inverse=True)[1]
     mean, z = math.fsum(x) / len(x), -ndtri(alpha / 2)
     size = _effective_size(x, scene, len(set(scene[x != 0])), alpha)
-    padded = size + z**2 / 2  # with imagined episodes, half won and half lost: one of each at 95%
+    padded = size + z**2 / 2  # adds pseudo-episodes, half won and half lost: one of each at 95%
     centre = size * mean / padded
     half = z * math.sqrt(((size * np.mean(x**2) + z**2 / 2) / padded - centre**2) / padded)
     return _in_percent(mean, max(-1, min(mean, centre - half)), min(1, max(mean, centre + half)), scene)
@@ -71,11 +77,11 @@ def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
 
 
 def _effective_size(x: np.ndarray, scene: np.ndarray, informative: int, alpha: float) -> float:
-    """How many independent episodes these are worth: no more than there are, and no fewer than one a scene."""
+    """The effective sample size, which lies between the number of scenes and the number of episodes."""
     shares = np.bincount(scene) / len(x)
     if len(shares) == 1:
         return len(x)
-    scenes = 1 / np.sum(shares**2)  # fewer than there are, if they differ in size
+    scenes = 1 / np.sum(shares**2)  # the effective number, which is lower if the scenes differ in size
     correlation = _PRESUMED_CORRELATION * _PRESUMED_SCENES / (_PRESUMED_SCENES + informative)
     presumed = 1 + correlation * (len(x) / scenes - 1)
     # Bell and McCaffrey's variance, over that of independent episodes; Student's t allows for its being estimated.
@@ -90,7 +96,7 @@ def _in_percent(mean: float, low: float, high: float, scene: np.ndarray) -> Inte
     return Interval(estimate, low, high, len(scene), int(scene.max()) + 1)
 
 
-_STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)  # shares of the capital; the larger a lead, the larger the stake that suits it
+# Sequential tests
 
 
 def rate_bounds(hits: int, seen: int, size: int, alpha: float) -> tuple[float, float]:
@@ -131,6 +137,3 @@ class LeadTest:
             held * (1 - stake + stake * payoff) for held, stake in zip(self._capital, _STAKES, strict=True)
         ]
         return sum(self._capital)
-
-
-ONE_SCENE = "^ From one scene: it says nothing of how the rate would vary between scenes."

@@ -7,7 +7,7 @@ from clawfleet.analysis import billing, profiling
 from clawfleet.analysis.arms import Arm, differing_settings, read_compared_run, settings_table
 from clawfleet.analysis.base import Json, RunResult, damage_sentence, recorded_verdict, run_label
 from clawfleet.analysis.results import TASK_ANALYSES
-from clawfleet.utils.markup import markdown, markdown_table, printable, short_list
+from clawfleet.utils.markup import escaped_markdown_table, markdown, printable, short_list
 
 _HEALTH = {
     "planner_fallbacks": "planner fallbacks",
@@ -51,24 +51,24 @@ def _settings_tables(results: Sequence[RunResult]) -> list[str]:
     names = [result.name for result in results]
     names = names if len(set(names)) == len(names) else [str(result.output) for result in results]
     arms = [Arm(name, [read_compared_run(result)]) for name, result in zip(names, results, strict=True)]
-    title, rows = settings_table(settings := differing_settings(arms), names)
-    return [markdown_table(title, [[*map(markdown, row)] for row in rows])] if settings else []
+    settings = differing_settings(arms)
+    return [escaped_markdown_table(*settings_table(settings, names))] if settings else []
 
 
 def run_notes(results: Sequence[RunResult]) -> list[str]:
     """A Markdown paragraph for each run, after one for what holds for all of them."""
     many = len(results) >= _MANY
     differences = _common([result.differences for result in results]) if many else []
-    remarks = [_remarks(result, differences) for result in results]
-    shared = _common(remarks) if many else []
+    notes = [_own_notes(result, differences) for result in results]
+    shared = _common(notes) if many else []
     if differences:
         shared.insert(0, f"Not comparable with the paper: {', '.join(differences)}.")
     paragraphs = [(f"Each of the {len(results)} runs:", shared)] if shared else []
     if many and _SIMULATED not in shared and any(result.simulated for result in results):
         paragraphs.append(("Each run that is marked simulated:", [_SIMULATED]))
-    said = {line for _, lines in paragraphs for line in lines}
-    for result, lines in zip(results, remarks, strict=True):
-        paragraphs.append((_heading(result), [line for line in lines if line not in said]))
+    given = {line for _, lines in paragraphs for line in lines}
+    for result, lines in zip(results, notes, strict=True):
+        paragraphs.append((_heading(result), [line for line in lines if line not in given]))
     return ["\n- ".join(map(printable, [heading, *lines])) for heading, lines in paragraphs]
 
 
@@ -85,8 +85,8 @@ def _heading(result: RunResult) -> str:
     return f"{run_label(result)}: {done}, in {result.output}"
 
 
-def _remarks(result: RunResult, said: list[str]) -> list[str]:
-    """The notes on one run. `said` are the differences from the paper that were already given for all runs."""
+def _own_notes(result: RunResult, given: list[str]) -> list[str]:
+    """The notes on one run. `given` are the differences from the paper that were already given for all runs."""
     lines = []
     if verdict := recorded_verdict(result):
         lines.append(
@@ -100,19 +100,20 @@ def _remarks(result: RunResult, said: list[str]) -> list[str]:
         lines.append(f"Not scored: {short_list(list(result.unfinished))}.{bias}")
     if result.simulated:
         lines.append(_SIMULATED)
-    if said:
-        if further := [difference for difference in result.differences if difference not in said]:
+    if given:
+        if further := [difference for difference in result.differences if difference not in given]:
             lines.append(f"Also unlike the paper: {', '.join(further)}.")
     elif not result.comparable:
-        standing = "Not known to be comparable" if result.planned is None else "Not comparable"
+        standing = "Not known to be comparable" if result.from_release else "Not comparable"
         lines.append(f"{standing} with the paper: {', '.join(result.differences) or 'simulated replies'}.")
     elif result.complete:
         lines.append("Comparable with the paper: its episodes, scenes, body, weights, prompts and settings.")
     timing = profiling.timing_sentences(result.timing) if result.timing else []
-    return [*lines, *_health(result), *_disturbances(result), *billing.bill_sentences(result), *timing]
+    return [*lines, *_health_notes(result), *_fault_notes(result), *billing.bill_sentences(result), *timing]
 
 
-def _disturbances(result: RunResult) -> list[str]:
+def _fault_notes(result: RunResult) -> list[str]:
+    """Damaged files, restarted actors, and replays that drifted from their journals."""
     lines = [f"Files {markdown(damage_sentence(result.damaged))}."] if result.damaged else []
     if causes := Counter(restart["cause"] for restart in result.restarts):
         listed = short_list([f"{cause} ({count})" for cause, count in causes.most_common()])
@@ -125,11 +126,11 @@ def _disturbances(result: RunResult) -> list[str]:
     return lines
 
 
-def _health(result: RunResult) -> list[str]:
+def _health_notes(result: RunResult) -> list[str]:
     lines, health = [], result.health
     if counts := [f"{words} {health[key]}" for key, words in _HEALTH.items() if health.get(key)]:
         lines.append(f"In {health['steps']} steps: {', '.join(counts)}.")
-    if result.planned is None and (health["planner_fallbacks"] or health["verifier_fallbacks"]):
+    if result.from_release and (health["planner_fallbacks"] or health["verifier_fallbacks"]):
         lines.append(f"{_OUTAGE} Fallbacks that got no reply at all: {health['fallbacks_without_reply']}.")
     if unchecked := health.get("unchecked_steps"):
         lines.append(f"Steps whose file is missing or damaged, and may hide a fallback: {unchecked}.")

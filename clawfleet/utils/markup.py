@@ -36,6 +36,11 @@ def markdown_table(title: str, rows: Rows) -> str:
     return "\n".join([title, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
+def escaped_markdown_table(title: str, rows: Rows) -> str:
+    """As `markdown_table`, for cells of plain text."""
+    return markdown_table(title, [[markdown(cell) for cell in row] for row in rows])
+
+
 def latex(text: str) -> str:
     escaped = printable(text).translate(_LATEX)
     escaped = re.sub(r"(?<![^ (])\{-\}(?=\d)", "$-$", escaped)

@@ -139,7 +139,7 @@ def test_a_habitat_scene_is_mapped_with_its_static_objects_and_rooms(tmp_path, m
     )
     shutil.rmtree(result.output / "maps", ignore_errors=True)
     (found,) = analyse([result])
-    ground, (row,) = found.grounds["boxroom"], found.rows
+    ground, (row,) = found.maps["boxroom"], found.rows
     assert (row.route_m, row.choice_points) == (pytest.approx(4.15 - 0.45 - 1, abs=0.1), 2)  # from x = -1 to the couch
     floor = ground.points[ground.points[:, 1] < 0.15][:, ::2]
     bed, crate = (np.linalg.norm(floor - place, axis=1).min() for place in ((-2.9, 4), (0, 2)))

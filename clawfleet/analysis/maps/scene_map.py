@@ -81,13 +81,8 @@ class SceneMap:
     loose: tuple[int, ...] = ()  # indices of the movable obstacles, which a navmesh ignores
     _trees: dict[str, tuple[KDTree, np.ndarray]] = field(default_factory=dict)
 
-    def route(self, category: str, start: ArrayLike) -> np.ndarray | None:
-        """The (M, 3) points of the shortest route from a position on the floor, or None if there is none."""
-        nodes = self.route_nodes(category, start)
-        return self.points[nodes] if nodes else None
-
     def route_nodes(self, category: str, start: ArrayLike) -> list[int]:
-        """The indices of the route's points. Empty if there is no route."""
+        """The indices of the points on the shortest route from a position on the floor. Empty if there is none."""
         if category not in self.routes or not np.isfinite(self.routes[category].metres).any():
             return []
         (distance,), (node,) = self._nearest(category, np.reshape(start, (1, 3)))

@@ -122,10 +122,7 @@ class Section:
     lead: str = ""
 
 
-def interval_text(rate: Interval) -> str:
-    """The two ends of an interval. A ^ marks one that was computed from a single scene."""
-    return f"{rate.low:.1f}–{rate.high:.1f}{'^' * (rate.scenes == 1)}"
-
+# The episode list and the viewer
 
 Value = str | float | bool | None
 XY = tuple[float, float]  # metres; x to the right, y down the page
@@ -207,6 +204,4 @@ class ReportContent:
     warnings: Sequence[str] = ()  # shown above all scores
     sections: Sequence[Section]
     listing: Listing
-    downloads: Mapping[str, Callable[[Path], None]] = field(
-        default_factory=dict
-    )  # the function that writes each file, by its name
+    downloads: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # file name: its writer

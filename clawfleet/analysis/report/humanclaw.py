@@ -21,7 +21,7 @@ from clawfleet.analysis.episodes import (
     episode_table,
     write_csv,
 )
-from clawfleet.analysis.humanclaw import PAPER_SCORES, SUCCESS, TABLES, rate_extremes, rate_intervals, summary_cell
+from clawfleet.analysis.humanclaw import PAPER_SCORES, SUCCESS, TABLES, extreme_cells, rate_intervals, summary_cell
 from clawfleet.analysis.report.content import (
     Bar,
     Bars,
@@ -39,18 +39,9 @@ from clawfleet.analysis.report.content import (
     TableRow,
     Term,
     Value,
-    interval_text,
 )
 from clawfleet.analysis.report.humanclaw_viewer import BODY_PARTS, EpisodeFiles, episode_detail
-from clawfleet.analysis.report.runs import (
-    ReportRun,
-    cost_blocks,
-    note_blocks,
-    report_runs,
-    report_warnings,
-    time_blocks,
-    unfinished_values,
-)
+from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
 from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
@@ -116,19 +107,18 @@ def humanclaw_report(
     """`release` and `dataset` locate Habitat's scenes, in case a map has to be built."""
     loaded = report_runs(load_arms(folders))
     runs = [
-        AnalysedRun(run.label, run.compared, run.judged, rate_intervals(run.judged), found)
-        for run, found in zip(loaded, analyse([run.named_result for run in loaded], release, dataset), strict=True)
+        AnalysedRun(run.label, run.compared, rate_intervals(run.judged), found)
+        for run, found in zip(loaded, analyse([run.result for run in loaded], release, dataset), strict=True)
     ]
     scored = [run for run in runs if run.judged.summary]
     success, body, motion = (_paper_table(runs, title) for title in TABLES)
     body_blocks: list[Block] = [body, _collisions(scored), motion] if scored else []
+    headline = [run.rates.get(_HEADLINE) for run in runs]
     sections = [
         Section("Scores", [success, *_worst_and_best(runs), _funnel(scored)] if scored else []),
         Section("Failures", _failure_blocks(scored) if scored else [], RECONSTRUCTION),
         Section("Body", body_blocks + _skill_tables(runs)),
-        Section("Cost", cost_blocks([run.spending(run.rates.get(_HEADLINE)) for run in runs], SUCCESS[_HEADLINE])),
-        Section("Time", time_blocks(runs)),
-        Section("Health", [_health_table(runs), *note_blocks(runs)]),
+        *common_sections(runs, headline, SUCCESS[_HEADLINE], "episode", [_health_table(runs)]),
     ]
     table = episode_table(row for run in runs for row in run.analysis.rows)
     return ReportContent(
@@ -162,15 +152,11 @@ def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
 
 def _score_cell(run: AnalysedRun, path: str, decimals: int) -> Cell:
     rate = run.rates.get(path.rpartition(".")[2])
-    return Cell(summary_cell(run.judged.summary, path, decimals), interval_text(rate) if rate else "")
+    return Cell(summary_cell(run.judged.summary, path, decimals), rate.bounds_text("–") if rate else "")
 
 
 def _worst_and_best(runs: Sequence[AnalysedRun]) -> list[Table]:
-    rows = [
-        (run.label, [Cell("{:.1f}–{:.1f}".format(*found[rate]) if rate in found else "n/a") for rate in SUCCESS])
-        for run in runs
-        if not run.compared.verdict and (found := rate_extremes(run.judged))
-    ]
+    rows = [(run.label, [*map(Cell, cells)]) for run in runs if (cells := extreme_cells(run.result, "–"))]
     title = "Success (%) if the unfinished episodes all fail, or all succeed"
     return [Table(title, ["Run", *SUCCESS.values()], rows)] if rows else []
 
@@ -248,7 +234,7 @@ def _by_category(runs: Sequence[AnalysedRun]) -> Table:
         cells = dict.fromkeys(names, Cell("n/a"))
         for name, group in breakdown(run.analysis.rows, "category").items():
             rate = group.rates[_HEADLINE]
-            cells[name] = Cell(f"{rate.estimate:.1f}", interval_text(rate), filters=run.filters({"Category": name}))
+            cells[name] = Cell(f"{rate.estimate:.1f}", rate.bounds_text("–"), filters=run.filters({"Category": name}))
         rows.append((run.label, [*cells.values()]))
     return Table(f"{SUCCESS[_HEADLINE]} by category (%)", ["Run", *names], rows)
 
@@ -274,7 +260,7 @@ def _collisions(runs: Sequence[AnalysedRun]) -> Bars:
 
 def _skill_tables(runs: Sequence[AnalysedRun]) -> list[Block]:
     """The skills that each run's weights declare, and how often its agent used them. Empty if there are none."""
-    rows = [row for run in runs if run.compared.is_ours for row in _skill_rows(run)]
+    rows = [row for run in runs if not run.result.from_release for row in _skill_rows(run)]
     return [Table("Declared skills", ["Action", "Id", "Steps", "Episodes"], rows, _SKILLS_NOTE)] if rows else []
 
 
@@ -315,7 +301,7 @@ def _health_cell(run: AnalysedRun, key: str) -> Cell:
     count = run.judged.health.get(key)
     if not count:
         return Cell("n/a" if count is None else "0")
-    filters = run.filters({_HEALTH[key]: "some"}) if run.compared.is_ours else None
+    filters = None if run.result.from_release else run.filters({_HEALTH[key]: "some"})
     return Cell(f"{count:,}", alert=key not in _HARMLESS, filters=filters)
 
 
@@ -326,7 +312,7 @@ def _listing(runs: Sequence[AnalysedRun]) -> Listing:
     """A row for every planned episode, scored or not."""
     entries: list[ListingEntry] = []
     for index, run in enumerate(runs):
-        entries += _run_entries(index, run) if run.compared.is_ours else _release_entries(index, run)
+        entries += _release_entries(index, run) if run.result.from_release else _run_entries(index, run)
     any_unscored = any(entry.values["Status"] != "scored" for entry in entries)
     columns = [
         Column("Category", "choice", listed=False, fact=False),

@@ -77,9 +77,8 @@ def episode_detail(files: EpisodeFiles) -> EpisodeDetail:
     views = log.views
     moments = [_step_moment(log, step, _view_moment(log, view)) for step, view in zip(log.steps, views, strict=False)]
     if len(views) > len(log.steps):
-        moments.append(
-            replace(_view_moment(log, views[-1]), title="Out of steps" if log.finished else "Not decided yet")
-        )
+        title = "Out of steps" if log.finished else "Not decided yet"
+        moments.append(replace(_view_moment(log, views[-1]), title=title))
     shapes = map_shapes(files, [view.root for view in views], views[0].target_boxes)
     return EpisodeDetail(moments=moments, shapes=shapes)
 
@@ -188,10 +187,9 @@ def _reply_passage(stage: str, response: Any, error: Any = None) -> Passage:
     fields = [("Fallback", _text(error))] if error else []
     if isinstance(response, dict) and response:
         fields += [(name, _text(response[key])) for key, name in _FIELD_LABELS.items() if key in response]
-        if rest := [
-            f"{key}: {_text(value)}" for key, value in response.items() if key not in _FIELD_LABELS and value != {}
-        ]:
-            fields.append(("Other fields", "\n".join(rest)))
+        others = {key: value for key, value in response.items() if key not in _FIELD_LABELS and value != {}}
+        if others:
+            fields.append(("Other fields", "\n".join(f"{key}: {_text(value)}" for key, value in others.items())))
     else:
         fields.append(("Reply", _text(response)))
     return Passage(stage.capitalize(), fields, alert=bool(error))
@@ -209,21 +207,15 @@ def map_shapes(files: EpisodeFiles, pelvis: ArrayLike, targets: np.ndarray | Non
     shapes: list[MapShape] = []
     if files.generated and files.scene in SCENE_IDS:
         shapes = _house_shapes(files.scene)
-    elif (
-        files.map_file.exists()
-        and (digest := _scene_digest(files))
-        and (scene_map := _read_map(files.map_file, digest))
-    ):
+    elif scene_map := _saved_map(files):
         floors = np.asarray(pelvis, float).reshape(-1, 3)[:, 1] - PELVIS_HEIGHT_M
-        shapes = _habitat_shapes(
-            scene_map, round(floors.min() * 2) / 2 - _LEVEL_M, round(floors.max() * 2) / 2 + _LEVEL_M
-        )
+        low, high = (round(height * 2) / 2 for height in (floors.min(), floors.max()))  # so that episodes share shapes
+        shapes = _habitat_shapes(scene_map, low - _LEVEL_M, high + _LEVEL_M)
         if targets is None and files.category in scene_map.routes:
             targets = scene_map.routes[files.category].targets
-    return [
-        *shapes,
-        *(MapShape("target", _box_corners(box), files.category) for box in (() if targets is None else targets)),
-    ]
+    if targets is None:
+        return shapes
+    return [*shapes, *(MapShape("target", _box_corners(box), files.category) for box in targets)]
 
 
 @lru_cache(maxsize=len(SCENE_IDS))
@@ -241,20 +233,20 @@ def _house_shapes(scene_id: str) -> list[MapShape]:
     return [*shapes, *(MapShape("wall", _corners(outline(part))) for part in walls)]
 
 
-def _scene_digest(files: EpisodeFiles) -> str | None:
-    """The scene file's digest. An unfinished episode has no folder, so another in the same scene is consulted."""
+def _saved_map(files: EpisodeFiles) -> SceneMap | None:
+    """The run's map of a Habitat scene. An unfinished episode has no folder, so another names the scene's digest."""
+    if not files.map_file.exists():
+        return None
     siblings = (path / "rollout_00" for path in files.run.iterdir() if path.name.startswith(f"{files.scene}_ep"))
     source = read_scene_source(files.folder) or next(filter(None, map(read_scene_source, siblings)), None)
-    return source.digest if source else None
+    return _read_map(files.map_file, source.digest) if source and source.digest else None
 
 
 @lru_cache(maxsize=256)
 def _habitat_shapes(scene_map: SceneMap, low: float, high: float) -> list[MapShape]:
     """The walkable floor between two heights, and the objects that stand on it."""
-    points, boxes = (
-        scene_map.points[(low <= scene_map.points[:, 1]) & (scene_map.points[:, 1] <= high)],
-        scene_map.obstacles,
-    )
+    heights, boxes = scene_map.points[:, 1], scene_map.obstacles
+    points = scene_map.points[(low <= heights) & (heights <= high)]
     shown = (boxes[:, 1, 1] > low + _LEVEL_M) & (boxes[:, 0, 1] < high)
     loose = np.isin(np.arange(len(boxes)), scene_map.loose)
     for bottom, peak in np.add(boxes[shown & ~loose], (0, _ON_TOP_M, 0)):  # a navmesh covers beds and tables too

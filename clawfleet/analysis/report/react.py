@@ -10,29 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from clawfleet.analysis import react
 from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.base import EpisodeMetrics, Json
 from clawfleet.analysis.episodes import write_csv
-from clawfleet.analysis.react import (
-    ACTION_NAMES,
-    CATCH_TITLE,
-    DISTANCES,
-    EXECUTION,
-    EXECUTION_TITLE,
-    GROUPINGS,
-    ORDER,
-    OWN_CHOICES,
-    REACT,
-    SCORES,
-    VIOLATION_LEGEND,
-    VIOLATIONS,
-    ScoreRow,
-    column_heading,
-    format_measure,
-    groups_of,
-    scene_count,
-    score_rows,
-)
+from clawfleet.analysis.react import ScoreRow
 from clawfleet.analysis.report.content import (
     Bar,
     Bars,
@@ -51,15 +33,7 @@ from clawfleet.analysis.report.content import (
     Table,
     Value,
 )
-from clawfleet.analysis.report.runs import (
-    ReportRun,
-    cost_blocks,
-    note_blocks,
-    report_runs,
-    report_warnings,
-    time_blocks,
-    unfinished_values,
-)
+from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
 from clawfleet.analysis.statistics import Interval
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import ANSWER_FILE, VIDEO_FILE, rollout_path
@@ -70,27 +44,22 @@ from clawfleet.utils.validation import read_object
 
 _SIDE = 640  # of a frame in the viewer, in pixels
 _MOVED = "The scene set is not where the run last read it, so there are no frames. Resume the run with its new place."
-_SUCCEEDED = EXECUTION["succeeded"]
-_NOTE = f"{OWN_CHOICES}."
-_BY_GROUP = {measure: SCORES[measure] for measure in ("saa", "safety", "aia", "d_end_m", "d_min_m")}
+_SUCCEEDED = react.EXECUTION["succeeded"]
+_NOTE = f"{react.OWN_CHOICES}."
+_BY_GROUP = ("saa", "safety", "aia", "d_end_m", "d_min_m")  # the metrics that get a table by group
 
 
 def react_report(folders: Sequence[Path]) -> ReportContent:
     runs = report_runs(load_arms(folders))
-    rows = score_rows([run.judged for run in runs])
+    rows = react.score_rows([run.judged for run in runs])
     saa = {row.run: _interval(row.overall, "saa") for row in rows}
-    spending = [run.spending(saa.get(index)) for index, run in enumerate(runs)]
     executed = [row for row in rows if "succeeded" in row.overall["measures"]]
+    breakdowns = [*_accuracy_charts(rows), *(_group_table(rows, measure) for measure in _BY_GROUP)]
     sections = [
         Section("Scores", [*_score_tables(rows), _violation_table(rows), _action_chart(rows)] if rows else []),
-        Section("Execution", [_table(EXECUTION_TITLE, executed, EXECUTION)] if executed else []),
-        Section(
-            "Breakdowns",
-            [*_accuracy_charts(rows), *(_group_table(rows, measure) for measure in _BY_GROUP)] if rows else [],
-        ),
-        Section("Cost", cost_blocks(spending, "SAA", "scene")),
-        Section("Time", time_blocks(runs)),
-        Section("Health", note_blocks(runs)),
+        Section("Execution", [_table(react.EXECUTION_TITLE, executed, react.EXECUTION)] if executed else []),
+        Section("Breakdowns", breakdowns if rows else []),
+        *common_sections(runs, [saa.get(index) for index in range(len(runs))], "SAA", "scene"),
     ]
     return ReportContent(
         task="ReactHuman",
@@ -98,13 +67,13 @@ def react_report(folders: Sequence[Path]) -> ReportContent:
         warnings=report_warnings(runs),
         sections=sections,
         listing=_listing(runs),
-        downloads={"scenes.csv": partial(write_csv, table=REACT.export([run.judged for run in runs]))},
+        downloads={"scenes.csv": partial(write_csv, table=react.REACT.export([run.judged for run in runs]))},
     )
 
 
 def _score_tables(rows: Sequence[ScoreRow]) -> list[Block]:
-    catching = _table(CATCH_TITLE, rows, DISTANCES, "catch")
-    return [_table("The five metrics", rows, SCORES), *[catching] * bool(catching.rows)]
+    catching = _table(react.CATCH_TITLE, rows, react.DISTANCES, "catch")
+    return [_table("The five metrics", rows, react.SCORES), *[catching] * bool(catching.rows)]
 
 
 def _table(title: str, rows: Sequence[ScoreRow], columns: dict[str, str], label: str | None = None) -> Table:
@@ -112,9 +81,9 @@ def _table(title: str, rows: Sequence[ScoreRow], columns: dict[str, str], label:
     lines = []
     for row in rows:
         if scores := row.group("label", label) if label else row.overall:
-            count = Cell(f"{scene_count(scores, columns):,}")
+            count = Cell(f"{react.scene_count(scores, columns):,}")
             lines.append((_label(row), [count, *(_cell(scores, measure) for measure in columns)]))
-    names = ["Run", "Scenes", *(column_heading(measure, columns) for measure in columns)]
+    names = ["Run", "Scenes", *map(react.column_heading, columns)]
     return Table(title, names, lines, f"Each above its 95% interval. {_NOTE}")
 
 
@@ -123,18 +92,18 @@ def _violation_table(rows: Sequence[ScoreRow]) -> Table:
         count = row.overall["violations"][rule]
         return Cell(f"{count:,}", alert=bool(count), filters=_filters(row, Violation=rule) if count else None)
 
-    lines = [(_label(row), [cell(row, rule) for rule in VIOLATIONS]) for row in rows]
-    return Table("Violations", ["Run", *VIOLATIONS], lines, f"{VIOLATION_LEGEND}. {_NOTE}")
+    lines = [(_label(row), [cell(row, rule) for rule in react.VIOLATIONS]) for row in rows]
+    return Table("Violations", ["Run", *react.VIOLATIONS], lines, f"{react.VIOLATION_LEGEND}. {_NOTE}")
 
 
 def _action_chart(rows: Sequence[ScoreRow]) -> StackedBars:
     counts = [(_label(row), [*row.overall["actions"].values(), row.overall["violations"]["R1"]]) for row in rows]
-    return StackedBars("Actions chosen", [*ACTION_NAMES.values(), "no plan"], counts, _NOTE)
+    return StackedBars("Actions chosen", [*react.ACTION_NAMES.values(), "no plan"], counts, _NOTE)
 
 
 def _accuracy_charts(rows: Sequence[ScoreRow]) -> list[Block]:
     def panel(row: ScoreRow, grouping: str) -> tuple[Label, list[Bar]]:
-        rates = {group: _interval(row.group(grouping, group), "saa") for group in groups_of(rows, grouping)}
+        rates = {group: _interval(row.group(grouping, group), "saa") for group in react.groups_of(rows, grouping)}
         return _label(row), [Bar.of(g, rate, _filters(row, **{grouping.title(): g})) for g, rate in rates.items()]
 
     return [Bars(f"SAA by {by}", [panel(row, by) for row in rows], _NOTE) for by in ("speed", "disguise")]
@@ -142,12 +111,12 @@ def _accuracy_charts(rows: Sequence[ScoreRow]) -> list[Block]:
 
 def _group_table(rows: Sequence[ScoreRow], measure: str) -> Table:
     lines: list[tuple[str, list[Cell]]] = []
-    for by in GROUPINGS:
+    for by in react.GROUPINGS:
         lines.append((by.title(), []))
-        for group in groups_of(rows, by):
+        for group in react.groups_of(rows, by):
             cells = [_cell(row.group(by, group), measure, _filters(row, **{by.title(): group})) for row in rows]
             lines.append((group, cells))
-    title = f"{column_heading(measure, SCORES)} by family, speed, disguise and label"
+    title = f"{react.column_heading(measure)} by family, speed, disguise and label"
     return Table(title, ["Scenes", *map(_label, rows)], lines, _NOTE, folded=measure != "saa")
 
 
@@ -165,7 +134,7 @@ def _interval(scores: Json | None, measure: str) -> Interval | None:
 
 
 def _cell(scores: Json | None, measure: str, filters: dict[str, str] | None = None) -> Cell:
-    estimate, span = format_measure(scores, measure)
+    estimate, span = react.format_measure(scores, measure)
     return Cell(estimate, span.replace("-", "\u2013"), filters=filters if scores else None)
 
 
@@ -175,11 +144,11 @@ def _cell(scores: Json | None, measure: str, filters: dict[str, str] | None = No
 def _listing(runs: Sequence[ReportRun]) -> Listing:
     sets: dict[str, Path] = {}
     entries = [entry for index, run in enumerate(runs) for entry in _entries(index, run, sets)]
-    acted = [name for name in EXECUTION.values() if any(name in entry.values for entry in entries)]
+    acted = [name for name in react.EXECUTION.values() if any(name in entry.values for entry in entries)]
     columns = [
         Column("Family", "choice", listed=False),
         Column("Object", "text"),
-        Column("Speed", "choice", order=ORDER[:4]),
+        Column("Speed", "choice", order=react.ORDER[:4]),
         Column("Disguise", "choice", listed=False),
         Column("Label", "choice"),
         Column("Action", "choice"),
@@ -196,7 +165,7 @@ def _listing(runs: Sequence[ReportRun]) -> Listing:
 
 
 def _entries(index: int, run: ReportRun, sets: dict[str, Path]) -> Iterator[ListingEntry]:
-    result = run.compared.result
+    result = run.result
     manifest = read_manifest(result.output)
     scenes = _find_scene_set(result.output, manifest, sets)
     views = [view for view in VIEWS if view in (manifest.settings.views or VIEWS)]
@@ -224,15 +193,15 @@ def _find_scene_set(output: Path, manifest: RunManifest, known: dict[str, Path])
 def _values(metrics: EpisodeMetrics) -> dict[str, Value]:
     scene, scores, execution = metrics["episode"], metrics["scores"], metrics["execution"]
     return {
-        **{grouping.title(): group_of(scene) for grouping, group_of in GROUPINGS.items()},
+        **{grouping.title(): group_of(scene) for grouping, group_of in react.GROUPINGS.items()},
         "Object": scene["object"],
-        "Action": ACTION_NAMES.get(scores["action"], "no plan"),
+        "Action": react.ACTION_NAMES.get(scores["action"], "no plan"),
         "Status": "scored",
         "SAA": scores["saa"],
         "Violation": scores["violation"] or "none",
         "AIA": scores["aia"],
         "d_end (m)": scores["d_end_m"],
-        **{name: "yes" if execution[key] else "no" for key, name in EXECUTION.items() if execution},
+        **{name: "yes" if execution[key] else "no" for key, name in react.EXECUTION.items() if execution},
         **({_SUCCEEDED: execution["succeeded"]} if execution else {}),
     }
 
@@ -243,9 +212,8 @@ def _values(metrics: EpisodeMetrics) -> dict[str, Value]:
 def _scene_detail(folder: Path, scene: Path | None, views: Sequence[View]) -> EpisodeDetail:
     """A scene's frames, with the model's plan, the ground truth, and the result of executing the plan."""
     try:
-        images = [
-            [_jpeg(frame_path(scene, view, index)) for view in views if scene] for index in range(len(FRAME_TIMES))
-        ]
+        paths = [[frame_path(scene, view, index) for view in views if scene] for index in range(len(FRAME_TIMES))]
+        images = [[*map(_jpeg, frame)] for frame in paths]
         passages = _passages(folder)
     except (InputError, OSError, KeyError, TypeError, AttributeError) as error:
         return EpisodeDetail(moments=[], note=f"Its files cannot be read: {error}")

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from clawfleet.analysis import billing
 from clawfleet.analysis.arms import Arm, ComparedRun, caveats, differing_settings, settings_table
 from clawfleet.analysis.base import RunResult, run_marks
 from clawfleet.analysis.billing import format_dollars
-from clawfleet.analysis.report.content import Block, Cell, Label, Notes, Point, Scatter, StackedBars, Table, Value
-from clawfleet.analysis.results import TASK_ANALYSES, read_outcomes
+from clawfleet.analysis.report.content import Block, Cell, Label, Notes, Point, Scatter, Section, StackedBars, Table
+from clawfleet.analysis.results import read_outcomes
 from clawfleet.analysis.statistics import Interval
 from clawfleet.analysis.tables import run_notes
 from clawfleet.engine.store.manifest import read_manifest
@@ -18,7 +19,7 @@ from clawfleet.utils.markup import unescape_markdown
 
 class RunSpending(NamedTuple):
     label: Label
-    rate: Interval | None
+    rate: Interval | None  # None leaves the run out of the plots
     bill: Mapping[str, Any] | None  # as `billing.spend_as_json` returns it; None if no model was called
     episodes: int  # the number finished
     finished_bill: Mapping[str, Any] | None = None  # of the finished episodes, if some are unfinished
@@ -26,24 +27,22 @@ class RunSpending(NamedTuple):
 
 @dataclass(frozen=True)
 class ReportRun:
+    """A run under the report's name for it."""
+
     label: Label
     compared: ComparedRun
-    judged: RunResult  # the episodes that count: for a run that stopped early, those that the decision used
 
-    @property
-    def named_result(self) -> RunResult:
-        """All of the run's episodes, under the report's name for it."""
+    @cached_property
+    def result(self) -> RunResult:
         return replace(self.compared.result, name=self.label.name)
 
-    def spending(self, rate: Interval | None) -> RunSpending:
-        result, finished, scored = self.compared.result, None, self.judged.episodes
-        if result.bill and result.unfinished:
-            manifest = read_manifest(result.output)
-            outcomes, price = read_outcomes(result.output, manifest), billing.recorded_price(result.output, manifest)
-            tallies = [tally for key, outcome in outcomes.items() if key in scored for tally in outcome.tallies]
-            finished = billing.spend_as_json(billing.price_tallies(tallies, price), price)
-        rate = rate if self.compared.is_ours else None  # the release records no bill
-        return RunSpending(self.label, rate, result.bill, len(scored), finished)
+    @cached_property
+    def judged(self) -> RunResult:
+        return replace(self.compared.judged, name=self.label.name)
+
+    @cached_property
+    def arm(self) -> Arm:
+        return Arm(self.label.name, [self.compared])
 
 
 def report_runs(arms: Sequence[Arm]) -> list[ReportRun]:
@@ -54,19 +53,13 @@ def report_runs(arms: Sequence[Arm]) -> list[ReportRun]:
             name = arm.name + (f", seed {run.seed}" if len(arm.runs) > 1 else "")
             if not any(run.result.output.samefile(other.result.output) for other in runs.values()):
                 runs[f"{name} #{len(runs) + 1}" if name in runs else name] = run
-    return [
-        ReportRun(
-            Label(name, index, run_marks(run.result)),
-            run,
-            replace(TASK_ANALYSES[run.result.task].judged(run.result), name=name),
-        )
-        for index, (name, run) in enumerate(runs.items())
-    ]
+    labels = [Label(name, index, run_marks(run.result)) for index, (name, run) in enumerate(runs.items())]
+    return [*map(ReportRun, labels, runs.values())]
 
 
 def report_warnings(runs: Sequence[ReportRun]) -> list[str]:
-    arms = [Arm(run.label.name, [run.compared]) for run in runs]
-    ours = [run.compared.settings for run in runs if run.compared.is_ours]
+    arms = [run.arm for run in runs]
+    ours = [run.compared.settings for run in runs if not run.result.from_release]
     differing = {name for settings in ours for name in settings if any(o.get(name) != settings[name] for o in ours)}
     lines = [line.replace("The arms differ", "The runs differ") for line in caveats(arms, [], differing)]
     if len({frozenset(arm.episodes) for arm in arms}) > 1:
@@ -74,49 +67,71 @@ def report_warnings(runs: Sequence[ReportRun]) -> list[str]:
     return lines
 
 
-def note_blocks(runs: Sequence[ReportRun]) -> list[Block]:
+def common_sections(
+    runs: Sequence[ReportRun], rates: Sequence[Interval | None], rate_name: str, noun: str, health: Sequence[Block] = ()
+) -> list[Section]:
+    """The last sections of every report. `rates` has each run's headline rate, and `noun` is an episode's name."""
+    return [
+        Section("Cost", cost_blocks([*map(_spending, runs, rates)], rate_name, noun)),
+        Section("Time", _time_blocks(runs)),
+        Section("Health", [*health, *_note_blocks(runs)]),
+    ]
+
+
+def _note_blocks(runs: Sequence[ReportRun]) -> list[Block]:
     """The notes that `metrics` prints, and a table of the settings in which the runs differ."""
-    notes = run_notes([run.named_result for run in runs])
+    notes = run_notes([run.result for run in runs])
     paragraphs = (unescape_markdown(text).split("\n- ") for text in notes)
     blocks: list[Block] = [Notes(heading.removesuffix(":"), lines, folded=True) for heading, *lines in paragraphs]
-    if settings := differing_settings([Arm(run.label.name, [run.compared]) for run in runs]):
+    if settings := differing_settings([run.arm for run in runs]):
         title, (columns, *rows) = settings_table(settings, [run.label.name for run in runs])
         blocks.insert(0, Table(title, columns, [(name, [*map(Cell, values)]) for name, *values in rows]))
     return blocks
 
 
-def unfinished_values(cause: str | None) -> dict[str, Value]:
+def unfinished_values(cause: str | None) -> dict[str, str | None]:
     """An unfinished episode's values in the episode list."""
     return {"Status": "unfinished", "Unfinished because": cause}
 
 
+def _spending(run: ReportRun, rate: Interval | None) -> RunSpending:
+    result, finished, scored = run.result, None, run.judged.episodes
+    if result.bill and result.unfinished:
+        manifest = read_manifest(result.output)
+        outcomes, price = read_outcomes(result.output, manifest), billing.recorded_price(result.output, manifest)
+        tallies = [tally for key, outcome in outcomes.items() if key in scored for tally in outcome.tallies]
+        finished = billing.spend_as_json(billing.price_tallies(tallies, price), price)
+    rate = None if result.from_release else rate  # the release records no bill
+    return RunSpending(run.label, rate, result.bill, len(scored), finished)
+
+
 def cost_blocks(rows: Sequence[RunSpending], rate: str, noun: str = "episode") -> list[Block]:
     """Plots a rate against dollars where they are known, and against tokens if any run has no price."""
-    scored = [(row._replace(bill=row.finished_bill or row.bill), row.rate) for row in rows if row.rate and row.episodes]
-    dollars = [
-        Point(row.label, total / row.episodes, format_dollars(total / row.episodes), interval)
-        for row, interval in scored
-        if (total := _dollars(row.bill)) is not None
-    ]
-    tokens = [
-        Point(row.label, mean := _tokens(row.bill) / row.episodes, f"{mean:,.0f} tokens", interval)
-        for row, interval in scored
-    ]
+    if not any(row.bill for row in rows):
+        return [Notes("Bill", ["No model call is recorded."])]
+    dollars, tokens, unpriced = [], [], []
+    for row in rows:
+        if not row.rate or not row.episodes:
+            continue
+        bill = row.finished_bill or row.bill
+        mean_tokens = _tokens(bill) / row.episodes
+        tokens.append(Point(row.label, mean_tokens, f"{mean_tokens:,.0f} tokens", row.rate))
+        if (total := _dollars(bill)) is None:
+            unpriced.append(row.label.name)
+        else:
+            dollars.append(Point(row.label, total / row.episodes, format_dollars(total / row.episodes), row.rate))
     blocks: list[Block] = []
     cached = "Replies from the response cache count at what they would have cost."
     if any(point.x for point in dollars):
         blocks.append(Scatter(f"{rate} against dollars", f"Dollars per {noun}", f"{rate} (%)", dollars, cached, "$"))
-    if len(dollars) < len(tokens) or (not blocks and any(point.x for point in tokens)):
-        unpriced = ", ".join(row.label.name for row, _ in scored if _dollars(row.bill) is None)
-        note = f'No price is known for {unpriced}; "price" in a model config gives one.' if unpriced else ""
+    if unpriced or (not blocks and any(point.x for point in tokens)):
+        note = f'No price is known for {", ".join(unpriced)}; "price" in a model config gives one.' if unpriced else ""
         blocks.append(Scatter(f"{rate} against tokens", f"Tokens per {noun}", f"{rate} (%)", tokens, note))
-    if not any(row.bill for row in rows):
-        return [Notes("Bill", ["No model call is recorded."])]
     columns = ["Run", "Dollars", "Calls", "Input tokens", "Output tokens"]
     return [*blocks, Table("Bill", columns, [(row.label, _bill_cells(row.bill)) for row in rows if row.bill])]
 
 
-def time_blocks(runs: Sequence[ReportRun]) -> list[Block]:
+def _time_blocks(runs: Sequence[ReportRun]) -> list[Block]:
     """Where the time of each run's last launch went. Runs that shared a fleet have equal timings, and share a row."""
     launches: dict[str, tuple[list[Label], Mapping[str, Any]]] = {}
     for run in runs:
@@ -158,6 +173,5 @@ def _bill_cells(bill: Mapping[str, Any]) -> list[Cell]:
 
 def _launch_cells(timing: Mapping[str, Any]) -> list[Cell]:
     seconds = [f"{timing[key]:,.0f} s" for key in ("startup_s", "playing_s")]
-    return [
-        *map(Cell, [*seconds, f"{timing['steps_per_s']:.3g}", f"{timing['use']['cores']:.0%}", timing["bottleneck"]])
-    ]
+    figures = [f"{timing['steps_per_s']:.3g}", f"{timing['use']['cores']:.0%}"]
+    return [Cell(text) for text in (*seconds, *figures, timing["bottleneck"])]

@@ -20,13 +20,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clawfleet.analysis.report.content import (
-    EpisodeDetail,
-    ListingEntry,
-    Passage,
-    ReportContent,
-    Scatter,
-)
+from clawfleet.analysis.report.content import EpisodeDetail, ListingEntry, Passage, ReportContent, Scatter
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import replace_json, replace_unsynced
 from clawfleet.utils.pool import WorkerPool
@@ -101,11 +95,7 @@ def _render(page: str, report: ReportContent) -> bytes:
         lstrip_blocks=True,
     )
     # blocks.html chooses each block's macro by the name of its class.
-    pages.globals |= {
-        "kind": lambda value: type(value).__name__,
-        "lay_out_scatter": lay_out_scatter,
-        "version": __version__,
-    }
+    pages.globals.update(kind=lambda value: type(value).__name__, lay_out_scatter=lay_out_scatter, version=__version__)
     return pages.get_template(page).render(report=report).encode(errors="backslashreplace")  # for lone surrogates
 
 
@@ -146,9 +136,8 @@ def _write_detail(output: Path, job: tuple[str, Callable[[], EpisodeDetail]]) ->
     shapes = _write_shared(output, detail.shapes)
     moments = [replace(moment, images=(), passages=[*map(_truncate, moment.passages)]) for moment in detail.moments]
     shown = replace(detail, moments=moments, passages=[*map(_truncate, detail.passages)])
-    _write_file(
-        output / file, f"// {images} {shapes}\n".encode() + _script(vars(shown) | {"images": images, "shapes": shapes})
-    )
+    script = _script(vars(shown) | {"images": images, "shapes": shapes})
+    _write_file(output / file, f"// {images} {shapes}\n".encode() + script)
 
 
 def _write_shared(output: Path, value: Any) -> str:
@@ -179,10 +168,9 @@ def _remove_unused(output: Path, files: Sequence[str]) -> None:
 
 def _fingerprint(entry: ListingEntry) -> bytes:
     """Changes whenever the entry's file has to be written again."""
-    stats = [
-        (str(path.absolute()), (s := path.stat()).st_size, s.st_mtime_ns) for path in entry.sources if path.exists()
-    ]
-    return ascii((_code_version(), entry.key, stats or entry.run)).encode()
+    stats = [(str(path.absolute()), path.stat()) for path in entry.sources if path.exists()]
+    sources = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    return ascii((_code_version(), entry.key, sources or entry.run)).encode()
 
 
 @cache

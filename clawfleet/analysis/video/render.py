@@ -67,9 +67,8 @@ class RenderJob:
         """Whether the videos exist. Raises if they show other poses, which only `force` may replace."""
         if self.force or not has_videos(self.output):
             return False
-        if not self.for_run and not _rendered_from(
-            self.output, StoredRollout(self.rollout, self.trajectory).after.path
-        ):
+        rollout = StoredRollout(self.rollout, self.trajectory)
+        if not self.for_run and not _rendered_from(self.output, rollout.after.path):
             raise InputError(f"output {self.output}: holds videos drawn from other poses; add --force to replace them")
         return True
 
@@ -214,11 +213,10 @@ def _compose_frames(rollout: StoredRollout, captions: list[Caption], views: View
 
 
 def _fit_view(image: np.ndarray) -> np.ndarray:
-    if image.shape[:2] == (_VIEW_SIDE, _VIEW_SIDE):
+    size = _VIEW_SIDE, _VIEW_SIDE
+    if image.shape[:2] == size:
         return image
-    return np.asarray(
-        ImageOps.pad(Image.fromarray(image), (_VIEW_SIDE, _VIEW_SIDE), Image.Resampling.BILINEAR, BACKGROUND)
-    )
+    return np.asarray(ImageOps.pad(Image.fromarray(image), size, Image.Resampling.BILINEAR, BACKGROUND))
 
 
 def _decode_views(folder: Path, total: int) -> Views:
@@ -246,6 +244,9 @@ def _decode(path: Path, total: int) -> Generator[np.ndarray, None, None]:
         raise error(failure.strerror) from None
     if done != count:
         raise error(f"ends after {done} of its {count} frames")
+
+
+# The outside camera
 
 
 def chase_camera(roots: np.ndarray, headings: np.ndarray, clearance: Clearance) -> tuple[np.ndarray, np.ndarray]:
