@@ -14,13 +14,11 @@ from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.motion.skills import Declaration, Parameter, skill_name_key
 
 WALK_METRES = {"slow": 0.2, "normal": 0.4, "fast": 0.6}
-
 FIRST_DECLARED_ID = 8  # the paper's actions have 0 to 7
 
 _UNSIGNED = re.compile(r"\d+(?:\.\d+)?")
 _SIGNED = re.compile(r"-?\d+(?:\.\d+)?")
 _TOKEN = re.compile(r"<([^>]+)>")
-
 _NUMBER = re.compile(r"(?<![a-z\d.])-?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
 _BRACKETED = re.compile(r"<([^<>]*)>")
 

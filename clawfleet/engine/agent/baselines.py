@@ -37,13 +37,15 @@ _CHOICES: _Choices = (
     (1, lambda rng: actions.stop()),
 )
 _DECLARED_WEIGHT = 2  # the weight of each declared skill, on top of those 100
+_SEEN_PIXELS = 100  # the benchmark's threshold for a target in view
 
 
 class RandomAgent:
     """Ignores the view. Its actions depend only on the run's seed and the episode."""
 
     def __init__(self, seed: int, episode_key: str, declared: DeclaredActions = ()) -> None:
-        self._choices: _Choices = (*_CHOICES, *((_DECLARED_WEIGHT, partial(_draw, skill)) for skill in declared))
+        extra = [(_DECLARED_WEIGHT, partial(_random_declared_action, skill)) for skill in declared]
+        self._choices: _Choices = (*_CHOICES, *extra)
         self._rng = random.Random(f"{seed}/{episode_key}")  # a string seed gives the same draws in every process
 
     async def decide(self, view: View) -> Decision:
@@ -52,11 +54,8 @@ class RandomAgent:
         return Decision(action=action, proposed=action, visible_state="")
 
 
-def _draw(skill: DeclaredAction, rng: random.Random) -> Action:
+def _random_declared_action(skill: DeclaredAction, rng: random.Random) -> Action:
     return skill.action([rng.uniform(parameter.min, parameter.max) for parameter in skill.declaration.parameters])
-
-
-_SEEN_PIXELS = 100  # the benchmark's threshold for a target in view
 
 
 class OracleAgent:
@@ -82,8 +81,8 @@ def _map_of(scene_id: str) -> OccupancyMap:
     return OccupancyMap(house_plan(scene_id), house(scene_id))
 
 
-_CARRY = 14 / 15  # the share of a walk that is covered: physics skips the first frame of its chunk
-_STRIDE = actions.WALK_METRES["slow"] * _CARRY  # metres; slow, normal and fast walks cover one, two and three strides
+_WALK_SHARE = 14 / 15  # the share of a walk that is covered: physics skips the first frame of its chunk
+_STRIDE = actions.WALK_METRES["slow"] * _WALK_SHARE  # metres; slow, normal and fast walks cover 1, 2 and 3 strides
 _PELVIS_HEIGHT = 0.94  # metres above the floor, when standing
 
 
@@ -116,7 +115,7 @@ def _displacement(action: Action) -> tuple[float, float]:
     if action.skill == "side_walk" and isinstance(action.cond, float):
         return action.cond, 0.0
     if action.skill in ("walk_forward", "step_back") and isinstance(action.cond, list):
-        return 0.0, action.cond[1] * _CARRY
+        return 0.0, action.cond[1] * _WALK_SHARE
     return 0.0, 0.0
 
 
@@ -145,7 +144,7 @@ _OPENING_STEPS = np.array([*_turn_steps(_LEG_TURNS), *[1.3] * len(_DODGES)])[:, 
 _STRIDES = np.arange(1, 37)
 
 
-def _crowding(clearance: np.ndarray) -> np.ndarray:
+def _clearance_cost(clearance: np.ndarray) -> np.ndarray:
     """The extra cost, in metres, of walking one metre with this clearance."""
     return 12 * (np.maximum(_COMFORTABLE - clearance, 0) / (_COMFORTABLE - _TIGHT)) ** 2
 
@@ -174,8 +173,8 @@ class Navigator:
         return self._on_stairs(pose, height) or self._best_leg(pose)
 
     def _update_field(self) -> None:
-        cost = np.where(self.clearance >= _TIGHT, 1 + _crowding(self.clearance), np.inf)
-        field = self.grid.spread(self._goals, cost)
+        cost = np.where(self.clearance >= _TIGHT, 1 + _clearance_cost(self.clearance), np.inf)
+        field = self.grid.cost_to_goals(self._goals, cost)
         # Impassable nodes lead to the nearest passable one, so that a body pressed against something can get out.
         away, nearest = ndimage.distance_transform_edt(~np.isfinite(field), sampling=CELL, return_indices=True)
         self._field = field[tuple(nearest)] + 12 * away
@@ -187,8 +186,8 @@ class Navigator:
         barred = clearance < _TIGHT - 0.05
         if stairs := self.grid.plan.stairs:
             barred |= stairs.rect.distance(x, z) < _STAIR_MARGIN
-        extra = np.cumsum(_crowding(clearance) * _STRIDE + 100 * barred, axis=1)
-        extra += _crowding(self.grid.sample(self.clearance, *start)) * np.hypot(*_OPENING_SHIFT.T)[:, None]
+        extra = np.cumsum(_clearance_cost(clearance) * _STRIDE + 100 * barred, axis=1)
+        extra += _clearance_cost(self.grid.sample(self.clearance, *start)) * np.hypot(*_OPENING_SHIFT.T)[:, None]
         left = self.grid.sample(self._field, x, z)
         steps = _OPENING_STEPS + np.ceil(_STRIDES / 3) + _LATER_STEP_COST * (extra + left) / (3 * _STRIDE)
         # A leg that stops short of the goal needs one more turn, and a leg that makes no progress needs two.
@@ -257,9 +256,8 @@ class TouchGoal:
         px, pz = _to_ground(x, z, heading, left, ahead)
         nearest = view.target_boxes[np.argsort([_gap(view.body_points, box[None]) for box in view.target_boxes])[:2]]
         gap = _gap(np.stack([px, np.broadcast_to(view.body_points[:, 1], px.shape), pz], axis=-1), nearest)
-        room = (
-            navigator.grid.sample(navigator.clearance, *_to_ground(x, z, heading, *_DISCS.T[:2])) - _DISCS[:, 2]
-        ).min(axis=-1)
+        discs = _to_ground(x, z, heading, *_DISCS.T[:2])
+        room = (navigator.grid.sample(navigator.clearance, *discs) - _DISCS[:, 2]).min(axis=-1)
         steps = _turn_steps(_TURNS)[:, None] + _SHIFTS.any(axis=1)
         cost = steps + 30 * np.maximum(0.05 - room, 0) + 40 * np.maximum(gap - _AIM, 0) + gap
         cost[(gap > _TOUCH - 0.01) | (room < -0.08)] = np.inf
@@ -301,7 +299,7 @@ class SitGoal:
             if abs(left) > 0.1:
                 return actions.side_step(left)
             if ahead < -0.07:
-                return actions.step_back(-ahead / _CARRY)
+                return actions.step_back(-ahead / _WALK_SHARE)
         self._sat = True
         floor = float(navigator.grid.floor[navigator.grid.node(place.x, place.z)])
         return actions.sit(seat - floor)  # lower than the pelvis can go, so that it presses on the seat

@@ -44,9 +44,7 @@ _FORMS = {
 }
 _ACTION = re.compile("|".join(_FORMS.values()), re.IGNORECASE | re.ASCII)
 _DECLARED: ContextVar[DeclaredActions] = ContextVar("declared", default=())  # runs may share a process
-
-
-_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 class AskFunction(Protocol):
@@ -184,7 +182,8 @@ class _StepRequests:
         self._closed = False
 
     async def ask(self, *parts: str | bytes) -> str:
-        if not parts or not all(isinstance(p, str) or (isinstance(p, bytes) and p.startswith(_PNG)) for p in parts):
+        images = [part for part in parts if not isinstance(part, str)]
+        if not parts or not all(isinstance(image, bytes) and image.startswith(_PNG_SIGNATURE) for image in images):
             raise TypeError("ask takes texts, and images as the bytes of a PNG")
         request = utf8_safe(tuple(part if isinstance(part, str) else Image(part) for part in parts))
         async with self._lock:
@@ -224,10 +223,10 @@ def find_agent(spec: str) -> AgentSource:
             raise InputError(f"--agent {spec}: there is no file {path}")
     elif all(part.isidentifier() for part in target.split(".")):
         root, module = Path.cwd(), target
-        if not _file(root, module):
+        if not _module_file(root, module):
             within = module.partition(".")[0]  # follow only this package: those beside it are third-party libraries
             root = _installed_root(within) or root
-        if not (path := _file(root, module)):
+        if not (path := _module_file(root, module)):
             raise InputError(f"--agent {spec}: there is no module {module} in {Path.cwd()}, or installed")
     else:
         raise InputError(f"--agent: expected MODULE:CLASS or FILE.py:CLASS, found {spec!r}")
@@ -235,7 +234,7 @@ def find_agent(spec: str) -> AgentSource:
     return AgentSource(root=root, module=module, attribute=attribute, files=files, digest=_digest(files))
 
 
-def _file(root: Path, module: str) -> Path | None:
+def _module_file(root: Path, module: str) -> Path | None:
     stem = root.joinpath(*module.split("."))
     return next((path for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()), None)
 
@@ -268,7 +267,7 @@ def _with_imports(root: Path, found: dict[str, Path], module: str, within: str) 
     for parts in ([part for part in name if part] for name in names):
         if parts and parts[0] not in {*sys.stdlib_module_names, "clawfleet"} and within in ("", parts[0]):
             for name in (".".join(parts[: end + 1]) for end in range(len(parts))):
-                if name not in found and (file := _file(root, name)):
+                if name not in found and (file := _module_file(root, name)):
                     found[name] = file
                     _with_imports(root, found, name, within)
     return found

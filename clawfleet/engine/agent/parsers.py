@@ -26,8 +26,7 @@ ParserName = Literal["release", "strict"]
 # For each stage: the field that marks an object as its answer, and the field that holds the action's id.
 _FIELDS = {"planner": ("action_name", "action_id"), "verifier": ("verdict", "final_action_id")}
 
-
-_MAX_NAME_CHARS = 1000  # characters
+_MAX_NAME_CHARS = 1000
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
 _SIDE = "left|right"
 _SIGNS = {"left": 1.0, "right": -1.0}
@@ -43,7 +42,6 @@ _GRAMMAR: dict[int, tuple[str, tuple[str, ...], Callable[..., Action]]] = {
     6: ("side step|side walk|sidestep", (_SIDE, _NUMBER), lambda side, width: actions.side_step(_SIGNS[side] * width)),
     7: ("walk downstairs|climb downstairs|climb down", ("normal",), lambda _: actions.climb_down()),
 }
-
 
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 _THINKING_TAGS = (
@@ -61,8 +59,8 @@ _JSON_TOKEN = re.compile(
     r'[ \t\r\n]*(?:(?P<mark>[{}\[\]:,"])|(?P<scalar>true|false|null|NaN|-?Infinity'
     r"|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?))?"
 )
-_STRETCH = re.compile(r'[^"\\\x00-\x1f]*(?:(?P<quote>")|(?P<escape>\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})))?')
-_UNSEEN, _BROKEN, _WHOLE = range(3)
+_STRING_PIECE = re.compile(r'[^"\\\x00-\x1f]*(?:(?P<quote>")|(?P<escape>\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})))?')
+_UNSEEN, _BROKEN, _COMPLETE = range(3)
 _VALUE, _KEY = '{["0', '"'  # the tokens that may come next; 0 stands for any number or literal
 _ARRAY = -1  # marks an array on the stack of open objects' positions
 
@@ -126,6 +124,7 @@ def _name_in(stage: RequestStage, fields: Mapping[str, Any]) -> Any:
 
 
 def _motion(action: Action | None) -> Any:
+    """What an action makes the body do, however its name is written."""
     return action and (action.skill, action.cond)
 
 
@@ -186,23 +185,23 @@ def _named_exactly(action: Action) -> Action:
     return action if float(shown) == amount else replace(action, action_name=f"{head}<{amount!r}>")
 
 
-def whole_objects(text: str, starts: Iterable[int]) -> Iterator[int]:
+def complete_objects(text: str, starts: Iterable[int]) -> Iterator[int]:
     """Yields each of `starts` whose object decodes and is not too deep. Raises `ValueError` at an overlong integer.
 
     One scan decides every brace that it meets outside a string, since a nested object consists of the same tokens. Only
     a brace inside a string needs another scan, in which strings and non-strings are swapped until one of the two scans
     fails. So at most two scans read each character.
     """
-    verdicts = bytearray(len(text))
+    states = bytearray(len(text))
     for start in starts:
-        if verdicts[start] == _UNSEEN:
-            _scan(text, start, verdicts)
-        if verdicts[start] == _WHOLE:
+        if states[start] == _UNSEEN:
+            _scan(text, start, states)
+        if states[start] == _COMPLETE:
             yield start
 
 
-def _scan(text: str, at: int, verdicts: bytearray) -> None:
-    """Scans the object at index `at`, and records in `verdicts` whether it and each nested object is complete."""
+def _scan(text: str, at: int, states: bytearray) -> None:
+    """Scans the object at index `at`, and records in `states` whether it and each nested object is complete."""
     opened: list[int] = []
     depths: list[int] = []  # the nesting depth of each open container so far, counting itself
     expected = _VALUE
@@ -221,12 +220,12 @@ def _scan(text: str, at: int, verdicts: bytearray) -> None:
         elif token in "{[":
             opened.append(at - 1 if token == "{" else _ARRAY)
             depths.append(1)
-            verdicts[at - 1] = _BROKEN
+            states[at - 1] = _BROKEN
             expected = _KEY + "}" if token == "{" else _VALUE + "]"
         else:
             start, depth = opened.pop(), depths.pop()
             if start != _ARRAY and depth <= MAX_DEPTH:
-                verdicts[start] = _WHOLE
+                states[start] = _COMPLETE
             if not opened:
                 return
             depths[-1] = max(depths[-1], depth + 1)
@@ -245,9 +244,9 @@ def _next_token(text: str, at: int) -> tuple[str, int]:
     token, at = found["mark"] or "0", found.end()
     if token != '"':
         return token, at
-    while (stretch := _STRETCH.match(text, at)) and stretch["escape"]:
-        at = stretch.end()
-    return (token, stretch.end()) if stretch and stretch["quote"] else ("?", at)
+    while (piece := _STRING_PIECE.match(text, at)) and piece["escape"]:
+        at = piece.end()
+    return (token, piece.end()) if piece and piece["quote"] else ("?", at)
 
 
 def extract_object(text: str) -> Extracted | None:
@@ -285,11 +284,11 @@ def _first_object(text: str) -> tuple[Extracted, int] | None:
     """The first object that decodes, and the index at which it ends.
 
     A reply is untrusted, so the search must take linear time. Python's decoder tries the first few opening braces, and
-    `whole_objects` then picks out those of the rest that will decode.
+    `complete_objects` then picks out those of the rest that will decode.
     """
     starts = (opening.start() for opening in _OPENING.finditer(text))
     # The decoder is fastest when few starts are false. Past its budget, it gets only starts that are known to decode.
-    tried = chain(islice(starts, 1 + _SCAN_BUDGET // (1 + len(text))), whole_objects(text, starts))
+    tried = chain(islice(starts, 1 + _SCAN_BUDGET // (1 + len(text))), complete_objects(text, starts))
     with suppress(ValueError):  # an integer too long for Python; the release then rejects the whole reply
         for start in tried:
             with suppress(json.JSONDecodeError, RecursionError):

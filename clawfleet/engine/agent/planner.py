@@ -6,9 +6,8 @@ matter: they use no attempt, and `vlm/retry.py` retries them.
 
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -20,8 +19,6 @@ from clawfleet.engine.vlm.messages import Image, Reply, Request, prompt_of, utf8
 from clawfleet.engine.world.interface import View
 
 ATTEMPTS = 5
-
-
 MIN_HISTORY = 10  # the release raises any smaller `max_history` to this
 
 _PLAIN_ROUTES: dict[str, Route] = {"walk_forward": "walk", "stand": "stop", "step_climb_up": "climb_up"}
@@ -52,7 +49,7 @@ BASELINE = Variant()
 @dataclass(frozen=True)
 class StageResult:
     exchange: Exchange
-    reading: ParsedReply | None = None  # None when every attempt was unusable
+    parsed: ParsedReply | None = None  # None when every attempt was unusable
 
 
 class PlannerAgent:
@@ -119,15 +116,24 @@ class PlannerAgent:
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
     async def _ask(self, stage: RequestStage, request: Request) -> StageResult:
-        read = partial(read_reply, self._parser, stage, declared=self._declared)
-        return await ask_until_usable(self._model, stage, request, read, self._backoff_s)
+        """Repeats a request until its reply can be parsed. A fault uses no attempt, and propagates."""
+        request = utf8_safe(request)
+        prompt = prompt_of(request)
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                await self._model.pause(self._backoff_s * 2 ** (attempt - 1))
+            reply = await self._model.ask(stage, request)
+            if parsed := read_reply(self._parser, stage, reply, self._declared):
+                return StageResult(Exchange(stage=stage, prompt=prompt, response=parsed.fields), parsed)
+        error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_why_unusable(reply)}"
+        return StageResult(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
 
     async def _decide(self, images: list[Image]) -> Decision:
         planned = await self._ask("planner", self.planner_request(images))
-        if not (planned.reading and planned.reading.action):
+        if not (planned.parsed and planned.parsed.action):
             return self._fallback(planned)
 
-        plan, proposed = planned.reading.fields, planned.reading.action
+        plan, proposed = planned.parsed.fields, planned.parsed.action
         info = plan["additional_info"] if isinstance(plan.get("additional_info"), dict) else {}
         route = pick_route(proposed, info) if self._verifies else None
         wants_sit_turn = route == "turn_for_sit"
@@ -138,7 +144,7 @@ class PlannerAgent:
         review: dict[str, Any] = {"reason": self._wording.unrouted_reason}
         if route:
             answers.append(await self._ask("verifier", self.verifier_request(route, proposed, info, images)))
-            if verdict := answers[-1].reading:
+            if verdict := answers[-1].parsed:
                 review, action = verdict.fields, verdict.action or proposed
             else:
                 review = {"reason": self._wording.verifier_fallback_reason}
@@ -150,9 +156,9 @@ class PlannerAgent:
             proposed=proposed,
             visible_state=plan.get("visible_state"),
             route=route,
-            fallback=None if answers[-1].reading else "verifier",
-            salvaged=planned.reading.inner,
-            misreadings=[each.reading.misreading for each in answers if each.reading and each.reading.misreading],
+            fallback=None if answers[-1].parsed else "verifier",
+            salvaged=planned.parsed.inner,
+            misreadings=[each.parsed.misreading for each in answers if each.parsed and each.parsed.misreading],
             exchanges=[each.exchange for each in answers],
         )
 
@@ -161,7 +167,7 @@ class PlannerAgent:
         action = walk("slow")
         plan = {
             "mid_level_progress_analysis": self._wording.fallback_analysis,
-            "mid_level_goal": self.history.aim or self._wording.fallback_goal,
+            "mid_level_goal": self.history.last_goal or self._wording.fallback_goal,
             "low_level_action_reasoning": self._wording.fallback_reasoning,
             "action_name": action.action_name,
         }
@@ -189,26 +195,6 @@ def _flagged(info: Mapping[str, Any], flag: str) -> bool:
     return value is True or (isinstance(value, str) and value.strip().lower() == "true")
 
 
-async def ask_until_usable(
-    model: EpisodeModel,
-    stage: RequestStage,
-    request: Request,
-    read: Callable[[Reply], ParsedReply | None],
-    backoff_s: float,
-) -> StageResult:
-    """Repeats a request until `read` can parse the reply. A fault uses no attempt, and propagates."""
-    request = utf8_safe(request)
-    prompt = prompt_of(request)
-    for attempt in range(ATTEMPTS):
-        if attempt:
-            await model.pause(backoff_s * 2 ** (attempt - 1))
-        reply = await model.ask(stage, request)
-        if reading := read(reply):
-            return StageResult(Exchange(stage=stage, prompt=prompt, response=reading.fields), reading)
-    error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_why_unusable(reply)}"
-    return StageResult(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
-
-
 def _why_unusable(reply: Reply) -> str:
     if reply.refused:
         return "refused"
@@ -225,7 +211,7 @@ class History:
     def __init__(self, wording: Wording, window: int, mid_level_goal: bool) -> None:
         window = min(window, sys.maxsize)
         self.steps = 0
-        self.aim = ""  # the latest mid-level goal
+        self.last_goal = ""  # the latest mid-level goal
         self.rows: deque[dict[str, Any]] = deque(maxlen=window)
         self._actions: deque[str] = deque(maxlen=window)
         self._wording = wording
@@ -233,7 +219,7 @@ class History:
 
     def add(self, plan: Mapping[str, Any], review: Mapping[str, Any], proposed: Action, final: Action) -> None:
         """Adds a row from the planner's and verifier's replies, filling empty fields as the release does."""
-        self.aim = field_text(plan.get("mid_level_goal") or self.aim) or "Stop/Stand"
+        self.last_goal = field_text(plan.get("mid_level_goal") or self.last_goal) or "Stop/Stand"
         analysis = plan.get("mid_level_progress_analysis")
         reasoning = plan.get("low_level_action_reasoning")
         reason = review.get("reason", "")
@@ -246,7 +232,7 @@ class History:
                 plan.get("visible_state") or review.get("lane_observation") or reason or analysis or "", 220
             ),
             "mid_level_progress_analysis": _clip(analysis or reflection, 220),
-            "mid_level_goal": _clip(plan.get("mid_level_goal") or name or self.aim, 160),
+            "mid_level_goal": _clip(plan.get("mid_level_goal") or name or self.last_goal, 160),
             "low_level_action_reasoning": _clip(reasoning, 180),
             "action_name": _clip(name or final.text, 80),
         }

@@ -13,16 +13,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from clawfleet.engine.agent.actions import (
-    FIRST_DECLARED_ID,
-    WALK_METRES,
-    DeclaredActions,
-    climb_up,
-    name_tokens,
-    stop,
-    turn,
-    walk,
-)
+from clawfleet.engine.agent import actions
+from clawfleet.engine.agent.actions import FIRST_DECLARED_ID, WALK_METRES, DeclaredActions, name_tokens
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 from clawfleet.errors import InputError
@@ -31,31 +23,22 @@ from clawfleet.errors import InputError
 Route = Literal["turn_for_sit", "stop_after_sit", "walk", "stop", "climb_up"]
 
 ACTION_PLACEHOLDER = "<final action>"  # shown in the reply schema; a model that copies it has named no action
-
-
 MID_LEVEL_FIELDS = ("mid_level_progress_analysis", "mid_level_goal")
 MID_LEVEL_PATTERN = re.compile(r"mid[-_ ]level\w*", re.IGNORECASE)
 # The release's prompts assume one image, so every wording uses this note when there are several.
 IMAGES_NOTE = "{count} images are attached, one for each of the latest steps, oldest first; the last is the current one"
 
-
 _PROPOSALS: dict[Route, list[Action]] = {
-    "turn_for_sit": [turn(90), turn(-90)],
-    "stop_after_sit": [stop()],
-    "walk": [walk(speed) for speed in WALK_METRES],
-    "stop": [stop()],
-    "climb_up": [climb_up()],
+    "turn_for_sit": [actions.turn(90), actions.turn(-90)],
+    "stop_after_sit": [actions.stop()],
+    "walk": [actions.walk(speed) for speed in WALK_METRES],
+    "stop": [actions.stop()],
+    "climb_up": [actions.climb_up()],
 }
-_ROW_TEXTS = (
-    "visible_state",
-    "mid_level_progress_analysis",
-    "mid_level_goal",
-    "low_level_action_reasoning",
-    "action_name",
-    "verifier_rejection",
-)
-_FIRST = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
-SAMPLE_INPUTS = (_FIRST, _FIRST | {"current_step": 1, "history": [{"step": 0} | dict.fromkeys(_ROW_TEXTS, "")]})
+_ROW_TEXTS = ("visible_state", *MID_LEVEL_FIELDS, "low_level_action_reasoning", "action_name", "verifier_rejection")
+_FIRST_INPUTS = {"goal": "é", "current_ego_view_image": "", "current_step": 0, "history": []}
+_SAMPLE_ROW = {"step": 0} | dict.fromkeys(_ROW_TEXTS, "")
+SAMPLE_INPUTS = (_FIRST_INPUTS, _FIRST_INPUTS | {"current_step": 1, "history": [_SAMPLE_ROW]})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +89,6 @@ def input_json(inputs: dict[str, Any]) -> str:
 _IDENTITY = """\
 You control a human-sized body inside a home. The image comes from its eyes, 90 degrees wide and tilted towards the \
 floor. Any chest, arms, legs or feet at the bottom of the image are your own, and are never an obstacle."""
-
 
 _TWO_LEVELS = """\
 Your job is to plan, on two time scales. The mid-level goal is an aim for the next two or three seconds, such as "go \
@@ -225,12 +207,12 @@ def goal_text(category: str, instruction_version: str = "v1") -> str:
     return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEAT_CATEGORIES else goal
 
 
-def _planner(mid_level_goal: bool, declared: DeclaredActions) -> Callable[[dict[str, Any]], str]:
-    actions = _ACTIONS + "".join(f"\nid {skill.action_id}: {skill.form}\n  {skill.explanation}" for skill in declared)
+def _planner_prompt(mid_level_goal: bool, declared: DeclaredActions) -> Callable[[dict[str, Any]], str]:
+    menu = _ACTIONS + "".join(f"\nid {skill.action_id}: {skill.form}\n  {skill.explanation}" for skill in declared)
     job, goals = (_TWO_LEVELS, _GOALS) if mid_level_goal else (_ONE_LEVEL, "SITTING")
     mid_level, aim = (_MID_LEVEL_SCHEMA, "that aim") if mid_level_goal else ("", "the task")
     # The constant text comes first, where a provider's prefix cache can reuse it.
-    prefix = "\n\n".join((_IDENTITY, f"{job} {_SENSES}", actions, f"{goals}\n{_SITTING}", _CHOOSING, _NAMING))
+    prefix = "\n\n".join((_IDENTITY, f"{job} {_SENSES}", menu, f"{goals}\n{_SITTING}", _CHOOSING, _NAMING))
     suffix = _SCHEMA % {"mid_level": mid_level, "aim": aim, "last_id": FIRST_DECLARED_ID + len(declared) - 1}
     return lambda inputs: f"{prefix}\n\n{input_json(inputs)}\n\n{suffix}"
 
@@ -384,7 +366,7 @@ def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any], decl
 
 
 BUILTIN_WORDING = Wording(
-    planner_prompt=_planner(True, ()),
+    planner_prompt=_planner_prompt(True, ()),
     verifier_prompt=verifier_prompt,
     image_note="attached after this text",
     rejection="Objection to {proposed}; ran {final}. Why: {reason}",
@@ -403,6 +385,6 @@ BUILTIN_WORDING = Wording(
 def builtin_wording(mid_level_goal: bool, declared: DeclaredActions = ()) -> Wording:
     return replace(
         BUILTIN_WORDING,
-        planner_prompt=_planner(mid_level_goal, declared),
+        planner_prompt=_planner_prompt(mid_level_goal, declared),
         verifier_prompt=partial(verifier_prompt, declared=declared),
     )

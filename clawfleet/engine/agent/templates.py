@@ -20,11 +20,8 @@ from clawfleet.utils.validation import MAX_BYTES, read_text
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")  # only .jinja is read; the others are reported as misnamed
 _PLANNER = ("goal", "step", "history", "image_note", "mid_level_goal", "input_json", "builtin")
 _VERIFIER = ("goal", "route", "proposed_action", "additional_info", "recent_actions", "input_json", "builtin")
-_VARIABLES = {
-    "goal": ("target", "sit", "builtin"),
-    "planner": _PLANNER,
-    "verifier": _VERIFIER,
-} | {f"verifier_{route}": _VERIFIER for route in get_args(Route)}
+_VARIABLES = {"goal": ("target", "sit", "builtin"), "planner": _PLANNER, "verifier": _VERIFIER}
+_VARIABLES |= {f"verifier_{route}": _VERIFIER for route in get_args(Route)}
 
 
 @dataclass(frozen=True)
@@ -67,9 +64,13 @@ class Templates:
     def digest(self) -> str:
         return hashlib.sha256(ascii(self.sources).encode()).hexdigest()
 
+    @property
+    def _texts(self) -> dict[str, str]:
+        return dict(self.sources)
+
     def _render(self, stems: list[str], builtin: str, **variables: Any) -> str:
         """Renders the first of `stems` that the folder has, or returns `builtin` if it has none."""
-        name = next((name for stem in stems if (name := f"{stem}.jinja") in dict(self.sources)), None)
+        name = next((name for stem in stems if (name := f"{stem}.jinja") in self._texts), None)
         if name is None:
             return builtin
         with self._errors_located(name):
@@ -82,11 +83,11 @@ class Templates:
         """Reports unknown variables and missing includes, even in branches that no sample input reaches."""
         environment = _environment(self)
         with self._errors_located(name):
-            tree = environment.parse(dict(self.sources)[name])
+            tree = environment.parse(self._texts[name])
             unknown = meta.find_undeclared_variables(tree) - {*known, *environment.globals}
         for include in tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
             part = include.template  # type: ignore[attr-defined]
-            if isinstance(part, nodes.Const) and part.value not in dict(self.sources):
+            if isinstance(part, nodes.Const) and part.value not in self._texts:
                 cause = f"there is no {part.value!r}; a part is a file _NAME.jinja in the same folder"
                 raise InputError(f"prompts {self.folder / name}, line {include.lineno}: {cause}")
         unknown -= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "store"}  # set within an `if`
@@ -100,9 +101,7 @@ class Templates:
         try:
             yield
         except Exception as error:  # a template can divide by zero, say
-            frames = [
-                frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in dict(self.sources)
-            ]
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self._texts]
             name, line = (frames[-1].filename, frames[-1].lineno) if frames else (name, 1)
             cause = str(error)
             if isinstance(error, TemplateSyntaxError):
@@ -139,7 +138,7 @@ class _TemplateLoader(DictLoader):
 def _environment(templates: Templates) -> Environment:
     # Immutable, because `history` holds the agent's own rows, which a template must not change.
     return ImmutableSandboxedEnvironment(
-        loader=_TemplateLoader(dict(templates.sources)),
+        loader=_TemplateLoader(templates._texts),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

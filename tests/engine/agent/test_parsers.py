@@ -97,7 +97,7 @@ def test_the_linear_pass_finds_just_the_objects_that_decode():
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(EDITS) + text[at + rng.randrange(3) :]
         starts = [at for at, char in enumerate(text) if char == "{"]
-        found = list(parsers.whole_objects(text, starts))
+        found = list(parsers.complete_objects(text, starts))
         assert found == [start for start in starts if decodes(text, start)], text
         whole += 0 in found
     assert 500 < whole < 2500  # both verdicts are well tried
@@ -129,7 +129,7 @@ def test_no_text_is_read_more_than_a_few_times_over(piece):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsers, "_SCAN_BUDGET", len(text))
         patch.setattr(parsers._DECODER, "raw_decode", lambda *args: read.append(len(text)) or decode(*args))
-        for name in ("_JSON_TOKEN", "_STRETCH"):
+        for name in ("_JSON_TOKEN", "_STRING_PIECE"):
             patch.setattr(parsers, name, counted(getattr(parsers, name)))
         extract_object(text)
     assert sum(read) <= 4 * len(text) and len(read) <= 4 * len(text)  # two passes, and the decoder twice
