@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints
 
-from clawfleet.errors import InputError
 from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import read_model
 
@@ -73,12 +72,6 @@ def in_parallel(
             if len(results) % size == 0 or len(results) == len(items):
                 progress(stage, len(results), len(items))
     return results
-
-
-def raise_first_problem(problems: Sequence[str | None]) -> None:
-    """Raises `InputError` for the first of the files' problems, if there is one, and counts the rest."""
-    if found := [problem for problem in problems if problem]:
-        raise InputError(found[0] + (f" ({len(found)} of {len(problems)} files are wrong)" if found[1:] else ""))
 
 
 class _AssetFile(BaseModel):

@@ -36,6 +36,10 @@ class _ShardGoal(_ShardModel):
     object_name: str
     position: Vec3
 
+    @property
+    def template(self) -> str:
+        return self.object_name.strip().partition(":")[0].rstrip("_")
+
 
 class _ShardInfo(_ShardModel):
     geodesic_distance: float | None = None
@@ -93,12 +97,8 @@ def load_split(folder: Path) -> ReleaseSplit:
                 scene, category = row.scene_id, row.object_category
                 if (scene, row.episode_id) in episodes:
                     raise ValueError(f"episodes.{index}: scene {scene} already has an episode {row.episode_id}")
-                named = [
-                    (_goal_template(goal), goal) for goal in shard.goals_by_category.get(f"{scene}_{category}", [])
-                ]
-                goals[scene, category] = tuple(
-                    GoalObject(template, goal.position) for template, goal in named if template
-                )
+                listed = shard.goals_by_category.get(f"{scene}_{category}", [])
+                goals[scene, category] = tuple(GoalObject(g.template, g.position) for g in listed if g.template)
                 if not goals[scene, category]:
                     raise ValueError(f"goals_by_category.{scene}_{category}: no goal, but episodes.{index} needs one")
                 episodes[scene, row.episode_id] = row.episode()
@@ -117,10 +117,6 @@ def _read_shard(path: Path) -> _Shard:
     if len(data) > MAX_SHARD_BYTES:
         raise ValueError(f"unpacks to more than the limit of {MAX_SHARD_BYTES >> 20} MiB")
     return _Shard.model_validate(json.loads(data))
-
-
-def _goal_template(goal: _ShardGoal) -> str:
-    return goal.object_name.strip().partition(":")[0].rstrip("_")
 
 
 class _SearchPaths(BaseModel):

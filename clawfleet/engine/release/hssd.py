@@ -13,7 +13,7 @@ import shutil
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from stat import S_IRWXU
@@ -21,15 +21,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from clawfleet.engine.release.assets import (
-    Checksum,
-    Count,
-    PrintableText,
-    ProgressCallback,
-    in_parallel,
-    no_progress,
-    raise_first_problem,
-)
+from clawfleet.engine.release.assets import Checksum, Count, PrintableText, ProgressCallback, in_parallel, no_progress
 from clawfleet.errors import InputError
 from clawfleet.utils.files import atomic_dir, json_bytes
 from clawfleet.utils.strict_model import read_model
@@ -133,9 +125,7 @@ def prepare_hssd(
     progress("reading the modifications", 0, 0)
     changes = load_modifications(modifications)
     required = changes.requirements
-    supplement_root, baked = _find_supplement(
-        changes, supplement and supplement.resolve(), hashes=hashes, progress=progress
-    )
+    supplement_root, baked = _find_supplement(changes, supplement and supplement.resolve(), hashes, progress)
     linked = [
         (hssd / group / name, each) for group in _LINKED for name, each in getattr(required.assets, group).items()
     ]
@@ -189,9 +179,14 @@ def _check_files(
     files: list[tuple[Path, Checksum]], what: str, advice: str, hashes: bool, stage: str, progress: ProgressCallback
 ) -> None:
     causes = in_parallel(lambda file: file[1].problem(file[0], hashes=hashes), files, stage, progress)
-    raise_first_problem(
-        [cause and f"{what} {path}: {cause}{advice}" for (path, _), cause in zip(files, causes, strict=True)]
-    )
+    problems = [cause and f"{what} {path}: {cause}{advice}" for (path, _), cause in zip(files, causes, strict=True)]
+    _raise_first_problem(problems)
+
+
+def _raise_first_problem(problems: list[str | None]) -> None:
+    """Raises `InputError` for the first of the files' problems, if there is one, and counts the rest."""
+    if found := [problem for problem in problems if problem]:
+        raise InputError(found[0] + (f" ({len(found)} of {len(problems)} files are wrong)" if found[1:] else ""))
 
 
 def _find_meshes(
@@ -215,7 +210,7 @@ def _find_meshes(
         return f"HSSD file {why}{_version_advice(required)}"
 
     chosen = in_parallel(choose, list(checksums), "checking meshes", progress)
-    raise_first_problem([choice if isinstance(choice, str) else None for choice in chosen])
+    _raise_first_problem([choice if isinstance(choice, str) else None for choice in chosen])
     return {name: Path(choice) for name, choice in zip(checksums, chosen, strict=True)}
 
 
@@ -269,18 +264,18 @@ def load_modifications(folder: Path) -> Modifications:
             raise InputError(f"HSSD manifest {folder / SUPPLEMENT}: files.{name}: not listed alike in {REQUIREMENTS}")
 
     templates = {path.name.removesuffix(_OBJECT_SUFFIX) for path in configs}
-    _same_names(folder, {instance.template_name for instance in instances}, "the scenes", templates, "objects/")
+    _check_same_names(folder, {instance.template_name for instance in instances}, "the scenes", templates, "objects/")
     objects = [read_model(_ObjectConfig, path, "object config") for path in configs]
     used = {name for config in objects for name in (config.render_asset, config.collision_asset) if name}
-    _same_names(folder, used, "the object configs", meshes.keys(), REQUIREMENTS)
+    _check_same_names(folder, used, "the object configs", meshes.keys(), REQUIREMENTS)
     motion_counts = dict(Counter(instance.motion_type for instance in instances))
     return Modifications(folder=folder, requirements=required, supplement=supplement, motion_counts=motion_counts)
 
 
-def _same_names(folder: Path, used: Set[str], user: str, listed: Set[str], lister: str) -> None:
-    for odd, present, absent in (used - listed, user, lister), (listed - used, lister, user):
-        if odd:
-            raise InputError(f"HSSD modifications {folder}: {min(odd)!r} is in {present}, but not in {absent}")
+def _check_same_names(folder: Path, used: Set[str], used_in: str, listed: Set[str], listed_in: str) -> None:
+    for extra, present, absent in (used - listed, used_in, listed_in), (listed - used, listed_in, used_in):
+        if extra:
+            raise InputError(f"HSSD modifications {folder}: {min(extra)!r} is in {present}, but not in {absent}")
 
 
 class _LimitedGzipFile(gzip.GzipFile):
@@ -296,7 +291,7 @@ class _LimitedGzipFile(gzip.GzipFile):
 
 
 def _find_supplement(
-    modifications: Modifications, given: Path | None, *, hashes: bool, progress: ProgressCallback
+    modifications: Modifications, given: Path | None, hashes: bool, progress: ProgressCallback
 ) -> tuple[Path, dict[str, Path]]:
     """The supplement's folder, and its checked files by mesh name."""
     manifest, bundled = modifications.supplement, modifications.folder / _SUPPLEMENT_FOLDER
@@ -314,9 +309,8 @@ def _find_supplement(
             given = download(manifest.hf)
             _check_archive(given, manifest, "delete it, so that it is downloaded again")
         _unpack(given, manifest, cached, progress)
-    return cached, _checked_meshes(
-        cached, manifest, hashes, progress, f"; delete {cached}, so that it is unpacked again"
-    )
+    advice = f"; delete {cached}, so that it is unpacked again"
+    return cached, _checked_meshes(cached, manifest, hashes, progress, advice)
 
 
 def _check_archive(archive: Path, manifest: Supplement, advice: str) -> None:
@@ -371,9 +365,8 @@ def _unpack(archive: Path, manifest: Supplement, destination: Path, progress: Pr
         raise InputError(f"supplement {archive}: not a whole tar.gz archive: {error}") from None
     except OSError as error:
         if not os.path.isdir(destination / "blobs"):  # noqa: PTH112 (if it is, another process was quicker)
-            raise InputError(
-                f"supplement {archive}: cannot unpack to {destination}: {error.strerror or error}"
-            ) from None
+            cause = error.strerror or error
+            raise InputError(f"supplement {archive}: cannot unpack to {destination}: {cause}") from None
 
 
 def download(file: HubFile) -> Path:
@@ -396,16 +389,17 @@ def download(file: HubFile) -> Path:
 def _download_advice(error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
-    chain = list(_causes(error))  # an HTTP error or an outage may come wrapped as "not in the cache"
+    chain = [error]  # an HTTP error or an outage may come wrapped as "not in the cache"
+    while (cause := chain[-1].__cause__) is not None:
+        chain.append(cause)
     responses = [response for link in chain if (response := getattr(link, "response", None)) is not None]
     if responses:
         return _status_advice(responses[0].status_code, responses[0].headers.get("X-Error-Code") == "GatedRepo")
     if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
         return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
     if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return (
-            f"{error.filename or constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a writable folder with room"
-        )
+        path = error.filename or constants.HF_HUB_CACHE
+        return f"{path}: {error.strerror}; set HF_HOME to a writable folder with room"
     if isinstance(error, UnicodeError):
         return "the token has characters that no token has; check HF_TOKEN, or run `hf auth login` again"
     return f"no usable reply from the hub ({type(chain[-1]).__name__}); check the network, any proxy and HF_ENDPOINT"
@@ -424,9 +418,3 @@ def _status_advice(status: int, gated: bool) -> str:
     if status == 404:
         return f"the hub has no such file for this account (HTTP 404); check hf in supplement.json, and {log_in}"
     return f"the hub answered HTTP {status}; try again later"
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__

@@ -5,7 +5,6 @@ agent on scripted replies to read off every phrase (`_read_wording`), and checks
 requests. `without_mid_level` rewrites the planner's prompt for `--no-mid-level-goal`.
 """
 
-import base64
 import builtins
 import hashlib
 import io
@@ -58,6 +57,7 @@ _PAPER_DIGESTS = {
     "history phrases": "8625c80bd84f8d36",
 }
 _PAPER_GOALS = {False: "f9a7c6b49f3da532", True: "96aca54718579ac1"}  # by whether they ask to sit
+_VERSIONS = {"prompt_version": "v4", "verifier_version": "v3"}  # the only ones that a profile may name
 _ADVICE = "use release 0.1.0 (commit 13a8b6d) with its source, or give --prompts builtin"
 
 
@@ -67,16 +67,16 @@ class ReleasePrompts:
 
     root: Path
     package: Path  # the folder of the release's Python package
-    prompt_version: str = "v4"
-    verifier_version: str = "v3"
     instruction_version: str = "v1"
 
     def wording(self, mid_level_goal: bool = True) -> Wording:
         """The wording, which is loaded once in each process."""
-        return _load(self).wording if mid_level_goal else _one_level_wording(self)
+        wording, _ = _load(self)
+        return wording if mid_level_goal else _one_level_wording(self)
 
     def goal(self, category: str) -> str:
-        return _load(self).goal(category)
+        _, goal = _load(self)
+        return goal(category)
 
     def drift(self) -> list[str]:
         """The parts whose wording is not the paper's. Goals are compared under the same instruction version."""
@@ -85,14 +85,9 @@ class ReleasePrompts:
         return [name for name, texts in parts.items() if _short_digest(texts) != paper[name]]
 
 
-@dataclass(frozen=True)
-class _LoadedPrompts:
-    wording: Wording
-    goal: Callable[[str], str]
-
-
 @cache
-def _load(prompts: ReleasePrompts) -> _LoadedPrompts:
+def _load(prompts: ReleasePrompts) -> tuple[Wording, Callable[[str], str]]:
+    """The release's wording, and its function from a category to a goal."""
     asks_to_sit(prompts.instruction_version)
     if not os.path.isfile(prompts.package / "__init__.py"):  # noqa: PTH113 (never raises)
         raise InputError(f"release prompts: {prompts.package} does not hold the code of {PACKAGE}; {_ADVICE}")
@@ -104,11 +99,11 @@ def _load(prompts: ReleasePrompts) -> _LoadedPrompts:
             return _goal(code, category, prompts.instruction_version)
 
     with _as_input_error(code, prompts.package):
-        wording = _read_wording(code, prompts.prompt_version, prompts.verifier_version)
+        wording = _read_wording(code)
         wording.parts()  # whatever can fail does so now, before a run starts
     for category in CATEGORIES:
         goal(category)
-    return _LoadedPrompts(wording, goal)
+    return wording, goal
 
 
 @cache
@@ -116,9 +111,8 @@ def _one_level_wording(prompts: ReleasePrompts) -> Wording:
     try:
         return without_mid_level(prompts.wording())
     except LayoutError as error:
-        raise InputError(
-            f"--no-mid-level-goal: cannot take it out of the planner prompt in {prompts.package} ({error}); {_ADVICE}"
-        ) from None
+        problem = f"cannot take it out of the planner prompt in {prompts.package} ({error})"
+        raise InputError(f"--no-mid-level-goal: {problem}; {_ADVICE}") from None
 
 
 class IsolatedImporter:
@@ -141,9 +135,8 @@ class IsolatedImporter:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] != self.name:
             return None
-        spec = (
-            PathFinder.find_spec(name, path) if path else spec_from_file_location(name, self._package / "__init__.py")
-        )
+        init = self._package / "__init__.py"
+        spec = PathFinder.find_spec(name, path) if path else spec_from_file_location(name, init)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _RedirectingLoader(name, spec.loader.path)
         return spec
@@ -215,14 +208,10 @@ def run_release_agent(code: IsolatedImporter, script: Script, **options: Any) ->
     for step, replies in enumerate(script):
         model.load(replies)
         result = agent.act(_FRAME, history, [])
-        history.append(
-            {key: result.raw_plan.get(key, "") for key in _HISTORY_KEYS}
-            | {"step": step, "planner_skill": result.planner_skill, "verifier": result.verifier}
-            | {
-                "action": result.action.to_json(),
-                "action_text": code.module("agent.skills").skill_to_text(result.action),
-            }
-        )
+        row = {key: result.raw_plan.get(key, "") for key in _HISTORY_KEYS}
+        row |= {"step": step, "planner_skill": result.planner_skill, "verifier": result.verifier}
+        text = code.module("agent.skills").skill_to_text(result.action)
+        history.append(row | {"action": result.action.to_json(), "action_text": text})
         transcript.append((model.requests, result.action.action_name, result.action.cond))
     return transcript
 
@@ -257,7 +246,7 @@ class _ScriptedModel:
 
     async def ask(self, stage: RequestStage, request: Request) -> Reply:
         text, image = cast(tuple[str, Image], request)
-        url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
+        url = f"data:image/png;base64,{image.base64}"
         content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
         return Reply(text=self.respond([{"role": "user", "content": content}]))
 
@@ -307,11 +296,10 @@ class ProtocolError(Exception):
     """The release's agent differs from ours in more than its words."""
 
 
-def _read_wording(code: IsolatedImporter, prompt_version: str, verifier_version: str) -> Wording:
+def _read_wording(code: IsolatedImporter) -> Wording:
     """Reads the wording off the release's agent, and checks that our planner then sends the same requests."""
-    versions = {"prompt_version": prompt_version, "verifier_version": verifier_version}
-    planner = code.module("agent.prompts").resolve_prompt_version(prompt_version)
-    verifier = code.module("agent.verifiers").resolve_verifier_version(verifier_version)
+    planner = code.module("agent.prompts").resolve_prompt_version(_VERSIONS["prompt_version"])
+    verifier = code.module("agent.verifiers").resolve_verifier_version(_VERSIONS["verifier_version"])
     skill_call = code.module("agent.skills").SkillCall
 
     def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any]) -> str:
@@ -326,9 +314,9 @@ def _read_wording(code: IsolatedImporter, prompt_version: str, verifier_version:
         )
 
     with patch.object(planner, "render", wraps=planner.render) as render:
-        run_release_agent(code, _PROBE_SCRIPT, **versions)
+        run_release_agent(code, _PROBE_SCRIPT, **_VERSIONS)
     with patch.object(verifier, "verifier_prompt", wraps=verifier.verifier_prompt) as verify:
-        run_release_agent(code, [[_SIT_STOP, {}]], **versions)
+        run_release_agent(code, [[_SIT_STOP, {}]], **_VERSIONS)
     [inputs] = render.call_args.args
     unplanned, unrouted, unverified, rejected, bare = inputs["history"]
     wording = Wording(
@@ -346,7 +334,7 @@ def _read_wording(code: IsolatedImporter, prompt_version: str, verifier_version:
         fallback_goal=unplanned["mid_level_goal"],
         fallback_reasoning=unplanned["low_level_action_reasoning"],
     )
-    if run_release_agent(code, _CHECK_SCRIPT, **versions) != run_our_agent(wording, _CHECK_SCRIPT):
+    if run_release_agent(code, _CHECK_SCRIPT, **_VERSIONS) != run_our_agent(wording, _CHECK_SCRIPT):
         raise ProtocolError("its agent's requests or actions differ from the paper's protocol in more than wording")
     return wording
 
@@ -372,7 +360,7 @@ class LayoutError(Exception):
 def without_mid_level(wording: Wording) -> Wording:
     """The wording with the mid-level goal taken out of the planner's prompt.
 
-    It goes by the prompt's layout, since the release's sentences may not be copied here.
+    It relies on the prompt's layout, since the release's sentences may not be copied here.
     """
     frames = {wording.planner_prompt(inputs).partition(input_json(inputs))[::2] for inputs in SAMPLE_INPUTS}
     if len(frames) != 1:
@@ -402,9 +390,8 @@ def _rewrite_head(text: str) -> str:
         raise LayoutError("its advice on the mid-level goal does not hold the two sitting flags")
     # What comes before that list explains the two levels. What follows only refers to the goal.
     role = [_drop_mid_level_sentences(paragraph) for paragraph in paragraphs[:at]]
-    return "\n\n".join(
-        [*filter(None, role), _TASK, sitting, *(_MID_LEVEL_GOAL.sub("goal", p) for p in paragraphs[at + 1 :])]
-    )
+    rest = [_MID_LEVEL_GOAL.sub("goal", paragraph) for paragraph in paragraphs[at + 1 :]]
+    return "\n\n".join([*filter(None, role), _TASK, sitting, *rest])
 
 
 def _drop_mid_level_sentences(paragraph: str) -> str:

@@ -59,7 +59,7 @@ class Release:
         path = profile_path(root, profile)
         return cls(root, path, load_profile(path))
 
-    def file(self, key: str, advice: str = "restore it, or mend the profile") -> Path:
+    def file(self, key: str, advice: str = "restore it, or correct the profile") -> Path:
         """The file that a key such as `physics.agent_urdf` names."""
         section, name = key.split(".")
         path = in_release(self.root, getattr(getattr(self.profile, section), name))
@@ -107,16 +107,12 @@ class Release:
 
     def habitat(self, split: ReleaseSplit, dataset: str | Path | None, asset: str | None) -> HabitatSetup:
         urdf, shift = self.body(asset)
-        setup = habitat_setup(
-            self.profile.physics,
-            self.profile.rendering,
-            dataset=_existing(user_path(dataset).resolve(), "--scene-dataset-config", "check the path")
-            if dataset
-            else self.file("benchmark.scene_dataset_config", _PREPARE),
-            physics_config=self.file("physics.physics_config"),
-            urdf=urdf,
-            shift=shift,
-        )
+        if dataset:
+            scenes = _existing(user_path(dataset).resolve(), "--scene-dataset-config", "check the path")
+        else:
+            scenes = self.file("benchmark.scene_dataset_config", _PREPARE)
+        physics, rendering, config = self.profile.physics, self.profile.rendering, self.file("physics.physics_config")
+        setup = habitat_setup(physics, rendering, dataset=scenes, physics_config=config, urdf=urdf, shift=shift)
         return replace(setup, goals=split.goals, floor_ray_m=self.profile.metrics.floor_ray_max_distance_m)
 
 

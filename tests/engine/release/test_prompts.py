@@ -7,7 +7,7 @@ import pytest
 
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.prompts import BUILTIN_WORDING
-from clawfleet.engine.release.prompts import ReleasePrompts
+from clawfleet.engine.release.prompts import _VERSIONS, ReleasePrompts
 from clawfleet.errors import InputError
 from tests.engine.release.made_up_agent import digest, made_up_prompts
 
@@ -68,8 +68,9 @@ def test_code_that_cannot_be_followed_gives_one_line(tmp_path, old, new, cause):
     assert cause in error_of(made_up_prompts(tmp_path, old, new))
 
 
-def test_absent_code_and_unknown_versions_give_one_line(tmp_path):
+def test_absent_code_and_unknown_versions_give_one_line(tmp_path, monkeypatch):
     assert "does not hold the code" in error_of(ReleasePrompts(root=tmp_path, package=tmp_path))
-    assert "v9" in error_of(made_up_prompts(tmp_path, prompt_version="v9"))
+    monkeypatch.setitem(_VERSIONS, "prompt_version", "v9")
+    assert "v9" in error_of(made_up_prompts(tmp_path))
     with pytest.raises(InputError, match="use v0 or v1"):
         made_up_prompts(tmp_path, instruction_version="v9").goal("bed")
