@@ -13,7 +13,6 @@ from clawfleet.engine.episode import run_episode
 from clawfleet.engine.episode_config import EpisodeConfig, SampleRequests
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.release import paper
-from clawfleet.engine.release.paper import request_differences
 from clawfleet.engine.release.profile import BenchmarkSection, RenderingSection
 from clawfleet.engine.release.release import replay_sections
 from clawfleet.engine.runner import Job
@@ -51,11 +50,12 @@ class HumanClawTask(HumanClawInputs):
             self.sample_requests().check()
 
     def check_habitat_installed(self) -> None:
-        for module in () if self.generated or self.config.address else ("habitat_sim", "magnum"):
+        if self.generated or self.config.address:
+            return
+        for module in ("habitat_sim", "magnum"):
             if not find_spec(module):
-                raise InputError(
-                    f"episodes {self.config.episodes}: need {module}, which this Python lacks; {BUILD_ADVICE}"
-                )
+                problem = f"need {module}, which this Python lacks"
+                raise InputError(f"episodes {self.config.episodes}: {problem}; {BUILD_ADVICE}")
 
     @classmethod
     def check_sweep(cls, tasks: Sequence["HumanClawTask"]) -> None:
@@ -206,6 +206,7 @@ class HumanClawTask(HumanClawInputs):
     def differences(self, episodes: list[Episode]) -> list[str]:
         config = self.config
         drift = self.prompts.drift() if self.prompts else []
+        default_steps = self.weights.architecture.nfe_steps
         checks = {
             f"motion weights {self.weights.name}": self.weights.digest != paper.WEIGHTS_DIGEST,
             f"declared skills ({', '.join(each.skill for each in self.declared)})": self.declared,
@@ -218,11 +219,10 @@ class HumanClawTask(HumanClawInputs):
             "temperature above 0": self.model and self.model.temperature,
             f"at most {self.max_steps} steps": self.max_steps != BenchmarkSection().max_steps,
             config.precision: config.precision != "float32",
-            f"{config.solver_steps} solver steps": config.solver_steps
-            not in (None, self.weights.architecture.nfe_steps),
+            f"{config.solver_steps} solver steps": config.solver_steps not in (None, default_steps),
         }
         world = paper.differences(self.inputs) if self.inputs else ["generated houses"]
-        requests = request_differences(self.model) if self.model else []
+        requests = paper.request_differences(self.model) if self.model else []
         return [
             *world,
             *self.variant.differences(),

@@ -62,8 +62,8 @@ _VAL100 = "resources/benchmark/val100.json"
 
 def is_generated(config: RunConfig) -> bool:
     """Whether the episodes are in the generated houses. For a list, its first row decides."""
-    if _set_name(config):
-        return _set_name(config) not in _RELEASE_SETS
+    if name := _set_name(config):
+        return name not in _RELEASE_SETS
     scene_id = read_list_rows(_list_path(config))[0][0]
     return any(episode.scene_id == scene_id for episode in builtin_episodes())
 

@@ -42,9 +42,8 @@ def write_split(episodes: Iterable[Episode], path: Path) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(_COLUMNS)
         for e in episodes:
-            writer.writerow(
-                (e.scene_id, e.episode_id, e.object_category, *e.init_offset, e.init_yaw, e.geodesic_distance)
-            )
+            row = e.scene_id, e.episode_id, e.object_category, *e.init_offset, e.init_yaw, e.geodesic_distance
+            writer.writerow(row)
 
 
 def read_list_rows(path: Path) -> list[tuple[str, ...]]:

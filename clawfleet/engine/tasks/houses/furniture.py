@@ -18,10 +18,10 @@ from clawfleet.engine.tasks.houses.geometry import (
     WHITE,
     WOODS,
     Color,
-    blob,
     box,
+    collider,
     cylinder,
-    hull,
+    ellipsoid,
     legs,
     piece,
     shade,
@@ -29,6 +29,7 @@ from clawfleet.engine.tasks.houses.geometry import (
 from clawfleet.engine.world.scene import Part, SceneObject, Vec3
 
 _WATER = (168, 204, 220)
+_LANDSCAPES = (((36, 74, 140), (26, 66, 58)), ((58, 112, 168), (150, 124, 70)), ((120, 66, 70), (34, 28, 54)))
 
 
 def bed(rng: Random, width: float) -> SceneObject:
@@ -37,7 +38,7 @@ def bed(rng: Random, width: float) -> SceneObject:
     head, board = -length / 2, rng.uniform(0.95, 1.15)
     duvet = length - 0.62
     parts = [
-        hull((width, height, length), (0, 0, 0)),
+        collider((width, height, length), (0, 0, 0)),
         box((width + 0.08, board, 0.07), (0, 0, head - 0.035), wood, solid=True),
         box((width - 0.1, board - height - 0.2, 0.02), (0, height + 0.12, head + 0.01), shade(wood, 1.2)),
         *legs(width, length, 0.1, 0.08, shade(wood, 0.7)),
@@ -48,7 +49,8 @@ def bed(rng: Random, width: float) -> SceneObject:
         box((width + 0.03, 0.22, 0.34), (0, height - 0.212, length / 2 - 0.32), shade(cover, 0.68)),
     ]
     for x in (-width / 4, width / 4) if width > 1.3 else (0.0,):
-        parts.append(blob((0.64, 0.2, 0.42), (x, height - 0.04, head + 0.26), shade(WHITE, 1.04), rotation=(0.3, 0, 0)))
+        base = (x, height - 0.04, head + 0.26)
+        parts.append(ellipsoid((0.64, 0.2, 0.42), base, shade(WHITE, 1.04), rotation=(0.3, 0, 0)))
     return piece("bed", parts, category="bed")
 
 
@@ -58,8 +60,8 @@ def _upholstery(rng: Random, seats: int, seat_width: float) -> list[Part]:
     inner, depth, height = seats * seat_width, rng.uniform(0.86, 0.94), rng.uniform(0.43, 0.48)
     frame, back = shade(fabric, 0.8), -depth / 2
     parts = [
-        hull((inner, height, depth - 0.2), (0, 0, 0.1)),
-        hull((inner + 2 * arm, 0.84, 0.28), (0, 0, back + 0.14)),
+        collider((inner, height, depth - 0.2), (0, 0, 0.1)),
+        collider((inner + 2 * arm, 0.84, 0.28), (0, 0, back + 0.14)),
         *legs(inner + 2 * arm - 0.06, depth - 0.06, 0.08, 0.06, WOODS[3]),
         box((inner, height - 0.22, depth - 0.04), (0, 0.08, 0), frame),
         box((inner + 2 * arm, 0.72, 0.17), (0, 0.08, back + 0.085), frame),
@@ -80,7 +82,7 @@ def couch(rng: Random, seats: int) -> SceneObject:
     parts, accent = _upholstery(rng, seats, seat_width), rng.choice([WHITE, (232, 204, 120), (222, 210, 190)])
     for side in (-1, 1):
         base = (side * (seats * seat_width / 2 - 0.18), 0.44, -0.08)
-        parts.append(blob((0.36, 0.34, 0.15), base, accent, rotation=(-0.35, -side * 0.5, 0)))
+        parts.append(ellipsoid((0.36, 0.34, 0.15), base, accent, rotation=(-0.35, -side * 0.5, 0)))
     return piece("couch", parts, category="couch")
 
 
@@ -92,11 +94,11 @@ def toilet(rng: Random) -> SceneObject:
     height, tank = rng.uniform(0.43, 0.46), rng.uniform(0.36, 0.44)
     china, seat = (250, 250, 248), rng.choice([(232, 232, 228), (232, 232, 228), WOODS[0]])
     parts = [
-        hull((0.38, height, 0.52), (0, 0, 0.1)),
-        hull((0.42, height + tank, 0.2), (0, 0, -0.26)),
+        collider((0.38, height, 0.52), (0, 0, 0.1)),
+        collider((0.42, height + tank, 0.2), (0, 0, -0.26)),
         cylinder((0.25, 0.26, 0.42), (0, 0, 0.03), shade(china, 0.92)),
         box((0.22, height - 0.03, 0.3), (0, 0, -0.18), shade(china, 0.92)),
-        blob((0.38, 0.3, 0.5), (0, height - 0.33, 0.1), china),
+        ellipsoid((0.38, 0.3, 0.5), (0, height - 0.33, 0.1), china),
         cylinder((0.38, 0.15, 0.5), (0, height - 0.18, 0.1), china),
         cylinder((0.41, 0.03, 0.52), (0, height - 0.03, 0.1), seat),
         cylinder((0.26, 0.004, 0.35), (0, height - 0.002, 0.11), (150, 160, 168)),
@@ -114,8 +116,8 @@ def chair(rng: Random) -> SceneObject:
     width, height = rng.uniform(0.42, 0.46), rng.uniform(0.88, 0.98)
     back = 0.02 - width / 2
     parts = [
-        hull((width, 0.46, width), (0, 0, 0)),
-        hull((width, height - 0.46, 0.04), (0, 0.46, back)),
+        collider((width, 0.46, width), (0, 0, 0)),
+        collider((width, height - 0.46, 0.04), (0, 0.46, back)),
         *legs(width, width, 0.4, 0.04, wood),
         box((width, 0.04, width), (0, 0.4, 0), wood),
         box((width - 0.05, 0.025, width - 0.07), (0, 0.44, 0.015), pad),
@@ -130,7 +132,7 @@ def potted_plant(rng: Random, *, loose: bool) -> SceneObject:
     pot, leaf = rng.choice(POTS), rng.choice(LEAVES)
     width, height, stem = rng.uniform(0.3, 0.38), rng.uniform(0.3, 0.4), rng.uniform(0.3, 0.6)
     parts = [
-        hull((width * 0.85, height, width * 0.85), (0, 0, 0)),
+        collider((width * 0.85, height, width * 0.85), (0, 0, 0)),
         cylinder((width * 0.85, height - 0.06, width * 0.85), (0, 0, 0), pot),
         cylinder((width, 0.06, width), (0, height - 0.06, 0), shade(pot, 1.08)),
         cylinder((width - 0.05, 0.004, width - 0.05), (0, height, 0), (58, 42, 30)),
@@ -152,9 +154,7 @@ def potted_plant(rng: Random, *, loose: bool) -> SceneObject:
 def tv(rng: Random, width: float, *, on_foot: bool) -> SceneObject:
     """A flat screen that shows a landscape."""
     height, lift = width * 0.58, 0.08 if on_foot else 0.0
-    sky, land = rng.choice(
-        [((36, 74, 140), (26, 66, 58)), ((58, 112, 168), (150, 124, 70)), ((120, 66, 70), (34, 28, 54))]
-    )
+    sky, land = rng.choice(_LANDSCAPES)
     parts = [
         box((width, height, 0.05), (0, lift, 0), BLACK, solid=True),
         box((width - 0.07, height - 0.08, 0.004), (0, lift + 0.045, 0.026), sky),
@@ -202,7 +202,7 @@ def tv_stand(rng: Random, size: Vec3) -> SceneObject:
 
 def bookcase(rng: Random) -> SceneObject:
     width, wood = rng.uniform(0.8, 1.1), rng.choice(WOODS)
-    parts = [hull((width, 1.66, 0.32), (0, 0, 0)), box((width - 0.02, 1.64, 0.02), (0, 0, -0.15), shade(wood, 0.6))]
+    parts = [collider((width, 1.66, 0.32), (0, 0, 0)), box((width - 0.02, 1.64, 0.02), (0, 0, -0.15), shade(wood, 0.6))]
     parts += [box((0.03, 1.66, 0.32), (side * (width / 2 - 0.015), 0, 0), wood) for side in (-1, 1)]
     parts += [box((width - 0.06, 0.04, 0.32), (0, 0.54 * shelf, 0), wood) for shelf in range(4)]
     for shelf in range(3):
@@ -215,7 +215,7 @@ def bookcase(rng: Random) -> SceneObject:
 def _table(size: Vec3, wood: Color) -> list[Part]:
     width, height, depth = size
     return [
-        hull(size, (0, 0, 0)),
+        collider(size, (0, 0, 0)),
         box((width, 0.04, depth), (0, height - 0.04, 0), wood),
         *legs(width - 0.06, depth - 0.06, height - 0.04, 0.06, shade(wood, 0.8)),
     ]
@@ -227,7 +227,10 @@ def coffee_table(rng: Random) -> SceneObject:
 
 
 def dining_table(rng: Random, width: float, depth: float) -> SceneObject:
-    bowl = [cylinder((0.28, 0.05, 0.28), (0, 0.75, 0), WHITE), blob((0.18, 0.1, 0.16), (0, 0.77, 0), (226, 132, 40))]
+    bowl = [
+        cylinder((0.28, 0.05, 0.28), (0, 0.75, 0), WHITE),
+        ellipsoid((0.18, 0.1, 0.16), (0, 0.77, 0), (226, 132, 40)),
+    ]
     return piece("dining_table", _table((width, 0.75, depth), rng.choice(WOODS)) + bowl)
 
 
@@ -249,7 +252,7 @@ def counter(rng: Random) -> SceneObject:
     """A run of kitchen units with a sink and a hob."""
     units, color = rng.randint(3, 4), rng.choice(CABINETS)
     width = 0.6 * units
-    sink, hob = 0.55 - width / 2, width / 2 - 0.4
+    sink, hob, ring = 0.55 - width / 2, width / 2 - 0.4, shade(STEEL, 0.6)
     parts = [
         *_cabinet((width, 0.87, 0.6), color, units, 1),
         box((width, 0.03, 0.62), (0, 0.87, 0.01), rng.choice([(84, 84, 90), (216, 210, 198)])),
@@ -257,11 +260,7 @@ def counter(rng: Random) -> SceneObject:
         box((0.48, 0.008, 0.32), (sink, 0.9, 0.03), shade(STEEL, 0.65)),
         *_tap(sink, 0.9, -0.22),
         box((0.56, 0.008, 0.48), (hob, 0.9, 0.02), BLACK),
-        *(
-            cylinder((0.17, 0.014, 0.17), (hob + x, 0.9, z), shade(STEEL, 0.6))
-            for x in (-0.14, 0.14)
-            for z in (-0.1, 0.14)
-        ),
+        *(cylinder((0.17, 0.014, 0.17), (hob + x, 0.9, z), ring) for x in (-0.14, 0.14) for z in (-0.1, 0.14)),
     ]
     return piece("counter", parts)
 
@@ -290,7 +289,7 @@ def washbasin(rng: Random) -> SceneObject:
 def bathtub(rng: Random) -> SceneObject:
     length = rng.uniform(1.5, 1.7)
     parts = [
-        hull((length, 0.58, 0.74), (0, 0, 0)),
+        collider((length, 0.58, 0.74), (0, 0, 0)),
         *(box((length, 0.58, 0.08), (0, 0, z), WHITE) for z in (-0.33, 0.33)),
         *(box((0.1, 0.58, 0.58), (side * (length / 2 - 0.05), 0, 0), WHITE) for side in (-1, 1)),
         box((length - 0.2, 0.36, 0.58), (0, 0, 0), _WATER),
@@ -318,8 +317,8 @@ def side_table(rng: Random) -> SceneObject:
 def floor_lamp(rng: Random) -> SceneObject:
     height = rng.uniform(1.15, 1.35)
     parts = [
-        hull((0.26, 0.04, 0.26), (0, 0, 0)),
-        hull((0.05, height + 0.2, 0.05), (0, 0.04, 0)),
+        collider((0.26, 0.04, 0.26), (0, 0, 0)),
+        collider((0.05, height + 0.2, 0.05), (0, 0.04, 0)),
         cylinder((0.3, 0.04, 0.3), (0, 0, 0), BLACK),
         cylinder((0.03, height, 0.03), (0, 0.04, 0), BLACK),
         cylinder((0.34, 0.28, 0.34), (0, height, 0), LAMPSHADE),
@@ -337,7 +336,7 @@ def carton(rng: Random) -> SceneObject:
 def waste_bin(rng: Random) -> SceneObject:
     width, height = rng.uniform(0.22, 0.28), rng.uniform(0.3, 0.42)
     parts = [
-        hull((width * 0.85, height, width * 0.85), (0, 0, 0)),
+        collider((width * 0.85, height, width * 0.85), (0, 0, 0)),
         cylinder((width, height, width), (0, 0, 0), rng.choice([STEEL, (70, 76, 88), (70, 110, 160)])),
         cylinder((width - 0.03, 0.003, width - 0.03), (0, height, 0), BLACK),
     ]

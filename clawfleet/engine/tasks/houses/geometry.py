@@ -104,12 +104,12 @@ def cylinder(size: Vec3, base: Vec3, color: Color, **more: Any) -> Part:
     return replace(box(size, base, color, **more), shape="cylinder")
 
 
-def blob(size: Vec3, base: Vec3, color: Color, **more: Any) -> Part:
+def ellipsoid(size: Vec3, base: Vec3, color: Color, **more: Any) -> Part:
     """An ellipsoid whose lowest point is `base`."""
     return replace(box(size, base, color, **more), shape="ellipsoid")
 
 
-def hull(size: Vec3, base: Vec3) -> Part:
+def collider(size: Vec3, base: Vec3) -> Part:
     """An invisible box that collides in place of several drawn parts."""
     return box(size, base, (0, 0, 0), solid=True, visible=False)
 

@@ -72,9 +72,10 @@ class OccupancyMap:
 
     def geodesic(self, category: str) -> np.ndarray:
         """The length in metres of the shortest level path to a target, from each node; infinite where there is none."""
-        return self.spread(self.near(self.targets(category), REACH), np.where(self.clearance >= RADIUS, 1.0, np.inf))
+        goals = self.near(self.targets(category), REACH)
+        return self.cost_to_goals(goals, np.where(self.clearance >= RADIUS, 1.0, np.inf))
 
-    def spread(self, goals: np.ndarray, cost: np.ndarray) -> np.ndarray:
+    def cost_to_goals(self, goals: np.ndarray, cost: np.ndarray) -> np.ndarray:
         """The least cost from each node to any goal. `cost` is per metre, and infinite at closed nodes."""
         is_open = np.isfinite(cost)
         rows, columns = np.nonzero(is_open)

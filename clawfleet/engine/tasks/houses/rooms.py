@@ -19,9 +19,8 @@ from clawfleet.engine.world.scene import SceneObject
 LANE = 0.42  # half the width of the narrowest way that is kept open
 _CELL = 0.1
 _GAP = 0.03  # between two pieces, and between a piece and a wall
-_TRIES = 30
-
-_ATTEMPTS = 50
+_TRIES = 30  # to place one group
+_ATTEMPTS = 50  # to furnish one room
 _EVERYDAY = (furniture.carton, furniture.floor_lamp, furniture.waste_bin)
 _CLUTTER = {
     "bathroom": (furniture.waste_bin, furniture.laundry_basket),
@@ -57,20 +56,18 @@ class Arranger:
         self._taken: list[Rect] = []
         self._spots: list[FreeSpot] = []
         inside = room.inside
-        self._lanes = inside.grown(-LANE)
-        self._x = np.arange(self._lanes.x0, self._lanes.x1, _CELL)[:, None]
-        self._z = np.arange(self._lanes.z0, self._lanes.z1, _CELL)[None, :]
+        lanes = inside.grown(-LANE)
+        self._x = np.arange(lanes.x0, lanes.x1, _CELL)[:, None]
+        self._z = np.arange(lanes.z0, lanes.z1, _CELL)[None, :]
         self._open = np.ones((self._x.size, self._z.size), bool)
         for door in plan.doors:
             if door.opens_into(room):
                 (x, z), near = door.gap.center, inside.grown(-0.5)
-                spot = FreeSpot(
-                    min(max(x, near.x0), near.x1), min(max(z, near.z0), near.z1), 0.75 if door.framed else 1.5
-                )
-                self._spots.append(spot)
+                x, z = min(max(x, near.x0), near.x1), min(max(z, near.z0), near.z1)
+                self._spots.append(FreeSpot(x, z, 0.75 if door.framed else 1.5))
 
     def by_wall(self, group: FurnitureGroup, facing: float | None = None) -> float | None:
-        """Stand the group with its back to a wall. Returns the yaw that it faces, or None if it found no room."""
+        """Stands the group with its back to a wall. Returns the yaw that it faces, or None if it found no room."""
         own = union(footprint(piece) for piece in group.pieces)
         for _ in range(_TRIES):
             yaw = self.rng.randrange(4) * math.pi / 2 if facing is None else facing
@@ -85,7 +82,7 @@ class Arranger:
         return None
 
     def in_open(self, group: FurnitureGroup, *, square: bool) -> bool:
-        """Stand the group anywhere, square to the walls or at any angle."""
+        """Stands the group anywhere, square to the walls or at any angle."""
         area = self.room.inside.grown(-1.6 if square else 0.0)  # large pieces keep to the middle
         for _ in range(_TRIES):
             yaw = self.rng.randrange(4) * math.pi / 2 if square else self.rng.uniform(0, math.tau)
@@ -137,16 +134,16 @@ def furnish(rng: Random, plan: FloorPlan, room: Room) -> Arranger:
     raise RuntimeError(f"no arrangement fits {room}")
 
 
-def add_clutter(room: Arranger, rng: Random) -> None:
+def add_clutter(arranger: Arranger, rng: Random) -> None:
     """Adds one loose object, by a wall or in the open, if it fits and the room has few of its kind."""
-    thing = rng.choice(_CLUTTER.get(room.room.kind, _EVERYDAY))(rng)
+    thing = rng.choice(_CLUTTER.get(arranger.room.kind, _EVERYDAY))(rng)
     in_open_floor = thing.name in ("box", "suitcase")
-    if sum(other.name == thing.name for other in room.objects) >= (2 if in_open_floor else 1):
+    if sum(other.name == thing.name for other in arranger.objects) >= (2 if in_open_floor else 1):
         return
     if in_open_floor:
-        room.in_open(FurnitureGroup([thing]), square=False)
+        arranger.in_open(FurnitureGroup([thing]), square=False)
     else:
-        room.by_wall(FurnitureGroup([thing]))
+        arranger.by_wall(FurnitureGroup([thing]))
 
 
 def _with_access(piece: SceneObject) -> FurnitureGroup:
@@ -154,12 +151,12 @@ def _with_access(piece: SceneObject) -> FurnitureGroup:
     return FurnitureGroup([piece], [FreeSpot(0, footprint(piece).z1 + 0.52)])
 
 
-def _add(room: Arranger, piece: SceneObject) -> bool:
-    return room.by_wall(_with_access(piece)) is not None
+def _add(arranger: Arranger, piece: SceneObject) -> bool:
+    return arranger.by_wall(_with_access(piece)) is not None
 
 
-def _plant(room: Arranger, rng: Random) -> bool:
-    return _add(room, furniture.potted_plant(rng, loose=rng.random() < 0.5))
+def _plant(arranger: Arranger, rng: Random) -> bool:
+    return _add(arranger, furniture.potted_plant(rng, loose=rng.random() < 0.5))
 
 
 def _lounge(rng: Random) -> FurnitureGroup:
@@ -171,9 +168,8 @@ def _lounge(rng: Random) -> FurnitureGroup:
 def _television(rng: Random) -> FurnitureGroup:
     width, height = rng.uniform(1.0, 1.4), rng.uniform(0.48, 0.6)
     stand = furniture.tv_stand(rng, (width + 0.2, height, 0.36))
-    return FurnitureGroup(
-        [stand, moved(furniture.tv(rng, width, on_foot=True), y=height, z=0.07)], _with_access(stand).spots
-    )
+    screen = moved(furniture.tv(rng, width, on_foot=True), y=height, z=0.07)
+    return FurnitureGroup([stand, screen], _with_access(stand).spots)
 
 
 def _sleeping(rng: Random) -> FurnitureGroup:
@@ -200,84 +196,84 @@ def _workplace(rng: Random) -> FurnitureGroup:
     return FurnitureGroup([furniture.desk(rng, 0.62), chair], [FreeSpot(0, 1.52)])
 
 
-def _living(room: Arranger, rng: Random) -> bool:
-    facing = room.by_wall(_lounge(rng))
-    if facing is None or room.by_wall(_television(rng), facing + math.pi) is None or not _plant(room, rng):
+def _living(arranger: Arranger, rng: Random) -> bool:
+    facing = arranger.by_wall(_lounge(rng))
+    if facing is None or arranger.by_wall(_television(rng), facing + math.pi) is None or not _plant(arranger, rng):
         return False
     if rng.random() < 0.6:
-        _add(room, furniture.armchair(rng))
-    _add(room, furniture.bookcase(rng))
-    room.by_wall(FurnitureGroup([furniture.side_table(rng)]))
-    room.by_wall(FurnitureGroup([furniture.dresser(rng)]))
+        _add(arranger, furniture.armchair(rng))
+    _add(arranger, furniture.bookcase(rng))
+    arranger.by_wall(FurnitureGroup([furniture.side_table(rng)]))
+    arranger.by_wall(FurnitureGroup([furniture.dresser(rng)]))
     return True
 
 
-def _kitchen(room: Arranger, rng: Random) -> bool:
-    fitted = _add(room, furniture.counter(rng)) and _add(room, furniture.fridge(rng))
-    if not fitted or not room.in_open(_dining(rng, 1), square=True):
+def _kitchen(arranger: Arranger, rng: Random) -> bool:
+    fitted = _add(arranger, furniture.counter(rng)) and _add(arranger, furniture.fridge(rng))
+    if not fitted or not arranger.in_open(_dining(rng, 1), square=True):
         return False
-    _add(room, furniture.washing_machine())
-    _add(room, furniture.dresser(rng))
+    _add(arranger, furniture.washing_machine())
+    _add(arranger, furniture.dresser(rng))
     return True
 
 
-def _dining_room(room: Arranger, rng: Random) -> bool:
-    if not room.in_open(_dining(rng, 2), square=True):
+def _dining_room(arranger: Arranger, rng: Random) -> bool:
+    if not arranger.in_open(_dining(rng, 2), square=True):
         return False
-    _add(room, furniture.dresser(rng))
-    room.by_wall(FurnitureGroup([furniture.side_table(rng)]))
+    _add(arranger, furniture.dresser(rng))
+    arranger.by_wall(FurnitureGroup([furniture.side_table(rng)]))
     if rng.random() < 0.5:
-        _plant(room, rng)
+        _plant(arranger, rng)
     return True
 
 
-def _study(room: Arranger, rng: Random) -> bool:
-    if room.by_wall(_workplace(rng)) is None:
+def _study(arranger: Arranger, rng: Random) -> bool:
+    if arranger.by_wall(_workplace(rng)) is None:
         return False
     if rng.random() < 0.25:
-        _add(room, furniture.couch(rng, 2))
-    _add(room, furniture.bookcase(rng))
-    _add(room, furniture.dresser(rng))
-    room.by_wall(FurnitureGroup([furniture.side_table(rng)]))
+        _add(arranger, furniture.couch(rng, 2))
+    _add(arranger, furniture.bookcase(rng))
+    _add(arranger, furniture.dresser(rng))
+    arranger.by_wall(FurnitureGroup([furniture.side_table(rng)]))
     if rng.random() < 0.4:
-        _plant(room, rng)
+        _plant(arranger, rng)
     return True
 
 
-def _lobby(room: Arranger, rng: Random) -> bool:
-    _add(room, furniture.wardrobe(rng))
-    _add(room, furniture.dresser(rng))
-    _add(room, furniture.armchair(rng))
-    room.by_wall(FurnitureGroup([furniture.side_table(rng)]))
-    return _plant(room, rng)
+def _lobby(arranger: Arranger, rng: Random) -> bool:
+    _add(arranger, furniture.wardrobe(rng))
+    _add(arranger, furniture.dresser(rng))
+    _add(arranger, furniture.armchair(rng))
+    arranger.by_wall(FurnitureGroup([furniture.side_table(rng)]))
+    return _plant(arranger, rng)
 
 
-def _bedroom(room: Arranger, rng: Random) -> bool:
-    facing = room.by_wall(_sleeping(rng))
+def _bedroom(arranger: Arranger, rng: Random) -> bool:
+    facing = arranger.by_wall(_sleeping(rng))
     if facing is None:
         return False
     if rng.random() < 0.2:
         screen = replace(furniture.tv(rng, rng.uniform(0.9, 1.1), on_foot=False), position=(0.0, 0.95, 0.0))
-        room.by_wall(_with_access(screen), facing + math.pi)
-    _add(room, furniture.wardrobe(rng))
-    _add(room, furniture.dresser(rng))
+        arranger.by_wall(_with_access(screen), facing + math.pi)
+    _add(arranger, furniture.wardrobe(rng))
+    _add(arranger, furniture.dresser(rng))
     if rng.random() < 0.25:
-        _add(room, furniture.chair(rng))
+        _add(arranger, furniture.chair(rng))
     if rng.random() < 0.2:
-        _plant(room, rng)
+        _plant(arranger, rng)
     return True
 
 
-def _bathroom(room: Arranger, rng: Random) -> bool:
+def _bathroom(arranger: Arranger, rng: Random) -> bool:
     toilet = furniture.toilet(rng)
-    if room.by_wall(FurnitureGroup([toilet], [FreeSpot(0, footprint(toilet).z1 + 0.52, 0.58)])) is None:
+    if arranger.by_wall(FurnitureGroup([toilet], [FreeSpot(0, footprint(toilet).z1 + 0.52, 0.58)])) is None:
         return False
-    _add(room, furniture.bathtub(rng))
-    return _add(room, furniture.washbasin(rng))
+    _add(arranger, furniture.bathtub(rng))
+    return _add(arranger, furniture.washbasin(rng))
 
 
-def _hall(room: Arranger, rng: Random) -> bool:
-    room.by_wall(FurnitureGroup([rng.choice([furniture.dresser, furniture.side_table])(rng)]))
+def _hall(arranger: Arranger, rng: Random) -> bool:
+    arranger.by_wall(FurnitureGroup([rng.choice([furniture.dresser, furniture.side_table])(rng)]))
     return True
 
 

@@ -50,11 +50,10 @@ def _assign_to_houses() -> dict[str, tuple[list[float], list[str]]]:
         scene_id: ([], [categories.pop()[1] for _ in range(count)]) for scene_id, count in remaining.items()
     }
     length = {scene_id: house_plan(scene_id).bounds.size[0] for scene_id in SCENE_IDS}
+    longest = max(length, key=length.__getitem__)
     ranks, metres = zip(*_QUANTILES, strict=True)
     for distance in np.interp(range(_TOTAL), ranks, metres)[::-1].tolist():
-        fitting = [s for s in SCENE_IDS if remaining[s] and distance <= 0.9 * length[s]] or [
-            max(length, key=length.__getitem__)
-        ]
+        fitting = [s for s in SCENE_IDS if remaining[s] and distance <= 0.9 * length[s]] or [longest]
         (scene_id,) = rng.choices(fitting, [remaining[s] ** 2 for s in fitting])
         assigned[scene_id][0].append(distance)
         remaining[scene_id] -= 1
@@ -91,13 +90,10 @@ def draw_episodes(scene_id: str) -> list[SampledEpisode]:
             init_yaw=round(rng.uniform(-180, 180), 1),
             geodesic_distance=float(fields[category][row, column]),
         )
-        sampled.append(
-            SampledEpisode(episode, int(np.sign(grid.floor[_descend(fields[category], row, column)] - floor)))
-        )
+        goal = _descend(fields[category], row, column)
+        sampled.append(SampledEpisode(episode, int(np.sign(grid.floor[goal] - floor))))
     rng.shuffle(sampled)
-    return [
-        SampledEpisode(replace(episode, episode_id=str(index)), climb) for index, (episode, climb) in enumerate(sampled)
-    ]
+    return [each._replace(episode=replace(each.episode, episode_id=str(index))) for index, each in enumerate(sampled)]
 
 
 def _descend(field: np.ndarray, row: int, column: int) -> tuple[int, int]:
