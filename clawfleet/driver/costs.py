@@ -89,7 +89,7 @@ class CostModel:
 
     def _worst_case(self, text_bytes: int, images: int) -> Cost:
         input_tokens = self._max_input_tokens(text_bytes, images)
-        dollars = self.price.most(input_tokens, self._output_tokens, self._batch) if self.price else 0.0
+        dollars = self.price.max_cost(input_tokens, self._output_tokens, self._batch) if self.price else 0.0
         return Cost(input_tokens + self._output_tokens, dollars)
 
 

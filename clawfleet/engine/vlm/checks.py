@@ -23,8 +23,7 @@ from clawfleet.engine.vlm.messages import CHECK_STAGE, Image, Reply, Request, Re
 from clawfleet.engine.vlm.providers.wire import Json
 from clawfleet.engine.vlm.retry import RetryingClient, retry_wait
 from clawfleet.engine.vlm.transport import Transport
-from clawfleet.engine.vlm.usage import billed_usage
-from clawfleet.engine.vlm.usage import read_count as count_in
+from clawfleet.engine.vlm.usage import billed_usage, read_count
 from clawfleet.engine.world.camera import EGO_SIZE, encode_png
 
 Flaw = Literal["refused", "cut_off", "only_reasoning", "empty"]
@@ -47,7 +46,6 @@ _ADVICE: dict[Flaw, str] = {
 POLL_S = 1.0
 _PROBE_S = 5.0
 
-
 _TAG = r"[-:]latest|:(free|nitro|floor)|\.gguf"  # suffixes that do not change the weights
 _MONTH = "(0[1-9]|1[0-2])"
 _SNAPSHOT = rf"[-@_](20\d\d-?\d\d-?\d\d|{_MONTH}-?(0[1-9]|[12]\d|3[01])|2[3-9]{_MONTH}|00\d|preview|v\d:\d)"
@@ -58,14 +56,14 @@ _WEIGHTS_FIELDS = ("root", "parent", "meta", "digest")  # root and parent: vLLM,
 class RunHooks(Protocol):
     """What `CheckedClient` needs from the driver."""
 
-    async def keep(self, ask: RequestInfo, reply: Reply) -> Reply:
+    async def keep(self, info: RequestInfo, reply: Reply) -> Reply:
         """Caches an accepted reply, and returns the reply to use."""
 
     def stop(self, cause: str) -> None: ...
 
 
 def flaw_of(model: ModelConfig, reply: Reply) -> Flaw | None:
-    """Why a reply fails to show that the set-up works, or None. Prose, or a whole object before a cut, shows that."""
+    """What in a reply could point to a broken set-up, or None. Prose passes, as does a whole object before a cut."""
     if reply.refused:
         return "refused"
     if reply.truncated:
@@ -81,8 +79,8 @@ def truncated_prompt_tokens(model: ModelConfig, text_bytes: int, reply: Reply) -
         return None
     # Some gateways do not include cached tokens in the input count.
     details = (reply.usage or {}).get("prompt_tokens_details")
-    apart = [count_in(reply.usage, key) for key in ("cache_read_input_tokens", "cache_creation_input_tokens")]
-    tokens = usage.input_tokens + sum(filter(None, [*apart, count_in(details, "cached_tokens")]))
+    cached = [read_count(reply.usage, key) for key in ("cache_read_input_tokens", "cache_creation_input_tokens")]
+    tokens = usage.input_tokens + sum(filter(None, [*cached, read_count(details, "cached_tokens")]))
     return usage.input_tokens if tokens * _MAX_BYTES_PER_TOKEN < text_bytes else None
 
 
@@ -292,7 +290,7 @@ async def listings(model: ModelConfig) -> list[list[Json] | None]:
 
 async def is_named_model(model: ModelConfig, served: str) -> bool:
     """Whether the model name in a reply is the configured one. An alias passes if the server lists the latter."""
-    if model.at_vendor or model.backend in ("azure_openai", "filesystem_queue") or same_model(model.model, served):
+    if _name_is_trusted(model) or same_model(model.model, served):
         return True
     return all(_entries_of(model, listed or []) for listed in await listings(model))
 
@@ -318,8 +316,13 @@ async def creation_times(model: ModelConfig) -> list[Any] | None:
     return [a.get("created") for a, b in zip(first, second, strict=False) if a.get("created") == b.get("created")]
 
 
+def _name_is_trusted(model: ModelConfig) -> bool:
+    """A vendor serves the model that is named. Azure and the file queue have no list of models to check it against."""
+    return model.at_vendor or model.backend in ("azure_openai", "filesystem_queue")
+
+
 async def _own_entries(model: ModelConfig) -> list[Json] | None:
-    if model.at_vendor or model.backend in ("azure_openai", "filesystem_queue"):
+    if _name_is_trusted(model):
         return []
     entries = []
     for listed in await listings(model):

@@ -41,10 +41,7 @@ _NOT_IDENTITY = {
 }
 # These are always in the identity, because stored runs have them. Other fields are only when not at their default.
 _ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
-
 _SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
-
-
 _AZURE_VARIABLES = {"azure_endpoint": "AZURE_OPENAI_ENDPOINT", "api_version": "AZURE_OPENAI_API_VERSION"}
 
 Name = Annotated[str, Field(min_length=1)]
@@ -243,9 +240,8 @@ def _check_settings(config: ModelConfig) -> None:
         raise ValueError("queue_dir: required, but missing")
     if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
         schema = wanted.get("json_schema")
-        if wanted.get("type") not in ("json_object", "text") and not (
-            isinstance(schema, dict) and schema.get("schema")
-        ):
+        has_schema = isinstance(schema, dict) and schema.get("schema")
+        if wanted.get("type") not in ("json_object", "text") and not has_schema:
             raise ValueError("response_format: expected the type json_object, or json_schema with its schema")
     if config.batch:
         _check_batch(config)
@@ -348,10 +344,9 @@ def _env(name: Any) -> str:
 
 def _describe_variable(variable: Any, field: str) -> str:
     """Names a variable in a message. An unusual name may be a key pasted into the wrong field, so it is not shown."""
-    plain = (
-        isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable)
-    )
-    return f"${variable}" if plain else f"the variable that {field} names"
+    if isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable):
+        return f"${variable}"
+    return f"the variable that {field} names"
 
 
 def _check_recorded_fields(config: ModelConfig) -> None:

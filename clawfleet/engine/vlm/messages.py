@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 CHECK_STAGE = "check"  # the stage of a request that only tests the model; it is never cached or scored
-
-
-MAX_DEPTH = 64
-
+MAX_DEPTH = 64  # of the JSON that a model may send
 
 # The ids of batches and files that are accepted from a provider. They are put into URLs.
 _WORD = "[0-9A-Za-z][0-9A-Za-z_.:+-]{0,199}"

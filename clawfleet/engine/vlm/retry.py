@@ -49,13 +49,14 @@ class RetryingClient:
 
     async def ask(self, request: Request, context: RequestContext | None = None) -> Reply:
         """Retries throttling until the model is stopped, and other passing faults for `retry_deadline_s`."""
+        context = context or RequestContext()
         if self._batches:  # a batch outlives its caller, so the driver does its accounting and retries
             began = time.monotonic()
-            if isinstance(relayed := await self._batches(request, context or RequestContext()), Fault):
+            if isinstance(relayed := await self._batches(request, context), Fault):
                 raise relayed
             return report_service(relayed, ServiceTime(began, time.monotonic()))
-        info = RequestInfo.of(request, context or RequestContext())
-        send = self._sender(request, info.context)
+        info = RequestInfo.of(request, context)
+        send = self._sender(request, context)
         faults: list[str] = []
         left_s = self._config.retry_deadline_s  # excludes waits for a permit, which depend on the concurrency
         while True:

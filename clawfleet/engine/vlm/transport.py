@@ -37,10 +37,7 @@ _STARTING = (502, 503, 504)  # a server that is loading its model, or the gatewa
 _MAX_REDIRECTS = 100
 _LIST_TRIES, _LIST_S = 3, 10.0
 _FAILURES = (Fault, aiohttp.ClientError, OSError, asyncio.TimeoutError)
-
-
 _VERSION = re.compile(r"v\d+\w*")
-
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
 # Idle seconds, seconds between probes, and probes. The system default is two idle hours, but Azure's NAT drops a
 # connection after four minutes.
@@ -71,8 +68,10 @@ class HttpEndpoint:
         self.health_urls = self.at(f"{root}/models"), self.at(root.removesuffix("/v1") + "/health")  # never billed
         self.proxy = proxy_for(self.url)
 
-        known = {*config.secrets, *_keys_in_path(config, base), *_proxy_credentials(self.proxy)}
-        known |= {value for value in base.query.values() if looks_like_key(value) and value not in config.model}
+        known = {*config.secrets, *_proxy_credentials(self.proxy)}
+        # Some gateways take a key as a segment of the path, or under any name in the query.
+        url_parts = (*base.parts, *base.query.values())
+        known |= {part for part in url_parts if looks_like_key(part) and part not in config.model}
         self._config, self._redactor = config, Redactor(known)
         # Error messages also lose the rest of the query. Replies do not, since they must otherwise stay unchanged.
         self.secrets = known | {base.raw_query_string, *(value for value in base.query.values() if len(value) >= 8)}
@@ -95,8 +94,7 @@ class HttpEndpoint:
 
     def public(self, address: URL | str) -> str:
         """An address on this server that is safe to show or store: it has no query, and no key in its path."""
-        text: str = self._redactor.data(str(address).partition("?")[0])
-        return text
+        return self._redactor.data(str(address).partition("?")[0])
 
     def public_fault(self, fault: Fault, url: URL | None = None) -> Fault:
         """The fault with a message that is safe to show, and names `url` or else the endpoint's own."""
@@ -160,12 +158,11 @@ class Transport:
     async def listed_models(self, index: int) -> list[Json] | None:
         """The entries of the server's `/models` list, or None if it did not answer. Nothing is billed."""
         endpoint, timeout = self.endpoints[index], aiohttp.ClientTimeout(total=_LIST_S)
+        url, _ = endpoint.health_urls
         for tries in range(_LIST_TRIES):
             await asyncio.sleep(0.2 * tries)
             with suppress(*_FAILURES):
-                found = await self._request(
-                    endpoint, "GET", endpoint.health_urls[0], headers=endpoint.headers, timeout=timeout
-                )
+                found = await self._request(endpoint, "GET", url, headers=endpoint.headers, timeout=timeout)
                 if found.status not in (429, *_STARTING):
                     document = parse_body(found.body)
                     entries = document.get("data") or document.get("models")
@@ -305,11 +302,6 @@ def _is_loopback(host: str) -> bool:
     except ValueError:
         return host == "localhost"
     return address.is_loopback or address.is_unspecified
-
-
-def _keys_in_path(config: ModelConfig, base: URL) -> list[str]:
-    """Some gateways take a key as a segment of the path."""
-    return [part for part in base.parts if looks_like_key(part) and part not in config.model]
 
 
 def _proxy_credentials(proxy: str | None) -> list[str]:

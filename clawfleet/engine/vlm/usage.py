@@ -20,7 +20,7 @@ _TABLE = Path(__file__).with_name("prices.json")  # written by tools/price_table
 _SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
 
 PerMillion = Annotated[float, Field(ge=0, le=1e6)]
-OrAsInput = Annotated[float | None, Field(ge=0, le=1e6)]
+OptionalPerMillion = Annotated[float | None, Field(ge=0, le=1e6)]
 Factor = Annotated[float, Field(ge=1, le=100)]
 
 
@@ -38,25 +38,25 @@ def normalize_usage(usage: Mapping[str, Any] | None) -> Usage | None:
     """Reads a provider's usage object, whatever its field names. None unless it counts both input and output."""
     if not usage:
         return None
-    given = read_count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
+    prompt = read_count(usage, "input_tokens", "prompt_tokens", "prompt_token_count")
     visible = read_count(usage, "output_tokens", "visible_output_tokens", "candidates_token_count")
     reasoning = read_count(usage, "reasoning_tokens", "num_reasoning_tokens", "thoughts_token_count", "thinking_tokens")
     if reasoning is None:
         details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
         reasoning = read_count(details, "reasoning_tokens") or 0
     output = read_count(usage, "completion_tokens") if visible is None else visible + reasoning
-    if given is None or output is None:
+    if prompt is None or output is None:
         return None
     parts = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = min(given, read_count(parts, "cached_tokens") or read_count(usage, "cached_content_token_count") or 0)
+    cached = min(prompt, read_count(parts, "cached_tokens") or read_count(usage, "cached_content_token_count") or 0)
     written = read_count(parts, "cache_write_tokens", "cache_creation_tokens") or 0  # the latter is LiteLLM's
     return Usage(
-        input_tokens=given,
+        input_tokens=prompt,
         visible_output_tokens=max(0, output - reasoning),
         reasoning_tokens=reasoning,
-        total_tokens=read_count(usage, "total_tokens", "total_token_count") or given + output,
+        total_tokens=read_count(usage, "total_tokens", "total_token_count") or prompt + output,
         cached_tokens=cached,
-        cache_write_tokens=min(given - cached, written),
+        cache_write_tokens=min(prompt - cached, written),
     )
 
 
@@ -78,12 +78,12 @@ def billed_usage(usage: Mapping[str, Any] | None) -> Usage | None:
     return replace(found, visible_output_tokens=visible, reasoning_tokens=output - visible)
 
 
-def chat_usage(given: int, output: int, *, reasoning: int, cached: int, cache_write: int = 0) -> dict[str, Any]:
+def chat_usage(prompt: int, output: int, *, reasoning: int, cached: int, cache_write: int = 0) -> dict[str, Any]:
     """A usage object with OpenAI's field names, which are unambiguous: each total includes its details."""
     return {
-        "prompt_tokens": given,
+        "prompt_tokens": prompt,
         "completion_tokens": output,
-        "total_tokens": given + output,
+        "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": cached, "cache_write_tokens": cache_write},
         "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
@@ -103,8 +103,8 @@ class Price(StrictModel):
 
     input: PerMillion
     output: PerMillion  # reasoning included
-    cached_input: OrAsInput = None
-    cache_write: OrAsInput = None
+    cached_input: OptionalPerMillion = None  # for this and the next, None is the price of input
+    cache_write: OptionalPerMillion = None
     flex: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch: Annotated[float, Field(gt=0, le=1)] = 0.5
     priority: Factor = 1.0
@@ -118,17 +118,17 @@ class Price(StrictModel):
         """The cost in dollars. `usage` may be the sum over several `calls` of similar size."""
         read = min(usage.cached_tokens, usage.input_tokens)
         written = min(usage.cache_write_tokens, usage.input_tokens - read)
-        given = self.input * (usage.input_tokens - read - written) + self._read * read + self._write * written
-        output = self.output * (usage.visible_output_tokens + usage.reasoning_tokens)
+        input_cost = self.input * (usage.input_tokens - read - written) + self._read * read + self._write * written
+        output_cost = self.output * (usage.visible_output_tokens + usage.reasoning_tokens)
         factors = {"flex": self.flex, "batch": self.batch, "priority": self.priority, "fast": self.priority}
         factor = factors.get((tier or "").lower(), 1.0)
-        return factor * self._dollars(given, output, usage.input_tokens / calls)
+        return factor * self._dollars(input_cost, output_cost, usage.input_tokens / calls)
 
-    def most(self, input_tokens: int, output_tokens: int, batch: bool = False) -> float:
+    def max_cost(self, input_tokens: int, output_tokens: int, batch: bool = False) -> float:
         """An upper bound on the cost of a call of this size, on any tier (or in a batch) and with any caching."""
-        given = max(self.input, self._read, self._write) * input_tokens
+        input_cost = max(self.input, self._read, self._write) * input_tokens
         factor = self.batch if batch else self.priority
-        return factor * self._dollars(given, self.output * output_tokens, input_tokens)
+        return factor * self._dollars(input_cost, self.output * output_tokens, input_tokens)
 
     @model_validator(mode="before")
     @classmethod
@@ -145,10 +145,10 @@ class Price(StrictModel):
     def _write(self) -> float:
         return self.input if self.cache_write is None else self.cache_write
 
-    def _dollars(self, given: float, output: float, prompt_tokens: float) -> float:
+    def _dollars(self, input_cost: float, output_cost: float, prompt_tokens: float) -> float:
         if self.long_context and prompt_tokens > self.long_context:
-            given, output = given * self.long_input, output * self.long_output
-        return (given + output) / 1e6
+            input_cost, output_cost = input_cost * self.long_input, output_cost * self.long_output
+        return (input_cost + output_cost) / 1e6
 
 
 def listed_price(host: str, name: str, day: str) -> Price | None:

@@ -72,7 +72,7 @@ def test_each_kind_of_token_has_its_rate_and_each_tier_its_factor():
 @given(st.lists(st.integers(0, 100_000), min_size=7, max_size=7), st.sampled_from([None, "flex", "priority"]))
 def test_no_call_costs_more_than_the_most(counts, tier):
     *call, more_in, more_out = counts
-    assert 0 <= FULL.cost(usage(*call), tier) <= FULL.most(call[0] + more_in, call[1] + call[2] + more_out)
+    assert 0 <= FULL.cost(usage(*call), tier) <= FULL.max_cost(call[0] + more_in, call[1] + call[2] + more_out)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ _SAMPLING = {"temperature", "top_p", "top_k"}
 
 _PATH = "messages/batches"
 _TIME = TypeAdapter(AwareDatetime)
-_EVER = "2000-01-01T00:00:00Z"
+_EARLIEST = "2000-01-01T00:00:00Z"
 _ENDED = ("succeeded", "errored", "canceled", "expired")
 _UNSERVED = {"expired": EXPIRED, "canceled": CANCELLED}
 _STATUSES = {
@@ -103,10 +103,8 @@ def _usage(usage: Json) -> Json | None:
     fresh, output = read_count(usage, "input_tokens"), read_count(usage, "output_tokens")
     if fresh is None or output is None:
         return None
-    read, written = (
-        read_count(usage, "cache_read_input_tokens") or 0,
-        read_count(usage, "cache_creation_input_tokens") or 0,
-    )
+    read = read_count(usage, "cache_read_input_tokens") or 0
+    written = read_count(usage, "cache_creation_input_tokens") or 0
     thinking = read_count(usage.get("output_tokens_details"), "thinking_tokens") or 0
     return chat_usage(fresh + read + written, output, reasoning=thinking, cached=read, cache_write=written)
 
@@ -131,7 +129,7 @@ class AnthropicBatches(BatchApi):
     async def prepare(self, name: str, content: IO[bytes], size: int) -> str:
         """The token holds the id and time of the newest existing batch, so `find` can stop there without our clock."""
         newest = first_object((await self._json("GET", url := self._url(_PATH, limit="1"))).get("data"))
-        return self._valid_id(f"{newest.get('id')}/{self._time(newest.get('created_at', _EVER)).isoformat()}", url)
+        return self._valid_id(f"{newest.get('id')}/{self._time(newest.get('created_at', _EARLIEST)).isoformat()}", url)
 
     async def create(self, name: str, token: str, content: IO[bytes], size: int) -> str:
         response = await self._send("POST", url := self._url(_PATH), content, size)
@@ -156,11 +154,8 @@ class AnthropicBatches(BatchApi):
     async def status(self, batch: str) -> BatchStatus:
         found = await self._json("GET", url := self._url(f"{_PATH}/{batch}"))
         ended = self._valid_id(found.get("processing_status"), url) == "ended"
-        return BatchStatus(
-            done=_total(found, *_ENDED),
-            results=(self._results(batch),),
-            missing_outcome=MISSING_RESULT if ended else None,
-        )
+        missing = MISSING_RESULT if ended else None
+        return BatchStatus(done=_total(found, *_ENDED), results=(self._results(batch),), missing_outcome=missing)
 
     async def discard(self, token: str) -> None:
         """Nothing was uploaded."""

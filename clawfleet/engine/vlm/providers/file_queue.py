@@ -36,8 +36,6 @@ from clawfleet.engine.vlm.providers.wire import (
 from clawfleet.engine.vlm.secrets import scrub_message
 
 _SCHEMA = "humanclaw_vlm_queue_request_v1"
-
-
 _STAGES = {"planner": "planner_skill", "verifier": "verifier"}
 _MISCONFIGURED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
@@ -178,12 +176,8 @@ class FileQueue:
             kind: FaultKind = "config" if error.errno in _MISCONFIGURED else "transient"
             outcome = Fault(kind, f"cannot write a request: {error.strerror}")
         if isinstance(outcome, Fault):
-            return Fault(
-                outcome.kind,
-                scrub_message(f"queue {self._folder}: {outcome.message}"),
-                outcome.wait_s,
-                outcome.unanswered,
-            )
+            message = scrub_message(f"queue {self._folder}: {outcome.message}")
+            return Fault(outcome.kind, message, outcome.wait_s, outcome.unanswered)
         return replace(outcome, latency_s=time.monotonic() - started)
 
     async def _exchange(self, request: Request, context: RequestContext) -> Reply | Fault:

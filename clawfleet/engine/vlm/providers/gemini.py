@@ -132,16 +132,11 @@ class GeminiBatches(BatchApi):
         served = read_count(stats, "successfulRequestCount") or 0
         missing = self._failure(found) if state == "FAILED" else _ENDINGS.get(state)
         if missing and served and not file:
-            missing = Fault(
-                missing.kind, f"it is {state.lower()}, and withholds its {served:,} answers", unanswered=True
-            )
-        return BatchStatus(
-            done=served + (read_count(stats, "failedRequestCount") or 0),
-            results=(self._media_url("download", f"{self._valid_id(file, url)}:download", alt="media"),)
-            if file
-            else (),
-            missing_outcome=missing,
-        )
+            message = f"it is {state.lower()}, and withholds its {served:,} answers"
+            missing = Fault(missing.kind, message, unanswered=True)
+        results = (self._media_url("download", f"{self._valid_id(file, url)}:download", alt="media"),) if file else ()
+        failed = read_count(stats, "failedRequestCount") or 0
+        return BatchStatus(done=served + failed, results=results, missing_outcome=missing)
 
     async def discard(self, token: str) -> None:
         await self._send("DELETE", self._url(token))

@@ -68,9 +68,8 @@ def decode(
         return outcome
     error = first_object(document.get("choices")).get("error") or document.get("error")
     if succeeded and not error:
-        return Fault(
-            "transient", f"HTTP {status}, but no reply of a model: {_error_detail(document, body)}", unanswered=True
-        )
+        message = f"HTTP {status}, but no reply of a model: {_error_detail(document, body)}"
+        return Fault("transient", message, unanswered=True)
     details = as_object(error) or document  # older vLLM and FastAPI put the message at the top
     effective_status = status_of_error_code(details.get("code") or details.get("type")) if succeeded else status
     text = body.decode(errors="replace")
