@@ -40,7 +40,7 @@ from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.tasks.humanclaw_inputs import is_generated
-from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.messages import Image, Reply, Request, prompt_of
 from clawfleet.engine.world.config import HabitatSetup
 from clawfleet.engine.world.interface import Poses
 from clawfleet.errors import InputError
@@ -91,16 +91,16 @@ class VerifyReport:
     def passed(self) -> bool:
         return self.first_difference is None
 
-    def add(self, episode_key: str, comparison: Measurement) -> None:
-        totals, gap = self.stages[comparison.stage], float(comparison.gap)
+    def add(self, episode_key: str, measurement: Measurement) -> None:
+        totals, gap = self.stages[measurement.stage], float(measurement.gap)
         totals.compared += 1
         if math.isfinite(gap):
             totals.largest_gap = max(totals.largest_gap, gap)
         if not gap <= totals.tolerance:  # NaN too
             totals.beyond += 1
-            where = episode_key if comparison.step is None else f"{episode_key}, step {comparison.step}"
+            where = episode_key if measurement.step is None else f"{episode_key}, step {measurement.step}"
             size = f" (a gap of {gap:.3g}; the tolerance is {totals.tolerance:g})" if totals.tolerance else ""
-            self.first_difference = self.first_difference or f"{where}, {comparison.stage}: {comparison.detail}{size}"
+            self.first_difference = self.first_difference or f"{where}, {measurement.stage}: {measurement.detail}{size}"
 
     def text(self) -> str:
         lines = [f"{'stage':<18}{'compared':>9}{'differ':>8}{'largest gap':>13}{'tolerance':>11}"]
@@ -133,7 +133,7 @@ class MirroredEpisode:
     error: str | None = None
 
     async def ask(self, stage: RequestStage, request: Request) -> Reply:
-        prompt = "".join(part for part in request if isinstance(part, str))
+        prompt = prompt_of(request)
         (image,) = (part for part in request if isinstance(part, Image))
         text = (self.replies[len(self.requests) :] or ["{}"])[0]
         self.requests.append((prompt, image.png))
@@ -206,8 +206,8 @@ def verify_release(config: RunConfig, count: int, say: Callable[[str], None]) ->
 
     report = VerifyReport(episodes=[episode.key for episode in episodes], drift=task.prompts.drift())
     for episode, mirror in zip(episodes, mirrors, strict=True):
-        for comparison in _compare_episode(mirror, rollout_path(theirs, episode)):
-            report.add(episode.key, comparison)
+        for measurement in _compare_episode(mirror, rollout_path(theirs, episode)):
+            report.add(episode.key, measurement)
         if mirror.log.finished:
             write_rollout(ours, mirror.log)
         for side, requests in (ours, mirror.requests), (theirs, mirror.theirs.requests):
@@ -262,12 +262,9 @@ def _run_in_release(
         "max-steps": task.max_steps,
         "agent-asset": config.agent_asset,
     }
+    options = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     job = ReleaseJob(
-        arguments=[
-            "rollout",
-            "--metrics",
-            *(f"--{flag}={given}" for flag, given in flags.items() if given is not None),
-        ],
+        arguments=["rollout", "--metrics", *options],
         replies=scripted_replies(index),
         seed=config.seed,
         episode_key=episode.key,
@@ -312,9 +309,8 @@ def _compare_episode(mirror: MirroredEpisode, folder: Path) -> Iterator[Measurem
         for call, (prompt, png), (their_prompt, their_png) in requests:
             if call.step == step:
                 yield Measurement("images", step, *_image_gap(png, their_png))
-                yield Measurement(
-                    "prompts", step, prompt != their_prompt, _first_mismatch(call.stage, prompt, their_prompt)
-                )
+                mismatch = _first_mismatch(call.stage, prompt, their_prompt)
+                yield Measurement("prompts", step, prompt != their_prompt, mismatch)
         yield _same("target pixels", step, "count", view.target_pixels, pixels)
         if step >= len(log.steps):
             break
@@ -378,9 +374,8 @@ def _compare_poses(
         position, turn = (after[f"object_{index:03d}_{key}"][frames] for key in ("position", "rotation"))
         ours = poses.object_rotation[:, index]
         turn = turn * np.sign((turn * ours).sum(axis=1, keepdims=True))  # q and -q are one rotation
-        yield Measurement(
-            "poses", step, _gap(np.hstack([poses.object_position[:, index], ours]), np.hstack([position, turn])), name
-        )
+        gap = _gap(np.hstack([poses.object_position[:, index], ours]), np.hstack([position, turn]))
+        yield Measurement("poses", step, gap, name)
 
 
 def with_exact_roots(

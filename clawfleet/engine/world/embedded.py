@@ -114,12 +114,9 @@ class EmbeddedWorld:
     def _body_points(self) -> tuple[np.ndarray, np.ndarray]:
         """The links' origins followed by the markers, and the links' rotations."""
         origins, link_rotations = self._physics.link_poses()
-        return np.vstack(
-            [
-                origins,
-                origins[self._marker_links] + quat.rotate(link_rotations[self._marker_links], self._marker_offsets),
-            ]
-        ), link_rotations
+        links = self._marker_links
+        markers = origins[links] + quat.rotate(link_rotations[links], self._marker_offsets)
+        return np.vstack([origins, markers]), link_rotations
 
     def _camera(self, points: np.ndarray, link_rotations: np.ndarray) -> Camera:
         left, right, head = map(self._point_names.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
@@ -138,9 +135,8 @@ class EmbeddedWorld:
         target_boxes = self._target_shapes.placed(self._positions[targets], self._rotations[targets]).boxes()
         self.timer.lap("physics")
         if render:
-            image, groups = draw(
-                self._shapes.placed(self._positions, self._rotations), self._camera(points, link_rotations)
-            )
+            shapes = self._shapes.placed(self._positions, self._rotations)
+            image, groups = draw(shapes, self._camera(points, link_rotations))
             pixels = sum(int(np.count_nonzero(groups == target)) for target in targets)
             self.timer.lap("render")
             png, thumbnail = encode_png(image), encode_thumbnail(image)
@@ -173,13 +169,11 @@ class EmbeddedPlayback:
         unseen = [group for group, name in enumerate(links, len(loose)) if name not in HUMANOID.parts]
         self._seen_by_ego = ~np.isin(self._moving.group, unseen)
         centers, object_rotations = object_world_poses(poses)
-        origins = centers - quat.rotate(
-            object_rotations, np.reshape([_center_of_mass(thing) for thing in loose], (-1, 3))
-        )
-        self._positions = np.hstack([origins, np.stack([origin for origin, _ in links.values()], axis=1)])
-        self._quaternions = np.hstack(
-            [object_rotations, np.stack([turn.as_quat() for _, turn in links.values()], axis=1)]
-        )
+        offsets = np.reshape([_center_of_mass(thing) for thing in loose], (-1, 3))
+        link_origins = np.stack([origin for origin, _ in links.values()], axis=1)
+        link_rotations = np.stack([rotation.as_quat() for _, rotation in links.values()], axis=1)
+        self._positions = np.hstack([centers - quat.rotate(object_rotations, offsets), link_origins])
+        self._quaternions = np.hstack([object_rotations, link_rotations])
 
     def views(self, frame: int, eye: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         moving = self._moving.placed(self._positions[frame], quat.to_matrix(self._quaternions[frame]))
@@ -252,9 +246,8 @@ class BulletPhysics:
     def begin_frame(self, velocity: Sequence[float], root_angular: np.ndarray, joint_angular: np.ndarray) -> None:
         self.set_velocity(velocity)
         self._root_angular = root_angular.tolist()
-        self._client.resetJointStatesMultiDof(
-            self._body, self._spherical, self._current_pose()[2], joint_angular.tolist()
-        )
+        joints = self._current_pose()[2]
+        self._client.resetJointStatesMultiDof(self._body, self._spherical, joints, joint_angular.tolist())
 
     def set_motor_targets(self, targets: Sequence[Sequence[float]], gains: Sequence[float]) -> None:
         # With no damping a motor changes its joint's velocity instead of setting it. Only the one-joint call has that.
@@ -270,9 +263,8 @@ class BulletPhysics:
         lifted = x, y + GRAVITY * seconds, z
         if self._root_angular is not None:
             client.resetBaseVelocity(self._body, lifted, self._root_angular)
-        elif (
-            math.dist(lifted, self._bullet_velocity) > _ROUNDING
-        ):  # between commands, the lift only undoes the controller's pull
+        # Between commands the lift usually just undoes the controller's gravity, and then no write is needed.
+        elif math.dist(lifted, self._bullet_velocity) > _ROUNDING:
             client.resetBaseVelocity(self._body, lifted)
         if seconds != self._seconds:
             client.setTimeStep(seconds)
@@ -375,7 +367,7 @@ class _LooseObjects:
         self._refresh()
         for index, (row, anchor) in enumerate(zip(self._rows, self._anchors, strict=True)):
             checks = self._still_checks[index]
-            moved = row != self._checked[index] and any(map(_apart, row, anchor, STILL_DRIFT))
+            moved = row != self._checked[index] and any(map(_differ, row, anchor, STILL_DRIFT))
             self._still_checks[index] = 0 if moved else checks + 1
             if moved:
                 self._anchors[index] = row
@@ -394,7 +386,7 @@ class _LooseObjects:
         self._client.changeDynamics(self._handles[index], -1, activationState=state)
 
 
-def _apart(a: float, b: float, limit: float) -> bool:
+def _differ(a: float, b: float, limit: float) -> bool:
     return abs(a - b) > limit
 
 

@@ -46,13 +46,11 @@ class TargetMotion:
         body_pose[:, :21] = rows[:, 6:69].reshape(-1, 21, 3)
         body_pose[:, [POSE_JOINTS.index(name) for name in STILL_JOINTS]] = 0
         orient = MOTION_TO_TRAJ * Rotation.from_rotvec(rows[:, 3:6].astype(float))
-        return cls(
-            np.stack([rows[:, 0], -rows[:, 2], rows[:, 1]], axis=1), orient.as_rotvec().astype(np.float32), body_pose
-        )
+        transl = np.stack([rows[:, 0], -rows[:, 2], rows[:, 1]], axis=1)
+        return cls(transl, orient.as_rotvec().astype(np.float32), body_pose)
 
 
 def object_world_poses(poses: Poses) -> tuple[np.ndarray, np.ndarray]:
     """The loose objects' centres and quaternions in the world."""
-    return swap_frame(poses.object_position), quat.multiply(
-        FRAME_SWAP.as_quat(), quat.unit(poses.object_rotation.astype(float))
-    )
+    rotations = quat.multiply(FRAME_SWAP.as_quat(), quat.unit(poses.object_rotation.astype(float)))
+    return swap_frame(poses.object_position), rotations

@@ -162,7 +162,7 @@ class HabitatScene:
         return tuple(dict.fromkeys(found))
 
     def copy_poses_from(self, other: "HabitatScene") -> None:
-        """Draws everything that can move where `other` has it. This scene's physics must then never be stepped."""
+        """Moves the body and the loose objects to where `other` has them. Never step this scene afterwards."""
         for node, source in zip(self._moving, other._moving, strict=True):
             node.rotation, node.translation = source.rotation, source.translation
 

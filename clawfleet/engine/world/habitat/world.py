@@ -36,7 +36,6 @@ from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, 
 _GL_RENDERER = 0x1F01  # OpenGL's constant
 _RAY_START_M = 50.0  # above the root
 _ZERO = mn.Vector3()
-
 _SWAP = mn.Matrix4.from_(mn.Matrix3(FRAME_SWAP.as_matrix()), _ZERO)
 
 
@@ -211,9 +210,8 @@ class HabitatPlayback:
 
     def views(self, frame: int, eye: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         renderer = self._renderer
-        self._physics.place(
-            self.roots[frame], self._root_rotations[frame], quat.from_rotvec(self._joints[frame].astype(float))
-        )
+        joints = quat.from_rotvec(self._joints[frame].astype(float))
+        self._physics.place(self.roots[frame], self._root_rotations[frame], joints)
         centers, rotations = self._centers[frame].tolist(), self._object_rotations[frame].tolist()
         for thing, center, (x, y, z, w) in zip(renderer.loose.values(), centers, rotations, strict=True):
             node = thing.root_scene_node
@@ -258,11 +256,8 @@ class HabitatPhysics:
 
     def pose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         body = self._body
-        return (
-            np.array(_xyz(body.translation)),
-            np.array(_xyzw(body.rotation)),
-            np.reshape(body.joint_positions, (-1, 4)),
-        )
+        rotation = _xyzw(body.rotation)
+        return np.array(_xyz(body.translation)), np.array(rotation), np.reshape(body.joint_positions, (-1, 4))
 
     def velocity(self) -> Sequence[float]:
         return _xyz(self._body.root_linear_velocity)
