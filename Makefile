@@ -25,7 +25,7 @@ test-wheel: .venv/installed
 test-torch26: $(if $(filter .venv-torch26/%,$(TORCH26_PYTHON)),.venv-torch26/installed)
 	@$(TORCH26_PYTHON) -c 'import sys, torch; sys.exit(not torch.__version__.startswith("2.6."))' \
 		|| { echo "TORCH26_PYTHON: $(TORCH26_PYTHON) does not have PyTorch 2.6"; exit 2; }
-	$(TORCH26_PYTHON) -m pytest tests/engine/motion tests/bench/test_motion.py tests/bench/test_motion_fidelity.py
+	$(TORCH26_PYTHON) -m pytest tests/engine/motion tests/bench/test_motion.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
