@@ -1,10 +1,11 @@
-"""`bench chaos`: injects a seeded series of faults into a run, and compares it with a serial twin that has none.
+"""`bench chaos`: injects a seeded series of faults into a run, and compares it with its twin.
 
-The run must finish with the twin's results bit for bit, leave no process behind, and repeat only those model calls
-that were in flight at a kill. To check the last, the simulated provider numbers each answer with a receipt, which
-reaches the journal in the reply's usage.
+The twin is a serial run of the same episodes with no faults. The run must finish with the twin's results bit for bit,
+leave no process behind, and repeat only those model calls that were in flight at a kill. To check the last, the
+simulated provider numbers each answer with a receipt, which reaches the journal in the reply's usage.
 """
 
+import random
 import shutil
 import signal
 import time
@@ -19,23 +20,14 @@ import psutil
 
 from clawfleet.api import run
 from clawfleet.bench import report
-from clawfleet.bench.harness import (
-    FATAL_FAULTS,
-    FAULT_WEIGHTS,
-    POLL_S,
-    TRANSIENT_FAULTS,
-    RunProcess,
-    ScheduledFault,
-    alive,
-    draw_schedule,
-)
+from clawfleet.bench.harness import FATAL_FAULTS, FAULT_WEIGHTS, POLL_S, TRANSIENT_FAULTS, RunProcess, alive
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.journal import read_calls
 from clawfleet.engine.store.trajectories import TrajectoryFile
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
-from clawfleet.mock.server import MockServer, Receipt, write_model_config
-from clawfleet.mock.settings import MockSettings
+from clawfleet.mock.server import MockServer, Receipt
+from clawfleet.mock.settings import MockSettings, write_model_config
 
 _STOP_SIGNALS = {"sigterm": signal.SIGTERM, "ctrl_c": signal.SIGINT, "sighup": signal.SIGHUP}
 _OUTAGE_S = 3.0
@@ -60,12 +52,31 @@ class ChaosWorkload:
         return MockSettings(seed=self.seed, latency_s=self.latency_s, receipts=True, oddities=_ODDITIES)
 
 
+class ScheduledFault(NamedTuple):
+    kind: str
+    after: int  # how many answers the provider gives between the previous fault and this one
+    chance: float  # from 0 to 1: picks the process or journal, and the exact moment
+
+
+def draw_schedule(count: int, kinds: Sequence[str], concurrency: int, seed: int) -> list[ScheduledFault]:
+    """A seeded series of faults. Every kind is chosen once before any is chosen twice, and then by weight."""
+    rng = random.Random(f"{seed}/chaos")
+    turns = sorted((turn / FAULT_WEIGHTS[kind], kind) for kind in kinds for turn in range(count))
+    chosen = [kind for _, kind in turns[:count]]
+    rng.shuffle(chosen)
+    # Leave time for some steps before each kill, since a run rightly gives up on a process that keeps dying.
+    gaps = [
+        rng.randint(1, 4) if kind in TRANSIENT_FAULTS else rng.randint(concurrency, 3 * concurrency) for kind in chosen
+    ]
+    return [ScheduledFault(kind, gap, rng.random()) for kind, gap in zip(chosen, gaps, strict=True)]
+
+
 def measure(work: ChaosWorkload, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """Runs the twin, and then the same episodes under faults, in as many rounds as the schedule lasts for."""
     say("the undisturbed twin")
     with MockServer(replace(work.provider, latency_s=0)) as server:
         flags: dict[str, Any] = {"episodes": work.episodes, "max_steps": work.max_steps, "seed": work.seed}
-        model = write_model_config(server, folder)
+        model = write_model_config(server.base_url, folder)
         twin = run(RunConfig(output=folder / "twin", model_config=model, serial=True, **flags))
     if not twin.complete:
         raise FleetError(f"the twin: {twin.cause}")
@@ -85,7 +96,7 @@ def measure(work: ChaosWorkload, folder: Path, say: Callable[[str], None]) -> di
         "journalled": sum(result["journalled"]),
         "twin": {"episodes": twin.planned, "steps": twin.health["steps"], "calls": twin.health["calls"]},
         "workload": asdict(work),
-        **report.environment("torch", "ray"),
+        **report.machine_info("torch", "ray"),
     }
     return result | {"broken": violations(result)}
 
@@ -95,7 +106,7 @@ def _run_round(
 ) -> dict[str, list[Any]]:
     stopped = []
     with MockServer(work.provider) as server:
-        model = write_model_config(server, output.parent, timeout_s=work.patience_s)
+        model = write_model_config(server.base_url, output.parent, timeout_s=work.patience_s)
         flags = ["--episodes", work.episodes, "--max-steps", work.max_steps, "--seed", work.seed]
         flags += ["--concurrency", work.concurrency, "--model-config", model]
         chaos = ChaosRun(server, flags, output, work.patience_s)
@@ -170,11 +181,11 @@ class ChaosRun:
             before = server.counts[kind]
             server.script(kind)
             self._wait_until(lambda: server.counts[kind] > before, "a request")
-            if (met := server.counts[kind] > before) and kind in FATAL_FAULTS:
+            if (happened := server.counts[kind] > before) and kind in FATAL_FAULTS:
                 self._await_exit(1)
                 self.seen_on_disk |= journalled_receipts(self._output).keys()
                 self._launch()
-            return met
+            return happened
         time.sleep(fault.chance * server.settings.latency_s)  # otherwise it would always come just after an answer
         if self._command.ended:
             return False
@@ -204,10 +215,12 @@ class ChaosRun:
                 (self._output / "run.json").unlink()
             self._launch()
         elif kind in _STOP_SIGNALS or kind.startswith("kill_driver"):
-            self._restart_driver(kind, _STOP_SIGNALS.get(kind, signal.SIGKILL))
+            self._stop_driver(kind, _STOP_SIGNALS.get(kind, signal.SIGKILL))
+            self._launch()
             if kind == "kill_driver_starting":
                 time.sleep(fault.chance * self._startup_s)
-                self._restart_driver(kind, signal.SIGKILL)
+                self._stop_driver(kind, signal.SIGKILL)
+                self._launch()
         else:
             return self._kill_or_freeze_actor(fault)
         return True
@@ -248,12 +261,8 @@ class ChaosRun:
             file.seek(path.stat().st_size // 2)
             file.write(b"x" * 64)
 
-    def _restart_driver(self, kind: str, how: signal.Signals) -> None:
-        self._stop_driver(kind, how)
-        self._launch()
-
     def _stop_driver(self, kind: str, how: signal.Signals) -> None:
-        """Only SIGKILL excuses a repeated call, since after any other signal the driver waits for calls in flight."""
+        """Only SIGKILL explains a repeated call, since after any other signal the driver waits for calls in flight."""
         began = time.monotonic()
         self._command.stop(how)
         complete = (self._output / "metrics_summary.json").exists()  # then the signal may come as Python exits
@@ -328,9 +337,9 @@ def repeated_calls(
     kills: Sequence[KillWindow],
     destroyed: Collection[int] = (),
 ) -> list[dict[str, Any]]:
-    """Each answer that is in no journal, and so was paid for twice, with the fault that excuses it, or None.
+    """Each answer that is in no journal, and so was paid for twice, with the fault that explains it, or None.
 
-    A kill excuses an answer that was never seen on disk, if its episode asked nothing else between the two.
+    A kill explains an answer that was never seen on disk, if its episode asked nothing else between the two.
     """
     episodes = {receipts[number].digest: episode for number, episode in on_disk.items()}
     checks = _setup_checks(receipts, {*on_disk, *seen_on_disk, *destroyed}, episodes.keys())
@@ -339,11 +348,11 @@ def repeated_calls(
     for at, (number, receipt) in enumerate(answers):
         if number in on_disk:
             continue
-        episode, excuse = episodes.get(receipt.digest), "damaged_journal" if number in destroyed else None
+        episode, cause = episodes.get(receipt.digest), "damaged_journal" if number in destroyed else None
         following = next((each for _, each in answers[at + 1 :] if episodes.get(each.digest) == episode), None)
-        if not excuse and following and following.digest == receipt.digest and number not in seen_on_disk:
-            excuse = next((k.kind for k in kills if receipt.at <= k.ended and k.began <= following.at), None)
-        found.append({"episode": episode, "receipt": number, "in_flight_at": excuse})
+        if not cause and following and following.digest == receipt.digest and number not in seen_on_disk:
+            cause = next((k.kind for k in kills if receipt.at <= k.ended and k.began <= following.at), None)
+        found.append({"episode": episode, "receipt": number, "in_flight_at": cause})
     return found
 
 
@@ -365,27 +374,29 @@ def _setup_checks(receipts: Sequence[Receipt], recorded: Collection[int], episod
 
 
 def violations(result: dict[str, Any]) -> list[str]:
-    unexcused = [f"{row['episode']} (answer {row['receipt']})" for row in result["repeated"] if not row["in_flight_at"]]
+    unexplained = [
+        f"{row['episode']} (answer {row['receipt']})" for row in result["repeated"] if not row["in_flight_at"]
+    ]
     found = {
         "the run did not finish": result["stopped"],
         "results differ from the twin's": result["differing"],
-        "calls were repeated that were not in flight at a kill": unexcused,
+        "calls were repeated that were not in flight at a kill": unexplained,
         "processes were left": result["processes_left"],
     }
     return [f"{what}: {', '.join(cases[:5])}{', ...' * (len(cases) > 5)}" for what, cases in found.items() if cases]
 
 
 def describe(result: dict[str, Any]) -> str:
-    excuses = Counter(row["in_flight_at"] for row in result["repeated"])
+    causes = Counter(row["in_flight_at"] for row in result["repeated"])
     rows = [["fault", "injected", "calls repeated"]]
-    rows += [[kind, str(count), str(excuses[kind])] for kind, count in result["faults"].items()]
-    rows += [["all", str(sum(result["faults"].values())), str(excuses.total() - excuses[None])]]
+    rows += [[kind, str(count), str(causes[kind])] for kind, count in result["faults"].items()]
+    rows += [["all", str(sum(result["faults"].values())), str(causes.total() - causes[None])]]
     twin, rounds = result["twin"], result["rounds"]
     figures = [
         f"twin: {twin['episodes']} episodes, {twin['steps']} steps, {twin['calls']} calls",
         f"disturbed: {rounds} × those, in {result['launches']} launches, with {result['answers']} answers",
         f"episodes that differ: {sum(not name.endswith('.json') for name in result['differing'])}",
-        f"answered calls repeated: {excuses.total()}, of which not in flight at a kill: {excuses[None]}",
+        f"answered calls repeated: {causes.total()}, of which not in flight at a kill: {causes[None]}",
         f"processes left: {len(result['processes_left'])}",
     ]
     return "\n\n".join([report.heading(result), report.table(rows), "\n".join(figures)])

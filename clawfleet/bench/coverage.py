@@ -4,7 +4,6 @@ The real agent talks to the simulated provider's reply function. That never look
 """
 
 import asyncio
-import json
 import random
 import statistics
 import tempfile
@@ -23,10 +22,10 @@ from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.usage import Price
 from clawfleet.engine.world.interface import View
 from clawfleet.mock.replies import MockReply, MockRequest
+from clawfleet.mock.settings import write_model_config
 
 PRICE = Price(input=2, output=10)
 
-_MODEL = {"backend": "openai_compatible", "model": "simulated", "base_url": "http://127.0.0.1:1/v1", "max_tokens": 1200}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "history 0": {"history": 0},
@@ -64,8 +63,8 @@ class _InProcessProvider:
 
 
 def simulated_task(folder: Path, **settings: Any) -> HumanClawTask:
-    path = folder / "model.json"
-    path.write_text(json.dumps(_MODEL | {"temperature": 0, "response_format": None}))
+    # Nothing is ever sent to this address.
+    path = write_model_config("http://127.0.0.1:1/v1", folder, model="simulated", response_format=None)
     return HumanClawTask(RunConfig(output=folder / "run", model_config=path, episodes="builtin:1218", **settings))
 
 

@@ -48,6 +48,7 @@ from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT
 from clawfleet.engine.vlm.retry import PermitSource
 from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, View
 from clawfleet.errors import InputError
+from clawfleet.mock.settings import write_model_config
 from clawfleet.utils.machine import cpu_seconds
 from clawfleet.utils.timing import ServiceTime, report_service
 
@@ -73,17 +74,8 @@ _UNVERIFIED = [skill for skill, action in _ACTIONS.items() if not pick_route(act
 _REPLACED_SHARE = (
     workload.VERIFIED_SHARE * workload.OVERRIDE_SHARE / sum(map(workload.SKILL_SHARES.__getitem__, _UNVERIFIED))
 )
-_NOWHERE = ActorAddress("stand-in", None, 0.0)
-_MODEL = {  # nothing is ever sent to it
-    "backend": "openai_compatible",
-    "model": "stand-in",
-    "revision": "none",
-    "base_url": "http://127.0.0.1:9/v1",
-    "api_key": "EMPTY",
-    "max_tokens": 1200,
-    "temperature": 0.0,
-    "response_format": None,
-}
+_NO_ACTOR = ActorAddress("stand-in", None, 0.0)
+_UNUSED_URL = "http://127.0.0.1:9/v1"  # nothing is ever sent to it
 
 
 def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
@@ -96,8 +88,8 @@ def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
             scratch = Path(stack.enter_context(TemporaryDirectory(prefix="clawfleet-bench-", dir=folder)))
         except OSError as error:
             raise InputError(f"--folder {folder}: {error.strerror}") from None
-        (scratch / "model.json").write_text(json.dumps(_MODEL))
-        config = replace(config, output=scratch / "run", model_config=scratch / "model.json")
+        model = write_model_config(_UNUSED_URL, scratch, model="stand-in", revision="none", response_format=None)
+        config = replace(config, output=scratch / "run", model_config=model)
         fleet = _HostFleet(config.seed)
         (run,) = launch(*load_runs([config]), make_fleet=fleet.open)
         if not run.complete:
@@ -123,7 +115,7 @@ def measure(config: RunConfig, folder: Path | None) -> dict[str, Any]:
             "folder": str(scratch.parent),
             "seed": config.seed,
         },
-        **report.environment("ray", "numpy"),
+        **report.machine_info("ray", "numpy"),
     }
 
 
@@ -184,7 +176,7 @@ class _HostFleet:
 
     async def run_job(self, job: Job, simulator: int) -> JobResult:
         link = min(self._links, key=lambda link: len(link.jobs))
-        result = await link.submit(RunJob(job, job.job_id, _NOWHERE, _NOWHERE))
+        result = await link.submit(RunJob(job, job.job_id, _NO_ACTOR, _NO_ACTOR))
         # A lost host is not replaced, so the job is not tried again.
         return JobFailure(result.cause) if isinstance(result, JobFailure) else result
 
@@ -229,7 +221,7 @@ class StandInModel:
             simulated=True,
         )
         self._permits.settle(info, reply)
-        return report_service(reply, _instant())
+        return report_service(reply, _zero_service_time())
 
     async def close(self) -> None:
         """There is no connection to close."""
@@ -262,7 +254,7 @@ class StandInMotion:
         return self._chunks[0].state, self._chunks[0].xb_world_75[0]
 
     async def generate(self, request: ChunkRequest) -> Chunk:
-        return report_service(self._chunks[request.step], _instant())
+        return report_service(self._chunks[request.step], _zero_service_time())
 
 
 class StandInWorlds:
@@ -292,11 +284,11 @@ class StandInWorlds:
 
     async def open(self, job_id: int, *args: Any) -> Spawn:
         self._next[job_id] = 0
-        return report_service(self._spawn, _instant())
+        return report_service(self._spawn, _zero_service_time())
 
     async def step(self, job_id: int, *args: Any) -> StepResult:
         self._next[job_id] += 1
-        return report_service(self._steps[self._next[job_id] - 1], _instant())
+        return report_service(self._steps[self._next[job_id] - 1], _zero_service_time())
 
     async def close(self, job_id: int) -> None:
         self._next.pop(job_id, None)
@@ -336,5 +328,5 @@ def _noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
 
 
-def _instant() -> ServiceTime:
+def _zero_service_time() -> ServiceTime:
     return ServiceTime(now := time.monotonic(), now)

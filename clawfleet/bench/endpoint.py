@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from clawfleet.bench.report import environment, heading, plot, show_spread, spread, table
+from clawfleet.bench.report import heading, machine_info, plot, plot_spreads, show_spread, spread, table
 from clawfleet.engine.agent.decision import RequestStage
 from clawfleet.engine.ports import Chunk, ChunkRequest, MotionSetup
 from clawfleet.engine.simulator import WorldSimulator
@@ -107,7 +107,7 @@ def measure(
         **found,
         "knee": None if found["stopped"] else find_knee(found["levels"]),
         "workload": {"prompts": prompts, "rounds": levels[0].rounds, "seed": seed},
-        **environment("aiohttp"),
+        **machine_info("aiohttp"),
     }
 
 
@@ -139,6 +139,8 @@ async def _load_server(
 
 
 class LoadGenerator:
+    """Sends requests without retries. It counts them, and the failures in a row, across all levels."""
+
     def __init__(self, transport: Transport) -> None:
         self.sent = 0
         self._transport = transport
@@ -299,13 +301,12 @@ def draw(result: dict[str, Any], path: Path) -> None:
     rows = [row for row in result["levels"] if row["latency_s"]]
     levels = [row["concurrency"] for row in rows]
     with plot(path, _title(result), panels=2) as (rates, latencies):
-        median, low, high = ([row["requests_per_s"][part] for row in rows] for part in ("median", "min", "max"))
-        rates.plot(levels, median, "o-", label="median of the rounds")
-        rates.fill_between(levels, low, high, alpha=0.2, label="slowest to quickest")
-        for row, rate in zip(rows, median, strict=True):
+        spreads = [row["requests_per_s"] for row in rows]
+        plot_spreads(rates, levels, spreads, "median of the rounds", alpha=0.2, label="slowest to quickest")
+        for row in rows:
             if failed := sum(row["errors"].values()):
-                place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
-                rates.annotate(f"{failed} failed", (row["concurrency"], rate), color="C3", **place)
+                style = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "color": "C3"}
+                rates.annotate(f"{failed} failed", (row["concurrency"], row["requests_per_s"]["median"]), **style)
         for rank in "p50", "p95", "p99":
             latencies.plot(levels, [row["latency_s"][rank] for row in rows], "o-", label=rank)
         for axes, label in (rates, "answers a second"), (latencies, "latency, s"):

@@ -62,9 +62,8 @@ def measure(
         points = []
         for index, level in enumerate(levels):
             say(f"concurrency {level}")
-            points.append(
-                _measure_point(replace(config, output=folder / str(index), concurrency=level), seconds, repeats)
-            )
+            at_level = replace(config, output=folder / str(index), concurrency=level)
+            points.append(_measure_point(at_level, seconds, repeats))
     assert task.model
     return {
         "simulated": any(point["simulated"] for point in points),
@@ -79,7 +78,7 @@ def measure(
             "seed": config.seed,
             "repeats": repeats,
         },
-        **report.environment("torch", "ray", "numpy"),
+        **report.machine_info("torch", "ray", "numpy"),
     }
 
 
@@ -207,11 +206,9 @@ def describe(result: dict[str, Any]) -> str:
 def draw(result: dict[str, Any], path: Path) -> None:
     points = sorted(result["points"], key=lambda point: point["concurrency"])
     live = [point["concurrency"] for point in points]
-    low, median, high = ([point["steps_per_s"][key] for point in points] for key in ("min", "median", "max"))
     with report.plot(path, _title(result), panels=2) as (rate, queue):
         rate.plot(live, [point["ceiling_steps_per_s"] for point in points], "k--", label="ceiling")
-        rate.plot(live, median, "o-", label="measured")
-        rate.fill_between(live, low, high, alpha=0.25)
+        report.plot_spreads(rate, live, [point["steps_per_s"] for point in points], "measured", alpha=0.25)
         rate.set(ylabel="steps a second", yscale="log")
         for name in STAGES:
             waits = [
@@ -243,7 +240,7 @@ def measure_sweep(models: int, slowest_s: float, flags: dict[str, Any], say: Cal
         rows = (f'[[models]]\nname = "m{n}"\nconfig = {json.dumps(str(path))}\n' for n, path in enumerate(paths))
         (folder / "sweep.toml").write_text("".join(rows), encoding="utf-8")
         config, timed = SweepConfig(file=folder / "sweep.toml", flags=flags), {}
-        for name, only in (("together", []), ("alone", ["m0"])):  # the sweep bears the cold start
+        for name, only in (("together", []), ("alone", ["m0"])):  # the first also pays for the cold start
             say(name)
             timed[name] = _time_sweep(replace(config, output=folder / name, only=only))
     ratios = {key: timed["together"][key] / timed["alone"][key] for key in ("wall_s", "playing_s")}

@@ -4,7 +4,6 @@ It imports nothing heavy, since `clawfleet --help` lists the kinds of fault.
 """
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -23,6 +21,33 @@ ACTORS = {"host": "ray::EpisodeHost", "motion server": "ray::MotionServer", "sim
 POLL_S = 0.05
 _RUN = [sys.executable, "-m", "clawfleet", "run"]
 _LINGER_S = 15.0  # a process that outlives the driver by more than this counts as left behind
+
+# Each kind of fault, with how often it occurs in a hundred faults.
+TRANSIENT_FAULTS = {  # of the provider
+    **{"server_error": 10, "throttle": 8, "drop": 8, "html": 6, "cut": 6},
+    **{"hang": 4, "gateway_timeout": 5, "gave_up": 6},
+}
+FATAL_FAULTS = {"quota": 1, "unauthorized": 1}  # of the provider too, but they stop the run, which is then resumed
+FAULT_WEIGHTS = {
+    **TRANSIENT_FAULTS,
+    **FATAL_FAULTS,
+    "outage": 2,
+    "refusal_spell": 3,
+    "broken_setup": 1,
+    "kill_simulator": 8,
+    "kill_motion_server": 6,
+    "kill_host": 6,
+    "freeze_simulator": 2,
+    "freeze_motion_server": 2,
+    "freeze_host": 2,
+    "kill_driver": 4,
+    "kill_driver_starting": 2,
+    "sigterm": 2,
+    "ctrl_c": 2,
+    "sighup": 1,
+    "damaged_journal": 1,
+    "lost_run_json": 1,
+}
 
 
 class RunProcess:
@@ -86,7 +111,8 @@ class RunProcess:
         found = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
-                found += [psutil.Process(pid)] if os.getsid(pid) == self.process.pid else []
+                if os.getsid(pid) == self.process.pid:
+                    found.append(psutil.Process(pid))
         return found
 
 
@@ -100,7 +126,8 @@ def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
@@ -115,50 +142,3 @@ def process_title(process: psutil.Process) -> str:
 def actor_role(process: psutil.Process) -> str:
     """A key of `ACTORS`, or `other`."""
     return next((role for role, prefix in ACTORS.items() if process_title(process).startswith(prefix)), "other")
-
-
-# Each kind of fault, with how often it comes in a hundred faults.
-TRANSIENT_FAULTS = {  # of the provider
-    **{"server_error": 10, "throttle": 8, "drop": 8, "html": 6, "cut": 6},
-    **{"hang": 4, "gateway_timeout": 5, "gave_up": 6},
-}
-FATAL_FAULTS = {"quota": 1, "unauthorized": 1}  # of the provider too, but they stop the run, which is then resumed
-FAULT_WEIGHTS = {
-    **TRANSIENT_FAULTS,
-    **FATAL_FAULTS,
-    "outage": 2,
-    "refusal_spell": 3,
-    "broken_setup": 1,
-    "kill_simulator": 8,
-    "kill_motion_server": 6,
-    "kill_host": 6,
-    "freeze_simulator": 2,
-    "freeze_motion_server": 2,
-    "freeze_host": 2,
-    "kill_driver": 4,
-    "kill_driver_starting": 2,
-    "sigterm": 2,
-    "ctrl_c": 2,
-    "sighup": 1,
-    "damaged_journal": 1,
-    "lost_run_json": 1,
-}
-
-
-class ScheduledFault(NamedTuple):
-    kind: str
-    after: int  # how many answers the provider gives between the previous fault and this one
-    chance: float  # from 0 to 1: picks the process or journal, and the exact moment
-
-
-def draw_schedule(count: int, kinds: Sequence[str], concurrency: int, seed: int) -> list[ScheduledFault]:
-    """A seeded series of faults. Every kind is chosen once before any is chosen twice, and then by weight."""
-    rng = random.Random(f"{seed}/chaos")
-    turns = sorted((turn / FAULT_WEIGHTS[kind], kind) for kind in kinds for turn in range(count))
-    chosen = [kind for _, kind in turns[:count]]
-    rng.shuffle(chosen)
-    # Leave time for some steps before each kill, since a run rightly gives up on a process that keeps dying.
-    gaps = [
-        rng.randint(1, 4) if kind in TRANSIENT_FAULTS else rng.randint(concurrency, 3 * concurrency) for kind in chosen
-    ]
-    return [ScheduledFault(kind, gap, rng.random()) for kind, gap in zip(chosen, gaps, strict=True)]

@@ -45,12 +45,9 @@ def main(argv: list[str] | None = None) -> int:
         print(json.dumps(result, indent=2) if options.json else describe(result))
         if options.plot:
             (_plot_fidelity if options.fidelity else _plot_speed)(result, options.plot)
-    except (InputError, OSError, torch.cuda.OutOfMemoryError) as error:
+    except (InputError, RunError, OSError, torch.cuda.OutOfMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
-    except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         return 130
     return 1 if options.check and not result["passed"] else 0
@@ -193,7 +190,7 @@ def _describe_fidelity(result: dict[str, Any]) -> str:
             speed = report.show_spread(option["speed"], ".2f") if span == "chunk" and "speed" in option else ""
             rows.append([name, *(_three_digits(option[span][error]) for error in _ERRORS), speed])
         lines += ["", report.table(rows)]
-    return "\n".join([*lines, "", "`other noise` is the yardstick: two runs that differ only in their seed."])
+    return "\n".join([*lines, "", "`other noise` is for comparison: two runs that differ only in their seed."])
 
 
 def _plot_speed(result: dict[str, Any], path: Path) -> None:
@@ -202,9 +199,7 @@ def _plot_speed(result: dict[str, Any], path: Path) -> None:
         for name in PRECISIONS:
             timings = result["solvers"][name]["batches"]
             sizes = [timing["batch"] for timing in timings]
-            median, low, high = ([timing["spread"][key] for timing in timings] for key in ("median", "min", "max"))
-            axes.plot(sizes, median, marker="o", label=f"batched {name}")
-            axes.fill_between(sizes, low, high, alpha=0.2)
+            report.plot_spreads(axes, sizes, [timing["spread"] for timing in timings], f"batched {name}", alpha=0.2)
         axes.axhline(plain["chunks_per_s"], color="gray", linestyle="--", label="plain float32")
         axes.set_xscale("log", base=2)
         axes.set_xticks(sizes, map(str, sizes))

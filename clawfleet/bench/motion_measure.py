@@ -126,7 +126,11 @@ def measure_speed(
     expected, plain = _time_plain(weights, calls[:_PLAIN_CALLS], device, repeats)
     solvers, errors = {"plain": plain}, {}
     for precision in PRECISIONS:
-        found, solvers[precision] = _time_fast(weights, precision, workloads, device, repeats)
+        checked = start_checked_solver(weights, precision, device)
+        found, timings = _time_batches(checked, precision, workloads, repeats)
+        details = {"lone_call_ms": timings[0]["latency_ms"], "batches": timings, "checks": checked.checks}
+        solvers[precision] = timings[-1] | details  # the headline figures are those of the largest batch
+        del checked  # frees its memory before the next one starts
         errors[precision] = float(np.abs(found[: len(expected)] - expected).max())
     return {
         "speedup": {name: solvers[name]["chunks_per_s"] / plain["chunks_per_s"] for name in PRECISIONS},
@@ -176,22 +180,9 @@ def _time_plain(
         with using_threads(threads):
             for call in calls:
                 solver.velocity(call, 0.0)
-            futures, timing = _timed(lambda turn: solver.solve(calls[turn % len(calls)])[None], repeats)
-        trials.append((np.concatenate(futures[: len(calls)]), timing | {"threads": threads}))
+            solved, timing = _timed(lambda turn: solver.solve(calls[turn % len(calls)])[None], repeats)
+        trials.append((np.concatenate(solved[: len(calls)]), timing | {"threads": threads}))
     return max(trials, key=lambda trial: trial[1]["chunks_per_s"])
-
-
-def _time_fast(
-    weights: Weights, precision: str, workloads: list[list[MotionCall]], device: str, repeats: int | None
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Returns the frames and timing of the largest batch, with every batch's timing under `batches`."""
-    checked = start_checked_solver(weights, precision, device)
-    frames, timings = _time_batches(checked, precision, workloads, repeats)
-    return frames, timings[-1] | {
-        "lone_call_ms": timings[0]["latency_ms"],
-        "batches": timings,
-        "checks": checked.checks,
-    }
 
 
 def _time_batches(
@@ -203,27 +194,27 @@ def _time_batches(
         progress(f"batched solver, {precision}: batch of {len(calls)}")
         for _ in range(2):  # the first pass may compile kernels, the second settles the allocator
             checked.solver.velocity(calls, 0.0)
-        futures, timing = _timed(lambda turn, calls=calls: checked.solver.solve(calls), repeats)
+        solved, timing = _timed(lambda turn, calls=calls: checked.solver.solve(calls), repeats)
         if sizes := checked.checks.get("tiles"):
             timing["padding"] = padding_share(split_into_tiles([call.skill for call in calls], sizes))
         timings.append(timing)
-    return futures[0], timings
+    return solved[0], timings
 
 
 def _timed(solve: Callable[..., np.ndarray], repeats: int | None) -> tuple[list[np.ndarray], dict[str, Any]]:
     """Times `solve`, which takes the repeat's number. Returns each repeat's frames, and the timing."""
-    futures: list[np.ndarray] = []
+    solved: list[np.ndarray] = []
     rates, cpu_seconds, seconds = [], [], 0.0
-    while len(futures) < (repeats or (2 if seconds > _SLOW_SECONDS else 3)):
+    while len(solved) < (repeats or (2 if seconds > _SLOW_SECONDS else 3)):
         begun, cpu_begun, chunks = time.perf_counter(), time.process_time(), 0
         while not chunks or seconds < LEAST_SECONDS:
-            frames = solve(len(futures))
+            frames = solve(len(solved))
             chunks, seconds = chunks + len(frames), time.perf_counter() - begun
-        futures.append(frames)
+        solved.append(frames)
         rates.append(chunks / seconds)
         cpu_seconds.append((time.process_time() - cpu_begun) / chunks)
     spread = report.spread(rates)
-    return futures, {
+    return solved, {
         "batch": len(frames),
         "chunks_per_s": spread["median"],
         "spread": spread,
@@ -289,8 +280,8 @@ class _ChunkTests:
     def run(self, solver: Solver, tolerance: float) -> dict[str, Any]:
         calls, samples = self._calls, self._samples
         together = solver.solve(calls)
-        apart, norm = np.linalg.norm([together[samples] - self._plain, self._plain], axis=(2, 3))
-        error = float((apart / norm).max())
+        distance, norm = np.linalg.norm([together[samples] - self._plain, self._plain], axis=(2, 3))
+        error = float((distance / norm).max())
         alone = np.concatenate([solver.solve([calls[index]]) for index in samples])
         with_nan = [replace(call, noise=call.noise * np.nan) if index % 2 else call for index, call in enumerate(calls)]
         tests = {
@@ -348,8 +339,8 @@ class _TimedSolver:
     def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
         self._solver.velocity(calls, 0.0)  # compiles the kernels for this mix
         begun = time.perf_counter()
-        futures = self._solver.solve(calls)
+        solved = self._solver.solve(calls)
         self.seconds.append(time.perf_counter() - begun)
-        if not np.isfinite(futures).all():
+        if not np.isfinite(solved).all():
             raise InputError(f"{self._source}: chunk {len(self.seconds)} of a chain is not finite")
-        return futures
+        return solved

@@ -29,7 +29,7 @@ def hardware() -> dict[str, Any]:
     return {"cpu": processor(), "cores": usable_cpus()}
 
 
-def environment(*packages: str) -> dict[str, Any]:
+def machine_info(*packages: str) -> dict[str, Any]:
     """A result's `hardware`, and its `versions` of these packages."""
     return {"hardware": hardware(), "versions": versions(*packages)}
 
@@ -76,3 +76,10 @@ def plot(path: Path, title: str, panels: int = 1, most_columns: int | None = Non
         figure.suptitle(title, parse_math=False)
         yield [figure.add_subplot(rows, columns, place + 1) for place in range(panels)]
         figure.savefig(path, dpi=110)
+
+
+def plot_spreads(axes: Any, xs: Sequence[int], spreads: Sequence[dict[str, float]], name: str, **band: Any) -> None:
+    """Draws the medians as a line with this name, in a band from the minima to the maxima, styled by `band`."""
+    median, low, high = ([each[key] for each in spreads] for key in ("median", "min", "max"))
+    axes.plot(xs, median, "o-", label=name)
+    axes.fill_between(xs, low, high, **band)

@@ -6,6 +6,7 @@ It also measures foot slide and jumps. Each skill is tried alone, and then the s
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,54 +137,51 @@ class _GuardedSolver:
         self.failed: list[np.ndarray] = []  # for each batch, by call
 
     def solve(self, calls: Sequence[MotionCall]) -> np.ndarray:
-        futures = self._solver.solve(calls)
-        self.failed.append(~(np.abs(futures) <= _MAX_VALUE).all((1, 2)))
+        frames = self._solver.solve(calls)
+        self.failed.append(~(np.abs(frames) <= _MAX_VALUE).all((1, 2)))
         for index in np.flatnonzero(self.failed[-1]).tolist():
-            futures[index] = calls[index].history[-1]
+            frames[index] = calls[index].history[-1]
         self._solved(len(calls))
-        return futures
+        return frames
 
 
-def _points(by_order: ChunksByOrder, order: str, amount: Amount) -> np.ndarray:
-    """Commanded and achieved values, (2, chunks).
+def _ratios(by_order: ChunksByOrder, order: str, amount: Amount) -> tuple[np.ndarray, np.ndarray]:
+    """Each chunk's commanded value, and its ratio of achieved to commanded.
 
     A height may take several chunks to reach, so when its skill is alone only a chain's last chunk counts.
     """
     every = order != "alone" or amount.measure != HEIGHT
     found = [chunk.amounts[amount.name] for chunk in by_order[order] if not chunk.failed and (every or chunk.last)]
-    return np.reshape(found, (-1, 2)).T
+    commanded, achieved = np.reshape(found, (-1, 2)).T
+    return commanded, achieved / commanded
 
 
 def summarise(tried: Mapping[str, ChunksByOrder], amounts: Mapping[str, Sequence[Amount]]) -> dict[str, Any]:
     """Turns measured chunks into the benchmark's result. A figure for which no chunk is usable is None."""
-    skills, apart, missed = {}, {}, []
+    skills, without_ratio, missed = {}, {}, []
     for name, by_order in tried.items():
-        ratios: dict[str, Any] = {
-            amount.name: {"measure": amount.measure, **{o: _ratios(*_points(by_order, o, amount)) for o in ORDERS}}
-            for amount in amounts[name]
-            if amount.measure
-        }
+        ratios: dict[str, Any] = {}
+        for amount in amounts[name]:
+            if amount.measure:
+                figures = {order: ratio_figures(_ratios(by_order, order, amount)[1]) for order in ORDERS}
+                ratios[amount.name] = {"measure": amount.measure, **figures}
         quality = {order: _quality(by_order[order]) for order in ORDERS}
         if not ratios:
-            apart[name] = {"quality": quality}
+            without_ratio[name] = {"quality": quality}
             continue
         first = next(iter(ratios.values()))["alone"]
         skills[name] = {"mean": first["mean"], "sd": first["sd"], "amounts": ratios, "quality": quality}
         means = [ratio[order]["mean"] for ratio in ratios.values() for order in ORDERS]
         if any(own["failed"] for own in quality.values()) or any(abs(mean - 1) > _TOLERANCE for mean in means):
             missed.append(name)
-    rows = skills | apart
+    rows = skills | without_ratio
     return {
         "skills": skills,
-        "without_ratio": apart,
+        "without_ratio": without_ratio,
         "missed": missed,
         "warnings": _warnings(rows),
         "broken": _failures(rows),
     }
-
-
-def _ratios(commanded: np.ndarray, achieved: np.ndarray) -> dict[str, Any]:
-    return ratio_figures(achieved / commanded)
 
 
 def _quality(chunks: Sequence[MeasuredChunk]) -> dict[str, Any]:
@@ -203,11 +201,11 @@ def _warnings(rows: Mapping[str, Any]) -> list[str]:
         return [name for name, row in rows.items() if (row["quality"]["alone"][key]["mean"] or 0) > limit]
 
     noise = over("jump_within_mm", _NOISE_MM)
-    apart = [name for name in over("joint_mismatch_mm", _MISMATCH_MM) if name not in noise]
+    mismatched = [name for name in over("joint_mismatch_mm", _MISMATCH_MM) if name not in noise]
     causes = {
         f"the joints jump by over {_NOISE_MM} mm a frame, which is noise and no body's motion": noise,
         f"the stated joints are over {_MISMATCH_MM} mm from where the rotations put them; "
-        "the weights are barely trained, or their starting pose is of another skeleton": apart,
+        "the weights are barely trained, or their starting pose is of another skeleton": mismatched,
     }
     return [f"{', '.join(names)}: {cause}" for cause, names in causes.items() if names]
 
@@ -251,9 +249,8 @@ def measure_skills(
         progress(done, work.size)
 
     with using_threads(min(torch.get_num_threads(), setup.threads)):
-        tried = try_skills(
-            start_checked_solver(weights, setup.precision, setup.device).solver, weights.seed, work, solved
-        )
+        solver = start_checked_solver(weights, setup.precision, setup.device).solver
+        tried = try_skills(solver, weights.seed, work, solved)
         workload = {
             "weights": setup.manifest.name,
             "digest": setup.manifest.digest,
@@ -273,9 +270,10 @@ def try_skills(
         name: single_skill_scripts(name, own, work.chains, work.chunks, work.seed) for name, own in work.amounts.items()
     }
     shuffled = _mixed_scripts((script for own in alone.values() for script in own), work.chains, work.seed)
-    held = {name: _measure_chunks(solver, pose, own, work.amounts, work.seed, solved) for name, own in alone.items()}
-    mixed = _measure_chunks(solver, pose, shuffled, work.amounts, work.seed, solved)
-    return {name: {"alone": held[name], "mixed": [chunk for chunk in mixed if chunk.skill == name]} for name in held}
+    measure = partial(_measure_chunks, solver, pose, amounts=work.amounts, seed=work.seed, solved=solved)
+    repeated = {name: measure(own) for name, own in alone.items()}
+    mixed = measure(shuffled)
+    return {name: {"alone": repeated[name], "mixed": [each for each in mixed if each.skill == name]} for name in alone}
 
 
 def describe_skills(result: dict[str, Any]) -> str:
@@ -286,8 +284,8 @@ def describe_skills(result: dict[str, Any]) -> str:
         rows = [["achieved over commanded", *ORDERS, "the paper's model"]]
         for name, row in result["skills"].items():
             for index, (amount, ratio) in enumerate(row["amounts"].items()):
-                paper = _ratio(_PAPER[name]) if name in _PAPER and not index else ""
-                rows.append([f"{name} {amount}", *(_ratio(ratio[order]) for order in ORDERS), paper])
+                paper = _mean_and_sd(_PAPER[name]) if name in _PAPER and not index else ""
+                rows.append([f"{name} {amount}", *(_mean_and_sd(ratio[order]) for order in ORDERS), paper])
         parts.append(report.table(rows))
     rows = [["mean mm a frame: alone, mixed", *_QUALITY_LABELS.values()]]
     for name, quality in _qualities(result).items():
@@ -324,8 +322,7 @@ def plot_skills(
 
 def _draw_ratios(axis: Any, by_order: ChunksByOrder, amount: Amount) -> None:
     for order, marker, layer in zip(ORDERS, "ox", (3, 2), strict=True):
-        commanded, achieved = _points(by_order, order, amount)
-        axis.plot(commanded, achieved / commanded, marker, markersize=4, alpha=0.6, label=order, zorder=layer)
+        axis.plot(*_ratios(by_order, order, amount), marker, markersize=4, alpha=0.6, label=order, zorder=layer)
     axis.axhspan(1 - _TOLERANCE, 1 + _TOLERANCE, color="0.93", zorder=0, label=f"within {_TOLERANCE:.0%}")
     axis.set(xlabel=f"commanded, {'degrees' if amount.measure == 'turn' else 'm'}", ylabel="achieved over commanded")
 
@@ -345,7 +342,7 @@ def _qualities(result: dict[str, Any]) -> dict[str, Any]:
     return {name: row["quality"] for name, row in (result["skills"] | result["without_ratio"]).items()}
 
 
-def _ratio(figure: Mapping[str, Any]) -> str:
+def _mean_and_sd(figure: Mapping[str, Any]) -> str:
     return "none" if figure["mean"] is None else f"{figure['mean']:.3f} ± {figure['sd']:.3f}"
 
 

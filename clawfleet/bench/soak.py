@@ -16,8 +16,8 @@ from clawfleet.bench import report
 from clawfleet.bench.harness import RunProcess, process_title
 from clawfleet.engine.ports import FleetError
 from clawfleet.engine.store.journal import read_journal_progress
-from clawfleet.mock.server import MockServer, write_model_config
-from clawfleet.mock.settings import MockSettings
+from clawfleet.mock.server import MockServer
+from clawfleet.mock.settings import MockSettings, write_model_config
 
 _SAMPLES = 100
 _POLL_S = 1.0
@@ -41,8 +41,9 @@ class SoakWorkload:
 def measure(work: SoakWorkload, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """Interrupts the run once it has made enough steps, so that its concurrency never falls off at the end."""
     with MockServer(MockSettings(seed=work.seed, latency_s=work.latency_s, faults=_FAULTS)) as server:
+        model = write_model_config(server.base_url, folder)
         flags = ["--episodes", work.episodes, "--max-steps", _MAX_STEPS, "--concurrency", work.concurrency]
-        flags += ["--seed", work.seed, "--model-config", write_model_config(server, folder), "--output", folder / "run"]
+        flags += ["--seed", work.seed, "--model-config", model, "--output", folder / "run"]
         with closing(RunProcess(flags, folder / "run.log")) as run:
             series, steps = _sample_run(run, folder / "run", work.steps, say)
             run.stop(signal.SIGINT)
@@ -56,7 +57,7 @@ def measure(work: SoakWorkload, folder: Path, say: Callable[[str], None]) -> dic
         "processes_left": left,
         "broken": violations(processes) + [f"a process was left: {name}" for name in left],
         "workload": asdict(work),
-        **report.environment("torch", "ray"),
+        **report.machine_info("torch", "ray"),
     }
 
 

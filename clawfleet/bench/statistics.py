@@ -43,14 +43,9 @@ def interval_coverage(sizes: list[int], rate: float, correlation: float, trials:
         )
         found, difference = rate_interval(own, scenes), difference_interval(own - other, scenes)
         binomial = rate_interval(own, np.zeros(len(scenes)))
-        rows.append(
-            (
-                100 * (found.low <= truth <= found.high),
-                100 * (difference.low <= truth / 2 <= difference.high),
-                100 * (binomial.low <= truth <= binomial.high),
-                found.high - found.low,
-            )
-        )
+        checks = (found, truth), (difference, truth / 2), (binomial, truth)
+        covered = [100 * (interval.low <= value <= interval.high) for interval, value in checks]
+        rows.append([*covered, found.high - found.low])
     return dict(zip(("rate", "difference", "binomial", "width"), np.mean(rows, axis=0).tolist(), strict=True))
 
 
@@ -106,15 +101,15 @@ def draw_models(
 ) -> dict[str, SyntheticModel]:
     """Difficulty is partly shared between models, and partly each one's own. A success takes half the steps."""
 
-    def ease() -> np.ndarray:
+    def draw_easiness() -> np.ndarray:
         parts = (0.4 * rng.normal(size=group.max() + 1)[group] for group in (scenes, categories))
         return sum(parts, rng.normal(size=len(order)))
 
     scenes = np.unique([episode.scene_id for episode in order], return_inverse=True)[1]
     categories = np.unique([episode.object_category for episode in order], return_inverse=True)[1]
-    shared, models = ease(), {}
+    shared, models = draw_easiness(), {}
     for name, row in rows.items():
-        success = np.argsort(np.argsort(-0.7 * shared - ease())) < round(row.nav_percent / 100 * len(order))
+        success = np.argsort(np.argsort(-0.7 * shared - draw_easiness())) < round(row.nav_percent / 100 * len(order))
         lengths = rng.lognormal(0, 0.6, len(order)) * np.where(success, 0.5, 1)
         models[name] = SyntheticModel(success.tolist(), _steps(lengths, row.steps), row.tokens, rng.uniform(1, 4))
     return models
@@ -167,7 +162,9 @@ LIVE = (1, 32, 128, 256, 512, 1218)  # episodes in flight for each model
 _TIED = TABLE_2["Gemma-4-31B"]
 
 
-def _orders(episodes: list[Episode], trials: int, seed: int) -> Iterator[tuple[list[Episode], np.random.Generator]]:
+def _trial_orders(
+    episodes: list[Episode], trials: int, seed: int
+) -> Iterator[tuple[list[Episode], np.random.Generator]]:
     for trial in range(trials):
         yield screening_order(episodes, seed * trials + trial), np.random.default_rng([seed, trial])
 
@@ -175,7 +172,7 @@ def _orders(episodes: list[Episode], trials: int, seed: int) -> Iterator[tuple[l
 def stopping_errors(episodes: list[Episode], arms: int, trials: int, seed: int) -> dict[str, Any]:
     """How often one of several models with the same score is called behind, which is always wrong."""
     wrong = naive = 0
-    for order, rng in _orders(episodes, trials, seed):
+    for order, rng in _trial_orders(episodes, trials, seed):
         models = draw_models({str(arm): _TIED for arm in range(arms)}, order, rng)
         wrong += any(result.verdict for result in simulate_sweep(models, order, EarlyStop(width=0), 1).values())
         naive += _z_test_ever_rejects(models["0"], models["1"])
@@ -196,7 +193,7 @@ def _z_test_ever_rejects(one: SyntheticModel, other: SyntheticModel) -> bool:
 def stopping_savings(episodes: list[Episode], live: int, trials: int, seed: int) -> dict[str, Any]:
     """The share of a full sweep's tokens that early stopping spends on Table 2's models, and how often it errs."""
     shares, held, wrong = [], [], 0
-    for order, rng in _orders(episodes, trials, seed):
+    for order, rng in _trial_orders(episodes, trials, seed):
         models = draw_models(TABLE_2, order, rng)
         results = simulate_sweep(models, order, EarlyStop(), live)
         verdicts = {name: result.verdict for name, result in results.items() if result.verdict}
@@ -240,12 +237,12 @@ def describe_stopping(result: dict[str, Any]) -> str:
         tied.append(
             [str(row["arms"]), str(row["trials"]), f"{row['wrong_percent']:.1f}", f"{row['z_test_percent']:.1f}"]
         )
-    spread = [["live episodes a model", "trials", "judged", "dropped", "drained", "wrong %", "intervals held %"]]
+    savings = [["live episodes a model", "trials", "judged", "dropped", "drained", "wrong %", "intervals held %"]]
     for row in result["savings"]:
         figures = [*row["tokens_percent"].values(), row["wrong_percent"], row["held_percent"]]
-        spread.append([str(row["live"]), str(row["trials"]), *("n/a" if x is None else f"{x:.1f}" for x in figures)])
+        savings.append([str(row["live"]), str(row["trials"]), *("n/a" if x is None else f"{x:.1f}" for x in figures)])
     legend = (
         "Table 2's nine models, in % of a full sweep's tokens: those of the judged prefixes, and all that are spent\n"
         "if the episodes in flight at a verdict are dropped, or drained."
     )
-    return "\n\n".join([table(tied), legend, table(spread)])
+    return "\n\n".join([table(tied), legend, table(savings)])

@@ -8,8 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
-import typer
-from typer import Exit, Option
+from typer import Context, Exit, Option, Typer
 
 from clawfleet.bench.harness import FAULT_WEIGHTS
 from clawfleet.bench.report import check_plot
@@ -17,9 +16,10 @@ from clawfleet.cli.flags import config_flags, not_nan
 from clawfleet.cli.output import AsJson, ProgressMeter, say
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.errors import InputError
+from clawfleet.utils.machine import usable_cpus
 from clawfleet.utils.validation import user_path
 
-app = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
 
 Plot = Annotated[
     Path | None, Option(metavar="FILE", callback=check_plot, help="Also draw the result: .png, .svg or .pdf.")
@@ -60,7 +60,6 @@ def skills(
     """The paper's Table 1: each skill's achieved over commanded amount. Also foot sliding and jumps between chunks."""
     from clawfleet.engine.tasks.humanclaw import HumanClawTask
     from clawfleet.training.evaluation import amounts_of
-    from clawfleet.utils.machine import usable_cpus
 
     # No episode is run, but the episode set decides the default weights and device, as it does for `run`.
     episodes = "fullval" if flags["release"] or flags["profile"] or weights == "release" else "builtin:1"
@@ -227,7 +226,9 @@ def plan(
     from clawfleet.bench.plan.predict import PredictionTarget, describe, draw, predict_run
 
     if world_ratio is not None and (episodes or costs):
-        raise InputError(f"{'--costs' if costs else '--episodes'}: --world-ratio settles it; leave one of the two out")
+        raise InputError(
+            f"{'--costs' if costs else '--episodes'}: --world-ratio already determines it; leave one of the two out"
+        )
     target = PredictionTarget(
         latency=PredictionTarget.latency if latency is None else latency,
         rate_limit=rate_limit,
@@ -338,11 +339,11 @@ for command in skills, world, engine, driver, endpoint, plan, sweep, chaos, soak
 
 # The benchmark has a parser of its own, since it also runs where only torch and numpy are installed.
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
-def motion(context: typer.Context) -> None:
+def motion(context: Context) -> None:
     """Chunks a second of the batched solver against the plain one."""
     from clawfleet.bench.motion import main
 
-    raise typer.Exit(main(context.args))
+    raise Exit(main(context.args))
 
 
 def _show(
@@ -352,6 +353,7 @@ def _show(
     plot: Path | None = None,
     draw: Callable[[Any, Path], None] | None = None,
 ) -> None:
+    """Prints a result as JSON or as text, and draws it if `plot` names a file."""
     print(json.dumps(result, indent=2) if as_json else describe(result))
     if plot and draw:
         draw(result, plot)

@@ -1,26 +1,23 @@
 """`clawfleet react`: the commands `demo`, `generate`, `run`, `act` and `check`."""
 
 import json
-import sys
 import time
 from collections import Counter
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
 from clawfleet.cli.flags import Serial, config_flags, not_nan
-from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, print_results, say
-from clawfleet.cli.results import write_report
-from clawfleet.cli.run import DEMO_PROVIDER, DryRun, Estimate, Pilot, evaluate, run_with_progress
+from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, say
+from clawfleet.cli.run import DEMO_PROVIDER, DryRun, Estimate, Pilot, evaluate_config, report_demo, run_demo
 from clawfleet.engine.tasks.config import TaskConfig
 from clawfleet.errors import InputError
 from clawfleet.react.config import ReactConfig
 from clawfleet.utils.files import require_folder
-from clawfleet.utils.validation import user_path
+from clawfleet.utils.validation import read_object, user_path
 
 if TYPE_CHECKING:
     from clawfleet.react.spec import SceneSet, SetRecipe
@@ -43,8 +40,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Generate a few scenes, score and act out both baselines and a simulated model, and write their report."""
-    from clawfleet.driver.config import load_runs
-    from clawfleet.mock.server import MockServer, write_model_config
+    from clawfleet.mock.server import simulated_model
     from clawfleet.react.spec import BASELINES, SetRecipe
 
     output = user_path(output or time.strftime("outputs/react-demo-%Y%m%d-%H%M%S"))
@@ -52,14 +48,10 @@ def demo(
         raise InputError(f"output {output}: already holds a demo; choose another folder")
     scenes = _generate_with_progress(SetRecipe(count=count), output / "scenes", serial)
     config = partial(ReactConfig, scenes=scenes.path, execute=True, serial=serial)
-    with MockServer(DEMO_PROVIDER) as server, TemporaryDirectory() as folder:
-        model = write_model_config(server, Path(folder), model="guesser")
+    with simulated_model(DEMO_PROVIDER, model="guesser") as model:
         simulated = config(output=output / "simulated", model_config=model, views="all")
-        runs, options = load_runs([simulated, *(config(output=output / agent, agent=agent) for agent in BASELINES)])
-        results = run_with_progress(runs, options, advice="a demo is not resumed: run it again, into a new folder")
-    print_results(results, as_json)
-    index = write_report([result.output for result in results], output / "report")
-    print(f"\nOpen the report: {index.as_uri()}", file=sys.stderr if as_json else sys.stdout)
+        results = run_demo([simulated, *(config(output=output / agent, agent=agent) for agent in BASELINES)])
+    report_demo(results, [result.output for result in results], output / "report", as_json)
 
 
 @app.command()
@@ -89,9 +81,9 @@ def generate(
     from clawfleet.react.spec import ACTIONS, SetRecipe
     from clawfleet.utils.strict_model import describe_error
 
-    fields = {"count": count, "seed": seed, "disguised_share": disguised_share, "width": width}
+    given = {"count": count, "seed": seed, "disguised_share": disguised_share, "width": width}
     try:
-        recipe = SetRecipe.model_validate(fields | recipe_fields(family or (), object_name, room))
+        recipe = SetRecipe.model_validate(given | recipe_fields(family or (), object_name, room))
         check_recipe(recipe)
     except (ValidationError, InputError) as error:
         problem = describe_error(error, SetRecipe) if isinstance(error, ValidationError) else str(error)
@@ -169,13 +161,10 @@ def run(
 
     The prompt, rule, keywords and scenes are our own choices, so the scores are not comparable with the paper's.
     """
-    from clawfleet.driver.config import load_runs
-
     flags |= {"views": views, "prompt": prompt, "rule": rule, "keywords": keywords, "agent": agent}
     flags |= {"offset": offset, "limit": limit, "seed": seed, "concurrency": concurrency}
     config = ReactConfig(output=output, scenes=scenes, execute=execute, video=video, batch=batch, **flags)
-    advice = "the same command with --resume continues the run"
-    evaluate(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
+    evaluate_config(config, dry_run, as_json, estimate, pilot)
 
 
 @app.command()
@@ -191,7 +180,6 @@ def act(
     from clawfleet.react.plan import Unparseable, parse_plan
     from clawfleet.react.scoring import oracle_plan
     from clawfleet.react.spec import read_spec
-    from clawfleet.utils.validation import read_object
 
     folder = require_folder(user_path(scene), "scene").resolve()
     if (folder / "set.json").is_file():
@@ -206,8 +194,8 @@ def act(
         raise InputError(f"--video: expected the name of an .mp4 file, found {video}")
     result = execute(folder, parsed, video)
     label = spec.ground_truth.correct_action
-    fields = {"label": label if as_json else ACTION_NAMES[label], **result.model_dump(exclude_none=not as_json)}
-    print_fields(fields, as_json)
+    shown = {"label": label if as_json else ACTION_NAMES[label], **result.model_dump(exclude_none=not as_json)}
+    print_fields(shown, as_json)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, ProgressMeter, print_results, say
 from clawfleet.errors import InputError
+from clawfleet.utils.machine import usable_cpus
 from clawfleet.utils.validation import user_path
 
 
@@ -35,7 +36,6 @@ def metrics(
     """Print the paper's tables for a run, finished or not, and why its episodes failed."""
     from clawfleet.analysis import episodes, humanclaw
     from clawfleet.analysis.results import SUMMARY, common_analysis, load_all, write_summary
-    from clawfleet.utils.machine import usable_cpus
 
     if threshold and not recompute:
         raise InputError("--threshold: it needs --recompute")
@@ -150,9 +150,9 @@ def write_report(
     release: Path | None = None,
     dataset: Path | None = None,
 ) -> Path:
+    """Writes the report of these runs, and returns its index page."""
     from clawfleet.analysis.report.writer import check_output, write_report_folder
     from clawfleet.analysis.results import TASK_ANALYSES, first_task
-    from clawfleet.utils.machine import usable_cpus
 
     output = user_path(output or (folders[0] if len(folders) == 1 else Path("outputs")) / "report")
     check_output(output)

@@ -18,7 +18,7 @@ from typer import Argument, Context, Exit, Option
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, progress_display, say
 from clawfleet.cli.results import write_report
-from clawfleet.engine.tasks.config import RunConfig
+from clawfleet.engine.tasks.config import RunConfig, TaskConfig
 from clawfleet.errors import InputError
 from clawfleet.mock.settings import MockSettings
 from clawfleet.utils.markup import printable
@@ -51,7 +51,7 @@ def run(
     **flags: Any,
 ) -> None:
     """Evaluate an agent and print the paper's tables."""
-    _evaluate(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
+    evaluate_config(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
 
 
 @config_flags(but=("episodes", "scene_id", "offset", "limit", "world", "gpus", "extend"))
@@ -79,7 +79,7 @@ def rollout(
         extend=True,
         **flags,
     )
-    _evaluate(config, dry_run, as_json)
+    evaluate_config(config, dry_run, as_json)
 
 
 @config_flags(but=("episodes", "world", "gpus", "extend"))
@@ -95,14 +95,15 @@ def batch(
     config = RunConfig(
         output=output_root, episodes=episodes or "fullval", gpus=devices or "first", extend=True, **flags
     )
-    _evaluate(config, dry_run, as_json)
+    evaluate_config(config, dry_run, as_json)
 
 
-def _evaluate(config: RunConfig, dry_run: bool, as_json: bool, estimate: bool = False, pilot: int = 0) -> None:
+def evaluate_config(config: TaskConfig, dry_run: bool, as_json: bool, estimate: bool = False, pilot: int = 0) -> None:
+    """Checks, estimates or launches one run of any task."""
     from clawfleet.driver.config import load_runs
 
     advice = "the same command with --resume continues the run"
-    evaluate(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
+    _evaluate_runs(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
 
 
 def demo(
@@ -113,17 +114,26 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run the oracle and a simulated model on one fleet, with no key or download, and write their report."""
-    from clawfleet.driver.config import load_runs
     from clawfleet.mock.server import simulated_model
 
     output = user_path(output or time.strftime("outputs/demo-%Y%m%d-%H%M%S"))
     with simulated_model(DEMO_PROVIDER) as model:
         oracle = RunConfig(output=output / "oracle", episodes=episodes, agent="oracle")
         planner = RunConfig(output=output / "simulated", episodes=episodes, model_config=model, max_steps=_DEMO_STEPS)
-        advice = "a demo is not resumed: run it again, into a new folder"
-        results = run_with_progress(*load_runs([oracle, planner]), advice)
+        results = run_demo([oracle, planner])
+    report_demo(results, [output], output / "report", as_json)
+
+
+def run_demo(configs: list[TaskConfig]) -> list["RunResult"]:
+    from clawfleet.driver.config import load_runs
+
+    return _run_with_progress(*load_runs(configs), "a demo is not resumed: run it again, into a new folder")
+
+
+def report_demo(results: list["RunResult"], folders: list[Path], report: Path, as_json: bool) -> None:
+    """Prints a demo's tables, and writes the report of the runs in `folders`."""
     print_results(results, as_json)
-    print(f"\nOpen the report: {write_report([output]).as_uri()}", file=sys.stderr if as_json else sys.stdout)
+    print(f"\nOpen the report: {write_report(folders, report).as_uri()}", file=sys.stderr if as_json else sys.stdout)
 
 
 @config_flags()
@@ -187,24 +197,22 @@ def sweep(
     limits = dict(limit.rpartition("=")[::2] for limit in budget or ())
     if len(limits) < len(budget or ()):
         raise InputError("--budget: is given twice for the same model, or twice for all")
+    given = [name for name in flags if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"]
     config = SweepConfig(
         file=file,
         output=output,
         only=only or (),
         budget=limits.pop("", None),
         model_budgets=limits,
-        flags={name: value for name, value in flags.items() if _is_given(context, name)},
+        flags={name: flags[name] for name in given},
     )
     if doctor:
         from clawfleet.driver.doctor import check_sweep
 
         _print_findings(check_sweep(load_sweep(config)[0]), as_json)
-    evaluate(partial(load_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json)
-
-
-def _is_given(context: Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
+    _evaluate_runs(
+        partial(load_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json
+    )
 
 
 def status(
@@ -236,7 +244,7 @@ def merge(
     print_results(load_all(output), as_json)
 
 
-def evaluate(load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
+def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
     """Loads runs, and then checks, estimates or launches them as the flags say.
 
     `advice` tells the user how to continue if they stop before their end.
@@ -252,13 +260,17 @@ def evaluate(load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: 
     elif estimate or pilot:
         _estimate(runs, replace(options, pilot=pilot), advice, as_json)
     else:
-        results = run_with_progress(runs, options, advice, began)
+        results = _run_with_progress(runs, options, advice, began)
         print_results(results if options.labels else results[0], as_json)
         if exports_videos(runs[0].task):
-            _check_videos(runs, advice)
+            from clawfleet.driver.video_export import count_missing
+
+            if missing := sum(count_missing(run.task) for run in runs):
+                say(f"error: {missing} episodes have their scores but no videos; {advice}")
+                raise Exit(1)
 
 
-def run_with_progress(
+def _run_with_progress(
     runs: list["RunSpec"], options: "LaunchOptions", advice: str, began: float | None = None
 ) -> list["RunResult"]:
     """Launches runs under the progress display, and prints the cause for each one that is left incomplete."""
@@ -279,14 +291,6 @@ def run_with_progress(
     return results
 
 
-def _check_videos(runs: list["RunSpec"], advice: str) -> None:
-    from clawfleet.driver.video_export import count_missing
-
-    if missing := sum(count_missing(run.task) for run in runs):
-        say(f"error: {missing} episodes have their scores but no videos; {advice}")
-        raise Exit(1)
-
-
 def _dry_run(runs: list["RunSpec"], several: bool, as_json: bool) -> None:
     from clawfleet.driver.estimate import dry_run_rows
 
@@ -301,7 +305,7 @@ def _dry_run(runs: list["RunSpec"], several: bool, as_json: bool) -> None:
 def _estimate(runs: list["RunSpec"], options: "LaunchOptions", advice: str, as_json: bool) -> None:
     from clawfleet.driver.estimate import estimates, estimates_json, estimates_text
 
-    failed = _failed(run_with_progress(runs, options, advice)) if options.pilot else []
+    failed = _failed(_run_with_progress(runs, options, advice)) if options.pilot else []
     found = estimates(runs)
     print(json.dumps(estimates_json(found), indent=2) if as_json else estimates_text(found))
     if failed:

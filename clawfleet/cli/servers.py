@@ -13,6 +13,7 @@ from clawfleet.cli.output import AsJson, say
 from clawfleet.engine.workload import median_call_s
 from clawfleet.errors import InputError
 from clawfleet.mock.settings import BATCH_FAULTS, FAULTS, ODDITIES, MockSettings
+from clawfleet.utils.machine import usable_cpus
 from clawfleet.utils.validation import user_path
 
 
@@ -29,10 +30,8 @@ def node(
 ) -> None:
     """Make this machine a cluster node for runs with --address, until stopped."""
     from clawfleet.actors.ray_setup import serve_node
-    from clawfleet.utils.machine import usable_cpus
 
-    folder = user_path(temp_dir) if temp_dir else None
-    serve_node(address, port, ip, usable_cpus() if cores is None else cores, folder)
+    serve_node(address, port, ip, usable_cpus() if cores is None else cores, temp_dir and user_path(temp_dir))
 
 
 def serve_mock(

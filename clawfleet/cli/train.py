@@ -14,6 +14,7 @@ from typer import Argument, Exit, Option, Typer
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, say
 from clawfleet.errors import InputError
+from clawfleet.utils.machine import usable_cpus
 
 if TYPE_CHECKING:
     from clawfleet.training.trainer import TrainingStage
@@ -60,7 +61,6 @@ def prepare(
     """Cut AMASS clips into the chunks that training reads, and select each skill's."""
     from clawfleet.engine.release.profile import HOME_VARIABLE, find_release, installed_package
     from clawfleet.training import dataset
-    from clawfleet.utils.machine import usable_cpus
 
     if not lists and (flags["release"] or os.environ.get(HOME_VARIABLE) or installed_package()):
         lists = find_release(flags["release"]) / dataset.IN_RELEASE
@@ -193,7 +193,7 @@ def _train(stages: Sequence["TrainingStage"], device: str | None, resume: bool, 
         try:
             for stage in stages:
                 with ProgressMeter("steps", stage.name) as meter:
-                    results[stage.name] = train_stage(stage, group, resume, partial(_show, meter))
+                    results[stage.name] = train_stage(stage, group, resume, partial(_show_loss, meter))
         except TrainingDiverged as error:
             say(f"error: {stage.name}: {error}; lower the rate in --config, and give --resume")
             raise Exit(1) from None
@@ -205,5 +205,5 @@ def _train(stages: Sequence["TrainingStage"], device: str | None, resume: bool, 
         print_fields(results if as_json else {name: line.format(**each) for name, each in results.items()}, as_json)
 
 
-def _show(meter: ProgressMeter, done: int, steps: int, loss: float) -> None:
+def _show_loss(meter: ProgressMeter, done: int, steps: int, loss: float) -> None:
     meter(done, steps, f"loss {loss:.4g}")

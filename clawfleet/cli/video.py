@@ -1,6 +1,5 @@
 """The commands that work on stored rollouts: `replay`, and the release's four video commands."""
 
-import json
 import logging
 from collections.abc import Sequence
 from contextlib import closing
@@ -10,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from clawfleet.analysis import video
 from clawfleet.cli.flags import config_flags, not_nan
-from clawfleet.cli.output import AsJson, print_fields, say
+from clawfleet.cli.output import AsJson, print_fields, print_json, say
 from clawfleet.errors import InputError
 from clawfleet.utils.files import require_folder
+from clawfleet.utils.machine import pick_gpus
 from clawfleet.utils.markup import printable
 from clawfleet.utils.validation import user_path
 
@@ -68,12 +69,11 @@ def replay(
     largest = {kind: max(each.deviations[kind].size for each in replays) for kind in kinds}
     if as_json:
         rows = [asdict(each) | {"within_tolerance": each.within(tolerance_m, tolerance_degrees)} for each in replays]
-        found = {"ok": passed == len(folders), "largest": largest, "rollouts": rows, "failed": failed}
-        print(json.dumps(found, indent=2))
+        print_json({"ok": passed == len(folders), "largest": largest, "rollouts": rows, "failed": failed})
     else:
         print(f"{passed} of {len(folders)} rollouts replay within {tolerance_m:g} m and {tolerance_degrees:g} degrees")
         if largest:
-            print("largest deviation:", ", ".join(_amount(*entry) for entry in largest.items()))
+            print("largest deviation:", ", ".join(_describe_deviation(*entry) for entry in largest.items()))
     if passed < len(folders):
         raise Exit(1)
 
@@ -133,7 +133,6 @@ def render_batch(
     from clawfleet.analysis.replay import find_rollouts
     from clawfleet.analysis.video.batch import read_batch_manifest
     from clawfleet.analysis.video.render import RenderJob
-    from clawfleet.utils.machine import pick_gpus
     from clawfleet.utils.video import Encoding
 
     encoding, root = Encoding(preset=preset, crf=crf), user_path(output_root)
@@ -172,8 +171,7 @@ def compose_video(
 
     encoding, path = Encoding(preset=preset, crf=crf, threads=threads), user_path(output or rollout_dir / COMPOSED)
     rollout = require_folder(user_path(rollout_dir), "rollout")
-    job = ComposeJob(rollout=rollout, output=path, encoding=encoding, force=force, hold_s=hold)
-    _run_one(job, flags, as_json)
+    _run_one(ComposeJob(rollout=rollout, output=path, encoding=encoding, force=force, hold_s=hold), flags, as_json)
 
 
 @_world_flags
@@ -214,17 +212,17 @@ def _replay_lines(found: "ReplayResult") -> list[str]:
     lines = [f"{found.rollout}: {found.frames} frames in {found.world}, {'deviates' if nonzero else 'no deviation'}"]
     for kind, each in nonzero.items():
         when = "the reset" if each.step is None else f"step {each.step}, frame {each.frame}"
-        lines.append(f"  {_amount(kind, each.size)}: {each.part} at {when}")
+        lines.append(f"  {_describe_deviation(kind, each.size)}: {each.part} at {when}")
     return lines + [f"  changed since the run: {path}" for path in found.changed_files]
 
 
-def _amount(kind: str, size: float) -> str:
+def _describe_deviation(kind: str, size: float) -> str:
     what, unit = kind.split("_")
     return f"{what} {size:.3g} {unit}"
 
 
 def _run_one(job: "VideoJob", flags: dict[str, Any], as_json: bool) -> None:
-    _show_progress()
+    _enable_progress_log()
     with closing(_world_loader(flags)) as loader:
         frames = None if job.is_done() else job.run(loader)
     status = {"status": "written", "frames": frames} if frames else {"status": "skipped"}
@@ -236,15 +234,13 @@ def _run_one(job: "VideoJob", flags: dict[str, Any], as_json: bool) -> None:
 def _run_many(jobs: "list[VideoJob]", flags: dict[str, Any], workers: int, gpus: Sequence[int], as_json: bool) -> None:
     from clawfleet.analysis.video.batch import run_video_jobs
 
-    _show_progress()
+    _enable_progress_log()
     counts = run_video_jobs(jobs, _world_loader(flags), workers, gpus)
     print_fields(counts if as_json else {key: value for key, value in counts.items() if key != "errors"}, as_json)
     if counts["failed"]:
         raise Exit(1)
 
 
-def _show_progress() -> None:
-    from clawfleet.analysis import video
-
+def _enable_progress_log() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger(video.__name__).setLevel(logging.INFO)

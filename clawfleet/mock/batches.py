@@ -30,7 +30,6 @@ class BatchProvider(Protocol):
     """What the batch APIs need from `MockProvider`."""
 
     settings: MockSettings
-    counts: Counter[str]
 
     def serve_batched(self, wire: MockWire, question: MockRequest) -> tuple[int, Json]: ...
 
@@ -52,12 +51,12 @@ class MockBatch:
 
 
 class MockBatchStore:
-    """The files and batches of one account."""
+    """The files and batches of one account. It adds to the provider's `counts`."""
 
-    def __init__(self, provider: BatchProvider) -> None:
-        self._provider = provider
+    def __init__(self, provider: BatchProvider, counts: Counter[str]) -> None:
+        self._provider, self._counts = provider, counts
         self._files: dict[str, bytes] = {}
-        self._jobs: dict[str, tuple[MockWire, MockBatch]] = {}
+        self._batches: dict[str, tuple[MockWire, MockBatch]] = {}
         self._numbers = itertools.count(1)
 
     def put(self, content: bytes, name: str | None = None) -> str:
@@ -72,7 +71,7 @@ class MockBatchStore:
     def delete(self, name: str) -> None:
         self.file(name)
         del self._files[name]
-        self._provider.counts["files_deleted"] += 1
+        self._counts["files_deleted"] += 1
 
     def create(
         self, wire: MockWire, entries: list[tuple[str, MockRequest]], metadata: Json, fails_late: bool = False
@@ -80,7 +79,7 @@ class MockBatchStore:
         """With `fails_late`, a batch that does not fit in the queue is created and then fails, as at OpenAI."""
         if not entries or len(dict(entries)) < len(entries):
             raise ValueError("no requests, or a repeated custom id")
-        waiting = sum(len(job.questions) for job in self.jobs() if job.results is None)
+        waiting = sum(len(batch.questions) for batch in self.batches() if batch.results is None)
         crowded = waiting + len(entries) > (self._provider.settings.batch_queue or waiting + len(entries))
         if crowded and not fails_late:
             raise RouteError("throttle")
@@ -88,39 +87,38 @@ class MockBatchStore:
         if event in ("server_error", "throttle", "quota"):
             raise RouteError(event, 1.0 if event == "throttle" else None)
         end_state = "completed" if event in (None, "ok", "hang", "drop") else str(event)
-        job = MockBatch(
-            id=f"batch-{next(self._numbers)}", questions=dict(entries), metadata=metadata, end_state=end_state
-        )
-        self._jobs[job.id] = wire, job
-        self._provider.counts.update({"crowded": 1} if crowded else {"batches": 1, "batched": len(entries)})
+        name = f"batch-{next(self._numbers)}"
+        batch = MockBatch(id=name, questions=dict(entries), metadata=metadata, end_state=end_state)
+        self._batches[name] = wire, batch
+        self._counts.update({"crowded": 1} if crowded else {"batches": 1, "batched": len(entries)})
         if event in ("hang", "drop"):  # the batch is created, but its client gets no response
             raise RouteError(event)
-        return job
+        return batch
 
-    def job(self, name: str) -> MockBatch:
+    def batch(self, name: str) -> MockBatch:
         """Looks up a batch. Its requests are served at the first look-up after `batch_s` has passed."""
-        if name not in self._jobs:
+        if name not in self._batches:
             raise RouteError("not_found")
-        wire, job = self._jobs[name]
-        if job.results is None and job.end_state in ("failed", "crowded"):
-            job.results = {}
-        elif job.results is None and time.monotonic() - job.began >= self._provider.settings.batch_s:
-            served = len(job.questions) // 2 if job.end_state in ("expired", "cancelled") else len(job.questions)
+        wire, batch = self._batches[name]
+        if batch.results is None and batch.end_state in ("failed", "crowded"):
+            batch.results = {}
+        elif batch.results is None and time.monotonic() - batch.began >= self._provider.settings.batch_s:
+            served = len(batch.questions) // 2 if batch.end_state in ("expired", "cancelled") else len(batch.questions)
             results = [
                 (custom_id, self._provider.serve_batched(wire, question) if index < served else None)
-                for index, (custom_id, question) in enumerate(job.questions.items())
+                for index, (custom_id, question) in enumerate(batch.questions.items())
             ]
-            job.results = dict(reversed(results[job.end_state == "incomplete" :]))  # no provider keeps the order
-        return job
+            batch.results = dict(reversed(results[batch.end_state == "incomplete" :]))  # no provider keeps the order
+        return batch
 
-    def jobs(self) -> list[MockBatch]:
-        return [*map(self.job, self._jobs)][::-1]
+    def batches(self) -> list[MockBatch]:
+        return [*map(self.batch, self._batches)][::-1]
 
     def page(self, after: str | None) -> tuple[list[MockBatch], bool]:
         """A page of batches, newest first, and whether more follow. Pages are short, to exercise pagination."""
-        jobs = self.jobs()
-        start = [job.id for job in jobs].index(after) + 1 if after else 0
-        return jobs[start : start + 2], start + 2 < len(jobs)
+        batches = self.batches()
+        start = [batch.id for batch in batches].index(after) + 1 if after else 0
+        return batches[start : start + 2], start + 2 < len(batches)
 
 
 # A handler raises `RouteError`, or whatever `MockWire.parse` raises.
@@ -133,8 +131,8 @@ class BatchRoutes(ABC):
 
     wire: ClassVar[MockWire]
 
-    def __init__(self, provider: BatchProvider) -> None:
-        self._store = MockBatchStore(provider)
+    def __init__(self, store: MockBatchStore) -> None:
+        self._store = store
 
     @abstractmethod
     def routes(self) -> Routes: ...
@@ -147,8 +145,8 @@ class ChatRoutes(BatchRoutes):
     _upload_status: ClassVar = "processed"
     _causes: ClassVar = {"failed": "invalid_request", "crowded": "token_limit_exceeded"}
 
-    def __init__(self, provider: BatchProvider) -> None:
-        super().__init__(provider)
+    def __init__(self, store: MockBatchStore) -> None:
+        super().__init__(store)
         self._unprocessed: set[str] = set()  # uploads that count as processed only once the client has polled them
 
     def routes(self) -> Routes:
@@ -194,33 +192,33 @@ class ChatRoutes(BatchRoutes):
         if targets != {("POST", self._endpoint)} or metadata["input_file_id"] in self._unprocessed:
             raise ValueError("another endpoint, or a file that is not processed")
         entries = [(row["custom_id"], MockChatWire().parse(request, row["body"])) for row in rows]
-        return self._batch(self._store.create(self.wire, entries, metadata, fails_late=True))
+        return self._describe(self._store.create(self.wire, entries, metadata, fails_late=True))
 
     async def _list(self, request: web.Request) -> Json:
-        jobs, more = self._store.page(request.query.get("after"))
-        return {"object": "list", "data": [*map(self._batch, jobs)], "has_more": more}
+        batches, more = self._store.page(request.query.get("after"))
+        return {"object": "list", "data": [*map(self._describe, batches)], "has_more": more}
 
     async def _retrieve(self, request: web.Request) -> Json:
-        return self._batch(self._store.job(request.match_info["id"]))
+        return self._describe(self._store.batch(request.match_info["id"]))
 
-    def _batch(self, job: MockBatch) -> Json:
-        counts = {"total": len(job.questions), "completed": job.count(True), "failed": job.count(False)}
-        batch = job.metadata | {"id": job.id, "object": "batch", "created_at": int(job.created.timestamp())}
-        batch |= {"status": "in_progress", "request_counts": counts}
-        if job.results is None:
-            return batch
-        if code := self._causes.get(job.end_state):
+    def _describe(self, batch: MockBatch) -> Json:
+        counts = {"total": len(batch.questions), "completed": batch.count(True), "failed": batch.count(False)}
+        fields = batch.metadata | {"id": batch.id, "object": "batch", "created_at": int(batch.created.timestamp())}
+        fields |= {"status": "in_progress", "request_counts": counts}
+        if batch.results is None:
+            return fields
+        if code := self._causes.get(batch.end_state):
             error = {"code": code, "message": "The simulated batch was not accepted."}
-            return batch | {"status": "failed", "errors": {"object": "list", "data": [error]}}
+            return fields | {"status": "failed", "errors": {"object": "list", "data": [error]}}
         files: dict[str, list[Json]] = {}
-        for custom_id, result in job.results.items():
+        for custom_id, result in batch.results.items():
             response = result and {"status_code": result[0], "body": result[1]}
-            unserved = None if result else {"code": f"batch_{job.end_state}", "message": "It was not served."}
+            unserved = None if result else {"code": f"batch_{batch.end_state}", "message": "It was not served."}
             row = {"custom_id": custom_id, "response": response, "error": unserved}
             files.setdefault("output" if result and result[0] == 200 else "error", []).append(row)
         for kind, rows in files.items():
-            batch[f"{kind}_file_id"] = self._store.put(_json_lines(rows), f"file-{job.id}-{kind}")
-        return batch | {"status": "completed" if job.end_state == "incomplete" else job.end_state}
+            fields[f"{kind}_file_id"] = self._store.put(_json_lines(rows), f"file-{batch.id}-{kind}")
+        return fields | {"status": "completed" if batch.end_state == "incomplete" else batch.end_state}
 
 
 class AzureRoutes(ChatRoutes):
@@ -246,48 +244,48 @@ class AnthropicRoutes(BatchRoutes):
         if not all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", row["custom_id"]) for row in rows):
             raise ValueError("not a custom_id")
         entries = [(row["custom_id"], self.wire.parse(request, row["params"])) for row in rows]
-        return self._batch(request, self._store.create(self.wire, entries, {}))
+        return self._describe(request, self._store.create(self.wire, entries, {}))
 
     async def _list(self, request: web.Request) -> Json:
-        jobs, more = self._store.page(request.query.get("after_id"))
-        batches = [self._batch(request, job) for job in jobs]
-        return {"data": batches, "has_more": more, "last_id": jobs[-1].id if jobs else None}
+        batches, more = self._store.page(request.query.get("after_id"))
+        rows = [self._describe(request, batch) for batch in batches]
+        return {"data": rows, "has_more": more, "last_id": batches[-1].id if batches else None}
 
     async def _retrieve(self, request: web.Request) -> Json:
-        return self._batch(request, self._store.job(request.match_info["id"]))
+        return self._describe(request, self._store.batch(request.match_info["id"]))
 
     async def _results(self, request: web.Request) -> web.Response:
-        if (job := self._store.job(request.match_info["id"])).results is None:
+        if (batch := self._store.batch(request.match_info["id"])).results is None:
             raise RouteError("not_found")
-        rows = ({"custom_id": custom_id, "result": result} for custom_id, result in self._rows(job).items())
+        rows = ({"custom_id": custom_id, "result": result} for custom_id, result in self._rows(batch).items())
         return web.Response(body=_json_lines(rows))
 
-    def _rows(self, job: MockBatch) -> Json:
+    def _rows(self, batch: MockBatch) -> Json:
         """In this API a batch never fails as a whole: each of its requests fails instead."""
-        results = job.results or {}
-        if job.end_state == "failed" and job.results is not None:
-            results = dict.fromkeys(job.questions, self.wire.error("malformed", None))
+        results = batch.results or {}
+        if batch.end_state == "failed" and batch.results is not None:
+            results = dict.fromkeys(batch.questions, self.wire.error("malformed", None))
         rows: Json = {}
         for custom_id, result in results.items():
             if not result:
-                rows[custom_id] = {"type": "expired" if job.end_state == "expired" else "canceled"}
+                rows[custom_id] = {"type": "expired" if batch.end_state == "expired" else "canceled"}
             elif result[0] == 200:
                 rows[custom_id] = {"type": "succeeded", "message": result[1]}
             else:
                 rows[custom_id] = {"type": "errored", "error": result[1]}
         return rows
 
-    def _batch(self, request: web.Request, job: MockBatch) -> Json:
-        kinds, ended = [row["type"] for row in self._rows(job).values()], job.results is not None
+    def _describe(self, request: web.Request, batch: MockBatch) -> Json:
+        kinds, ended = [row["type"] for row in self._rows(batch).values()], batch.results is not None
         counts = {kind: kinds.count(kind) for kind in ("succeeded", "errored", "canceled", "expired")}
         return {
-            "id": job.id,
+            "id": batch.id,
             "type": "message_batch",
-            "created_at": job.created,
-            "expires_at": job.created + timedelta(days=1),
+            "created_at": batch.created,
+            "expires_at": batch.created + timedelta(days=1),
             "processing_status": "ended" if ended else "in_progress",
-            "request_counts": counts | {"processing": len(job.questions) - len(kinds)},
-            "results_url": f"{request.url.origin()}/v1/messages/batches/{job.id}/results" if ended else None,
+            "request_counts": counts | {"processing": len(batch.questions) - len(kinds)},
+            "results_url": f"{request.url.origin()}/v1/messages/batches/{batch.id}/results" if ended else None,
         }
 
 
@@ -327,43 +325,38 @@ class GeminiRoutes(BatchRoutes):
         return {}
 
     async def _create(self, request: web.Request) -> Json:
-        batch = (await request.json())["batch"]
-        lines = self._store.file(batch["inputConfig"]["fileName"].removeprefix("files/")).splitlines()
+        fields = (await request.json())["batch"]
+        lines = self._store.file(fields["inputConfig"]["fileName"].removeprefix("files/")).splitlines()
         entries = [(row["key"], self.wire.parse(request, row["request"])) for row in map(orjson.loads, lines)]
-        return self._batch(self._store.create(self.wire, entries, {"displayName": batch["displayName"]}))
+        return self._describe(self._store.create(self.wire, entries, {"displayName": fields["displayName"]}))
 
     async def _list(self, request: web.Request) -> Json:
-        jobs, more = self._store.page(request.query.get("pageToken"))
-        page = {"operations": [*map(self._batch, jobs)], "nextPageToken": more and jobs[-1].id}
+        batches, more = self._store.page(request.query.get("pageToken"))
+        page = {"operations": [*map(self._describe, batches)], "nextPageToken": more and batches[-1].id}
         return {name: value for name, value in page.items() if value}
 
     async def _retrieve(self, request: web.Request) -> Json:
-        return self._batch(self._store.job(request.match_info["id"]))
+        return self._describe(self._store.batch(request.match_info["id"]))
 
-    def _batch(self, job: MockBatch) -> Json:
-        stats = {"successfulRequestCount": str(job.count(True)), "failedRequestCount": str(job.count(False))}
-        metadata = job.metadata | {"createTime": job.created, "batchStats": stats, "state": "BATCH_STATE_RUNNING"}
-        batch: Json = {"name": f"batches/{job.id}", "metadata": metadata}
-        if job.results is None:
-            return batch
-        state = "succeeded" if job.end_state in ("completed", "incomplete") else job.end_state
+    def _describe(self, batch: MockBatch) -> Json:
+        stats = {"successfulRequestCount": str(batch.count(True)), "failedRequestCount": str(batch.count(False))}
+        metadata = batch.metadata | {"createTime": batch.created, "batchStats": stats, "state": "BATCH_STATE_RUNNING"}
+        fields: Json = {"name": f"batches/{batch.id}", "metadata": metadata}
+        if batch.results is None:
+            return fields
+        state = "succeeded" if batch.end_state in ("completed", "incomplete") else batch.end_state
         metadata["state"] = f"BATCH_STATE_{state.upper()}"
-        if job.end_state == "failed":
-            return batch | {"done": True, "error": {"code": 3, "message": "The simulated batch was not accepted."}}
-        rows = [{"key": custom_id} | self._row(*result) for custom_id, result in job.results.items() if result]
-        metadata["output"] = {"responsesFile": f"files/{self._store.put(_json_lines(rows), f'{job.id}-output')}"}
-        return batch | {"done": True, "response": metadata["output"]}
+        if batch.end_state == "failed":
+            return fields | {"done": True, "error": {"code": 3, "message": "The simulated batch was not accepted."}}
+        rows = [{"key": custom_id} | self._row(*result) for custom_id, result in batch.results.items() if result]
+        metadata["output"] = {"responsesFile": f"files/{self._store.put(_json_lines(rows), f'{batch.id}-output')}"}
+        return fields | {"done": True, "response": metadata["output"]}
 
     def _row(self, status: int, body: Json) -> Json:
         return {"response": body} if status == 200 else {"error": body["error"] | {"code": self._codes[status]}}
 
 
-BATCH_APIS: tuple[type[BatchRoutes], ...] = (
-    ChatRoutes,
-    AzureRoutes,
-    AnthropicRoutes,
-    GeminiRoutes,
-)
+BATCH_APIS: tuple[type[BatchRoutes], ...] = (ChatRoutes, AzureRoutes, AnthropicRoutes, GeminiRoutes)
 
 
 def _json_lines(rows: Iterable[Json]) -> bytes:

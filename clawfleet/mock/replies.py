@@ -21,44 +21,6 @@ from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.prompts import MID_LEVEL_FIELDS
 from clawfleet.engine.tasks.episode import CATEGORIES
 
-_REACT_OBJECTS = ("a ball", "a mug", "a box", "a bottle", "a piece of furniture")
-
-
-def _react_plan(rng: random.Random) -> dict[str, Any]:
-    """A ReactHuman plan that catches, dodges or stands still at random."""
-    [choice] = rng.choices(("catch", "dodge", "stand"), (40, 45, 15))
-    x, y, z = (round(rng.uniform(*span), 2) for span in ((0.3, 0.55), (-0.15, 0.15), (-0.4, 0.2)))
-    hands = {"left_hand": [0.05, 0.24, -0.48], "right_hand": [0.05, -0.24, -0.48]}
-    keyframes, walk = [{"t": 0.0, **hands, "knee_bend": 0.0}], [0.0, 0.0, 0.0]
-    if choice == "catch":
-        hands = {"left_hand": [x, round(y + 0.06, 2), z], "right_hand": [x, round(y - 0.06, 2), z]}
-        keyframes.append({"t": 0.3, **hands, "knee_bend": 0.1})
-    elif choice == "dodge":
-        walk = rng.choice(([-1.5, 0.0, 0.0], [0.0, 1.5, 0.0], [0.0, -1.5, 0.0]))
-    intents = {
-        "catch": "It looks light, so I reach out and catch it.",
-        "dodge": "It could hurt me, so I get out of the way.",
-        "stand": "It should miss me, so I stay still.",
-    }
-    return {
-        "object_identified": rng.choice(_REACT_OBJECTS),
-        "intent": intents[choice],
-        "confidence": round(rng.uniform(0.5, 0.95), 2),
-        "walking_cmd": walk,
-        "walking_duration": 0.7 if choice == "dodge" else 0.0,
-        "keyframes": keyframes,
-    }
-
-
-def _scene_choice(prompt: str, rng: random.Random) -> dict[str, Any]:
-    """For `react generate --describe`: a random choice among the listed options, whatever the sentence."""
-    families, rooms = re.findall(r"(?m)^- (\w+): .* Objects: (.*)", prompt), re.findall(r"The rooms: (.*)", prompt)
-    if not (families and rooms):
-        return {"family": None}
-    family, things = rng.choice(families)
-    return {"family": family, "object": rng.choice(things.split(", ")), "room": rng.choice(rooms[0].split(", "))}
-
-
 PROSE = "The picture shows a room with a floor, pale walls and some furniture. I would look around before going on."
 
 _GOAL = re.compile(r'"goal": "([^"]*)"')
@@ -73,6 +35,11 @@ _IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # other a
 _ROOMS = ("living room", "hallway", "bedroom", "kitchen", "dining area", "study")
 _THINGS = ("low table", "bookshelf", "cabinet", "floor lamp", "door frame", "chest of drawers")
 _SIDES = ("left", "right")
+_REACT_OBJECTS = ("a ball", "a mug", "a box", "a bottle", "a piece of furniture")
+
+_IMAGE_TOKENS = 256  # 448 x 448 pixels in patches of 28
+_CHARS_PER_TOKEN = 4
+_PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
 
 
 def _turn(rng: random.Random) -> Action:
@@ -250,9 +217,39 @@ def _action_id(action: Action) -> int | None:
     return _IDS.get(action.skill, action.action_id)
 
 
-_IMAGE_TOKENS = 256  # 448 x 448 pixels in patches of 28
-_CHARS_PER_TOKEN = 4
-_PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
+def _react_plan(rng: random.Random) -> dict[str, Any]:
+    """A ReactHuman plan that catches, dodges or stands still at random."""
+    [choice] = rng.choices(("catch", "dodge", "stand"), (40, 45, 15))
+    x, y, z = (round(rng.uniform(*span), 2) for span in ((0.3, 0.55), (-0.15, 0.15), (-0.4, 0.2)))
+    hands = {"left_hand": [0.05, 0.24, -0.48], "right_hand": [0.05, -0.24, -0.48]}
+    keyframes, walk = [{"t": 0.0, **hands, "knee_bend": 0.0}], [0.0, 0.0, 0.0]
+    if choice == "catch":
+        hands = {"left_hand": [x, round(y + 0.06, 2), z], "right_hand": [x, round(y - 0.06, 2), z]}
+        keyframes.append({"t": 0.3, **hands, "knee_bend": 0.1})
+    elif choice == "dodge":
+        walk = rng.choice(([-1.5, 0.0, 0.0], [0.0, 1.5, 0.0], [0.0, -1.5, 0.0]))
+    intents = {
+        "catch": "It looks light, so I reach out and catch it.",
+        "dodge": "It could hurt me, so I get out of the way.",
+        "stand": "It should miss me, so I stay still.",
+    }
+    return {
+        "object_identified": rng.choice(_REACT_OBJECTS),
+        "intent": intents[choice],
+        "confidence": round(rng.uniform(0.5, 0.95), 2),
+        "walking_cmd": walk,
+        "walking_duration": 0.7 if choice == "dodge" else 0.0,
+        "keyframes": keyframes,
+    }
+
+
+def _scene_choice(prompt: str, rng: random.Random) -> dict[str, Any]:
+    """For `react generate --describe`: a random choice among the listed options, whatever the sentence."""
+    families, rooms = re.findall(r"(?m)^- (\w+): .* Objects: (.*)", prompt), re.findall(r"The rooms: (.*)", prompt)
+    if not (families and rooms):
+        return {"family": None}
+    family, things = rng.choice(families)
+    return {"family": family, "object": rng.choice(things.split(", ")), "room": rng.choice(rooms[0].split(", "))}
 
 
 @dataclass(frozen=True, kw_only=True)

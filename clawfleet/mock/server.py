@@ -1,7 +1,7 @@
 """The simulated provider's HTTP server on loopback, with its latency, limits and faults.
 
-`MockServer` is what tests and commands use. It runs a `MockProvider`, which handles the requests, and optionally a
-`MockQueueWorker`, which serves the file-queue backend.
+`MockProvider` handles the requests. `MockServer`, which tests and commands use, serves them from a thread, and
+optionally runs a `MockQueueWorker` for the file-queue backend.
 """
 
 import asyncio
@@ -30,15 +30,21 @@ from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.vlm.providers.openai import chat_part
 from clawfleet.engine.vlm.providers.wire import SIMULATED_FINGERPRINT, Json
 from clawfleet.errors import InputError
-from clawfleet.mock.batches import BATCH_APIS, BatchRoutes, Handler, RouteError
+from clawfleet.mock.batches import BATCH_APIS, BatchRoutes, Handler, MockBatchStore, RouteError
 from clawfleet.mock.replies import MockReply, MockRequest
-from clawfleet.mock.settings import BATCH_FAULTS, FAULTS, ODDITIES, MockRateLimit, MockSettings
+from clawfleet.mock.settings import (
+    API_ERRORS,
+    BATCH_FAULTS,
+    FAULTS,
+    ODDITIES,
+    MockRateLimit,
+    MockSettings,
+    write_model_config,
+)
 from clawfleet.mock.wires import WIRES, MockChatWire, MockGeminiWire, MockWire
 
-MODEL = "simulated"
-
 _GATEWAY_PAGE = "<html><head><title>502 Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
-_ERRORS = ("server_error", "throttle", "quota", "unauthorized")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what parsing a bad request raises
 _HOST = "127.0.0.1"
 _BACKLOG = 4096  # a whole split may connect at once
 _POLL_S = 0.02  # of the file queue
@@ -52,152 +58,36 @@ class Receipt(NamedTuple):
     flawed: bool = False  # its reply was refused, empty or cut off
 
 
-class MockServer:
-    """A context manager that serves from its own thread. Port 0 takes a free one. It also serves `queue_dir`, if given.
-
-    Entering it again after it has stopped brings it back on the same port, with its counts.
-    """
-
-    def __init__(self, settings: MockSettings, port: int = 0, queue_dir: Path | None = None) -> None:
-        if not 0 <= port <= 65535:
-            raise InputError(f"--port: expected a whole number from 0 to 65535, found {port}")
-        self.port = port
-        self.queue_dir = queue_dir
-        self._provider = MockProvider(settings)
-        self._cleanup = ExitStack()
-
-    @property
-    def base_url(self) -> str:
-        return f"http://{_HOST}:{self.port}/v1"
-
-    def model_fields(self, backend: str) -> dict[str, Any]:
-        """The fields of a model config that reach this server through that backend, except the API key."""
-        root = self.base_url.removesuffix("/v1")
-        locations: dict[str, dict[str, Any]] = {
-            "openai_compatible": {"base_url": self.base_url},
-            "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
-            "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
-        }
-        return {"backend": backend} | locations.get(backend, {"base_url": root})
-
-    @property
-    def settings(self) -> MockSettings:
-        """May be replaced while the server runs."""
-        return self._provider.settings
-
-    @settings.setter
-    def settings(self, settings: MockSettings) -> None:
-        self._provider.settings = settings
-
-    @property
-    def counts(self) -> Counter[str]:
-        """`requests`, `batches`, `batched` requests, `replies`, each fault and oddity by name, and token totals."""
-        return self._provider.counts.copy()
-
-    @property
-    def receipts(self) -> list[Receipt]:
-        return self._provider.receipts
-
-    @property
-    def peak_in_flight(self) -> int:
-        return self._provider.peak_in_flight
-
-    def script(self, *events: str) -> None:
-        """Sets what happens to the next admitted requests, one event each: a fault, an oddity or "ok"."""
-        self._provider.script.extend(_checked_events(events, (*FAULTS, *ODDITIES)))
-
-    def script_batches(self, *events: str) -> None:
-        """Sets what happens to the next batches, one event each: a batch fault or "ok"."""
-        self._provider.batch_script.extend(_checked_events(events, BATCH_FAULTS))
-
-    def __enter__(self) -> "MockServer":
-        with ExitStack() as stack:
-            try:
-                if self.queue_dir:
-                    (self.queue_dir / "pending").mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"queue {self.queue_dir}: {error.strerror}") from None
-            try:
-                listener = stack.enter_context(socket.create_server((_HOST, self.port)))
-            except OSError as error:
-                cause = os.strerror(error.errno or 0)
-                raise InputError(f"--port {self.port}: {cause}") from None
-            self.port = listener.getsockname()[1]
-            loop = uvloop.new_event_loop()
-            stack.callback(loop.close)
-            thread = threading.Thread(target=loop.run_forever, name="simulated-provider", daemon=True)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(loop.call_soon_threadsafe, loop.stop)
-
-            def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
-                return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-            runner = wait_for(self._start(listener))
-            stack.callback(lambda: wait_for(runner.cleanup()))
-            if self.queue_dir:
-                worker = MockQueueWorker(self.queue_dir, self.base_url, self.settings.api_key)
-                wait_for(worker.start())
-                stack.callback(lambda: wait_for(worker.stop()))
-            self._cleanup = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    async def _start(self, listener: socket.socket) -> web.AppRunner:
-        app = self._provider.application()
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
-        await runner.setup()
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        return runner
-
-
-def _checked_events(events: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, ...]:
-    if unknown := set(events) - {"ok", *known}:
-        raise InputError(f"simulated provider: unknown event {min(unknown)!r}")
-    return events
-
-
-@contextmanager
-def simulated_model(settings: MockSettings) -> Iterator[Path]:
-    """Yields the path of a model config, and serves its provider for as long as the context lasts."""
-    with MockServer(settings) as server, TemporaryDirectory() as folder:
-        yield write_model_config(server, Path(folder))
-
-
-def write_model_config(server: MockServer, folder: Path, **keys: float | str) -> Path:
-    model = {
-        "backend": "openai_compatible",
-        "model": "planner+verifier",
-        "base_url": server.base_url,
-        "api_key": "EMPTY",
-        "max_tokens": 1200,
-        "temperature": 0.0,
-        "response_format": {"type": "json_object"},
-    }
-    path = folder / "model.json"
-    path.write_text(json.dumps(model | keys))
-    return path
-
-
 class MockProvider:
     """The request handlers of every wire format, and the state that they share."""
 
     def __init__(self, settings: MockSettings) -> None:
-        self.settings = settings
-        self.script: deque[str] = deque()
-        self.batch_script: deque[str] = deque()
-        self.counts: Counter[str] = Counter()
+        self.settings = settings  # may be replaced while the server runs
         self.receipts: list[Receipt] = []
-        self.in_flight = 0
         self.peak_in_flight = 0
+        self._in_flight = 0
+        self._counts: Counter[str] = Counter()
+        self._script: deque[str] = deque()
+        self._batch_script: deque[str] = deque()
         self._fault_rng = random.Random(f"{settings.seed}/faults")
         self._limit = MockRateLimit()
         self._slots_free_at: list[float] = []  # a heap
-        self._served = {MODEL: None}  # it accepts any model name, and lists those that requests have used
-        self._prefixes: set[int] = set()
-        self._batch_apis = [api(self) for api in BATCH_APIS]
+        self._model_names = {"simulated": None}  # it accepts any model name, and lists those that requests have used
+        self._prefixes: set[int] = set()  # the prompt cache
+        self._batch_apis = [api(MockBatchStore(self, self._counts)) for api in BATCH_APIS]
+
+    @property
+    def counts(self) -> Counter[str]:
+        """`requests`, `batches`, `batched` requests, `replies`, each fault and oddity by name, and token totals."""
+        return self._counts.copy()
+
+    def script(self, *events: str) -> None:
+        """Sets what happens to the next admitted requests, one event each: a fault, an oddity or "ok"."""
+        self._script.extend(_checked_events(events, (*FAULTS, *ODDITIES)))
+
+    def script_batches(self, *events: str) -> None:
+        """Sets what happens to the next batches, one event each: a batch fault or "ok"."""
+        self._batch_script.extend(_checked_events(events, BATCH_FAULTS))
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=256 << 20)
@@ -216,45 +106,45 @@ class MockProvider:
     async def _models(self, request: web.Request) -> web.Response:
         if not self._authorized(MockChatWire(), request):
             return _error(MockChatWire(), "unauthorized", None)
-        entries = [{"id": name, "object": "model", "created": 0, "owned_by": "clawfleet"} for name in self._served]
+        entries = [{"id": name, "object": "model", "created": 0, "owned_by": "clawfleet"} for name in self._model_names]
         return _json({"object": "list", "data": entries})
 
     async def _complete(self, wire: MockWire, request: web.Request) -> web.StreamResponse:
-        self.in_flight += 1
-        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        self._in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self._in_flight)
         try:
             return await self._respond(wire, request, await request.read())
         finally:
-            self.in_flight -= 1
+            self._in_flight -= 1
 
     async def _respond(self, wire: MockWire, request: web.Request, body: bytes) -> web.StreamResponse:
         settings = self.settings
-        self.counts["requests"] += 1
-        revoked = settings.revoke_after is not None and self.counts["requests"] > settings.revoke_after
+        self._counts["requests"] += 1
+        revoked = settings.revoke_after is not None and self._counts["requests"] > settings.revoke_after
         if revoked or not self._authorized(wire, request):
             return self._reject(wire, "unauthorized")
         try:
             question = wire.parse(request, orjson.loads(body))
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _MALFORMED:
             return self._reject(wire, "malformed")
-        self._served[question.model] = None
+        self._model_names[question.model] = None
         if settings.context_tokens and question.tokens > settings.context_tokens:
             return self._reject(wire, "too_long")
         if wait_s := self._limit.wait_s(settings.requests_per_s, time.monotonic()):
             return self._reject(wire, "throttle", wait_s)
         event = self._next_event()
-        if event in _ERRORS:
+        if event in API_ERRORS:
             return self._reject(wire, event, 1.0 if event == "throttle" else None)
 
         reply, counts = self._answer(wire, question, event)
         spread = self._rng("latency", question).lognormvariate(0, settings.latency_sigma)
-        await self._serve(settings.latency_s * spread, settings.slots)
+        await self._wait_for_latency(settings.latency_s * spread, settings.slots)
         if event in FAULTS:
-            self.counts[event] += 1
+            self._counts[event] += 1
             if event == "gave_up":
                 return _json(_with_network_error(reply))
             return await _break_response(request, event, orjson.dumps(reply))
-        self.counts.update(counts)
+        self._counts.update(counts)
         return _json(reply)
 
     def _answer(self, wire: MockWire, question: MockRequest, event: str | None) -> tuple[Json, dict[str, int]]:
@@ -263,8 +153,10 @@ class MockProvider:
         oddity = event if event in ODDITIES else _draw_event(self._rng("oddity", question), settings.oddities, ODDITIES)
         model = settings.reported_model or question.model
         answer = MockReply.to(question, model, self._rng("answer", question), oddity, settings.published_workload)
-        if (hit := self._seen_before(question)) or wire.charges_for_writes:
+        prefix = hash((question.model, question.prefix))
+        if (hit := prefix in self._prefixes) or wire.charges_for_writes:
             answer = answer.with_cache(hit)
+        self._prefixes.add(prefix)
         reply: Json = wire.reply(answer) | {"system_fingerprint": SIMULATED_FINGERPRINT}
         if settings.receipts and event not in FAULTS and "usage" in reply:
             reply["usage"]["receipt"] = len(self.receipts)
@@ -280,18 +172,18 @@ class MockProvider:
         event = self._next_event()
         too_long = question.tokens > (self.settings.context_tokens or math.inf)
         if too_long or event in FAULTS:
-            name = "too_long" if too_long else event if event in _ERRORS else "server_error"
-            self.counts[name] += 1
+            name = "too_long" if too_long else event if event in API_ERRORS else "server_error"
+            self._counts[name] += 1
             return wire.error(name, None)
         reply, counts = self._answer(wire, question, event)
-        self.counts.update(counts)
+        self._counts.update(counts)
         return 200, reply
 
     def _next_event(self) -> str | None:
-        return self.script.popleft() if self.script else _draw_event(self._fault_rng, self.settings.faults, FAULTS)
+        return self._script.popleft() if self._script else _draw_event(self._fault_rng, self.settings.faults, FAULTS)
 
     def batch_event(self) -> str | None:
-        script, rates = self.batch_script, self.settings.batch_faults
+        script, rates = self._batch_script, self.settings.batch_faults
         return script.popleft() if script else _draw_event(self._fault_rng, rates, BATCH_FAULTS)
 
     async def _batch_route(self, api: BatchRoutes, handle: Handler, request: web.Request) -> web.StreamResponse:
@@ -303,20 +195,14 @@ class MockProvider:
             if error.name in ("hang", "drop"):
                 return await _break_response(request, error.name, b"")
             return self._reject(api.wire, error.name, error.wait_s)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _MALFORMED:
             return self._reject(api.wire, "malformed")
         return _json(response) if isinstance(response, dict) else response
 
     def _authorized(self, wire: MockWire, request: web.Request) -> bool:
         return self.settings.api_key is None or wire.authorized(request, self.settings.api_key.strip())
 
-    def _seen_before(self, question: MockRequest) -> bool:
-        prefix = hash((question.model, question.prefix))
-        seen = prefix in self._prefixes
-        self._prefixes.add(prefix)
-        return seen
-
-    async def _serve(self, seconds: float, slots: int | None) -> None:
+    async def _wait_for_latency(self, seconds: float, slots: int | None) -> None:
         """Waits for a free slot, and then for the latency. A request keeps its slot even if its client leaves."""
         now = begins = time.monotonic()
         if slots:
@@ -326,8 +212,14 @@ class MockProvider:
         await asyncio.sleep(begins - now + seconds)
 
     def _reject(self, wire: MockWire, name: str, wait_s: float | None = None) -> web.Response:
-        self.counts[name] += 1
+        self._counts[name] += 1
         return _error(wire, name, wait_s if self.settings.wait_hints else None)
+
+
+def _checked_events(events: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, ...]:
+    if unknown := set(events) - {"ok", *known}:
+        raise InputError(f"simulated provider: unknown event {min(unknown)!r}")
+    return events
 
 
 def _with_network_error(reply: Json) -> Json:
@@ -374,6 +266,82 @@ def _error(wire: MockWire, name: str, wait_s: float | None) -> web.Response:
 
 def _json(value: Any, status: int = 200) -> web.Response:
     return web.Response(status=status, body=orjson.dumps(value), content_type="application/json")
+
+
+class MockServer(MockProvider):
+    """A context manager that serves from its own thread. Port 0 takes a free one. It also serves `queue_dir`, if given.
+
+    Entering it again after it has stopped brings it back on the same port, with its counts.
+    """
+
+    def __init__(self, settings: MockSettings, port: int = 0, queue_dir: Path | None = None) -> None:
+        if not 0 <= port <= 65535:
+            raise InputError(f"--port: expected a whole number from 0 to 65535, found {port}")
+        super().__init__(settings)
+        self.port = port
+        self.queue_dir = queue_dir
+        self._cleanup = ExitStack()
+
+    @property
+    def base_url(self) -> str:
+        return f"http://{_HOST}:{self.port}/v1"
+
+    def model_fields(self, backend: str) -> dict[str, Any]:
+        """The fields of a model config that reach this server through that backend, except the API key."""
+        root = self.base_url.removesuffix("/v1")
+        locations: dict[str, dict[str, Any]] = {
+            "openai_compatible": {"base_url": self.base_url},
+            "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
+            "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
+        }
+        return {"backend": backend} | locations.get(backend, {"base_url": root})
+
+    def __enter__(self) -> "MockServer":
+        with ExitStack() as stack:
+            try:
+                if self.queue_dir:
+                    (self.queue_dir / "pending").mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"queue {self.queue_dir}: {error.strerror}") from None
+            try:
+                listener = stack.enter_context(socket.create_server((_HOST, self.port)))
+            except OSError as error:
+                raise InputError(f"--port {self.port}: {os.strerror(error.errno or 0)}") from None
+            self.port = listener.getsockname()[1]
+            loop = uvloop.new_event_loop()
+            stack.callback(loop.close)
+            thread = threading.Thread(target=loop.run_forever, name="simulated-provider", daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(loop.call_soon_threadsafe, loop.stop)
+
+            def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
+                return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+            runner = wait_for(self._start(listener))
+            stack.callback(lambda: wait_for(runner.cleanup()))
+            if self.queue_dir:
+                worker = MockQueueWorker(self.queue_dir, self.base_url, self.settings.api_key)
+                wait_for(worker.start())
+                stack.callback(lambda: wait_for(worker.stop()))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    async def _start(self, listener: socket.socket) -> web.AppRunner:
+        runner = web.AppRunner(self.application(), access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        return runner
+
+
+@contextmanager
+def simulated_model(settings: MockSettings, **keys: object) -> Iterator[Path]:
+    """Yields the path of a model config with these `keys`, and serves its provider for as long as the context lasts."""
+    with MockServer(settings) as server, TemporaryDirectory() as folder:
+        yield write_model_config(server.base_url, Path(folder), **keys)
 
 
 class MockQueueWorker:

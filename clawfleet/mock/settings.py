@@ -1,23 +1,18 @@
-"""The simulated provider's settings and rate limit. The command line imports this module, so it stays light."""
+"""The simulated provider's settings, its rate limit, and a model config that reaches it.
 
+The command line imports this module, so it stays light.
+"""
+
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from clawfleet.errors import InputError
 
-FAULTS = (
-    "server_error",
-    "throttle",
-    "quota",
-    "unauthorized",
-    "hang",
-    "drop",
-    "html",
-    "cut",
-    "gateway_timeout",
-    "gave_up",
-)
+API_ERRORS = ("server_error", "throttle", "quota", "unauthorized")  # the faults that a wire format has an error for
+FAULTS = (*API_ERRORS, "hang", "drop", "html", "cut", "gateway_timeout", "gave_up")
 ODDITIES = ("prose", "truncated", "refusal", "empty")
 BATCH_FAULTS = ("expired", "cancelled", "failed", "incomplete", "server_error", "throttle", "quota", "hang", "drop")
 
@@ -89,3 +84,19 @@ class MockRateLimit:
             return (1 - self._allowance) / requests_per_s
         self._allowance -= 1
         return 0.0
+
+
+def write_model_config(base_url: str, folder: Path, **keys: object) -> Path:
+    """Writes `model.json` for an OpenAI-compatible server at `base_url`. `keys` add to or replace the usual ones."""
+    model = {
+        "backend": "openai_compatible",
+        "model": "planner+verifier",
+        "base_url": base_url,
+        "api_key": "EMPTY",
+        "max_tokens": 1200,
+        "temperature": 0.0,
+        "response_format": {"type": "json_object"},
+    }
+    path = folder / "model.json"
+    path.write_text(json.dumps(model | keys))
+    return path

@@ -1,17 +1,26 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 
 from clawfleet import InputError
 from clawfleet.bench import chaos
-from clawfleet.bench.chaos import KillWindow
+from clawfleet.bench.chaos import KillWindow, draw_schedule
+from clawfleet.bench.harness import FAULT_WEIGHTS
 from clawfleet.mock.server import Receipt
 from tests.commands import invoke
 
 
 def bench(*flags):
     return invoke("bench", "chaos", *flags)
+
+
+def test_the_schedule_follows_its_seed_and_holds_every_kind():
+    faults = draw_schedule(200, list(FAULT_WEIGHTS), 8, 0)
+    assert faults == draw_schedule(200, list(FAULT_WEIGHTS), 8, 0) != draw_schedule(200, list(FAULT_WEIGHTS), 8, 1)
+    assert Counter(fault.kind for fault in faults) == {kind: 2 * weight for kind, weight in FAULT_WEIGHTS.items()}
+    assert {fault.kind for fault in draw_schedule(len(FAULT_WEIGHTS), list(FAULT_WEIGHTS), 8, 0)} == set(FAULT_WEIGHTS)
 
 
 def test_a_short_chaos_run_keeps_every_promise():

@@ -1,19 +1,10 @@
 import signal
 import subprocess
 import sys
-from collections import Counter
 from contextlib import closing
 
 from clawfleet.bench import harness
-from clawfleet.bench.harness import FAULT_WEIGHTS, draw_schedule
 from tests.driver.support import wait_until
-
-
-def test_the_schedule_follows_its_seed_and_holds_every_kind():
-    faults = draw_schedule(200, list(FAULT_WEIGHTS), 8, 0)
-    assert faults == draw_schedule(200, list(FAULT_WEIGHTS), 8, 0) != draw_schedule(200, list(FAULT_WEIGHTS), 8, 1)
-    assert Counter(fault.kind for fault in faults) == {kind: 2 * weight for kind, weight in FAULT_WEIGHTS.items()}
-    assert {fault.kind for fault in draw_schedule(len(FAULT_WEIGHTS), list(FAULT_WEIGHTS), 8, 0)} == set(FAULT_WEIGHTS)
 
 
 def test_an_orphan_is_found_and_ended(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from pydantic import Field, field_validator, model_validator
 
 from clawfleet.analysis.profiling import stage_total
 from clawfleet.bench.harness import POLL_S, RunProcess
-from clawfleet.bench.report import environment
+from clawfleet.bench.report import machine_info
 from clawfleet.driver.schedule import FleetSizer
 from clawfleet.driver.world_check import check_world_in_subprocess
 from clawfleet.engine import workload
@@ -137,6 +137,8 @@ SCENES = (
     *((30, 163), (28, 149), (30, 110), (30, 72), (30, 130), (30, 220), (30, 118), (30, 82), (28, 74), (30, 316)),
     (30, 169),
 )
+# A made-up scene name for each episode of the split.
+EPISODE_SCENES = [f"scene {number}" for number, (episodes, _) in enumerate(SCENES) for _ in range(episodes)]
 
 # The engine's own costs, assumed. Each is on the slow side of what two cores of an AMD EPYC take.
 _OPEN_S = 1.0  # to open a world in a scene that is already loaded
@@ -144,11 +146,6 @@ _HOST_S = 0.005  # for each request or move
 _DRIVER_S = 0.004  # likewise
 _START_UP_S = 120.0
 _SHUT_DOWN_S = 10.0
-
-
-def published_scenes() -> list[str]:
-    """A made-up scene name for each episode of the paper's split."""
-    return [f"scene {number}" for number, (episodes, _) in enumerate(SCENES) for _ in range(episodes)]
 
 
 def published_costs(world_ratio: float, motion_rate: float, cores: int) -> StageCosts:
@@ -267,13 +264,12 @@ def measure_costs(task: HumanClawTask, gpus: int, say: Callable[[str], None]) ->
     say("timing the world on the trial run's motion")
     simulator = WorldSimulator(task.world_on(0))
     try:
-        timed = _time_worlds(simulator, trial.logs)
+        first_open, opened, step = _time_worlds(simulator, trial.logs)
     finally:
         simulator.shut_down()
-    first_open, opened, step = (_mean(timed[name]) for name in ("first_open", "open", "step"))
     extra_s = max(0.0, trial.steps_cpu_s / moves - step.cpu_s)  # the same calls cost more beside other processes
     return StageCosts(
-        **environment("torch", "numpy", "ray"),
+        **machine_info("torch", "numpy", "ray"),
         setup=MeasuredSetup(
             weights=task.weights.name[:200],
             width=width,
@@ -306,10 +302,6 @@ def _sample_episodes(task: HumanClawTask) -> list[Episode]:
     return [episode for episodes in scenes.values() for episode in episodes[:each]][:_TRIAL_EPISODES]
 
 
-def _mean(costs: Sequence[CallCost]) -> CallCost:
-    return CallCost(wall_s=fmean(cost.wall_s for cost in costs), cpu_s=fmean(cost.cpu_s for cost in costs))
-
-
 def _time_motion(generator: "MotionGenerator", state: MotionState, max_batch: int, seed: int) -> list[BatchCost]:
     """Times batches of 1, 2, 4 and so on. Skills are drawn as an agent would choose them, so a small batch has few."""
     from clawfleet.bench.motion_measure import mixed_calls
@@ -336,8 +328,11 @@ def _time_motion(generator: "MotionGenerator", state: MotionState, max_batch: in
     return batches
 
 
-def _time_worlds(simulator: WorldSimulator, logs: Sequence[EpisodeLog]) -> dict[str, list[CallCost]]:
-    """Simulates a run's chunks again, and times each call. The logs of one scene must be next to each other."""
+def _time_worlds(simulator: WorldSimulator, logs: Sequence[EpisodeLog]) -> list[CallCost]:
+    """Simulates a run's chunks again, for the mean costs of a scene's first world, a further world and a step.
+
+    The logs of one scene must be next to each other.
+    """
 
     def open_world(job_id: int, log: EpisodeLog) -> CallCost:
         return _cost(simulator.open, job_id, log.start.episode, log.start.initial_xb_world_75, True)
@@ -346,18 +341,21 @@ def _time_worlds(simulator: WorldSimulator, logs: Sequence[EpisodeLog]) -> dict[
     for move in logs[-1].moves[:1]:
         simulator.step(0, move.chunk, True)
     simulator.close(0)
-    costs: dict[str, list[CallCost]] = {"first_open": [], "open": [], "step": []}
+    first_opens, opens, steps = [], [], []
     seen = {logs[-1].start.episode.scene_id}
     for log in logs:
         opened = open_world(0, log)
         if log.start.episode.scene_id not in seen:
             seen.add(log.start.episode.scene_id)
-            costs["first_open"].append(opened)
-        costs["open"].append(open_world(1, log))
+            first_opens.append(opened)
+        opens.append(open_world(1, log))
         simulator.close(1)
-        costs["step"] += [_cost(simulator.step, 0, move.chunk, True) for move in log.moves]
+        steps += [_cost(simulator.step, 0, move.chunk, True) for move in log.moves]
         simulator.close(0)
-    return costs | {"first_open": costs["first_open"] or costs["open"]}
+    return [
+        CallCost(wall_s=fmean(cost.wall_s for cost in costs), cpu_s=fmean(cost.cpu_s for cost in costs))
+        for costs in (first_opens or opens, opens, steps)
+    ]
 
 
 def _cost(call: Callable[..., object], *args: Any) -> CallCost:

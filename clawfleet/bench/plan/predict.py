@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.bench.plan.costs import (
+    EPISODE_SCENES,
     SCENES,
     EpisodeLength,
     StageCosts,
@@ -14,10 +15,9 @@ from clawfleet.bench.plan.costs import (
     lengths_like,
     measure_costs,
     published_costs,
-    published_scenes,
     read_costs,
 )
-from clawfleet.bench.plan.simulation import STAGES, Scenario, VirtualFleet, lower_bounds
+from clawfleet.bench.plan.simulation import WAIT_STAGES, Scenario, VirtualFleet, lower_bounds
 from clawfleet.bench.report import check_writable, heading, plot, table
 from clawfleet.engine import workload
 from clawfleet.engine.tasks.config import RunConfig
@@ -155,14 +155,14 @@ def predict_run(
 ) -> dict[str, Any]:
     """Checks all input, gets the costs and predicts. `sweep` also predicts for other concurrencies."""
     task = HumanClawTask(config)
-    scenes = published_scenes() if target.world_ratio else [episode.scene_id for episode in task.episodes]
+    scenes = EPISODE_SCENES if target.world_ratio else [episode.scene_id for episode in task.episodes]
     if like and config.max_steps:
         raise InputError("--max-steps: the lengths come from --like; leave one of the two out")
     lengths = lengths_like(like, scenes) if like else assumed_lengths(scenes, task.max_steps, config.seed)
     if save_costs:
         check_writable("--save-costs", save_costs)
     if target.world_ratio and target.motion_rate and target.cores:
-        reject_given(config, _MEASURED_FLAGS, "--world-ratio settles it; leave one of the two out")
+        reject_given(config, _MEASURED_FLAGS, "--world-ratio already determines it; leave one of the two out")
         found = published_costs(target.world_ratio, target.motion_rate, target.cores)
     else:
         found = _stored_costs(task, costs) if costs else _measured_costs(task, target, say)
@@ -199,7 +199,7 @@ def predict(scenario: Scenario) -> dict[str, Any]:
         "limit": next(iter(limits)),
         "floors_s": limits,
         "steps_per_s": work["steps"] / playing_s,
-        "step_s": {stage: sum(timing.spent_s[stage] for timing in times) / work["steps"] for stage in STAGES},
+        "step_s": {stage: sum(timing.spent_s[stage] for timing in times) / work["steps"] for stage in WAIT_STAGES},
         "mean_batch_size": work["moves"] / max(1, sum(server.batches_solved for server in fleet.servers)),
         "throttled": sum(timing.throttled for timing in times),
         "workload": {"episodes": len(times), **work},
@@ -228,7 +228,7 @@ def _lowest_motion_rate(
 
 
 def _stored_costs(task: HumanClawTask, path: Path) -> StageCosts:
-    reject_given(task.config, _MEASURED_FLAGS, "the file of --costs settles it; leave one of the two out")
+    reject_given(task.config, _MEASURED_FLAGS, "the file of --costs already determines it; leave one of the two out")
     costs = read_costs(path)
     if costs.setup.world != (world := "bullet" if task.generated else "habitat"):
         raise InputError(

@@ -20,7 +20,7 @@ from clawfleet.schedulers.placement import SCENES_PER_SIMULATOR, PlacementPolicy
 from clawfleet.schedulers.rate import RateLimits, RatePolicy
 from clawfleet.schedulers.sizing import FleetSize
 
-STAGES = ("model", "rate limit", "motion", "world", "engine")
+WAIT_STAGES = ("model", "rate limit", "motion", "world", "engine")
 
 Resume = Callable[[], None]
 Wait = Callable[[Resume], None]  # arranges for its argument to be called when the wait is over
@@ -214,16 +214,14 @@ class VirtualFleet:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, sizes = scenario, scenario.sizes
         self._clock = clock = VirtualClock(scenario.cores)
-        self.times = [EpisodeTimes(dict.fromkeys(STAGES, 0.0)) for _ in scenario.lengths]
+        self.times = [EpisodeTimes(dict.fromkeys(WAIT_STAGES, 0.0)) for _ in scenario.lengths]
         self.servers = [
             VirtualMotionServer(clock, scenario.batches, sizes.motion_has_low_priority)
             for _ in range(sizes.motion_servers)
         ]
-        self._limiter, self._provider_limit, self._driver = (
-            VirtualRateLimiter(clock),
-            MockRateLimit(),
-            VirtualWorker(clock),
-        )
+        self._limiter = VirtualRateLimiter(clock)
+        self._provider_limit = MockRateLimit()
+        self._driver = VirtualWorker(clock)
         self._hosts = {VirtualWorker(clock): 0 for _ in range(sizes.hosts)}  # each one's live episodes
         self._simulators = [VirtualWorker(clock) for _ in range(sizes.simulators)]
         self._loaded = [deque[str](maxlen=SCENES_PER_SIMULATOR) for _ in self._simulators]

@@ -213,7 +213,7 @@ def test_a_run_resumes_from_a_moved_release_but_not_from_an_edited_one(config, t
 )
 def test_the_releases_command_lines_pick_its_episodes(config, monkeypatch, command, expected):
     asked = []
-    monkeypatch.setattr(run, "_evaluate", lambda config, *_: asked.append(config))
+    monkeypatch.setattr(run, "evaluate_config", lambda config, *_: asked.append(config))
     shared = ["--release", str(config.release), "--model-config", str(config.model_config)]
     assert invoke(*command.split(), *shared).exit_code == 0
     assert keys(*asked) == expected
