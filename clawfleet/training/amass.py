@@ -12,7 +12,7 @@ from zipfile import ZipFile
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.motion.frames import POSITIONS, VELOCITIES, posed_joints, recentre_on
+from clawfleet.engine.motion.frames import POSITIONS, VELOCITIES, posed_joints, recentre
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY
 from clawfleet.engine.skeleton import FPS, JOINTS
 from clawfleet.errors import InputError
@@ -35,6 +35,10 @@ class UnusableArchive(Exception):
 class Clip:
     poses: np.ndarray  # (T, 75), Y up: translation, root orientation and 23 joint rotations, of which two are zero
     stride: int  # source frames in a thirtieth of a second
+
+    @property
+    def chunk_starts(self) -> range:
+        return range(0, len(self.poses) - LENGTH * self.stride, SPACING)  # a 21st frame gives the last velocity
 
 
 def find_clips(root: Path) -> list[str]:
@@ -109,21 +113,13 @@ def _numbers(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     return values
 
 
-def count_chunks(clip: Clip) -> int:
-    return len(_starts(clip))
-
-
 def cut_chunks(clip: Clip, rest: np.ndarray) -> Iterator[np.ndarray]:
     """Yields the clip's chunks in order, in float32 blocks (N, 20, 219), each re-centred on its last history frame."""
     frames = np.zeros((len(clip.poses), COLUMNS))
     frames[:, : POSITIONS.start] = clip.poses
     frames[:, POSITIONS] = posed_joints(clip.poses, rest).reshape(len(frames), -1)
     frames[: -clip.stride, VELOCITIES] = frames[clip.stride :, POSITIONS] - frames[: -clip.stride, POSITIONS]
-    starts = np.array(_starts(clip))
+    starts = np.array(clip.chunk_starts)
     for first in range(0, len(starts), _BLOCK):
         rows = starts[first : first + _BLOCK, None] + clip.stride * np.arange(LENGTH)
-        yield recentre_on(frames[rows], HISTORY - 1).astype(np.float32)
-
-
-def _starts(clip: Clip) -> range:
-    return range(0, len(clip.poses) - LENGTH * clip.stride, SPACING)  # a 21st frame gives the last velocity
+        yield np.stack([state.history for state in recentre(frames[rows], HISTORY - 1)])

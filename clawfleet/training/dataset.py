@@ -27,7 +27,6 @@ from clawfleet.training.amass import (
     LENGTH,
     SUFFIX,
     UnusableArchive,
-    count_chunks,
     cut_chunks,
     find_clips,
     read_clip,
@@ -183,7 +182,8 @@ def read_list(path: Path) -> SkillList:
         return value
 
     rows = range(len(lines))
-    numeric = [name for name in cells.keys() - {CLIP, CHUNK} if name in _AMOUNTS or _has_number(cells[name])]
+    further = cells.keys() - {CLIP, CHUNK}
+    numeric = [name for name in further if name in _AMOUNTS or any(math.isfinite(_number(c)) for c in cells[name])]
     return SkillList(
         path,
         [name.replace("\\", "/").removeprefix("./").removesuffix(".pkl").removesuffix(SUFFIX) for name in cells[CLIP]],
@@ -213,13 +213,10 @@ def _read_table(path: Path) -> tuple[dict[str, list[str]], list[int]]:
         if len(row) != len(header):
             raise InputError(f"skill list {path}: line {line}: expected {len(header)} cells, found {len(row)}")
     cells = {name: [row[i] for row in rows.values()] for i, name in enumerate(header) if name}
-    for name in cells.keys() - {CLIP, CHUNK} if delimiter == ";" else ():  # semicolons go with decimal commas
-        cells[name] = [cell.replace(",", ".") for cell in cells[name]]
+    if delimiter == ";":  # semicolons go with decimal commas
+        for name in cells.keys() - {CLIP, CHUNK}:
+            cells[name] = [cell.replace(",", ".") for cell in cells[name]]
     return cells, list(rows)
-
-
-def _has_number(cells: list[str]) -> bool:
-    return any(math.isfinite(_number(cell)) for cell in cells)
 
 
 def _number(text: str) -> float:
@@ -287,7 +284,7 @@ def prepare(
 def _count_or_reason(amass: Path, name: str) -> int | str:
     """The number of chunks in a clip, or the reason why it has none."""
     try:
-        return count_chunks(read_clip(amass / f"{name}{SUFFIX}")) or "shorter than one chunk"
+        return len(read_clip(amass / f"{name}{SUFFIX}").chunk_starts) or "shorter than one chunk"
     except UnusableArchive as error:
         return str(error)
 

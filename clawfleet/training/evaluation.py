@@ -9,8 +9,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion.frames import (
+    BUILTIN_REST,
     ORIENTATION,
-    OWN_REST,
     POSE,
     TOES,
     TRANSLATION,
@@ -121,7 +121,10 @@ def random_scripts(seed: int, count: int, length: int) -> list[list[Command]]:
 
 
 def compare_amounts(
-    script: Sequence[Command], frames: np.ndarray, amounts: Mapping[str, Sequence[Amount]], rest: np.ndarray = OWN_REST
+    script: Sequence[Command],
+    frames: np.ndarray,
+    amounts: Mapping[str, Sequence[Amount]],
+    rest: np.ndarray = BUILTIN_REST,
 ) -> list[dict[str, tuple[float, float]]]:
     """For each chunk of one rollout, maps the name of each measured amount to (commanded, achieved)."""
     done = _achieved(frames, [any(each.measure == HEIGHT for each in amounts[skill]) for skill, _ in script], rest)
@@ -136,7 +139,7 @@ def compare_amounts(
 
 
 def ratios(
-    scripts: Sequence[Sequence[Command]], rollouts: np.ndarray, rest: np.ndarray = OWN_REST
+    scripts: Sequence[Sequence[Command]], rollouts: np.ndarray, rest: np.ndarray = BUILTIN_REST
 ) -> dict[str, np.ndarray]:
     """For each amount of the paper's skills, every chunk's achieved value over its commanded one."""
     found = defaultdict(list)
@@ -153,18 +156,18 @@ def ratio_figures(values: np.ndarray) -> dict[str, Any]:
     return {"chunks": len(values)} | {name: float(of(values)) if len(values) else None for name, of in figures.items()}
 
 
-def foot_slide(rollouts: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
+def foot_slide(rollouts: np.ndarray, rest: np.ndarray = BUILTIN_REST) -> np.ndarray:
     """For each frame, how far the slower toe moved over the ground, in metres. One foot should always be planted."""
     toes = posed_joints(rollouts, rest)[..., TOES, ::2]
     return np.linalg.norm(np.diff(toes, axis=1), axis=-1).min(-1)
 
 
-def jumps(rollouts: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
+def jumps(rollouts: np.ndarray, rest: np.ndarray = BUILTIN_REST) -> np.ndarray:
     """For each frame from the third, the change in the joints' velocity, in metres a frame, averaged over joints."""
     return np.linalg.norm(np.diff(posed_joints(rollouts, rest), 2, axis=1), axis=-1).mean(-1)
 
 
-def joint_mismatch(rollouts: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
+def joint_mismatch(rollouts: np.ndarray, rest: np.ndarray = BUILTIN_REST) -> np.ndarray:
     """The distance of each stated joint from where the rotations put it, in metres."""
     return np.linalg.norm(stated_joints(rollouts) - posed_joints(rollouts, rest), axis=-1)
 

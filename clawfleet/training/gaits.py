@@ -195,7 +195,7 @@ def _climb_down(now: np.ndarray, command: np.ndarray) -> Stride:
 
 def _sit(now: np.ndarray, command: np.ndarray) -> Stride:
     height = command[:, 0]
-    back = np.interp(height, [0.65, 0.85], [_SIT_BACK, 0.22])  # from a high perch the legs reach less far
+    back = np.interp(height, [0.65, 0.85], [_SIT_BACK, 0.22])  # from a high seat the legs reach less far
     # The goal is set from the feet, so a second sit stays where the first ended.
     return Stride(
         lead=_free_foot(now),
@@ -290,7 +290,7 @@ def plan_chunk(bodies: GaitState, skill: str, commands: np.ndarray) -> GaitState
     return GaitState(controls, end_rates)
 
 
-def _vectors(stride: Stride, *parts: float | np.ndarray) -> np.ndarray:
+def _vectors(stride: Stride, *parts: Value) -> np.ndarray:
     """Stacks scalars and (N,) arrays as the columns of an array (N, len(parts))."""
     return np.stack(np.broadcast_arrays(*parts, stride.lead)[:-1], -1).astype(float)
 
@@ -381,7 +381,7 @@ def _trailing_foot(
         end_rate[:, Y] = 2 * stride.rise
         end_rate[:, PITCH] = stride.carry_pitch - stride.push
 
-    def settle(column: int, value: float | np.ndarray) -> tuple[Knot, Knot]:
+    def settle(column: int, value: Value) -> tuple[Knot, Knot]:
         return (0, now[:, column], rate[:, column]), (_SETTLE, value, 0)
 
     def end(column: int) -> Knot:

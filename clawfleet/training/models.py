@@ -131,7 +131,11 @@ def skill_learner(base: MotionDiT, network: str | Declaration, n_freqs: int) -> 
 
 def new_control(architecture: Architecture, network: str | Declaration, n_freqs: int) -> Control:
     """A new control branch. `n_freqs` applies only to a Fourier encoder; others keep the default."""
-    return Control(architecture, network, n_freqs) if conditioning_of(network).waves else Control(architecture, network)
+    return (
+        Control(architecture, network, n_freqs)
+        if conditioning_of(network).n_fourier
+        else Control(architecture, network)
+    )
 
 
 def base_digest(base: MotionDiT) -> str:

@@ -51,9 +51,8 @@ def find_base(run: Path, weights: str | None, release: str | None) -> FrozenBase
     manifest = HumanClawTask(config).named_weights
     opened = open_weights(manifest)
     named = weights if weights in ("builtin", "release") else str(manifest.path)
-    return FrozenBase(
-        opened.base(rounded=False), opened.seed, manifest, (named, release and str(user_path(release).absolute()))
-    )
+    source = named, release and str(user_path(release).absolute())
+    return FrozenBase(opened.base(rounded=False), opened.seed, manifest, source)
 
 
 def check_base_may_change(run: Path, steps: int) -> None:

@@ -27,7 +27,6 @@ from clawfleet.errors import InputError
 from clawfleet.training.evaluation import (
     PAPER_AMOUNTS,
     Command,
-    SupportsSolve,
     foot_slide,
     joint_mismatch,
     random_scripts,
@@ -78,7 +77,7 @@ def _block(near: float, far: float, bottom: float, top: float, color: tuple[int,
     return Part("box", (0, (top + bottom) / 2, -(near + far) / 2), (1, top - bottom, far - near), color)
 
 
-def _draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
+def _write_picture(solver: BatchedSolver, seed: np.ndarray, path: Path) -> None:
     """Draws a strip of frames for each skill, from the second of two chunks."""
     walk: Command = "walk_forward", (0, 0.6, 0)
     stand: Command = "stand", ()
@@ -107,7 +106,10 @@ def _draw_strips(solver: SupportsSolve, seed: np.ndarray) -> Image.Image:
             camera = Camera(eye=target + offset, target=target, width=2 * _WIDTH, height=2 * _HEIGHT, fov=11)
             tile = draw_scene(scene, camera, posed_parts(results[1].poses, frame))
             picture.paste(tile.reduce(2).crop((1, 0, _WIDTH - 1, _HEIGHT)), (left + place * _WIDTH, top + _CAPTION))
-    return picture
+    try:
+        picture.save(path, "PNG", optimize=True)
+    except OSError as error:
+        raise typer.BadParameter(f"{path}: {error.strerror}", param_hint="--picture") from None
 
 
 def main(
@@ -123,7 +125,7 @@ def main(
             loaded.manifest.skill(skill)
         solver, scripts = BatchedSolver(loaded), random_scripts(0, chains, _LENGTH)
         if picture:
-            _draw(solver, loaded.seed, picture)
+            _write_picture(solver, loaded.seed, picture)
         rollouts = roll_out(solver, loaded.seed, scripts)
         walks = roll_out(solver, loaded.seed, [[("walk_forward", (0, z, 0))] * _LENGTH for z in (0.2, 0.4, 0.6)])
     except (InputError, FloatingPointError) as error:
@@ -146,13 +148,6 @@ def main(
     for name, row in amounts.items():
         print(f"{name:24} {row['chunks']:6}", *(f"{row[key]:6.3f}" for key in ("mean", "sd", "min", "max")))
     print("", *(f"{name:34} {value:5.1f}" for name, value in quality.items()), sep="\n")
-
-
-def _draw(solver: SupportsSolve, seed: np.ndarray, path: Path) -> None:
-    try:
-        _draw_strips(solver, seed).save(path, "PNG", optimize=True)
-    except OSError as error:
-        raise typer.BadParameter(f"{path}: {error.strerror}", param_hint="--picture") from None
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from clawfleet.engine.motion.frames import OWN_REST, advance_all, initial_state
+from clawfleet.engine.motion.frames import BUILTIN_REST, advance_all, initial_state
 from clawfleet.engine.motion.manifest import FUTURE, HISTORY
 from clawfleet.engine.motion.rig import CONTROLS, to_frames
 from clawfleet.engine.skeleton import FPS, JOINTS, PARENTS
@@ -102,7 +102,7 @@ def write_clips(output: Path, count: int, seed: int) -> dict[str, Any]:
         (draft / "amass/gaits").mkdir(parents=True)
         for name, clip in zip(names, poses, strict=True):
             _write_clip(draft / "amass" / f"{name}{SUFFIX}", clip)
-        write_body(draft / "smpl.npz", OWN_REST)
+        write_body(draft / "smpl.npz", BUILTIN_REST)
         (draft / "lists").mkdir()
         for skill, rows in calls.items():
             with (draft / "lists" / f"{skill}.csv").open("w", newline="") as file:

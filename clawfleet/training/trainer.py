@@ -221,9 +221,7 @@ class Optimiser:
 
     def __init__(self, model: nn.Module, schedule: Schedule, steps: int) -> None:
         self._schedule, self._steps = schedule, steps
-        matrices, time_dependent, rest = (
-            _parameter_groups(model) if schedule.muon_rate else ([], [], list(model.parameters()))
-        )
+        matrices, time_dependent, rest = _parameter_groups(model, with_muon=schedule.muon_rate > 0)
         self._muon = Muon(matrices)
         self._adam = torch.optim.AdamW(
             [{"params": rest}, {"params": time_dependent}],
@@ -251,8 +249,10 @@ class Optimiser:
             momentum.copy_(stored)
 
 
-def _parameter_groups(model: nn.Module) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+def _parameter_groups(model: nn.Module, with_muon: bool) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     """Splits the parameters into the blocks' matrices, those that depend on τ, and the rest."""
+    if not with_muon:
+        return [], [], list(model.parameters())
     matrices: list[Tensor] = []
     time_dependent: list[Tensor] = []
     rest: list[Tensor] = []

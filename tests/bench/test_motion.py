@@ -79,14 +79,14 @@ def test_each_batch_size_is_repeated_and_drawn(tiny, tmp_path, capsys):
 
 def test_the_table_gives_the_tiled_solvers_padding(tiny, capsys, monkeypatch):
     monkeypatch.setattr(motion_measure, "start_solver", selfcheck.start_tiled)
-    monkeypatch.setattr(selfcheck, "LADDER", (8, 32))
+    monkeypatch.setattr(selfcheck, "TILE_SIZES", (8, 32))
     assert motion.main(["--batch", "2", "--repeats", "1"]) == 0
     assert "tiles of [8, 32] with graphs; 88% of rows are padding" in capsys.readouterr().out
 
 
 def test_the_check_tests_times_and_reports_the_tiled_solver(tiny, capsys, monkeypatch):
     monkeypatch.setattr(motion_measure, "start_solver", selfcheck.start_tiled)
-    monkeypatch.setattr(selfcheck, "LADDER", (4, 8))
+    monkeypatch.setattr(selfcheck, "TILE_SIZES", (4, 8))
     assert motion.main(["--check", "--batch", "12", "--repeats", "1"]) == 0
     text = capsys.readouterr().out
     assert text.count(": passed") == 10 and text.count("tiles of [4, 8] with graphs") == text.count(" 75%") == 2

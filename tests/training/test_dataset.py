@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.skeleton import PELVIS_OFFSET, REST_JOINTS
 from clawfleet.errors import InputError
 from clawfleet.training import amass
-from clawfleet.training.amass import count_chunks, cut_chunks
+from clawfleet.training.amass import cut_chunks
 from clawfleet.training.dataset import PARAMETERS, open_dataset, read_amounts, read_list, read_lists
 from clawfleet.training.synthetic import write_body
 from tests.data import RELEASE, needs_release
@@ -49,7 +49,7 @@ def test_a_chunk_starts_every_five_frames_while_21_samples_fit(frames, stride):
     poses[:, 6 + 60] = np.arange(frames) / 1000  # a wrist's rotation names the frame
     starts = [start for start in range(0, frames, 5) if start + 20 * stride < frames]
     clip = amass.Clip(poses, stride)
-    assert count_chunks(clip) == len(starts)
+    assert len(clip.chunk_starts) == len(starts)
     if starts:
         found = np.concatenate(list(cut_chunks(clip, REST_JOINTS + PELVIS_OFFSET)))[..., 66] * 1000
         np.testing.assert_allclose(found, np.add.outer(starts, stride * np.arange(20)), atol=1e-3)

@@ -40,7 +40,7 @@ def test_every_skill_meets_its_command_after(before):
         commands = draw_commands(rng, skill, 4)
         second = to_frames(plan_chunk(recentre(first), skill, commands).controls)
         for i, past in enumerate(to_frames(first.controls)):
-            state = frames.recentre(past)
+            state = frames.recentre(past[None])[0]
             placed = frames.transform(second[i], state.rotation, state.translation + np.array([0, state.floor, 0]))
             rollout = np.concatenate([seed_frames()[-1:], past, placed])
             found = ratios([[(before, first_commands[i]), (skill, commands[i])]], rollout[None])
@@ -54,7 +54,7 @@ def test_every_skill_meets_its_command_after(before):
 def test_histories_are_centred_as_the_engine_centres_them(data):
     for chunks in data.values():
         for history in chunks.frames[-10:, :5]:
-            state = frames.recentre(history)
+            state = frames.recentre(history[None])[0]
             assert np.abs(state.rotation - np.eye(3)).max() < 1e-5 and np.abs(state.translation).max() < 1e-6
             assert -1e-6 < state.floor < 0.03  # a pelvis that is perturbed upwards can lift the feet
 

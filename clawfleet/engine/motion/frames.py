@@ -21,7 +21,7 @@ POSITIONS = slice(75, 147)  # 24 joints, metres
 VELOCITIES = slice(147, 219)  # metres a frame
 
 TOES = [JOINTS.index("left_foot"), JOINTS.index("right_foot")]
-OWN_REST = REST_JOINTS + PELVIS_OFFSET  # the rest joints of clawfleet's own body, relative to a frame's translation
+BUILTIN_REST = REST_JOINTS + PELVIS_OFFSET  # the built-in body's rest joints, relative to a frame's translation
 
 _NECK_AND_HEAD = [POSE.start + 3 * joint + axis for joint in (11, 14) for axis in range(3)]
 _UP = np.array([0.0, 1.0, 0.0])
@@ -48,25 +48,29 @@ def initial_state(seed: np.ndarray, init_offset: Sequence[float], init_yaw: floa
     return state, to_world(state, state.history)[0, : POSE.stop].astype(np.float32)
 
 
-def advance(state: MotionState, future: np.ndarray) -> tuple[MotionState, np.ndarray]:
-    """The state after a generated chunk (15, 219), and that chunk's poses in the world, (15, 75) float32."""
-    return advance_all([state], future[None])[0]
-
-
 def advance_all(states: Sequence[MotionState], futures: np.ndarray) -> list[tuple[MotionState, np.ndarray]]:
-    """`advance` for a batch (chunks, 15, 219). A SciPy call costs more than one chunk's arithmetic."""
+    """For each generated chunk of (B, 15, 219), the state after it and its poses in the world, (15, 75) float32.
+
+    It takes a batch because a SciPy call costs more than one chunk's arithmetic.
+    """
     if not np.isfinite(futures).all():
         raise FloatingPointError("the motion model generated NaN or infinity")
     worlds = _to_world(states, futures)
-    return list(zip(_recentre(worlds[:, -HISTORY:]), worlds[..., : POSE.stop].astype(np.float32), strict=True))
+    return list(zip(recentre(worlds[:, -HISTORY:]), worlds[..., : POSE.stop].astype(np.float32), strict=True))
 
 
-def recentre(world: np.ndarray) -> MotionState:
-    """Re-centres world frames (N, 219) on the last one.
+def recentre(worlds: np.ndarray, frame: int = -1) -> list[MotionState]:
+    """Re-centres each sequence of world frames (B, N, 219) on its frame number `frame`.
 
     The new origin is under that frame's translation, at the height of its lowest joint, with X along its hip line.
     """
-    return _recentre(world[None])[0]
+    joints = stated_joints(worlds[:, frame])
+    angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # SIMD could round differently
+    rotations = Rotation.from_rotvec(np.array(angles)[:, None] * _UP).as_matrix()
+    translations, floors = worlds[:, frame, TRANSLATION] * [1.0, 0.0, 1.0], joints[..., 1].min(1)
+    back = rotations.swapaxes(1, 2)
+    centred = transform(worlds, back, (-back @ translations[..., None])[..., 0] - floors[:, None] * _UP)
+    return list(map(MotionState, centred.astype(np.float32), rotations, translations, floors.tolist()))
 
 
 def to_world(state: MotionState, frames: np.ndarray) -> np.ndarray:
@@ -84,26 +88,6 @@ def transform(frames: np.ndarray, rotation: np.ndarray, shift: np.ndarray) -> np
     turned = turns[np.arange(len(turns)).repeat(count)] * Rotation.from_rotvec(moved[..., ORIENTATION].reshape(-1, 3))
     moved[..., ORIENTATION] = turned.as_rotvec().reshape(*batch, count, 3)
     return moved
-
-
-def recentre_on(worlds: np.ndarray, frame: int) -> np.ndarray:
-    """Re-centres each sequence of world frames (B, N, 219) on its frame number `frame`."""
-    return _recentre_on(worlds, frame)[0]
-
-
-def _recentre(worlds: np.ndarray) -> list[MotionState]:
-    histories, rotations, translations, floors = _recentre_on(worlds, -1)
-    return list(map(MotionState, histories.astype(np.float32), rotations, translations, floors.tolist()))
-
-
-def _recentre_on(worlds: np.ndarray, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    joints = worlds[:, frame, POSITIONS].reshape(len(worlds), -1, 3)
-    angles = [np.arctan2(-z, x) for x, _, z in joints[:, 1] - joints[:, 2]]  # SIMD could round differently
-    rotations = Rotation.from_rotvec(np.array(angles)[:, None] * _UP).as_matrix()
-    translations, floors = worlds[:, frame, TRANSLATION] * [1.0, 0.0, 1.0], joints[..., 1].min(1)
-    back = rotations.swapaxes(1, 2)
-    seen = transform(worlds, back, (-back @ translations[..., None])[..., 0] - floors[:, None] * _UP)
-    return seen, rotations, translations, floors
 
 
 def _to_world(states: Sequence[MotionState], frames: np.ndarray) -> np.ndarray:
@@ -132,7 +116,7 @@ def rest_joints(frame: np.ndarray) -> np.ndarray:
     return np.array(rest)
 
 
-def posed_joints(frames: np.ndarray, rest: np.ndarray = OWN_REST) -> np.ndarray:
+def posed_joints(frames: np.ndarray, rest: np.ndarray = BUILTIN_REST) -> np.ndarray:
     """Forward kinematics: joint positions from the translation and rotations, which are all that physics gets."""
     flat = frames.reshape(-1, frames.shape[-1])
     world, places = _world_rotations(flat), [flat[:, TRANSLATION] + rest[0]]

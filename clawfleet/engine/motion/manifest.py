@@ -12,7 +12,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from stat import S_ISREG
 
-from clawfleet.engine.motion.skills import NETWORKS, Declaration, check_skill_name, parse_declaration, skill_name_key
+from clawfleet.engine.motion.skills import (
+    DEFAULT_N_FREQS,
+    NETWORKS,
+    Declaration,
+    check_skill_name,
+    parse_declaration,
+    skill_name_key,
+)
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import JsonFields
 
@@ -103,7 +110,7 @@ def load_manifest(
             network=_network(table, skill),
             rounded_base=variant.choice("transform", ["identity", "bf16_roundtrip"]) == "bf16_roundtrip",
             nfe_steps=entry.count("nfe_steps", MAX_STEPS, default=architecture.nfe_steps),
-            n_freqs=entry.count("n_freqs", 64, default=6),
+            n_freqs=entry.count("n_freqs", 64, default=DEFAULT_N_FREQS),
         )
     if seed:
         seed_path = seed
@@ -158,16 +165,17 @@ def _find_root(manifest: Path, profile: str, base: str) -> Path:
 def _network(table: JsonFields, skill: str) -> str | Declaration:
     entry = table.section(skill)
     if "declaration" not in entry.values:
-        network: str = entry.choice("network", NETWORKS)
-        return network
+        return entry.choice("network", NETWORKS)
     if "network" in entry.values:
         entry.fail("declaration", "takes the place of network; give only one of them")
     try:
         check_skill_name(skill)
     except InputError as error:
         entry.fail("declaration", str(error))
-    if twins := [other for other in table.values if other != skill and skill_name_key(other) == skill_name_key(skill)]:
-        table.fail(skill, f"a model's reply could not tell this name from {twins[0]!r}")
+    if similar := [
+        other for other in table.values if other != skill and skill_name_key(other) == skill_name_key(skill)
+    ]:
+        table.fail(skill, f"a model's reply could not tell this name from {similar[0]!r}")
     return parse_declaration(entry.section("declaration"))
 
 

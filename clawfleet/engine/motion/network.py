@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clawfleet.engine.motion.manifest import COLUMNS, FUTURE, HISTORY, Architecture
-from clawfleet.engine.motion.skills import Declaration, conditioning_of
+from clawfleet.engine.motion.skills import DEFAULT_N_FREQS, Declaration, conditioning_of
 
 NORM_EPS = 1e-6
 
@@ -100,29 +100,29 @@ class FinalLayer(nn.Module):
 class FourierEncoder(nn.Module):
     freqs: Tensor
 
-    def __init__(self, inputs: int, waves: int, n_freqs: int, width: int) -> None:
+    def __init__(self, inputs: int, n_fourier: int, n_freqs: int, width: int) -> None:
         super().__init__()
-        self.direct = inputs - waves
+        self.direct = inputs - n_fourier
         self.register_buffer("freqs", torch.tensor([math.pi * 2**i for i in range(n_freqs)]))
-        self.linear = nn.Linear(self.direct + 2 * waves * n_freqs, width)
+        self.linear = nn.Linear(self.direct + 2 * n_fourier * n_freqs, width)
         self.ln = nn.LayerNorm(width)
 
     def forward(self, inputs: Tensor) -> Tensor:
         angles = inputs[:, self.direct :, None] * self.freqs
-        waves = torch.cat([angles.sin(), angles.cos()], -1).flatten(1)
-        return self.ln(self.linear(torch.cat([inputs[:, : self.direct], waves], -1)))
+        periodic = torch.cat([angles.sin(), angles.cos()], -1).flatten(1)
+        return self.ln(self.linear(torch.cat([inputs[:, : self.direct], periodic], -1)))
 
 
 class Control(nn.Module):
     """One skill's branch: a condition encoder and a second stack of blocks, whose output is added to the base's."""
 
-    def __init__(self, architecture: Architecture, network: str | Declaration, n_freqs: int = 6) -> None:
+    def __init__(self, architecture: Architecture, network: str | Declaration, n_freqs: int = DEFAULT_N_FREQS) -> None:
         super().__init__()
         self.network, self.n_freqs = network, n_freqs
         width, conditioning = architecture.hidden_dim, conditioning_of(network)
         encoder: nn.Module | nn.Parameter
         if conditioning.encoder == "fourier":
-            encoder = FourierEncoder(conditioning.width, conditioning.waves, n_freqs, width)
+            encoder = FourierEncoder(conditioning.width, conditioning.n_fourier, n_freqs, width)
         elif conditioning.encoder == "mlp":
             encoder = nn.Sequential(nn.Linear(conditioning.width, width), nn.SiLU(), nn.Linear(width, width))
         else:

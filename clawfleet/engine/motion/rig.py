@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.motion.frames import POSITIONS, VELOCITIES
+from clawfleet.engine.motion.manifest import COLUMNS
 from clawfleet.engine.skeleton import JOINTS, PARENTS, PELVIS_OFFSET, REST_JOINTS, SOLE_DEPTH
 
 # Columns of a control vector, in metres and radians. X, Y, Z place the pelvis. SWING is positive while the left leg
@@ -60,7 +62,7 @@ def to_frames(controls: np.ndarray) -> np.ndarray:
     for name, _, foot in SIDES:
         local |= _leg(name, root, controls, controls[..., foot])
 
-    frames = np.zeros((*controls.shape[:2], 219), np.float32)
+    frames = np.zeros((*controls.shape[:2], COLUMNS), np.float32)
     world, joints = [root], [controls[..., :3]]
     for j, parent in enumerate(PARENTS[1:], 1):
         joints.append(joints[parent] + world[parent] @ (REST_JOINTS[j] - REST_JOINTS[parent]))
@@ -69,9 +71,9 @@ def to_frames(controls: np.ndarray) -> np.ndarray:
         column = 3 + 3 * JOINTS.index(name)
         frames[..., column : column + 3] = _rotation_vectors(matrix)
     frames[..., :3] = controls[..., :3] - PELVIS_OFFSET
-    frames[..., 75:147] = np.concatenate(joints, -1)
-    frames[:, :-1, 147:] = np.diff(frames[..., 75:147], axis=1)
-    frames[:, -1, 147:] = frames[:, -2, 147:]
+    frames[..., POSITIONS] = np.concatenate(joints, -1)
+    frames[:, :-1, VELOCITIES] = np.diff(frames[..., POSITIONS], axis=1)
+    frames[:, -1, VELOCITIES] = frames[:, -2, VELOCITIES]
     return frames
 
 

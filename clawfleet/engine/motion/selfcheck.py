@@ -20,7 +20,7 @@ from clawfleet.engine.motion.solver import (
     draw_noise,
     using_threads,
 )
-from clawfleet.engine.motion.tiled import LADDER, TILE, TiledSolver, describe_gpu
+from clawfleet.engine.motion.tiled import TILE, TILE_SIZES, TiledSolver, describe_gpu
 from clawfleet.engine.motion.weights import Weights
 from clawfleet.errors import InputError, RunError
 
@@ -49,16 +49,18 @@ def start_batched(weights: Weights, precision: str) -> CheckedSolver:
     probes, cause = _Probes(weights, list(weights.manifest.skills)[:1], precision), ""
     for portable in False, True:
         solver = BatchedSolver(weights, precision, portable=portable)
-        for solver.batched in True, False:
-            checks = probes.check(solver, _shares_to_try(solver), threaded=3)
-            checks |= {"kernels": solver.kernels, "batched": solver.batched}
-            if not (problems := _mismatches(checks)):
-                if not cause:
-                    return CheckedSolver(solver, checks | {"graphs": False}, [])
-                mode = f"on the {solver.kernels} kernels, {'in batches' if solver.batched else 'one call at a time'}"
+        for batched in True, False:
+            solver.batched = batched
+            checks = probes.check(solver, _batch_sizes_to_check(solver), threaded=3)
+            checks |= {"kernels": solver.kernels, "batched": batched, "graphs": False}
+            if problems := _mismatches(checks):
+                cause = cause or problems
+            elif not cause:
+                return CheckedSolver(solver, checks, [])
+            else:
+                mode = f"on the {solver.kernels} kernels, {'in batches' if batched else 'one call at a time'}"
                 warning = f"motion runs {mode}, which is slower. In its fastest mode {cause}"
-                return CheckedSolver(solver, checks | {"graphs": False, "fallback_cause": cause}, [warning])
-            cause = cause or problems
+                return CheckedSolver(solver, checks | {"fallback_cause": cause}, [warning])
         del solver  # so that two copies of the weights are never in memory
     raise _check_failed(problems, precision, "cpu")
 
@@ -84,8 +86,8 @@ def start_tiled(weights: Weights, precision: str, device: str) -> CheckedSolver:
     raise _check_failed(problems, precision, device)
 
 
-def _shares_to_try(solver: BatchedSolver) -> Sequence[int]:
-    """The batch sizes to check. oneDNN chooses a kernel by the number of rows, so it is tried on every size."""
+def _batch_sizes_to_check(solver: BatchedSolver) -> Sequence[int]:
+    """oneDNN chooses a kernel by the number of rows, so it is tried on every size."""
     if not solver.batched:
         return [2]
     return range(2, LARGEST_SHARE + 1) if solver.kernels == "onednn" else [2, 5, LARGEST_SHARE]
@@ -143,12 +145,12 @@ def _matching_sizes(solver: TiledSolver, weights: Weights) -> list[int]:
 
     Every skill has the same shapes, so one skill is enough.
     """
-    calls = [_probe(weights, next(iter(weights.manifest.skills)), number) for number in range(max(LADDER))]
+    calls = [_probe(weights, next(iter(weights.manifest.skills)), number) for number in range(max(TILE_SIZES))]
     found = {}
-    for size in LADDER:
+    for size in TILE_SIZES:
         solver.set_tiles([size], graphs=False)
         found[size] = solver.velocity(calls, _TAU)
-    return [size for size in LADDER if np.array_equal(found[size], found[TILE], equal_nan=True)]
+    return [size for size in TILE_SIZES if np.array_equal(found[size], found[TILE], equal_nan=True)]
 
 
 def _probe(weights: Weights, skill: str, number: int) -> MotionCall:

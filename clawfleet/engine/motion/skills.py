@@ -16,10 +16,12 @@ from typing import Any, Literal, get_args
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import JsonFields
 
+Condition = float | Sequence[float] | None
 Encoder = Literal["mlp", "fourier", "token"]
 MEASURES = ("ahead", "left", "up", "turn", "pelvis_height")
 MAX_PARAMETERS, MAX_PROMPT, MAX_NAME = 8, 1000, 32
 MAX_VALUE, MIN_RANGE = 10_000, 0.001
+DEFAULT_N_FREQS = 6  # octaves of a Fourier encoder, unless the manifest gives n_freqs
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _NAME_RULE = f"at most {MAX_NAME} lower-case letters, digits and single underscores, starting with a letter"
@@ -125,9 +127,6 @@ def _prompt(fields: JsonFields) -> str:
     return line
 
 
-Condition = float | Sequence[float] | None
-
-
 @dataclass(frozen=True)
 class Conditioning:
     """How a skill's condition is turned into features, and which encoder takes them."""
@@ -136,7 +135,7 @@ class Conditioning:
     encoder: Encoder
     lengths: tuple[int, ...]  # how many numbers a condition may have
     features: Callable[..., list[float]]
-    waves: int = 0  # how many of the last features are encoded as sines and cosines
+    n_fourier: int = 0  # how many of the last features are encoded as sines and cosines
 
     @property
     def width(self) -> int:
@@ -162,9 +161,9 @@ def _step_back(x: float, z: float | None = None) -> list[float]:
 _STAIRS = Conditioning("hd_encoder", "mlp", (2,), lambda height, depth: [4 * height - 1, (depth - 0.5) / 0.3])
 
 NETWORKS = {
-    "WalkForwardCtrlDiTFourierXZYaw": Conditioning("cond_encoder", "fourier", (2, 3), _walk, waves=3),
-    "SideWalkCtrlDiTFourier": Conditioning("x_encoder", "fourier", (1,), lambda x: [x / 0.5, x], waves=1),
-    "WalkForwardCtrlDiTFourier": Conditioning("xz_encoder", "fourier", (1, 2), _step_back, waves=2),
+    "WalkForwardCtrlDiTFourierXZYaw": Conditioning("cond_encoder", "fourier", (2, 3), _walk, n_fourier=3),
+    "SideWalkCtrlDiTFourier": Conditioning("x_encoder", "fourier", (1,), lambda x: [x / 0.5, x], n_fourier=1),
+    "WalkForwardCtrlDiTFourier": Conditioning("xz_encoder", "fourier", (1, 2), _step_back, n_fourier=2),
     "TurnCtrlDiT": Conditioning("yaw_encoder", "mlp", (1,), lambda yaw: [yaw / 75]),
     "StepClimbUpCtrlDiT": _STAIRS,
     "StepClimbDownCtrlDiT": _STAIRS,
@@ -196,7 +195,7 @@ def conditioning_of(network: str | Declaration) -> Conditioning:
         return scaled * 2 if fourier else scaled  # sines and cosines alone cannot tell -1 from 1
 
     key = "cond_token" if network.encoder == "token" else "cond_encoder"
-    return Conditioning(key, network.encoder, (count,), features, waves=count if fourier else 0)
+    return Conditioning(key, network.encoder, (count,), features, n_fourier=count if fourier else 0)
 
 
 def encoder_input(network: str | Declaration, condition: Condition) -> list[float]:

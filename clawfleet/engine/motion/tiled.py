@@ -22,7 +22,7 @@ from clawfleet.engine.motion.solver import Integrator, MotionCall, Solver, no_tf
 from clawfleet.engine.motion.weights import Weights
 
 TILE = 8  # calls in the reference tile. Another size is used only if it gives the same bits as this one.
-LADDER = (4, TILE, 16, 32, 64, 128)
+TILE_SIZES = (4, TILE, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -204,8 +204,7 @@ class TiledSolver(Solver):
         conditions = torch.stack([self._controls[name].encode(call.condition) for call in calls])
         with stream.current():
             field.conditions.copy_(stream.upload(conditions, size))
-            field.history.copy_(
-                self._bases[name].embed(stream.upload(stack_float32(call.history for call in calls), size))
-            )
+            history = stream.upload(stack_float32(call.history for call in calls), size)
+            field.history.copy_(self._bases[name].embed(history))
             noise = stream.upload(stack_float32(call.noise for call in calls), size)
             return stream.download(integrate(field, noise, steps)[: len(calls)])

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,121 +23,13 @@ from clawfleet.engine.motion.manifest import (
     size_and_sha256,
 )
 from clawfleet.engine.motion.network import Control, MotionDiT
-from clawfleet.engine.motion.skills import Declaration, check_skill_name, conditioning_of
+from clawfleet.engine.motion.skills import DEFAULT_N_FREQS, Declaration, check_skill_name, conditioning_of
 from clawfleet.errors import InputError
 
-
-def save_weights(
-    folder: Path,
-    name: str,
-    base: MotionDiT,
-    controls: Mapping[str, Control],
-    seed: np.ndarray,
-    *,
-    dtype: torch.dtype = torch.float32,
-    rounded_base: Collection[str] = (),
-) -> Path:
-    """Writes the files and returns the manifest's path. Skills in `rounded_base` get the bfloat16-rounded base."""
-    skills = _write_controls(folder, controls, base.architecture.nfe_steps, dtype, rounded_base)
-    stored_base = _write(folder, _BASE, _file_content(_BASE_SCHEMA, base, dtype))
-    stored_seed = _write(folder, _SEED, torch.tensor(seed, dtype=torch.float32))
-    return _write_manifest(folder, name, base.architecture, stored_base, skills, stored_seed)
-
-
-def extend_weights(folder: Path, name: str, given: Manifest, controls: Mapping[str, Control]) -> Path:
-    """Writes `controls` together with byte-for-byte copies of the files of `given`, and returns the manifest's path.
-
-    A control replaces the skill of the same name in `given`.
-    """
-    trained = _write_controls(folder, controls, given.architecture.nfe_steps, torch.float32, ())
-    skills = {
-        skill: trained.get(skill)
-        or _write(folder, f"skills/{skill if skill.isidentifier() else index}.pt", entry.path)
-        | _skill_entry(entry.network, entry.n_freqs, entry.nfe_steps, entry.rounded_base)
-        for index, (skill, entry) in enumerate(given.skills.items())
-    }
-    # If `given` has no starting pose, none is written: in Habitat it must get the release's, not the bundled one.
-    borrowed = given.seed_path == BUNDLED.with_name(_SEED) and given.path != BUNDLED.absolute()
-    base, seed = _write(folder, _BASE, given.base_path), None if borrowed else _write(folder, _SEED, given.seed_path)
-    return _write_manifest(folder, name, given.architecture, base, skills | trained, seed)
-
-
-def _write_controls(
-    folder: Path, controls: Mapping[str, Control], nfe_steps: int, dtype: torch.dtype, rounded_base: Collection[str]
-) -> dict[str, Any]:
-    for skill, control in controls.items():
-        if isinstance(control.network, Declaration):
-            check_skill_name(skill)
-    return {
-        skill: _write(folder, f"skills/{skill}.pt", _file_content(_CONTROL_SCHEMA, control, dtype))
-        | _skill_entry(control.network, control.n_freqs, nfe_steps, skill in rounded_base)
-        for skill, control in controls.items()
-    }
-
-
-def _skill_entry(network: str | Declaration, n_freqs: int, nfe_steps: int, rounded_base: bool) -> dict[str, Any]:
-    kind = (
-        {"network": network, "kind": _KINDS[network]}
-        if isinstance(network, str)
-        else {"declaration": network.as_json()}
-    )
-    # The release passes n_freqs on to the network, and only its Fourier networks take it.
-    waves = {"n_freqs": n_freqs} if conditioning_of(network).waves or n_freqs != _N_FREQS else {}
-    variant = "bf16_roundtrip" if rounded_base else "fp32"
-    return {"storage": "control_state_v1", **kind, "base_variant": variant, **waves, "nfe_steps": nfe_steps}
-
-
-def _file_content(schema: str, network: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
-    # Frequencies stay float32: rounding 32π to 16 bits would shift the encoder's phases.
-    state = {
-        key: tensor.to("cpu", torch.float32 if key.endswith(".freqs") else dtype, copy=True)
-        for key, tensor in network.state_dict().items()
-    }
-    return {"schema": schema, "state_dict": state}
-
-
-def _write(folder: Path, relative: str, content: object) -> dict[str, Any]:
-    """Saves `content`, or copies it if it is a path, and returns the file's fields for the manifest."""
-    path = folder / relative
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, Path):
-        shutil.copyfile(content, path)
-    else:
-        with path.open("wb") as file:
-            torch.save(content, file)
-    size, sha256 = size_and_sha256(path)
-    return {"path": relative, "size_bytes": size, "sha256": sha256}
-
-
-def _write_manifest(
-    folder: Path,
-    name: str,
-    architecture: Architecture,
-    base: dict[str, Any],
-    skills: dict[str, Any],
-    seed: dict[str, Any] | None,
-) -> Path:
-    # The release's loader requires this key. It is left out for a model that predicts clean frames, which the release
-    # would misread as a velocity.
-    policy = {"selection_policy": "exact_step_only"} if architecture.prediction == "velocity" else {}
-    manifest = {
-        "schema": SCHEMA,
-        "profile": name,
-        **policy,
-        "base": base | {"storage": "motion_dit_state_v1", "architecture": FIXED_ARCHITECTURE | asdict(architecture)},
-        "base_variants": {"fp32": {"transform": "identity"}, "bf16_roundtrip": {"transform": "bf16_roundtrip"}},
-        "skills": skills,
-        **({"seed": seed} if seed else {}),
-    }
-    path = folder / MANIFEST_FILE
-    path.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-    return path
-
-
+_Network = TypeVar("_Network", bound=nn.Module)
 _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _BASE_SCHEMA, _CONTROL_SCHEMA = "humanclaw_motion_dit_state_v1", "humanclaw_control_state_v1"
 MANIFEST_FILE, _BASE, _SEED = "manifest.json", "base/motion_dit.pt", "seed.pt"
-_N_FREQS = 6  # the default for a manifest entry without n_freqs
 # The `kind` that the release's loader expects for each network.
 _KINDS = {
     "WalkForwardCtrlDiTFourierXZYaw": "fast_xzyaw",
@@ -164,13 +56,10 @@ class Weights:
     def base(self, *, rounded: bool) -> MotionDiT:
         """The base in float32; if `rounded`, with every tensor taken to bfloat16 and back."""
         network, state = _read_base(self.manifest)
-        _load_state(network, {key: tensor.bfloat16() for key, tensor in state.items()} if rounded else state)
-        return network
+        return _load_state(network, {key: tensor.bfloat16() for key, tensor in state.items()} if rounded else state)
 
     def control(self, skill: str) -> Control:
-        network, state = _read_control(self.manifest, skill)
-        _load_state(network, state)
-        return network
+        return _load_state(*_read_control(self.manifest, skill))
 
     def only(self, skill: str) -> "Weights":
         return replace(self, manifest=replace(self.manifest, skills={skill: self.manifest.skill(skill)}))
@@ -204,9 +93,9 @@ def check_weights(manifest: Manifest) -> None:
     _read_seed(manifest.seed_path)
 
 
-def _load_state(network: nn.Module, state: dict[str, Tensor]) -> None:
+def _load_state(network: _Network, state: dict[str, Tensor]) -> _Network:
     network.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
-    network.requires_grad_(False).eval()
+    return network.requires_grad_(False).eval()
 
 
 def _read_base(manifest: Manifest) -> tuple[MotionDiT, dict[str, Tensor]]:
@@ -265,3 +154,109 @@ def _read(path: Path) -> object:
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
         cause = f"not a torch.save archive of plain tensors ({type(error).__name__})"
         raise InputError(f"weight file {path}: {cause}") from error
+
+
+def save_weights(
+    folder: Path,
+    name: str,
+    base: MotionDiT,
+    controls: Mapping[str, Control],
+    seed: np.ndarray,
+    *,
+    dtype: torch.dtype = torch.float32,
+    rounded_base: Collection[str] = (),
+) -> Path:
+    """Writes the files and returns the manifest's path. Skills in `rounded_base` get the bfloat16-rounded base."""
+    skills = _write_controls(folder, controls, base.architecture.nfe_steps, dtype, rounded_base)
+    stored_base = _write(folder, _BASE, _file_content(_BASE_SCHEMA, base, dtype))
+    stored_seed = _write(folder, _SEED, torch.tensor(seed, dtype=torch.float32))
+    return _write_manifest(folder, name, base.architecture, stored_base, skills, stored_seed)
+
+
+def extend_weights(folder: Path, name: str, given: Manifest, controls: Mapping[str, Control]) -> Path:
+    """Writes `controls` together with byte-for-byte copies of the files of `given`, and returns the manifest's path.
+
+    A control replaces the skill of the same name in `given`.
+    """
+    trained = _write_controls(folder, controls, given.architecture.nfe_steps, torch.float32, ())
+    skills = {
+        skill: trained.get(skill)
+        or _write(folder, f"skills/{skill if skill.isidentifier() else index}.pt", entry.path)
+        | _skill_entry(entry.network, entry.n_freqs, entry.nfe_steps, entry.rounded_base)
+        for index, (skill, entry) in enumerate(given.skills.items())
+    }
+    # If `given` has no starting pose, none is written: in Habitat it must get the release's, not the bundled one.
+    borrowed = given.seed_path == BUNDLED.with_name(_SEED) and given.path != BUNDLED.absolute()
+    base, seed = _write(folder, _BASE, given.base_path), None if borrowed else _write(folder, _SEED, given.seed_path)
+    return _write_manifest(folder, name, given.architecture, base, skills | trained, seed)
+
+
+def _write_controls(
+    folder: Path, controls: Mapping[str, Control], nfe_steps: int, dtype: torch.dtype, rounded_base: Collection[str]
+) -> dict[str, Any]:
+    for skill, control in controls.items():
+        if isinstance(control.network, Declaration):
+            check_skill_name(skill)
+    return {
+        skill: _write(folder, f"skills/{skill}.pt", _file_content(_CONTROL_SCHEMA, control, dtype))
+        | _skill_entry(control.network, control.n_freqs, nfe_steps, skill in rounded_base)
+        for skill, control in controls.items()
+    }
+
+
+def _skill_entry(network: str | Declaration, n_freqs: int, nfe_steps: int, rounded_base: bool) -> dict[str, Any]:
+    if isinstance(network, str):
+        kind: dict[str, Any] = {"network": network, "kind": _KINDS[network]}
+    else:
+        kind = {"declaration": network.as_json()}
+    # The release passes n_freqs on to the network, and only its Fourier networks take it.
+    frequencies = {"n_freqs": n_freqs} if conditioning_of(network).n_fourier or n_freqs != DEFAULT_N_FREQS else {}
+    variant = "bf16_roundtrip" if rounded_base else "fp32"
+    return {"storage": "control_state_v1", **kind, "base_variant": variant, **frequencies, "nfe_steps": nfe_steps}
+
+
+def _file_content(schema: str, network: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+    # Frequencies stay float32: rounding 32π to 16 bits would shift the encoder's phases.
+    state = {
+        key: tensor.to("cpu", torch.float32 if key.endswith(".freqs") else dtype, copy=True)
+        for key, tensor in network.state_dict().items()
+    }
+    return {"schema": schema, "state_dict": state}
+
+
+def _write(folder: Path, relative: str, content: object) -> dict[str, Any]:
+    """Saves `content`, or copies it if it is a path, and returns the file's fields for the manifest."""
+    path = folder / relative
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Path):
+        shutil.copyfile(content, path)
+    else:
+        with path.open("wb") as file:
+            torch.save(content, file)
+    size, sha256 = size_and_sha256(path)
+    return {"path": relative, "size_bytes": size, "sha256": sha256}
+
+
+def _write_manifest(
+    folder: Path,
+    name: str,
+    architecture: Architecture,
+    base: dict[str, Any],
+    skills: dict[str, Any],
+    seed: dict[str, Any] | None,
+) -> Path:
+    # The release's loader requires this key. It is left out for a model that predicts clean frames, which the release
+    # would misread as a velocity.
+    policy = {"selection_policy": "exact_step_only"} if architecture.prediction == "velocity" else {}
+    manifest = {
+        "schema": SCHEMA,
+        "profile": name,
+        **policy,
+        "base": base | {"storage": "motion_dit_state_v1", "architecture": FIXED_ARCHITECTURE | asdict(architecture)},
+        "base_variants": {"fp32": {"transform": "identity"}, "bf16_roundtrip": {"transform": "bf16_roundtrip"}},
+        "skills": skills,
+        **({"seed": seed} if seed else {}),
+    }
+    path = folder / MANIFEST_FILE
+    path.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+    return path

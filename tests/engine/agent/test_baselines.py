@@ -11,7 +11,7 @@ import pytest
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.baselines import OracleAgent, RandomAgent
 from clawfleet.engine.metrics.score import acknowledges
-from clawfleet.engine.motion.frames import advance, initial_state
+from clawfleet.engine.motion.frames import advance_all, initial_state
 from clawfleet.engine.motion.manifest import BUNDLED, load_manifest
 from clawfleet.engine.motion.solver import BatchedSolver, MotionCall, draw_noise
 from clawfleet.engine.motion.weights import load_weights
@@ -64,7 +64,7 @@ def run_episode():
                 if action.is_stop:
                     break
                 call = MotionCall(action.skill, action.cond, state.history, draw_noise(0, episode.key, step))
-                state, chunk = advance(state, solver.solve([call])[0])
+                state, chunk = advance_all([state], solver.solve([call]))[0]
                 played = world.step(chunk, render=False)
                 trip.views.append(played.view)
                 trip.touched |= {contact.other for contact in played.contacts} - {"stage"}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from clawfleet.engine.motion.frames import advance_all
 from clawfleet.engine.motion.manifest import load_manifest
 from clawfleet.engine.motion.solver import MotionCall
 from clawfleet.engine.motion.weights import load_weights
@@ -54,3 +55,7 @@ def refusal(action, *arguments):
         action(*arguments)
     (line,) = str(caught.value).splitlines()
     return line
+
+
+def advance(state, future):
+    return advance_all([state], future[None])[0]

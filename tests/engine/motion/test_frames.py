@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion import frames
-from tests.engine.motion.cases import assert_same_frames, each_chain, recorded
+from tests.engine.motion.cases import advance, assert_same_frames, each_chain, recorded
 
 
 def standing():
@@ -26,7 +26,7 @@ def test_recorded_futures_give_the_recorded_poses_and_histories(folder):
     state, _ = frames.initial_state(chain.weights.seed, chain.init_offset, chain.init_yaw)
     for history, future, expected in zip(chain.history, chain.future, chain.xb_world_75, strict=True):
         assert_same_frames(state.history, history)
-        state, poses = frames.advance(state, future)
+        state, poses = advance(state, future)
         assert poses.dtype == np.float32
         assert_same_frames(poses, expected)
 
@@ -35,7 +35,7 @@ def test_a_hundred_rising_quarter_turns_close_their_square_through_180_degrees()
     state, first = frames.initial_state(standing(), (1.0, 2.0, 3.0), 0.0)
     np.testing.assert_allclose(first[:3], [1.0, 4.15, -2.0], atol=1e-6)
     for turn in range(1, 101):
-        state, poses = frames.advance(state, chunk(state, 90, [0.0, 0.2, 0.5]))
+        state, poses = advance(state, chunk(state, 90, [0.0, 0.2, 0.5]))
         heading = Rotation.from_euler("y", -90 * turn, degrees=True) * Rotation.from_rotvec(poses[-1, 3:6])
         assert heading.magnitude() < 1e-4
     np.testing.assert_allclose(poses[-1, :3], [1.0, 24.15, -2.0], atol=1e-4)
@@ -47,7 +47,7 @@ def test_neck_and_head_are_levelled_without_changing_the_callers_frames():
     state, _ = frames.initial_state(standing(), (0.0, 0.0, 0.0), 0.0)
     future = chunk(state, 0, [0.0, 0.0, 0.0])
     future[:, frames.POSE] = 0.25
-    _, poses = frames.advance(state, future)
+    _, poses = advance(state, future)
     assert np.flatnonzero((poses[:, frames.POSE].reshape(15, 23, 3) == 0).all(axis=(0, 2))).tolist() == [11, 14]
     assert (future[:, frames.POSE] == 0.25).all()
 
@@ -57,7 +57,7 @@ def test_a_chunk_with_a_nan_never_reaches_the_world():
     future = chunk(state, 0, [0.0, 0.0, 0.0])
     future[3, 20] = np.nan
     with pytest.raises(FloatingPointError, match="NaN"):
-        frames.advance(state, future)
+        advance(state, future)
 
 
 def test_a_chunk_is_placed_with_the_same_bits_in_any_batch():
@@ -66,6 +66,6 @@ def test_a_chunk_is_placed_with_the_same_bits_in_any_batch():
     for futures in random.normal(size=(2, 19, 15, 219)).astype(np.float32):
         together = frames.advance_all(states, futures)
         for state, future, (after, poses) in zip(states, futures, together, strict=True):
-            alone, alone_poses = frames.advance(state, future)
+            alone, alone_poses = advance(state, future)
             np.testing.assert_equal((vars(after), poses), (vars(alone), alone_poses))
         states = [after for after, _ in together]

@@ -6,7 +6,7 @@ from clawfleet.engine.generator import MotionGenerator
 from clawfleet.engine.motion import frames, inference
 from clawfleet.engine.motion.solver import MotionCall, PlainSolver, draw_noise
 from clawfleet.engine.ports import ChunkRequest, FleetError, MotionSetup
-from tests.engine.motion.cases import assert_same_frames, refusal, with_skills
+from tests.engine.motion.cases import advance, assert_same_frames, refusal, with_skills
 
 
 def generator(weights, **options):
@@ -30,7 +30,7 @@ def test_solver_steps_replace_the_manifests(random_weights, asked, used):
     (chunk,) = started.generate([ChunkRequest(seed=0, episode_key="a", step=0, action=action, state=state)])
     call = MotionCall("turn", 30.0, state.history, draw_noise(0, "a", 0))
     plain = PlainSolver(with_skills(weights, lambda name: {"nfe_steps": used}))
-    assert_same_frames(chunk.xb_world_75, frames.advance(state, plain.solve(call))[1])
+    assert_same_frames(chunk.xb_world_75, advance(state, plain.solve(call))[1])
 
 
 def test_a_solver_that_fails_its_check_ends_the_run(random_weights, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from clawfleet.engine.motion import frames
 from clawfleet.engine.motion.solver import BatchedSolver, PlainSolver
-from tests.engine.motion.cases import assert_same_frames, each_chain, recorded, with_skills
+from tests.engine.motion.cases import advance, assert_same_frames, each_chain, recorded, with_skills
 
 pytestmark = pytest.mark.golden
 
@@ -33,7 +33,7 @@ def test_a_whole_chain_follows_the_recorded_one(folder, batched):
     for call, expected in zip(chain.calls, chain.xb_world_75, strict=True):
         assert_same_frames(state.history, call.history)
         own = replace(call, history=state.history)
-        state, chunk = frames.advance(state, solver.solve([own])[0] if batched else solver.solve(own))
+        state, chunk = advance(state, solver.solve([own])[0] if batched else solver.solve(own))
         assert_same_frames(chunk, expected)
 
 

@@ -16,7 +16,7 @@ from tests.engine.motion.cases import each_device, refusal
 
 @pytest.fixture(autouse=True)
 def short_ladder(monkeypatch):
-    monkeypatch.setattr(selfcheck, "LADDER", (2, 4, 8))
+    monkeypatch.setattr(selfcheck, "TILE_SIZES", (2, 4, 8))
     monkeypatch.setattr(selfcheck, "TILE", 4)
 
 

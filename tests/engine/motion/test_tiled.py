@@ -15,8 +15,8 @@ from clawfleet.bench.motion_measure import TYPICAL_CONDITIONS, calls_of_every_sk
 from clawfleet.engine.motion.inference import FoldedBase
 from clawfleet.engine.motion.solver import BatchedSolver, PlainSolver
 from clawfleet.engine.motion.tiled import (
-    LADDER,
     TILE,
+    TILE_SIZES,
     DeviceStream,
     TiledSolver,
     describe_gpu,
@@ -114,11 +114,11 @@ def test_a_nan_or_a_refused_call_leaves_nothing_behind(random_weights, device):
 
 
 counts = st.dictionaries(st.sampled_from(list(TYPICAL_CONDITIONS)), st.integers(0, 300))
-ladders = st.lists(st.sampled_from(LADDER), min_size=1, unique=True)
+size_lists = st.lists(st.sampled_from(TILE_SIZES), min_size=1, unique=True)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
-@given(counts, st.randoms(use_true_random=True), ladders)
+@given(counts, st.randoms(use_true_random=True), size_lists)
 def test_every_call_is_in_one_tile_of_its_skill_and_no_tile_is_wasted(count, random, sizes):
     skills = list(Counter(count).elements())
     random.shuffle(skills)
@@ -134,7 +134,7 @@ def test_every_call_is_in_one_tile_of_its_skill_and_no_tile_is_wasted(count, ran
 
 
 def test_a_skill_takes_few_tiles():
-    sizes = [[tile.size for tile in split_into_tiles("a" * count, LADDER)] for count in (1, 5, 13, 18, 39, 60, 300)]
+    sizes = [[tile.size for tile in split_into_tiles("a" * count, TILE_SIZES)] for count in (1, 5, 13, 18, 39, 60, 300)]
     assert sizes == [[4], [8], [16], [16, 4], [32, 8], [64], [128, 128, 32, 16]]
 
 
@@ -146,7 +146,7 @@ def test_padding_is_what_the_docs_state():
     def percent(calls, sizes):
         return round(100 * padding_share(split_into_tiles([call.skill for call in mixed_calls(calls)], sizes)))
 
-    assert [percent(calls, LADDER) for calls in (1, 8, 64, 256)] == [75, 50, 16, 4]
+    assert [percent(calls, TILE_SIZES) for calls in (1, 8, 64, 256)] == [75, 50, 16, 4]
     assert [percent(calls, [TILE]) for calls in (1, 8, 64, 256)] == [88, 67, 27, 9]
 
 
