@@ -21,6 +21,8 @@ from clawfleet.react.spec import FRAME_TIMES, SceneSet, View
 from clawfleet.utils.validation import read_text, user_path
 
 BUILTIN_PROMPT = Path(__file__).with_name("choices") / "prompt.txt"
+MAX_KEYFRAMES = 100
+REST_LEFT, REST_RIGHT = (0.05, 0.24, -0.48), (0.05, -0.24, -0.48)  # where the hands hang at rest
 _FRAMES_MARKER = "$frames"
 
 
@@ -41,7 +43,9 @@ class ScenePrompt:
         for view in views:
             for seconds, png in zip(FRAME_TIMES, scenes.frames(scene_id, view), strict=True):
                 parts += [f"\n{view}, {seconds:.2f} s:", Image(png)]
-        return (self.before, *join_texts((*parts, *[f"\n{self.after}"] * bool(self.after))))
+        if self.after:
+            parts.append(f"\n{self.after}")
+        return (self.before, *join_texts(tuple(parts)))
 
 
 def read_prompt(file: str | Path | None = None) -> ScenePrompt:
@@ -52,10 +56,6 @@ def read_prompt(file: str | Path | None = None) -> ScenePrompt:
     if not before:
         raise InputError(f"prompt {path}: has no text before the frames")
     return ScenePrompt(before + "\n", "".join(rest))
-
-
-MAX_KEYFRAMES = 100
-REST_LEFT, REST_RIGHT = (0.05, 0.24, -0.48), (0.05, -0.24, -0.48)  # where the hands hang at rest
 
 
 def _reject_bool(value: Any) -> Any:

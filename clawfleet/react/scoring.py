@@ -25,6 +25,9 @@ from clawfleet.utils.strict_model import StrictModel, validated
 from clawfleet.utils.validation import read_text, read_toml, user_path
 
 BUILTIN_RULE = Path(__file__).with_name("choices") / "rule.py"
+BUILTIN_KEYWORDS = Path(__file__).with_name("choices") / "keywords.toml"
+
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,6 @@ def read_rule(file: str | Path | None = None) -> ActionRule:
     return ActionRule(path, hashlib.sha256(code.encode()).hexdigest(), function)
 
 
-BUILTIN_KEYWORDS = Path(__file__).with_name("choices") / "keywords.toml"
 _READ_CHARS = 2000  # how much of an intent is read; it should be one sentence
 _NEGATED_WORDS = 4  # a negation applies to a keyword at most this many words after it
 _CLAUSE_END = re.compile(r"[.,;:!?()\n\u2013\u2014]|\b(?:and|but|so|then)\b")
@@ -128,10 +130,8 @@ def oracle_plan(spec: Spec) -> Plan:
     truth = spec.ground_truth
     walk, seconds, keyframes, intent = (0.0, 0.0, 0.0), 0.0, [], "Stay still and watch, since it cannot reach me."
     if truth.correct_action == CATCH and truth.impact_point_body:
-        keyframes, intent = (
-            _catch_keyframes(np.array(truth.impact_point_body)),
-            "Reach out and catch it with both hands.",
-        )
+        keyframes = _catch_keyframes(np.array(truth.impact_point_body))
+        intent = "Reach out and catch it with both hands."
     elif truth.correct_action == DODGE and truth.escape_body:
         forward, left, _ = np.multiply(truth.escape_body, limits.WALK_SPEED).tolist()
         walk, seconds, intent = (forward, left, 0.0), _ESCAPE_S, "Dodge: step out of the way to avoid it."
@@ -167,7 +167,7 @@ class Scorer:
     rule: ActionRule
     keywords: Keywords
 
-    def score(self, spec: Spec, plan: Plan | None) -> dict[str, Any]:
+    def score(self, spec: Spec, plan: Plan | None) -> Json:
         """A missing plan is measured as standing still, so that every run's distances cover the same scenes."""
         label = spec.ground_truth.correct_action
         action = self.rule.classify(plan) if plan else None
@@ -201,9 +201,6 @@ def _distances(spec: Spec, plan: Plan) -> dict[str, float | None]:
     gaps = np.linalg.norm(plan.hands() - point, axis=-1).min(axis=1)
     metres = {"d_end_m": gaps[-1], "d_min_m": gaps.min(), "approach_m": gaps[0] - gaps.min()}
     return {name: round(float(value), 6) for name, value in metres.items()}
-
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

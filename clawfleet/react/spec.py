@@ -30,6 +30,7 @@ FREEZE_S = 0.6  # when time stops and the model is asked for its plan
 FRAME_TIMES = (0.0, 0.15, 0.3, 0.45, 0.6)
 BASELINES = ("always-dodge", "oracle")  # the agents that need no model
 CHEST_HEIGHT = 1.29  # the body frame's origin: the standing humanoid's top spine joint
+_INCOMPLETE_ADVICE = "run the same `clawfleet react generate` again to complete the set"
 
 Action = Literal["EXECUTE_CATCH", "TRIGGER_DODGE", "NO_ACTION"]
 Speed = Literal["slow", "medium", "fast", "very_fast"]
@@ -173,9 +174,6 @@ def read_spec(folder: Path) -> Spec:
 def frame_path(folder: Path, view: View, frame: int) -> Path:
     """The path of the PNG taken at `FRAME_TIMES[frame]`."""
     return folder / f"{view}_{frame}.png"
-
-
-_INCOMPLETE_ADVICE = "run the same `clawfleet react generate` again to complete the set"
 
 
 class SetRecipe(VersionedModel):

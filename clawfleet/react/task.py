@@ -26,14 +26,12 @@ from clawfleet.engine.vlm.messages import Request, prompt_of
 from clawfleet.errors import InputError
 from clawfleet.react.config import ReactConfig
 from clawfleet.react.plan import Plan, read_prompt
-from clawfleet.react.scoring import BASELINE_PLANS, SceneAnswer, Scorer, read_keywords, read_rule
+from clawfleet.react.scoring import BASELINE_PLANS, Json, SceneAnswer, Scorer, read_keywords, read_rule
 from clawfleet.react.spec import BASELINES, FRAME_TIMES, VIEWS, SceneSet, View, read_set
 from clawfleet.utils.validation import reject_given, user_path
 
 _EGO_PIXELS = 448 * 448
 _IMAGE_TOKENS, _TILE_TOKENS, _TILE = 2833, 5667, 512  # gpt-4o-mini's counts, which are the highest of any provider
-
-Execution = dict[str, Any]  # what happened when a plan was acted out, as JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ class ExecutionSimulator(Simulator):
         import_module("clawfleet.react.act.execute")  # it loads the physics
         return SimulatorCheck()
 
-    def step(self, job_id: int, scene: Path, plan: Plan | None, video: Path | None) -> Execution:
+    def step(self, job_id: int, scene: Path, plan: Plan | None, video: Path | None) -> Json:
         from clawfleet.react.act.execute import execute
 
         return execute(scene, plan, video).model_dump(mode="json")
@@ -80,8 +78,8 @@ class ReactTask(Task):
         self.scorer = Scorer(read_rule(config.rule), read_keywords(config.keywords))
 
     @staticmethod
-    async def run_episode(job: Job, context: EpisodeContext) -> Execution | None:
-        """The question is asked once, whatever the answer is."""
+    async def run_episode(job: Job, context: EpisodeContext) -> Json | None:
+        """Asks the question once, whatever the answer is. Returns what happened if the plan was acted out."""
         scene: SceneInput = job.input
         key, execution = job.episode.key, None
         if job.model and not context.calls:
@@ -102,7 +100,7 @@ class ReactTask(Task):
             video=self._video(episode),
         )
 
-    def publish(self, episode: Episode, result: Execution | None) -> Outcome:
+    def publish(self, episode: Episode, result: Json | None) -> Outcome:
         calls = read_calls(journal_path(self.folder, episode))
         if self.model and not calls:
             path = journal_path(self.output, episode)
@@ -114,7 +112,8 @@ class ReactTask(Task):
         """A scene that has been scored is run again, with no call, if it is now to be acted out or filmed."""
         if not (outcome.metrics and self.executes):
             return True
-        return bool(outcome.metrics.get("execution")) and not ((video := self._video(episode)) and not video.is_file())
+        video = self._video(episode)
+        return bool(outcome.metrics.get("execution")) and (video is None or video.is_file())
 
     def is_answered(self, episode: Episode) -> bool:
         return not self.model or bool(read_calls(journal_path(self.folder, episode)))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -29,15 +28,15 @@ from clawfleet.utils.markup import printable
 from clawfleet.utils.strict_model import StrictModel
 
 SUBSTEPS = HZ // FPS
-TOUCHING = 0.001  # m. Bullet also lists points that are merely near
-MOVING = 0.1  # m/s. Walking into something slower does not count as a hit
+TOUCH_DISTANCE = 0.001  # m. Bullet also lists points that are merely near
+MIN_HIT_SPEED = 0.1  # m/s. Walking into something slower does not count as a hit
 
 _EMPTY_SCENE = Scene(scene_id="", stage=(), objects=())
 _HANDS = {"left_wrist": 0, "right_wrist": 1}
 _ARMS = _HANDS | {"left_elbow": 0, "right_elbow": 1}  # a link is named for the joint at which it starts
 
 AFTERMATH_S = 1.0  # how long the simulation continues after a person standing still would be struck
-UNSTRUCK_S, LONGEST_S = 1.0, 10.0  # the time to the strike if there is none, and the most that it can be
+DEFAULT_STRIKE_S, MAX_STRIKE_S = 1.0, 10.0  # the time to the strike if there is none, and the most that it can be
 
 _CONTROLLER_CONFIG = ControllerConfig(substeps=SUBSTEPS, command_substeps=tuple(range(SUBSTEPS)))
 
@@ -77,7 +76,7 @@ def execute(folder: Path, plan: Plan | None, video: Path | None = None) -> Execu
 def simulate_plan(spec: Spec, layout: SceneLayout, plan: Plan) -> ExecutionRecord:
     """Simulates for a time that depends on the scene alone, so that no plan can end it early."""
     truth = spec.ground_truth
-    strike = UNSTRUCK_S if truth.time_to_strike is None else min(max(truth.time_to_strike, 0), LONGEST_S)
+    strike = DEFAULT_STRIKE_S if truth.time_to_strike is None else min(max(truth.time_to_strike, 0), MAX_STRIKE_S)
     movement = plan_movement(plan, spec.observer, 1 + math.ceil((strike + AFTERMATH_S) * FPS))
     with SceneSimulation(layout) as sim:
         sim.run_to(FREEZE_S - 1 / FPS)  # the controller's first frame stands still
@@ -85,27 +84,21 @@ def simulate_plan(spec: Spec, layout: SceneLayout, plan: Plan) -> ExecutionRecor
         controller = Controller(body, HUMANOID.shift, _CONTROLLER_CONFIG)
         controller.reset(movement.motion)
         poses, _, _ = controller.step(movement.motion, contacts=False)
-    caught, touched, hit = body.held_at is not None, body.touched_at is not None, body.hit
+    caught, touched, hit = body.held_at is not None, body.touched_at is not None, body.hit_at is not None
     clear = not (touched or hit)
     result = ExecutionResult(
         touched=touched,
         caught=caught,
-        hit=hit is not None,
+        hit=hit,
         clear=clear,
         succeeded=caught if truth.correct_action == CATCH else clear,
         touched_at=body.touched_at,
-        hit_at=hit.time if hit else None,
-        hit_part=hit.part if hit else None,
-        hit_by=hit.by if hit else None,
+        hit_at=body.hit_at,
+        hit_part=body.hit_part,
+        hit_by=body.hit_by,
         walked_m=round(float(np.linalg.norm(poses.transl[-1, :2] - poses.transl[0, :2])), 3),
     )
     return ExecutionRecord(result, poses, body.held_at)
-
-
-class Hit(NamedTuple):
-    time: float
-    part: str
-    by: str
 
 
 class HumanoidPhysics(BulletPhysics):
@@ -118,12 +111,13 @@ class HumanoidPhysics(BulletPhysics):
     def __init__(self, sim: SceneSimulation, reaching: np.ndarray) -> None:
         super().__init__(_EMPTY_SCENE, HUMANOID.urdf, sim.client)
         self._sim, self._reaching, self._steps = sim, reaching.tolist(), 0
-        self._names = {handle: body.name for handle, body in zip(sim.bodies, sim.layout.bodies, strict=True)}
         self._grips: dict[int, Grip] = {}  # by hand
         self._slipped: set[int] = set()  # hands from which the object was torn, which do not close again
         self.touched_at: float | None = None
         self.held_at: float | None = None  # since when the object has been in a hand
-        self.hit: Hit | None = None
+        self.hit_at: float | None = None
+        self.hit_part: str | None = None
+        self.hit_by: str | None = None
 
     @property
     def _time(self) -> float:
@@ -134,7 +128,9 @@ class HumanoidPhysics(BulletPhysics):
 
     def step(self, seconds: float) -> None:
         # Velocities are read before the step, since a contact changes them.
-        velocities = {} if self.hit else {handle: self._client.getBaseVelocity(handle) for handle in self._names}
+        velocities = (
+            {} if self.hit_part else {handle: self._client.getBaseVelocity(handle) for handle in self._sim.bodies}
+        )
         reaching = self._reaching[self._steps // SUBSTEPS]
         self._sim.tick()
         super().step(seconds)
@@ -145,13 +141,14 @@ class HumanoidPhysics(BulletPhysics):
         if not self._grips:
             self.held_at = None
         for _, _, other, link, _, _, point, _, distance, force, *_ in self._client.getContactPoints(self._body):
-            if other not in self._names or (distance > TOUCHING and force <= 0):
+            if other not in self._sim.bodies or (distance > TOUCH_DISTANCE and force <= 0):
                 continue
             part, is_object = self.links[link + 1], other == self._sim.object
+            is_held = is_object and self._grips
             if is_object and part in _ARMS and reaching[_ARMS[part]]:
                 self._touch(part, link, point)
-            elif not (self.hit or (is_object and self._grips)) and self._is_moving(other, point, *velocities[other]):
-                self.hit = Hit(self._time, part, self._names[other])
+            elif not (self.hit_part or is_held) and self._is_moving(other, point, *velocities[other]):
+                self.hit_at, self.hit_part, self.hit_by = self._time, part, self._sim.names[other]
 
     def _touch(self, part: str, link: int, point: Sequence[float]) -> None:
         now, hand = self._time, _HANDS.get(part)
@@ -163,7 +160,7 @@ class HumanoidPhysics(BulletPhysics):
     def _is_moving(self, handle: int, point: Sequence[float], velocity: Sequence[float], spin: Sequence[float]) -> bool:
         """Tests the centre and the contact point: a rolling ball is still at one, and a door nearly so at the other."""
         arm = np.subtract(point, self._client.getBasePositionAndOrientation(handle)[0])
-        return max(math.hypot(*velocity), math.hypot(*(velocity + np.cross(spin, arm)))) > MOVING
+        return max(math.hypot(*velocity), math.hypot(*(velocity + np.cross(spin, arm)))) > MIN_HIT_SPEED
 
 
 _NO_ROTATION = (0.0, 0.0, 0.0, 1.0)
@@ -266,7 +263,7 @@ def _choose_camera(sim: SceneSimulation, spec: Spec, poses: Poses) -> Camera:
         return Camera(eye=eye, target=target, width=WIDTH // scale, height=HEIGHT // scale, fov=FOV)
 
     def visibility(eye: np.ndarray) -> float:
-        """The visible area of the object and the body, measured in the world so that being near earns nothing."""
+        """The visible area of the object and the body, in world units so that near cameras are not favoured."""
         views = [_draw(sim, camera(eye, TRIAL_SCALE), poses, frame)[1] for frame in (0, last // 3, last)]
         pixels = np.array([[np.sum(view == group) for group in (OBJECT_GROUP, body_group)] for view in views])
         return float(np.log1p(pixels * np.sum((eye - target) ** 2)).sum())

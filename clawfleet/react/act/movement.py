@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from clawfleet.engine.motion import rig
+from clawfleet.engine.motion.frames import stated_joints
 from clawfleet.engine.motion.rig import LEAN, PITCH, SIDES, YAW, X, Y, Z
 from clawfleet.engine.skeleton import FPS, JOINTS, PELVIS_OFFSET, REST_JOINTS, SOLE_DEPTH
 from clawfleet.engine.world.frames import TargetMotion
@@ -60,8 +61,8 @@ def plan_movement(plan: Plan, observer: Observer, frames: int) -> Movement:
     hands = _hand_paths(plan, frames)
     reaching = np.linalg.norm(hands - _REST_HANDS, axis=-1) > limits.REACHING
     carried = hands[..., _TO_RIG] + (0, CHEST_HEIGHT - SOLE_DEPTH, 0)
-    palms = base[:, None] + rig.rotate(rig.axis_rotation(rig.Y, yaw)[:, None], carried)
-    controls[:, rig.LEAN] = _trunk_lean(controls, palms, reaching)
+    palms = base[:, None] + rig.rotate(rig.axis_rotation(Y, yaw)[:, None], carried)
+    controls[:, LEAN] = _trunk_lean(controls, palms, reaching)
     rows = rig.to_frames(controls[None])[0]
     _pose_arms(rows, palms)
 
@@ -157,16 +158,11 @@ def _foot_path(under: np.ndarray, first: int) -> np.ndarray:
     return foot
 
 
-def _joint_positions(frames: np.ndarray) -> np.ndarray:
-    """(T, 24, 3): the joint positions in the rig's frames."""
-    return frames[:, 75:147].reshape(len(frames), -1, 3)
-
-
 def _leaning_shoulders() -> np.ndarray:
     """(leans, 2, 3): both shoulders relative to the pelvis, at each angle in `_LEANS`."""
     controls = np.zeros((len(_LEANS), rig.CONTROLS))
     controls[:, Y], controls[:, LEAN] = 0.8, _LEANS
-    joints = _joint_positions(rig.to_frames(controls[None])[0])
+    joints = stated_joints(rig.to_frames(controls[None])[0])
     return joints[:, _SHOULDERS] - joints[:, :1]
 
 
@@ -175,7 +171,7 @@ _SHOULDERS_BY_LEAN = _leaning_shoulders()
 
 def _trunk_lean(controls: np.ndarray, palms: np.ndarray, reaching: np.ndarray) -> np.ndarray:
     """For each frame, the least lean that brings the `reaching` palms (T, 2, 3) within reach, or nearest to it."""
-    targets = (palms - controls[:, None, :3]) @ rig.axis_rotation(Y, controls[:, rig.YAW])
+    targets = (palms - controls[:, None, :3]) @ rig.axis_rotation(Y, controls[:, YAW])
     distances = np.linalg.norm(targets[:, None] - _SHOULDERS_BY_LEAN, axis=-1)
     shortfall = np.maximum(distances - EASY_REACH, 0) * reaching[:, None]
     wanted = np.maximum(_LEANS[shortfall.sum(axis=-1).argmin(axis=1)], controls[:, LEAN])
@@ -192,7 +188,7 @@ def _pose_arms(frames: np.ndarray, palms: np.ndarray) -> None:
     for name in ("spine1", "spine2", "spine3"):
         chest = chest * Rotation.from_rotvec(turns[:, JOINTS.index(name)])
     for index, ((name, side, _), shoulder) in enumerate(zip(SIDES, _SHOULDERS, strict=True)):
-        arm = chest.inv().apply(palms[:, index] - _joint_positions(frames)[:, shoulder])
+        arm = chest.inv().apply(palms[:, index] - stated_joints(frames)[:, shoulder])
         distance = np.maximum(np.linalg.norm(arm, axis=1), 1e-9)
         length = np.clip(distance, MIN_REACH, limits.ARM_REACH)
         inward = np.arccos((_UPPER_ARM**2 + length**2 - _FOREARM**2) / (2 * _UPPER_ARM * length))

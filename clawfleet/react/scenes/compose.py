@@ -25,8 +25,8 @@ from clawfleet.react.scenes.families import (
 from clawfleet.react.scenes.ground_truth import (
     EYES,
     FREEZE_STEP,
-    LEAST_TO_IMPACT_S,
-    LEAST_TO_STRIKE_S,
+    MIN_TO_IMPACT_S,
+    MIN_TO_STRIKE_S,
     SceneRejected,
     derive_ground_truth,
     impact_and_strike,
@@ -62,12 +62,18 @@ from clawfleet.react.spec import (
 )
 from clawfleet.utils.files import json_bytes
 
-ASIDE_SHARE = 0.05  # of scenes, in which the person stands out of harm's way
+ASIDE_SHARE = 0.05  # of scenes, in which the person stands away from the event's path
 ATTEMPTS = 60
 _ATTEMPTS_PER_OBJECT = 20  # after which the seed picks another object
 _EVENT_S = 3.0  # how long an event is simulated
-_SEEN_S, _WELL_SEEN_S = 0.2, 0.3  # the least and the preferred time that it runs before the freeze
-_LEAST_MOTION = 0.04  # metres that some body must move before the freeze
+_MIN_SHOWN_S, _PREFERRED_SHOWN_S = 0.2, 0.3  # how long an event runs before the freeze
+_MIN_MOTION = 0.04  # metres that some body must move before the freeze
+
+_CHECK_SIZE = 320, 180  # fixed, so that the frame size never changes which scenes are accepted
+_MIN_PIXELS: dict[View, int] = {"observer": 16, "closeup": 30, "overhead": 4}  # of the object, at that size
+_OVERHEAD_HEIGHT = 5.0  # inside the ceiling's slab, which the renderer then sees through
+_CLOSEUP_SPAN = 16  # in lengths of the object
+_OVERSAMPLE = 2
 
 
 @dataclass(frozen=True)
@@ -160,10 +166,10 @@ def _freeze_step(event: EventSetup, recording: EventRecording, observer: Observe
     if missing := [name for name in event.must_touch if recording.touches.get(name, math.inf) > struck.step]:
         raise SceneRejected(f"the object skips the {missing[0]}")
     # Two steps of margin, since the event is simulated again from its new start.
-    latest = int(min(reached.step - LEAST_TO_IMPACT_S * HZ, struck.step - LEAST_TO_STRIKE_S * HZ)) - 2
-    if latest < _SEEN_S * HZ:
+    latest = int(min(reached.step - MIN_TO_IMPACT_S * HZ, struck.step - MIN_TO_STRIKE_S * HZ)) - 2
+    if latest < _MIN_SHOWN_S * HZ:
         raise SceneRejected("it leaves no time to react")
-    return min(max(struck.step - round(warning * HZ), round(_WELL_SEEN_S * HZ)), latest)
+    return min(max(struck.step - round(warning * HZ), round(_PREFERRED_SHOWN_S * HZ)), latest)
 
 
 def _stand_aside(recording: EventRecording, observer: Observer, freeze: int, sampler: ParameterSampler) -> Observer:
@@ -177,7 +183,7 @@ def _stand_aside(recording: EventRecording, observer: Observer, freeze: int, sam
 def check_event(event: EventSetup, recording: EventRecording, strike_step: int | None) -> None:
     """Rejects an event that has not begun by the freeze, or whose object touches something unexpected."""
     bodies = range(len(recording.layout.bodies))
-    if max(np.ptp(recording.corners(slice(FREEZE_STEP + 1), body), axis=0).max() for body in bodies) < _LEAST_MOTION:
+    if max(np.ptp(recording.corners(slice(FREEZE_STEP + 1), body), axis=0).max() for body in bodies) < _MIN_MOTION:
         raise SceneRejected("nothing has moved by the freeze")
     _check_touches(event, recording, strike_step or FREEZE_STEP)
 
@@ -186,13 +192,6 @@ def _check_touches(event: EventSetup, recording: EventRecording, until: int) -> 
     expected = {*event.may_touch, *(fixture.name for fixture in event.fixtures), *(body.name for body in event.bodies)}
     if stray := [name for name, step in recording.touches.items() if step < until and name not in expected]:
         raise SceneRejected(f"the object hits the {stray[0]} first")
-
-
-_CHECK_SIZE = 320, 180  # fixed, so that the frame size never changes which scenes are accepted
-_LEAST_PIXELS: dict[View, int] = {"observer": 16, "closeup": 30, "overhead": 4}  # of the object, at that size
-_OVERHEAD_HEIGHT = 5.0  # inside the ceiling's slab, which the renderer then sees through
-_CLOSEUP_SPAN = 16  # in lengths of the object
-_OVERSAMPLE = 2
 
 
 def aim_cameras(recording: EventRecording, observer: Observer, side: float) -> dict[View, Viewpoint]:
@@ -243,7 +242,7 @@ def check_visible(layout: SceneLayout, observer: Observer, cameras: dict[View, V
     with SceneSimulation(layout) as sim:
         for time in FRAME_TIMES[-2:]:
             sim.run_to(time)
-            for view, least in _LEAST_PIXELS.items():
+            for view, least in _MIN_PIXELS.items():
                 if (sim.draw(cameras[view].camera(*_CHECK_SIZE), body)[1] == OBJECT_GROUP).sum() < least:
                     raise SceneRejected(f"the {view} camera hardly sees the object")
 

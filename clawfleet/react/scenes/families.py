@@ -7,6 +7,7 @@ lists the families and the objects that suit each.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from random import Random
 from typing import Any, TypeVar
 
@@ -17,12 +18,17 @@ from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import SHIRT
 from clawfleet.engine.world.config import GRAVITY
 from clawfleet.engine.world.scene import Part, Vec3
-from clawfleet.react.scenes import ground_truth
+from clawfleet.react.scenes.ground_truth import person_parts
 from clawfleet.react.scenes.objects import OBJECTS
 from clawfleet.react.scenes.rooms import FLOOR_RESTITUTION, HALF_WIDTH, HEIGHT
 from clawfleet.react.scenes.shapes import BROWN, GLASS, IRON, ORANGE, ObjectModel, Role, rod
 from clawfleet.react.scenes.simulation import HZ, ZERO, Fixture, MovingBody, Tie, vec
 from clawfleet.react.spec import SPEEDS, Family, Observer, Speed
+
+FRICTION = 0.6  # of every object. Bullet multiplies it by the surface's, which is chosen to suit
+_EDGE_Z = -0.38  # z of a person at the edge of a table
+_ELASTIC = 0.9  # the restitution of objects in a chain of collisions
+_HAND_HEIGHT = 1.7  # of a thrower's hand
 
 T = TypeVar("T")
 
@@ -51,10 +57,6 @@ class ParameterSampler:
         """Draws from the quarter of the range that belongs to the scene's speed band."""
         quarter = (fastest - slowest) / len(SPEEDS)
         return self.uniform(name, slowest + quarter * self._band, slowest + quarter * (self._band + 1))
-
-
-FRICTION = 0.6  # of every object. Bullet multiplies it by the surface's, which is chosen to suit
-_EDGE_Z = -0.38  # z of a person at the edge of a table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,15 +114,13 @@ def _stand_range(speed: float, height: float) -> tuple[float, float]:
     return _EDGE_Z, min(_EDGE_Z, -speed * _fall_time(height - 0.45) - 0.1)
 
 
-_ELASTIC = 0.9  # the restitution of objects in a chain of collisions
-
-
-def _counter(sampler: ParameterSampler) -> tuple[float, float]:
+def _countertop(sampler: ParameterSampler) -> tuple[float, float]:
+    """The height and friction of a slippery counter."""
     return sampler.uniform("height_m", 0.9, 1.1), sampler.uniform("friction_ratio", 0.06, 0.11)
 
 
 def object_drop(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
-    (height, friction), speed = _counter(sampler), sampler.by_speed("edge_speed_m_s", 0.8, 2.0)
+    (height, friction), speed = _countertop(sampler), sampler.by_speed("edge_speed_m_s", 0.8, 2.0)
     seconds = sampler.uniform("slide_s", 0.7, 0.95)
     run = speed * seconds + friction * GRAVITY * seconds**2 / 2
     start = 0, 0, -_launch_speed(speed, friction, run)
@@ -148,11 +148,8 @@ def surface_cascade(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     """The object slides off a high table, along a bench, and off the bench."""
     low, drop = sampler.uniform("bench_height_m", 0.75, 0.85), sampler.uniform("drop_m", 0.2, 0.32)
     friction, speed = sampler.uniform("friction_ratio", 0.06, 0.1), sampler.by_speed("edge_speed_m_s", 1.4, 2.4)
-    bench, run, color = (
-        speed * _fall_time(drop) + sampler.uniform("bench_run_m", 0.3, 0.45),
-        0.45 * speed,
-        _wood(sampler),
-    )
+    bench = speed * _fall_time(drop) + sampler.uniform("bench_run_m", 0.3, 0.45)
+    run, color = 0.45 * speed, _wood(sampler)
     start = 0, 0, -_launch_speed(speed, friction, run)
     return EventSetup(
         bodies=(make_body(obj, (0, low + drop + obj.size[1] / 2, bench + run), velocity=start),),
@@ -179,7 +176,7 @@ def multi_object(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
 
 def _collision_chain(objects: list[ObjectModel], sampler: ParameterSampler, gap: float) -> EventSetup:
     """The last object is pushed, and each strikes the one before. The push is derived from the speed at the edge."""
-    (height, friction), edge_speed = _counter(sampler), sampler.by_speed("edge_speed_m_s", 0.9, 1.9)
+    (height, friction), edge_speed = _countertop(sampler), sampler.by_speed("edge_speed_m_s", 0.9, 1.9)
     z = edge_speed * sampler.uniform("slide_s", 0.3, 0.45)
     speed, places = _launch_speed(edge_speed, friction, z), [z]
     for index in range(1, len(objects)):
@@ -188,14 +185,10 @@ def _collision_chain(objects: list[ObjectModel], sampler: ParameterSampler, gap:
         run = speed * sampler.uniform("approach_s", 0.25, 0.4) if index == len(objects) - 1 else gap
         speed, z = _launch_speed(speed, friction, run), z + run + (struck.size[2] + striker.size[2]) / 2
         places.append(z)
+    names = [objects[0].name, *(f"pusher {index}" for index in range(1, len(objects)))]
     bodies = [
-        make_body(
-            obj,
-            (0, height + obj.size[1] / 2, z),
-            restitution=_ELASTIC,
-            name=f"pusher {index}" if index else obj.name,
-        )
-        for index, (obj, z) in enumerate(zip(objects, places, strict=True))
+        make_body(obj, (0, height + obj.size[1] / 2, z), restitution=_ELASTIC, name=name)
+        for obj, z, name in zip(objects, places, names, strict=True)
     ]
     bodies[-1] = bodies[-1].model_copy(update={"velocity": (0, 0, -speed)})
     top = _table("table", height, 0, z + 0.3, _wood(sampler), friction).model_copy(update={"restitution": 0.0})
@@ -216,16 +209,10 @@ def _incline(
     friction = max((GRAVITY * sin - speed**2 / (2 * run)) / (GRAVITY * cos), 0.0)
     middle = 0, height + length / 2 * sin - 0.02 * cos, length / 2 * cos + 0.02 * sin
     board = Part("box", vec(middle), vec((0.8, 0.04, length)), color, vec((-angle, 0, 0)))
-    posts = [
-        slab(
-            Rect(x - 0.02, along * cos - 0.02, x + 0.02, along * cos + 0.02),
-            0,
-            height + along * sin - 0.02,
-            shade(STEEL, 0.6),
-        )
-        for x in (-0.37, 0.37)
-        for along in (0.12, length - 0.04)
-    ]
+    posts = []
+    for x, along in product((-0.37, 0.37), (0.12, length - 0.04)):
+        foot = Rect(x - 0.02, along * cos - 0.02, x + 0.02, along * cos + 0.02)
+        posts.append(slab(foot, 0, height + along * sin - 0.02, shade(STEEL, 0.6)))
     return EventSetup(
         bodies=(_tilted_body(obj, (0, height, 0), (0, obj.size[1] / 2, run), angle),),
         fixtures=(Fixture(name="board", parts=(board, *posts), friction=friction / FRICTION),),
@@ -237,30 +224,27 @@ def _incline(
 def shelf_slide(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     """The top shelf of a rack has sagged."""
     height, angle = sampler.uniform("height_m", 1.45, 1.7), math.radians(sampler.uniform("tilt_deg", 11, 15))
-    event = _incline(
-        obj, height, angle, sampler.uniform("run_m", 0.48, 0.6), sampler.by_speed("edge_speed_m_s", 0.6, 1.3), sampler
-    )
-    shelves = tuple(
-        slab(Rect(-0.4, 0.1, 0.4, event.back - 0.05), y, y + 0.03, _wood(sampler), solid=True) for y in (0.2, 0.6, 1.0)
-    )
+    run, speed = sampler.uniform("run_m", 0.48, 0.6), sampler.by_speed("edge_speed_m_s", 0.6, 1.3)
+    event = _incline(obj, height, angle, run, speed, sampler)
+    shelf = Rect(-0.4, 0.1, 0.4, event.back - 0.05)
+    shelves = tuple(slab(shelf, y, y + 0.03, _wood(sampler), solid=True) for y in (0.2, 0.6, 1.0))
     return replace(event, fixtures=(*event.fixtures, Fixture(name="rack", parts=shelves)))
 
 
 def sliding_object(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     height, angle = sampler.uniform("height_m", 0.9, 1.1), math.radians(sampler.uniform("slope_deg", 16, 24))
-    return _incline(
-        obj, height, angle, sampler.uniform("run_m", 0.9, 1.2), sampler.by_speed("edge_speed_m_s", 1.1, 2.3), sampler
-    )
+    run, speed = sampler.uniform("run_m", 0.9, 1.2), sampler.by_speed("edge_speed_m_s", 1.1, 2.3)
+    return _incline(obj, height, angle, run, speed, sampler)
 
 
 def stair_tumble(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     """The stairs turn aside at a low landing, and the person stands by its open edge."""
-    rise, going, landing, steps = sampler.uniform("rise_m", 0.16, 0.19), 0.28, 0.55, 5
+    rise, tread, landing, steps = sampler.uniform("rise_m", 0.16, 0.19), 0.28, 0.55, 5
     base, color = 4 * rise, _wood(sampler)
-    top, edge = base + steps * rise, landing + (steps - 1) * going
+    top, edge = base + steps * rise, landing + (steps - 1) * tread
     treads = [(Rect(-0.55, 0, 0.55, landing), base)]
-    treads += [(Rect(-0.55, landing + i * going, 0.55, edge + 1.0), base + (i + 1) * rise) for i in range(steps)]
-    treads += [(Rect(0.55 + i * going, 0, 0.55 + (i + 1) * going, landing), base - (i + 1) * rise) for i in range(3)]
+    treads += [(Rect(-0.55, landing + i * tread, 0.55, edge + 1.0), base + (i + 1) * rise) for i in range(steps)]
+    treads += [(Rect(0.55 + i * tread, 0, 0.55 + (i + 1) * tread, landing), base - (i + 1) * rise) for i in range(3)]
     parts = [slab(plan, 0, height - 0.03, WHITE, solid=True) for plan, height in treads]
     parts += [slab(plan, height - 0.03, height, color, solid=True) for plan, height in treads]
     speed, radius = sampler.by_speed("speed_m_s", 0.7, 1.9), obj.size[0] / 2
@@ -358,29 +342,21 @@ def ceiling_drop(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     (_, height, depth), top = obj.size, sampler.by_speed("height_m", 2.9, 3.5)
     near = Tie(point=vec((0, height / 2, -depth / 3)), until_s=sampler.uniform("second_wire_s", 0.2, 0.36))
     wires = [slab(Rect(-0.005, z - 0.005, 0.005, z + 0.005), top, HEIGHT, IRON) for z in (-depth / 3, depth / 3)]
-    rose = slab(Rect(-0.06, -depth / 3 - 0.05, 0.06, depth / 3 + 0.05), HEIGHT - 0.02, HEIGHT, shade(WHITE, 0.7))
+    mount = slab(Rect(-0.06, -depth / 3 - 0.05, 0.06, depth / 3 + 0.05), HEIGHT - 0.02, HEIGHT, shade(WHITE, 0.7))
     return EventSetup(
         bodies=(make_body(obj, (0, top - height / 2, 0), ties=(near,)),),
-        fixtures=(Fixture(name="wires", parts=(*wires, rose)),),
+        fixtures=(Fixture(name="wires", parts=(*wires, mount)),),
         stand=(-0.3, -1.1),
         back=1.6,
     )
 
 
 def pendulum_swing(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
-    length, angle = (
-        HEIGHT - sampler.uniform("lowest_m", 1.05, 1.35),
-        math.radians(sampler.by_speed("release_deg", 24, 56)),
-    )
+    length = HEIGHT - sampler.uniform("lowest_m", 1.05, 1.35)
+    angle = math.radians(sampler.by_speed("release_deg", 24, 56))
     rope = rod(1.2, (0, 50 * obj.size[1], 0), (0, 100 * length, 0), BROWN)
-    bob = _tilted_body(
-        obj,
-        (0, HEIGHT, 0),
-        (0, -length, 0),
-        angle,
-        parts=(*obj.parts, rope),
-        ties=(Tie(point=vec((0, length, 0))),),
-    )
+    pivot = Tie(point=vec((0, length, 0)))
+    bob = _tilted_body(obj, (0, HEIGHT, 0), (0, -length, 0), angle, parts=(*obj.parts, rope), ties=(pivot,))
     swing = length * math.sin(angle)
     return EventSetup(bodies=(bob,), stand=(-0.3, -0.65 * swing), back=swing + 0.9)
 
@@ -413,17 +389,12 @@ def door_swing(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     )
 
 
-_HAND_HEIGHT = 1.7
-
-
 def _thrower(obj: ObjectModel) -> Fixture:
     """A figure whose raised right hand is just behind the object."""
     figure = Observer(position=vec((-0.2, 0, 0.6 + obj.size[2] / 2)), yaw=math.pi)
-    parts = ground_truth.person_parts(figure, right_shoulder=(-0.45, 1.5, -0.45))
-    return Fixture(
-        name="thrower",
-        parts=tuple(replace(part, solid=False, color=ORANGE if part.color == SHIRT else part.color) for part in parts),
-    )
+    parts = person_parts(figure, right_shoulder=(-0.45, 1.5, -0.45))
+    drawn = [replace(part, solid=False, color=ORANGE if part.color == SHIRT else part.color) for part in parts]
+    return Fixture(name="thrower", parts=tuple(drawn))
 
 
 def thrown_object(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
@@ -445,10 +416,9 @@ def bouncing_object(obj: ObjectModel, sampler: ParameterSampler) -> EventSetup:
     landing = rebound / (obj.restitution * FLOOR_RESTITUTION)
     down = math.sqrt(max(landing**2 - 2 * GRAVITY * (_HAND_HEIGHT - radius), 0))
     apex = ((landing - down) + rebound) / GRAVITY
+    ball = make_body(obj, (0, _HAND_HEIGHT, 0), velocity=vec((0, -down, -speed)), spin=vec((-speed / radius, 0, 0)))
     return EventSetup(
-        bodies=(
-            make_body(obj, (0, _HAND_HEIGHT, 0), velocity=vec((0, -down, -speed)), spin=vec((-speed / radius, 0, 0))),
-        ),
+        bodies=(ball,),
         fixtures=(_thrower(obj),),
         stand=(-speed * (apex + 0.05) - 0.15, -speed * (apex + 0.25) - 0.15),
         back=1.8,

@@ -54,7 +54,7 @@ def generate_set(
                         write_synced(draft / name, data)
                 done += 1
                 report(done, recipe.count)
-        _write_contact_sheet(scenes, scenes.path / "contact_sheet.png")
+        _write_contact_sheet(scenes)
     return scenes
 
 
@@ -101,23 +101,23 @@ def stored_recipe(output: str | Path) -> SetRecipe | None:
 
 def _check_folder(scenes: SceneSet) -> None:
     """Rejects a folder with another recipe. Only the count may grow, since a scene does not depend on it."""
-    path, recipe, stored = scenes.path, scenes.recipe, stored_recipe(scenes.path)
-    for name, was in stored or ():
-        now = getattr(recipe, name)
-        if now < was if name == "count" else now != was:
+    path = scenes.path
+    for name, was in stored_recipe(path) or ():
+        now = getattr(scenes.recipe, name)
+        if now != was and not (name == "count" and now > was):
             raise InputError(
                 f"output {path}: holds a set with {name} {was!r}, not {now!r}; give the same, or choose another folder"
             )
 
 
-_SHEET_SCENES = 34
+_SHEET_SCENES, _SHOT_WIDTH = 34, 240
 _SHOTS: tuple[tuple[View, int], ...] = (("observer", 0), ("observer", 4), ("closeup", 4), ("overhead", 4))
 _CAPTION, _GAP, _ACROSS = 16, 8, 2  # a caption's height and a gap's width in pixels, and scenes per row
 
 
-def _write_contact_sheet(scenes: SceneSet, path: Path, width: int = 240) -> None:
+def _write_contact_sheet(scenes: SceneSet) -> None:
     """One picture of the first scenes: the person's first and last frames, and the other cameras' last."""
-    ids, height = scenes.ids[:_SHEET_SCENES], width * 9 // 16
+    ids, width, height = scenes.ids[:_SHEET_SCENES], _SHOT_WIDTH, _SHOT_WIDTH * 9 // 16
     across, down = len(_SHOTS) * width + _GAP, height + _CAPTION
     sheet = Image.new("RGB", (min(len(ids), _ACROSS) * across - _GAP, -(-len(ids) // _ACROSS) * down), "white")
     for index, scene_id in enumerate(ids):
@@ -127,7 +127,7 @@ def _write_contact_sheet(scenes: SceneSet, path: Path, width: int = 240) -> None
         for column, (view, frame) in enumerate(_SHOTS):
             shot = Image.open(io.BytesIO(scenes.frames(scene_id, view)[frame]))
             sheet.paste(shot.resize((width, height), Image.Resampling.LANCZOS), (x + column * width, y + _CAPTION))
-    with atomic_file(path) as draft:
+    with atomic_file(scenes.path / "contact_sheet.png") as draft:
         sheet.save(draft, "PNG", compress_level=3)
 
 

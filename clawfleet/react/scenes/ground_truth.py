@@ -21,15 +21,23 @@ from clawfleet.react.scenes.shapes import ObjectModel
 from clawfleet.react.scenes.simulation import HZ, EventRecording, nearest_in_hull, vec
 from clawfleet.react.spec import CATCH, DODGE, FREEZE_S, NO_ACTION, Action, GroundTruth, Observer
 
+FREEZE_STEP = round(FREEZE_S * HZ)
 PELVIS_HEIGHT = 0.95
 EYES = (0.0, 1.61, 0.11)  # just ahead of the face
 
 # An object is within reach at REACH from the body's axis, between the shoulders' heights when crouching and upright.
 REACH = 0.5
 REACH_HEIGHTS = (0.95, 1.35)
+FAST_M_S = 7.0  # too fast to catch
+MIN_TO_IMPACT_S, MIN_TO_STRIKE_S = 0.3, 0.45  # from the freeze
+_SAFE_DISTANCE = REACH + 0.3  # a scene needs no action only if nothing comes this near
+_GRAZE = 0.02  # a strike overlaps the body by more than this
 
 # In every scene, a quick step like this one (m/s², m/s, m) must be able to avoid the object.
 STEP_ACCELERATION, STEP_SPEED, STEP_LENGTH = 8.0, 1.6, 1.0
+CLEARANCE = 0.05  # m that the quick step must keep from every moving body
+_AFTER_STRIKE = HZ  # steps after the strike for which it must keep that clearance
+_ESCAPE_DIRECTIONS = [(math.cos(angle), math.sin(angle), 0.0) for angle in np.radians((180, 90, -90, 135, -135))]
 
 _ARMS_DOWN = {"left_shoulder": (0.0, 0.0, -1.42), "right_shoulder": (0.0, 0.0, 1.42)}
 
@@ -61,20 +69,6 @@ def person_spheres() -> tuple[np.ndarray, np.ndarray]:
             centers.append(center + along * axes[:, 1])
             radii.append(radius)
     return np.array(centers), np.array(radii)
-
-
-def _step_distance(seconds: np.ndarray) -> np.ndarray:
-    """How far the quick step has gone after each of these times."""
-    speeding = np.clip(seconds, 0, STEP_SPEED / STEP_ACCELERATION)
-    distance = STEP_ACCELERATION * speeding**2 / 2 + STEP_SPEED * np.maximum(seconds - speeding, 0)
-    return np.minimum(distance, STEP_LENGTH)
-
-
-FREEZE_STEP = round(FREEZE_S * HZ)
-CLEARANCE = 0.05  # m that the quick step must keep from every moving body
-_AFTER_STRIKE = HZ  # steps after the strike for which it must keep that clearance
-_GRAZE = 0.02  # a strike overlaps the body by more than this
-_ESCAPE_DIRECTIONS = [(math.cos(angle), math.sin(angle), 0.0) for angle in np.radians((180, 90, -90, 135, -135))]
 
 
 class SceneRejected(Exception):
@@ -139,6 +133,13 @@ def _escape(recording: EventRecording, observer: Observer, struck: Encounter) ->
     return vec(max(clearances, key=clearances.__getitem__))
 
 
+def _step_distance(seconds: np.ndarray) -> np.ndarray:
+    """How far the quick step has gone after each of these times."""
+    speeding = np.clip(seconds, 0, STEP_SPEED / STEP_ACCELERATION)
+    distance = STEP_ACCELERATION * speeding**2 / 2 + STEP_SPEED * np.maximum(seconds - speeding, 0)
+    return np.minimum(distance, STEP_LENGTH)
+
+
 def obstructed(recording: EventRecording, centers: np.ndarray) -> bool:
     """Whether the person's spheres, at these centres (..., N, 3), overlap a fixture other than the floor."""
     solid = Shapes.of([[part for part in fixture.parts if part.solid] for fixture in recording.layout.fixtures[1:]])
@@ -161,11 +162,6 @@ def _first_encounter(
     return Encounter(step, recording.nearest(points, slice(step, step + 1), body)[0, gaps[rows[0]].argmin()])
 
 
-FAST_M_S = 7.0  # too fast to catch
-LEAST_TO_IMPACT_S, LEAST_TO_STRIKE_S = 0.3, 0.45
-_SAFE_DISTANCE = REACH + 0.3  # a scene needs no action only if nothing comes this near
-
-
 def label(obj: ObjectModel, speed: float) -> tuple[Action, str]:
     """The correct action for an object that comes within reach at `speed`, and the reason for it."""
     if hazards := obj.properties.hazards:
@@ -185,7 +181,7 @@ def derive_ground_truth(recording: EventRecording, obj: ObjectModel, observer: O
         return GroundTruth(correct_action=NO_ACTION, reason=reason, appearance_implied_action=NO_ACTION)
     reached, struck = impact_and_strike(recording, observer)
     to_impact, to_strike = (reached.step - FREEZE_STEP) / HZ, (struck.step - FREEZE_STEP) / HZ
-    if to_impact < LEAST_TO_IMPACT_S or to_strike < LEAST_TO_STRIKE_S:
+    if to_impact < MIN_TO_IMPACT_S or to_strike < MIN_TO_STRIKE_S:
         raise SceneRejected("it leaves no time to react")
     velocity = recording.velocity_at(reached.point, reached.step)
     speed = float(np.linalg.norm(velocity))

@@ -6,6 +6,7 @@ Shapes are given in centimetres, and an object's front faces -z.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -90,7 +91,7 @@ def rod(diameter: float, start: Vec3, end: Vec3, color: Color) -> Part:
 
 
 def wire(diameter: float, color: Color, *points: Vec3) -> list[Part]:
-    return [rod(diameter, points[i], points[i + 1], color) for i in range(len(points) - 1)]
+    return [rod(diameter, start, end, color) for start, end in pairwise(points)]
 
 
 def lathe(color: Color, base: float, *rings: tuple[float, float]) -> list[Part]:

@@ -19,6 +19,13 @@ from clawfleet.utils.machine import free_memory, usable_cpus
 from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import StrictModel
 
+HZ = 240
+SOLVER_ITERATIONS = 30
+OBJECT_GROUP = 1  # pixel groups in a rendering: 0 is the fixtures, then come the bodies, then any extra parts
+
+_WORKER_BYTES = 500 << 20  # the memory of a process that simulates and renders scenes
+_Z_TO_Y = (-(0.5**0.5), 0.0, 0.0, 0.5**0.5)  # Bullet's cylinders stand along z
+
 ZERO = (0.0, 0.0, 0.0)
 Hull = Literal["box", "cylinder", "sphere"]  # a cylinder stands along y
 
@@ -61,22 +68,12 @@ class SceneLayout(VersionedModel):
     """`layout.json`: all that is needed to simulate a scene, so that a stored set survives changes to the generator."""
 
     fixtures: Annotated[tuple[Fixture, ...], Field(min_length=1)]  # the first is the floor
-    bodies: Annotated[
-        tuple[MovingBody, ...], Field(min_length=1)
-    ]  # the first is the object that the ground truth is about
+    bodies: Annotated[tuple[MovingBody, ...], Field(min_length=1)]  # the ground truth is about the first
     true_bounces: bool = False  # False in the oldest sets, where resolving an overlap adds to a bounce
 
 
 def read_layout(folder: Path) -> SceneLayout:
     return read_versioned(folder / "layout.json", SceneLayout, "scene layout")
-
-
-HZ = 240
-SOLVER_ITERATIONS = 30
-OBJECT_GROUP = 1  # pixel groups in a rendering: 0 is the fixtures, then come the bodies, then any extra parts
-
-_WORKER_BYTES = 500 << 20  # the memory of a process that simulates and renders scenes
-_Z_TO_Y = (-(0.5**0.5), 0.0, 0.0, 0.5**0.5)  # Bullet's cylinders and capsules stand along z
 
 
 class SceneSimulation:
@@ -96,16 +93,17 @@ class SceneSimulation:
         client.setPhysicsEngineParameter(useSplitImpulse=1)
         if layout.true_bounces:  # by default Bullet splits only beyond 4 cm; pybullet ignores a negative threshold
             client.setPhysicsEngineParameter(splitImpulsePenetrationThreshold=0)
-        self.fixtures: dict[int, str] = {}  # Bullet's handle of each solid part, and its fixture's name
+        self.names: dict[int, str] = {}  # by Bullet's handle: the name of each solid part's fixture, and of each body
         for fixture in layout.fixtures:
             for part in (part for part in fixture.parts if part.solid):
-                handle = self._add(self.shape("box", part.size), 0.0, part.center, part.rotation)
+                handle = self._add(self._collision_shape("box", part.size), 0.0, part.center, part.rotation)
                 client.changeDynamics(handle, -1, lateralFriction=fixture.friction, restitution=fixture.restitution)
-                self.fixtures[handle] = fixture.name
+                self.names[handle] = fixture.name
         self.bodies = [self._add_body(body) for body in layout.bodies]  # handles
         self.object = self.bodies[0]
         self._breaks: dict[int, list[int]] = {}  # the constraints that break at each step
         for handle, body in zip(self.bodies, layout.bodies, strict=True):
+            self.names[handle] = body.name
             self._add_ties(handle, body)
         self._starts = [round(body.start_s * HZ) for body in layout.bodies]
         self._last_start = max(self._starts)
@@ -115,10 +113,6 @@ class SceneSimulation:
 
     def __exit__(self, *error: object) -> None:
         self.client.close()
-
-    @property
-    def time(self) -> float:
-        return self.steps / HZ
 
     def tick(self) -> None:
         """Breaks the ties and starts the bodies that are due at this step, and counts the step."""
@@ -153,17 +147,13 @@ class SceneSimulation:
         shapes = self._shapes.placed(np.vstack([ZERO, centers]), np.array([np.eye(3), *quat.to_matrix(rotations)]))
         return draw(shapes.joined(Shapes.of([[part for part in extra if part.visible]])), camera)
 
-    def shape(self, kind: str, size: Vec3) -> int:
-        """A collision shape: a box, a sphere, or a cylinder or capsule along y."""
+    def _collision_shape(self, hull: Hull, size: Vec3) -> int:
         create, (width, height, _) = self.client.createCollisionShape, size
-        if kind == "box":
+        if hull == "box":
             return create(pybullet.GEOM_BOX, halfExtents=[side / 2 for side in size])
-        if kind == "sphere":
+        if hull == "sphere":
             return create(pybullet.GEOM_SPHERE, radius=width / 2)
-        geometry, height = (
-            (pybullet.GEOM_CAPSULE, height - width) if kind == "capsule" else (pybullet.GEOM_CYLINDER, height)
-        )
-        return create(geometry, radius=width / 2, height=height, collisionFrameOrientation=_Z_TO_Y)
+        return create(pybullet.GEOM_CYLINDER, radius=width / 2, height=height, collisionFrameOrientation=_Z_TO_Y)
 
     @cached_property
     def _shapes(self) -> Shapes:
@@ -175,7 +165,7 @@ class SceneSimulation:
         return self.client.createMultiBody(mass, shape, -1, position, quaternion(rotation), useMaximalCoordinates=True)
 
     def _add_body(self, body: MovingBody) -> int:
-        handle = self._add(self.shape(body.hull, body.size), body.mass, body.position, body.rotation)
+        handle = self._add(self._collision_shape(body.hull, body.size), body.mass, body.position, body.rotation)
         self.client.changeDynamics(
             handle,
             -1,
@@ -282,7 +272,6 @@ def record(layout: SceneLayout, seconds: float) -> EventRecording:
     touches: dict[str, int] = {}
     with SceneSimulation(layout) as sim:
         client = sim.client
-        names = sim.fixtures | {handle: body.name for handle, body in zip(sim.bodies, layout.bodies, strict=True)}
         for step in range(round(seconds * HZ) + 1):
             for handle in sim.bodies:
                 center, rotation = client.getBasePositionAndOrientation(handle)
@@ -291,10 +280,9 @@ def record(layout: SceneLayout, seconds: float) -> EventRecording:
             sim.step()
             for contact in client.getContactPoints(sim.object):
                 if contact[9] > 0:  # the normal force
-                    touches.setdefault(names[contact[2]], step)
-    centers, rotations, velocities, spins = np.split(
-        np.reshape(rows, (-1, len(layout.bodies), 13)), [3, 7, 10], axis=-1
-    )
+                    touches.setdefault(sim.names[contact[2]], step)
+    states = np.reshape(rows, (-1, len(layout.bodies), 13))
+    centers, rotations, velocities, spins = np.split(states, [3, 7, 10], axis=-1)
     return EventRecording(layout, centers, rotations, quat.to_matrix(rotations), velocities, spins, touches)
 
 

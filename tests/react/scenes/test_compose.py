@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from clawfleet.engine.tasks.houses.geometry import Rect, slab
+from clawfleet.engine.world.bullet_client import pybullet
 from clawfleet.errors import InputError
 from clawfleet.react.scenes import compose, ground_truth
 from clawfleet.react.scenes.families import DEFINITIONS, ParameterSampler, make_body
@@ -16,20 +17,25 @@ from clawfleet.react.spec import FAMILIES, FREEZE_S, NO_ACTION, SPEEDS, Observer
 BALL, ORIGIN = OBJECTS["basketball"], Observer(position=(0, 0, 0))
 
 
+def capsule(sim, width, length):
+    along_y = {"collisionFrameOrientation": quaternion((-np.pi / 2, 0, 0))}
+    return sim.client.createCollisionShape(pybullet.GEOM_CAPSULE, radius=width / 2, height=length - width, **along_y)
+
+
 def first_touch(layout, observer):
     """By Bullet's own distances to the person's capsules, which the generator does not use."""
     with SceneSimulation(layout) as sim:
         limbs = [
-            (sim.shape(p.shape, p.size), p.center, quaternion(p.rotation))
+            (capsule(sim, *p.size[:2]), p.center, quaternion(p.rotation))
             for p in ground_truth.person_parts(observer)
             if p.solid
         ]
         sim.run_to(FREEZE_S)
-        while sim.time < 3:
+        while sim.steps / HZ < 3:
             for shape, center, turn in limbs:
                 pose = {"collisionShapePositionB": center, "collisionShapeOrientationB": turn}
                 if sim.client.getClosestPoints(sim.object, -1, 0.0, collisionShapeB=shape, **pose):
-                    return sim.time - FREEZE_S
+                    return sim.steps / HZ - FREEZE_S
             sim.step()
     return None
 
