@@ -64,9 +64,10 @@ class EpisodeConfig:
 
     def wording(self) -> Wording:
         mid_level_goal = self.variant.mid_level_goal
-        wording = (
-            self.prompts.wording(mid_level_goal) if self.prompts else builtin_wording(mid_level_goal, self.declared)
-        )
+        if self.prompts:
+            wording = self.prompts.wording(mid_level_goal)
+        else:
+            wording = builtin_wording(mid_level_goal, self.declared)
         return self.templates.wording(wording, mid_level_goal) if self.templates else wording
 
     def planner(self, model: EpisodeModel, category: str, split_prefix: bool) -> PlannerAgent:

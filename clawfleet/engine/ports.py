@@ -136,10 +136,6 @@ class MotionPort(Protocol):
     async def generate(self, request: ChunkRequest) -> Chunk: ...
 
 
-class ModelPort(Protocol):
-    async def ask(self, request: Request, context: RequestContext) -> Reply: ...
-
-
 class JournalPort(Protocol):
     async def append(self, record: Record) -> None:
         """Returns once the record is on disk. A `Step` record also ends the step."""

@@ -18,7 +18,6 @@ from clawfleet.engine.ports import (
     JobResult,
     JobSuccess,
     JournalPort,
-    ModelPort,
     MotionPort,
     SimulatorPort,
 )
@@ -76,11 +75,7 @@ class EpisodeRunner:
         try:
             try:
                 past, calls = await asyncio.to_thread(_read_journal, job.journal)
-                client = self._client(job)
-                model = client and stopwatch.watch(client, "model")
-                recorder = Recorder(
-                    job, stopwatch.watch(self._driver, "journal"), model, past, calls, self._driver.drifted
-                )
+                recorder = Recorder(job, self._driver, self._client(job), stopwatch, past, calls)
                 context = EpisodeContext(
                     model=recorder,
                     journal=recorder,
@@ -126,14 +121,16 @@ class Recorder:
         self,
         job: Job,
         driver: DriverClient,
-        model: ModelPort | None,
+        model: CheckedClient | None,
+        stopwatch: Stopwatch,
         past: EpisodeLog | None,
         calls: Sequence[Call],
-        on_drift: Callable[[int, float], None],
     ) -> None:
-        self.drifted: Callable[[float], None] = partial(on_drift, job.job_id)
+        self.drifted: Callable[[float], None] = partial(driver.drifted, job.job_id)
         self.calls = list(calls)
-        self._job, self._driver, self._model = job, driver, model
+        self._job = job
+        self._driver: DriverClient = stopwatch.watch(driver, "journal")
+        self._model: CheckedClient | None = model and stopwatch.watch(model, "model")
         self._to_replay = deque(calls)
         self._step = len(past.steps) if past else 0
         self._steps_counted = calls[-1].step if calls else 0  # by the driver, before this attempt

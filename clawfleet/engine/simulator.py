@@ -8,6 +8,7 @@ import psutil
 
 from clawfleet.engine.ports import Simulator, SimulatorCheck
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.houses import house
 from clawfleet.engine.world.config import BULLET, DEFAULT_DEVICE, HabitatSetup, WorldSetup, make_house_world
 from clawfleet.engine.world.interface import Spawn, StepResult, World
 
@@ -18,23 +19,20 @@ class WorldSimulator(Simulator):
     def __init__(self, setup: WorldSetup = BULLET) -> None:
         self._setup = setup
         self._worlds: dict[int, World] = {}
-        self._probe_worlds, self.renderer = 2, "the embedded renderer"
+        self._probe_worlds = 2  # that `measure` opens beside the first
+        self.renderer = "the embedded renderer"
         self._habitat: Any = None
         if isinstance(setup, HabitatSetup):
             from clawfleet.engine.world.habitat.world import HabitatRuntime
 
             self._habitat = HabitatRuntime(setup)
-            self._probe_worlds, self.renderer = (
-                int(setup.sharing),
-                self._habitat.renderer,
-            )  # an HSSD scene is slow to load
+            self._probe_worlds = int(setup.sharing)  # an HSSD scene is slow to load
+            self.renderer = self._habitat.renderer
             self.threads = None  # a software renderer has threads of its own
 
     def new_world(self, episode: Episode, contacts: bool) -> World:
         if isinstance(self._setup, HabitatSetup):
             return self._habitat.open(episode.scene_id, episode.object_category, contacts=contacts)
-        from clawfleet.engine.tasks.houses import house
-
         return make_house_world(self._setup, house(episode.scene_id), episode.object_category, contacts=contacts)
 
     def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:

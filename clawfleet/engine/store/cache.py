@@ -41,7 +41,7 @@ class CacheStore:
         make_folder(folder, "cache")
         try:
             if not (folder / _MARKER_FILE).exists():
-                _write(folder / _MARKER_FILE, {"version": VERSION})
+                replace_unsynced(folder / _MARKER_FILE, json_bytes({"version": VERSION}))
         except OSError as error:
             raise InputError(f"cache {folder}: {error.strerror}") from None
         if (version := read_object(folder / _MARKER_FILE, "cache").get("version")) != VERSION:
@@ -52,34 +52,26 @@ class CacheStore:
         other._scope = _text(scope)
         return other
 
-    def get(self, ask: RequestInfo) -> Reply | None:
+    def get(self, info: RequestInfo) -> Reply | None:
         """An entry that a crash has damaged is a miss."""
         try:
-            reply = _REPLY.validate_python(json.loads(self._path(ask).read_bytes()))
+            reply = _REPLY.validate_python(json.loads(self._path(info).read_bytes()))
         except (OSError, ValueError):
             return None
         return replace(reply, reused=True, latency_s=0.0)
 
-    def put(self, ask: RequestInfo, reply: Reply) -> None:
-        path = self._path(ask)
+    def put(self, info: RequestInfo, reply: Reply) -> None:
+        path = self._path(info)
         path.parent.mkdir(exist_ok=True)
-        _write(path, asdict(reply))
+        replace_unsynced(path, json_bytes(asdict(reply)))
 
-    def _path(self, ask: RequestInfo) -> Path:
-        # With the occasion in the key, a second attempt is no repeat of the first, and no episode is given a reply
-        # that another happened to get sooner.
-        at = ask.context
-        key = json.dumps([self._scope, ask.digest, at.episode, at.step, at.stage, at.attempt])
-        name = hashlib.sha256(key.encode()).hexdigest()
+    def _path(self, info: RequestInfo) -> Path:
+        name = _request_digest(info, self._scope)
         return self.folder / name[:2] / f"{name[2:]}.json"
 
 
 def _text(scope: dict[str, Any]) -> str:
     return json.dumps(scope, sort_keys=True, default=str)
-
-
-def _write(path: Path, value: Any) -> None:
-    replace_unsynced(path, json_bytes(value))
 
 
 class BatchRecord(BaseModel):
@@ -104,10 +96,16 @@ class BatchRecord(BaseModel):
         sync_folder(output)
 
 
-def request_key(ask: RequestInfo) -> str:
+def request_key(info: RequestInfo) -> str:
     """Identifies a request in a batch. It is the same in every launch."""
-    at = ask.context
-    return hashlib.sha256(json.dumps([ask.digest, at.episode, at.step, at.stage, at.attempt]).encode()).hexdigest()[:32]
+    return _request_digest(info)[:32]
+
+
+def _request_digest(info: RequestInfo, *scope: str) -> str:
+    """It covers the request's context too, so that another attempt or episode never gets this one's reply."""
+    at = info.context
+    key = json.dumps([*scope, info.digest, at.episode, at.step, at.stage, at.attempt])
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def read_batches(output: Path) -> list[BatchRecord]:

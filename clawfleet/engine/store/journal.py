@@ -47,9 +47,8 @@ def encode(record: Record, thumbnails: bool = True) -> bytes:
     """One record, ready to append. Ego images are never stored."""
     row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
     to_json = partial(_to_json, left_out=("png",) if thumbnails else ("png", "thumbnail"))
-    return isal_zlib.compress(
-        _encode_line(row, to_json), 2, _GZIP
-    )  # as small as zlib's level 1, in a sixth of the time
+    # ISA-L's level 2 is as small as zlib's level 1, in a sixth of the time.
+    return isal_zlib.compress(_encode_line(row, to_json), 2, _GZIP)
 
 
 def append(path: Path, data: bytes) -> None:
@@ -67,7 +66,7 @@ class JournalScan(NamedTuple):
     """What a journal holds up to its first damage. A torn last record is left out, and does not count as damage."""
 
     log: EpisodeLog | None
-    end: int  # the bytes of its sound records
+    end: int  # the bytes of its intact records
     damage: str | None
 
 
@@ -90,7 +89,7 @@ def decode(data: bytes) -> tuple[EpisodeLog | None, int]:
 
 def read(path: Path) -> tuple[EpisodeLog | None, bytes]:
     """Returns the log in `path` and the bytes of its whole records. Any damage is an `InputError`."""
-    data = _read_bytes(path)
+    data = read_bytes(path)
     try:
         log, end = decode(data)
     except ValueError as error:
@@ -99,7 +98,7 @@ def read(path: Path) -> tuple[EpisodeLog | None, bytes]:
 
 
 def salvage(output: Path, episode: Episode) -> JournalScan:
-    """Reads what is sound of an episode's journal.
+    """Reads an episode's journal up to its first damage.
 
     Raises `InputError` if a newer clawfleet wrote it, or if the file cannot be read, which may be temporary.
     """
@@ -119,7 +118,7 @@ def salvage(output: Path, episode: Episode) -> JournalScan:
 
 def checksum_damage(path: Path) -> str | None:
     """Describes any damage that gzip's checksums reveal. It is much faster than parsing."""
-    data, end = _read_bytes(path), 0
+    data, end = read_bytes(path), 0
     try:
         while member := _member(data, end):
             end = member[1]
@@ -129,11 +128,11 @@ def checksum_damage(path: Path) -> str | None:
 
 
 def read_calls(path: Path) -> list[Call]:
-    return decode_calls(_read_bytes(path))
+    return decode_calls(read_bytes(path))
 
 
 def decode_calls(data: bytes) -> list[Call]:
-    """Only the calls. A torn or damaged record is skipped: use `read` to learn whether the journal is sound.
+    """Only the calls. A torn or damaged record is skipped: use `read` to learn whether the journal is intact.
 
     This is the only way to read the journal of a task that records nothing but calls, such as ReactHuman.
     """
@@ -148,7 +147,7 @@ def decode_calls(data: bytes) -> list[Call]:
 
 def read_journal_progress(path: Path, max_steps: int) -> JournalProgress | None:
     """How far the episode has got, from its last whole record alone. None if the journal has no such record."""
-    data = _read_bytes(path)
+    data = read_bytes(path)
     start, problem = len(data), None
     while start and (start := data.rfind(data[: len(_GZIP_HEADER)], 0, start)) >= 0:
         with suppress(zlib.error, KeyError, TypeError, ValueError):
@@ -163,7 +162,8 @@ def read_journal_progress(path: Path, max_steps: int) -> JournalProgress | None:
     return None
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
+    """A journal that does not exist yet is empty."""
     return path.read_bytes() if path.exists() else b""
 
 

@@ -66,13 +66,13 @@ class Settings(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _default_parser(cls, row: Any) -> Any:
-        """Before version 5 the planner had only the release's."""
+        """Before version 5, the planner always used the release's parser."""
         return {"parser": "release"} | row if isinstance(row, dict) and row.get("agent") == "planner" else row
 
     @field_validator("model")
     @classmethod
     def _remove_credentials(cls, model: dict[str, Any] | None) -> dict[str, Any] | None:
-        """An older run may have stored one. It must neither reach a report nor prevent a resume."""
+        """An older run may have stored a credential. It must neither reach a report nor prevent a resume."""
         return model and public_identity(model)
 
     @property
@@ -136,22 +136,17 @@ def read_manifest(output: Path) -> RunManifest:
     path, version = output / MANIFEST_FILE, None
     try:
         row = read_object(path, "run")
-        version = row.get("version")
-        return _validate_manifest(row, path)
+        if (version := row.get("version")) not in range(1, VERSION + 1):
+            raise InputError(f"run {path}: {unknown_version(version, VERSION)}")
+        manifest = validated(RunManifest, row, f"run {path}")
+        for episode in manifest.episodes:
+            if Path(episode.key).name != episode.key:
+                raise InputError(f"run {path}: episodes: {episode.key!r} is not a folder name")
+        return manifest
     except InputError as error:
         if (isinstance(version, int) and version > VERSION) or not has_journals(output):
             raise
         raise DamagedManifest(f"{error}; {REBUILD_ADVICE}") from None
-
-
-def _validate_manifest(row: dict[str, Any], path: Path) -> RunManifest:
-    if (version := row.get("version")) not in range(1, VERSION + 1):
-        raise InputError(f"run {path}: {unknown_version(version, VERSION)}")
-    manifest = validated(RunManifest, row, f"run {path}")
-    for episode in manifest.episodes:
-        if Path(episode.key).name != episode.key:
-            raise InputError(f"run {path}: episodes: {episode.key!r} is not a folder name")
-    return manifest
 
 
 class _Spending(BaseModel):
@@ -160,9 +155,8 @@ class _Spending(BaseModel):
 
 
 def write_spending(output: Path, tokens: float, dollars: float) -> None:
-    replace_json(
-        output / SPENDING_FILE, {"version": SPENDING_VERSION, "tokens": max(tokens, 0), "dollars": max(dollars, 0)}
-    )
+    row = {"version": SPENDING_VERSION, "tokens": max(tokens, 0), "dollars": max(dollars, 0)}
+    replace_json(output / SPENDING_FILE, row)
 
 
 def read_spending(output: Path) -> tuple[float, float]:

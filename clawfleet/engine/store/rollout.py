@@ -10,8 +10,7 @@ from typing import Any
 from isal.isal_zlib import crc32
 from pydantic import TypeAdapter, ValidationError
 
-from clawfleet.engine.metrics import score as diagnostics
-from clawfleet.engine.metrics.score import episode_health, score
+from clawfleet.engine.metrics.score import TRAIL_FILE, episode_health, score, trail_of
 from clawfleet.engine.metrics.spend import CallGroup, group_calls, usage_from_cost
 from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.store import journal
@@ -61,7 +60,7 @@ def write_rollout(output: Path, log: EpisodeLog) -> Outcome:
                 row["error"] = exchange.error
             files[f"step{step.step:03d}_{_STEP_FILES[exchange.stage]}.json"] = json_bytes(row)
     if outcome.metrics:
-        files[diagnostics.TRAIL_FILE] = diagnostics.trail_of(log).model_dump_json().encode() + b"\n"
+        files[TRAIL_FILE] = trail_of(log).model_dump_json().encode() + b"\n"
     return write_folder(rollout_path(output, log.start.episode), outcome, files)
 
 
@@ -148,9 +147,8 @@ def _outcome_without_tallies(path: Path, scores: dict[str, Any] | None, counts: 
             return Outcome(scores, episode_health(log) | counts, group_calls(log.calls))
     with suppress(KeyError, TypeError, ValueError):
         if scores and (calls := int(counts["calls"])):
-            return Outcome(
-                scores, counts, [CallGroup(calls=calls, usage=usage_from_cost(scores["cost"]), estimated=True)]
-            )
+            tally = CallGroup(calls=calls, usage=usage_from_cost(scores["cost"]), estimated=True)
+            return Outcome(scores, counts, [tally])
     return Outcome(scores, counts)
 
 
