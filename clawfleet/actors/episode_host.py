@@ -4,16 +4,17 @@ import asyncio
 import gc
 import itertools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from importlib import import_module
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from clawfleet.actors import host_link
 from clawfleet.actors.host_link import DriverCall, DriverResponse, JobEnded, Outbox, RunJob, ToDriver, Waiting
-from clawfleet.actors.motion_server import RemoteMotion, motion_batcher
-from clawfleet.actors.rpc import ActorAddress, RpcBatcher
-from clawfleet.actors.simulator import RemoteSimulator, simulator_batcher
+from clawfleet.actors.motion_server import RemoteMotion
+from clawfleet.actors.rpc import SERVER, SIMULATOR, ActorAddress, RpcBatcher
+from clawfleet.actors.simulator import RemoteSimulator
 from clawfleet.actors.supervisor import SupervisedActor
 from clawfleet.engine.ports import JobResult, MotionPort, SimulatorPort
 from clawfleet.engine.runner import EpisodeRunner
@@ -23,6 +24,8 @@ from clawfleet.schedulers.batching import message_pace_s, pace_s
 from clawfleet.utils.timing import Span, report_service
 
 _HEARTBEAT_S = 0.5  # keeps the progress display fresh
+_SIMULATOR_RPCS_IN_FLIGHT = 2  # one is being run, and the next has already arrived when that ends
+_SIMULATOR_WORK_PER_RPC_S = 0.4
 
 
 class EpisodeHost(SupervisedActor):
@@ -46,7 +49,7 @@ class EpisodeHost(SupervisedActor):
         """Returns when the driver closes the socket."""
         driver = self._driver
         self._connection = host_link.connect(socket_path)  # stays open after an error, so that Ray reports it first
-        messages = host_link.exchange(self._connection.dup(), driver.outbox, driver.answer, driver.pace_s)
+        messages = host_link.exchange(self._connection.dup(), driver.outbox, driver.on_response, driver.pace_s)
         await host_link.first_to_end(messages, self._report_waiting())
 
     async def run_jobs(self, orders: list[RunJob]) -> None:
@@ -66,16 +69,18 @@ class EpisodeHost(SupervisedActor):
             await asyncio.sleep(_HEARTBEAT_S)
 
     def _ports(self, order: RunJob) -> tuple[MotionPort | None, SimulatorPort]:
-        simulator = RemoteSimulator(self._batcher(order.simulator, simulator_batcher), order.attempt)
+        batcher = self._batcher(order.simulator, SIMULATOR, _SIMULATOR_RPCS_IN_FLIGHT, _SIMULATOR_WORK_PER_RPC_S)
+        simulator = RemoteSimulator(batcher, order.attempt)
         if not order.server:
             return None, simulator
-        batcher = self._batcher(order.server, motion_batcher)
+        batcher = self._batcher(order.server, SERVER)
         batcher.pace_s = lambda: pace_s(len(self._episodes), self._driver.queue_s)
         return RemoteMotion(order.server.actor, batcher, order.attempt), simulator
 
-    def _batcher(self, address: ActorAddress, make_batcher: Callable[[ActorAddress], RpcBatcher]) -> RpcBatcher:
+    def _batcher(self, address: ActorAddress, role: str, in_flight: float = inf, batch_s: float = inf) -> RpcBatcher:
         if address.name not in self._batchers or self._batchers[address.name][0] != address:
-            self._batchers[address.name] = address, make_batcher(address)
+            batcher = RpcBatcher(address.actor.serve.remote, role, in_flight, batch_s, address.clock_offset_s)
+            self._batchers[address.name] = address, batcher
         return self._batchers[address.name][1]
 
 
@@ -85,12 +90,12 @@ class _RemoteDriverClient:
     def __init__(self) -> None:
         self.outbox: Outbox[ToDriver] = Outbox()
         self.queue_s = 0.0  # the latest wait for a simulator
-        self._answers: dict[int, asyncio.Future[DriverResponse]] = {}
-        self._tickets = itertools.count()
+        self._responses: dict[int, asyncio.Future[DriverResponse]] = {}
+        self._call_ids = itertools.count()
 
-    def answer(self, answer: DriverResponse) -> None:
-        if not (future := self._answers.pop(answer.ticket)).cancelled():
-            future.set_result(answer)
+    def on_response(self, response: DriverResponse) -> None:
+        if not (future := self._responses.pop(response.call_id)).cancelled():
+            future.set_result(response)
 
     def pace_s(self) -> float:
         return message_pace_s(self.queue_s)
@@ -122,12 +127,12 @@ class _RemoteDriverClient:
         self.outbox.put_deferred(DriverCall("drifted", (job_id, metres)))
 
     async def _call(self, method: str, *args: Any) -> Any:
-        ticket = next(self._tickets)
-        future = self._answers[ticket] = asyncio.get_running_loop().create_future()
-        self.outbox.put(DriverCall(method, args, ticket))
-        answer = await future
-        if answer.error:
-            raise answer.error
-        if answer.service:
-            report_service(None, answer.service)
-        return answer.value
+        call_id = next(self._call_ids)
+        future = self._responses[call_id] = asyncio.get_running_loop().create_future()
+        self.outbox.put(DriverCall(method, args, call_id))
+        response = await future
+        if response.error:
+            raise response.error
+        if response.service:
+            report_service(None, response.service)
+        return response.value

@@ -11,7 +11,6 @@ import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from clawfleet.engine.ports import (
     JobFailure,
     JobResult,
     JobSuccess,
+    MotionChecks,
     MotionSetup,
     Simulator,
     SimulatorCheck,
@@ -51,7 +51,7 @@ class NodeSpec:
     simulators: Sequence[tuple[Callable[[], Simulator], Episode]]  # each one's factory, and its sample episode
     slots: Callable[[Sequence[SimulatorCheck]], Awaitable[int]]  # how many live episodes those that are up may hold
     low_priority: bool = False  # whether its motion servers yield the cores to its simulators
-    facts: Mapping[str, Any] = field(default_factory=dict)  # of a cluster's node, for `run.json`
+    description: Mapping[str, Any] = field(default_factory=dict)  # of a cluster's node, for `run.json`
 
 
 class RayFleet:
@@ -72,7 +72,7 @@ class RayFleet:
         self._node_specs, self._sizes, self._hang_timeout, self._wait_for_all = nodes, sizes, hang_timeout, wait_for_all
         self._task_module, self._has_motion = task_module, sizes.motion_servers > 0
         self._supervisors: dict[str, list[ActorSupervisor]] = {HOST: [], SERVER: [], SIMULATOR: []}
-        self._samples: list[Episode] = []  # by simulator
+        self._samples: list[Episode] = []  # by simulator, the episode that it is measured and checked with
         self._slots: dict[int, int] = {}  # by simulator, of those that are up
         self._changed = asyncio.Event()  # an actor has come up or died, or a task has ended
         self._policy = RestartPolicy()
@@ -115,7 +115,7 @@ class RayFleet:
         slots = {
             index: count
             for index, count in self._slots.items()
-            if not simulators[index].given_up and (not self._has_motion or servers[self.server_of(index)].started)
+            if not simulators[index].given_up and (not self._has_motion or servers[self.server_of(index)].start_result)
         }
         # An episode never moves, so the shares of the simulators that are not yet up are kept free for them.
         if len(slots) < (expected := len(self._working(SIMULATOR))):
@@ -131,12 +131,12 @@ class RayFleet:
             return 0
         servers, node = self._supervisors[SERVER], self._supervisors[SIMULATOR][simulator].node
         working = self._working(SERVER)
-        healthy = [each for each in working if each.started or not self._policy.deaths_in_a_row(each.name)]
+        healthy = [each for each in working if each.start_result or not self._policy.deaths_in_a_row(each.name)]
         choice = [each for each in healthy if each.node == node] or healthy or working or servers
         return servers.index(choice[simulator % len(choice)])
 
     def report(self) -> dict[str, Any]:
-        servers, simulators = _started(self._supervisors[SERVER]), _started(self._supervisors[SIMULATOR])
+        servers, simulators = _start_results(self._supervisors[SERVER]), _start_results(self._supervisors[SIMULATOR])
         return {
             "renderers": sorted({check.renderer for check in simulators} - {""}),
             "motion_checks": [checks.results for checks in servers],
@@ -159,7 +159,7 @@ class RayFleet:
                 self._attempts.append(job.job_id)
                 address = {each.role: each.address(instances[each.role]) for each in supervisors}
                 order = RunJob(job, len(self._attempts) - 1, address.get(SERVER), address[SIMULATOR])
-                result = await instances[HOST].started.submit(order)
+                result = await instances[HOST].start_result.submit(order)
                 if isinstance(result, JobFailure):
                     result = await _replace_lost_actor(result, instances, order.attempt, self._samples[simulator])
         finally:
@@ -184,15 +184,13 @@ class RayFleet:
 
     def _start_node(self, node: NodeSpec) -> asyncio.Task[None]:
         """Starts its actors. The task ends when each of them is up or has been given up."""
-        if node.facts:
-            self._nodes.append({**node.facts, "motion_servers": len(node.motion), "simulators": len(node.simulators)})
-        server = partial(self._spawn_server, node.low_priority)
-        servers = [self._supervise(SERVER, node.node_id, server, partial(_load_motion, setup)) for setup in node.motion]
-        simulators = {
-            index: self._supervise(SIMULATOR, node.node_id, _spawn_simulator, partial(_start_simulator, *simulator))
-            for index, simulator in enumerate(node.simulators, len(self._samples))
-        }
-        self._samples += [sample for _, sample in node.simulators]
+        if node.description:
+            self._nodes.append(
+                {**node.description, "motion_servers": len(node.motion), "simulators": len(node.simulators)}
+            )
+        servers = [self._add_server(node, setup) for setup in node.motion]
+        first = len(self._samples)
+        simulators = {index: self._add_simulator(node, *each) for index, each in enumerate(node.simulators, first)}
         return self._start_task(self._share_slots(node, servers, simulators))
 
     async def _share_slots(
@@ -202,13 +200,13 @@ class RayFleet:
         starting, counted = {self._start_task(each.ready()) for each in (*servers, *simulators.values())}, 0
         while starting:
             _, starting = await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-            for warning in (warning for checks in _started(servers) for warning in checks.warnings):
+            for warning in (warning for checks in _start_results(servers) for warning in checks.warnings):
                 if warning not in self._warned:
                     self._warned.add(warning)
                     _log.warning("%s", warning)
-            if servers and not any(supervisor.started or supervisor.given_up for supervisor in servers):
+            if servers and not any(supervisor.start_result or supervisor.given_up for supervisor in servers):
                 continue  # the free memory means little until a motion server has taken its part
-            up = {index: supervisor.started for index, supervisor in simulators.items() if supervisor.started}
+            up = {index: supervisor.start_result for index, supervisor in simulators.items() if supervisor.start_result}
             if len(up) > counted:
                 counted = len(up)
                 share, rest = divmod(await node.slots([*up.values()]), counted)
@@ -224,19 +222,32 @@ class RayFleet:
             _log.warning("%s %d live episodes, not %d; the rest queue", limit, slots, wanted)
 
     def _supervise(
-        self, role: str, node: str, spawn: Callable[[ActorSupervisor], Any], initialize: Callable[[Any], Awaitable[Any]]
+        self, role: str, node: str, create: Callable[[ActorSupervisor], Any], prepare: Callable[[Any], Awaitable[Any]]
     ) -> ActorSupervisor:
         name = f"{role} {len(self._supervisors[role])}"
-        supervisor = ActorSupervisor(role, name, node, spawn, initialize, self._on_death, self._hang_timeout)
+        supervisor = ActorSupervisor(role, name, node, create, prepare, self._on_death, self._hang_timeout)
         self._supervisors[role].append(supervisor)
         self._start_task(supervisor.run())
         return supervisor
 
-    def _spawn_server(self, low_priority: bool, supervisor: ActorSupervisor) -> Any:
-        limit = self._batch_limits[supervisor] = self._policy.batch_limit(supervisor.name, self._sizes.max_batch)
-        if limit < self._sizes.max_batch:
-            _log.warning("%s now takes batches of up to %d", supervisor.name, limit)
-        return spawn(MotionServer, supervisor.node, limit, low_priority, max_concurrency=_UNLIMITED_CALLS)
+    def _add_server(self, node: NodeSpec, setup: MotionSetup) -> ActorSupervisor:
+        def create(supervisor: ActorSupervisor) -> Any:
+            limit = self._batch_limits[supervisor] = self._policy.batch_limit(supervisor.name, self._sizes.max_batch)
+            if limit < self._sizes.max_batch:
+                _log.warning("%s now takes batches of up to %d", supervisor.name, limit)
+            return spawn(MotionServer, node.node_id, limit, node.low_priority, max_concurrency=_UNLIMITED_CALLS)
+
+        async def load(actor: Any) -> MotionChecks:
+            return await call_result(actor.load.remote(setup), SERVER)
+
+        return self._supervise(SERVER, node.node_id, create, load)
+
+    def _add_simulator(self, node: NodeSpec, factory: Callable[[], Simulator], sample: Episode) -> ActorSupervisor:
+        async def start(actor: Any) -> SimulatorCheck:
+            return await call_result(actor.start.remote(factory, sample), SIMULATOR)
+
+        self._samples.append(sample)
+        return self._supervise(SIMULATOR, node.node_id, lambda _: spawn(SimulatorActor, node.node_id), start)
 
     async def _connect_host(self, host: Any) -> HostLink:
         # The environment holds keys. A call goes straight to the actor, but the head keeps a constructor's arguments.
@@ -264,14 +275,14 @@ class RayFleet:
         self._restarts.append({"actor": supervisor.name, "cause": death.cause, "outcome": "given up"})
         deaths = self._policy.deaths_in_a_row(supervisor.name)
         cause = death.cause if death.final else f"{death.cause}; given up after {deaths} deaths in a row"
-        if supervisor.role == SIMULATOR and not (death.final or supervisor.started):
+        if supervisor.role == SIMULATOR and not (death.final or supervisor.start_result):
             cause += "; `clawfleet doctor` with the same flags shows more"
         if len(self._working(supervisor.role)) > 1:
             _log.warning("%s: %s; going on without it", supervisor.name, cause)
         return cause
 
     def _links(self) -> list[HostLink]:
-        return [host.instance.started for host in self._supervisors[HOST] if host.instance]
+        return [host.instance.start_result for host in self._supervisors[HOST] if host.instance]
 
     def _working(self, role: str) -> list[ActorSupervisor]:
         return [supervisor for supervisor in self._supervisors[role] if not supervisor.given_up]
@@ -283,21 +294,9 @@ class RayFleet:
         return task
 
 
-def _started(supervisors: Sequence[ActorSupervisor]) -> list[Any]:
+def _start_results(supervisors: Sequence[ActorSupervisor]) -> list[Any]:
     """The start-up results of those that have started."""
-    return [each.started for each in supervisors if each.started]
-
-
-def _spawn_simulator(supervisor: ActorSupervisor) -> Any:
-    return spawn(SimulatorActor, supervisor.node)
-
-
-async def _load_motion(setup: MotionSetup, server: Any) -> Any:
-    return await call_result(server.load.remote(setup), SERVER)
-
-
-async def _start_simulator(make_simulator: Callable[[], Simulator], sample: Episode, actor: Any) -> Any:
-    return await call_result(actor.start.remote(make_simulator, sample), SIMULATOR)
+    return [each.start_result for each in supervisors if each.start_result]
 
 
 async def _ready_instances(supervisors: Sequence[ActorSupervisor]) -> dict[str, ActorInstance] | JobFailure:

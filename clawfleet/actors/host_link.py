@@ -32,14 +32,14 @@ class DriverCall(NamedTuple):
 
     method: str
     args: tuple[Any, ...]
-    ticket: int | None = None  # given if the caller awaits a `DriverResponse`
+    call_id: int | None = None  # given if the caller awaits a `DriverResponse`
 
 
 @dataclass(frozen=True)
 class DriverResponse:
     """What a `DriverCall` returned or raised."""
 
-    ticket: int
+    call_id: int
     error: Exception | None
     value: Any = None
     service: ServiceTime | None = None
@@ -60,6 +60,8 @@ class Waiting:
 
 @dataclass(frozen=True)
 class RunJob:
+    """The driver's order to a host to run a job, with the actors that it is to use."""
+
     job: Job
     attempt: int  # unlike the job's id, it is new each time that the job is run; it names the job's world
     server: ActorAddress | None  # None for a task without a motion model
@@ -229,17 +231,17 @@ class HostLink:
             self._end(message.job_id, message.result)
         elif isinstance(message, Waiting):
             self.waiting = message.counts
-        elif message.ticket is None:
+        elif message.call_id is None:
             if message.method == "settle":
                 del self._permits[message.args[1].request_id]
             getattr(self._driver, message.method)(*message.args)
         else:
-            task = asyncio.create_task(self._answer(message.method, message.args, message.ticket))
+            task = asyncio.create_task(self._answer(message.method, message.args, message.call_id))
             tasks = self._writes if message.method == "store" else self._calls
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
-    async def _answer(self, method: str, args: tuple[Any, ...], ticket: int) -> None:
+    async def _answer(self, method: str, args: tuple[Any, ...], call_id: int) -> None:
         try:
             with collect_services() as services:
                 value = await getattr(self._driver, method)(*args)
@@ -251,9 +253,9 @@ class HostLink:
                 if ends_step:
                     self._on_step(job_id)
         except Exception as error:  # raised again in the episode that asked
-            self._outbox.put(DriverResponse(ticket, error))
+            self._outbox.put(DriverResponse(call_id, error))
         else:
-            self._outbox.put(DriverResponse(ticket, None, value, *services))
+            self._outbox.put(DriverResponse(call_id, None, value, *services))
 
     def _end(self, job_id: int, result: JobResult) -> None:
         if (ended := self.jobs.get(job_id)) and not ended.done():

@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 
 class InProcessFleet:
+    """A `Fleet` with at most one simulator and one motion model, both called directly."""
+
     def __init__(
         self, concurrency: int, motion: MotionSetup | None, make_simulator: Callable[[], Simulator] | None
     ) -> None:

@@ -1,6 +1,6 @@
 """A small process that kills Ray's processes and removes their folders if the process that started them is killed.
 
-Without it, two of them would spend a minute reporting the loss. It is a module of its own so that it starts quickly.
+Without it, two of them would run on for a minute. This is a module of its own so that it starts quickly.
 """
 
 import shutil
@@ -35,11 +35,11 @@ def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[b
 
 
 def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
-    family = []
+    processes = []
     for root in roots:
         with suppress(psutil.NoSuchProcess):
-            family += [root, *root.children(recursive=True)]
-    return family
+            processes += [root, *root.children(recursive=True)]
+    return processes
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:

@@ -9,22 +9,15 @@ import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from clawfleet.actors.rpc import (
-    SERVER,
-    ActorAddress,
-    RpcBatcher,
-    RunOnNode,
-    as_episode_error,
-    call_result,
-    scratch_folder,
-)
+from clawfleet.actors.rpc import SERVER, RpcBatcher, RunOnNode, as_episode_error, call_result, scratch_folder
 from clawfleet.actors.supervisor import SupervisedActor
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.manifest import Manifest, size_and_sha256
@@ -36,11 +29,12 @@ from clawfleet.utils.timing import ServiceTime, timed
 
 _PendingChunk = asyncio.Future[tuple[Chunk, ServiceTime]]
 _NICENESS = 10
-
 _BLOCK_BYTES = 16 << 20  # well within the object store
 
 
 class MotionServer(SupervisedActor):
+    """Collects calls on its event loop, and runs their batches on one other thread."""
+
     def __init__(self, max_batch: int, low_priority: bool = False) -> None:
         super().__init__()
         self._batcher: Batcher[tuple[ChunkRequest, int, _PendingChunk]] = Batcher(max_batch)
@@ -59,7 +53,7 @@ class MotionServer(SupervisedActor):
         gc.freeze()  # a full collection would go through all that PyTorch has built
         return self._generator.checks
 
-    async def pulse(self) -> float:
+    async def ping(self) -> float:
         return await asyncio.wrap_future(self._device.submit(time.monotonic))
 
     async def limit_batches(self, max_batch: int) -> None:
@@ -84,10 +78,8 @@ class MotionServer(SupervisedActor):
         while batch := self._batcher.take():
             requests, attempts, answers = map(list, zip(*batch, strict=True))
             with self._crash_log.working_for(attempts):
-                solving = self._device.submit(
-                    timed, self._solve_or_fail, requests, batch=len(batch), threads=self._threads
-                )
-                chunks, service = await asyncio.wrap_future(solving)
+                solve = partial(timed, self._solve_or_fail, requests, batch=len(batch), threads=self._threads)
+                chunks, service = await asyncio.wrap_future(self._device.submit(solve))
             for answer, chunk in zip(answers, chunks, strict=True):
                 if answer.cancelled():
                     continue
@@ -108,7 +100,7 @@ class MotionServer(SupervisedActor):
         if failed := [row for row, chunk in enumerate(chunks) if not isinstance(chunk, Chunk | InputError)]:
             if not self._still_works(requests[failed[0]].action.skill):
                 self._broken = True
-                self._crash_log.seal(str(chunks[failed[0]]))
+                self._crash_log.freeze(str(chunks[failed[0]]))
                 return [ActorLost(SERVER)] * len(requests)
             for row in failed:  # the fault may have passed, as when another program gives memory back
                 (chunks[row],) = self._solve([requests[row]])
@@ -132,10 +124,6 @@ class MotionServer(SupervisedActor):
             return chunks
         half = len(requests) // 2
         return [*self._solve(requests[:half]), *self._solve(requests[half:])]
-
-
-def motion_batcher(address: ActorAddress) -> RpcBatcher:
-    return RpcBatcher(address.actor.serve.remote, SERVER, clock_offset_s=address.clock_offset_s)
 
 
 @dataclass
@@ -183,11 +171,9 @@ def _copy_name(path: Path, sha256: str) -> str:
 
 def _find_on_node(path: Path, sha256: str) -> Path | None:
     for candidate in (path, scratch_folder() / _copy_name(path, sha256)):
-        try:
+        with suppress(InputError):
             if size_and_sha256(candidate)[1] == sha256:
                 return candidate
-        except InputError:
-            continue
     return None
 
 

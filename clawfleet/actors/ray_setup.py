@@ -147,10 +147,10 @@ def _managed_ray_once(start: Callable[[Path], T], parent: Path | None) -> Iterat
             roots = set(psutil.Process().children()) - others
             yield started
         finally:
-            family = with_descendants(roots or set(psutil.Process().children()) - others)
+            processes = with_descendants(roots or set(psutil.Process().children()) - others)
             ray_compat.shutdown()
-            kill(family)  # a worker busy in native code would linger
-            psutil.wait_procs(family, timeout=1)
+            kill(processes)  # a worker busy in native code would linger
+            psutil.wait_procs(processes, timeout=1)
 
 
 @contextmanager

@@ -38,28 +38,28 @@ class ActorAddress:
     clock_offset_s: float  # how far its node's clock is ahead of the driver's and the hosts'
 
 
-async def call_result(reference: Awaitable[Any], actor: str) -> Any:
+async def call_result(reference: Awaitable[Any], role: str) -> Any:
     """Awaits a Ray call. Raises `EpisodeError` if the call raised, and `ActorLost` if the actor is gone."""
     try:
         return await reference
     except RayTaskError as error:
-        raise as_episode_error(actor, error.cause) from None
+        raise as_episode_error(role, error.cause) from None
     except RayError:
-        raise ActorLost(actor) from None
+        raise ActorLost(role) from None
 
 
-def as_episode_error(actor: str, error: BaseException) -> EpisodeError:
-    """Words an error in an actor for the episode whose call caused it."""
+def as_episode_error(role: str, error: BaseException) -> EpisodeError:
+    """Converts an error in an actor into one for the episode whose call caused it."""
     if isinstance(error, EpisodeError):
         return error
-    if isinstance(error, FleetError):  # worded for the user already
+    if isinstance(error, FleetError):  # its message is already meant for the user
         return EpisodeError(str(error))
-    return EpisodeError(f"the {actor} raised {type(error).__name__}: {error}")
+    return EpisodeError(f"the {role} raised {type(error).__name__}: {error}")
 
 
-def is_unexpected(actor: str, cause: str) -> bool:
-    """Whether an episode's failure came from an error in that actor that clawfleet does not recognise."""
-    return cause.startswith(f"the {actor} raised ")
+def is_unexpected(role: str, cause: str) -> bool:
+    """Whether an episode's failure came from an error that clawfleet does not recognise, in such an actor."""
+    return cause.startswith(f"the {role} raised ")
 
 
 def this_node() -> str:
@@ -110,14 +110,14 @@ class RpcBatcher:
     def __init__(
         self,
         send: Callable[[bytes], Awaitable[bytes]],
-        actor: str,
+        role: str,
         max_in_flight: float = math.inf,
         batch_s: float = math.inf,
         clock_offset_s: float = 0.0,
     ) -> None:
         self.pace_s: Callable[[], float] = lambda: 0.0  # gives the minimum time between two RPCs
         self._paused = False
-        self._send, self._actor, self._clock_offset_s = send, actor, clock_offset_s
+        self._send, self._role, self._clock_offset_s = send, role, clock_offset_s
         self._max_in_flight, self._batch_s = max_in_flight, batch_s
         self._waiting: deque[_Call] = deque()
         self._in_flight: set[asyncio.Task[None]] = set()
@@ -159,7 +159,7 @@ class RpcBatcher:
     async def _send_batch(self, batch: list[_Call]) -> None:
         try:
             sent = self._send(pickle.dumps([request for request, _ in batch]))
-            answers = pickle.loads(await call_result(sent, self._actor))
+            answers = pickle.loads(await call_result(sent, self._role))
         except Exception as error:  # raised again in each episode
             answers = [error] * len(batch)
         if services := [answer[1] for answer in answers if not isinstance(answer, Exception)]:

@@ -6,14 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from clawfleet.actors.rpc import SIMULATOR, ActorAddress, RpcBatcher, RpcResult, as_episode_error
+from clawfleet.actors.rpc import SIMULATOR, RpcBatcher, RpcResult, as_episode_error
 from clawfleet.actors.supervisor import SupervisedActor
 from clawfleet.engine.ports import Simulator, SimulatorCheck
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.utils.timing import timed
-
-_RPCS_IN_FLIGHT = 2  # one is being run, and the next has already arrived when that ends
-_WORK_PER_RPC_S = 0.4
 
 
 class SimulatorActor(SupervisedActor):
@@ -35,10 +32,6 @@ class SimulatorActor(SupervisedActor):
             return as_episode_error(SIMULATOR, error)
 
 
-def simulator_batcher(address: ActorAddress) -> RpcBatcher:
-    return RpcBatcher(address.actor.serve.remote, SIMULATOR, _RPCS_IN_FLIGHT, _WORK_PER_RPC_S, address.clock_offset_s)
-
-
 @dataclass
 class RemoteSimulator:
     """The `SimulatorPort` of one attempt at a job. A call changes a world, so it is never retried.
@@ -56,6 +49,5 @@ class RemoteSimulator:
         return await self.batcher.call(("step", self.attempt, *args))
 
     async def close(self, job_id: int) -> None:
-        self.batcher.submit(
-            ("close", self.attempt)
-        )  # not awaited, so that the next episode need not wait for the queue
+        # It is not awaited, so that the next episode need not wait for the simulator's queue.
+        self.batcher.submit(("close", self.attempt))

@@ -41,7 +41,7 @@ class ActorInstance:
         self.actor = actor
         self.clock_offset_s = 0.0  # how far its node's clock is ahead of the driver's
         self.crash_log: Path | None = None
-        self.started: Any = None  # what `initialize` returned
+        self.start_result: Any = None  # what `initialize` returned
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # the cause of its end
         self.death_handled = asyncio.Event()  # set once it is decided whether to restart it
         self.attempts: tuple[int, ...] = ()  # the job attempts that `terminate` blamed
@@ -67,14 +67,14 @@ class ActorSupervisor:
     role: str
     name: str
     node: str
-    spawn: Callable[["ActorSupervisor"], Any]  # creates the Ray actor
+    create: Callable[["ActorSupervisor"], Any]  # creates the Ray actor
     initialize: Callable[[Any], Awaitable[Any]]  # prepares a new actor for work
     on_death: Callable[["ActorSupervisor", ActorDeath], str | None]  # returns why to give up, or None to restart
     hang_timeout: float
 
     def __post_init__(self) -> None:
         self.instance: ActorInstance | None = None  # while one is up
-        self.started: Any = None  # what the first successful `initialize` returned
+        self.start_result: Any = None  # what the first successful `initialize` returned
         self.given_up: str | None = None  # why, once it has been
         self._changed = asyncio.Event()
 
@@ -92,7 +92,7 @@ class ActorSupervisor:
         """Starts the actor, and restarts it after each death until it is given up."""
         delay_s = _RETRY_S
         while not self.given_up:
-            instance = ActorInstance(self.spawn(self))
+            instance = ActorInstance(self.create(self))
             serving = asyncio.create_task(self._start_and_watch(instance))
             try:
                 endings: list[asyncio.Future[Any]] = [serving, instance.end]
@@ -114,7 +114,7 @@ class ActorSupervisor:
         """Returns when the instance has died, hung or failed to start. True if it raised an error while starting."""
         try:
             await asyncio.wait_for(self._start(instance), timeout_s := max(_START_TIMEOUT_S, 6 * self.hang_timeout))
-            self.instance, self.started = instance, self.started or instance.started
+            self.instance, self.start_result = instance, self.start_result or instance.start_result
             self._changed.set()
             await self._watch(instance)
             instance.terminate(f"the {self.role} hung for {self.hang_timeout:g} s (--hang-timeout)")
@@ -131,12 +131,12 @@ class ActorSupervisor:
         instance.crash_log = await call_result(instance.actor.open_crash_log.remote(), self.role)
         if self.node != this_node():
             instance.clock_offset_s = min([await self._ping(instance) for _ in range(_PINGS)])[1]
-        instance.started = await self.initialize(instance.actor)
+        instance.start_result = await self.initialize(instance.actor)
 
     async def _ping(self, instance: ActorInstance) -> tuple[float, float]:
         """Returns the round-trip time, and how far ahead the actor's clock is."""
         sent = time.monotonic()
-        there = await call_result(instance.actor.pulse.remote(), self.role)
+        there = await call_result(instance.actor.ping.remote(), self.role)
         back = time.monotonic()
         return back - sent, there - (sent + back) / 2
 
@@ -145,22 +145,23 @@ class ActorSupervisor:
         tick_s = min(_PING_INTERVAL_S, self.hang_timeout / 4)
         while True:
             await asyncio.sleep(tick_s)
-            pulse, waited_s = asyncio.ensure_future(self._ping(instance)), 0.0
+            ping, waited_s = asyncio.ensure_future(self._ping(instance)), 0.0
             try:
-                while not (await asyncio.wait([pulse], timeout=tick_s))[0]:
+                while not (await asyncio.wait([ping], timeout=tick_s))[0]:
                     waited_s += tick_s
                     if waited_s >= self.hang_timeout:  # it may only have a long queue
                         waited_s = (await self._read_crash_log(instance)).silent_s
-                        if waited_s >= self.hang_timeout and not pulse.done():
+                        if waited_s >= self.hang_timeout and not ping.done():
                             return
-                pulse.result()
+                ping.result()
             finally:
-                pulse.cancel()
+                ping.cancel()
 
     async def _explain_death(self, instance: ActorInstance, start_failed: bool) -> ActorDeath:
         cause = instance.end.result()
         if start_failed:
-            return ActorDeath(cause, (), final=not self.started)  # an actor that has started before may do so again
+            # An actor that has started before may do so again.
+            return ActorDeath(cause, (), final=not self.start_result)
         found = await self._read_crash_log(instance)
         if self.node not in await asyncio.to_thread(live_nodes):
             return ActorDeath("its node was lost", (), final=True)
@@ -186,7 +187,7 @@ class SupervisedActor:
     def open_crash_log(self) -> Path:
         return self._crash_log.open(scratch_folder())
 
-    def pulse(self) -> Any:
+    def ping(self) -> Any:
         """Returns this node's clock. It must run on the thread that does the work, so that it blocks if that hangs."""
         return time.monotonic()
 
@@ -224,7 +225,7 @@ class CrashLog:
         finally:
             self._mark(())
 
-    def seal(self, last_output: str) -> None:
+    def freeze(self, last_output: str) -> None:
         """For an actor that can do no more work: logs why, and freezes the record of its current attempts."""
         if self._marker is not None:
             os.write(2, f"\n{' '.join(last_output.split())}\n".encode())

@@ -27,6 +27,8 @@ from clawfleet.utils.validation import user_path
 
 
 class AdmissionController:
+    """Decides when each of one run's requests may be sent, and keeps the run's account of their cost."""
+
     def __init__(
         self,
         limiter: RateLimiter,
@@ -43,12 +45,12 @@ class AdmissionController:
         self.limiter, self.costs, self.budgets = limiter, costs, budgets
         self.billed = Cost()  # by the replies' own usage, over all the run's launches
         self.charged = Cost()  # `billed`, plus the worst case of requests with no reply or no usage
-        self.unanswered = Cost()  # this launch's part of the difference between the two
+        self.unanswered = Cost()  # this launch's part of `charged` minus `billed`
         self.unscored: list[CallGroup] = []  # this launch's replies that are in no journal
         self.fingerprints: set[str] = set()  # of this launch's replies
         self.simulated = False
-        self.cause: str | None = None  # why this run alone was stopped
-        self.collected: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
+        self.stop_cause: str | None = None  # why this run alone was stopped
+        self.batch_replies: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
         self._cache, self._freed, self._folder = cache, freed, folder
         self._sent: dict[str, Cost] = {}  # the worst-case cost of each request in flight
         self._unrecorded: dict[str, CallGroup] = {}  # by episode: its latest reply, until that is in its journal
@@ -58,7 +60,7 @@ class AdmissionController:
     @property
     def stopped(self) -> str | None:
         """Why no more requests are sent, if the run or its model has been stopped."""
-        return self.cause or self.limiter.stopped
+        return self.stop_cause or self.limiter.stopped
 
     @property
     def open_calls(self) -> int:
@@ -72,7 +74,7 @@ class AdmissionController:
         try:
             if reply := await self.stored_reply(info):
                 return reply
-            worst_case = await self._reserve(info)
+            worst_case = await self._wait_for_budgets(info)
             endpoint = await self.limiter.acquire(info)
             self._sent[info.request_id], permitted = worst_case, True
             await self._record_reservations()
@@ -90,7 +92,7 @@ class AdmissionController:
         """A reply from an ended batch or the cache. After None, the caller must call `account` or `abandon`."""
         if info.context.stage == CHECK_STAGE:
             return None
-        if self.collected and (reply := self.collected.get(request_key(info))):
+        if self.batch_replies and (reply := self.batch_replies.get(request_key(info))):
             self.account(info, reply, Cost())
             return reply
         if self._cache and (reply := await self._cache.get(info)):
@@ -122,7 +124,7 @@ class AdmissionController:
             billed, may_be_billed = Cost(), outcome is None or outcome.unanswered
         if self._cache:
             self._cache.observe(info, outcome if isinstance(outcome, Reply) else None)
-        cost = Cost(*map(max, billed, worst_case)) if may_be_billed else billed
+        cost = billed.at_least(worst_case) if may_be_billed else billed
         self.unanswered = self.unanswered.plus(cost.minus(billed))
         self.billed, self.charged = self.billed.plus(billed), self.charged.plus(cost)
         self.pay(cost, info.request_id)
@@ -155,6 +157,21 @@ class AdmissionController:
             budget.release((self, episode))
         self.wake()
 
+    def can_pay_now(self, worst_case: Cost) -> bool:
+        return all(budget.can_pay_now(worst_case) for budget in self.budgets)
+
+    def stop_if_exhausted(self, worst_case: Cost) -> bool:
+        """Stops the model, and returns True, if one of the budgets can never pay for this."""
+        for budget in self.budgets:
+            if not budget.can_ever_pay(worst_case):
+                self.limiter.stop(budget.exhausted_message(worst_case))
+                return True
+        return False
+
+    def reserve(self, worst_case: Cost, request: str) -> None:
+        for budget in self.budgets:
+            budget.reserve(request, worst_case)
+
     def pay(self, cost: Cost, request: str = "") -> None:
         for budget in self.budgets:
             budget.pay(cost, request)
@@ -178,21 +195,19 @@ class AdmissionController:
         if self._cache:
             self._cache.close()
 
-    async def _reserve(self, info: RequestInfo) -> Cost:
-        """Waits until every budget can cover the request's worst case. Stops the model if one never can."""
+    async def _wait_for_budgets(self, info: RequestInfo) -> Cost:
+        """Reserves the request's worst case once every budget can cover it. Stops the model if one never can."""
         assert self.costs
         # Other episodes wait for checks and cache probes, so those must not wait for other episodes to end.
         urgent = info.context.stage == CHECK_STAGE or (self._cache and self._cache.is_probe(info))
         while True:
             self._raise_if_stopped()
             worst_case = self.costs.worst_case(info)
-            if urgent or all(budget.funds((self, info.context.episode)) for budget in self.budgets):
-                if all(budget.can_pay_now(worst_case) for budget in self.budgets):
-                    for budget in self.budgets:
-                        budget.reserve(info.request_id, worst_case)
+            if urgent or all(budget.may_spend((self, info.context.episode)) for budget in self.budgets):
+                if self.can_pay_now(worst_case):
+                    self.reserve(worst_case, info.request_id)
                     return worst_case
-                if exhausted := [budget for budget in self.budgets if not budget.can_ever_pay(worst_case)]:
-                    self.limiter.stop(exhausted[0].exhausted_message(worst_case))
+                if self.stop_if_exhausted(worst_case):
                     continue
             await self._freed.wait()
 
@@ -204,10 +219,9 @@ class AdmissionController:
         async with self._writing:
             if self._reservations_on_disk < number and not self.stopped:
                 latest, worst_case = self._reservations, reduce(Cost.plus, self._sent.values(), self.charged)
+                writing = asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *worst_case))
                 try:
-                    await _wait_through_cancel(
-                        asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *worst_case))
-                    )
+                    await _wait_through_cancel(writing)
                     self._reservations_on_disk = latest
                 except OSError as error:
                     self.limiter.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
@@ -253,14 +267,14 @@ def open_admission(
 
     admissions, probes = [], {name: ServerProbe(model) for name, model in models.items() if model}
     for run, state in zip(runs, states, strict=True):
-        task = run.task
-        costs = (
-            CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens) if task.model else None
-        )
-        budgets = own.get(run.model, []) + overall if costs else []
-        admission = AdmissionController(
-            limiters[run.model], costs, budgets, _cache(state, probes.get(run.model)), freed, task.folder
-        )
+        task, costs, budgets, cache = run.task, None, [], None
+        if task.model:
+            costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens)
+            budgets = own.get(run.model, []) + overall
+            if task.config.cache:
+                settings = state.manifest.settings.model_dump(exclude={*task.uncached_settings}, exclude_defaults=True)
+                cache = ResponseCache(user_path(task.config.cache), settings, task.model, probes[run.model])
+        admission = AdmissionController(limiters[run.model], costs, budgets, cache, freed, task.folder)
         if costs:
             _count_earlier_launches(admission, costs, state)
         admissions.append(admission)
@@ -270,20 +284,10 @@ def open_admission(
 def _count_earlier_launches(admission: AdmissionController, costs: CostModel, state: RunState) -> None:
     output, manifest = state.task.output, state.manifest
     tallies = [*billing.episode_tallies(output, manifest, state.outcomes), *billing.unscored_tallies(output, manifest)]
-    answered, earlier_price = (
-        billing.price_tallies(tallies, costs.price),
-        billing.recorded_price(output, manifest) or costs.price,
-    )
+    answered = billing.price_tallies(tallies, costs.price)
+    earlier_price = billing.recorded_price(output, manifest) or costs.price
     costs.learn(answered)
     admission.billed = cost_of(answered)
     admission.unanswered = unaccounted(output, manifest, billing.price_tallies(tallies, earlier_price))
     admission.charged = charged(manifest, answered).plus(admission.unanswered)
     admission.pay(admission.charged)
-
-
-def _cache(state: RunState, probe: ServerProbe | None) -> ResponseCache | None:
-    task = state.task
-    if not (task.config.cache and task.model and probe):
-        return None
-    settings = state.manifest.settings.model_dump(exclude={*task.uncached_settings}, exclude_defaults=True)
-    return ResponseCache(user_path(task.config.cache), settings, task.model, probe)

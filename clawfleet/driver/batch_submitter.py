@@ -21,28 +21,22 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED_KINDS, Fault
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.providers.batch import MISSING_RESULT, BatchSearchPending, BatchStatus, batch_api
-from clawfleet.schedulers.budget import Cost
+from clawfleet.schedulers.budget import Cost, total_cost
 
 _log = logging.getLogger(__name__)
 _DEADLINES = 30  # times retry_deadline_s: a run that may wait a day should outlast a longer outage
-
-
-_MAX_DOWNLOADS = 3  # how often results that omit a request are downloaded before they are believed
+_MAX_DOWNLOADS = 3  # how often results that omit a request are downloaded before they are accepted
 _NEVER_CREATED = Fault("transient", "the provider never created it")
 
 
 class PendingRequest(NamedTuple):
     key: str
     request: Request
-    most: Cost
+    worst_case: Cost
 
 
 class BatchTooLarge(Fault):
     """The first request is too large for any batch."""
-
-
-def total_of(requests: Sequence[PendingRequest]) -> Cost:
-    return Cost(*map(sum, zip(*(item.most for item in requests), strict=True)))
 
 
 class BatchSubmitter:
@@ -54,7 +48,7 @@ class BatchSubmitter:
         self.done: dict[str, int] = {}  # finished requests in each batch, as the provider last reported
         self._model, self._output = model, output
         self._files = ThreadPoolExecutor(1, "batches")  # one thread keeps writes in order, even if cancelled
-        self._sought_since: dict[str, float] = {}
+        self._searching_since: dict[str, float] = {}
         self._downloads: Counter[str] = Counter()
 
     async def submit(self, requests: Sequence[PendingRequest]) -> BatchRecord:
@@ -69,7 +63,7 @@ class BatchSubmitter:
                 submitted=datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 address=self.api.address,
                 model=self._model.identity(),
-                most=total_of(taken),
+                most=total_cost(item.worst_case for item in taken),
                 requests=[item.key for item in taken],
             )
             await self._write(batch)
@@ -85,7 +79,7 @@ class BatchSubmitter:
 
     async def poll(self, batch: BatchRecord) -> Mapping[str, Reply | Fault] | None:
         """Each request's outcome if the batch has ended, or else None. The replies are on disk by then."""
-        if not batch.id and not await self._identify(batch):
+        if not batch.id and not await self._find_id(batch):
             return None if batch.name in self.pending else dict.fromkeys(batch.requests, _NEVER_CREATED)
         assert batch.id
         status = await self.api.status(batch.id)
@@ -94,9 +88,8 @@ class BatchSubmitter:
             return None
         found, missing_outcome = await self._download(batch, status), status.missing_outcome
         # If the results are incomplete, a request that they omit may have been answered and billed.
-        if len(found) < (
-            len(batch.requests) if missing_outcome is MISSING_RESULT else status.done if status.results else 0
-        ):
+        reported = status.done if status.results else 0
+        if len(found) < (len(batch.requests) if missing_outcome is MISSING_RESULT else reported):
             if not found:
                 raise Fault("transient", f"batch {batch.id} has ended, but its results hold none of its requests")
             self._downloads[batch.name] += 1
@@ -122,9 +115,9 @@ class BatchSubmitter:
                     found[key] = outcome
         return found
 
-    async def _identify(self, batch: BatchRecord) -> bool:
-        """Looks for a batch whose id was never recorded. Listings may lag, so it is sought for `retry_deadline_s`."""
-        since = self._sought_since.setdefault(batch.name, time.monotonic())
+    async def _find_id(self, batch: BatchRecord) -> bool:
+        """Looks for a batch whose id was never recorded. Listings may lag, so it tries for `retry_deadline_s`."""
+        since = self._searching_since.setdefault(batch.name, time.monotonic())
         is_last = time.monotonic() - since >= self._model.retry_deadline_s
         with suppress(BatchSearchPending):
             batch.id = await self.api.find(batch.name, batch.token, len(batch.requests))

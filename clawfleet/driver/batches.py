@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clawfleet.driver.admission import AdmissionController, awaits_check
-from clawfleet.driver.batch_submitter import BatchRetryPolicy, BatchSubmitter, BatchTooLarge, PendingRequest, total_of
+from clawfleet.driver.batch_submitter import BatchRetryPolicy, BatchSubmitter, BatchTooLarge, PendingRequest
 from clawfleet.driver.costs import pending_cost
 from clawfleet.engine.store.cache import BatchRecord, read_batches, request_key
 from clawfleet.engine.vlm.checks import flaw_of
@@ -24,7 +24,7 @@ from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, Reques
 from clawfleet.engine.vlm.providers.batch import batch_api
 from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.errors import InputError
-from clawfleet.schedulers.budget import Cost
+from clawfleet.schedulers.budget import Cost, total_cost
 from clawfleet.schedulers.throttle import BatchQueueLimit
 
 _log = logging.getLogger(__name__)
@@ -32,36 +32,10 @@ GATHER_S = 1.0  # waiting calls are submitted once no new one has arrived for th
 POLL_S = (1.0, 60.0)  # bounds on the poll interval, which is a tenth of the time since anything happened
 _MAX_TRIES = 3  # the most batches that one request goes into in one launch
 
-_NOTHING = Cost()
-
-
-class BatchReservation:
-    """What a run's pending batches hold of its budgets.
-
-    Other requests wait for a reservation to be released. So a batch that nobody is polling counts as spent instead.
-    """
-
-    def __init__(self, admission: AdmissionController, spent: Cost) -> None:
-        self._admission, self._id, self._spent = admission, uuid.uuid4().hex, _NOTHING
-        self.set(spent=spent)
-
-    def set(self, *, reserved: Cost = _NOTHING, spent: Cost = _NOTHING) -> None:
-        self._admission.pay(spent.minus(self._spent), self._id)
-        self._spent = spent
-        for budget in self._admission.budgets:
-            budget.reserve(self._id, reserved)
-
-    def covers(self, more: Cost, first: bool) -> bool:
-        """Whether the budgets can pay `more` now. Stops the model if a batch's `first` request can never be paid."""
-        budgets = self._admission.budgets
-        if first and (empty := [budget for budget in budgets if not budget.can_ever_pay(more)]):
-            self._admission.limiter.stop(empty[0].exhausted_message(more))
-        return all(budget.can_pay_now(more) for budget in budgets)
-
 
 @dataclass
 class _Call:
-    ask: RequestInfo
+    info: RequestInfo
     request: Request
     outcome: asyncio.Future[Reply | Fault]
     began: float = field(default_factory=time.monotonic)
@@ -77,14 +51,15 @@ class BatchQueue:
         self._admission, self._name, self._output = admission, model.model, output
         self._submitter = BatchSubmitter(model, output, pending)
         self._queue_limit, self._retries = BatchQueueLimit(), BatchRetryPolicy(model)
-        self._reservation = BatchReservation(admission, pending_cost(pending))
+        self._reservation_id, self._counted_as_spent = uuid.uuid4().hex, Cost()
+        self._update_budgets(reserved=Cost(), spent=pending_cost(pending))
         self._sent = _batch_names(pending)
         self._lost: dict[str, Fault] = {}  # by name, the batches that this launch cannot poll
         self._calls: dict[str, _Call] = {}
         self._callers = 0
         self._worker: asyncio.Task[None] | None = None
         self._lock, self._arrived = asyncio.Lock(), asyncio.Event()
-        self._changed = time.monotonic()
+        self._changed_at = time.monotonic()
 
     @property
     def state(self) -> str:
@@ -96,19 +71,19 @@ class BatchQueue:
         return f"waiting for {which}: {done:,} of {sum(len(batch.requests) for batch in pending):,} requests done"
 
     async def ask(self, request: Request, context: RequestContext) -> Reply | Fault:
-        ask = await asyncio.to_thread(RequestInfo.of, request, context)
+        info = await asyncio.to_thread(RequestInfo.of, request, context)
         try:
-            return await self._outcome(ask, request)
+            return await self._outcome(info, request)
         finally:
-            self._admission.abandon(ask)
+            self._admission.abandon(info)
 
-    async def _outcome(self, ask: RequestInfo, request: Request) -> Reply | Fault:
-        key = request_key(ask)
-        if key not in self._sent and (reply := await self._admission.stored_reply(ask)):
+    async def _outcome(self, info: RequestInfo, request: Request) -> Reply | Fault:
+        key = request_key(info)
+        if key not in self._sent and (reply := await self._admission.stored_reply(info)):
             return reply
         if lost := self._lost.get(self._sent.get(key, "")):
             return lost
-        call = self._calls.setdefault(key, _Call(ask, request, asyncio.get_running_loop().create_future()))
+        call = self._calls.setdefault(key, _Call(info, request, asyncio.get_running_loop().create_future()))
         self._callers += 1
         self._arrived.set()
         if not self._worker or self._worker.done():
@@ -125,7 +100,7 @@ class BatchQueue:
 
     async def _work(self) -> None:
         async with self._lock:  # the last worker may still be closing
-            self._changed = time.monotonic()
+            self._changed_at = time.monotonic()
             try:
                 while True:
                     await self._run_once()
@@ -133,7 +108,7 @@ class BatchQueue:
                 while self._calls:
                     self._calls.popitem()[1].outcome.set_exception(error)
             finally:
-                self._reservation.set(spent=pending_cost(self._submitter.pending.values()))
+                self._update_budgets(reserved=Cost(), spent=pending_cost(self._submitter.pending.values()))
                 await self._submitter.api.transport.close()
 
     async def _run_once(self) -> None:
@@ -148,16 +123,26 @@ class BatchQueue:
                 break
         await self._retries.wait_as_hinted()
         with suppress(asyncio.TimeoutError):
-            pause_s = min(max((time.monotonic() - self._changed) / 10, POLL_S[0]), POLL_S[1])
+            pause_s = min(max((time.monotonic() - self._changed_at) / 10, POLL_S[0]), POLL_S[1])
             await asyncio.wait_for(self._arrived.wait(), pause_s)
 
     @property
     def _polled(self) -> list[BatchRecord]:
         return [batch for batch in self._submitter.pending.values() if batch.name not in self._lost]
 
-    def _reserve(self, more: Cost = _NOTHING) -> None:
-        lost = [self._submitter.pending[name] for name in self._lost]
-        self._reservation.set(reserved=pending_cost(self._polled).plus(more), spent=pending_cost(lost))
+    def _reserve(self, submitting: Sequence[PendingRequest] = ()) -> None:
+        """Reserves the worst case of the batches that are being polled, and of the requests being submitted."""
+        reserved = pending_cost(self._polled).plus(total_cost(item.worst_case for item in submitting))
+        self._update_budgets(reserved, spent=pending_cost(self._submitter.pending[name] for name in self._lost))
+
+    def _update_budgets(self, reserved: Cost, spent: Cost) -> None:
+        """Sets what the pending batches hold of the budgets.
+
+        Other requests wait for a reservation to be released. So a batch that nobody is polling counts as spent instead.
+        """
+        self._admission.pay(spent.minus(self._counted_as_spent), self._reservation_id)
+        self._counted_as_spent = spent
+        self._admission.reserve(reserved, self._reservation_id)
 
     def _next_requests(self) -> list[PendingRequest]:
         """As many of the unsubmitted calls as the budgets cover and the provider's queue may accept."""
@@ -165,10 +150,12 @@ class BatchQueue:
         waiting, total = [key for key in self._calls if key not in self._sent], Cost()
         requests: list[PendingRequest] = []
         for key in waiting[: self._queue_limit.room(len(waiting), len(self._polled))]:
-            most = self._admission.costs.worst_case(self._calls[key].ask)
-            if not self._reservation.covers(total := total.plus(most), first=not requests):
+            worst_case = self._admission.costs.worst_case(self._calls[key].info)
+            if not requests:
+                self._admission.stop_if_exhausted(worst_case)
+            if not self._admission.can_pay_now(total := total.plus(worst_case)):
                 break
-            requests.append(PendingRequest(key, self._calls[key].request, most))
+            requests.append(PendingRequest(key, self._calls[key].request, worst_case))
         if cause := self._admission.stopped:
             for key in waiting:
                 self._end(key, Fault("stopped", cause))
@@ -177,7 +164,7 @@ class BatchQueue:
 
     async def _submit(self, requests: Sequence[PendingRequest]) -> bool:
         """Submits one batch, and returns whether another may follow at once."""
-        self._reserve(total_of(requests))
+        self._reserve(requests)
         try:
             batch = await self._submitter.submit(requests)
         except (Fault, OSError) as error:
@@ -198,7 +185,7 @@ class BatchQueue:
         return True
 
     def _rejected(self, size: int, fault: Fault) -> None:
-        self._queue_limit.refused(size, len(self._polled))
+        self._queue_limit.rejected(size, len(self._polled))
         if not self._polled and (cause := self._retries.gives_up("queue", Fault("throttled", fault.message))):
             self._admission.limiter.stop(cause)
 
@@ -224,33 +211,32 @@ class BatchQueue:
         self._reserve()
         if rejected:
             return self._rejected(len(outcomes), faults[0])
-        self._queue_limit.served()
+        self._queue_limit.succeeded()
         self._retries.succeeded("queue")
-        self._changed = time.monotonic()
+        self._changed_at = time.monotonic()
         if faults:
             _log.warning("%s: no answer to %d of %d requests; %s", self._name, len(faults), len(outcomes), faults[0])
 
-    def _receive(self, key: str, outcome: Reply | Fault, most: Cost) -> None:
+    def _receive(self, key: str, outcome: Reply | Fault, worst_case: Cost) -> None:
         call = self._calls.get(key)
         if isinstance(outcome, Reply):
             if not call:
-                self._admission.collected[key] = outcome
+                self._admission.batch_replies[key] = outcome
                 return
             outcome = replace(outcome, latency_s=time.monotonic() - call.began, faults=call.faults)
         if call:
-            self._admission.account(call.ask, outcome, most)
+            self._admission.account(call.info, outcome, worst_case)
         if isinstance(outcome, Fault) and call:
             call.faults.append(outcome.kind)
-            if outcome.kind in FATAL_KINDS and not awaits_check(call.ask, outcome):
+            if outcome.kind in FATAL_KINDS and not awaits_check(call.info, outcome):
                 self._admission.limiter.stop(outcome.message)
             elif outcome.kind in RETRIED_KINDS and not outcome.unanswered and len(call.faults) < _MAX_TRIES:
                 return  # it was not billed, and goes into the next batch
         self._end(key, outcome)
 
     def _give_up(self, batch: BatchRecord, cause: str) -> None:
-        advice = (
-            f"a resumed run looks for the batch again; to pay for another, delete {batch.path(self._output.resolve())}"
-        )
+        path = batch.path(self._output.resolve())
+        advice = f"a resumed run looks for the batch again; to pay for another, delete {path}"
         lost = self._lost[batch.name] = Fault("stopped", f"{cause}; {advice}")
         self._admission.limiter.stop(lost.message)
         self._reserve()
@@ -280,9 +266,10 @@ def open_batches(
     Returns the run's queue, or None if its model does not use batches. `folder` is the path through which `output` is
     written.
     """
+    if not model:
+        return None
     pending = []
-    for batch in read_batches(output) if model else ():
-        assert model
+    for batch in read_batches(output):
         where = f"batch {batch.path(output)}"
         batch.model = public_identity(batch.model, model.secrets)
         if batch.model != model.identity():
@@ -291,7 +278,7 @@ def open_batches(
             raise InputError(f"{where}: model: it was submitted with other settings; give another output folder")
         if batch.replies is not None:
             # A flawed reply that is in no journal has not passed its check, and may come from a broken set-up.
-            admission.collected |= {key: reply for key, reply in batch.replies.items() if not flaw_of(model, reply)}
+            admission.batch_replies |= {key: reply for key, reply in batch.replies.items() if not flaw_of(model, reply)}
             continue
         if not model.batch:
             raise InputError(f"{where}: it is pending; resume with --batch, or its requests would be paid for twice")
@@ -300,4 +287,4 @@ def open_batches(
         if batch.address != api.address:
             raise InputError(f"{where}: address: it is pending at {batch.address}; resume with that base URL")
         pending.append(batch)
-    return BatchQueue(admission, model, folder, pending) if model and model.batch else None
+    return BatchQueue(admission, model, folder, pending) if model.batch else None

@@ -13,7 +13,7 @@ from clawfleet.engine.vlm.config import ModelConfig, price_of
 from clawfleet.engine.vlm.messages import CHECK_STAGE, Reply, RequestInfo
 from clawfleet.engine.vlm.usage import Usage
 from clawfleet.errors import InputError
-from clawfleet.schedulers.budget import BudgetLimit, Cost
+from clawfleet.schedulers.budget import BudgetLimit, Cost, total_cost
 
 _IMAGE_TOKENS = 9000  # above any provider's count for an ego image; gpt-4o-mini's is 8,500
 _TEMPLATE_TOKENS = 500  # a chat template, and a default system prompt
@@ -46,9 +46,9 @@ class CostModel:
 
     def learn(self, earlier: Spend) -> None:
         """Raises the bounds if the mean call of earlier launches exceeded them."""
-        if counted := earlier.calls:
-            self._input_tokens = earlier.input_tokens // counted
-            self._output_tokens = max(self._output_tokens, earlier.output_tokens // counted)
+        if earlier.calls:
+            self._input_tokens = earlier.input_tokens // earlier.calls
+            self._output_tokens = max(self._output_tokens, earlier.output_tokens // earlier.calls)
 
     def worst_case(self, info: RequestInfo) -> Cost:
         return self._worst_case(info.text_bytes, info.images)
@@ -72,16 +72,15 @@ class CostModel:
         return cost_of(spend)
 
     def step_cost(self) -> Cost:
-        """The expected cost of a step. It is on the high side: every stage counts, though the verifier sees only some
-        steps.
+        """The expected cost of a step. Until there has been a reply, it is the worst case of a typical step.
 
-        Until there has been a reply, it is the worst case of a typical step.
+        It errs on the high side, since every stage is counted though the verifier sees only some steps.
         """
         if not self._stages:
             return self._worst_case(_PAPER_PROMPT_BYTES, 1).times(self._calls_in_a_step)
-        seen = Cost(*map(sum, zip(*self._stages.values(), strict=True)))
+        seen = total_cost(self._stages.values())
         paper = Cost(_PAPER_STEP.total_tokens, self.price.cost(_PAPER_STEP) if self.price else 0.0)
-        return seen if self._prompts_are_full else Cost(*map(max, seen, paper))
+        return seen if self._prompts_are_full else seen.at_least(paper)
 
     def _max_input_tokens(self, text_bytes: int, images: int) -> int:
         """No tokeniser makes more tokens of a text than it has bytes."""
@@ -113,9 +112,9 @@ def charged(manifest: RunManifest, answered: Spend) -> Cost:
 
 
 def unaccounted(output: Path, manifest: RunManifest, answered: Spend) -> Cost:
-    """What was charged beyond the journals and `run.json`: a launch was killed, or files have been lost since.
+    """The part of `spending.json` that the journals and `run.json` do not explain, after a kill or a loss of files.
 
-    `answered` is at the last launch's price.
+    `answered` must be priced at the last launch's price.
     """
     rest = Cost(*read_spending(output)).minus(charged(manifest, answered))
     return Cost(round(rest.tokens), max(rest.dollars, 0.0)) if rest.tokens >= 1 else Cost()
@@ -133,7 +132,7 @@ def charged_in(output: Path, limit: BudgetLimit) -> Cost:
 
 def pending_cost(batches: Iterable[BatchRecord]) -> Cost:
     """The worst-case cost of the batches that have no results yet."""
-    return Cost(*map(sum, zip(*(batch.most for batch in batches if batch.replies is None), strict=True)))
+    return total_cost(batch.most for batch in batches if batch.replies is None)
 
 
 def cost_of(spend: Spend) -> Cost:

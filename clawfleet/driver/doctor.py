@@ -154,7 +154,7 @@ def _habitat(task: HumanClawTask) -> CheckResult:
 
 
 def _scenes(task: HumanClawTask) -> CheckResult:
-    habitat, _ = task.habitat, task.inputs
+    habitat, _ = task.habitat, task.inputs  # reading `inputs` checks the meshes
     assert habitat
     scenes = len({episode.scene_id for episode in task.episodes})
     return "ok", f"every mesh of the body and of the {scenes} in use from {habitat.dataset}"
@@ -164,7 +164,7 @@ def _frame(simulator: int, task: HumanClawTask) -> CheckResult:
     from clawfleet.engine.motion.weights import load_weights
 
     task.check_habitat_installed()
-    episode, _ = task.episodes[0], task.scenes
+    episode, _ = task.episodes[0], task.scenes  # reading `scenes` checks their files
     _, pose = frames.initial_state(load_weights(load_manifest(BUNDLED)).seed, episode.init_offset, episode.init_yaw)
     frame = Path(mkdtemp(prefix="clawfleet-doctor-"), "frame.png")  # kept, for the user to look at
     return "ok", check_world_in_subprocess(task.world_on(simulator), episode, pose, frame)
@@ -203,8 +203,7 @@ def _disk(task: Task, runs: int = 1) -> CheckResult:
 
 
 def _output(task: Task) -> CheckResult:
-    differences = manifest_for(task).differences
-    if differences:
+    if differences := manifest_for(task).differences:
         return "ok", f"{task.output}; not comparable with the paper: {', '.join(differences)}"
     return "ok", f"{task.output}; comparable with the paper"
 
@@ -225,9 +224,9 @@ class _EndpointChecks:
     def __init__(self, model: ModelConfig) -> None:
         queue = model.backend == "filesystem_queue"
         limits = {"retry_deadline_s": min(model.retry_deadline_s, _RETRY_DEADLINE_S)}
-        self._model = model.model_copy(
-            update=limits | ({"timeout_s": min(model.timeout_s, _QUEUE_TIMEOUT_S)} if queue else {})
-        )
+        if queue:
+            limits["timeout_s"] = min(model.timeout_s, _QUEUE_TIMEOUT_S)
+        self._model = model.model_copy(update=limits)
         self._advice = _ADVICE | (_QUEUE_ADVICE if queue else {})
         self._answered = False
 
@@ -284,9 +283,9 @@ class _FailFastLimiter(RateLimiter):
 
     fault: Fault | None = None
 
-    def settle(self, ask: RequestInfo, outcome: Reply | Fault | None) -> None:
+    def settle(self, info: RequestInfo, outcome: Reply | Fault | None) -> None:
         if isinstance(outcome, Fault):
             self.fault = outcome
             if outcome.kind == "timeout":
                 self.stop(outcome.message)
-        super().settle(ask, outcome)
+        super().settle(info, outcome)

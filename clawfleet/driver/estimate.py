@@ -99,7 +99,7 @@ def estimate(task: Task, concurrency: float) -> Estimate:
 
 
 class Forecaster:
-    """Draws many possible futures of a run, and reduces them to an `Estimate`."""
+    """Makes an `Estimate` from Monte Carlo samples of the rest of a run."""
 
     def __init__(self, task: Task, model: ModelConfig, price: Price | None) -> None:
         self._task, self._model, self._price = task, model, price
@@ -179,13 +179,12 @@ class Forecaster:
 
 def _cost(left: Amounts, spent: Spend) -> CostEstimate:
     inputs, output = left["input_tokens"] + spent.input_tokens, left["output_tokens"] + spent.output_tokens
+    priced = "dollars" in left and spent.dollars is not None
     return CostEstimate(
         input_tokens=_percentiles(inputs),
         output_tokens=_percentiles(output),
         tokens=_percentiles(inputs + output),
-        dollars=_percentiles(left["dollars"] + spent.dollars)
-        if "dollars" in left and spent.dollars is not None
-        else None,
+        dollars=_percentiles(left["dollars"] + spent.dollars) if priced else None,
     )
 
 
@@ -236,7 +235,7 @@ def _fleet_size(runs: Sequence[RunSpec]) -> tuple[dict[str, int], FleetSize]:
 
 
 def total_estimate(estimates: Sequence[Estimate]) -> Estimate:
-    """The total of runs that go side by side. Their errors may all lean one way, so the intervals' ends are added."""
+    """The total of concurrent runs. Their errors may be correlated, so the ends of the intervals are added."""
     limited = defaultdict(list)  # the runs of one model share its limits
     for one in estimates:
         if one.hours_at_rate_limit:

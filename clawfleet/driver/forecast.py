@@ -48,9 +48,8 @@ class PriorModel:
 
     def typical(self) -> Amounts:
         """The median amounts of each step, as arrays of shape (max_steps,)."""
-        return self._amounts(
-            np.eye(len(self.profile.chars)), lambda median, spread: np.array(median), lambda: np.array(0)
-        )
+        each_step_once = np.eye(len(self.profile.chars))
+        return self._amounts(each_step_once, lambda median, spread: np.array(median), lambda: np.array(0))
 
     def drawn(self, running: np.ndarray, rng: np.random.Generator) -> Amounts:
         """The total amounts of the steps in each row of `running`, with a model drawn for each. Shape (draws,)."""
@@ -116,7 +115,7 @@ def stop_chances(
     stops = np.bincount(band[lengths[stopped] - 1], minlength=bands)
 
     grid = np.linspace(-12, 2, 400)
-    # A heavy tail, so that a pilot unlike any of the paper's models is believed.
+    # A heavy tail, so that a pilot unlike any of the paper's models outweighs the prior.
     prior = (1 + ((grid - _PAPER_MEAN - _UNVERIFIED * (not verifier)) / _PAPER_SD) ** 2 / 7) ** -4
     prior[0] = prior.sum() * _NEVER_STOPS / (1 - _NEVER_STOPS)
     rate, shape = _BAND_SHAPE / np.exp(grid)[:, None], _BAND_SHAPE + stops

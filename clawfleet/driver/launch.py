@@ -5,12 +5,11 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
-from functools import partial
 from threading import Event
 from typing import Any
 
@@ -43,7 +42,7 @@ _TICK_S = 0.25
 _log = logging.getLogger(__name__)
 
 Display = Callable[[Progress], None]
-# A benchmark's view of a launch, which it ends by returning True. No episode starts until the whole fleet is up.
+# A benchmark's callback, which ends the launch by returning True. With one, episodes wait for the whole fleet.
 Watch = Callable[[Driver], bool]
 FleetFactory = Callable[[Driver, ExitStack], Fleet]
 
@@ -56,7 +55,7 @@ def launch(
     began: float | None = None,
     make_fleet: FleetFactory | None = None,
 ) -> list[RunResult]:
-    """Runs them on one fleet. `began` is when the caller started to load them, for the start-up time."""
+    """Executes the runs on one fleet. `began` is when the caller started to load them, for the start-up time."""
     began, interrupted = began or time.monotonic(), False
     with ExitStack() as folders:
         driver = _open_driver(runs, options, folders)
@@ -64,9 +63,8 @@ def launch(
         try:
             if driver.jobs:
                 with ExitStack() as stack:
-                    fleet = (make_fleet or partial(_open_fleet, wait_for_all=watch is not None))(driver, stack)
-                    monitor = partial(_monitor, driver, fleet, display, watch)
-                    _run_in_thread(driver.drive(fleet), monitor, stack)
+                    fleet = make_fleet(driver, stack) if make_fleet else _open_fleet(driver, stack, watch is not None)
+                    _drive_in_thread(driver, fleet, display, watch)
         except FleetError as error:
             driver.stop(str(error))
         except KeyboardInterrupt:
@@ -84,7 +82,7 @@ def _open_driver(runs: Sequence[RunSpec], options: LaunchOptions, folders: ExitS
     states = [folders.enter_context(open_run_state(run.task)) for run in runs]
     driver = Driver(runs, states, options)
     if with_videos := [state for state in states if exports_videos(state.task)]:
-        from clawfleet.driver.video_export import exporting_videos
+        from clawfleet.driver.video_export import exporting_videos  # slow to import
 
         folders.enter_context(exporting_videos(with_videos))
     return driver
@@ -109,47 +107,33 @@ def _open_fleet(driver: Driver, stack: ExitStack, wait_for_all: bool) -> Fleet:
     return RayFleet(nodes, sizes, driver.task.run_episode.__module__, config.hang_timeout, wait_for_all)
 
 
-def _run_in_thread(
-    main: Coroutine[Any, Any, None],
-    monitor: Callable[[asyncio.Task[None], Event], Coroutine[Any, Any, None]],
-    stack: ExitStack,
-) -> None:
-    """Runs `main` on an event loop in a new thread, until it ends or `monitor` returns.
+def _drive_in_thread(driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None) -> None:
+    """Runs the driver on an event loop in a new thread, and shows its progress.
 
     Ctrl-C is then raised in this thread and never inside a write. And a caller that already runs an event loop, such
     as a notebook, can launch a run.
     """
-
-    async def run() -> None:
-        await monitor(task := asyncio.create_task(main), interrupted)
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-
     interrupted = Event()
-    thread = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="driver"))
-    stack.callback(interrupted.set)
-    thread.submit(uvloop.run, run()).result()
 
+    async def drive() -> None:
+        driving, tracker = asyncio.create_task(driver.drive(fleet)), ProgressTracker(driver)
+        while not driving.done() and not interrupted.is_set():
+            await asyncio.wait([driving], timeout=_TICK_S)
+            if display:
+                display(tracker.read(fleet.waiting))
+            if watch and watch(driver):
+                break
+        if interrupted.is_set() and not driving.done():
+            await driver.drain()
+        driving.cancel()
+        with suppress(asyncio.CancelledError):
+            await driving
 
-async def _monitor(
-    driver: Driver,
-    fleet: Fleet,
-    display: Display | None,
-    watch: Watch | None,
-    driving: asyncio.Task[None],
-    interrupted: Event,
-) -> None:
-    """Shows progress until the driver ends. After an interruption it waits for the calls in flight."""
-    tracker = ProgressTracker(driver)
-    while not driving.done() and not interrupted.is_set():
-        await asyncio.wait([driving], timeout=_TICK_S)
-        if display:
-            display(tracker.read(fleet.waiting))
-        if watch and watch(driver):
-            break
-    if interrupted.is_set() and not driving.done():
-        await driver.drain()
+    with ThreadPoolExecutor(1, thread_name_prefix="driver") as thread:
+        try:
+            thread.submit(uvloop.run, drive()).result()
+        finally:
+            interrupted.set()
 
 
 def _record_start(driver: Driver) -> dict[str, Any]:
@@ -174,8 +158,7 @@ def _record_start(driver: Driver) -> dict[str, Any]:
 def _record_end(
     driver: Driver, options: LaunchOptions, entry: dict[str, Any], began: float, interrupted: bool
 ) -> list[RunResult]:
-    entry.update(driver.fleet_report, concurrency=driver.concurrency)
-    entry.update(wall_s=round(time.monotonic() - began, 2))
+    entry.update(driver.fleet_report, concurrency=driver.concurrency, wall_s=round(time.monotonic() - began, 2))
     timing = _timing(driver, options, entry | {"steps": driver.steps}, began) if driver.steps else None
     results = []
     for run in driver.runs:
@@ -218,9 +201,10 @@ def _timing(driver: Driver, options: LaunchOptions, entry: dict[str, Any], began
 def timing_between(
     timeline: Timeline, first: ClockReading, last: ClockReading, launch: dict[str, Any]
 ) -> dict[str, Any]:
+    """The throughput, utilisation and bottleneck between two readings of the clock."""
     seconds, stages = last.at - first.at, timeline.stages(first.at, last.at)
     cpu_s, cores = max(0.0, last.cpu_s - first.cpu_s), usable_cpus()
-    if nodes := launch.get("nodes"):  # a cluster's actors are no children of the driver
+    if nodes := launch.get("nodes"):  # a cluster's actors are not the driver's child processes
         cpu_s, cores = profiling.stage_total(stages, "cpu_s", "motion", "world", "open"), sum(n["cores"] for n in nodes)
     use = profiling.utilisation(stages, seconds, launch, cpu_s, cores)
     return {

@@ -18,7 +18,7 @@ from clawfleet.driver.admission import AdmissionController, open_admission
 from clawfleet.driver.batches import BatchQueue, open_batches
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.run_state import RunState
-from clawfleet.driver.schedule import EarlyStopController, FleetSizer, schedule_jobs
+from clawfleet.driver.schedule import EarlyStopController, FleetSizer, order_jobs
 from clawfleet.engine.ports import DriverClient, EpisodeError, FleetError, JobFailure, JobResult, JobSuccess
 from clawfleet.engine.runner import Job
 from clawfleet.engine.store import journal
@@ -88,7 +88,10 @@ class LiveRun:
 
 
 class Driver:
-    """A run's id is its index in `runs`, and a job's id its index in `jobs`. It implements `DriverClient`."""
+    """Starts jobs on a fleet, and serves their episodes as a `DriverClient`.
+
+    A run's id is its index in `runs`, and a job's id its index in `jobs`.
+    """
 
     def __init__(self, specs: Sequence[RunSpec], states: Sequence[RunState], options: LaunchOptions) -> None:
         admissions = open_admission(specs, states, options)
@@ -100,13 +103,16 @@ class Driver:
         self.sizer = FleetSizer(self.task)
         rule = options.early_stop
         self.early_stop = EarlyStopController(rule, options, specs, states, admissions) if rule else None
-        self.jobs, self._queue, limits, self.sizes = schedule_jobs(
-            specs, states, self.sizer, self.early_stop, options.pilot
-        )
+        self.jobs, self._queue = order_jobs(specs, states, self.early_stop, options.pilot)
+        episodes = Counter(job.model for job in self._queue)
+        if self.early_stop and not self.task.config.concurrency:
+            episodes &= Counter(spec.model for spec in specs for _ in range(self.early_stop.live_episodes))
+        limits, self.sizes = self.sizer.size_for_runs(specs, episodes)
         self.limiters = {run.model: run.admission.limiter for run in self.runs}
         self._models = {run.model: run.task.model for run in self.runs if run.task.model}
         self._file_queues = {name: FileQueue(model) for name, model in self._models.items() if model.queue_dir}
         self._unchecked = self._models.keys() & limits  # models whose episodes wait for `_check_server`
+        # Those of them whose server is waited for, under `--wait-for-endpoint`.
         self.awaited = {run.model for run in self.runs if run.task.config.wait_for_endpoint} & self._unchecked
 
         self.steps = 0  # made in this launch
@@ -193,7 +199,7 @@ class Driver:
         while any(run.admission.open_calls for run in self.runs) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
-    def samples(self, simulators: int) -> list[Episode]:
+    def sample_episodes(self, simulators: int) -> list[Episode]:
         """An episode for each simulator to measure at start-up: the one that it is likely to get first.
 
         The last simulator gets the episode with the largest scene instead, since memory must suffice for that.
@@ -269,7 +275,7 @@ class Driver:
                 self.concurrency = max(self.concurrency, self._placement.room)
         except FleetError as error:
             self.stop(str(error))
-        while taken := self._placement.take(self._may_start, lambda model: self.limiters[model].held > 0):
+        while taken := self._placement.take(self._may_start, lambda model: self.limiters[model].queued > 0):
             job_id, simulator = taken
             run, episode = self._job_at(job_id)
             if run.admission.stopped:
@@ -305,7 +311,7 @@ class Driver:
             served = Redactor(model.secrets).data([each for each in found or () if each])
             for run in self.runs:
                 if served and run.model == name and run.state.steps and (earlier := run.state.other_weights(served)):
-                    run.admission.cause = (
+                    run.admission.stop_cause = (
                         f"its answers so far came from {earlier!s:.300}, but the server now has {served!s:.300}; "
                         "serve the former or choose another folder, or if they are one model, set "
                         '"skip_checks": ["model_name"]'
@@ -321,8 +327,8 @@ class Driver:
 
     def _load_job(self, job_id: int) -> Job:
         run, episode = self._job_at(job_id)
-        path = journal.journal_path(run.task.folder, episode)
-        job = run.task.job(job_id, self.jobs[job_id][0], episode, path.read_bytes() if path.exists() else b"")
+        records = journal.read_bytes(journal.journal_path(run.task.folder, episode))
+        job = run.task.job(job_id, self.jobs[job_id][0], episode, records)
         return replace(job, settings_digest=run.state.settings_digest)
 
     def _steps_left(self, job_id: int) -> int:

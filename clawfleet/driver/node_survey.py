@@ -1,4 +1,7 @@
-"""Finds a cluster node's hardware and software, and whether it has the run's scenes. It runs on that node."""
+"""Finds a cluster node's hardware and software, and whether it has the run's scenes. It runs on that node.
+
+It is separate from `nodes.py` so that a node need not import the driver.
+"""
 
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -20,7 +23,7 @@ def survey_node(
         cores=min(usable_cpus(), declared_cpus),
         environment=environment(),
         gpus={index: gpu_name(index) for index in picked},
-        lacks=_why_no_scenes(habitat, files, scenes) if habitat else None,
+        scene_problem=_scene_problem(habitat, files, scenes) if habitat else None,
         free_bytes=free_memory(),
         gpu_free_bytes=dict(zip(picked, free_gpu_memory(picked), strict=True)) if habitat else {},
     )
@@ -32,7 +35,7 @@ def world_files(habitat: HabitatSetup, scenes: Collection[str]) -> dict[str, str
     return found | {str(path): size_and_sha256(path)[1] for path in (habitat.physics_config, habitat.urdf)}
 
 
-def _why_no_scenes(habitat: HabitatSetup, files: dict[str, str], scenes: list[str]) -> str | None:
+def _scene_problem(habitat: HabitatSetup, files: dict[str, str], scenes: list[str]) -> str | None:
     try:
         own = world_files(habitat, scenes)
     except InputError as error:

@@ -27,7 +27,6 @@ from clawfleet.schedulers.sizing import (
     Machine,
     MeasuredMemory,
     NodeInfo,
-    NodeRole,
     RolePolicy,
     default_concurrency,
     episodes_in,
@@ -38,8 +37,7 @@ from clawfleet.schedulers.sizing import (
 from clawfleet.utils.machine import free_memory
 
 _log = logging.getLogger(__name__)
-_POLL_S = 0.2
-
+_SERVER_POLL_S = 0.2
 _NODE_POLL_S = 2.0
 _SURVEY_TIMEOUT_S = 600.0  # PyTorch is imported, and every scene's files are read
 _UNREACHABLE = (ActorLost, EpisodeError, asyncio.TimeoutError)
@@ -63,22 +61,21 @@ class SlotLimit:
         """`max_per_simulator` applies even when all are up. It is for a node that shares the episodes with others."""
         self._machine, self._demand, self._sizes = machine, demand, sizes
         self._read_free_bytes, self._max_per_simulator = read_free_bytes, max_per_simulator
-        self._first: tuple[float, int] | None = None  # the free bytes, and the simulators that were up then
+        self._first_reading: tuple[float, int] | None = None  # the free bytes, and the simulators that were up then
 
     async def __call__(self, checks: Sequence[SimulatorCheck]) -> int:
         sizes, up = self._sizes, len(checks)
         if not self._demand.sharing:
             return up
         # Free memory is read once, before any episode is live here. It shows what other programs took meanwhile.
-        self._first = self._first or (await self._read_free_bytes(), up)
-        free_bytes, loaded = self._first
-        measured = MeasuredMemory(
-            max(check.world_bytes for check in checks), fmean(check.scene_bytes for check in checks)
-        )
+        self._first_reading = self._first_reading or (await self._read_free_bytes(), up)
+        free_bytes, loaded = self._first_reading
+        episode_bytes = max(check.world_bytes for check in checks)
+        measured = MeasuredMemory(episode_bytes, fmean(check.scene_bytes for check in checks))
         to_load = max(0, len(self._demand.scenes_held(sizes.simulators, sizes.concurrency)) - loaded)
         fit = min(
             episodes_that_fit(self._machine, self._demand, sizes, measured),
-            episodes_in(free_bytes - to_load * measured.scene_bytes, measured.episode_bytes),
+            episodes_in(free_bytes - to_load * measured.scene_bytes, episode_bytes),
         )
         slots = int(fit * up / sizes.simulators)
         if self._max_per_simulator:
@@ -99,7 +96,7 @@ async def local_node(driver: Driver) -> AsyncIterator[Sequence[NodeSpec]]:
     if machine.gpus and (local := _local_models(driver) & driver.awaited):
         _log.info("simulators start once the model server is up, since it may take memory on their GPU")
         while local & driver.awaited:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(_SERVER_POLL_S)
         machine = await asyncio.to_thread(sizer.read_machine)
         sizes = replace(sizes, simulators=min(sizes.simulators, size_fleet(machine, demand).simulators))
     motion = replace(resources.motion, threads=sizes.motion_threads)
@@ -129,7 +126,7 @@ def _node_without_motion(driver: Driver) -> NodeSpec:
 def _simulators(driver: Driver, gpus: Sequence[int], count: int) -> list[tuple[Callable[[], Simulator], Episode]]:
     """The factory and the sample episode of each simulator."""
     on = driver.task.resources.simulator_on
-    return [(on(gpus, index), sample) for index, sample in enumerate(driver.samples(count))]
+    return [(on(gpus, index), sample) for index, sample in enumerate(driver.sample_episodes(count))]
 
 
 def _local_models(driver: Driver) -> set[str]:
@@ -141,6 +138,8 @@ def _local_models(driver: Driver) -> set[str]:
 
 
 class ClusterNodes:
+    """Surveys each node of a cluster once, and gives it a `NodeSpec` or leaves it out."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver, self._resources = driver, driver.task.resources
         self._scenes = sorted({episode.scene_id for _, episode in driver.jobs})
@@ -165,7 +164,7 @@ class ClusterNodes:
             await asyncio.sleep(_NODE_POLL_S)
             specs = await self._specs(await self._survey_new_nodes(), roles)
             for spec in specs:
-                _log.info("node %s has joined", spec.facts["name"])
+                _log.info("node %s has joined", spec.description["name"])
 
     async def _survey_new_nodes(self) -> dict[str, NodeInfo]:
         new = {node: entry for node, entry in (await asyncio.to_thread(live_nodes)).items() if node not in self._nodes}
@@ -190,12 +189,14 @@ class ClusterNodes:
 
     async def _spec(self, node: str, info: NodeInfo, roles: RolePolicy) -> NodeSpec | None:
         resources, role = self._resources, roles.of(info)
-        if role.why_not:
-            self._leave_out(node, role.why_not)
+        if role.why_unused:
+            self._leave_out(node, role.why_unused)
             return None
-        if info.lacks:
-            _log.warning("node %s only makes motion: %s", self._name(node), info.lacks)
-        machine, demand = self._machine(info, role), self._demand()
+        if info.scene_problem:
+            _log.warning("node %s only makes motion: %s", self._name(node), info.scene_problem)
+        rendering = [Gpu(info.gpu_free_bytes[index], f"cuda:{index}" in role.devices) for index in role.gpus]
+        machine = Machine(cpus=info.cores, free_bytes=info.free_bytes, gpus=rendering, motion_devices=len(role.devices))
+        demand = self._demand()
         sizes = size_fleet(machine, demand)
         assert resources.motion
         motion = replace(resources.motion, threads=size_fleet(Machine(cpus=roles.motion_cores), demand).motion_threads)
@@ -228,7 +229,7 @@ class ClusterNodes:
             simulators=simulators,
             slots=SlotLimit(machine, demand, sizes, read_free_bytes, max_per_simulator),
             low_priority=sizes.motion_has_low_priority,
-            facts={
+            description={
                 "name": self._name(node),
                 "cores": info.cores,
                 "gpus": [*info.gpus.values()],
@@ -236,10 +237,6 @@ class ClusterNodes:
                 **info.environment,
             },
         )
-
-    def _machine(self, info: NodeInfo, role: NodeRole) -> Machine:
-        gpus = [Gpu(info.gpu_free_bytes[index], f"cuda:{index}" in role.devices) for index in role.gpus]
-        return Machine(cpus=info.cores, free_bytes=info.free_bytes, gpus=gpus, motion_devices=len(role.devices))
 
     def _demand(self) -> FleetDemand:
         """The demand on one node, which is sized as if it had to run all the episodes alone."""
@@ -254,8 +251,7 @@ class ClusterNodes:
         self._left_out.append(f"node {self._name(node)} is left out: {why}")
         _log.warning("%s", self._left_out[-1])
 
-    def _no_suitable_node(self, job: str, needs_gpu: bool) -> FleetError:
+    def _no_suitable_node(self, work: str, needs_gpu: bool) -> FleetError:
         advice = "; to do without a GPU, give --gpus none" if needs_gpu else ""
-        return FleetError(
-            f"no node of the cluster can {job}{advice}" + "".join(f"; {why}" for why in self._left_out[:1])
-        )
+        example = f"; {self._left_out[0]}" if self._left_out else ""
+        return FleetError(f"no node of the cluster can {work}{advice}{example}")

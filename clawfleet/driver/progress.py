@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from clawfleet.analysis.billing import format_dollars
 from clawfleet.analysis.results import TASK_ANALYSES
-from clawfleet.driver.main_loop import Driver
+from clawfleet.driver.main_loop import Driver, LiveRun
 from clawfleet.driver.run_state import RunState
 
 _WINDOW_S = 30.0  # over which steps per second are measured
@@ -42,18 +42,14 @@ class ProgressTracker:
 
     def read(self, waiting: Counter[str]) -> Progress:
         driver, rate = self._driver, self._rate()
-        held = Counter({"rate limit": sum(limiter.held for limiter in driver.limiters.values())})
-        waiting = waiting - Counter(model=held.total()) + held
-        left = sum(
-            steps_left(
-                [outcome.health["steps"] for outcome in state.outcomes.values()],
-                state.steps.values(),
-                state.task.max_steps,
-            )
-            for state in (run.state for run in driver.runs if not run.admission.stopped)
-        )
+        queued = sum(limiter.queued for limiter in driver.limiters.values())
+        waiting = waiting - Counter(model=queued) + Counter({"rate limit": queued})
+        left = 0.0
+        for state in (run.state for run in driver.runs if not run.admission.stopped):
+            finished = [outcome.health["steps"] for outcome in state.outcomes.values()]
+            left += steps_left(finished, state.steps.values(), state.task.max_steps)
         return Progress(
-            runs=[self._run(run_id, run.state) for run_id, run in enumerate(driver.runs)],
+            runs=[self._run(run_id, run) for run_id, run in enumerate(driver.runs)],
             starting=not driver.concurrency,
             steps_per_s=rate,
             waiting=dict(waiting.most_common()),
@@ -70,15 +66,14 @@ class ProgressTracker:
         then, before = self._samples[0]
         return (steps - before) / (now - then) if now > then else 0.0
 
-    def _run(self, run_id: int, state: RunState) -> RunProgress:
+    def _run(self, run_id: int, run: LiveRun) -> RunProgress:
+        state, admission = run.state, run.admission
         done, analysis = len(state.outcomes), TASK_ANALYSES[state.manifest.settings.task]
         if run_id not in self._scores or self._scores[run_id][0] != done:
             self._scores[run_id] = done, {rate: _percent(state, rate) for rate in analysis.running}
-        run = self._driver.runs[run_id]
-        admission = run.admission
         note = "waiting for its server" if run.model in self._driver.awaited else admission.stopped
-        if batches := run.batches:
-            note = batches.state or note
+        if run.batches:
+            note = run.batches.state or note
         billed, has_price = admission.billed, admission.costs and admission.costs.price
         paid = format_dollars(billed.dollars) if has_price else f"{billed.tokens:,.0f} tokens"
         return RunProgress(

@@ -25,7 +25,6 @@ class RateLimiter:
         declared = {each.name: getattr(model, each.name) for each in fields(RateLimits)} if model else {}
         limits = RateLimits(**declared)
         self.stopped: str | None = None  # the cause
-        self.simulated = False
         self._name = model.model if model else ""
         self._deadline_s = limits.retry_deadline_s
         self._clock = clock
@@ -35,7 +34,7 @@ class RateLimiter:
         self._warned_at = -math.inf
 
     @property
-    def held(self) -> int:
+    def queued(self) -> int:
         """The requests that are waiting for a permit."""
         return sum(not permit.cancelled() for _, permit in self._queue)
 
@@ -60,7 +59,6 @@ class RateLimiter:
         if isinstance(outcome, Reply):
             usage = billed_usage(outcome.usage)
             self._policy.end(info.request_id, "answered", tokens=usage.total_tokens if usage else None)
-            self.simulated |= outcome.simulated
         elif outcome is not None and outcome.kind in RETRIED_KINDS:
             self._retry_or_stop(info, outcome)
         else:

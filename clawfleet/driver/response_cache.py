@@ -86,6 +86,8 @@ class ServerProbe:
 
 
 class ResponseCache:
+    """One run's access to the cache. All its file operations run in order on one thread."""
+
     def __init__(self, folder: Path, settings: dict[str, Any], model: ModelConfig, probe: ServerProbe) -> None:
         """`settings` are the run's settings that can change an answer."""
         served_by = model.revision or [model.queue_dir, *sorted(map(_address, model.base_urls))]
@@ -148,13 +150,9 @@ class ResponseCache:
         return reply if self._id_of(theirs) == self._id_of(server) else None
 
     def _needed_no_check(self, info: RequestInfo, reply: Reply) -> bool:
-        """Whether a reply is sound on its face. Entries with no server id were stored without checks."""
-        model = self._model
-        return not (
-            finish_fault(reply.finish_reason)
-            or flaw_of(model, reply)
-            or truncated_prompt_tokens(model, info.text_bytes, reply)
-        )
+        """Whether a reply has no flaw that needs a check. Entries with no server id were stored without checks."""
+        flawed = finish_fault(reply.finish_reason) or flaw_of(self._model, reply)
+        return not (flawed or truncated_prompt_tokens(self._model, info.text_bytes, reply))
 
     def _put(self, info: RequestInfo, reply: Reply, server: ServerIdentity | None) -> None:
         try:
@@ -171,16 +169,16 @@ class ResponseCache:
             self._failed = True
 
     def _register(self, server: ServerIdentity, server_id: str) -> None:
-        if (name := self._name_of(server)) not in self._ids:
+        if (name := self._digest_of(server)) not in self._ids:
             self._ids_folder.mkdir(parents=True, exist_ok=True)
             replace_unsynced(self._ids_folder / name, server_id.encode())
             self._ids[name] = server_id
 
     def _id_of(self, server: ServerIdentity | None) -> str:
-        return self._ids.get(name := self._name_of(server), name) if server else _REVISION_ID
+        return self._ids.get(name := self._digest_of(server), name) if server else _REVISION_ID
 
-    def _name_of(self, server: ServerIdentity) -> str:
-        """Ignores a vendor's fingerprint, which changes from day to day; its model's name changes with the weights."""
+    def _digest_of(self, server: ServerIdentity) -> str:
+        """The server's digest. A vendor's fingerprint is left out: it changes daily, even when the weights do not."""
         return _digest(server._replace(fingerprint=None) if self._model.at_vendor else server)
 
     def _cache_of(self, server_id: str) -> CacheStore:
@@ -194,7 +192,7 @@ def _digest(value: Any) -> str:
 
 
 def _read_id(path: Path) -> str:
-    """The server id in a file. If it is damaged, its name, which is the id of the first fingerprint that answered."""
+    """The server id in a file, or the file's name if it is damaged. The two are equal for the first fingerprint."""
     with suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{32}", text := path.read_text(encoding="ascii")):
             return text

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from clawfleet.analysis.results import TASK_ANALYSES
-from clawfleet.engine.store import journal
 from clawfleet.engine.store.cache import read_batches
-from clawfleet.engine.store.journal import read_calls
+from clawfleet.engine.store.journal import journal_path, read_calls, salvage
 from clawfleet.engine.store.manifest import MANIFEST_FILE, DamagedManifest, RunManifest, has_journals, read_manifest
 from clawfleet.engine.store.rollout import read_rollout
 from clawfleet.engine.tasks.base import Task
@@ -41,9 +40,8 @@ def manifest_for(task: Task) -> RunManifest:
     except DamagedManifest:
         return _rebuild_manifest(task)
     if stored.settings.task != config.task:
-        raise InputError(
-            f"output {output}: holds a {TASK_ANALYSES[stored.settings.task].title} run; choose another folder"
-        )
+        title = TASK_ANALYSES[stored.settings.task].title
+        raise InputError(f"output {output}: holds a {title} run; choose another folder")
     old, new = ({episode.key: episode for episode in episodes} for episodes in (stored.episodes, task.episodes))
     if not config.resume and (again := [key for key in new if key in old]):
         raise InputError(f"output {output}: already holds {again[0]}; add --resume, or choose another folder")
@@ -72,12 +70,12 @@ def _rebuild_manifest(task: Task) -> RunManifest:
     where = f"output {output}: holds episodes but no readable {MANIFEST_FILE}"
     if not task.config.resume:
         raise InputError(f"{where}; add --resume to continue with the same settings, or choose another folder")
-    paths = {journal.journal_path(output, episode): episode for episode in manifest.episodes}
+    paths = {journal_path(output, episode): episode for episode in manifest.episodes}
     digest = manifest.settings.digest
     for path in sorted(output.glob("journal/*.jsonl.gz")):
         if path not in paths:
             raise InputError(f"{where}, and {path.name} is not among these episodes; give the run's own")
-        log = None if task.model else journal.salvage(output, paths[path]).log
+        log = None if task.model else salvage(output, paths[path]).log
         for found in {record.settings_digest for record in ([log.start] if log else read_calls(path))} - {digest}:
             cause = "was written under other settings" if found else "is too old to record its settings"
             advice = "give the run's own" if found else f"restore {MANIFEST_FILE}"
@@ -103,14 +101,14 @@ def _changed_revision(task: Task, manifest: RunManifest) -> list[str]:
 
 def has_calls(output: Path, manifest: RunManifest) -> bool:
     """Whether any episode has been published, or has a model call in its journal."""
-    calls = (read_calls(journal.journal_path(output, episode)) for episode in manifest.episodes)
+    calls = (read_calls(journal_path(output, episode)) for episode in manifest.episodes)
     return any(output.glob("*/rollout_*")) or any(calls)
 
 
 def _revisions(output: Path, manifest: RunManifest) -> Iterator[str | None]:
     """The model revision of every reply that the run has stored."""
     for episode in manifest.episodes:
-        yield from (call.reply.revision for call in read_calls(journal.journal_path(output, episode)))
+        yield from (call.reply.revision for call in read_calls(journal_path(output, episode)))
     for batch in read_batches(output):
         yield from (reply.revision for reply in (batch.replies or {}).values())
     for episode in manifest.episodes:  # a finished episode's journal may have been deleted

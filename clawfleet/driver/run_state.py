@@ -73,7 +73,7 @@ class RunState:
         path, (log, end, cause) = journal.journal_path(output, episode), journal.salvage(output, episode)
         if cause:
             place = set_aside(output, path, keep_bytes=end)
-            _log.warning("journal %s: %s; it is kept as %s, and its sound records are used", path, cause, place)
+            _log.warning("journal %s: %s; it is kept as %s, and its intact records are used", path, cause, place)
         elif path.exists():
             os.truncate(path, end)
         return log

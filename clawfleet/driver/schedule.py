@@ -1,12 +1,11 @@
 """Decides the order of a launch's jobs, the size of its fleet, and which runs of a sweep stop early."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from clawfleet.analysis.early_stopping import EarlyStop, EarlyStopper, screening_order
 from clawfleet.analysis.results import load_run
@@ -124,28 +123,18 @@ class EarlyStopController:
         assert metrics
         self._stopper.record(label, key, metrics)
         for name, admission in self._admissions.items():
-            if not admission.cause and (verdict := self._stopper.verdict(name)):
-                admission.cause = f"stopped early: {verdict.reason}"
+            if not admission.stop_cause and (verdict := self._stopper.verdict(name)):
+                admission.stop_cause = f"stopped early: {verdict.reason}"
 
     def verdict(self, label: str) -> dict[str, Any] | None:
         verdict = self._stopper.verdict(label)
         return asdict(verdict) if verdict else None
 
 
-class JobSchedule(NamedTuple):
-    jobs: list[tuple[int, Episode]]  # each with its run's id; a job's id is its index here
-    queue: list[QueuedJob]  # the same jobs, as the placement policy sees them
-    limits: dict[str, int]  # on each model's live episodes
-    sizes: FleetSize
-
-
-def schedule_jobs(
-    runs: Sequence[RunSpec],
-    states: Sequence[RunState],
-    sizer: FleetSizer,
-    early_stop: EarlyStopController | None,
-    pilot: int,
-) -> JobSchedule:
+def order_jobs(
+    runs: Sequence[RunSpec], states: Sequence[RunState], early_stop: EarlyStopController | None, pilot: int
+) -> tuple[list[tuple[int, Episode]], list[QueuedJob]]:
+    """The launch's jobs in order: first as (run id, episode), and then as the placement policy sees them."""
     by_run = [
         [(run_id, episode) for episode in _pending_in_order(state, early_stop, pilot)]
         for run_id, (run, state) in enumerate(zip(runs, states, strict=True))
@@ -161,11 +150,7 @@ def schedule_jobs(
         wave = early_stop.ranks[episode.key] // early_stop.wave_size if early_stop else 0
         return QueuedJob(runs[run_id].model, episode.scene_id, wave)
 
-    queue = [queued(*job) for job in jobs]
-    counts = Counter(job.model for job in queue)
-    if early_stop and not runs[0].task.config.concurrency:
-        counts &= Counter(run.model for run in runs for _ in range(early_stop.live_episodes))
-    return JobSchedule(jobs, queue, *sizer.size_for_runs(runs, counts))
+    return jobs, [queued(*job) for job in jobs]
 
 
 def _pending_in_order(state: RunState, early_stop: EarlyStopController | None, pilot: int) -> list[Episode]:

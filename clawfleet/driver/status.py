@@ -85,6 +85,7 @@ def read_status(output: Path) -> RunStatus:
     state, cause = _state(manifest, live, planned - len(outcomes))
     stopped_early = state == "incomplete" and any(launch.get("early_stop") for launch in manifest.launches[-1:])
     shard = recorded_shard(manifest)
+    published_steps = sum(int(outcome.health["steps"]) for outcome in outcomes.values())
     return RunStatus(
         output=str(output),
         name=settings.name,
@@ -96,8 +97,7 @@ def read_status(output: Path) -> RunStatus:
         done=done,
         begun=len(outcomes) + len(unpublished) - done,
         not_begun=planned - len(outcomes) - len(unpublished),
-        steps=sum(int(outcome.health["steps"]) for outcome in outcomes.values())
-        + sum(each.steps for each in unpublished),
+        steps=published_steps + sum(each.steps for each in unpublished),
         last_advanced=_last_advanced(output),
         bill=billing.run_bill(output, manifest, billing.episode_tallies(output, manifest, outcomes)),
         damaged=relative_damage(output, damage),

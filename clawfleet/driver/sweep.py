@@ -104,10 +104,8 @@ def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
     for key in (key for key in table if key not in top_type.model_fields):
         if other := next((other for other in TASKS if key in _shared_flags(task_class(other))), None):
             raise InputError(f'{key}: is for task = "{other}", but this sweep\'s task is {task_name}')
-    validate, flags_of = (
-        partial(_validate_table, above=top_type.model_fields),
-        partial(_flags, folder=folder, task=task),
-    )
+    validate = partial(_validate_table, above=top_type.model_fields)
+    flags_of = partial(_flags, folder=folder, task=task)
     top = validate(top_type, table, "")
     rows = [
         validate(_ModelTable, {"config": row} if isinstance(row, str) else row, f"models, entry {number}: ")
@@ -152,8 +150,8 @@ def _validate_table(table_type: type[_T], table: Any, where: str, above: Contain
         return table_type.model_validate(table)
     except ValidationError as error:
         misplaced = [key for key in table if key not in table_type.model_fields and key in above]
-        problem = f"{misplaced[0]}: {_MISPLACED}" if misplaced else None
-        raise InputError(where + (problem or describe_error(error, table_type))) from None
+        problem = f"{misplaced[0]}: {_MISPLACED}" if misplaced else describe_error(error, table_type)
+        raise InputError(where + problem) from None
 
 
 def _folder_names(names: list[str], where: str) -> list[str]:
@@ -183,9 +181,7 @@ def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec
     task = task_class(file.task)
     output = user_path(config.output or file.output or Path("outputs", path.stem))
     only = _model_names([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
-    budgets = zip(
-        _model_names(config.model_budgets, file.models, "--budget"), config.model_budgets.values(), strict=True
-    )
+    budgeted = _model_names(config.model_budgets, file.models, "--budget")
     for flag in config.flags:
         if flag not in _shared_flags(task):
             raise InputError(f"flags: {flag!r} is not one that a sweep's runs share, where the task is {file.task}")
@@ -210,10 +206,11 @@ def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec
     except InputError as error:
         raise InputError(f"sweep {path}: {error}") from None
     if file.early_stop and runs[0].task.config.shard:
-        raise InputError(f"sweep {path}: early_stop: judges the whole set, so it cannot go with shard")
+        raise InputError(f"sweep {path}: early_stop: needs the whole set, so it cannot go with shard")
     if file.early_stop and not runs[0].task.has_metrics:
         raise InputError(f"sweep {path}: early_stop: needs metrics, which are off")
 
+    budgets = zip(budgeted, config.model_budgets.values(), strict=True)
     options = LaunchOptions(
         folder=output,
         budgets=file.budgets | {model: BudgetLimit.read(limit, f"--budget {model}") for model, limit in budgets},

@@ -52,9 +52,8 @@ def _draw(world: WorldSetup, episode: Episode, pose: np.ndarray, frame: Path | N
     if frame:
         frame.write_bytes(png)
     if (image == image[0, 0]).all():
-        raise EpisodeError(
-            f"the first frame of {episode.key} is blank; check the graphics driver and the scene's meshes"
-        )
+        advice = "check the graphics driver and the scene's meshes"
+        raise EpisodeError(f"the first frame of {episode.key} is blank; {advice}")
     saved = f"; the frame is {frame}" if frame else ""
     return f"drew {episode.key} at {image.shape[1]}×{image.shape[0]} on {renderer}, and moved its body{saved}"
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +29,13 @@ class Cost(NamedTuple):
     def times(self, factor: float) -> "Cost":
         return Cost(self.tokens * factor, self.dollars * factor)
 
+    def at_least(self, other: "Cost") -> "Cost":
+        return Cost(max(self.tokens, other.tokens), max(self.dollars, other.dollars))
+
+
+def total_cost(costs: Iterable[tuple[float, float]]) -> Cost:
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
 
 @dataclass(frozen=True)
 class BudgetLimit:
@@ -50,7 +57,7 @@ class BudgetLimit:
         """The part of `cost` that is in this limit's unit."""
         return cost.dollars if self.in_dollars else cost.tokens
 
-    def show(self, amount: float) -> str:
+    def format(self, amount: float) -> str:
         return f"${amount:,.{2 if amount >= 1 else 4}f}" if self.in_dollars else f"{amount:,.0f} tokens"
 
 
@@ -107,8 +114,8 @@ class Budget:
         """Whether a new episode could reach its step limit beside the live ones. A first one may always start."""
         return not self._claims or self._claimed() + steps * self.limit.of(step_cost()) <= self.left
 
-    def funds(self, episode: Hashable) -> bool:
-        """Whether the episode may spend now. The one that is nearest to its end always may."""
+    def may_spend(self, episode: Hashable) -> bool:
+        """Whether what is left covers the episode's claim. The episode nearest to its end may always spend."""
         if episode not in self._claims or self._claimed() <= self.left:
             return True
         if self._funded is None:
@@ -122,7 +129,7 @@ class Budget:
 
     def exhausted_message(self, worst_case: Cost) -> str:
         """The message for a request that can never be paid."""
-        show = self.limit.show
+        show = self.limit.format
         return (
             f"{self.name} of {show(self.limit.amount)} is reached: {show(self.spent)} spent, and the next request "
             f"may cost up to {show(self.limit.of(worst_case))}; raise it to go on"

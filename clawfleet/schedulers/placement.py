@@ -45,9 +45,11 @@ class SceneQueues:
                 return None
             if room:
                 return self._queues[self._best_fit(room, len(self._live[simulator]) + 1 >= SCENES_PER_SIMULATOR)][0]
-            takers = Counter(self._current.values())
-            free = [name for name in self._queues if not takers[name]]
-            scene = free[0] if free else max(self._queues, key=lambda name: len(self._queues[name]) / takers[name])
+            simulators_in = Counter(self._current.values())
+            free = [name for name in self._queues if not simulators_in[name]]
+            if free:
+                return self._queues[free[0]][0]
+            scene = max(self._queues, key=lambda name: len(self._queues[name]) / simulators_in[name])
         return self._queues[scene][0]
 
     def take(self, simulator: int, room: int | None = None) -> int | None:
@@ -86,13 +88,12 @@ class QueuedJob(NamedTuple):
 
 
 def scenes_per_simulator(models: int) -> int:
-    """Twice the usual with several models: they drift into different scenes, and the slowest must not fill all."""
+    """It is doubled with several models, which reach different scenes, so that the slowest cannot block the rest."""
     return SCENES_PER_SIMULATOR * min(models, 2)
 
 
 class PlacementPolicy:
-    """Each model has its own queue and limit. When slots are scarce, the model with the fewest live episodes goes
-    first.
+    """Each model has its own queue and limit. The model with the fewest live episodes goes first.
 
     The emptiest simulator takes the next job. But when all of a model's episodes start at once, no later job can even
     out the load. Then the simulators are filled to their shares one by one, as they come up, from the scenes that fit
@@ -112,7 +113,7 @@ class PlacementPolicy:
         self._placed: dict[int, tuple[int, int]] = {}  # a live job's simulator, and its place in its model's queue
         self._shares: dict[int, int] = {}
         all_at_once = len(limits) == 1 and len(entries) <= min(total, *limits.values())
-        self._packs = all_at_once and len({entry.scene for entry in entries}) > 1
+        self._fill_in_turn = all_at_once and len({entry.scene for entry in entries}) > 1
         self._filling: int | None = None  # the simulator that took the last job
         self.resize(dict.fromkeys(range(simulators), total))
 
@@ -137,7 +138,7 @@ class PlacementPolicy:
         for model in sorted(models, key=lambda model: (throttled(model), len(self.live[model]))):
             if (slot := self._find_slot(model)) and admit(job := self._jobs[model][slot[1]]):
                 self._queues[model].take(slot[0], self._room_to_fill(slot[0]))
-                self._filling = slot[0] if self._packs else None
+                self._filling = slot[0] if self._fill_in_turn else None
                 self._placed[job] = slot
                 self._scenes[slot[0]][self._entries[job].scene] += 1
                 self.live[model].add(job)
@@ -152,7 +153,7 @@ class PlacementPolicy:
         self.live[entry.model].remove(job)
 
     def _room_to_fill(self, simulator: int) -> int | None:
-        return self._shares[simulator] - self._scenes[simulator].total() if self._packs else None
+        return self._shares[simulator] - self._scenes[simulator].total() if self._fill_in_turn else None
 
     def _find_slot(self, model: str) -> tuple[int, int] | None:
         """A simulator with room, and the position in the model's queue of the job that it would take."""

@@ -75,8 +75,8 @@ class RateLimits:
 class _InFlight:
     sent: SentRequest
     probe: LatencyProbe
-    guess: float  # tokens
-    charged: float
+    guess: float  # the caller's estimate of its tokens
+    charged: float  # the tokens that `DeclaredLimits` counted for it
 
 
 class EndpointState:
@@ -84,7 +84,7 @@ class EndpointState:
 
     def __init__(self, limits: RateLimits) -> None:
         self.health = EndpointHealth(limits.retry_deadline_s)
-        self.flights: dict[str, _InFlight] = {}
+        self.in_flight: dict[str, _InFlight] = {}
         self.used_at = -math.inf
         self._limits = limits
         self._declared = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
@@ -96,19 +96,19 @@ class EndpointState:
     @property
     def next_at(self) -> float:
         """When the next request may be sent. It is infinite if another has to end first."""
-        if len(self.flights) + 1 > min(self._most_in_flight, self._proven_in_flight):
+        if len(self.in_flight) + 1 > min(self._max_in_flight, self._proven_in_flight):
             return math.inf
-        return max(self._declared.next_at, self._throttle.next_at(len(self.flights)))
+        return max(self._declared.next_at, self._throttle.next_at(len(self.in_flight)))
 
     def send(self, request: str, tokens: float, now: float) -> None:
-        others = len(self.flights)
+        others = len(self.in_flight)
         sent, probe = self._throttle.send(others, now), self._latency.send(others + 1, now)
-        self.flights[request] = _InFlight(sent, probe, tokens, self._declared.spend(tokens, now))
+        self.in_flight[request] = _InFlight(sent, probe, tokens, self._declared.spend(tokens, now))
         self.used_at = now
         self._counts["requests"] += 1
 
     def end(self, request: str, status: RequestStatus, now: float, wait_s: float, tokens: int | None) -> None:
-        load, flight = len(self.flights), self.flights.pop(request)
+        load, flight = len(self.in_flight), self.in_flight.pop(request)
         self._counts[status] += 1
         if status in ("answered", "timeout"):
             self._latency.ended(flight.probe, load, now, timed_out=status == "timeout")
@@ -122,9 +122,10 @@ class EndpointState:
                 self._declared.correct(flight.guess, flight.charged, tokens)
         elif status != "abandoned":
             self.health.failed(request, flight.sent.at, now, throttled=status == "throttled")
-        self._forget_answers(now - _PROOF_SHARE * self._limits.timeout_s)
+        while self._answered_at and self._answered_at[0] < now - _PROOF_SHARE * self._limits.timeout_s:
+            self._answered_at.popleft()
         if status == "throttled":
-            self._throttle.rejected(flight.sent, len(self.flights), min(wait_s, self._limits.retry_deadline_s), now)
+            self._throttle.rejected(flight.sent, len(self.in_flight), min(wait_s, self._limits.retry_deadline_s), now)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -132,14 +133,10 @@ class EndpointState:
             "throttled": self._counts["throttled"],
             "timeouts": self._counts["timeout"],
             "transient": self._counts["transient"],
-            "max_in_flight": int(self._most_in_flight) if self._most_in_flight < math.inf else None,
+            "max_in_flight": int(self._max_in_flight) if self._max_in_flight < math.inf else None,
             "requests_per_minute": round(60 / self._interval_s, 2) if self._interval_s else None,
             "down": self.health.is_down,
         }
-
-    def _forget_answers(self, before: float) -> None:
-        while self._answered_at and self._answered_at[0] < before:
-            self._answered_at.popleft()
 
     @property
     def _proven_in_flight(self) -> int:
@@ -147,7 +144,7 @@ class EndpointState:
         return self._limits.max_in_flight or max(_UNPROVEN_IN_FLIGHT, len(self._answered_at))
 
     @property
-    def _most_in_flight(self) -> float:
+    def _max_in_flight(self) -> float:
         return min(self._limits.max_in_flight or math.inf, self._throttle.cap, self._latency.limit)
 
     @property
@@ -166,7 +163,7 @@ class RatePolicy:
 
     @property
     def is_unavailable(self) -> bool:
-        return all(each.health.is_unavailable(len(each.flights), self._clock()) for each in self._endpoints)
+        return all(each.health.is_unavailable(len(each.in_flight), self._clock()) for each in self._endpoints)
 
     def delay(self, request: str) -> float:
         """Seconds until the request may be sent. It is infinite if another has to end first."""
@@ -177,7 +174,7 @@ class RatePolicy:
         now, failed_at = self._clock(), self._failed_at.get(request)
         ready_at = self._ready_times(request)
         chosen = min(
-            ready_at, key=lambda each: (max(ready_at[each], now), each is failed_at, len(each.flights), each.used_at)
+            ready_at, key=lambda each: (max(ready_at[each], now), each is failed_at, len(each.in_flight), each.used_at)
         )
         chosen.send(request, tokens, now)
         self._sent_to[request] = chosen
@@ -199,18 +196,15 @@ class RatePolicy:
         totals = {key: sum(row[key] for row in each) for key in ("requests", "throttled", "timeouts", "transient")}
         return totals | {"endpoints": each}
 
-    @property
-    def _up(self) -> list[EndpointState]:
-        return [endpoint for endpoint in self._endpoints if not endpoint.health.is_down]
-
     def _ready_times(self, request: str) -> dict[EndpointState, float]:
         """When each endpoint could take the request.
 
         While another endpoint is up, one that is down gets one request at a time, and none that has failed before.
         """
         ready_at = {endpoint: endpoint.next_at for endpoint in self._endpoints}
-        for endpoint in self._endpoints:
-            if endpoint.health.is_down and self._up:
-                barred = endpoint.flights or request in self._failed_at
+        down = [endpoint for endpoint in self._endpoints if endpoint.health.is_down]
+        if len(down) < len(self._endpoints):
+            for endpoint in down:
+                barred = endpoint.in_flight or request in self._failed_at
                 ready_at[endpoint] = math.inf if barred else max(ready_at[endpoint], endpoint.health.probe_at)
         return ready_at

@@ -47,7 +47,7 @@ class Gpu(NamedTuple):
     """A GPU that simulators render on."""
 
     free_bytes: float
-    makes_motion: bool
+    has_motion_server: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +221,7 @@ def _gpu_bytes(demand: FleetDemand, simulators: int, live: int) -> float:
 
 
 def _gpu_budget(gpu: Gpu) -> float:
-    return GPU_SHARE * gpu.free_bytes - gpu.makes_motion * GPU_MOTION_BYTES
+    return GPU_SHARE * gpu.free_bytes - gpu.has_motion_server * GPU_MOTION_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,7 +231,7 @@ class NodeInfo:
     cores: int
     environment: dict[str, str]  # the processor and library versions
     gpus: dict[int, str]  # the name of each that may be used
-    lacks: str | None = None  # why it cannot open the run's scenes
+    scene_problem: str | None = None  # why it cannot open the run's scenes
     free_bytes: float = math.inf
     gpu_free_bytes: dict[int, int] = field(default_factory=dict)  # of each that may render
 
@@ -241,7 +241,7 @@ class NodeRole:
     devices: list[str]  # one for each motion server
     simulates: bool
     gpus: list[int]  # to render on
-    why_not: str | None  # why it gets no work at all
+    why_unused: str | None  # why it gets no work at all
 
 
 class RolePolicy:
@@ -253,29 +253,28 @@ class RolePolicy:
     def __init__(self, first: Sequence[NodeInfo], motion_on_gpu: bool, render_on_gpu: bool) -> None:
         self._motion_on_gpu, self._render_on_gpu = motion_on_gpu, render_on_gpu
         self._motion = _most_plentiful(first, motion_on_gpu)
-        self._world = _most_plentiful([node for node in first if not node.lacks], render_on_gpu)
+        self._world = _most_plentiful([node for node in first if not node.scene_problem], render_on_gpu)
         cores = [node.cores for node in first if self._motion in _hardware(node, motion_on_gpu).values()]
         self.motion_cores = min(cores, default=1)  # sets every server's threads, since bits can depend on those
 
     def of(self, node: NodeInfo) -> NodeRole:
         motion = [at for at, kind in _hardware(node, self._motion_on_gpu).items() if kind == self._motion]
         world = [at for at, kind in _hardware(node, self._render_on_gpu).items() if kind == self._world]
-        simulates = bool(world) and not node.lacks
+        simulates = bool(world) and not node.scene_problem
         return NodeRole(
             devices=["cpu" if at is None else f"cuda:{at}" for at in motion],
             simulates=simulates,
             gpus=[at for at in world if at is not None and simulates],
-            why_not=None if motion or simulates else self._why_not(node),
+            why_unused=None if motion or simulates else self._why_unused(node),
         )
 
-    def _why_not(self, node: NodeInfo) -> str:
+    def _why_unused(self, node: NodeInfo) -> str:
         hardware = _hardware(node, self._render_on_gpu)
-        if node.lacks or not hardware:
-            return node.lacks or ("it has no GPU" if node.cores else "it declares no CPU")
+        if node.scene_problem or not hardware:
+            return node.scene_problem or ("it has no GPU" if node.cores else "it declares no CPU")
         wanted = dict(self._world or ())
-        unlike = [
-            f"{key} {value}, not {wanted.get(key)}" for key, value in min(hardware.values()) if value != wanted.get(key)
-        ]
+        own = min(hardware.values())
+        unlike = [f"{key} {value}, not {wanted.get(key)}" for key, value in own if value != wanted.get(key)]
         return f"a score would depend on its {'; '.join(unlike)}"
 
 

@@ -26,10 +26,10 @@ _MAX_RAMP_PER_S = 8  # faster requests do not speed up the climb, or a fast prov
 _FIRST_BURST, _DOUBLING_S = 4, 0.25  # so that the first rejections are back before every episode has asked
 _OWN_HINT_S = 5.0  # after the first random rejection, a Retry-After up to this long delays only its own request
 
-# LatencyLimiter
-_LATE = 0.5  # of the timeout, as are the next two
-_AIM = 0.4  # for the longest answer
-_BRIEF = 0.05  # a typical answer this quick has waited too little to matter
+# LatencyLimiter; the first three are shares of the timeout
+_LATE = 0.5  # an answer that takes this long may lower the limit
+_AIM = 0.4  # the target for the slowest answer
+_BRIEF = 0.05  # a typical answer this quick has hardly queued
 _CUT_FACTOR = 0.6
 _SAMPLE_SIZE = 32  # requests
 _TIMEOUT_STREAK = 4  # timeouts in a row
@@ -84,7 +84,7 @@ class InFlightLimitFinder:
         self.cap: int | None = None
         self._evidence = 0  # such rejections in a row
         self._evidence_needed = 2  # doubled after each cap that proves false
-        self._doubt = 0.0
+        self._doubt = 0.0  # a decaying count of the rejections that the cap does not explain
 
     def suspect(self, others: int, peak: int, accepted: int) -> None:
         """Records a rejection while no cap is known.
@@ -115,7 +115,7 @@ class RandomRejections:
         self._share = 0.0  # of requests, once that has been shown
         self._ignorable = 1.0  # rejections that may be ignored now
         self._answered = False  # before the first answer, rejections are most likely due to the first burst
-        self._best = 0.0  # the highest rate that the provider has kept up between two cuts
+        self._best = 0.0  # the highest rate that the provider has sustained between two cuts
         self._accepted_between_cuts: list[int] = []  # for each cut since then
 
     def answered(self) -> None:
@@ -131,11 +131,10 @@ class RandomRejections:
         self.count += 1
         return True
 
-    def explain(self, accepted: int, span_s: float, pace: float) -> float | None:
-        """Records a cut.
+    def rate_to_restore(self, accepted: int, span_s: float, pace: float) -> float | None:
+        """Records a cut, and returns the best earlier rate if the throttle should go back to it.
 
-        If scattered rejections have gone on far below the best rate, slowing down has not helped: returns that rate, to
-        go back to.
+        That is so when scattered rejections have gone on far below that rate, which shows that slowing down is no help.
         """
         if accepted < 3:
             return None
@@ -151,6 +150,8 @@ class RandomRejections:
 
 @dataclass(frozen=True)
 class SentRequest:
+    """What `Throttle` knew when a request was sent."""
+
     at: float
     number: int
     others: int  # in flight
@@ -250,8 +251,8 @@ class Throttle:
             self._finder.suspect(sent.others, sent.peak, accepted)
         self._ramp = min(max(2 * self._accepted, _RAMP[0]), 3 * self._ramp, _RAMP[1])
         self._progress, self._peak, self._sent_by_cut, self._cut_at = 0.0, 0, self._sent, sent.at
-        if kept_up := self.random_rejections.explain(accepted, span_s, self._rate):
-            self._restart(kept_up)
+        if earlier := self.random_rejections.rate_to_restore(accepted, span_s, self._rate):
+            self._restart(earlier)
 
     def _measure(self, accepted: int, span_s: float) -> float:
         """Estimates the provider's rate from what it accepted between rejections, when its allowance was used up."""
@@ -274,6 +275,8 @@ class Throttle:
 
 @dataclass(frozen=True)
 class LatencyProbe:
+    """What `LatencyLimiter` knew when a request was sent."""
+
     at: float
     load: int  # requests in flight, with this one
     answers: int  # received before it was sent
@@ -372,12 +375,12 @@ class BatchQueueLimit:
         """How many of the waiting requests the next batch may hold, beside `pending` batches."""
         return 0 if self._one_at_a_time and pending else int(min(waiting, self._most))
 
-    def refused(self, requests: int, pending: int) -> None:
+    def rejected(self, requests: int, pending: int) -> None:
         """From now on batches go one at a time. One that was rejected with none `pending` was too large."""
         self._one_at_a_time = True
         if not pending:
             self._most = max(1, requests // 2)
 
-    def served(self) -> None:
+    def succeeded(self) -> None:
         """Raises the limit after a success, since the queue may only have been full of other runs' batches."""
         self._most += 1 + self._most / 4

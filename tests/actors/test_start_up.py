@@ -23,7 +23,7 @@ class StandIn(ActorSupervisor):
 
     def come_up(self):
         self.instance = ActorInstance(None)
-        self.started = MotionChecks({}, []) if self.role == SERVER else SimulatorCheck(renderer=self.name)
+        self.start_result = MotionChecks({}, []) if self.role == SERVER else SimulatorCheck(renderer=self.name)
         self._changed.set()
 
     def give_up(self):
@@ -69,7 +69,7 @@ async def test_in_whatever_order_actors_come_up_each_gets_its_share(begin, seed,
     for supervisor in random.Random(seed).sample(servers + simulators, SERVERS + SIMULATORS):
         supervisor.come_up()
         await settle()
-        ready = {n for n, simulator in enumerate(simulators) if simulator.started and servers[n % SERVERS].started}
+        ready = {n for n, each in enumerate(simulators) if each.start_result and servers[n % SERVERS].start_result}
         assert set(fleet.slots()) == ready and starting.done() == bool(ready)
         placement.resize(fleet.slots())
         while taken := placement.take(lambda job: True, lambda model: False):

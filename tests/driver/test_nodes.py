@@ -59,7 +59,7 @@ async def test_a_gpu_is_read_again_once_a_local_model_server_is_up(tmp_path, mon
     monkeypatch.setattr(nodes, "this_node", str)
     driver = SimpleNamespace(task=task, runs=[SimpleNamespace(task=task, model="m")], sizer=sizer, awaited={"m"})
     driver.sizes, driver.limiters = sizer.size(64, None), {"m": None}
-    driver.samples = lambda count: task.episodes[:count]
+    driver.sample_episodes = lambda count: task.episodes[:count]
     starting = asyncio.ensure_future(anext(nodes.local_node(driver)))
     await asyncio.sleep(0.01)
     assert not starting.done()

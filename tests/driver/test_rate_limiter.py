@@ -53,7 +53,7 @@ async def test_permits_go_in_order_and_skip_the_cancelled():
     cancelled.cancel()
     limiter.settle(INFO, None)
     await second
-    assert not third.done() and limiter.held == 1
+    assert not third.done() and limiter.queued == 1
     limiter.settle(INFO, Reply(text=""))
     await third
 
@@ -105,9 +105,9 @@ async def test_usage_corrects_the_tokens_that_were_guessed():
     limiter.settle(INFO, Reply(text="", usage={"prompt_tokens": 10**7, "completion_tokens": 1}))
     (waiting,) = await queue_up(limiter, 1)
     await asyncio.sleep(0.03)  # the guess alone would hold it for 5 ms
-    assert limiter.held == 1
+    assert limiter.queued == 1
     waiting.cancel()
-    assert limiter.held == 0
+    assert limiter.queued == 0
 
 
 async def test_a_model_goes_on_without_a_dead_replica_and_the_warning_names_it(caplog):

@@ -117,8 +117,10 @@ def test_a_sweeps_further_scenes_leave_room_for_fewer_simulators():
     assert sweep < 0.7 * alone
 
 
-def node(cores=8, gpus=(), processor="A", lacks=None):
-    return NodeInfo(cores=cores, environment={"processor": processor}, gpus=dict(enumerate(gpus)), lacks=lacks)
+def node(cores=8, gpus=(), processor="A", scene_problem=None):
+    return NodeInfo(
+        cores=cores, environment={"processor": processor}, gpus=dict(enumerate(gpus)), scene_problem=scene_problem
+    )
 
 
 def test_motion_goes_to_the_gpus_and_simulators_to_the_cores_and_scenes():
@@ -126,14 +128,14 @@ def test_motion_goes_to_the_gpus_and_simulators_to_the_cores_and_scenes():
     roles = RolePolicy(nodes, motion_on_gpu=True, render_on_gpu=False)
     assert (roles.of(gpu).devices, roles.of(gpu).simulates) == (["cuda:0", "cuda:1"], False)
     assert (roles.of(big).devices, roles.of(big).simulates) == ([], True)
-    assert roles.of(bare).why_not == "no scenes"
-    assert roles.of(node(processor="C")).why_not == "a score would depend on its processor C, not B"
+    assert roles.of(bare).why_unused == "no scenes"
+    assert roles.of(node(processor="C")).why_unused == "a score would depend on its processor C, not B"
 
 
 def test_habitat_renders_only_on_gpus_unless_told_to_do_without():
     gpu, cpu = node(4, ["H100"]), node(64)
     roles = RolePolicy([gpu, cpu], motion_on_gpu=True, render_on_gpu=True)
-    assert roles.of(gpu).gpus == [0] and roles.of(cpu).why_not == "it has no GPU"
+    assert roles.of(gpu).gpus == [0] and roles.of(cpu).why_unused == "it has no GPU"
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -145,7 +147,7 @@ def test_each_job_is_done_on_one_kind_of_hardware_whatever_the_order(seed):
     motion, world = set(), set()
     for each in nodes:
         role, processor = roles.of(each), each.environment["processor"]
-        assert role == backwards.of(each) and bool(role.why_not) == (not role.devices and not role.simulates)
+        assert role == backwards.of(each) and bool(role.why_unused) == (not role.devices and not role.simulates)
         motion |= {(processor, device != "cpu" and each.gpus[int(device[5:])]) for device in role.devices}
         world |= {(processor, each.gpus.get(gpu)) for gpu in role.gpus or [None] if role.simulates}
     assert len(motion) <= 1 and len(world) <= 1
