@@ -15,6 +15,7 @@ from clawfleet.engine.store.cache import CacheStore
 from clawfleet.engine.vlm.messages import Image, RequestContext, RequestInfo
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
+from clawfleet.react.config import ReactConfig
 from tests.driver.support import cut, logs_in, model_file
 
 RUNS = sorted(Path(__file__).with_name("stored").iterdir())
@@ -77,3 +78,27 @@ def test_a_file_from_a_newer_clawfleet_is_refused_by_name(tmp_path, read, name):
         path.write_text(json.dumps(json.loads(path.read_bytes()) | {"version": 99}))
     with pytest.raises(clawfleet.InputError, match=f"{path}.*: version: 99"):
         read(output)
+
+
+def test_a_stored_react_run_opens_and_is_extended_with_its_answer_kept(server, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("stored_react") / "v3", tmp_path / "react")
+    stored = clawfleet.load_run(folder / "run")
+    assert stored.complete and stored.task == "react" and stored.health["calls"] == 1
+
+    model = model_file(tmp_path, server.base_url, model="simulated", response_format={"type": "json_object"})
+    flags = {"scenes": folder / "scenes", "execute": True, "serial": True, "resume": True, "extend": True}
+    extended = clawfleet.run(ReactConfig(output=folder / "run", model_config=model, **flags))
+    assert len(extended.episodes) == 2 and stored.episodes.items() <= extended.episodes.items()
+    assert server.counts["requests"] == 1
+
+
+def test_a_stored_run_of_the_tools_agent_resumes_its_conversation(server, tmp_path):
+    output = shutil.copytree(Path(__file__).with_name("stored_tools") / "v5", tmp_path / "run")
+    assert clawfleet.load_run(output).protocol == "native-actions-v2"
+    before = cut(output, 3)
+    model = model_file(tmp_path, server.base_url, model="simulated", response_format={"type": "json_object"})
+    flags = {"agent": "tools", "episodes": "builtin:1", "max_steps": 2, "serial": True, "resume": True}
+    assert clawfleet.run(clawfleet.RunConfig(output=output, model_config=model, **flags)).complete
+    (after,) = logs_in(output)
+    assert len(before.moves) == 1 and after.calls[0] == before.calls[0]
+    assert server.counts["requests"] == len(after.calls) - 1 > 0

@@ -35,6 +35,7 @@ class RunResult:
     comparable: bool  # with the paper's tables
     differences: list[str]  # from the paper's set-up
     task: str = "humanclaw"
+    protocol: str | None = None  # how the model was asked to act, for the tools and bare agents
     timing: dict[str, Any] | None = None  # of the last launch that made a step
     bill: dict[str, Any] | None = None  # of every answered call, in unfinished episodes too; None if there is none
     mixed: bool = False  # the replies' model name, provider or revision changed during the run
@@ -83,10 +84,10 @@ def recorded_verdict(result: RunResult) -> Verdict | None:
 
 
 def run_marks(result: RunResult) -> list[str]:
-    """The warnings that follow a run's name in every table."""
+    """What follows a run's name in every table: any protocol other than the paper's, and warnings."""
     stopped, partial = recorded_verdict(result), not result.complete
     marks = {"simulated": result.simulated, "mixed": result.mixed, "stopped early": stopped, "partial": partial}
-    return [mark for mark, applies in marks.items() if applies]
+    return [*filter(None, [result.protocol]), *(mark for mark, applies in marks.items() if applies)]
 
 
 def with_marks(name: str, marks: Sequence[str]) -> str:

@@ -45,6 +45,9 @@ SUCCESS = {
     "interact_sr": "InteractSR",
     "geo_interact_sr": "GeoInteractSR",
 }
+# As the work on tool-calling agents counts success: NavSR@20cm where no sitting is asked for, else InteractSR.
+TASK_SUCCESS = {"navigation_sr": "Navigation", "interact_sr": "Interaction", "overall_sr": "Overall"}
+TASK_SUCCESS_TITLE = "Success (%) as tool-calling agents report it, with 95% intervals"
 COLLISION = "collision_step_percent"
 COLUMNS = SUCCESS | {COLLISION: "Coll. %"}
 
@@ -184,6 +187,10 @@ class HumanClawAnalysis(TaskAnalysis):
 
     def value(self, metrics: EpisodeMetrics, metric: str) -> float | None:
         """`metric` may also be a body group, for that group's share of steps with a collision."""
+        if metric in ("navigation_sr", "overall_sr"):
+            if not metrics["success"].get("is_interact_episode"):
+                return self.value(metrics, "nav_sr_20cm")
+            return self.value(metrics, "interact_sr") if metric == "overall_sr" else None
         if metric in SUCCESS:
             success = metrics["success"]
             counts = metric not in SEAT_METRICS or success.get("is_interact_episode")
@@ -218,6 +225,8 @@ class HumanClawAnalysis(TaskAnalysis):
         for title, rates in _INTERVAL_TABLES.items():
             cells = ([own[rate].bounds_text("-") if rate in own else "n/a" for rate in rates] for own in intervals)
             add(title, rates.values(), cells)
+        if any(result.protocol for result in results):
+            add(TASK_SUCCESS_TITLE, TASK_SUCCESS.values(), map(_task_success_cells, intervals))
         if any(interval.scenes == 1 for own in intervals for interval in own.values()):
             blocks.append(ONE_SCENE)
         title = "Success (%), worst and best case: the unfinished episodes all fail, or all succeed"
@@ -257,11 +266,16 @@ def read_actions(folder: Path) -> list[RecordedAction] | None:
 def rate_intervals(result: RunResult) -> dict[str, Interval]:
     """The interval of each rate that some episode counts toward."""
     found = {}
-    for rate in *COLUMNS, *BODY_GROUPS:
+    for rate in *(COLUMNS | TASK_SUCCESS), *BODY_GROUPS:
         rows = [(x, scene_of(row)) for row in result.episodes.values() if (x := HUMANCLAW.value(row, rate)) is not None]
         if rows:
             found[rate] = HUMANCLAW.interval(rows, is_mean=False)
     return found
+
+
+def _task_success_cells(intervals: dict[str, Interval]) -> list[str]:
+    found = map(intervals.get, TASK_SUCCESS)
+    return [f"{each.estimate:.1f} ({each.bounds_text('-')})" if each else "n/a" for each in found]
 
 
 def rate_extremes(result: RunResult) -> dict[str, tuple[float, float]]:

@@ -154,6 +154,7 @@ def gather_result(
         output=output,
         name=manifest.settings.name,
         task=manifest.settings.task,
+        protocol=manifest.settings.protocol,
         planned=len(keys),
         unfinished=unfinished,
         cause=(manifest.cause or "the run is still going, was killed or has lost files") if unfinished else None,

@@ -17,7 +17,7 @@ Serial = Annotated[bool, Option("--serial", help="Work in this process alone, wi
 FLAGS: dict[str, Any] = {
     "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
     "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the agent asks.")],
-    "agent": Annotated[str, Option(help="planner, oracle, random, or your own: MODULE:CLASS or FILE.py:CLASS.")],
+    "agent": Annotated[str, Option(help="planner, tools, bare, oracle, random, MODULE:CLASS or FILE.py:CLASS.")],
     "scene_id": Annotated[str | None, Option(help="Keep only this scene's episodes.")],
     "episode_id": Annotated[str | None, Option(help="Keep only episodes with this id.")],
     "object_category": Annotated[str | None, Option(help="Keep only this category's episodes.")],
@@ -49,7 +49,7 @@ FLAGS: dict[str, Any] = {
     "history": Annotated[
         int | None, Option(help="Earlier steps in the planner's prompt.  [default: the profile's, 10]")
     ],
-    "images": Annotated[int, Option(help="How many recent ego images each request holds.")],
+    "images": Annotated[int | None, Option(help="The most ego images in a request: 1, or 50 with --agent tools.")],
     "verifier": Annotated[bool, Option(help="Have risky actions reviewed by a second call.")],
     "mid_level_goal": Annotated[bool, Option(help="Have the planner set itself an aim for the next few seconds.")],
     "precision": Annotated[str, Option(help="The motion model's precision: float32 or bfloat16.")],

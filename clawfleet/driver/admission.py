@@ -13,6 +13,7 @@ from pathlib import Path
 from clawfleet.analysis import billing
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.costs import CostModel, charged, charged_in, cost_of, unaccounted
+from clawfleet.driver.forecast import mean_conversation_step
 from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.driver.response_cache import ResponseCache, ServerProbe
 from clawfleet.driver.run_state import RunState
@@ -269,7 +270,8 @@ def open_admission(
     for run, state in zip(runs, states, strict=True):
         task, costs, budgets, cache = run.task, None, [], None
         if task.model:
-            costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens)
+            mean_step = mean_conversation_step(task.request_profile()) if task.has_conversations else None
+            costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens, mean_step)
             budgets = own.get(run.model, []) + overall
             if task.config.cache:
                 settings = state.manifest.settings.model_dump(exclude={*task.uncached_settings}, exclude_defaults=True)

@@ -27,11 +27,20 @@ _DECAY = 0.9  # of the running mean of each stage's cost
 class CostModel:
     """Bounds and estimates for one run, which it corrects from the usage that replies report."""
 
-    def __init__(self, model: ModelConfig, max_steps: int, ego_images: bool = True, image_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        max_steps: int,
+        ego_images: bool = True,
+        image_tokens: int = 0,
+        mean_step: Usage | None = None,
+    ) -> None:
         """`ego_images` means that all images have the same size, which a custom agent's may not.
 
-        `image_tokens` is the most that an image may take, if that is more than an ego image does.
+        `image_tokens` is the most that an image may take, if that is more than an ego image does. `mean_step` is for
+        requests that grow through the whole episode, where the steps so far are no guide to those that are left.
         """
+        self._mean_step = mean_step
         self._ego_images, self._batch = ego_images, model.batch
         self.price = price_of(model)
         self._typical_step = min(_FULL_HISTORY, max_steps - 1)
@@ -51,14 +60,14 @@ class CostModel:
             self._output_tokens = max(self._output_tokens, earlier.output_tokens // earlier.calls)
 
     def worst_case(self, info: RequestInfo) -> Cost:
-        return self._worst_case(info.text_bytes, info.images)
+        return self._worst_case(info.text_bytes + info.earlier_output_tokens, info.images)
 
     def record(self, info: RequestInfo, reply: Reply) -> Cost:
         """Returns what the reply cost, and updates the bounds and estimates from it."""
         spend = Spend.of_reply(reply, info.text_bytes, self.price)
         if spend.calls and not spend.estimated_calls:
             self._output_tokens = max(self._output_tokens, spend.output_tokens)  # a provider may exceed max_tokens
-            if spend.input_tokens > self._max_input_tokens(info.text_bytes, info.images):
+            if spend.input_tokens > self._max_input_tokens(info.text_bytes + info.earlier_output_tokens, info.images):
                 self._input_tokens = spend.input_tokens
             if info.images and self._ego_images:
                 self._image_tokens = min(self._image_tokens, spend.input_tokens // info.images)
@@ -76,11 +85,12 @@ class CostModel:
 
         It errs on the high side, since every stage is counted though the verifier sees only some steps.
         """
+        usage = self._mean_step or _PAPER_STEP
+        typical = Cost(usage.total_tokens, self.price.cost(usage) if self.price else 0.0)
         if not self._stages:
-            return self._worst_case(_PAPER_PROMPT_BYTES, 1).times(self._calls_in_a_step)
+            return self._worst_case(_PAPER_PROMPT_BYTES, 1).times(self._calls_in_a_step).at_least(typical)
         seen = total_cost(self._stages.values())
-        paper = Cost(_PAPER_STEP.total_tokens, self.price.cost(_PAPER_STEP) if self.price else 0.0)
-        return seen if self._prompts_are_full else seen.at_least(paper)
+        return seen if self._prompts_are_full and not self._mean_step else seen.at_least(typical)
 
     def _max_input_tokens(self, text_bytes: int, images: int) -> int:
         """No tokeniser makes more tokens of a text than it has bytes."""

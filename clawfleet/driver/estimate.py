@@ -231,7 +231,8 @@ def estimates(runs: Sequence[RunSpec]) -> list[Estimate]:
 
 
 def _fleet_size(runs: Sequence[RunSpec]) -> tuple[dict[str, int], FleetSize]:
-    return FleetSizer(runs[0].task).size_for_runs(runs, Counter(run.model for run in runs for _ in run.task.episodes))
+    sizer = FleetSizer(*(run.task for run in runs))
+    return sizer.size_for_runs(runs, Counter(run.model for run in runs for _ in run.task.episodes))
 
 
 def total_estimate(estimates: Sequence[Estimate]) -> Estimate:

@@ -18,7 +18,7 @@ from clawfleet.engine.metrics.score import episode_health
 from clawfleet.engine.metrics.spend import CHARS_PER_TOKEN, Spend, group_calls
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import read_rollout
-from clawfleet.engine.tasks.base import Task
+from clawfleet.engine.tasks.base import RequestProfile, Task
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.config import ModelConfig, requested_tier
 from clawfleet.engine.vlm.usage import Price, Usage
@@ -28,6 +28,9 @@ _LogNormal = Callable[[float, float], np.ndarray]  # draws, from a median and th
 
 _OUTPUT_TOKENS = 400  # visible tokens in a step: Table 2's geometric mean
 _WITHOUT_VERIFIER, _WITHOUT_GOAL = 247 / 322, 264 / 322  # shares of that, from Table 3
+_IMAGE_TOKENS = 300
+_TOOL_CALL_TOKENS = 92  # the visible output of a step, in the published runs of tool-calling agents
+_CACHED_SHARE = 0.9  # of a conversation's input, if the provider has a prefix cache
 CALL_S = workload.MODEL_STEP_S / (1 + workload.VERIFIED_SHARE)
 TIME_SPREAD = 0.7  # the standard deviation of the logarithm: a factor of three at the ends of the interval
 _HABITAT_STEP_S = workload.WORLD_STEP_S / 2  # clawfleet's step takes at most half of the release's
@@ -42,7 +45,7 @@ class PriorModel:
     """What each step takes, before anything has been measured."""
 
     def __init__(self, task: Task, model: ModelConfig, price: Price | None) -> None:
-        self.profile = task.request_profile()
+        self.profile, self._conversations = task.request_profile(), task.has_conversations
         self._model, self._price = model, price or _PLACEHOLDER_PRICE
         self.world_step_s = _HABITAT_STEP_S if task.resources.habitat else _OTHER_STEP_S
 
@@ -65,18 +68,23 @@ class PriorModel:
         calls = steps * (1 + verified)
         tokens_per_char = lognormal(1 / CHARS_PER_TOKEN, 0.17)
         text = (running @ profile.chars + steps * verified * profile.verifier_chars) * tokens_per_char
-        inputs = text + running @ profile.images * (1 + verified) * lognormal(300, 0.6)
-        cached = coin() * steps * profile.prefix_chars * tokens_per_char
+        inputs = text + running @ profile.images * (1 + verified) * lognormal(_IMAGE_TOKENS, 0.6)
+        if self._conversations:
+            cached = coin() * _CACHED_SHARE * inputs
+        else:
+            cached = coin() * steps * profile.prefix_chars * tokens_per_char
 
         shorter = (1 if has_verifier else _WITHOUT_VERIFIER) * (1 if profile.mid_level_goal else _WITHOUT_GOAL)
         settings = repr(self._model.identity())
         reasons = 0 if _NO_REASONING.search(settings) else 1 if _REASONING.search(settings) else coin()
         budget = self._model.reasoning_budget_tokens or 0
         reasoning = reasons * np.minimum(lognormal(300, 0.9), budget if budget > 0 else np.inf)  # in a call
-        output = steps * lognormal(_OUTPUT_TOKENS * shorter, 0.3) + calls * reasoning
+        visible = _TOOL_CALL_TOKENS if self._conversations else _OUTPUT_TOKENS * shorter
+        output = steps * lognormal(visible, 0.3) + calls * reasoning
         output = np.minimum(output, calls * self._model.max_tokens)
         # From GPT-5.6 on, OpenAI writes each prompt to its cache, at a surcharge, unless it has a breakpoint.
-        written = int(self._model.backend in ("openai_compatible", "azure_openai") and not self._model.cache_breakpoint)
+        # A conversation is always written to the cache.
+        written = int(self._conversations or ("openai" in self._model.backend and not self._model.cache_breakpoint))
         fresh = (inputs - cached) * self._cost(1, 0, 0, written)
         dollars = fresh + cached * self._cost(1, 1, 0) + output * self._cost(0, 0, 1)
         return {
@@ -91,6 +99,18 @@ class PriorModel:
         counts = {"input_tokens": inputs, "cached_tokens": cached, "visible_output_tokens": output}
         usage = Usage(**counts, cache_write_tokens=written, reasoning_tokens=0, total_tokens=0)
         return self._price.cost(usage, requested_tier(self._model))
+
+
+def mean_conversation_step(profile: RequestProfile) -> Usage:
+    """The tokens of a step, averaged over an episode that runs to its limit, with most of its input cached."""
+    tokens = round(np.mean(profile.chars / CHARS_PER_TOKEN + profile.images * _IMAGE_TOKENS))
+    return Usage(
+        input_tokens=tokens,
+        cached_tokens=round(_CACHED_SHARE * tokens),
+        visible_output_tokens=_TOOL_CALL_TOKENS,
+        reasoning_tokens=0,
+        total_tokens=tokens + _TOOL_CALL_TOKENS,
+    )
 
 
 # The prior on the logarithm of the hazard of a Stop at each step. Table 2's models average 38 to 93 steps in 100.

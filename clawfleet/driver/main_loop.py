@@ -100,7 +100,7 @@ class Driver:
             for (task, model, label), state, admission in zip(specs, states, admissions, strict=True)
         ]
         self.task = specs[0].task  # whose resources define the fleet
-        self.sizer = FleetSizer(self.task)
+        self.sizer = FleetSizer(*(spec.task for spec in specs))
         rule = options.early_stop
         self.early_stop = EarlyStopController(rule, options, specs, states, admissions) if rule else None
         self.jobs, self._queue = order_jobs(specs, states, self.early_stop, options.pilot)

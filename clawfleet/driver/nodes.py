@@ -75,7 +75,7 @@ class SlotLimit:
         to_load = max(0, len(self._demand.scenes_held(sizes.simulators, sizes.concurrency)) - loaded)
         fit = min(
             episodes_that_fit(self._machine, self._demand, sizes, measured),
-            episodes_in(free_bytes - to_load * measured.scene_bytes, episode_bytes),
+            episodes_in(free_bytes - to_load * measured.scene_bytes, episode_bytes, self._demand.images),
         )
         slots = int(fit * up / sizes.simulators)
         if self._max_per_simulator:

@@ -28,8 +28,10 @@ _LIVE_SHARE, _MIN_LIVE = 0.1, 8
 class FleetSizer:
     """Applies the sizing policy of `schedulers/sizing.py` to a task's resources and to this machine."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, *others: Task) -> None:
+        """`others` are the other runs of a sweep, which share the first one's fleet but may send more images."""
         self._resources, self._config = task.resources, task.config
+        self._images = max(each.resources.images for each in (task, *others))
 
     @cached_property
     def machine(self) -> Machine:
@@ -60,6 +62,7 @@ class FleetSizer:
             concurrency=concurrency,
             workers_per_gpu=resources.workers_per_gpu,
             sharing=resources.sharing,
+            images=self._images,
         )
 
     def size(self, episodes: int, concurrency: int | None, models: int = 1) -> FleetSize:
@@ -68,7 +71,7 @@ class FleetSizer:
             return self._size_without_motion(min(episodes, concurrency or _CONCURRENCY_WITHOUT_MOTION))
         demand = self.demand(episodes, concurrency, models)
         if self._resources.cluster_address:
-            in_hosts = max(1, int(episodes_in(self.machine.free_bytes)))
+            in_hosts = max(1, int(episodes_in(self.machine.free_bytes, images=self._images)))
             demand = replace(demand, concurrency=concurrency or in_hosts, sharing=True)
         return size_fleet(self.machine, demand)
 

@@ -1,7 +1,7 @@
 """The simulated model's replies, independent of the wire format.
 
-It answers HumanCLAW's planner and verifier prompts and ReactHuman's prompts with valid JSON. It never looks at an
-image: every choice is drawn from the random generator that it is given.
+It answers the prompts of HumanCLAW's agents and of ReactHuman with valid JSON, or with a tool call. It never looks at
+an image: every choice is drawn from the random generator that it is given.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Action
 from clawfleet.engine.agent.prompts import MID_LEVEL_FIELDS
 from clawfleet.engine.tasks.episode import CATEGORIES
+from clawfleet.mock.conversations import CHARS_PER_TOKEN, IMAGE_TOKENS, MockConversation
 
 PROSE = "The picture shows a room with a floor, pale walls and some furniture. I would look around before going on."
 
@@ -29,6 +30,8 @@ _HISTORY_ACTION = re.compile(r'"step": \d+,.*?"action_name": "([^"]*)"', re.DOTA
 # A declared skill's entry in the built-in planner prompt: its id, from 8, and its example.
 _DECLARED = re.compile(r"^id ([89]|\d\d): .*\n  .* Example: (.*)$", re.MULTILINE)
 _DECLARED_SHARE = 0.2  # of proposals, so that a short trial meets one
+_OBSERVATION_ID = re.compile(r'"observation_id": (\d{1,9}), "action"')  # in a tool's result
+_STALE_SHARE = 0.04  # of tool calls, which name the wrong observation and are rejected
 _MIN_STEPS = 3  # before a Stop. Replies depend on an image's every bit, so a short run's length would vary by CPU
 _IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # other actions carry their own id
 
@@ -37,9 +40,7 @@ _THINGS = ("low table", "bookshelf", "cabinet", "floor lamp", "door frame", "che
 _SIDES = ("left", "right")
 _REACT_OBJECTS = ("a ball", "a mug", "a box", "a bottle", "a piece of furniture")
 
-_IMAGE_TOKENS = 256  # 448 x 448 pixels in patches of 28
-_CHARS_PER_TOKEN = 4
-_PUBLISHED_REPLY_CHARS = round(_CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
+_PUBLISHED_REPLY_CHARS = round(CHARS_PER_TOKEN * workload.OUTPUT_TOKENS / (1 + workload.VERIFIED_SHARE))
 
 
 def _turn(rng: random.Random) -> Action:
@@ -102,7 +103,29 @@ def answer(prompt: str, rng: random.Random, published: bool = False) -> str:
     if "low_level_action_reasoning" in prompt:  # the agent setting with no mid-level goal
         fields = _planner_reply(prompt, rng, published)
         return json.dumps({key: value for key, value in fields.items() if key not in MID_LEVEL_FIELDS}, indent=2)
+    if '"visible_state"' in prompt and '"action_name"' in prompt:  # the bare agent
+        fields = _planner_reply(prompt, rng, published=False)
+        return json.dumps({key: fields[key] for key in ("visible_state", "action_id", "action_name")})
     return PROSE
+
+
+def _tool_call(conversation: MockConversation, rng: random.Random) -> tuple[str, dict[str, Any]]:
+    """A tool's name, and its arguments."""
+    prompt = "".join(conversation.texts)
+    step = max(map(int, _OBSERVATION_ID.findall(prompt)), default=0)
+    goal = prompt.partition("The task: ")[2].partition(",")[0]
+    plan = _planner_reply(json.dumps({"current_step": step, "goal": goal}), rng, published=False)
+    name, action_name = actions.parse_action(plan).skill, plan["action_name"]
+    declared = list(conversation.descriptions.items())[actions.FIRST_DECLARED_ID :]
+    if declared and rng.random() < _DECLARED_SHARE:
+        name, description = rng.choice(declared)
+        action_name = description.rpartition("Example: ")[2]
+    return name, {
+        "request_id": f"call-{len(conversation.prefixes)}",
+        "observation_id": step + (rng.random() < _STALE_SHARE),
+        "action_name": action_name,
+        "visible_state": plan["visible_state"],
+    }
 
 
 def _propose(prompt: str, rng: random.Random) -> tuple[Action, str | None]:
@@ -263,6 +286,7 @@ class MockRequest:
     digest: str
     prefix: str  # the text that is marked for prompt caching
     flex: bool
+    conversation: MockConversation | None = None  # if the request offers tools
 
     @classmethod
     def of(
@@ -285,9 +309,15 @@ class MockRequest:
             flex=tier == "flex",
         )
 
+    @classmethod
+    def with_tools(cls, model: str, found: MockConversation, max_tokens: Any, tier: Any = None) -> "MockRequest":
+        found.check_answered()
+        plain = cls.of(model, [{"type": "text", "text": ""}], max_tokens, marked=False, tier=tier)
+        return replace(plain, images=found.images, digest=found.digest, conversation=found)
+
     @property
     def tokens(self) -> int:
-        return _tokens(self.prompt) + _IMAGE_TOKENS * self.images
+        return self.conversation.tokens if self.conversation else _tokens(self.prompt) + IMAGE_TOKENS * self.images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,6 +328,7 @@ class MockReply:
     model: str
     text: str
     ending: Literal["stop", "length", "content_filter"]
+    call: tuple[str, dict[str, Any]] | None = None  # a tool's name, and its arguments
     cached: int = 0  # tokens of the question
     cache_write: int = 0
 
@@ -305,10 +336,13 @@ class MockReply:
     def to(
         cls, question: MockRequest, model: str, rng: random.Random, oddity: str | None, published: bool = False
     ) -> "MockReply":
+        if question.conversation and not oddity:
+            call = _tool_call(question.conversation, rng)
+            return cls(question=question, model=model, text="", ending="stop", call=call)
         text = PROSE if oddity == "prose" else answer(question.prompt, rng, published)
         text = text.ljust(_PUBLISHED_REPLY_CHARS) if published else text
         whole = cls(question=question, model=model, text=text, ending="stop")
-        limit = question.max_tokens and question.max_tokens * _CHARS_PER_TOKEN
+        limit = question.max_tokens and question.max_tokens * CHARS_PER_TOKEN
         if oddity == "refusal":
             return replace(whole, text="", ending="content_filter")
         if oddity == "empty":
@@ -323,8 +357,12 @@ class MockReply:
         return replace(self, cached=tokens) if hit else replace(self, cache_write=tokens)
 
     @property
+    def call_id(self) -> str:
+        return f"call_{self.question.digest[:24]}"
+
+    @property
     def tokens(self) -> int:
-        return _tokens(self.text)
+        return _tokens(json.dumps(self.call) if self.call else self.text)
 
     @property
     def totals(self) -> dict[str, int]:
@@ -333,8 +371,9 @@ class MockReply:
 
     @property
     def cache_counts(self) -> dict[str, int]:
-        return {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write} if self.question.prefix else {}
+        counts = {"cached_tokens": self.cached, "cache_write_tokens": self.cache_write}
+        return counts if self.question.prefix or self.question.conversation else {}
 
 
 def _tokens(text: str) -> int:
-    return math.ceil(len(text) / _CHARS_PER_TOKEN)
+    return math.ceil(len(text) / CHARS_PER_TOKEN)

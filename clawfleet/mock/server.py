@@ -16,6 +16,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,6 +46,7 @@ from clawfleet.mock.wires import WIRES, MockChatWire, MockGeminiWire, MockWire
 
 _GATEWAY_PAGE = "<html><head><title>502 Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what parsing a bad request raises
+_FINISH_KEYS = ("finish_reason", "stop_reason", "finishReason", "status")
 _HOST = "127.0.0.1"
 _BACKLOG = 4096  # a whole split may connect at once
 _POLL_S = 0.02  # of the file queue
@@ -153,15 +155,25 @@ class MockProvider:
         oddity = event if event in ODDITIES else _draw_event(self._rng("oddity", question), settings.oddities, ODDITIES)
         model = settings.reported_model or question.model
         answer = MockReply.to(question, model, self._rng("answer", question), oddity, settings.published_workload)
-        prefix = hash((question.model, question.prefix))
-        if (hit := prefix in self._prefixes) or wire.charges_for_writes:
-            answer = answer.with_cache(hit)
-        self._prefixes.add(prefix)
+        answer = self._with_prompt_cache(answer, wire)
         reply: Json = wire.reply(answer) | {"system_fingerprint": SIMULATED_FINGERPRINT}
         if settings.receipts and event not in FAULTS and "usage" in reply:
             reply["usage"]["receipt"] = len(self.receipts)
             self.receipts.append(Receipt(question.digest, time.monotonic(), oddity not in (None, "prose")))
         return reply, {"replies": 1} | ({oddity: 1} if oddity else {}) | answer.totals | answer.cache_counts
+
+    def _with_prompt_cache(self, answer: MockReply, wire: MockWire) -> MockReply:
+        """A conversation is cached up to the end of the longest earlier request that it starts with."""
+        question = answer.question
+        if conversation := question.conversation:
+            cached = max((n for digest, n in conversation.prefixes if hash(digest) in self._prefixes), default=0)
+            self._prefixes.add(hash(question.digest))
+            return replace(answer, cached=cached, cache_write=(question.tokens - cached) * wire.charges_for_writes)
+        prefix = hash((question.model, question.prefix))
+        if (hit := prefix in self._prefixes) or wire.charges_for_writes:
+            answer = answer.with_cache(hit)
+        self._prefixes.add(prefix)
+        return answer
 
     def _rng(self, purpose: str, question: MockRequest) -> random.Random:
         """A separate generator for each purpose, so that changing one setting does not change other draws."""
@@ -225,7 +237,7 @@ def _checked_events(events: tuple[str, ...], known: tuple[str, ...]) -> tuple[st
 def _with_network_error(reply: Json) -> Json:
     """Gives a reply, in any wire format, the finish reason of a server that has lost its backend."""
     for part in reply, *reply.get("choices", ()), *reply.get("candidates", ()):
-        part.update({key: "network_error" for key in ("finish_reason", "stop_reason", "finishReason") if key in part})
+        part.update({key: "network_error" for key in _FINISH_KEYS if key in part})
     return reply
 
 
@@ -291,6 +303,7 @@ class MockServer(MockProvider):
         root = self.base_url.removesuffix("/v1")
         locations: dict[str, dict[str, Any]] = {
             "openai_compatible": {"base_url": self.base_url},
+            "openai_responses": {"base_url": self.base_url},
             "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
             "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
         }

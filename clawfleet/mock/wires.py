@@ -1,10 +1,12 @@
 """The server side of each provider's wire format: its authentication, requests, replies and errors."""
 
+import json
 from typing import Any, ClassVar, Protocol
 
 from aiohttp import web
 
 from clawfleet.engine.vlm.providers.wire import Json
+from clawfleet.mock.conversations import read_anthropic, read_chat, read_gemini, read_responses, signature_of
 from clawfleet.mock.replies import MockReply, MockRequest
 
 _MESSAGES = {
@@ -49,18 +51,25 @@ class MockChatWire:
         return request.headers.get("Authorization") == f"Bearer {key}"
 
     def parse(self, request: web.Request, fields: Any) -> MockRequest:
-        parts, max_tokens = _content(fields), fields.get("max_completion_tokens", fields.get("max_tokens"))
+        max_tokens, tier = fields.get("max_completion_tokens", fields.get("max_tokens")), fields.get("service_tier")
+        if fields.get("tools"):
+            return MockRequest.with_tools(fields["model"], read_chat(fields), max_tokens, tier)
+        parts = _content(fields)
         marked = "prompt_cache_breakpoint" in parts[0]
-        return MockRequest.of(fields["model"], parts, max_tokens, marked=marked, tier=fields.get("service_tier"))
+        return MockRequest.of(fields["model"], parts, max_tokens, marked=marked, tier=tier)
 
     def reply(self, answer: MockReply) -> Json:
-        message = {"role": "assistant", "content": answer.text or None}
+        message: Json = {"role": "assistant", "content": answer.text or None}
+        if answer.call:
+            function = {"name": answer.call[0], "arguments": json.dumps(answer.call[1])}
+            message["tool_calls"] = [{"id": answer.call_id, "type": "function", "function": function}]
+        ending = "tool_calls" if answer.call else answer.ending
         return {
             "id": f"chatcmpl-{answer.question.digest[:24]}",
             "object": "chat.completion",
             "created": 0,
             "model": answer.model,
-            "choices": [{"index": 0, "message": message, "finish_reason": answer.ending}],
+            "choices": [{"index": 0, "message": message, "finish_reason": ending}],
             "usage": answer.totals | ({"prompt_tokens_details": answer.cache_counts} if answer.cache_counts else {}),
             **({"service_tier": "flex"} if answer.question.flex else {}),
         }
@@ -82,6 +91,51 @@ class MockAzureWire(MockChatWire):
         return super().parse(request, fields | {"model": request.match_info["model"]})
 
 
+class MockResponsesWire(MockChatWire):
+    route = "/v1/responses"
+    _reasons: ClassVar = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        max_tokens, tier = fields.get("max_output_tokens"), fields.get("service_tier")
+        if fields.get("tools"):
+            return MockRequest.with_tools(fields["model"], read_responses(fields), max_tokens, tier)
+        given = _content(fields | {"messages": fields["input"]})
+        parts = [
+            _text(part["text"]) if "text" in part else {"type": "image_url", "image_url": {"url": part["image_url"]}}
+            for part in given
+        ]
+        marked = "prompt_cache_breakpoint" in given[0]
+        return MockRequest.of(fields["model"], parts, max_tokens, marked=marked, tier=tier)
+
+    def reply(self, answer: MockReply) -> Json:
+        name, reason = answer.question.digest[:24], self._reasons.get(answer.ending)
+        content = [{"type": "output_text", "text": answer.text, "annotations": []}]
+        output: list[Json] = [{"type": "message", "id": f"msg_{name}", "role": "assistant", "content": content}]
+        if answer.call:
+            tool, arguments = answer.call
+            output = [
+                {"type": "reasoning", "id": f"rs_{name}", "summary": [], "encrypted_content": signature_of(arguments)},
+                {"type": "function_call", "call_id": answer.call_id, "name": tool, "arguments": json.dumps(arguments)},
+            ]
+        return {
+            "id": f"resp_{name}",
+            "object": "response",
+            "created_at": 0,
+            "model": answer.model,
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": reason and {"reason": reason},
+            "output": output if answer.text or answer.call else [],
+            "service_tier": "flex" if answer.question.flex else "default",
+            "usage": {
+                "input_tokens": answer.question.tokens,
+                "input_tokens_details": {"cached_tokens": answer.cached, "cache_write_tokens": answer.cache_write},
+                "output_tokens": answer.tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": answer.totals["total_tokens"],
+            },
+        }
+
+
 class MockAnthropicWire:
     route: ClassVar[str] = "/v1/messages"
     charges_for_writes: ClassVar[bool] = True
@@ -99,6 +153,8 @@ class MockAnthropicWire:
     def parse(self, request: web.Request, fields: Any) -> MockRequest:
         if "anthropic-version" not in request.headers:
             raise ValueError("no anthropic-version")
+        if fields.get("tools"):
+            return MockRequest.with_tools(fields["model"], read_anthropic(fields), fields["max_tokens"])
         blocks = _content(fields)
         parts = [
             _text(block["text"]) if "text" in block else _image(block["source"]["media_type"], block["source"]["data"])
@@ -107,13 +163,19 @@ class MockAnthropicWire:
         return MockRequest.of(fields["model"], parts, fields["max_tokens"], marked="cache_control" in blocks[0])
 
     def reply(self, answer: MockReply) -> Json:
+        content = [_text(answer.text)] if answer.text else []
+        if answer.call:
+            content = [
+                {"type": "thinking", "thinking": "I look for the target.", "signature": answer.question.digest},
+                {"type": "tool_use", "id": answer.call_id, "name": answer.call[0], "input": answer.call[1]},
+            ]
         return {
             "id": f"msg_{answer.question.digest[:24]}",
             "type": "message",
             "role": "assistant",
             "model": answer.model,
-            "content": [_text(answer.text)] if answer.text else [],
-            "stop_reason": self._endings[answer.ending],
+            "content": content,
+            "stop_reason": "tool_use" if answer.call else self._endings[answer.ending],
             "usage": {
                 "input_tokens": answer.question.tokens - answer.cached - answer.cache_write,
                 "cache_read_input_tokens": answer.cached,
@@ -144,15 +206,20 @@ class MockGeminiWire:
         return request.headers.get("x-goog-api-key") == key
 
     def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        model, tier = request.match_info["model"], fields.get("serviceTier")
+        max_tokens = fields.get("generationConfig", {}).get("maxOutputTokens")
+        if fields.get("tools"):
+            return MockRequest.with_tools(model, read_gemini(fields | {"model": model}), max_tokens, tier)
         parts = [self._part(part) for turn in fields["contents"] for part in turn["parts"]]
         marked = [part["type"] for part in parts[:2]] == ["text", "text"]  # only the split marks a cached prefix
-        max_tokens = fields.get("generationConfig", {}).get("maxOutputTokens")
-        return MockRequest.of(
-            request.match_info["model"], parts, max_tokens, marked=marked, tier=fields.get("serviceTier")
-        )
+        return MockRequest.of(model, parts, max_tokens, marked=marked, tier=tier)
 
     def reply(self, answer: MockReply) -> Json:
-        content = {"content": {"role": "model", "parts": [{"text": answer.text}]}} if answer.text else {}
+        part: Json = {"text": answer.text}
+        if answer.call:
+            name, arguments = answer.call
+            part = {"functionCall": {"name": name, "args": arguments}, "thoughtSignature": signature_of(arguments)}
+        content = {"content": {"role": "model", "parts": [part]}} if answer.text or answer.call else {}
         usage = {
             "promptTokenCount": answer.question.tokens,
             "cachedContentTokenCount": answer.cached,
@@ -182,7 +249,13 @@ class MockGeminiWire:
         return _image(blob.get("mimeType") or blob["mime_type"], blob["data"].replace("-", "+").replace("_", "/"))
 
 
-WIRES: tuple[MockWire, ...] = (MockChatWire(), MockAzureWire(), MockAnthropicWire(), MockGeminiWire())
+WIRES: tuple[MockWire, ...] = (
+    MockChatWire(),
+    MockResponsesWire(),
+    MockAzureWire(),
+    MockAnthropicWire(),
+    MockGeminiWire(),
+)
 
 
 def _content(fields: Any) -> list[Json]:

@@ -31,6 +31,7 @@ _SMALL_MOTION_BYTES = 400 * _MB
 _LARGE_MOTION_BYTES = 2000 * _MB
 _HOST_PROCESS_BYTES = 150 * _MB
 _HOST_EPISODE_BYTES = 4 << 20  # an episode's image, request and history in its host
+_HOST_IMAGE_BYTES = 600_000  # each further image of a request: a PNG of 0.25 MB, and its base64 in the body
 _RAY_BYTES = 500 * _MB
 _EPISODES_SHARE = 0.7  # of the memory that the actors and their scenes leave
 
@@ -73,6 +74,7 @@ class FleetDemand:
     concurrency: int | None = None
     workers_per_gpu: int | None = None
     sharing: bool = True
+    images: int = 1  # the most in one request
 
     @property
     def light_motion(self) -> bool:
@@ -176,9 +178,9 @@ def episodes_that_fit(
     return int(max(1, min(fit, sizes.concurrency * sizes.simulators)))
 
 
-def episodes_in(spare_bytes: float, episode_bytes: float = 0) -> float:
+def episodes_in(spare_bytes: float, episode_bytes: float = 0, images: int = 1) -> float:
     """The live episodes that so much memory holds, each with its part of a host."""
-    return _EPISODES_SHARE * spare_bytes / (episode_bytes + _HOST_EPISODE_BYTES)
+    return _EPISODES_SHARE * spare_bytes / (episode_bytes + _HOST_EPISODE_BYTES + (images - 1) * _HOST_IMAGE_BYTES)
 
 
 def _hosts(machine: Machine, live: int) -> int:
@@ -201,7 +203,7 @@ def _episodes_in_memory(
         + simulators * process_bytes
         + (len(scenes) * measured.scene_bytes if measured else sum(scenes) * BYTES_PER_MESH_BYTE)
     )
-    return episodes_in(machine.free_bytes - taken, measured.episode_bytes if measured else episode_bytes)
+    return episodes_in(machine.free_bytes - taken, measured.episode_bytes if measured else episode_bytes, demand.images)
 
 
 def _simulators_in_memory(machine: Machine, demand: FleetDemand, live: int, most: int) -> int:

@@ -21,7 +21,16 @@ from clawfleet.analysis.episodes import (
     episode_table,
     write_csv,
 )
-from clawfleet.analysis.humanclaw import PAPER_SCORES, SUCCESS, TABLES, extreme_cells, rate_intervals, summary_cell
+from clawfleet.analysis.humanclaw import (
+    PAPER_SCORES,
+    SUCCESS,
+    TABLES,
+    TASK_SUCCESS,
+    TASK_SUCCESS_TITLE,
+    extreme_cells,
+    rate_intervals,
+    summary_cell,
+)
 from clawfleet.analysis.report.content import (
     Bar,
     Bars,
@@ -44,6 +53,7 @@ from clawfleet.analysis.report.humanclaw_viewer import BODY_PARTS, EpisodeFiles,
 from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
+from clawfleet.engine.agent.tools import TOOLS_PROTOCOL
 from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
 from clawfleet.engine.motion.manifest import MAX_SKILLS
 from clawfleet.engine.motion.skills import parse_declaration
@@ -80,6 +90,16 @@ _HEALTH = {
     "repeated_attempts": "Asked again",
     "faults_retried": "Faults retried",
 }
+_TOOL_HEALTH = {
+    "calls_rejected": "Rejected tool calls",
+    "turns_ended_early": "Ended with no tool call",
+    "attempts_used_up": "Ended after five attempts",
+}
+_TOOL_NOTE = "A rejected call costs no step. An episode that ends early is scored without a Stop."
+_TASK_SUCCESS_NOTE = (
+    "Navigation is NavSR@20cm over the episodes that ask for no seat, and Interaction is InteractSR over the rest. "
+    "Overall counts both, over all episodes."
+)
 _HARMLESS = ("verifier_overrides", "repeated_attempts", "faults_retried")  # counts that cannot change a score
 _HEALTH_NOTE = (
     "Each count links to its episodes. Red ones can change a score. After an unusable answer the model is asked again, "
@@ -87,7 +107,7 @@ _HEALTH_NOTE = (
     "agent. All but the first column count finished episodes."
 )
 _FLAGS = {"Find": "find_sr", "Nav": "nav_sr_20cm", "Interact": "interact_sr"}
-_COUNTS = _HEALTH | {"steps": "Steps"}
+_COUNTS = _HEALTH | _TOOL_HEALTH | {"steps": "Steps"}
 
 
 @dataclass(frozen=True)
@@ -96,6 +116,10 @@ class AnalysedRun(ReportRun):
 
     rates: dict[str, Interval]
     analysis: RunAnalysis
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.result.protocol == TOOLS_PROTOCOL
 
     def filters(self, values: dict[str, str]) -> dict[str, str]:
         return {"Run": self.label.name, **values}
@@ -115,10 +139,10 @@ def humanclaw_report(
     body_blocks: list[Block] = [body, _collisions(scored), motion] if scored else []
     headline = [run.rates.get(_HEADLINE) for run in runs]
     sections = [
-        Section("Scores", [success, *_worst_and_best(runs), _funnel(scored)] if scored else []),
+        Section("Scores", [success, *_task_success(scored), *_worst_and_best(runs), _funnel(scored)] if scored else []),
         Section("Failures", _failure_blocks(scored) if scored else [], RECONSTRUCTION),
         Section("Body", body_blocks + _skill_tables(runs)),
-        *common_sections(runs, headline, SUCCESS[_HEADLINE], "episode", [_health_table(runs)]),
+        *common_sections(runs, headline, SUCCESS[_HEADLINE], "episode", _health_tables(runs)),
     ]
     table = episode_table(row for run in runs for row in run.analysis.rows)
     return ReportContent(
@@ -153,6 +177,15 @@ def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
 def _score_cell(run: AnalysedRun, path: str, decimals: int) -> Cell:
     rate = run.rates.get(path.rpartition(".")[2])
     return Cell(summary_cell(run.judged.summary, path, decimals), rate.bounds_text("–") if rate else "")
+
+
+def _task_success(runs: Sequence[AnalysedRun]) -> list[Table]:
+    def cell(rate: Interval | None) -> Cell:
+        return Cell(f"{rate.estimate:.1f}", rate.bounds_text("–")) if rate else Cell("n/a")
+
+    rows = [(run.label, [cell(run.rates.get(rate)) for rate in TASK_SUCCESS]) for run in runs]
+    table = Table(TASK_SUCCESS_TITLE, ["Run", *TASK_SUCCESS.values()], rows, _TASK_SUCCESS_NOTE)
+    return [table] if any(run.result.protocol for run in runs) else []
 
 
 def _worst_and_best(runs: Sequence[AnalysedRun]) -> list[Table]:
@@ -285,10 +318,12 @@ def _skill_rows(run: AnalysedRun) -> Iterator[TableRow]:
         yield Term(skill.form, skill.explanation), cells
 
 
-def _health_table(runs: Sequence[AnalysedRun]) -> Table:
+def _health_tables(runs: Sequence[AnalysedRun]) -> list[Block]:
     """The counts that show how far each run's scores can be trusted."""
     rows = [(run.label, [_unfinished_cell(run), *(_health_cell(run, key) for key in _HEALTH)]) for run in runs]
-    return Table("What went wrong on the way", ["Run", "Unfinished episodes", *_HEALTH.values()], rows, _HEALTH_NOTE)
+    table = Table("What went wrong on the way", ["Run", "Unfinished episodes", *_HEALTH.values()], rows, _HEALTH_NOTE)
+    rows = [(run.label, [_health_cell(run, key) for key in _TOOL_HEALTH]) for run in runs if run.calls_tools]
+    return [table, Table("Tool calls", ["Run", *_TOOL_HEALTH.values()], rows, _TOOL_NOTE)] if rows else [table]
 
 
 def _unfinished_cell(run: AnalysedRun) -> Cell:
@@ -301,7 +336,7 @@ def _health_cell(run: AnalysedRun, key: str) -> Cell:
     count = run.judged.health.get(key)
     if not count:
         return Cell("n/a" if count is None else "0")
-    filters = None if run.result.from_release else run.filters({_HEALTH[key]: "some"})
+    filters = None if run.result.from_release else run.filters({_COUNTS[key]: "some"})
     return Cell(f"{count:,}", alert=key not in _HARMLESS, filters=filters)
 
 
@@ -309,6 +344,7 @@ def _health_cell(run: AnalysedRun, key: str) -> Cell:
 
 
 def _listing(runs: Sequence[AnalysedRun]) -> Listing:
+    calls_tools = any(run.calls_tools for run in runs)
     """A row for every planned episode, scored or not."""
     entries: list[ListingEntry] = []
     for index, run in enumerate(runs):
@@ -325,6 +361,7 @@ def _listing(runs: Sequence[AnalysedRun]) -> Listing:
         Column("Left (m)", "number", 2),
         Column("Coll. %", "number"),
         *(Column(title, "number", listed=False) for title in _HEALTH.values()),
+        *(Column(title, "number", listed=False) for title in _TOOL_HEALTH.values() if calls_tools),
         Column("Unfinished because", "text", listed=False),
     ]
     return Listing(columns, entries)

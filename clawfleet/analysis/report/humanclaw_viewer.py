@@ -27,6 +27,7 @@ from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
 from clawfleet.engine.tasks.houses.building import TREAD
 from clawfleet.engine.tasks.houses.geometry import Rect, outline, to_world, top, union
 from clawfleet.engine.tasks.houses.occupancy import CELL
+from clawfleet.engine.vlm.messages import AssistantTurn, text_of
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
@@ -35,6 +36,7 @@ from clawfleet.utils.validation import read_object
 BODY_PARTS = dict(zip(BODY_GROUPS, ("Hand or arm", "Torso", "Leg", "Head"), strict=True))
 _FIELD_LABELS = PLANNER_LABELS | {
     "action_name": "Proposes",
+    "text": "Says",
     "verdict": "Verdict",
     "reason": "Reason",
     "final_action_name": "Final action",
@@ -97,6 +99,10 @@ def _view_moment(log: EpisodeLog, view: View) -> Moment:
 def _step_moment(log: EpisodeLog, step: Step, seen: Moment) -> Moment:
     decision, calls = step.decision, [call for call in log.calls if call.step == step.step]
     passages = [_reply_passage(each.stage, each.response, each.error) for each in decision.exchanges]
+    if decision.rejections is not None:
+        passages = [replace(passage, title="Early end" if decision.early_end else "Tool call") for passage in passages]
+    if decision.rejections:
+        passages.append(Passage("Rejected calls", [("Result", text) for text in decision.rejections], alert=True))
     if not passages and decision.visible_state:
         passages = [Passage("Agent", [("Sees", _text(decision.visible_state))])]
     if decision.action != decision.proposed:
@@ -105,6 +111,8 @@ def _step_moment(log: EpisodeLog, step: Step, seen: Moment) -> Moment:
     problems = {
         f"{decision.fallback} fallback": decision.fallback,
         "overridden": decision.action != decision.proposed,
+        "call rejected": decision.rejections,
+        "ended early": decision.early_end,
         "broken reply": decision.salvaged,
         "action misread": "other_action" in decision.misreadings,
         "action guessed": "guess" in decision.misreadings,
@@ -124,7 +132,7 @@ def _raw_replies(calls: Sequence[Call], salvaged: bool) -> list[Passage]:
     """The text of the replies that could not be parsed, or were only partly parsed."""
     last = {call.stage: call.attempt for call in calls}
     fields = [
-        (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", call.reply.text)
+        (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", text_of(AssistantTurn(call.reply)))
         for call in calls
         if call.attempt < last[call.stage] or (salvaged and call.stage == "planner")
     ]

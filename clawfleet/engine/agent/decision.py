@@ -9,6 +9,8 @@ from clawfleet.engine.world.interface import View
 RequestStage = str  # "planner" or "verifier" in HumanCLAW; other tasks choose their own names
 # How the release's parser misread a reply: it took another action than the written one, or guessed at an unclear name.
 Misreading = Literal["other_action", "guess"]
+# Why a tool agent's episode ended with no action: it replied without a call, or too many replies led to no action.
+EarlyEnd = Literal["turn_ended", "attempts_used"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,13 @@ class Decision:
     salvaged: bool = False  # the planner's JSON was broken, and an object nested in it was read as the reply
     misreadings: list[Misreading] = field(default_factory=list)  # at most one for each stage
     exchanges: list[Exchange] = field(default_factory=list)
+    rejections: list[str] | None = None  # a tool agent's: the error for each call that was rejected in this step
+    early_end: EarlyEnd | None = None  # then `action` is a Stop that the agent did not choose
+
+    @property
+    def is_active_stop(self) -> bool:
+        """Whether the agent itself declared the task done, which Nav and Interact require."""
+        return self.action.is_stop and not self.early_end
 
 
 class EpisodeModel(Protocol):

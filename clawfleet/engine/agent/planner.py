@@ -52,6 +52,27 @@ class StageResult:
     parsed: ParsedReply | None = None  # None when every attempt was unusable
 
 
+async def ask_until_usable(
+    model: EpisodeModel,
+    stage: RequestStage,
+    request: Request,
+    parser: ParserName,
+    declared: DeclaredActions,
+    backoff_s: float,
+) -> StageResult:
+    """Repeats a request until its reply can be parsed. A fault uses no attempt, and propagates."""
+    request = utf8_safe(request)
+    prompt = prompt_of(request)
+    for attempt in range(ATTEMPTS):
+        if attempt:
+            await model.pause(backoff_s * 2 ** (attempt - 1))
+        reply = await model.ask(stage, request)
+        if parsed := read_reply(parser, stage, reply, declared):
+            return StageResult(Exchange(stage=stage, prompt=prompt, response=parsed.fields), parsed)
+    error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_why_unusable(reply)}"
+    return StageResult(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
+
+
 class PlannerAgent:
     """Decides from the ego images and its own history. It uses nothing else of the view.
 
@@ -116,17 +137,7 @@ class PlannerAgent:
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
     async def _ask(self, stage: RequestStage, request: Request) -> StageResult:
-        """Repeats a request until its reply can be parsed. A fault uses no attempt, and propagates."""
-        request = utf8_safe(request)
-        prompt = prompt_of(request)
-        for attempt in range(ATTEMPTS):
-            if attempt:
-                await self._model.pause(self._backoff_s * 2 ** (attempt - 1))
-            reply = await self._model.ask(stage, request)
-            if parsed := read_reply(self._parser, stage, reply, self._declared):
-                return StageResult(Exchange(stage=stage, prompt=prompt, response=parsed.fields), parsed)
-        error = f"UnusableAnswer: {ATTEMPTS} attempts, the last {_why_unusable(reply)}"
-        return StageResult(Exchange(stage=stage, prompt=prompt, response=reply.text, error=error))
+        return await ask_until_usable(self._model, stage, request, self._parser, self._declared, self._backoff_s)
 
     async def _decide(self, images: list[Image]) -> Decision:
         planned = await self._ask("planner", self.planner_request(images))

@@ -86,7 +86,7 @@ def input_json(inputs: dict[str, Any]) -> str:
     return json.dumps(inputs, indent=2, ensure_ascii=False)
 
 
-_IDENTITY = """\
+IDENTITY = """\
 You control a human-sized body inside a home. The image comes from its eyes, 90 degrees wide and tilted towards the \
 floor. Any chest, arms, legs or feet at the bottom of the image are your own, and are never an obstacle."""
 
@@ -207,12 +207,16 @@ def goal_text(category: str, instruction_version: str = "v1") -> str:
     return f"{goal} Then sit down on it." if asks_to_sit(instruction_version) and category in SEAT_CATEGORIES else goal
 
 
+def action_menu(declared: DeclaredActions) -> str:
+    return _ACTIONS + "".join(f"\nid {skill.action_id}: {skill.form}\n  {skill.explanation}" for skill in declared)
+
+
 def _planner_prompt(mid_level_goal: bool, declared: DeclaredActions) -> Callable[[dict[str, Any]], str]:
-    menu = _ACTIONS + "".join(f"\nid {skill.action_id}: {skill.form}\n  {skill.explanation}" for skill in declared)
+    menu = action_menu(declared)
     job, goals = (_TWO_LEVELS, _GOALS) if mid_level_goal else (_ONE_LEVEL, "SITTING")
     mid_level, aim = (_MID_LEVEL_SCHEMA, "that aim") if mid_level_goal else ("", "the task")
     # The constant text comes first, where a provider's prefix cache can reuse it.
-    prefix = "\n\n".join((_IDENTITY, f"{job} {_SENSES}", menu, f"{goals}\n{_SITTING}", _CHOOSING, _NAMING))
+    prefix = "\n\n".join((IDENTITY, f"{job} {_SENSES}", menu, f"{goals}\n{_SITTING}", _CHOOSING, _NAMING))
     suffix = _SCHEMA % {"mid_level": mid_level, "aim": aim, "last_id": FIRST_DECLARED_ID + len(declared) - 1}
     return lambda inputs: f"{prefix}\n\n{input_json(inputs)}\n\n{suffix}"
 
@@ -353,7 +357,7 @@ def verifier_prompt(route: Route, proposed: Action, inputs: dict[str, Any], decl
         questions = questions.format(speed=speed, metres=WALK_METRES[speed])
     schema = ",\n".join(f'  "{name}": {value}' for name, value in (review.fields | _VERDICT_FIELDS).items())
     parts = (
-        _IDENTITY,
+        IDENTITY,
         f"Review this action before the body performs it: {proposed.action_name}",
         _MENU
         + "".join(f"\nid {skill.action_id}: {skill.ranged_form} ({skill.declaration.prompt})" for skill in declared),

@@ -63,7 +63,7 @@ def score(log: EpisodeLog) -> dict[str, Any]:
     episode, spawn, config = log.start.episode, log.start.spawn, log.start.scoring
     category = episode.object_category
     views = log.views
-    stopped = log.steps[-1].decision.action.is_stop
+    stopped = log.steps[-1].decision.is_active_stop
     sightings = [(views[s.step].target_pixels, s.decision.visible_state) for s in log.steps]
     motions = [
         (step.decision.action.skill, ends_seated(move.played.contacts, spawn.targets, len(move.chunk)))
@@ -355,6 +355,11 @@ def episode_health(log: EpisodeLog) -> dict[str, float]:
         "actions_misread": sum(d.misreadings.count("other_action") for d in decisions),
         "actions_guessed": sum(d.misreadings.count("guess") for d in decisions),
     }
+    tool_counts = {
+        "calls_rejected": sum(len(d.rejections or ()) for d in decisions),
+        "turns_ended_early": sum(d.early_end == "turn_ended" for d in decisions),
+        "attempts_used_up": sum(d.early_end == "attempts_used" for d in decisions),
+    }
     return {
         "steps": len(decisions),
         **call_health(log.calls),
@@ -362,6 +367,7 @@ def episode_health(log: EpisodeLog) -> dict[str, float]:
         "verifier_fallbacks": sum(d.fallback == "verifier" for d in decisions),
         "broken_replies_read_as_stop": sum(d.salvaged and d.proposed.is_stop for d in decisions),
         **(misreadings if log.start.settings_digest else {}),  # an older journal does not record them
+        **(tool_counts if any(d.rejections is not None for d in decisions) else {}),
         "verifier_overrides": sum(d.action != d.proposed for d in decisions),
         "falls": int(heights[0] - min(heights) > _FALL_M),
         "chunks": len(log.moves),

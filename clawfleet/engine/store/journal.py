@@ -28,7 +28,7 @@ from clawfleet.engine.world.interface import Contact, Poses, Spawn, StepResult, 
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import sync_folder
 
-VERSION = 4  # each version only adds fields, whose defaults mean what the one before did
+VERSION = 5  # each version only adds fields, whose defaults mean what the one before did
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _GZIP = 31  # as `wbits`
 _MOVE_KEY = b',"move":'

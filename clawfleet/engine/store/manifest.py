@@ -86,6 +86,11 @@ class Settings(BaseModel, frozen=True):
         return str(self.model["model"]) if self.model else self.agent
 
     @property
+    def protocol(self) -> str | None:
+        """The tools and bare agents store their protocol as the name of their prompts."""
+        return self.prompts["name"] if self.prompts and self.agent in ("tools", "bare") else None
+
+    @property
     def generated(self) -> bool:
         """Whether the run is in the generated houses, rather than the release's scenes."""
         return self.world != HABITAT

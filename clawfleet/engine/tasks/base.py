@@ -41,6 +41,7 @@ class Resources:
     gpus: tuple[int, ...] = ()  # those of this machine that the run may use
     habitat: HabitatSetup | None = None
     mesh_bytes: Mapping[str, int] = field(default_factory=dict)  # by scene, for scenes that are slow to load
+    images: int = 1  # the most ego images in one request, which an episode's host must hold
     sharing: bool = True  # whether one simulator may hold several live episodes
     workers_per_gpu: int | None = None
     cluster_address: str | None = None
@@ -146,6 +147,11 @@ class Task(ABC):
     def has_known_requests(self) -> bool:
         """False for an agent of the user's own, whose requests and image sizes cannot be foreseen."""
         return True
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether each request repeats the one before and adds to it, which changes what a step is expected to cost."""
+        return False
 
     @property
     def image_tokens(self) -> int:

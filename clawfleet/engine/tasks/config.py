@@ -35,7 +35,7 @@ class RunConfig(TaskConfig):
     task = "humanclaw"
 
     episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", or the path of an episode list
-    agent: str = "planner"  # or "oracle" or "random", which take no model, or "MODULE:CLASS" or "FILE.py:CLASS"
+    agent: str = "planner"  # or "tools" or "bare"; "oracle" or "random", with no model; "MODULE:CLASS", "FILE.py:CLASS"
     scene_id: str | None = None
     episode_id: str | int | None = None
     object_category: str | None = None
@@ -49,7 +49,7 @@ class RunConfig(TaskConfig):
     prompts: str | Path | None = None  # "builtin", "release", or the path of a folder of templates
     parser: str | None = None  # "release" or "strict"; None follows the prompts
     history: int | None = None  # how many earlier steps the planner's prompt lists; None is the profile's number
-    images: int = 1  # how many of the latest ego images each request holds
+    images: int | None = None  # the most ego images in a request; None is 1, or 50 for the tools agent
     verifier: bool = True
     mid_level_goal: bool = True
     precision: str = "float32"  # or "bfloat16"

@@ -1,5 +1,6 @@
 """The HumanCLAW task: its settings, what it needs of the fleet, its jobs, and how it differs from the paper."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -10,12 +11,13 @@ from typing import Any
 
 from clawfleet.engine.agent.prompts import IMAGES_NOTE
 from clawfleet.engine.episode import run_episode
-from clawfleet.engine.episode_config import EpisodeConfig, SampleRequests
+from clawfleet.engine.episode_config import PROTOCOLS, EpisodeConfig
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.release import paper
 from clawfleet.engine.release.profile import BenchmarkSection, RenderingSection
 from clawfleet.engine.release.release import replay_sections
 from clawfleet.engine.runner import Job
+from clawfleet.engine.sample_requests import BareSamples, SampleRequests, ToolSamples
 from clawfleet.engine.simulator import open_simulator
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import Settings
@@ -24,9 +26,9 @@ from clawfleet.engine.store.trajectories import house_sections
 from clawfleet.engine.tasks.base import RequestProfile, Resources
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
-from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
+from clawfleet.engine.tasks.humanclaw_inputs import MODEL_AGENTS, HumanClawInputs, is_set_name
 from clawfleet.engine.tasks.split import SPLIT_FILE
-from clawfleet.engine.vlm.messages import Request
+from clawfleet.engine.vlm.messages import Image, Request, prompt_of
 from clawfleet.engine.world.config import BUILD_ADVICE, BULLET, DEFAULT_DEVICE, HABITAT, HabitatSetup, WorldSetup
 from clawfleet.errors import InputError
 
@@ -96,6 +98,10 @@ class HumanClawTask(HumanClawInputs):
         return not self.custom
 
     @property
+    def has_conversations(self) -> bool:
+        return self.config.agent == "tools"
+
+    @property
     def world(self) -> str:
         return self.config.world or (BULLET if self.generated else HABITAT)
 
@@ -109,6 +115,7 @@ class HumanClawTask(HumanClawInputs):
             gpus=self.gpus,
             habitat=self.habitat,
             mesh_bytes={name: scene.mesh_bytes for name, scene in self.scenes.items() if name in scene_ids},
+            images=self.variant.images,
             sharing=config.sharing,
             workers_per_gpu=config.workers_per_gpu,
             cluster_address=config.address,
@@ -159,7 +166,7 @@ class HumanClawTask(HumanClawInputs):
 
     def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
         job = super().job(job_id, run_id, episode, journal)
-        sample_request = job.input.first_request if self.config.agent == "planner" else None
+        sample_request = job.input.first_request if self.config.agent in MODEL_AGENTS else None
         return replace(job, sample_request=sample_request, thumbnails=self.config.thumbnails)
 
     def publish(self, episode: Episode, result: None) -> Outcome:
@@ -169,14 +176,26 @@ class HumanClawTask(HumanClawInputs):
         return write_rollout(self.folder, log)
 
     def sample_requests(self) -> SampleRequests:
-        height, width = (RenderingSection() if self.generated else self.release.profile.rendering).ego_resolution
-        return SampleRequests(self.episode_config(), (height, width))
+        return SampleRequests(self.episode_config(), self._image_size)
 
     def largest_request(self) -> Request:
-        return self.sample_requests().largest
+        return self._own_samples().largest
 
     def request_profile(self) -> RequestProfile:
-        return self.sample_requests().profile()
+        return self._own_samples().profile()
+
+    def _own_samples(self) -> SampleRequests | ToolSamples | BareSamples:
+        """A custom agent's requests are not known, so the planner's stand in for them."""
+        if self.config.agent == "tools":
+            return ToolSamples(self.episode_config(), self._image_size)
+        if self.config.agent == "bare":
+            return BareSamples(self.episode_config(), self._image_size)
+        return self.sample_requests()
+
+    @property
+    def _image_size(self) -> tuple[int, int]:
+        height, width = (RenderingSection() if self.generated else self.release.profile.rendering).ego_resolution
+        return height, width
 
     def settings(self) -> Settings:
         config = self.config
@@ -214,6 +233,7 @@ class HumanClawTask(HumanClawInputs):
             "strict parser": self.prompts and self.parser == "strict",
             "own prompt templates": self.templates,
             f"own agent {self.custom and self.custom.name}": self.custom,
+            f"{config.agent} agent": config.agent in PROTOCOLS,
             f"drifted prompts ({', '.join(drift)})": drift,
             f"{config.agent} baseline": not self.model and not self.custom,
             "temperature above 0": self.model and self.model.temperature,
@@ -233,6 +253,9 @@ class HumanClawTask(HumanClawInputs):
 
     def _prompt_settings(self) -> dict[str, str]:
         config = self.episode_config()
+        if protocol := PROTOCOLS.get(config.agent):
+            texts = [prompt_of(config.first_request(number, Image(b""))) for number in range(len(CATEGORIES))]
+            return {"name": protocol, "digest": hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]}
         texts = [config.goal(category) for category in CATEGORIES]
         texts += [IMAGES_NOTE] if self.variant.images > 1 else []
         texts += [self.templates.digest()] if self.templates else []

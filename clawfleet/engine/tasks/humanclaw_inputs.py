@@ -14,6 +14,7 @@ from clawfleet.engine.agent.custom import AgentSource, allow_declared_actions, f
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
 from clawfleet.engine.agent.templates import Templates, read_templates
+from clawfleet.engine.agent.tool_agent import DEFAULT_IMAGES
 from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
 from clawfleet.engine.release import paper
@@ -45,6 +46,7 @@ from clawfleet.errors import InputError
 from clawfleet.utils.machine import motion_device, motion_devices, pick_gpus
 from clawfleet.utils.validation import check_bool, check_choice, check_range, read_object, reject_given, user_path
 
+MODEL_AGENTS = ("planner", "tools", "bare")
 BASELINES = ("oracle", "random")
 _RANGES = {
     "max_steps": (1, MAX_STEPS),
@@ -54,7 +56,7 @@ _RANGES = {
     "workers_per_gpu": (1, 256),
     "n_rollouts": (1, 100),  # their folders are numbered with two digits
 }
-_PLANNER_ONLY = ("parser", "history", "images", "verifier", "mid_level_goal")
+_PLANNER_ONLY = ("parser", "history", "verifier", "mid_level_goal")
 _HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
 _RELEASE_SETS = ("one", "val100", "fullval")
 _VAL100 = "resources/benchmark/val100.json"
@@ -115,9 +117,9 @@ def _list_path(config: RunConfig) -> Path:
 
 def _check_flags(config: RunConfig) -> None:
     """The checks that need no file."""
-    if config.agent not in ("planner", *BASELINES) and not (isinstance(config.agent, str) and ":" in config.agent):
+    if config.agent not in (*MODEL_AGENTS, *BASELINES) and not (isinstance(config.agent, str) and ":" in config.agent):
         raise InputError(
-            f"--agent: expected planner or oracle or random, found {config.agent!r}; "
+            f"--agent: expected {' or '.join(MODEL_AGENTS + BASELINES)}, found {config.agent!r}; "
             "one of your own is MODULE:CLASS or FILE.py:CLASS"
         )
     check_choice(config, "world", (*HOUSE_WORLDS, HABITAT))
@@ -129,7 +131,9 @@ def _check_flags(config: RunConfig) -> None:
         check_bool(config, name)
     if config.agent != "planner":
         reject_given(config, _PLANNER_ONLY, f"is a setting of the planner, not of --agent {config.agent}")
-    elif not config.model_config:
+    if config.agent not in ("planner", "tools") and config.images != 1:
+        reject_given(config, ["images"], f"is a setting of the planner and of tools, not of --agent {config.agent}")
+    if config.agent in MODEL_AGENTS and not config.model_config:
         raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
     if config.agent in BASELINES:
         given = [name for name in ("model_config", "prompts") if getattr(config, name)]
@@ -193,6 +197,11 @@ class HumanClawInputs(Task):
                 f"model config {path}: batch: each step of an episode needs the reply to the last, and a batch may "
                 'take a day; batches are for `clawfleet react run`, and "service_tier": "flex" is the discount here'
             )
+        if self.config.agent == "tools":
+            if model.backend == "filesystem_queue":
+                raise InputError(f"model config {path}: backend: the file queue cannot carry an agent's tool calls")
+            if "tools" in (model.extra_body or {}):
+                raise InputError(f"model config {path}: extra_body: sets tools, which would replace the agent's")
         if not self.generated:
             vlm, because = self.release.profile.vlm, f"profile {self.release.profile_file}"
             for key in set(vlm.required_model_config_fields) - set(read_object(path, "model config")):
@@ -246,9 +255,8 @@ class HumanClawInputs(Task):
         """The planner's settings. Giving the profile's own history length is the same as giving none."""
         config = self.config
         history = None if config.history == max(self._max_history, MIN_HISTORY) else config.history
-        return Variant(
-            history=history, images=config.images, verifier=config.verifier, mid_level_goal=config.mid_level_goal
-        )
+        images = config.images or (DEFAULT_IMAGES if config.agent == "tools" else 1)
+        return Variant(history=history, images=images, verifier=config.verifier, mid_level_goal=config.mid_level_goal)
 
     @cached_property
     def named_weights(self) -> Manifest:

@@ -19,14 +19,23 @@ import numpy as np
 from clawfleet.engine.agent.parsers import begins_with_object
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import RETRIED_KINDS, Fault
-from clawfleet.engine.vlm.messages import CHECK_STAGE, Image, Reply, Request, RequestContext, RequestInfo
+from clawfleet.engine.vlm.messages import (
+    CHECK_STAGE,
+    Image,
+    Reply,
+    Request,
+    RequestContext,
+    RequestInfo,
+    is_conversation,
+    prompt_of,
+)
 from clawfleet.engine.vlm.providers.wire import Json
 from clawfleet.engine.vlm.retry import RetryingClient, retry_wait
 from clawfleet.engine.vlm.transport import Transport
 from clawfleet.engine.vlm.usage import billed_usage, read_count
 from clawfleet.engine.world.camera import EGO_SIZE, encode_png
 
-Flaw = Literal["refused", "cut_off", "only_reasoning", "empty"]
+Flaw = Literal["refused", "cut_off", "only_reasoning", "empty", "no_tool_call"]
 SampleRequest = Callable[[int, Image], Request]  # builds the run's nth sample request around an image
 
 _MAX_BYTES_PER_TOKEN = 10  # English averages about 4
@@ -41,6 +50,7 @@ _ADVICE: dict[Flaw, str] = {
     "cut_off": "was cut off; raise max_tokens, or lower the reasoning budget",
     "only_reasoning": "had its text in the reasoning field and no content; check the server's reasoning parser",
     "empty": "was empty; check the server's chat template and reasoning parser, and max_tokens",
+    "no_tool_call": "called no tool; check that the model takes tools, and the server's tool-call parser",
 }
 
 POLL_S = 1.0
@@ -62,14 +72,21 @@ class RunHooks(Protocol):
     def stop(self, cause: str) -> None: ...
 
 
-def flaw_of(model: ModelConfig, reply: Reply) -> Flaw | None:
-    """What in a reply could point to a broken set-up, or None. Prose passes, as does a whole object before a cut."""
+def flaw_of(model: ModelConfig, reply: Reply, request: Request = ()) -> Flaw | None:
+    """What in a reply could point to a broken set-up, or None.
+
+    Prose passes unless the request offers tools, and so does a whole object before a cut.
+    """
     if reply.refused:
         return "refused"
     if reply.truncated:
         whole = "cut_off" in model.skip_checks or begins_with_object(reply.text)
         return None if whole else "cut_off"
-    return None if reply.text.strip() else "only_reasoning" if reply.only_reasoning else "empty"
+    if reply.tool_calls:
+        return None
+    if not reply.text.strip():
+        return "only_reasoning" if reply.only_reasoning else "empty"
+    return "no_tool_call" if is_conversation(request) else None
 
 
 def truncated_prompt_tokens(model: ModelConfig, text_bytes: int, reply: Reply) -> int | None:
@@ -108,7 +125,7 @@ class CheckedClient:
             while True:
                 asked_at = time.monotonic()
                 reply = await self._ask_once(request, context, asked_at)
-                flaw = None if reply.reused else flaw_of(self._model, reply)
+                flaw = None if reply.reused else flaw_of(self._model, reply, request)
                 if not flaw or await self._is_genuine(flaw, request, context, asked_at):
                     break
                 faults += [*reply.faults, "transient"]
@@ -167,7 +184,7 @@ class CheckedClient:
         new_image = flaw != "cut_off" or not self._sample
         for tries in count():
             sent_at = time.monotonic()
-            found = flaw_of(model, await self._send_check(request, context, tries, new_image))
+            found = flaw_of(model, await self._send_check(request, context, tries, new_image), request)
             if self._answered and found in (None, "cut_off"):
                 self._passed_at = sent_at
                 self._outage_ended_at = sent_at if outage else self._outage_ended_at
@@ -190,8 +207,8 @@ class CheckedClient:
             check = self._answered
         else:
             check = tuple(_plain_image(tries) if new_image and isinstance(part, Image) else part for part in request)
-            if self._sample and isinstance(image := check[-1], Image):
-                check = self._sample(tries, image)
+            if self._sample and (images := [part for part in check if isinstance(part, Image)]):
+                check = self._sample(tries, images[-1])
         return await self._send(check, replace(context, stage=CHECK_STAGE, attempt=tries))
 
     async def _send(self, request: Request, context: RequestContext) -> Reply:
@@ -201,7 +218,7 @@ class CheckedClient:
             reply = await self._client.ask(request, context)
             if not reply.reused:
                 await self._check_server(request, reply)
-                if not flaw_of(self._model, reply):
+                if not flaw_of(self._model, reply, request):
                     self._answered, self._answered_at = request, time.monotonic()
             return reply
         finally:
@@ -224,7 +241,7 @@ class CheckedClient:
     async def _check_server(self, request: Request, reply: Reply) -> None:
         """Stops the model if this one reply shows that the server truncates prompts or serves another model."""
         model, name = self._model, reply.model
-        text_bytes = sum(len(part.encode(errors="replace")) for part in request if isinstance(part, str))
+        text_bytes = len(prompt_of(request).encode(errors="replace"))
         if tokens := truncated_prompt_tokens(model, text_bytes, reply):
             raise self._stop(
                 f"the server counted {tokens:,} tokens for a prompt of {text_bytes:,} bytes, so it has shortened it; "

@@ -31,7 +31,7 @@ NO_JSON_MODE = "no JSON mode"
 
 _QUEUE_TIMEOUT_S = 900.0
 _SHORTEST_REAL_KEY = 20  # a placeholder for a key may well be part of a model's name
-_RESERVED = ("model", "messages", "contents", "stream")  # request fields that only the client may set
+_RESERVED = ("model", "messages", "contents", "input", "stream")  # request fields that only the client may set
 _NOT_IDENTITY = {
     *("model_env", "base_url", "api_key", "api_key_env"),
     *("azure_endpoint", "azure_endpoint_env", "api_version_env", "queue_dir"),
@@ -367,7 +367,7 @@ def _http_url(value: Any) -> str:
         usable = False
     if not usable:
         raise ValueError("expected an http or https URL, such as http://127.0.0.1:8000/v1")
-    for ending in ("/chat/completions", "/messages"):
+    for ending in ("/chat/completions", "/messages", "/responses"):
         if url.path.rstrip("/").endswith(ending):
             raise ValueError(f"leave {ending} off the end")
     return text

@@ -78,7 +78,7 @@ _FINISH_REASONS: dict[Meaning, tuple[str, ...]] = {
     "truncated": (
         *("length", "model_length"),  # OpenAI, Mistral
         *("max_tokens", "model_context_window_exceeded"),  # Anthropic, and Gemini
-        *("continuation", "max_output_tokens"),  # Gemini; OpenAI's Responses API, forwarded by a queue worker
+        *("continuation", "max_output_tokens"),  # Gemini; OpenAI's Responses API
     ),
     "refusal": (
         *("content_filter", "refusal", "sensitive"),  # OpenAI, Anthropic, Z.ai

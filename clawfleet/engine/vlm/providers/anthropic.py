@@ -21,6 +21,7 @@ from clawfleet.engine.vlm.providers.batch import (
 )
 from clawfleet.engine.vlm.providers.wire import (
     Json,
+    ToolRound,
     as_object,
     decode,
     encode_body,
@@ -28,9 +29,15 @@ from clawfleet.engine.vlm.providers.wire import (
     first_object,
     json_schema,
     make_reply,
+    objects_in,
     parse_body,
     parts_to_send,
+    response_format,
+    tool_call,
+    tool_rounds,
+    tools_of,
     visible_text,
+    with_tool_calls,
 )
 from clawfleet.engine.vlm.usage import chat_usage, read_count
 
@@ -65,11 +72,13 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
     content = [_block(part) for part in parts]
     if marked:
         content[0]["cache_control"] = {"type": "ephemeral"}
-    body: Json = {
-        "model": config.model,
-        "max_tokens": config.max_tokens,
-        "messages": [{"role": "user", "content": content}],
-    }
+    messages: list[Json] = [{"role": "user", "content": content}]
+    messages += [message for each in tool_rounds(request) for message in _messages(each)]
+    body: Json = {"model": config.model, "max_tokens": config.max_tokens, "messages": messages}
+    if tools := tools_of(request):
+        body["tools"] = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
+        body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
+        messages[-1]["content"][-1]["cache_control"] = {"type": "ephemeral"}  # nothing is cached without a mark
     if config.send_temperature:
         body["temperature"] = config.temperature
     if (budget := config.reasoning_budget_tokens) is not None:
@@ -77,7 +86,7 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["thinking"] = manual if budget > 0 else {"type": "adaptive" if budget else "disabled"}
     if config.reasoning_effort:
         body["output_config"] = {"effort": config.reasoning_effort}
-    if schema := json_schema(config):  # there is no JSON mode without a schema
+    if schema := json_schema(response_format(config, request)):  # there is no JSON mode without a schema
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
     return encode_body(config, body)
 
@@ -88,6 +97,22 @@ def _block(part: str | Image) -> Json:
     return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": part.base64}}
 
 
+def _messages(tool_round: ToolRound) -> list[Json]:
+    blocks = [block for block in tool_round.sent_back() if block.get("type") != "text" or block.get("text")]
+    if tool_round.turn.prefix_changed:  # a thinking block is bound to the messages before it, and would be rejected
+        blocks = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking")]
+    results = [
+        {
+            "type": "tool_result",
+            "tool_use_id": result.call["id"],
+            "content": [_block(result.text), *map(_block, images)],
+            "is_error": result.is_error,
+        }
+        for result, images in tool_round.results
+    ]
+    return [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+
+
 def _read(document: Json) -> Reply | Fault | None:
     content, reason = document.get("content"), document.get("stop_reason")
     if document.get("error") or not (isinstance(content, list) or reason):
@@ -95,7 +120,10 @@ def _read(document: Json) -> Reply | Fault | None:
     if fault := finish_fault(reason):
         return fault
     usage = as_object(document.get("usage"))
-    return make_reply(document, visible_text(content), reason, _usage(usage), tier=usage.get("service_tier"))
+    reply = make_reply(document, visible_text(content), reason, _usage(usage), tier=usage.get("service_tier"))
+    uses = [block for block in objects_in(content) if block.get("type") == "tool_use"]
+    calls = [tool_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
+    return with_tool_calls(reply, calls, objects_in(content))
 
 
 def _usage(usage: Json) -> Json | None:

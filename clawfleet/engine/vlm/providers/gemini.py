@@ -1,5 +1,6 @@
 """Gemini: the generateContent format, and the Batch API."""
 
+import re
 from functools import partial
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
 from clawfleet.engine.vlm.providers.wire import (
     Json,
+    ToolRound,
     as_object,
     decode,
     encode_body,
@@ -19,12 +21,19 @@ from clawfleet.engine.vlm.providers.wire import (
     first_object,
     json_schema,
     make_reply,
+    objects_in,
     parse_body,
     parts_to_send,
+    response_format,
+    tool_call,
+    tool_rounds,
+    tools_of,
     visible_text,
+    with_tool_calls,
 )
 from clawfleet.engine.vlm.usage import chat_usage, read_count
 
+_TEXT_RESULTS_ONLY = re.compile(r"gemini-[12][.-]")  # before Gemini 3, a function response with an image gets a 400
 _ENDINGS = {"SUCCEEDED": MISSING_RESULT, "EXPIRED": EXPIRED, "CANCELLED": CANCELLED}
 _STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}  # errors in a batch have gRPC's codes
 
@@ -34,15 +43,21 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
     generation: Json = {"maxOutputTokens": config.max_tokens}
     if config.send_temperature:
         generation["temperature"] = config.temperature
-    if config.response_format and config.response_format.get("type") != "text":
+    if (wanted := response_format(config, request)) and wanted.get("type") != "text":
         generation["responseMimeType"] = "application/json"
-    if schema := json_schema(config):
+    if schema := json_schema(wanted):
         generation["responseJsonSchema"] = schema
     if config.reasoning_budget_tokens is not None:
         generation["thinkingConfig"] = {"thinkingBudget": config.reasoning_budget_tokens}
     elif config.reasoning_effort:
         generation["thinkingConfig"] = {"thinkingLevel": config.reasoning_effort.upper()}
-    body: Json = {"contents": [{"role": "user", "parts": [*map(_part, parts)]}], "generationConfig": generation}
+    contents: list[Json] = [{"role": "user", "parts": [*map(_part, parts)]}]
+    nests_images = not _TEXT_RESULTS_ONLY.search(config.model)
+    contents += [content for each in tool_rounds(request) for content in _contents(each, nests_images)]
+    body: Json = {"contents": contents, "generationConfig": generation}
+    if tools := tools_of(request):
+        declared = [{"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools]
+        body["tools"] = [{"functionDeclarations": declared}]
     if config.service_tier:
         body["serviceTier"] = config.service_tier
     return encode_body(config, body)
@@ -50,6 +65,24 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
 
 def _part(part: str | Image) -> Json:
     return {"text": part} if isinstance(part, str) else {"inlineData": {"mimeType": "image/png", "data": part.base64}}
+
+
+def _contents(tool_round: ToolRound, nests_images: bool) -> list[Json]:
+    responses = []
+    for result, images in tool_round.results:
+        response: Json = {
+            "name": result.call["name"],
+            "response": {"error" if result.is_error else "output": result.text},
+        }
+        if result.call["id"]:
+            response["id"] = result.call["id"]
+        if images and nests_images:
+            response["parts"] = [*map(_part, images)]
+        responses.append({"functionResponse": response})
+    contents = [{"role": "model", "parts": tool_round.sent_back()}, {"role": "user", "parts": responses}]
+    if tool_round.images and not nests_images:  # a turn of responses may hold no other part
+        contents.append({"role": "user", "parts": [*map(_part, tool_round.images)]})
+    return contents
 
 
 def _read(document: Json) -> Reply | Fault | None:
@@ -60,8 +93,11 @@ def _read(document: Json) -> Reply | Fault | None:
         return None
     if not blocked and (fault := finish_fault(reason)):  # a blocked prompt is a refusal, whatever the reason
         return fault
-    text = visible_text(as_object(content).get("parts"))
-    return make_reply(document, text, reason, _usage(usage), refused=bool(blocked), tier=usage.get("serviceTier"))
+    parts, tier = objects_in(as_object(content).get("parts")), usage.get("serviceTier")
+    reply = make_reply(document, visible_text(parts), reason, _usage(usage), refused=bool(blocked), tier=tier)
+    functions = objects_in([part.get("functionCall") for part in parts])
+    calls = [tool_call(each.get("id"), each.get("name"), each.get("args", {})) for each in functions]
+    return with_tool_calls(reply, calls, parts)
 
 
 def _usage(usage: Json) -> Json | None:

@@ -10,10 +10,11 @@ import orjson
 
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, queue_is_full
-from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.messages import Image, Reply, Request, parse_arguments
 from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
 from clawfleet.engine.vlm.providers.wire import (
     Json,
+    ToolRound,
     as_object,
     as_text,
     decode,
@@ -21,34 +22,44 @@ from clawfleet.engine.vlm.providers.wire import (
     finish_fault,
     first_object,
     make_reply,
+    objects_in,
     parse_body,
     parts_to_send,
+    response_format,
+    tool_call,
+    tool_rounds,
+    tools_of,
     visible_text,
+    with_tool_calls,
 )
 from clawfleet.engine.vlm.usage import read_count
 
 _ENDINGS = {"completed": MISSING_RESULT, "expired": EXPIRED, "cancelled": CANCELLED, "canceled": CANCELLED}
 _UNSERVED_CODES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")  # DeepSeek; vLLM; OpenRouter
 _FILE_POLL_S = (0.1, 5.0)  # the first wait, and the longest
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
     parts, marked = parts_to_send(config, request)
     content = [chat_part(part) for part in parts]
+    later = [message for each in tool_rounds(request) for message in _messages(each)]
     body: Json = {
         "model": config.model,
-        "messages": [{"role": "user", "content": content}],
+        "messages": [{"role": "user", "content": content}, *later],
         config.max_tokens_parameter: config.max_tokens,
     }
+    if tools := tools_of(request):
+        body |= {"tools": [{"type": "function", "function": tool} for tool in tools], "parallel_tool_calls": False}
     if config.send_temperature:
         body["temperature"] = config.temperature
-    if config.response_format:
-        body["response_format"] = config.response_format
+    if wanted := response_format(config, request):
+        body["response_format"] = wanted
     if config.reasoning_effort:
         body["reasoning_effort"] = config.reasoning_effort
     if config.service_tier:
         body["service_tier"] = config.service_tier
-    if config.cache_breakpoint:  # the default breakpoint would pay to cache a whole prompt that never recurs
+    if config.cache_breakpoint and not tools:  # the default breakpoint would pay to cache a prompt that never recurs
         body["prompt_cache_options"] = {"mode": "explicit"}
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
@@ -66,6 +77,31 @@ def chat_part(part: str | Image) -> Json:
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{part.base64}"}}
 
 
+def _messages(tool_round: ToolRound) -> list[Json]:
+    """A tool's result cannot hold an image here, so images follow all the results, in a user message."""
+    results = [
+        {"role": "tool", "tool_call_id": result.call["id"], "content": result.text} for result, _ in tool_round.results
+    ]
+    images = [chat_part(image) for image in tool_round.images]
+    return [*tool_round.sent_back(), *results, *([{"role": "user", "content": images}] if images else [])]
+
+
+def _with_calls(reply: Reply, message: Json) -> Reply:
+    calls, sent_back = [], []
+    for index, given in enumerate(objects_in(message.get("tool_calls"))):
+        function = as_object(given.get("function"))
+        call = tool_call(given.get("id") or f"call_{index}", function.get("name"), function.get("arguments"))
+        calls.append(call)
+        # vLLM parses the arguments of earlier turns, and would reject every later request if they were invalid.
+        arguments = call["arguments"] if parse_arguments(call) is not None else "{}"
+        function = {"name": call["name"], "arguments": arguments}
+        signature = {key: given[key] for key in ("extra_content",) if key in given}  # Gemini's
+        sent_back.append({"id": call["id"], "type": "function", "function": function, **signature})
+    reasoning = {key: message[key] for key in _REASONING_FIELDS if message.get(key)}
+    turn = {"role": "assistant", "content": message.get("content") or None, "tool_calls": sent_back, **reasoning}
+    return with_tool_calls(reply, calls, [turn])
+
+
 def _read(document: Json) -> Reply | Fault | None:
     choice = first_object(document.get("choices"))
     message, reason = choice.get("message"), as_text(choice.get("finish_reason"))
@@ -78,7 +114,8 @@ def _read(document: Json) -> Reply | Fault | None:
     if isinstance(message, dict) or reason:
         content, refused = as_object(message).get("content"), bool(as_object(message).get("refusal"))
         text = visible_text(content) or content  # Mistral answers in typed parts, its thinking among them
-        return make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
+        reply = make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
+        return _with_calls(reply, as_object(message))
     blocked = as_text(as_object(document.get("promptFeedback")).get("blockReason"))  # Gemini, through a gateway
     return make_reply(document, "", blocked, usage, refused=True) if blocked else None
 

@@ -50,6 +50,16 @@ BACKENDS: dict[str, Backend] = {
         url_variable="OPENAI_BASE_URL",
         path="/chat/completions",
     ),
+    "openai_responses": Backend(
+        title="OpenAI",
+        module="openai_responses",
+        keys=(*_HTTP, "base_url", "service_tier"),
+        key_variables=("OPENAI_API_KEY",),
+        hosts=("api.openai.com",),
+        default_url="https://api.openai.com/v1",
+        url_variable="OPENAI_BASE_URL",
+        path="/responses",
+    ),
     "azure_openai": Backend(
         title="Azure",
         module="openai",

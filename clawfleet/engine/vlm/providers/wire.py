@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -18,7 +20,18 @@ from clawfleet.engine.vlm.faults import (
     status_of_error_code,
     wait_hint,
 )
-from clawfleet.engine.vlm.messages import Reply, Request, join_texts, too_deep
+from clawfleet.engine.vlm.messages import (
+    AssistantTurn,
+    Image,
+    Reply,
+    Request,
+    Tool,
+    ToolCall,
+    ToolResult,
+    is_conversation,
+    join_texts,
+    too_deep,
+)
 
 SIMULATED_FINGERPRINT = "clawfleet-simulated"
 MAX_RESPONSE_BYTES = 4 << 20
@@ -32,15 +45,54 @@ def too_large(max_bytes: int) -> Fault:
     return Fault("request", f"the response is larger than the limit of {max_bytes >> 20} MiB", unanswered=True)
 
 
-def parts_to_send(config: ModelConfig, request: Request) -> tuple[Request, bool]:
-    """The parts of a request, and whether the first is a prefix to mark for the provider's cache."""
+def parts_to_send(config: ModelConfig, request: Request) -> tuple[tuple[str | Image, ...], bool]:
+    """The parts of a request's first message, and whether the first is a prefix to mark for the provider's cache."""
+    if is_conversation(request):
+        return join_texts(tuple(takewhile(lambda part: not isinstance(part, AssistantTurn), request))), False
     split = config.cache_breakpoint and len(request) > 1 and all(isinstance(part, str) and part for part in request[:2])
-    return ((request[0], *join_texts(request[1:])), True) if split else (join_texts(request), False)
+    return (join_texts(request[:1]) + join_texts(request[1:]), True) if split else (join_texts(request), False)
 
 
-def json_schema(config: ModelConfig) -> Any:
+def tools_of(request: Request) -> list[Tool]:
+    return [part for part in request if isinstance(part, Tool)]
+
+
+class ToolRound(NamedTuple):
+    """An assistant turn, and the result of each of its calls with that result's images."""
+
+    turn: AssistantTurn
+    results: list[tuple[ToolResult, list[Image]]]
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for _, images in self.results for image in images]
+
+    def sent_back(self) -> list[Json]:
+        """The turn's blocks, parts or items, in the provider's own format."""
+        return orjson.loads(self.turn.reply.turn_json or "[]")
+
+
+def tool_rounds(request: Request) -> list[ToolRound]:
+    """What follows a conversation's first message. Other requests have none."""
+    rounds: list[ToolRound] = []
+    for part in request:
+        if isinstance(part, AssistantTurn):
+            rounds.append(ToolRound(part, []))
+        elif isinstance(part, ToolResult):
+            rounds[-1].results.append((part, []))
+        elif isinstance(part, Image) and rounds:
+            rounds[-1].results[-1][1].append(part)
+    return rounds
+
+
+def response_format(config: ModelConfig, request: Request) -> Json:
+    """The format to ask for. A conversation has none, since JSON mode would prevent tool calls."""
+    return {} if is_conversation(request) else config.response_format or {}
+
+
+def json_schema(wanted: Json) -> Any:
     """The schema in a `response_format` of OpenAI's shape, if it has one."""
-    return as_object((config.response_format or {}).get("json_schema")).get("schema")
+    return as_object(wanted.get("json_schema")).get("schema")
 
 
 def deep_merge(body: Json, extra: Json | None) -> Json:
@@ -137,11 +189,35 @@ def make_reply(
     )
 
 
+def tool_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    """`arguments` is JSON text or, from some providers, the value itself."""
+    text = arguments if isinstance(arguments, str) else _json_text(arguments)
+    return ToolCall(id=as_text(call_id) or "", name=as_text(name) or "", arguments=as_text(text) or "")
+
+
+def with_tool_calls(reply: Reply, calls: list[ToolCall], turn: list[Json]) -> Reply:
+    """Adds the calls, and the turn to send back with their results. A reply with no call is never sent back."""
+    return replace(reply, tool_calls=calls, turn_json=_json_text(turn)) if calls else reply
+
+
+def _json_text(value: Any) -> str:
+    """Valid JSON in UTF-8, whatever a server sent: NaN and the infinities become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None, parse_int=_integer)
+    return as_text(json.dumps(finite, ensure_ascii=False)) or ""
+
+
+def _integer(digits: str) -> int | None:
+    return int(digits) if len(digits) < 19 else None  # orjson cannot write one of over 64 bits
+
+
 def visible_text(parts: Any) -> str:
     """Joins the text of a list of parts, leaving out thinking, which has its own type or, in Gemini, a flag."""
-    objects = map(as_object, parts if isinstance(parts, list) else ())
-    visible = (part for part in objects if part.get("type", "text") == "text" and not part.get("thought"))
+    visible = (part for part in objects_in(parts) if part.get("type", "text") == "text" and not part.get("thought"))
     return "".join(as_text(part.get("text")) or "" for part in visible)
+
+
+def objects_in(values: Any) -> list[Json]:
+    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
 def as_object(value: Any) -> Json:

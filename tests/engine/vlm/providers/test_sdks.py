@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from clawfleet.engine.vlm.messages import Image
+from clawfleet.engine.vlm.messages import AssistantTurn, Image, Tool, ToolResult
 from clawfleet.engine.vlm.usage import normalize_usage
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
@@ -20,6 +20,8 @@ DATA = base64.b64encode(PNG).decode()
 SCHEMA = {"type": "object", "properties": {"action_id": {"type": "integer"}}}
 JSON_MODE = {"type": "json_object"}
 WITH_SCHEMA = {"type": "json_schema", "json_schema": {"name": "plan", "schema": SCHEMA}}
+TOOL, RESULT = Tool("turn", "Rotate on the spot.", SCHEMA), '{"observation_id": 1}'
+RESPONSES_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{DATA}", "detail": "auto"}
 HEADERS = ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "anthropic-version", "Content-Type")
 
 
@@ -39,9 +41,16 @@ async def tapped():
             reply = await client.ask((PREFIX, REST, Image(PNG)))
         return reply.text, normalize_usage(reply.usage)
 
+    async def converse(**fields):
+        """Sends two requests of a conversation, and returns the first call. JSON mode must not reach the provider."""
+        async with connected(api_key=KEY, response_format=JSON_MODE, **fields) as client:
+            reply = await client.ask(first := (TOOL, PREFIX + REST, Image(PNG)))
+            await client.ask((*first, AssistantTurn(reply), ToolResult(reply.tool_calls[0], RESULT), Image(PNG)))
+        return reply.tool_calls[0]
+
     with MockServer(MockSettings(api_key=KEY)) as server:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session, serving(tap) as url:
-            yield SimpleNamespace(root=url.removesuffix("/v1"), seen=seen, ask=ask)
+            yield SimpleNamespace(root=url.removesuffix("/v1"), seen=seen, ask=ask, converse=converse)
 
 
 def texts(mark):
@@ -55,6 +64,8 @@ def canonical(body):
     text = json.dumps(body).replace(base64.urlsafe_b64encode(PNG).decode(), DATA)
     for name, camel in (
         ("mime_type", "mimeType"),
+        ("inline_data", "inlineData"),
+        ("parameters_json_schema", "parametersJsonSchema"),
         ("thinking_budget", "thinkingBudget"),
         ("thinking_level", "thinkingLevel"),
     ):
@@ -167,3 +178,110 @@ async def test_gemini(ours, theirs):
             response = await sdk.models.generate_content(model="m", contents=contents, config=config)
     assert tap.seen[0] == tap.seen[1] | {"body": canonical(tap.seen[1]["body"])}
     assert (response.text, response.usage_metadata.total_token_count) == (text, usage.total_tokens)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "mark"),
+    [
+        ({"response_format": JSON_MODE}, {"text": {"format": JSON_MODE}, "temperature": 0}, None),
+        (
+            REASONER | {"send_temperature": False, "cache_breakpoint": True},
+            {"reasoning": {"effort": "low"}, "service_tier": "flex", "prompt_cache_options": {"mode": "explicit"}}
+            | {"text": {"format": {"type": "json_schema", "name": "plan", "schema": SCHEMA}}},
+            {"prompt_cache_breakpoint": {"mode": "explicit"}},
+        ),
+    ],
+)
+async def test_openai_responses(ours, theirs, mark):
+    import openai
+
+    content = [*(part | {"type": "input_text"} for part in texts(mark)), RESPONSES_IMAGE]
+    async with tapped() as tap:
+        text, usage = await tap.ask(backend="openai_responses", base_url=f"{tap.root}/v1", **ours)
+        async with openai.AsyncOpenAI(api_key=KEY, base_url=f"{tap.root}/v1") as sdk:
+            given = [{"role": "user", "content": content}]
+            response = await sdk.responses.create(model="m", input=given, max_output_tokens=1200, store=False, **theirs)
+    assert tap.seen[0] == tap.seen[1]
+    assert (response.output_text, response.usage.total_tokens) == (text, usage.total_tokens)
+
+
+# In each of these the SDK sends a first message, and then the reply that it parsed, with a tool's result.
+
+
+async def test_openai_tools():
+    import openai
+
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{DATA}"}}
+    options = {"model": "m", "max_tokens": 1200, "temperature": 0, "parallel_tool_calls": False}
+    options["tools"] = [{"type": "function", "function": vars(TOOL)}]
+    async with tapped() as tap:
+        ours = await tap.converse(backend="openai_compatible", base_url=f"{tap.root}/v1")
+        async with openai.AsyncOpenAI(api_key=KEY, base_url=f"{tap.root}/v1") as sdk:
+            messages = [{"role": "user", "content": [*texts(None), image]}]
+            turn = (await sdk.chat.completions.create(messages=messages, **options)).choices[0].message
+            result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": RESULT}
+            messages += [turn, result, {"role": "user", "content": [image]}]
+            await sdk.chat.completions.create(messages=messages, **options)
+    assert tap.seen[:2] == tap.seen[2:] and ours["arguments"] == turn.tool_calls[0].function.arguments
+
+
+async def test_openai_responses_tools():
+    import openai
+
+    options = {"model": "m", "max_output_tokens": 1200, "temperature": 0, "parallel_tool_calls": False, "store": False}
+    options["tools"] = [{"type": "function", **vars(TOOL), "strict": False}]
+    async with tapped() as tap:
+        ours = await tap.converse(backend="openai_responses", base_url=f"{tap.root}/v1")
+        async with openai.AsyncOpenAI(api_key=KEY, base_url=f"{tap.root}/v1") as sdk:
+            items = [{"role": "user", "content": [{"type": "input_text", "text": PREFIX + REST}, RESPONSES_IMAGE]}]
+            reasoning, call = (await sdk.responses.create(input=items, **options)).output
+            output = [{"type": "input_text", "text": RESULT}, RESPONSES_IMAGE]
+            items += [reasoning, call, {"type": "function_call_output", "call_id": call.call_id, "output": output}]
+            await sdk.responses.create(input=items, **options)
+    assert tap.seen[:2] == tap.seen[2:] and ours["arguments"] == call.arguments and reasoning.encrypted_content
+
+
+async def test_anthropic_tools():
+    import anthropic
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}
+    mark = {"cache_control": {"type": "ephemeral"}}
+    options = {"model": "m", "max_tokens": 1200, "tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    options["tools"] = [{"name": TOOL.name, "description": TOOL.description, "input_schema": SCHEMA}]
+    async with tapped() as tap:
+        ours = await tap.converse(backend="anthropic", base_url=tap.root, send_temperature=False)
+        async with anthropic.AsyncAnthropic(api_key=KEY, base_url=tap.root) as sdk:
+            first = [{"role": "user", "content": [*texts(None), image | mark]}]
+            thinking, use = (await sdk.messages.create(messages=first, **options)).content
+            result = {"type": "tool_result", "tool_use_id": use.id, "is_error": False, **mark}
+            messages = [
+                {"role": "user", "content": [*texts(None), image]},
+                {"role": "assistant", "content": [thinking, use]},
+                {"role": "user", "content": [result | {"content": [{"type": "text", "text": RESULT}, image]}]},
+            ]
+            await sdk.messages.create(messages=messages, **options)
+    assert tap.seen[:2] == tap.seen[2:] and json.loads(ours["arguments"]) == use.input and thinking.signature
+
+
+@pytest.mark.parametrize("model", ["gemini-3.1-pro", "gemini-2.5-flash"])
+@pytest.mark.filterwarnings("ignore:Inheritance class AiohttpClientSession")
+async def test_gemini_tools(model):
+    genai = pytest.importorskip("google.genai", reason="it needs Python 3.11")
+    types, nested = genai.types, model == "gemini-3.1-pro"
+    image = types.Part.from_bytes(data=PNG, mime_type="image/png")
+    declared = types.FunctionDeclaration(name=TOOL.name, description=TOOL.description, parameters_json_schema=SCHEMA)
+    config = {"max_output_tokens": 1200, "temperature": 0, "tools": [types.Tool(function_declarations=[declared])]}
+    async with tapped() as tap:
+        ours = await tap.converse(backend="gemini", base_url=tap.root, model=model)
+        place = {"base_url": tap.root, "api_version": "v1beta"}
+        async with genai.Client(api_key=KEY, vertexai=False, http_options=place).aio as sdk:
+            contents = [types.UserContent([PREFIX + REST, image])]
+            response = await sdk.models.generate_content(model=model, contents=contents, config=config)
+            (call,) = response.function_calls
+            inner = [types.FunctionResponsePart.from_bytes(data=PNG, mime_type="image/png")] if nested else None
+            result = types.Part.from_function_response(name=call.name, response={"output": RESULT}, parts=inner)
+            contents += [response.candidates[0].content, types.UserContent([result])]
+            contents += [] if nested else [types.UserContent([image])]
+            await sdk.models.generate_content(model=model, contents=contents, config=config)
+    assert tap.seen[:2] == [each | {"body": canonical(each["body"])} for each in tap.seen[2:]]
+    assert json.loads(ours["arguments"]) == call.args

@@ -1,0 +1,145 @@
+"""`--agent tools`: the model calls the skills as tools, in one conversation that grows with the episode."""
+
+from collections import deque
+from dataclasses import replace
+
+from clawfleet.engine.agent.actions import DeclaredActions, stop
+from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel, Exchange
+from clawfleet.engine.agent.planner import ATTEMPTS
+from clawfleet.engine.agent.tools import AcceptedCall, ToolSession, first_message
+from clawfleet.engine.vlm.messages import (
+    AssistantTurn,
+    Image,
+    Part,
+    Reply,
+    Request,
+    ToolCall,
+    ToolResult,
+    parse_arguments,
+    utf8_safe,
+)
+from clawfleet.engine.world.interface import View
+
+DEFAULT_IMAGES = 50
+DROPPED_IMAGE = "\n(This observation's image has been removed to save space.)"
+
+_DROP_AT_ONCE = 10  # images. Each drop makes the provider read all that follows it again, at the full price
+_NO_ACTION = replace(stop(), action_name="No action")
+_EARLY_ENDS: dict[EarlyEnd, str] = {
+    "turn_ended": "The model replied without calling a tool, which ends the episode.",
+    "attempts_used": f"{ATTEMPTS} replies in a row led to no action, which ends the episode.",
+}
+
+
+class Conversation:
+    """The parts that are sent to the model, with at most `max_images` images.
+
+    The newest image is always kept, then the first, and then recent ones. Old ones are dropped several at a time, so
+    that between drops each request starts with the whole of the one before, which the provider has cached.
+    """
+
+    def __init__(self, opening: Request, max_images: int) -> None:
+        self._parts: list[Part] = [*utf8_safe(opening)]
+        self._max_images = max_images
+
+    def request(self) -> Request:
+        return tuple(self._parts)
+
+    def add(self, part: Part) -> None:
+        self._parts.append(part)
+        places = [index for index, each in enumerate(self._parts) if isinstance(each, Image)]
+        if len(places) > self._max_images:
+            recent = self._max_images - 1
+            self._drop(places[1:][: max(1, min(_DROP_AT_ONCE, recent // 2))] if recent else places[:1])
+
+    def _drop(self, places: list[int]) -> None:
+        for index, part in enumerate(self._parts[places[0] :], places[0]):
+            if isinstance(part, AssistantTurn):
+                self._parts[index] = replace(part, prefix_changed=True)
+        for index in reversed(places):
+            before = self._parts[index - 1]
+            assert isinstance(before, str | ToolResult)
+            noted = (
+                before + DROPPED_IMAGE if isinstance(before, str) else replace(before, text=before.text + DROPPED_IMAGE)
+            )
+            self._parts[index - 1 : index + 1] = [noted]
+
+
+class ToolAgent:
+    """Asks until a call is accepted. A rejected call is answered with its error, and an unusable reply is discarded.
+
+    If a reply has several calls, they are checked in turn, each after the action of the one before.
+    """
+
+    def __init__(
+        self,
+        model: EpisodeModel,
+        goal: str,
+        *,
+        max_steps: int,
+        max_images: int = DEFAULT_IMAGES,
+        declared: DeclaredActions = (),
+        backoff_s: float = 0.0,
+    ) -> None:
+        self._model, self._backoff_s = model, backoff_s
+        self._session = ToolSession(declared)
+        self._latest_text = first_message(goal, max_steps)  # what came with the latest image
+        self.conversation = Conversation((*self._session.tools(), self._latest_text), max_images)
+        self._unanswered: deque[ToolCall] = deque()
+
+    async def decide(self, view: View) -> Decision:
+        self.conversation.add(Image(view.png or b""))
+        rejections: list[str] = []
+        said, attempts = "", 0
+        while True:
+            if decision := self._take_accepted_call(said, rejections):
+                return decision
+            if attempts == ATTEMPTS:
+                return self._end_early("attempts_used", said, rejections)
+            if attempts:
+                await self._model.pause(self._backoff_s * 2 ** (attempts - 1))
+            reply = await self._model.ask("planner", self.conversation.request())
+            said, attempts = reply.text, attempts + 1
+            if _is_unusable(reply):
+                continue
+            if not reply.tool_calls:
+                return self._end_early("turn_ended", said, rejections)
+            self.conversation.add(AssistantTurn(reply))
+            self._unanswered.extend(reply.tool_calls)
+
+    def _take_accepted_call(self, said: str, rejections: list[str]) -> Decision | None:
+        """Answers calls up to the first that is accepted, and adds the others' results to `rejections`."""
+        while self._unanswered:
+            call = self._unanswered.popleft()
+            checked = self._session.call(call)
+            if isinstance(checked, AcceptedCall):
+                self.conversation.add(ToolResult(call, checked.result))
+                response = {"tool": call["name"], **(parse_arguments(call) or {}), **({"text": said} if said else {})}
+                exchange = Exchange(stage="planner", prompt=self._latest_text, response=response)
+                self._latest_text = checked.result
+                return Decision(
+                    action=checked.action,
+                    proposed=checked.action,
+                    visible_state=checked.visible_state,
+                    exchanges=[exchange],
+                    rejections=rejections,
+                )
+            self.conversation.add(ToolResult(call, checked.result, checked.is_error))
+            rejections.append(checked.result)
+        return None
+
+    def _end_early(self, cause: EarlyEnd, said: str, rejections: list[str]) -> Decision:
+        exchange = Exchange(stage="planner", prompt=self._latest_text, response=said, error=_EARLY_ENDS[cause])
+        return Decision(
+            action=_NO_ACTION,
+            proposed=_NO_ACTION,
+            visible_state="",
+            exchanges=[exchange],
+            rejections=rejections,
+            early_end=cause,
+        )
+
+
+def _is_unusable(reply: Reply) -> bool:
+    """A call in a reply that was cut off may itself be incomplete, so such a reply is unusable too."""
+    return reply.refused or reply.truncated or not (reply.tool_calls or reply.text.strip())

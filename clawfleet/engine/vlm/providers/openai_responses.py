@@ -1,0 +1,103 @@
+"""OpenAI's Responses API, which its newest models need for tools. Nothing is stored at the provider."""
+
+from functools import partial
+
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.providers.wire import (
+    Json,
+    ToolRound,
+    as_object,
+    as_text,
+    decode,
+    encode_body,
+    finish_fault,
+    make_reply,
+    objects_in,
+    parts_to_send,
+    response_format,
+    tool_call,
+    tool_rounds,
+    tools_of,
+    with_tool_calls,
+)
+from clawfleet.engine.vlm.usage import chat_usage, read_count
+
+
+def encode_request(config: ModelConfig, request: Request) -> bytes:
+    parts, marked = parts_to_send(config, request)
+    content = [_content(part) for part in parts]
+    later = [item for each in tool_rounds(request) for item in _items(each)]
+    body: Json = {
+        "model": config.model,
+        "input": [{"role": "user", "content": content}, *later],
+        "max_output_tokens": config.max_tokens,
+        "store": False,
+    }
+    if tools := tools_of(request):
+        # Strict decoding is this API's default, but no other's, and would change how often calls are rejected.
+        body["tools"] = [{"type": "function", **vars(tool), "strict": False} for tool in tools]
+        body["parallel_tool_calls"] = False
+    if config.send_temperature:
+        body["temperature"] = config.temperature
+    if wanted := response_format(config, request):
+        body["text"] = {"format": {"type": wanted.get("type"), **as_object(wanted.get("json_schema"))}}
+    if config.reasoning_effort:
+        body["reasoning"] = {"effort": config.reasoning_effort}
+    if config.service_tier:
+        body["service_tier"] = config.service_tier
+    if config.cache_breakpoint and not tools:
+        body["prompt_cache_options"] = {"mode": "explicit"}
+    if marked:
+        content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+    return encode_body(config, body)
+
+
+def _content(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    return {"type": "input_image", "image_url": f"data:image/png;base64,{part.base64}", "detail": "auto"}
+
+
+def _items(tool_round: ToolRound) -> list[Json]:
+    outputs = [
+        {
+            "type": "function_call_output",
+            "call_id": result.call["id"],
+            "output": [_content(result.text), *map(_content, images)],
+        }
+        for result, images in tool_round.results
+    ]
+    return [*tool_round.sent_back(), *outputs]
+
+
+def _read(document: Json) -> Reply | Fault | None:
+    if document.get("error") or not isinstance(document.get("output"), list):
+        return None
+    reason = as_object(document.get("incomplete_details")).get("reason") or document.get("status")
+    if fault := finish_fault(reason):
+        return fault
+    items = objects_in(document["output"])
+    contents = [part for item in items if item.get("type") == "message" for part in objects_in(item.get("content"))]
+    text = "".join(as_text(part.get("text")) or "" for part in contents if part.get("type") == "output_text")
+    refused = any(part.get("type") == "refusal" for part in contents)
+    usage = _usage(as_object(document.get("usage")))
+    reply = make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
+    functions = [item for item in items if item.get("type") == "function_call"]
+    calls = [tool_call(each.get("call_id"), each.get("name"), each.get("arguments")) for each in functions]
+    return with_tool_calls(reply, calls, items)
+
+
+def _usage(usage: Json) -> Json | None:
+    """Converts to the names of chat completions. Here `output_tokens` includes reasoning."""
+    given, output = read_count(usage, "input_tokens"), read_count(usage, "output_tokens")
+    if given is None or output is None:
+        return None
+    details = usage.get("input_tokens_details")
+    cached, written = (read_count(details, name) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+    reasoning = read_count(usage.get("output_tokens_details"), "reasoning_tokens") or 0
+    return chat_usage(given, output, reasoning=reasoning, cached=cached, cache_write=written)
+
+
+decode_response = partial(decode, _read)
