@@ -243,8 +243,12 @@ class HumanClawAnalysis(TaskAnalysis):
         return resolve_name("clawfleet.analysis.report.humanclaw:humanclaw_report")(folders, release, dataset)
 
     def actions(self, folder: Path, metrics: EpisodeMetrics) -> list[RecordedAction] | None:
-        if (actions := read_actions(folder)) is not None and metrics["success"].get("active_stop"):
+        if (actions := read_actions(folder)) is None:
+            return None
+        if metrics["success"].get("active_stop"):
             actions.append(RecordedAction("stand", "", "Stop"))
+        elif ((metrics.get("cost") or {}).get("decision_steps") or 0) > len(actions):
+            actions.append(RecordedAction("", "", "ended early"))
         return actions
 
     def counts_toward(self, episode: Episode, metric: str) -> bool:

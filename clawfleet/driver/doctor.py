@@ -29,7 +29,7 @@ from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
-from clawfleet.engine.vlm.checks import is_named_model, truncated_prompt_tokens
+from clawfleet.engine.vlm.checks import flaw_of, is_named_model, truncated_prompt_tokens
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, FaultKind
 from clawfleet.engine.vlm.messages import Image, Reply, Request, RequestContext, RequestInfo
@@ -265,6 +265,8 @@ class _EndpointChecks:
             return "failed", f"{size}: too few, so the server shortens prompts; raise its context length"
         if reply.truncated:
             return "warning", f"{size}: the answer was cut short; raise max_tokens, or the server's context"
+        if flaw_of(self._model, reply, request) == "no_tool_call":
+            return "warning", f"{size}: the answer called no tool; check the server's tool-call parser"
         return "ok", f"{size} answered in {reply.latency_s:.1f} s"
 
     async def _ask(self, request: Request) -> Reply | Fault:

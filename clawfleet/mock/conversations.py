@@ -112,7 +112,11 @@ def read_responses(fields: Any) -> MockConversation:
     return found
 
 
-def read_anthropic(fields: Any) -> MockConversation:
+def read_anthropic(fields: Any, betas: str) -> MockConversation:
+    binding = fields.get("thinking", {}).get("block_binding")
+    if binding and "thinking-binding-controls" not in betas:
+        raise ValueError("block_binding without its beta header")
+    drops_stale_blocks = binding == {"prefix_mismatch_behavior": "drop_block"}
     tools = ((tool["name"], tool["description"], tool["input_schema"]) for tool in fields["tools"])
     found = MockConversation(fields["model"], tools)
     for message in fields["messages"]:
@@ -120,7 +124,7 @@ def read_anthropic(fields: Any) -> MockConversation:
             found.begin_turn()
         for block in message["content"]:
             if block["type"] == "thinking":
-                if block["signature"] != found.digest:
+                if block["signature"] != found.digest and not drops_stale_blocks:
                     raise ValueError("the messages before a thinking block have changed")
             elif block["type"] == "tool_use":
                 found.add_call(block["id"], block["name"], block["input"])

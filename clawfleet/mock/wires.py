@@ -154,7 +154,8 @@ class MockAnthropicWire:
         if "anthropic-version" not in request.headers:
             raise ValueError("no anthropic-version")
         if fields.get("tools"):
-            return MockRequest.with_tools(fields["model"], read_anthropic(fields), fields["max_tokens"])
+            conversation = read_anthropic(fields, request.headers.get("anthropic-beta", ""))
+            return MockRequest.with_tools(fields["model"], conversation, fields["max_tokens"])
         blocks = _content(fields)
         parts = [
             _text(block["text"]) if "text" in block else _image(block["source"]["media_type"], block["source"]["data"])

@@ -34,6 +34,8 @@ def test_every_rate_has_an_interval_and_the_summary_is_as_it_was(run):
     body = result.summary["body_scene"]
     rates = result.summary["high_level_success_percent"] | body["collision_by_body_group_percent"]
     rates["collision_step_percent"] = body["collision_step_percent"]
+    counts = [statistics["intervals"].pop(rate)["episodes"] for rate in ("navigation_sr", "overall_sr")]
+    assert counts == [len(EPISODES) - len(SEATED), len(EPISODES)]
     assert {rate: row["estimate"] for rate, row in statistics["intervals"].items()} == pytest.approx(rates)
     assert statistics["intervals"]["interact_sr"]["episodes"] == len(SEATED)
     text = tables.format_results([result])

@@ -79,6 +79,9 @@ def test_an_early_end_is_scored_without_a_stop_counted_and_shown(tmp_path, later
     success = score(log)["success"]
     assert success["geo_nav_sr_20cm"] and not success["nav_sr_20cm"] and not success["active_stop"]
 
+    ((key, metrics),) = result.episodes.items()
+    assert HUMANCLAW.actions(result.output / key / "rollout_00", metrics)[-1].text == "ended early"
+
     files = EpisodeFiles(result.output, result.output, next(result.output.glob("journal/*")))
     first, last = episode_detail(files).moments
     assert ("Sees", "A wall.") in first.passages[0].fields and flag in last.bad and last.title == "No action"
@@ -87,7 +90,35 @@ def test_an_early_end_is_scored_without_a_stop_counted_and_shown(tmp_path, later
 def test_a_server_that_never_gives_a_tool_call_is_stopped_and_nothing_is_scored(tmp_path):
     with ScriptedServer(lambda number, body: completion('<tool_call>{"name": "turn"}</tool_call>')) as server:
         result = server.run(tmp_path, **FLAGS)
-    assert not result.episodes and "tool-call parser" in result.cause and len(server.bodies) <= 5
+        assert not result.episodes and "tool-call parser" in result.cause and len(server.bodies) <= 5
+        flags = ["--episodes", "builtin:1", "--max-steps", 2, "--model-config", tmp_path / "model.json"]
+        assert "called no tool" in invoke("doctor", "--agent", "tools", *flags, "--output", tmp_path / "other").stdout
+
+
+@pytest.mark.parametrize(("failed_checks", "ends_early"), [(1, 1), (4, 0)])
+def test_only_a_lasting_lack_of_tool_calls_is_an_outage(tmp_path, monkeypatch, failed_checks, ends_early):
+    monkeypatch.setattr("clawfleet.engine.vlm.retry.FIRST_BACKOFF_S", 0.001)
+
+    def answer(number, body):
+        return completion("Done.") if 2 <= number <= 2 + failed_checks else turn(body.count(b'"role":"tool"'))
+
+    with ScriptedServer(answer) as server:
+        result = server.run(tmp_path, **FLAGS | {"max_steps": 2})
+    assert result.complete and result.health["turns_ended_early"] == ends_early
+
+
+def test_a_full_context_leaves_the_episode_unfinished_until_it_is_raised(tmp_path):
+    full = completion("", "model_context_window_exceeded")
+    with ScriptedServer(lambda number, body: full if number == 2 else turn(min(number - 1, 1))) as server:
+        stopped = server.run(tmp_path, **FLAGS | {"max_steps": 2})
+        assert "filled the model's context" in next(iter(stopped.unfinished.values())) and stopped.bill["calls"] == 2
+        assert server.run(tmp_path, **FLAGS | {"max_steps": 2}).health["calls"] == 2
+
+
+def test_without_usage_a_calls_arguments_count_as_output(tmp_path):
+    with ScriptedServer(lambda number, body: turn(0) | {"usage": None}) as server:
+        result = server.run(tmp_path, **FLAGS | {"max_steps": 1})
+    assert result.bill["output_tokens"] == result.summary["cost"]["visible_output_tokens_per_step"] > 20
 
 
 def test_the_bare_agent_sends_one_image_and_no_history_and_a_rejected_action_is_an_unusable_answer(tmp_path):

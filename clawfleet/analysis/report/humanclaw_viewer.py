@@ -27,7 +27,6 @@ from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
 from clawfleet.engine.tasks.houses.building import TREAD
 from clawfleet.engine.tasks.houses.geometry import Rect, outline, to_world, top, union
 from clawfleet.engine.tasks.houses.occupancy import CELL
-from clawfleet.engine.vlm.messages import AssistantTurn, text_of
 from clawfleet.engine.world.frames import swap_frame
 from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
@@ -132,7 +131,7 @@ def _raw_replies(calls: Sequence[Call], salvaged: bool) -> list[Passage]:
     """The text of the replies that could not be parsed, or were only partly parsed."""
     last = {call.stage: call.attempt for call in calls}
     fields = [
-        (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", text_of(AssistantTurn(call.reply)))
+        (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", call.reply.output)
         for call in calls
         if call.attempt < last[call.stage] or (salvaged and call.stage == "planner")
     ]

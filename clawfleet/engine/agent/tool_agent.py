@@ -7,6 +7,7 @@ from clawfleet.engine.agent.actions import DeclaredActions, stop
 from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel, Exchange
 from clawfleet.engine.agent.planner import ATTEMPTS
 from clawfleet.engine.agent.tools import AcceptedCall, ToolSession, first_message
+from clawfleet.engine.vlm.faults import BROKEN_CALL_REASONS, finish_name
 from clawfleet.engine.vlm.messages import (
     AssistantTurn,
     Image,
@@ -142,4 +143,6 @@ class ToolAgent:
 
 def _is_unusable(reply: Reply) -> bool:
     """A call in a reply that was cut off may itself be incomplete, so such a reply is unusable too."""
-    return reply.refused or reply.truncated or not (reply.tool_calls or reply.text.strip())
+    if reply.refused or reply.truncated:
+        return True
+    return not reply.tool_calls and (not reply.text.strip() or finish_name(reply.finish_reason) in BROKEN_CALL_REASONS)

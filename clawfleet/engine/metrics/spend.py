@@ -27,7 +27,7 @@ def cost_scores(calls: Sequence[tuple[int, Reply]], decision_steps: int) -> dict
             reasoning += usage.reasoning_tokens
         else:
             sent += math.ceil(prompt_chars / CHARS_PER_TOKEN)
-            visible += math.ceil(len(reply.text) / CHARS_PER_TOKEN)
+            visible += math.ceil(len(reply.output) / CHARS_PER_TOKEN)
     if not calls:
         source = "unavailable_no_calls"
     elif exact == len(calls):

@@ -18,7 +18,7 @@ import numpy as np
 
 from clawfleet.engine.agent.parsers import begins_with_object
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.faults import RETRIED_KINDS, Fault
+from clawfleet.engine.vlm.faults import CONTEXT_FULL_REASONS, RETRIED_KINDS, Fault, finish_name
 from clawfleet.engine.vlm.messages import (
     CHECK_STAGE,
     Image,
@@ -189,7 +189,8 @@ class CheckedClient:
                 self._passed_at = sent_at
                 self._outage_ended_at = sent_at if outage else self._outage_ended_at
                 return
-            outage |= found != "cut_off"
+            # A model may answer a check in prose by chance, so that counts as an outage only if it goes on.
+            outage |= tries + 1 >= _FIRST_CHECKS if found == "no_tool_call" else found != "cut_off"
             if not self._answered:
                 if model.batch or tries + 1 == _FIRST_CHECKS:
                     await self._wait_for_others(began, _FIRST_WAIT_S)
@@ -216,6 +217,8 @@ class CheckedClient:
         self._idle.clear()
         try:
             reply = await self._client.ask(request, context)
+            if is_conversation(request) and finish_name(reply.finish_reason) in CONTEXT_FULL_REASONS:
+                raise Fault("request", "the conversation has filled the model's context; raise that, or lower --images")
             if not reply.reused:
                 await self._check_server(request, reply)
                 if not flaw_of(self._model, reply, request):

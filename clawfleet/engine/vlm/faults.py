@@ -93,6 +93,8 @@ _FINISH_REASONS: dict[Meaning, tuple[str, ...]] = {
         *("server_timeout", "insufficient_system_resource", "server_interrupted"),  # Anthropic, DeepSeek, others
     ),
 }
+CONTEXT_FULL_REASONS = ("model_length", "model_context_window_exceeded")  # the prompt left no room for the reply
+BROKEN_CALL_REASONS = ("malformed_function_call", "unexpected_tool_call", "too_many_tool_calls", "function_call_filter")
 FINISH_REASONS = {reason: meaning for meaning, reasons in _FINISH_REASONS.items() for reason in reasons}
 
 
@@ -167,10 +169,15 @@ _NAMED_CODES = {
 
 def finish_meaning(reason: Any, unknown: Meaning = "transient") -> Meaning:
     """What a finish reason means. A missing reason is an answer, and an unlisted one means `unknown`."""
+    name = finish_name(reason)
+    return FINISH_REASONS.get(name, unknown) if name else "answer"
+
+
+def finish_name(reason: Any) -> str:
+    """A finish reason as the tables above spell it."""
     # Gemini's OpenAI-compatible address gives reasons such as "content_filter: SAFETY", and a queue's worker may
     # write an SDK's enum as "FinishReason.STOP".
-    name = str(reason or "").lower().partition(":")[0].strip().removeprefix("finishreason.")
-    return FINISH_REASONS.get(name, unknown) if name else "answer"
+    return str(reason or "").lower().partition(":")[0].strip().removeprefix("finishreason.")
 
 
 def classify_error(status: int, body: str, *, retry_after: bool) -> ErrorRule:

@@ -129,6 +129,11 @@ class Reply:
     # With tool calls: the provider's own JSON for this turn, with the reasoning and signatures that it wants back.
     turn_json: str | None = None
 
+    @property
+    def output(self) -> str:
+        """All that the model visibly wrote: its text and its calls."""
+        return self.text + "".join(call["name"] + call["arguments"] for call in self.tool_calls)
+
 
 def is_conversation(request: Request) -> bool:
     return any(isinstance(part, Tool) for part in request[:1])
@@ -159,7 +164,7 @@ def text_of(part: Part) -> str:
     if isinstance(part, Tool):
         return orjson.dumps(part).decode()
     if isinstance(part, AssistantTurn):
-        return part.reply.text + "".join(call["name"] + call["arguments"] for call in part.reply.tool_calls)
+        return part.reply.output
     return "" if isinstance(part, Image) else part if isinstance(part, str) else part.text
 
 

@@ -84,7 +84,7 @@ class RetryingClient:
 
     def _sender(self, request: Request, context: RequestContext) -> _Send:
         if isinstance(channel := self._channel, Transport):
-            return partial(channel.send, channel.encode(request))
+            return partial(channel.send, channel.encode(request), headers=channel.headers_for(request))
         return lambda index: channel(request, context)
 
     async def _try(self, send: _Send, info: RequestInfo) -> tuple[Reply | Fault, float]:

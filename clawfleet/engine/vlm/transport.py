@@ -127,10 +127,14 @@ class Transport:
     def encode(self, request: Request) -> bytes:
         return self.provider.encode_request(self._config, request)
 
-    async def send(self, body: bytes, index: int = 0) -> Reply | Fault:
+    def headers_for(self, request: Request) -> dict[str, str]:
+        """The headers that this request needs beyond its endpoint's."""
+        return self.provider.request_headers(request) if hasattr(self.provider, "request_headers") else {}
+
+    async def send(self, body: bytes, index: int = 0, headers: dict[str, str] | None = None) -> Reply | Fault:
         endpoint, started = self.endpoints[index], time.monotonic()
         try:
-            reply = await asyncio.wait_for(self._post(endpoint, body), self._config.timeout_s)
+            reply = await asyncio.wait_for(self._post(endpoint, body, headers or {}), self._config.timeout_s)
             return replace(reply, latency_s=time.monotonic() - started)
         except _FAILURES as error:
             return self._fault(endpoint, error)
@@ -174,9 +178,10 @@ class Transport:
             await self._session.close()
             self._session = None
 
-    async def _post(self, endpoint: HttpEndpoint, body: bytes) -> Reply:
+    async def _post(self, endpoint: HttpEndpoint, body: bytes, extra_headers: dict[str, str]) -> Reply:
+        headers = endpoint.headers | extra_headers
         # aiohttp warns about a body of bytes over 1 MiB, but not about a stream.
-        response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=endpoint.headers)
+        response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=headers)
         for _ in range(_MAX_REDIRECTS):
             if not (url := _result_url(endpoint, response)):
                 break

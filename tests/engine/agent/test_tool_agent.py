@@ -93,6 +93,7 @@ async def test_calls_of_one_reply_are_all_answered_in_order_before_the_next_requ
     "unusable",
     [
         Reply(text=" "),
+        Reply(text="I will turn.", finish_reason="MALFORMED_FUNCTION_CALL"),
         Reply(text="No.", refused=True),
         Reply(text="I will", truncated=True),
         calling(turn(0), truncated=True),

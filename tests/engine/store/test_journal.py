@@ -40,7 +40,7 @@ def test_decoding_and_encoding_give_back_every_byte(data):
 def test_it_is_ordinary_gzipped_json_lines(data):
     rows = [json.loads(line) for line in gzip.decompress(data).splitlines()]
     assert [row["record"] for row in rows[:2]] == ["start", "call"] and rows[-1]["record"] == "step"
-    assert {row["version"] for row in rows} == {4}
+    assert {row["version"] for row in rows} == {5}
 
 
 def test_a_record_cut_at_any_byte_is_dropped_and_the_rest_is_kept(data, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_key_named_move_in_a_reply_is_not_taken_for_the_steps_own(data):
     [
         (gzip.decompress, "not a compressed journal"),
         (lambda data: data + data, "out of order"),
-        (lambda data: gzip.compress(b'{"version": 5, "record": "start"}\n'), "version: 5 is unknown"),
+        (lambda data: gzip.compress(b'{"version": 6, "record": "start"}\n'), "version: 6 is unknown"),
         (lambda data: gzip.compress(b'{"version": 1, "record": "start"}\n'), "not a record"),
     ],
 )

@@ -43,6 +43,7 @@ from clawfleet.engine.vlm.usage import chat_usage, read_count
 
 _API_VERSION = "2026-10-21"
 _SAMPLING_API_VERSION = "2023-06-01"  # the last version that accepts sampling settings; later ones reject any value
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _SAMPLING = {"temperature", "top_p", "top_k"}
 
 _PATH = "messages/batches"
@@ -67,6 +68,16 @@ def extra_headers(config: ModelConfig) -> dict[str, str]:
     return {"anthropic-version": config.api_version or (_SAMPLING_API_VERSION if sets_sampling else _API_VERSION)}
 
 
+def request_headers(request: Request) -> dict[str, str]:
+    return {"anthropic-beta": _BINDING_BETA} if _has_stale_thinking(request) else {}
+
+
+def _has_stale_thinking(request: Request) -> bool:
+    """A thinking block may be bound to the messages before it. If those have changed, it is rejected by default."""
+    blocks = (block for each in tool_rounds(request) if each.turn.prefix_changed for block in each.sent_back())
+    return any(block.get("type") in ("thinking", "redacted_thinking") for block in blocks)
+
+
 def encode_request(config: ModelConfig, request: Request) -> bytes:
     parts, marked = parts_to_send(config, request)
     content = [_block(part) for part in parts]
@@ -84,6 +95,8 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
     if (budget := config.reasoning_budget_tokens) is not None:
         manual = {"type": "enabled", "budget_tokens": budget}
         body["thinking"] = manual if budget > 0 else {"type": "adaptive" if budget else "disabled"}
+    if _has_stale_thinking(request):
+        body.setdefault("thinking", {"type": "adaptive"})["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
     if config.reasoning_effort:
         body["output_config"] = {"effort": config.reasoning_effort}
     if schema := json_schema(response_format(config, request)):  # there is no JSON mode without a schema
@@ -98,9 +111,8 @@ def _block(part: str | Image) -> Json:
 
 
 def _messages(tool_round: ToolRound) -> list[Json]:
-    blocks = [block for block in tool_round.sent_back() if block.get("type") != "text" or block.get("text")]
-    if tool_round.turn.prefix_changed:  # a thinking block is bound to the messages before it, and would be rejected
-        blocks = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking")]
+    # The API may return a text block that is blank, but accepts none.
+    blocks = [block for block in tool_round.sent_back() if block.get("type") != "text" or visible_text([block]).strip()]
     results = [
         {
             "type": "tool_result",

@@ -29,6 +29,7 @@ from clawfleet.engine.vlm.providers.wire import (
     tool_call,
     tool_rounds,
     tools_of,
+    valid_tool_name,
     visible_text,
     with_tool_calls,
 )
@@ -94,7 +95,7 @@ def _with_calls(reply: Reply, message: Json) -> Reply:
         calls.append(call)
         # vLLM parses the arguments of earlier turns, and would reject every later request if they were invalid.
         arguments = call["arguments"] if parse_arguments(call) is not None else "{}"
-        function = {"name": call["name"], "arguments": arguments}
+        function = {"name": valid_tool_name(call["name"]), "arguments": arguments}
         signature = {key: given[key] for key in ("extra_content",) if key in given}  # Gemini's
         sent_back.append({"id": call["id"], "type": "function", "function": function, **signature})
     reasoning = {key: message[key] for key in _REASONING_FIELDS if message.get(key)}

@@ -20,6 +20,7 @@ from clawfleet.engine.vlm.providers.wire import (
     tool_call,
     tool_rounds,
     tools_of,
+    valid_tool_name,
     with_tool_calls,
 )
 from clawfleet.engine.vlm.usage import chat_usage, read_count
@@ -86,6 +87,8 @@ def _read(document: Json) -> Reply | Fault | None:
     reply = make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
     functions = [item for item in items if item.get("type") == "function_call"]
     calls = [tool_call(each.get("call_id"), each.get("name"), each.get("arguments")) for each in functions]
+    for function, call in zip(functions, calls, strict=True):
+        function["name"] = valid_tool_name(call["name"])
     return with_tool_calls(reply, calls, items)
 
 

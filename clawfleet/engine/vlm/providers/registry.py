@@ -1,7 +1,7 @@
 """The table of backends that a model config can name. To add a provider, write its module and add an entry here.
 
 A provider's module has `encode_request(config, request)` and `decode_response`. It may also have
-`extra_headers(config)`, and a subclass of `BatchApi`.
+`extra_headers(config)`, `request_headers(request)`, and a subclass of `BatchApi`.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """Helpers that all providers use to build request bodies and to decode responses and errors. They do no I/O."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
@@ -193,6 +194,11 @@ def tool_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
     """`arguments` is JSON text or, from some providers, the value itself."""
     text = arguments if isinstance(arguments, str) else _json_text(arguments)
     return ToolCall(id=as_text(call_id) or "", name=as_text(name) or "", arguments=as_text(text) or "")
+
+
+def valid_tool_name(name: str) -> str:
+    """A call's name as it can be sent back. OpenAI rejects a conversation with any other character in one."""
+    return re.sub(r"[^0-9A-Za-z_-]", "_", name)[:64] or "_"
 
 
 def with_tool_calls(reply: Reply, calls: list[ToolCall], turn: list[Json]) -> Reply:

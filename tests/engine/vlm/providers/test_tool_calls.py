@@ -41,15 +41,20 @@ def test_chat_sends_back_reasoning_and_signatures_but_no_invalid_arguments():
 
 
 @pytest.mark.parametrize("prefix_changed", [False, True])
-def test_anthropic_sends_back_thinking_in_order_unless_the_messages_before_it_changed(prefix_changed):
+def test_anthropic_sends_back_thinking_in_order_and_lets_the_provider_drop_it_if_it_is_stale(prefix_changed):
     thoughts = [
         {"type": "redacted_thinking", "data": "ZA=="},
         {"type": "thinking", "thinking": "Hm.", "signature": "s"},
     ]
     rest = [{"type": "text", "text": "Left."}, {"type": "tool_use", "id": "t", "name": "turn", "input": {}}]
-    reply = read("anthropic", {"content": [*thoughts, {"type": "text", "text": ""}, *rest], "stop_reason": "tool_use"})
-    _, turn, results = next_body("anthropic", reply, prefix_changed)["messages"]
-    assert reply.text == "Left." and turn["content"] == (rest if prefix_changed else thoughts + rest)
+    reply = read(
+        "anthropic", {"content": [*thoughts, {"type": "text", "text": "\n\n"}, *rest], "stop_reason": "tool_use"}
+    )
+    body = next_body("anthropic", reply, prefix_changed)
+    _, turn, results = body["messages"]
+    assert reply.text.strip() == "Left." and turn["content"] == thoughts + rest
+    dropping = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+    assert body.get("thinking") == (dropping if prefix_changed else None)
     assert results["content"][0]["is_error"]
 
 
@@ -89,3 +94,15 @@ def test_a_reply_with_no_call_keeps_no_reasoning():
 def test_each_ending_of_a_response_is_an_answer_or_a_fault(fields, outcome):
     found = read("openai_responses", {"output": []} | fields)
     assert found.kind == outcome if isinstance(found, Fault) else getattr(found, outcome)
+
+
+@pytest.mark.parametrize(
+    ("backend", "document"),
+    [
+        ("openai_compatible", completion(None, tool_calls=[{"function": {"name": "functions.turn"}}])),
+        ("openai_responses", {"output": [{"type": "function_call", "name": "functions.turn"}]}),
+    ],
+)
+def test_a_name_that_openai_would_reject_is_checked_as_written_but_sent_back_valid(backend, document):
+    reply = read(backend, document)
+    assert reply.tool_calls[0]["name"] == "functions.turn" and "functions_turn" in json.dumps(next_body(backend, reply))
