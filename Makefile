@@ -9,6 +9,9 @@ RELEASE_PINS := torch==2.6.0 numpy==1.26.4 scipy==1.15.3 pillow==10.4.0
 TEST_TOOLS := hypothesis pytest pytest-asyncio pytest-timeout
 TORCH26_PYTHON ?= .venv-torch26/bin/python
 
+# One more than the cores, since many tests wait for other processes.
+TEST_WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
+
 unexport PYTHONDONTWRITEBYTECODE  # or each process that a test starts would compile PyTorch and Ray again
 
 .PHONY: run test test-wheel test-torch26 lint bench
@@ -17,7 +20,7 @@ run: .venv/installed
 	$(BIN)/clawfleet demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --maxprocesses 4 --dist worksteal
 
 test-wheel: .venv/installed
 	tools/test_wheel.sh $(BIN)/python
