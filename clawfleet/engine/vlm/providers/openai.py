@@ -10,7 +10,7 @@ import orjson
 
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, queue_is_full
-from clawfleet.engine.vlm.messages import Image, Reply, Request, parse_arguments
+from clawfleet.engine.vlm.messages import Image, Reply, Request, is_conversation, parse_arguments
 from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
 from clawfleet.engine.vlm.providers.wire import (
     Json,
@@ -49,19 +49,14 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         "model": config.model,
         "messages": [{"role": "user", "content": content}, *later],
         config.max_tokens_parameter: config.max_tokens,
+        **shared_options(config, request),
     }
     if tools := tools_of(request):
-        body |= {"tools": [{"type": "function", "function": tool} for tool in tools], "parallel_tool_calls": False}
-    if config.send_temperature:
-        body["temperature"] = config.temperature
+        body["tools"] = [{"type": "function", "function": tool} for tool in tools]
     if wanted := response_format(config, request):
         body["response_format"] = wanted
     if config.reasoning_effort:
         body["reasoning_effort"] = config.reasoning_effort
-    if config.service_tier:
-        body["service_tier"] = config.service_tier
-    if config.cache_breakpoint and not tools:  # the default breakpoint would pay to cache a prompt that never recurs
-        body["prompt_cache_options"] = {"mode": "explicit"}
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
     body |= config.extra_body or {}  # a shallow merge, as in OpenAI's SDK
@@ -70,6 +65,20 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         budget: Json = {name: config.reasoning_budget_tokens}
         body = deep_merge(body, reduce(lambda inner, group: {group: inner}, reversed(groups), budget))
     return orjson.dumps(body)
+
+
+def shared_options(config: ModelConfig, request: Request) -> Json:
+    """The request fields that are the same in chat completions and in the Responses API."""
+    options: Json = {}
+    if config.send_temperature:
+        options["temperature"] = config.temperature
+    if config.service_tier:
+        options["service_tier"] = config.service_tier
+    if is_conversation(request):
+        options["parallel_tool_calls"] = False
+    elif config.cache_breakpoint:  # the default breakpoint would pay to cache a prompt that never recurs
+        options["prompt_cache_options"] = {"mode": "explicit"}
+    return options
 
 
 def chat_part(part: str | Image) -> Json:

@@ -5,6 +5,7 @@ from functools import partial
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request
+from clawfleet.engine.vlm.providers.openai import shared_options
 from clawfleet.engine.vlm.providers.wire import (
     Json,
     ToolRound,
@@ -35,21 +36,15 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         "input": [{"role": "user", "content": content}, *later],
         "max_output_tokens": config.max_tokens,
         "store": False,
+        **shared_options(config, request),
     }
     if tools := tools_of(request):
         # Strict decoding is this API's default, but no other's, and would change how often calls are rejected.
         body["tools"] = [{"type": "function", **vars(tool), "strict": False} for tool in tools]
-        body["parallel_tool_calls"] = False
-    if config.send_temperature:
-        body["temperature"] = config.temperature
     if wanted := response_format(config, request):
         body["text"] = {"format": {"type": wanted.get("type"), **as_object(wanted.get("json_schema"))}}
     if config.reasoning_effort:
         body["reasoning"] = {"effort": config.reasoning_effort}
-    if config.service_tier:
-        body["service_tier"] = config.service_tier
-    if config.cache_breakpoint and not tools:
-        body["prompt_cache_options"] = {"mode": "explicit"}
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
     return encode_body(config, body)
