@@ -16,7 +16,7 @@ from clawfleet.bench import motion
 from clawfleet.cli.main import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("tests/*.md")])
 COMMAND_LINE = typer.main.get_command(app)
 MARKDOWN = MarkdownIt().enable("table")
 
@@ -83,9 +83,9 @@ def test_commands_parse(page):
 
 
 def test_every_page_and_picture_is_linked_from_somewhere():
-    linked = {ROOT / urlsplit(target).path for target in targets(ROOT / "README.md")}
-    linked |= {ROOT / "docs" / urlsplit(target).path for page in ROOT.glob("docs/*.md") for target in targets(page)}
-    assert set(ROOT.glob("docs/**/*.*")) - linked == set()
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    linked = {(page.parent / urlsplit(target).path).resolve() for page in pages for target in targets(page)}
+    assert {file.resolve() for file in ROOT.glob("docs/**/*.*")} - linked == set()
 
 
 def test_a_missing_file_image_or_anchor_is_found(tmp_path):
