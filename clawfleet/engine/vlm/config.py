@@ -180,7 +180,15 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
     """
     fields = read_object(path, "model config")
     try:
-        config = ModelConfig.model_validate(fields | _from_environment(fields, path.parent))
+        return resolve_model_config(fields, path.parent, keyless)
+    except ValueError as error:
+        raise InputError(f"model config {path}: {error}") from None
+
+
+def resolve_model_config(fields: dict[str, Any], folder: Path, keyless: bool = False) -> ModelConfig:
+    """Validates a config's fields, whose paths start at `folder`. Raises `ValueError` in the form "key: cause"."""
+    try:
+        config = ModelConfig.model_validate(fields | _from_environment(fields, folder))
         _check_settings(config)
         try:
             config = config.model_copy(update={"api_key": _resolve_api_key(config)})
@@ -193,10 +201,7 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
             return config.model_copy(update={"api_key": None, "extra_body": Redactor(key).data(config.extra_body)})
         return config
     except ValidationError as error:
-        problem = describe_error(error, ModelConfig, "options for the server go in extra_body")
-        raise InputError(f"model config {path}: {problem}") from None
-    except ValueError as error:
-        raise InputError(f"model config {path}: {error}") from None
+        raise ValueError(describe_error(error, ModelConfig, "options for the server go in extra_body")) from None
 
 
 def with_batch_api(config: ModelConfig) -> ModelConfig:

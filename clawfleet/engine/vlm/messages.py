@@ -116,6 +116,7 @@ class Reply:
     refused: bool = False
     truncated: bool = False
     only_reasoning: bool = False  # the text is empty, but the reasoning field is not
+    reasoning: str | None = None  # the reasoning, or the summary of it, that the provider returned beside the text
     model: str | None = None
     provider: str | None = None  # the one that a router such as OpenRouter chose
     fingerprint: str | None = None
