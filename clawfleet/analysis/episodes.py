@@ -38,7 +38,7 @@ from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.engine.tasks.episode import CATEGORIES
-from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.engine.tasks.split import GENERATED_SPLITS
 from clawfleet.errors import InputError
 from clawfleet.utils.files import atomic_file
 from clawfleet.utils.markup import markdown, markdown_table, printable
@@ -80,7 +80,7 @@ def _locate(result: RunResult) -> list[EpisodeLocation]:
         return [_locate_in_release(result, key) for key in result.episodes]
     manifest = read_manifest(result.output)
     generated = manifest.settings.generated
-    outdated = generated and manifest.settings.split != SPLIT_FILE.stem
+    outdated = generated and manifest.settings.split not in GENERATED_SPLITS
     episodes = [episode for episode in manifest.episodes if episode.key in result.episodes]
     sources: dict[str, SceneSource | None] = {}
     for episode in [] if outdated else episodes:

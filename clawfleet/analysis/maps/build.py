@@ -22,7 +22,7 @@ from clawfleet.engine.release.dataset import read_scenes
 from clawfleet.engine.release.profile import is_release
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.tasks.episode import CATEGORIES
-from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
+from clawfleet.engine.tasks.houses import house, house_plan, is_house
 from clawfleet.engine.tasks.houses.geometry import footprint, top
 from clawfleet.engine.tasks.houses.occupancy import CELL, RADIUS, REACH, OccupancyMap
 from clawfleet.engine.world.config import HabitatSetup
@@ -72,7 +72,7 @@ def load_maps(
     missing = []
     for name, source in {key(source): source for _, sources in runs for source in sources.values()}.items():
         if source.generated:
-            maps[name] = build_house_map(source.scene) if source.scene in SCENE_IDS else "it is not a generated house"
+            maps[name] = build_house_map(source.scene) if is_house(source.scene) else "it is not a generated house"
         elif name in maps:
             save(source)
         else:

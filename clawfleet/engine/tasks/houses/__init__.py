@@ -13,15 +13,22 @@ from clawfleet.engine.tasks.houses.rooms import add_clutter, furnish
 from clawfleet.engine.world.scene import Scene
 from clawfleet.errors import InputError
 
-SCENE_IDS = tuple(f"house{index:02}" for index in range(41))
+SCENE_IDS = tuple(f"house{index:02}" for index in range(41))  # of the test split
+TRAINING_SCENE_IDS = tuple(f"train{index:04}" for index in range(5000))
+_INDEX = {scene_id: index for ids in (SCENE_IDS, TRAINING_SCENE_IDS) for index, scene_id in enumerate(ids)}
+
+
+def is_house(scene_id: str) -> bool:
+    """Whether the id names a generated house, of the test split or of the training split."""
+    return scene_id in _INDEX
 
 
 def house_plan(scene_id: str) -> FloorPlan:
-    if scene_id not in SCENE_IDS:
-        raise InputError(f"scene {scene_id!r}: not a generated house ({SCENE_IDS[0]} to {SCENE_IDS[-1]})")
-    index = SCENE_IDS.index(scene_id)
+    if not is_house(scene_id):
+        known = ", or ".join(f"{ids[0]} to {ids[-1]}" for ids in (SCENE_IDS, TRAINING_SCENE_IDS))
+        raise InputError(f"scene {scene_id!r}: not a generated house ({known})")
     # The houses cycle through the sizes, and every third house of a size has stairs.
-    rounds, size = divmod(index, len(SIZES))
+    rounds, size = divmod(_INDEX[scene_id], len(SIZES))
     return floor_plan(Random(f"{scene_id} plan"), SIZES[size], raised=(rounds + size) % 3 == 1)
 
 

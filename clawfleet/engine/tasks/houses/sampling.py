@@ -1,9 +1,9 @@
-"""Draws the episodes of the generated split, matching the counts and distances of HumanCLAW's validation split."""
+"""Draws the episodes of the generated splits, following the counts and distances of HumanCLAW's validation split."""
 
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from random import Random
 from typing import NamedTuple
 
@@ -64,9 +64,7 @@ def draw_episodes(scene_id: str) -> list[SampledEpisode]:
     """A house's episodes, in the order of their ids."""
     rng, grid = Random(f"{scene_id} episodes"), OccupancyMap(house_plan(scene_id), house(scene_id))
     fields = {category: grid.geodesic(category).round(3) for category in CATEGORIES}
-    starts = (grid.clearance >= START_CLEARANCE) & np.isfinite(sum(fields.values()))
-    if grid.plan.stairs:
-        starts &= grid.plan.stairs.rect.distance(grid.x[:, None], grid.z) >= START_CLEARANCE
+    starts = _possible_starts(grid, fields)
     distances, categories = _assign_to_houses()[scene_id][0], list(_assign_to_houses()[scene_id][1])
     sampled = []
     for wanted in distances:
@@ -81,19 +79,60 @@ def draw_episodes(scene_id: str) -> list[SampledEpisode]:
         categories.remove(category)
         row, column = rng.choice(np.argwhere(misses[category] <= tolerance).tolist())
         starts &= np.hypot(grid.x[:, None] - grid.x[row], grid.z - grid.z[column]) > 0.25
-        x, z, floor = float(grid.x[row]), float(grid.z[column]), float(grid.floor[row, column])
-        episode = Episode(
-            scene_id=scene_id,
-            episode_id="",
-            object_category=category,
-            init_offset=(round(-x, 3), round(z, 3), round(floor + START_HEIGHT, 3)),
-            init_yaw=round(rng.uniform(-180, 180), 1),
-            geodesic_distance=float(fields[category][row, column]),
-        )
+        episode = _episode_at(rng, grid, (row, column), category, fields[category])
         goal = _descend(fields[category], row, column)
-        sampled.append(SampledEpisode(episode, int(np.sign(grid.floor[goal] - floor))))
+        sampled.append(SampledEpisode(episode, int(np.sign(grid.floor[goal] - grid.floor[row, column]))))
     rng.shuffle(sampled)
     return [each._replace(episode=replace(each.episode, episode_id=str(index))) for index, each in enumerate(sampled)]
+
+
+@lru_cache(maxsize=128)
+def draw_training_episodes(scene_id: str, rounds: int) -> tuple[Episode, ...]:
+    """A training house's episodes, in rounds that each have every category once, and distances from short to long.
+
+    A distance that the house is too small for becomes the nearest that it has.
+    """
+    rng, grid = Random(f"{scene_id} episodes"), OccupancyMap(house_plan(scene_id), house(scene_id))
+    fields = {category: grid.geodesic(category).round(3) for category in CATEGORIES}
+    nodes = np.nonzero(_possible_starts(grid, fields))
+    # A start that is taken, or that is within a metre of a target, is infinitely far from every wanted distance.
+    distances = {category: np.where(field[nodes] >= 1, field[nodes], np.inf) for category, field in fields.items()}
+    ranks, metres = zip(*_QUANTILES, strict=True)
+    episodes: list[Episode] = []
+    for _ in range(rounds):
+        categories, drawn = list(CATEGORIES), []
+        for stratum in reversed(range(len(CATEGORIES))):  # the longest first, while every category is on offer
+            wanted = np.interp((stratum + rng.random()) / len(CATEGORIES) * ranks[-1], ranks, metres)
+            misses = {category: abs(distances[category] - wanted) for category in categories}
+            tolerance = min(miss.min() for miss in misses.values()) + 0.1
+            category = rng.choice([name for name in categories if misses[name].min() <= tolerance])
+            categories.remove(category)
+            start = rng.choice(np.flatnonzero(misses[category] <= tolerance).tolist())
+            distances[category][start] = np.inf
+            drawn.append(_episode_at(rng, grid, (nodes[0][start], nodes[1][start]), category, fields[category]))
+        episodes += rng.sample(drawn, len(drawn))
+    return tuple(replace(episode, episode_id=str(index)) for index, episode in enumerate(episodes))
+
+
+def _possible_starts(grid: OccupancyMap, fields: dict[str, np.ndarray]) -> np.ndarray:
+    """The nodes that are clear of furniture and stairs, and from which every category can be reached."""
+    starts = (grid.clearance >= START_CLEARANCE) & np.isfinite(sum(fields.values()))
+    if grid.plan.stairs:
+        starts &= grid.plan.stairs.rect.distance(grid.x[:, None], grid.z) >= START_CLEARANCE
+    return starts
+
+
+def _episode_at(rng: Random, grid: OccupancyMap, node: tuple[int, int], category: str, field: np.ndarray) -> Episode:
+    """An episode that starts at a node and faces a random way. It has no id yet."""
+    x, z, floor = float(grid.x[node[0]]), float(grid.z[node[1]]), float(grid.floor[node])
+    return Episode(
+        scene_id=grid.scene.scene_id,
+        episode_id="",
+        object_category=category,
+        init_offset=(round(-x, 3), round(z, 3), round(floor + START_HEIGHT, 3)),
+        init_yaw=round(rng.uniform(-180, 180), 1),
+        geodesic_distance=float(field[node]),
+    )
 
 
 def _descend(field: np.ndarray, row: int, column: int) -> tuple[int, int]:
