@@ -9,7 +9,7 @@ site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib")
 
 "$python" -m pip wheel --quiet --no-deps --wheel-dir "$scratch" .
 "$python" -m venv --without-pip "$scratch/env"
-site_packages "$python" > "$(site_packages "$scratch/env/bin/python")/dependencies.pth"
+"$python" -c 'import site; print(*site.getsitepackages(), sep="\n")' > "$(site_packages "$scratch/env/bin/python")/dependencies.pth"
 cd "$scratch"
 unset PYTHONPATH
 env/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed clawfleet-*.whl

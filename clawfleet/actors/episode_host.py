@@ -16,10 +16,12 @@ from clawfleet.actors.motion_server import RemoteMotion
 from clawfleet.actors.rpc import SERVER, SIMULATOR, ActorAddress, RpcBatcher
 from clawfleet.actors.simulator import RemoteSimulator
 from clawfleet.actors.supervisor import SupervisedActor
+from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.ports import JobResult, MotionPort, SimulatorPort
 from clawfleet.engine.runner import EpisodeRunner
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
+from clawfleet.engine.world.interface import View
 from clawfleet.schedulers.batching import message_pace_s, pace_s
 from clawfleet.utils.timing import Span, report_service
 
@@ -117,6 +119,12 @@ class _RemoteDriverClient:
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         await self._call("store", job_id, record, ends_step)
+
+    async def decide(self, job_id: int, step: int, view: View) -> Decision:
+        return await self._call("decide", job_id, step, view)
+
+    def log(self, job_id: int, text: str) -> None:
+        self.outbox.put(DriverCall("log", (job_id, text)))
 
     def note(self, span: Span) -> None:
         self.outbox.put_deferred(DriverCall("note", (span,)))

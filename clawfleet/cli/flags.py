@@ -17,7 +17,29 @@ Serial = Annotated[bool, Option("--serial", help="Work in this process alone, wi
 FLAGS: dict[str, Any] = {
     "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
     "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the agent asks.")],
+    "model": Annotated[
+        str | None, Option(metavar="NAME", help="In place of --model-config: openai/gpt-5.5, vllm/Qwen/..., and so on.")
+    ],
+    "model_args": Annotated[
+        list[str] | None,
+        Option("--model-arg", "-M", metavar="KEY=VALUE", help="Set a key of the model config; may be repeated."),
+    ],
     "agent": Annotated[str, Option(help="planner, tools, bare, oracle, random, MODULE:CLASS or FILE.py:CLASS.")],
+    "agent_args": Annotated[
+        list[str] | None,
+        Option("--agent-arg", metavar="KEY=VALUE", help="An argument for your own agent; may be repeated."),
+    ],
+    "agent_revision": Annotated[str | None, Option(help="Names your own agent's weights; a resume needs the same.")],
+    "agent_command": Annotated[
+        str | None, Option(metavar="CMD", help="Start this outside agent for each episode; it acts over MCP.")
+    ],
+    "observe": Annotated[
+        str | None, Option(metavar="LIST", help="Also give the agent any of depth,proprioception,collisions.")
+    ],
+    "camera_size": Annotated[str | None, Option(metavar="WxH", help="The ego image's size.  [default: 448x448]")],
+    "camera_fov": Annotated[
+        float | None, Option(metavar="DEGREES", help="The ego camera's horizontal field of view.  [default: 90]")
+    ],
     "scene_id": Annotated[str | None, Option(help="Keep only this scene's episodes.")],
     "episode_id": Annotated[str | None, Option(help="Keep only episodes with this id.")],
     "object_category": Annotated[str | None, Option(help="Keep only this category's episodes.")],

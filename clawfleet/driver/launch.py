@@ -28,6 +28,7 @@ from clawfleet.driver.run_state import open_run_state
 from clawfleet.engine.metrics.spend import merge_groups
 from clawfleet.engine.ports import FleetError, MotionSetup
 from clawfleet.engine.release.paper import published_row
+from clawfleet.engine.store.sweep_order import write_sweep_order
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import Episode
@@ -80,6 +81,8 @@ def _open_driver(runs: Sequence[RunSpec], options: LaunchOptions, folders: ExitS
         cause = "another job holds its overall budget; to run jobs side by side, give each model a budget instead"
         folders.enter_context(lock_folder(options.folder, cause))
     states = [folders.enter_context(open_run_state(run.task)) for run in runs]
+    if options.labels:
+        write_sweep_order(options.folder, options.labels)
     driver = Driver(runs, states, options)
     if with_videos := [state for state in states if exports_videos(state.task)]:
         from clawfleet.driver.video_export import exporting_videos  # slow to import

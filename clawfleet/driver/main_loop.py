@@ -17,8 +17,11 @@ from clawfleet.analysis.profiling import JobTrack, Timeline
 from clawfleet.driver.admission import AdmissionController, open_admission
 from clawfleet.driver.batches import BatchQueue, open_batches
 from clawfleet.driver.config import LaunchOptions, RunSpec
+from clawfleet.driver.controllers import open_controllers
+from clawfleet.driver.remote import AgentController
 from clawfleet.driver.run_state import RunState
 from clawfleet.driver.schedule import EarlyStopController, FleetSizer, order_jobs
+from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.ports import DriverClient, EpisodeError, FleetError, JobFailure, JobResult, JobSuccess
 from clawfleet.engine.runner import Job
 from clawfleet.engine.store import journal
@@ -29,9 +32,10 @@ from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.vlm.providers.file_queue import FileQueue
 from clawfleet.engine.vlm.secrets import Redactor
+from clawfleet.engine.world.interface import View
 from clawfleet.schedulers.placement import PlacementPolicy, SceneQueues
 from clawfleet.utils.machine import cpu_seconds
-from clawfleet.utils.timing import Span, report_service, timed
+from clawfleet.utils.timing import ServiceTime, Span, report_service, timed
 
 _log = logging.getLogger(__name__)
 _ENDPOINT_WAIT_S = 3600.0
@@ -85,6 +89,7 @@ class LiveRun:
     state: RunState
     admission: AdmissionController
     batches: BatchQueue | None
+    controller: AgentController | None  # for an agent that does not run on the episode hosts
 
 
 class Driver:
@@ -95,10 +100,22 @@ class Driver:
 
     def __init__(self, specs: Sequence[RunSpec], states: Sequence[RunState], options: LaunchOptions) -> None:
         admissions = open_admission(specs, states, options)
+        controllers = open_controllers(states, admissions)
         self.runs = [
-            LiveRun(task, model, label, state, admission, open_batches(admission, task.model, task.output, task.folder))
-            for (task, model, label), state, admission in zip(specs, states, admissions, strict=True)
+            LiveRun(
+                task,
+                model,
+                label,
+                state,
+                admission,
+                open_batches(admission, task.model, task.output, task.folder),
+                controller,
+            )
+            for (task, model, label), state, admission, controller in zip(
+                specs, states, admissions, controllers, strict=True
+            )
         ]
+        self._controllers = [*dict.fromkeys(filter(None, controllers))]  # runs may share one
         self.task = specs[0].task  # whose resources define the fleet
         self.sizer = FleetSizer(*(spec.task for spec in specs))
         rule = options.early_stop
@@ -139,6 +156,8 @@ class Driver:
         with _old_objects_frozen(), self._journal_writers, self._publishers:
             checks = [asyncio.create_task(self._check_server(model)) for model in self._unchecked]
             try:
+                for controller in self._controllers:
+                    await controller.start(self)
                 await fleet.start(self)
                 self.clock_readings.append(ClockReading.now(self.steps))
                 while True:
@@ -158,14 +177,21 @@ class Driver:
                     pending.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
                 self.clock_readings.append(ClockReading.now(self.steps))
+                for controller in self._controllers:
+                    await controller.close()
                 self.fleet_report = fleet.report()
                 await fleet.close()
 
     async def run_job(self, fleet: Fleet, job_id: int, simulator: int) -> bool:
-        """Runs a job and publishes its episode. Returns True if it lost an actor, and is to be run again."""
+        """Runs a job and publishes its episode. Returns True if it is to be run again, as when it lost an actor."""
         run, episode = self._job_at(job_id)
         try:
-            result = await fleet.run_job(await asyncio.to_thread(self._load_job, job_id), simulator)
+            job, on_fleet = await asyncio.to_thread(self._load_job, job_id), partial(fleet.run_job, simulator=simulator)
+            result = await (run.controller.run_job(job, on_fleet) if run.controller else on_fleet(job))
+            if isinstance(result, JobFailure) and result.diverged and run.task.may_sample:
+                _log.warning("%s starts afresh: %s", self._name(job_id), result.cause)
+                await asyncio.to_thread(run.state.start_afresh, episode)
+                return True
             if isinstance(result, JobSuccess):
                 publishing = asyncio.wrap_future(self._publishers.submit(run.task.publish, episode, result.result))
                 outcome = run.state.outcomes[episode.key] = await publishing
@@ -251,6 +277,15 @@ class Driver:
             run.state.steps_made += 1
             self.steps += 1
 
+    async def decide(self, job_id: int, step: int, view: View) -> Decision:
+        controller, began = self._job_at(job_id)[0].controller, time.monotonic()
+        assert controller
+        return report_service(await controller.decide(job_id, step, view), ServiceTime(began, time.monotonic()))
+
+    def log(self, job_id: int, text: str) -> None:
+        run, episode = self._job_at(job_id)
+        run.state.log(episode.key, text)
+
     def note(self, span: Span) -> None:
         self.timeline.add(span)
 
@@ -293,7 +328,7 @@ class Driver:
             return False
         if run.admission.stopped or run.batches:  # a batch is itself limited to what the budget covers
             return True
-        return run.admission.affords(self._steps_left(job_id))
+        return (not run.controller or run.controller.may_start()) and run.admission.affords(self._steps_left(job_id))
 
     def _has_work(self) -> bool:
         """Whether a job is running, or one may still start once a server is checked or the fleet has a slot."""
@@ -328,8 +363,11 @@ class Driver:
     def _load_job(self, job_id: int) -> Job:
         run, episode = self._job_at(job_id)
         records = journal.read_bytes(journal.journal_path(run.task.folder, episode))
+        if records and run.controller and not run.controller.resumable and not journal.is_finished(records):
+            run.state.start_afresh(episode)
+            records = b""
         job = run.task.job(job_id, self.jobs[job_id][0], episode, records)
-        return replace(job, settings_digest=run.state.settings_digest)
+        return replace(job, settings_digest=run.state.settings_digest, remote=bool(run.controller))
 
     def _steps_left(self, job_id: int) -> int:
         run, episode = self._job_at(job_id)

@@ -19,6 +19,8 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.utils.files import lock_folder, replace_json
 from clawfleet.utils.markup import short_list
 
+LOGS_FOLDER = "logs"
+MAX_LOG_BYTES = 16 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -97,6 +99,19 @@ class RunState:
             (self.task.folder / SUMMARY).unlink(missing_ok=True)
         self.manifest.write(self.task.folder)
         (self.task.folder / "journal").mkdir(exist_ok=True)
+
+    def start_afresh(self, episode: Episode) -> None:
+        """Gives up an unfinished episode's steps. Its journal is kept apart, for the bill and the count of tries."""
+        journal.abandon(self.task.folder, episode)
+        self.steps[episode.key] = 0
+
+    def log(self, name: str, text: str) -> None:
+        """Appends to a log, up to a limit. No score depends on a log, so a failure to write is ignored."""
+        path = self.task.folder / LOGS_FOLDER / f"{name}.log"
+        with suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
+                file.write(text.encode(errors="backslashreplace")[: max(0, MAX_LOG_BYTES - file.tell())])
 
     def drifted(self, key: str, metres: float) -> None:
         """Records a replay's drift. It is written at once, since the episode may finish and the launch be killed."""

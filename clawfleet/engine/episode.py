@@ -6,21 +6,25 @@ from time import perf_counter
 import numpy as np
 
 from clawfleet.engine.agent.decision import EpisodeAgent
+from clawfleet.engine.agent.senses import with_senses
 from clawfleet.engine.episode_config import EpisodeConfig
 from clawfleet.engine.motion.frames import MotionState
-from clawfleet.engine.ports import ChunkRequest, EpisodeError
+from clawfleet.engine.ports import ChunkRequest, ReplayDiverged
 from clawfleet.engine.records import EpisodeLog, Move, Start, Step
 from clawfleet.engine.runner import EpisodeContext, Job
 from clawfleet.engine.world.interface import StepResult, View
 
 
-async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | None = None) -> None:
-    """Returns when the journal holds the whole episode. `agent` replaces the one that the job's config names."""
+async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | None = None) -> View | None:
+    """Returns when the journal holds the whole episode. `agent` replaces the one that the job's config names.
+
+    A remote agent has not yet seen the view after the last step, so for one that view is returned.
+    """
     config: EpisodeConfig = job.input
     past, journal = context.past, context.journal
     if past and past.finished:  # an actor died just after the last record
-        return
-    agent = agent or config.make_agent(job.episode, context.model, split_prefix=True)
+        return None
+    agent = agent or context.remote_agent or config.make_agent(job.episode, context.model, True, journal.printed)
     state, view = await (_resume(job, context, past, agent) if past else _begin(job, context))
     for step in range(len(past.steps) if past else 0, config.max_steps):
         began = perf_counter()
@@ -28,13 +32,13 @@ async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | N
         decided = perf_counter()
         if decision.action.is_stop:
             await journal.append(Step(step=step, decision=decision, agent_s=decided - began, move=None))
-            return
+            break
         chunk = await context.motion.generate(
             ChunkRequest(seed=config.seed, episode_key=job.episode.key, step=step, action=decision.action, state=state)
         )
         generated = perf_counter()
         result: StepResult = await context.simulator.step(job.job_id, chunk.xb_world_75, True)
-        state, view = chunk.state, result.view
+        state, view = chunk.state, with_senses(config.observe, result, view)
         move = Move(
             chunk=chunk.xb_world_75,
             state=state,
@@ -44,12 +48,13 @@ async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | N
             world_s=perf_counter() - generated,
         )
         await journal.append(Step(step=step, decision=decision, agent_s=decided - began, move=move))
+    return view if job.remote else None
 
 
 async def _begin(job: Job, context: EpisodeContext) -> tuple[MotionState, View]:
     config: EpisodeConfig = job.input
     state, initial = await context.motion.begin(job.episode)
-    spawn = await context.simulator.open(job.job_id, job.episode, initial, config.metrics)
+    spawn = await context.simulator.open(job.job_id, job.episode, initial, config.metrics, config.camera)
     await context.journal.append(
         Start(
             episode=job.episode,
@@ -62,22 +67,26 @@ async def _begin(job: Job, context: EpisodeContext) -> tuple[MotionState, View]:
             spawn=spawn,
         )
     )
-    return state, spawn.view
+    return state, with_senses(config.observe, spawn, None)
 
 
 async def _resume(job: Job, context: EpisodeContext, past: EpisodeLog, agent: EpisodeAgent) -> tuple[MotionState, View]:
     """Brings a new agent and a new world to the end of the journal, which also answers the agent's requests."""
     config: EpisodeConfig = job.input
-    spawn = await context.simulator.open(job.job_id, job.episode, past.start.initial_xb_world_75, past.start.metrics)
-    state, view, drift = past.start.state, spawn.view, 0.0
-    for step, seen, move in zip(past.steps, past.views, past.moves, strict=False):
-        if (await agent.decide(replace(seen, png=view.png or b""))).action != step.decision.action:
-            raise EpisodeError(f"step {step.step}: the agent no longer decides as the journal says")
+    start = past.start
+    spawn = await context.simulator.open(
+        job.job_id, job.episode, start.initial_xb_world_75, start.metrics, config.camera
+    )
+    state, view, drift = start.state, with_senses(config.observe, spawn, None), 0.0
+    seen = with_senses(config.observe, start.spawn, None)  # as the journal has it, with no image
+    for step, move in zip(past.steps, past.moves, strict=False):
+        if (await agent.decide(replace(seen, png=view.png or b"", depth=view.depth))).action != step.decision.action:
+            raise ReplayDiverged(f"step {step.step}: the agent no longer decides as the journal says")
         # An image is rendered again only if a future request can still include it.
-        render = len(past.steps) - step.step <= config.views_needed
+        render = job.remote or len(past.steps) - step.step <= config.views_needed
         result: StepResult = await context.simulator.step(job.job_id, move.chunk, render)
         drift = max(drift, float(np.linalg.norm(result.view.body_points - move.played.view.body_points, axis=-1).max()))
-        state, view = move.state, result.view
+        state, view, seen = move.state, result.view, with_senses(config.observe, move.played, seen)
     if drift:  # the hardware or a library has changed
         context.journal.drifted(drift)
-    return state, view
+    return state, replace(view, senses=seen.senses)

@@ -1,11 +1,12 @@
 """The settings of a HumanCLAW episode, and the agent that they describe."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions
-from clawfleet.engine.agent.bare import BARE_PROTOCOL, BareAgent, bare_request
+from clawfleet.engine.agent.bare import BareAgent, bare_request
 from clawfleet.engine.agent.baselines import OracleAgent, RandomAgent
 from clawfleet.engine.agent.custom import AgentSource, CustomAgent
 from clawfleet.engine.agent.decision import EpisodeAgent, EpisodeModel
@@ -19,14 +20,13 @@ from clawfleet.engine.agent.prompts import (
 )
 from clawfleet.engine.agent.templates import Templates
 from clawfleet.engine.agent.tool_agent import ToolAgent
-from clawfleet.engine.agent.tools import TOOLS_PROTOCOL, ToolSession, first_message
+from clawfleet.engine.agent.tools import ToolSession, first_message
 from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.release.prompts import ReleasePrompts
 from clawfleet.engine.tasks.episode import CATEGORIES, SEAT_CATEGORIES, Episode
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.messages import Image, Request
-
-PROTOCOLS = {"tools": TOOLS_PROTOCOL, "bare": BARE_PROTOCOL}  # by agent, for those that do not follow the paper's
+from clawfleet.engine.world.camera import PAPER_CAMERA, CameraSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +48,13 @@ class EpisodeConfig:
     declared: DeclaredActions = ()  # the actions of skills beyond the paper's
     parser: ParserName | None = None  # how the planner's replies are read
     replay: dict[str, Any] | None = None  # the replay manifest's description of the world; None for Bullet
+    observe: tuple[str, ...] = ()
+    camera: CameraSettings = PAPER_CAMERA
 
     @property
     def views_needed(self) -> int:
         """How many of the latest ego images a decision can depend on."""
-        return self.max_steps if self.custom else self.variant.images
+        return self.max_steps if self.custom or self.camera.depth else self.variant.images
 
     def goal(self, category: str) -> str:
         goal = self.prompts.goal(category) if self.prompts else goal_text(category, self.instruction_version)
@@ -82,7 +84,13 @@ class EpisodeConfig:
             backoff_s=self._backoff_s,
         )
 
-    def make_agent(self, episode: Episode, model: EpisodeModel, split_prefix: bool = False) -> EpisodeAgent:
+    def make_agent(
+        self,
+        episode: Episode,
+        model: EpisodeModel,
+        split_prefix: bool = False,
+        log: Callable[[str], None] | None = None,
+    ) -> EpisodeAgent:
         category = episode.object_category
         if self.custom:
             seed = random.Random(f"{self.seed}/{episode.key}").getrandbits(32)

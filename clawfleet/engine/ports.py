@@ -5,19 +5,24 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.decision import Action, Decision
 from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.manifest import Manifest
 from clawfleet.engine.records import Record
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
+from clawfleet.engine.world.interface import View
 from clawfleet.errors import RunError
 from clawfleet.utils.timing import Span
 
 
 class EpisodeError(Exception):
     """This episode cannot go on, and is left unfinished. Other episodes are not affected."""
+
+
+class ReplayDiverged(EpisodeError):
+    """A resumed episode's agent no longer asks or decides as its journal says."""
 
 
 class FleetError(RunError):
@@ -46,6 +51,7 @@ class JobFailure:
 
     cause: str
     lost: str | None = None  # the role of an actor that died, in which case the job can be run again
+    diverged: bool = False  # the cause is a `ReplayDiverged`
 
 
 JobResult = JobSuccess | JobFailure
@@ -143,6 +149,9 @@ class JournalPort(Protocol):
     async def end_step(self) -> None:
         """Ends a step that has no record of its own. Progress and budgets count steps."""
 
+    def printed(self, text: str) -> None:
+        """Keeps what the agent has printed."""
+
     def drifted(self, metres: float) -> None:
         """Reports how far a resumed episode's replayed body is from where its journal has it."""
 
@@ -166,6 +175,12 @@ class DriverClient(Protocol):
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         """Appends an encoded record, which may be empty, to the job's journal, and syncs it."""
+
+    async def decide(self, job_id: int, step: int, view: View) -> Decision:
+        """Asks the agent of a `remote` job. A resumed episode asks again from step 0."""
+
+    def log(self, job_id: int, text: str) -> None:
+        """Adds what the episode's agent has printed to the episode's log."""
 
     def note(self, span: Span) -> None:
         """Adds a timed call to the run's timeline."""

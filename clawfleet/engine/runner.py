@@ -7,9 +7,10 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
-from clawfleet.engine.agent.decision import EpisodeModel, RequestStage
+from clawfleet.engine.agent.decision import Decision, EpisodeAgent, EpisodeModel, RequestStage
 from clawfleet.engine.ports import (
     ActorLost,
     DriverClient,
@@ -19,6 +20,7 @@ from clawfleet.engine.ports import (
     JobSuccess,
     JournalPort,
     MotionPort,
+    ReplayDiverged,
     SimulatorPort,
 )
 from clawfleet.engine.records import Call, EpisodeLog, Record, Step
@@ -29,6 +31,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request, RequestContext, RequestInfo, prompt_of
 from clawfleet.engine.vlm.retry import PermitSource, RetryingClient
+from clawfleet.engine.world.interface import View
 from clawfleet.errors import InputError
 from clawfleet.utils.timing import Stopwatch
 
@@ -43,6 +46,7 @@ class EpisodeContext:
     simulator: SimulatorPort
     calls: Sequence[Call] = ()  # the model calls in the journal, those of this attempt included
     past: EpisodeLog | None = None  # the steps of earlier attempts, for a task that appends `Start` and `Step` records
+    remote_agent: EpisodeAgent | None = None  # for a `remote` job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,17 @@ class Job:
     sample_request: Callable[[int, Image], Request] | None = None  # makes typical requests, for the set-up checks
     thumbnails: bool = True  # whether the journal keeps them
     settings_digest: str | None = None  # written to the journal, to match it to its run
+    remote: bool = False  # whether the driver is asked for each decision
+
+
+class RemoteAgent:
+    """Hands each view to the driver, and awaits the decision of an agent that lives there or beyond."""
+
+    def __init__(self, driver: DriverClient, job_id: int) -> None:
+        self._driver, self._job_id, self._steps = driver, job_id, count()
+
+    async def decide(self, view: View) -> Decision:
+        return await self._driver.decide(self._job_id, next(self._steps), view)
 
 
 class EpisodeRunner:
@@ -83,6 +98,9 @@ class EpisodeRunner:
                     simulator=stopwatch.watch(simulator, "world"),
                     calls=recorder.calls,
                     past=past,
+                    remote_agent=RemoteAgent(stopwatch.watch(self._driver, "model"), job.job_id)
+                    if job.remote
+                    else None,
                 )
                 return JobSuccess(await job.run_episode(job, context))
             finally:
@@ -92,7 +110,7 @@ class EpisodeRunner:
         except ActorLost as error:
             return JobFailure(str(error), lost=error.role)
         except (Fault, EpisodeError, InputError) as error:
-            return JobFailure(str(error))
+            return JobFailure(str(error), diverged=isinstance(error, ReplayDiverged))
         except Exception as error:  # a bug in one episode must not cost the others their paid calls
             frame = traceback.extract_tb(error.__traceback__)[-1]
             return JobFailure(f"{type(error).__name__} in {frame.name}, line {frame.lineno}: {error}")
@@ -127,6 +145,7 @@ class Recorder:
         calls: Sequence[Call],
     ) -> None:
         self.drifted: Callable[[float], None] = partial(driver.drifted, job.job_id)
+        self.printed: Callable[[str], None] = partial(driver.log, job.job_id)
         self.calls = list(calls)
         self._job = job
         self._driver: DriverClient = stopwatch.watch(driver, "journal")
@@ -156,7 +175,7 @@ class Recorder:
         if self._to_replay:
             call = self._to_replay.popleft()
             if call.prompt_sha256 != digest:
-                raise EpisodeError(f"step {call.step}: the {stage} prompt is not the one that the journal answers")
+                raise ReplayDiverged(f"step {call.step}: the {stage} prompt is not the one that the journal answers")
             self._attempts[stage] += call.step == self._step
             return call.reply
         if self._model is None:

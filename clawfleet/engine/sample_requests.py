@@ -141,7 +141,7 @@ class ToolSamples:
         config, session, image = self._config, ToolSession(), Image(b"")
         conversation = Conversation(config.first_request(0, image)[:-1], config.variant.images)
         for step in range(config.max_steps):
-            conversation.add(image)
+            conversation.add_observation([image])
             yield conversation.request()
             ids = {"request_id": f"step-{step}", "observation_id": step}
             arguments = ids | {"action_name": walk().action_name, "visible_state": _PROSE[: _TYPICAL["visible_state"]]}

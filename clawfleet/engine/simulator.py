@@ -9,6 +9,7 @@ import psutil
 from clawfleet.engine.ports import Simulator, SimulatorCheck
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.houses import house
+from clawfleet.engine.world.camera import PAPER_CAMERA, CameraSettings
 from clawfleet.engine.world.config import BULLET, DEFAULT_DEVICE, HabitatSetup, WorldSetup, make_house_world
 from clawfleet.engine.world.interface import Spawn, StepResult, World
 
@@ -35,9 +36,11 @@ class WorldSimulator(Simulator):
             return self._habitat.open(episode.scene_id, episode.object_category, contacts=contacts)
         return make_house_world(self._setup, house(episode.scene_id), episode.object_category, contacts=contacts)
 
-    def open(self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool) -> Spawn:
+    def open(
+        self, job_id: int, episode: Episode, initial: np.ndarray, contacts: bool, camera: CameraSettings = PAPER_CAMERA
+    ) -> Spawn:
         world = self._worlds[job_id] = self.new_world(episode, contacts)
-        return world.reset(initial)
+        return world.reset(initial, camera)
 
     def step(self, job_id: int, chunk: np.ndarray, render: bool) -> StepResult:
         return self._worlds[job_id].step(chunk, render=render)

@@ -171,6 +171,9 @@ class MirroredEpisode:
     async def end_step(self) -> None:
         """HumanCLAW ends each step with a record instead."""
 
+    def printed(self, text: str) -> None:
+        raise AssertionError("a mirrored episode has no agent of the user's")
+
     def drifted(self, metres: float) -> None:
         raise AssertionError("a mirrored episode is never resumed")
 

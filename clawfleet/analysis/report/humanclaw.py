@@ -53,7 +53,7 @@ from clawfleet.analysis.report.humanclaw_viewer import BODY_PARTS, EpisodeFiles,
 from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
-from clawfleet.engine.agent.tools import TOOLS_PROTOCOL
+from clawfleet.engine.agent.kinds import TOOLS_PROTOCOL
 from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
 from clawfleet.engine.motion.manifest import MAX_SKILLS
 from clawfleet.engine.motion.skills import parse_declaration

@@ -4,10 +4,9 @@ from clawfleet.engine.agent.actions import DeclaredActions, walk
 from clawfleet.engine.agent.decision import Decision, EpisodeModel
 from clawfleet.engine.agent.planner import ask_until_usable
 from clawfleet.engine.agent.prompts import IDENTITY, action_menu
+from clawfleet.engine.agent.senses import observation_images, observation_text
 from clawfleet.engine.vlm.messages import Image, Request
 from clawfleet.engine.world.interface import View
-
-BARE_PROTOCOL = "bare"
 
 _REPLY_FORMAT = """\
 Choose the one action that best serves the task now. Reply with one JSON object and nothing else:
@@ -15,9 +14,9 @@ Choose the one action that best serves the task now. Reply with one JSON object 
 "action_name": "the action, written exactly as above"}"""
 
 
-def bare_request(goal: str, declared: DeclaredActions, image: Image) -> Request:
-    """All of its text is the same at every step, and the first part is the same in every episode."""
-    return f"{IDENTITY}\n\n{action_menu(declared)}\n\n{_REPLY_FORMAT}\n\n", f"The task: {goal}", image
+def bare_request(goal: str, declared: DeclaredActions, *images: Image, observed: str = "") -> Request:
+    """The first part is the same in every episode, so a provider can cache it."""
+    return f"{IDENTITY}\n\n{action_menu(declared)}\n\n{_REPLY_FORMAT}\n\n", f"The task: {goal}{observed}", *images
 
 
 class BareAgent:
@@ -27,7 +26,7 @@ class BareAgent:
         self._model, self._goal, self._declared, self._backoff_s = model, goal, declared, backoff_s
 
     async def decide(self, view: View) -> Decision:
-        request = bare_request(self._goal, self._declared, Image(view.png or b""))
+        request = bare_request(self._goal, self._declared, *observation_images(view), observed=observation_text(view))
         answer = await ask_until_usable(self._model, "planner", request, "strict", self._declared, self._backoff_s)
         if answer.parsed and (action := answer.parsed.action):
             seen = answer.parsed.fields.get("visible_state")

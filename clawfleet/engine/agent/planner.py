@@ -15,6 +15,7 @@ from clawfleet.engine.agent.actions import DeclaredActions, field_text, walk
 from clawfleet.engine.agent.decision import Action, Decision, EpisodeModel, Exchange, RequestStage
 from clawfleet.engine.agent.parsers import ParsedReply, ParserName, extract_object, read_reply, rejects_proposal
 from clawfleet.engine.agent.prompts import BUILTIN_WORDING, IMAGES_NOTE, MID_LEVEL_FIELDS, Route, Wording
+from clawfleet.engine.agent.senses import observation_images, observation_text
 from clawfleet.engine.vlm.messages import Image, Reply, Request, prompt_of, utf8_safe
 from clawfleet.engine.world.interface import View
 
@@ -74,7 +75,7 @@ async def ask_until_usable(
 
 
 class PlannerAgent:
-    """Decides from the ego images and its own history. It uses nothing else of the view.
+    """Decides from the ego images, any senses that `--observe` adds, and its own history.
 
     Its state changes only after a step's last reply arrives, so a step that a fault interrupts can be repeated.
     """
@@ -109,9 +110,9 @@ class PlannerAgent:
     async def decide(self, view: View) -> Decision:
         if view.png is None:
             raise ValueError("the planner needs a rendered view")
-        images = [*self._earlier_images, Image(view.png)]
-        decision = await self._decide(images)
-        self._earlier_images.append(images[-1])
+        ego, *depth = observation_images(view)
+        decision = await self._decide([*self._earlier_images, ego], observation_text(view), depth)
+        self._earlier_images.append(ego)
         return decision
 
     def planner_request(self, images: list[Image]) -> Request:
@@ -136,11 +137,13 @@ class PlannerAgent:
             inputs["recent_actions"] = self.history.recent_actions()
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
-    async def _ask(self, stage: RequestStage, request: Request) -> StageResult:
-        return await ask_until_usable(self._model, stage, request, self._parser, self._declared, self._backoff_s)
+    async def _decide(self, images: list[Image], observed: str, depth: list[Image]) -> Decision:
+        async def ask(stage: RequestStage, request: Request) -> StageResult:
+            *texts, last = request[: -len(images)]
+            request = (*texts, f"{last}{observed}", *images, *depth)
+            return await ask_until_usable(self._model, stage, request, self._parser, self._declared, self._backoff_s)
 
-    async def _decide(self, images: list[Image]) -> Decision:
-        planned = await self._ask("planner", self.planner_request(images))
+        planned = await ask("planner", self.planner_request(images))
         if not (planned.parsed and planned.parsed.action):
             return self._fallback(planned)
 
@@ -154,7 +157,7 @@ class PlannerAgent:
         answers, action = [planned], proposed
         review: dict[str, Any] = {"reason": self._wording.unrouted_reason}
         if route:
-            answers.append(await self._ask("verifier", self.verifier_request(route, proposed, info, images)))
+            answers.append(await ask("verifier", self.verifier_request(route, proposed, info, images)))
             if verdict := answers[-1].parsed:
                 review, action = verdict.fields, verdict.action or proposed
             else:

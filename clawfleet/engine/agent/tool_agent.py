@@ -1,11 +1,13 @@
 """`--agent tools`: the model calls the skills as tools, in one conversation that grows with the episode."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clawfleet.engine.agent.actions import DeclaredActions, stop
 from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel, Exchange
 from clawfleet.engine.agent.planner import ATTEMPTS
+from clawfleet.engine.agent.senses import observation_images, observation_text
 from clawfleet.engine.agent.tools import AcceptedCall, ToolSession, first_message
 from clawfleet.engine.vlm.faults import BROKEN_CALL_REASONS, finish_name
 from clawfleet.engine.vlm.messages import (
@@ -21,7 +23,6 @@ from clawfleet.engine.vlm.messages import (
 )
 from clawfleet.engine.world.interface import View
 
-DEFAULT_IMAGES = 50
 DROPPED_IMAGE = "\n(This observation's image has been removed to save space.)"
 
 _DROP_AT_ONCE = 10  # images. Each drop makes the provider read all that follows it again, at the full price
@@ -42,28 +43,33 @@ class Conversation:
     def __init__(self, opening: Request, max_images: int) -> None:
         self._parts: list[Part] = [*utf8_safe(opening)]
         self._max_images = max_images
+        self._images: dict[int, Sequence[Image]] = {}  # by the index of the text or result that they follow
 
     def request(self) -> Request:
-        return tuple(self._parts)
+        return tuple(each for index, part in enumerate(self._parts) for each in (part, *self._images.get(index, ())))
 
-    def add(self, part: Part) -> None:
+    def add(self, part: AssistantTurn | ToolResult) -> None:
         self._parts.append(part)
-        places = [index for index, each in enumerate(self._parts) if isinstance(each, Image)]
-        if len(places) > self._max_images:
-            recent = self._max_images - 1
-            self._drop(places[1:][: max(1, min(_DROP_AT_ONCE, recent // 2))] if recent else places[:1])
+
+    def add_observation(self, images: Sequence[Image], text: str = "") -> None:
+        """Attaches an observation to the last part. Its depth map, if any, is kept and dropped with its ego image."""
+        self._extend_text(len(self._parts) - 1, text)
+        self._images[len(self._parts) - 1] = images
+        if len(places := [*self._images]) > (kept := max(1, self._max_images // len(images))):
+            self._drop(places[1:][: max(1, min(_DROP_AT_ONCE, (kept - 1) // 2))] if kept > 1 else places[:1])
 
     def _drop(self, places: list[int]) -> None:
         for index, part in enumerate(self._parts[places[0] :], places[0]):
             if isinstance(part, AssistantTurn):
                 self._parts[index] = replace(part, prefix_changed=True)
-        for index in reversed(places):
-            before = self._parts[index - 1]
-            assert isinstance(before, str | ToolResult)
-            noted = (
-                before + DROPPED_IMAGE if isinstance(before, str) else replace(before, text=before.text + DROPPED_IMAGE)
-            )
-            self._parts[index - 1 : index + 1] = [noted]
+        for index in places:
+            del self._images[index]
+            self._extend_text(index, DROPPED_IMAGE)
+
+    def _extend_text(self, index: int, text: str) -> None:
+        part = self._parts[index]
+        assert isinstance(part, str | ToolResult)
+        self._parts[index] = part + text if isinstance(part, str) else replace(part, text=part.text + text)
 
 
 class ToolAgent:
@@ -78,7 +84,7 @@ class ToolAgent:
         goal: str,
         *,
         max_steps: int,
-        max_images: int = DEFAULT_IMAGES,
+        max_images: int,
         declared: DeclaredActions = (),
         backoff_s: float = 0.0,
     ) -> None:
@@ -89,7 +95,8 @@ class ToolAgent:
         self._unanswered: deque[ToolCall] = deque()
 
     async def decide(self, view: View) -> Decision:
-        self.conversation.add(Image(view.png or b""))
+        self.conversation.add_observation(observation_images(view), observed := observation_text(view))
+        self._latest_text += observed
         rejections: list[str] = []
         said, attempts = "", 0
         while True:

@@ -12,8 +12,6 @@ from clawfleet.engine.agent.parsers import read_action
 from clawfleet.engine.agent.prompts import IDENTITY
 from clawfleet.engine.vlm.messages import Tool, ToolCall, parse_arguments
 
-TOOLS_PROTOCOL = "native-actions-v2"
-
 # By tool, in the order of the actions' ids: what it does, and how its action is written.
 _SKILLS = {
     "walk_forward": (

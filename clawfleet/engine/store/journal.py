@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,11 +30,13 @@ from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import sync_folder
 
 VERSION = 5  # each version only adds fields, whose defaults mean what the one before did
+ABANDONED_FOLDER = "abandoned"
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0"  # deflate, no flags, no time
 _GZIP = 31  # as `wbits`
 _MOVE_KEY = b',"move":'
 _BLOCK_BYTES = 1 << 16
 _PEEK_BYTES = 64  # at the start of a line; they hold its version and kind
+_NOT_STORED = ("png", "depth", "senses")  # fields of a view
 MAX_RECORD_BYTES = 256 << 20  # unpacked; a step has some 50 KB
 
 Json = dict[str, Any]
@@ -43,10 +46,26 @@ def journal_path(output: Path, episode: Episode) -> Path:
     return output / "journal" / f"{episode.key}.jsonl.gz"
 
 
+def abandon(output: Path, episode: Episode) -> None:
+    """Moves an episode's journal away in one step, so that the episode starts afresh and its calls are still billed."""
+    path, folder = journal_path(output, episode), output / ABANDONED_FOLDER
+    if path.exists():
+        folder.mkdir(exist_ok=True)
+        places = (folder / f"{episode.key}.{number}.jsonl.gz" for number in count(1))
+        path.rename(next(place for place in places if not place.exists()))
+        for changed in folder, path.parent, output:
+            sync_folder(changed)
+
+
+def abandoned_journals(output: Path) -> list[Path]:
+    """One for each time that an episode was started afresh."""
+    return sorted((output / ABANDONED_FOLDER).glob("*.jsonl.gz"))
+
+
 def encode(record: Record, thumbnails: bool = True) -> bytes:
     """One record, ready to append. Ego images are never stored."""
     row = {"version": VERSION, "record": type(record).__name__.lower(), **vars(record)}
-    to_json = partial(_to_json, left_out=("png",) if thumbnails else ("png", "thumbnail"))
+    to_json = partial(_to_json, left_out=_NOT_STORED if thumbnails else (*_NOT_STORED, "thumbnail"))
     # ISA-L's level 2 is as small as zlib's level 1, in a sixth of the time.
     return isal_zlib.compress(_encode_line(row, to_json), 2, _GZIP)
 
@@ -85,6 +104,11 @@ def decode(data: bytes) -> tuple[EpisodeLog | None, int]:
     if damage:
         raise ValueError(damage)
     return log, end
+
+
+def is_finished(data: bytes) -> bool:
+    log, _ = decode(data)
+    return bool(log and log.finished)
 
 
 def read(path: Path) -> tuple[EpisodeLog | None, bytes]:

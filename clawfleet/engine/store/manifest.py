@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from clawfleet.engine.agent.kinds import kind_of
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.secrets import public_identity
 from clawfleet.engine.world.config import HABITAT
@@ -41,6 +42,11 @@ class Settings(BaseModel, frozen=True):
     task: str = "humanclaw"
     agent: str
     agent_digest: str | None = None  # of the source code of a custom agent
+    agent_args: dict[str, Any] = {}
+    agent_revision: str | None = None
+    observe: list[str] = []
+    camera_size: list[int] | None = None  # width and height
+    camera_fov: float | None = None
     model: dict[str, Any] | None
     prompts: dict[str, str] | None  # name and digest
     world: str
@@ -87,8 +93,8 @@ class Settings(BaseModel, frozen=True):
 
     @property
     def protocol(self) -> str | None:
-        """The tools and bare agents store their protocol as the name of their prompts."""
-        return self.prompts["name"] if self.prompts and self.agent in ("tools", "bare") else None
+        """An agent that does not follow the paper's protocol stores its own as the name of its prompts."""
+        return self.prompts["name"] if self.prompts and kind_of(self.agent).protocol else None
 
     @property
     def generated(self) -> bool:

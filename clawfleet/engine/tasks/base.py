@@ -149,6 +149,11 @@ class Task(ABC):
         return True
 
     @property
+    def may_sample(self) -> bool:
+        """Whether the agent may draw random numbers of its own. If a replay then differs, its episode starts afresh."""
+        return False
+
+    @property
     def has_conversations(self) -> bool:
         """Whether each request repeats the one before and adds to it, which changes what a step is expected to cost."""
         return False

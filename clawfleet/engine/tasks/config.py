@@ -1,8 +1,9 @@
 """The configs of runs. The command line imports this module for `--help`, so it imports nothing heavy."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,8 @@ class TaskConfig:
 
     output: str | Path
     model_config: str | Path | None = None
+    model: str | None = None  # in place of `model_config`: a name such as "openai/gpt-5.5"
+    model_args: Mapping[str, Any] | Sequence[str] | None = None  # keys of the model config, or texts "KEY=VALUE"
     offset: int = 0
     limit: int = 0  # 0 is no limit
     shard: str | None = None  # "I/N", where I counts from 1
@@ -35,7 +38,13 @@ class RunConfig(TaskConfig):
     task = "humanclaw"
 
     episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", or the path of an episode list
-    agent: str = "planner"  # or "tools" or "bare"; "oracle" or "random", with no model; "MODULE:CLASS", "FILE.py:CLASS"
+    agent: Any = "planner"  # a built-in agent's name, "MODULE:NAME", "FILE.py:NAME", or a class, factory or policy
+    agent_args: Mapping[str, Any] | Sequence[str] | None = None  # for a custom agent's constructor, or "KEY=VALUE"
+    agent_revision: str | None = None  # names a custom agent's weights
+    agent_command: str | Sequence[str] | None = None  # an outside agent, which is started for each episode
+    observe: str | Sequence[str] | None = None  # any of "depth", "proprioception" and "collisions"
+    camera_size: str | int | None = None  # "WIDTHxHEIGHT", or the side of a square
+    camera_fov: float | None = None  # horizontal, in degrees
     scene_id: str | None = None
     episode_id: str | int | None = None
     object_category: str | None = None

@@ -1,6 +1,7 @@
 """The HumanCLAW task: its settings, what it needs of the fleet, its jobs, and how it differs from the paper."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -11,10 +12,10 @@ from typing import Any
 
 from clawfleet.engine.agent.prompts import IMAGES_NOTE
 from clawfleet.engine.episode import run_episode
-from clawfleet.engine.episode_config import PROTOCOLS, EpisodeConfig
+from clawfleet.engine.episode_config import EpisodeConfig
 from clawfleet.engine.ports import MotionSetup
 from clawfleet.engine.release import paper
-from clawfleet.engine.release.profile import BenchmarkSection, RenderingSection
+from clawfleet.engine.release.profile import BenchmarkSection
 from clawfleet.engine.release.release import replay_sections
 from clawfleet.engine.runner import Job
 from clawfleet.engine.sample_requests import BareSamples, SampleRequests, ToolSamples
@@ -26,11 +27,14 @@ from clawfleet.engine.store.trajectories import house_sections
 from clawfleet.engine.tasks.base import RequestProfile, Resources
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
-from clawfleet.engine.tasks.humanclaw_inputs import MODEL_AGENTS, HumanClawInputs, is_set_name
+from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
 from clawfleet.engine.tasks.split import SPLIT_FILE
 from clawfleet.engine.vlm.messages import Image, Request, prompt_of
+from clawfleet.engine.world.camera import EGO_FOV, EGO_SIZE
 from clawfleet.engine.world.config import BUILD_ADVICE, BULLET, DEFAULT_DEVICE, HABITAT, HabitatSetup, WorldSetup
 from clawfleet.errors import InputError
+
+_MAX_TILE_TOKENS = 9000  # above any provider's count for an image of the paper's size
 
 
 class HumanClawTask(HumanClawInputs):
@@ -41,7 +45,16 @@ class HumanClawTask(HumanClawInputs):
     run_episode = staticmethod(run_episode)
 
     def check_inputs(self) -> None:
-        for name in ("model", "episodes", "inputs", "prompts", "custom", "weights", "device"):  # the quickest first
+        for name in (
+            "model",
+            "episodes",
+            "camera",
+            "inputs",
+            "prompts",
+            "custom",
+            "weights",
+            "device",
+        ):  # the quickest first
             getattr(self, name)
         self.check_wording()
         self.check_habitat_installed()
@@ -98,8 +111,17 @@ class HumanClawTask(HumanClawInputs):
         return not self.custom
 
     @property
+    def may_sample(self) -> bool:
+        return bool(self.custom)
+
+    @property
     def has_conversations(self) -> bool:
-        return self.config.agent == "tools"
+        return self.kind.conversation
+
+    @property
+    def image_tokens(self) -> int:
+        tiles = math.prod(math.ceil(side / EGO_SIZE) for side in self.camera.size) if self.camera.size else 0
+        return tiles * _MAX_TILE_TOKENS
 
     @property
     def world(self) -> str:
@@ -156,6 +178,8 @@ class HumanClawTask(HumanClawInputs):
             scoring=self.scoring,
             declared=self.declared,
             parser=self.parser,
+            observe=self.observe,
+            camera=self.camera,
         )
 
     def episode_input(self, episode: Episode) -> EpisodeConfig:
@@ -166,17 +190,17 @@ class HumanClawTask(HumanClawInputs):
 
     def job(self, job_id: int, run_id: int, episode: Episode, journal: bytes) -> Job:
         job = super().job(job_id, run_id, episode, journal)
-        sample_request = job.input.first_request if self.config.agent in MODEL_AGENTS else None
+        sample_request = job.input.first_request if self.kind.model == "required" else None
         return replace(job, sample_request=sample_request, thumbnails=self.config.thumbnails)
 
-    def publish(self, episode: Episode, result: None) -> Outcome:
+    def publish(self, episode: Episode, result: Any) -> Outcome:
         log, _ = journal.read(journal.journal_path(self.folder, episode))
         if log is None:
             raise FileNotFoundError(f"{journal.journal_path(self.output, episode)} was removed")
         return write_rollout(self.folder, log)
 
     def sample_requests(self) -> SampleRequests:
-        return SampleRequests(self.episode_config(), self._image_size)
+        return SampleRequests(self.episode_config(), self.image_size)
 
     def largest_request(self) -> Request:
         return self._own_samples().largest
@@ -187,15 +211,10 @@ class HumanClawTask(HumanClawInputs):
     def _own_samples(self) -> SampleRequests | ToolSamples | BareSamples:
         """A custom agent's requests are not known, so the planner's stand in for them."""
         if self.config.agent == "tools":
-            return ToolSamples(self.episode_config(), self._image_size)
+            return ToolSamples(self.episode_config(), self.image_size)
         if self.config.agent == "bare":
-            return BareSamples(self.episode_config(), self._image_size)
+            return BareSamples(self.episode_config(), self.image_size)
         return self.sample_requests()
-
-    @property
-    def _image_size(self) -> tuple[int, int]:
-        height, width = (RenderingSection() if self.generated else self.release.profile.rendering).ego_resolution
-        return height, width
 
     def settings(self) -> Settings:
         config = self.config
@@ -219,6 +238,9 @@ class HumanClawTask(HumanClawInputs):
             max_steps=self.max_steps,
             metrics=config.metrics,
             parser=self.parser,
+            observe=[*self.observe],
+            camera_size=[*self.camera.size[::-1]] if self.camera.size else None,
+            camera_fov=None if self.camera.fov == EGO_FOV else self.camera.fov,
             **asdict(self.variant),
         )
 
@@ -233,9 +255,12 @@ class HumanClawTask(HumanClawInputs):
             "strict parser": self.prompts and self.parser == "strict",
             "own prompt templates": self.templates,
             f"own agent {self.custom and self.custom.name}": self.custom,
-            f"{config.agent} agent": config.agent in PROTOCOLS,
+            f"{config.agent} agent": self.kind.protocol,
+            f"observes {', '.join(self.observe)}": self.observe,
+            "{1}×{0} camera".format(*self.image_size): self.camera.size,
+            f"{self.camera.fov:g}° field of view": self.camera.fov != EGO_FOV,
             f"drifted prompts ({', '.join(drift)})": drift,
-            f"{config.agent} baseline": not self.model and not self.custom,
+            f"{config.agent} baseline": self.kind.is_baseline,
             "temperature above 0": self.model and self.model.temperature,
             f"at most {self.max_steps} steps": self.max_steps != BenchmarkSection().max_steps,
             config.precision: config.precision != "float32",
@@ -253,7 +278,7 @@ class HumanClawTask(HumanClawInputs):
 
     def _prompt_settings(self) -> dict[str, str]:
         config = self.episode_config()
-        if protocol := PROTOCOLS.get(config.agent):
+        if protocol := self.kind.protocol:
             texts = [prompt_of(config.first_request(number, Image(b""))) for number in range(len(CATEGORIES))]
             return {"name": protocol, "digest": hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]}
         texts = [config.goal(category) for category in CATEGORIES]

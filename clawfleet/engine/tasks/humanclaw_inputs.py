@@ -11,10 +11,11 @@ from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
 from clawfleet.engine.agent.custom import AgentSource, allow_declared_actions, find_agent
+from clawfleet.engine.agent.kinds import AGENT_KINDS, AgentKind, is_custom, kind_of
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
+from clawfleet.engine.agent.senses import OBSERVATIONS
 from clawfleet.engine.agent.templates import Templates, read_templates
-from clawfleet.engine.agent.tool_agent import DEFAULT_IMAGES
 from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.motion.manifest import BUNDLED, Manifest, load_manifest
 from clawfleet.engine.release import paper
@@ -41,13 +42,12 @@ from clawfleet.engine.tasks.split import (
     read_list_rows,
 )
 from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.world.camera import EGO_FOV, EGO_SIZE, CameraSettings
 from clawfleet.engine.world.config import HABITAT, HOUSE_WORLDS, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import motion_device, motion_devices, pick_gpus
 from clawfleet.utils.validation import check_bool, check_choice, check_range, read_object, reject_given, user_path
 
-MODEL_AGENTS = ("planner", "tools", "bare")
-BASELINES = ("oracle", "random")
 _RANGES = {
     "max_steps": (1, MAX_STEPS),
     "history": (0, MAX_STEPS),
@@ -56,7 +56,8 @@ _RANGES = {
     "workers_per_gpu": (1, 256),
     "n_rollouts": (1, 100),  # their folders are numbered with two digits
 }
-_PLANNER_ONLY = ("parser", "history", "verifier", "mid_level_goal")
+_CAMERA_SIDES, _CAMERA_FOVS = (32, 2048), (10, 150)
+PLANNER_ONLY = ("parser", "history", "verifier", "mid_level_goal")
 _HABITAT_ONLY = ("profile", "scene_dataset_config", "agent_asset", "sharing")
 _RELEASE_SETS = ("one", "val100", "fullval")
 _VAL100 = "resources/benchmark/val100.json"
@@ -117,9 +118,10 @@ def _list_path(config: RunConfig) -> Path:
 
 def _check_flags(config: RunConfig) -> None:
     """The checks that need no file."""
-    if config.agent not in (*MODEL_AGENTS, *BASELINES) and not (isinstance(config.agent, str) and ":" in config.agent):
+    kind = kind_of(config.agent)
+    if isinstance(config.agent, str) and config.agent not in AGENT_KINDS and ":" not in config.agent:
         raise InputError(
-            f"--agent: expected {' or '.join(MODEL_AGENTS + BASELINES)}, found {config.agent!r}; "
+            f"--agent: expected {' or '.join(AGENT_KINDS)}, found {config.agent!r}; "
             "one of your own is MODULE:CLASS or FILE.py:CLASS"
         )
     check_choice(config, "world", (*HOUSE_WORLDS, HABITAT))
@@ -130,16 +132,40 @@ def _check_flags(config: RunConfig) -> None:
     for name in ("verifier", "mid_level_goal", "thumbnails", "video"):
         check_bool(config, name)
     if config.agent != "planner":
-        reject_given(config, _PLANNER_ONLY, f"is a setting of the planner, not of --agent {config.agent}")
-    if config.agent not in ("planner", "tools") and config.images != 1:
+        reject_given(config, PLANNER_ONLY, f"is a setting of the planner, not of --agent {config.agent}")
+    if not kind.images and config.images != 1:
         reject_given(config, ["images"], f"is a setting of the planner and of tools, not of --agent {config.agent}")
-    if config.agent in MODEL_AGENTS and not config.model_config:
+    if kind.model == "required" and not (config.model_config or config.model):
         raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
-    if config.agent in BASELINES:
-        given = [name for name in ("model_config", "prompts") if getattr(config, name)]
+    if not is_custom(config.agent):
+        given = [name for name in ("agent_args", "agent_revision") if getattr(config, name)]
+        reject_given(config, given, f"is for an agent of your own, not for --agent {config.agent}")
+    if kind.is_baseline:
+        given = [name for name in ("model_config", "model", "model_args", "prompts") if getattr(config, name)]
         reject_given(config, given, f"the {config.agent} agent asks no model; leave one of the two out")
     if config.address is not None:
         _check_cluster_flags(config)
+
+
+def _read_observe(config: RunConfig) -> tuple[str, ...]:
+    given = config.observe or ()
+    words = re.findall(r"[^,\s]+", given) if isinstance(given, str) else given
+    names = {str(word).strip().lower() for word in words}
+    if unknown := sorted(names - set(OBSERVATIONS)):
+        raise InputError(f"--observe: expected any of {', '.join(OBSERVATIONS)}, found {unknown[0]!r:.80}")
+    if "collisions" in names and not config.metrics:
+        raise InputError("--observe collisions: needs contacts, which --no-metrics turns off")
+    return tuple(name for name in OBSERVATIONS if name in names)
+
+
+def _read_camera_size(given: str | int) -> tuple[int, int]:
+    """Returns the height and the width."""
+    found = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[x×]\s*([0-9]{1,9}))?\s*", str(given).lower())
+    low, high = _CAMERA_SIDES
+    if not found or not all(low <= int(side) <= high for side in found.groups(found[1])):
+        expected = f"WIDTHxHEIGHT or one number, each from {low} to {high}"
+        raise InputError(f"--camera-size: expected {expected}, found {given!r:.80}")
+    return int(found[2] or found[1]), int(found[1])
 
 
 def _check_cluster_flags(config: RunConfig) -> None:
@@ -171,6 +197,8 @@ class HumanClawInputs(Task):
     def __init__(self, config: RunConfig, keyless: bool = False) -> None:
         _check_flags(config)
         super().__init__(config, keyless)
+        self.kind: AgentKind = kind_of(config.agent)
+        self.observe = _read_observe(config)
         self.generated = is_generated(config)
         _check_world(config, self.generated)
 
@@ -213,7 +241,7 @@ class HumanClawInputs(Task):
     @cached_property
     def prompts(self) -> ReleasePrompts | None:
         """The release's prompts. None means clawfleet's own, or the user's templates."""
-        if self.config.agent in BASELINES or self._source(self.config.prompts) != "release":
+        if self.kind.is_baseline or self._source(self.config.prompts) != "release":
             return None
         prompts = self.release.prompts()
         prompts.wording(self.config.mid_level_goal)
@@ -238,7 +266,7 @@ class HumanClawInputs(Task):
     @cached_property
     def custom(self) -> AgentSource | None:
         """The user's own agent."""
-        if ":" not in self.config.agent:
+        if not is_custom(self.config.agent):
             return None
         source = find_agent(self.config.agent)
         with allow_declared_actions(self.declared):
@@ -255,8 +283,29 @@ class HumanClawInputs(Task):
         """The planner's settings. Giving the profile's own history length is the same as giving none."""
         config = self.config
         history = None if config.history == max(self._max_history, MIN_HISTORY) else config.history
-        images = config.images or (DEFAULT_IMAGES if config.agent == "tools" else 1)
+        images = config.images or self.kind.images or 1
         return Variant(history=history, images=images, verifier=config.verifier, mid_level_goal=config.mid_level_goal)
+
+    @cached_property
+    def camera(self) -> CameraSettings:
+        """Giving the paper's own size or field of view is the same as giving none."""
+        config, (low, high) = self.config, _CAMERA_FOVS
+        size = self._paper_image_size if config.camera_size is None else _read_camera_size(config.camera_size)
+        fov = EGO_FOV if config.camera_fov is None else config.camera_fov
+        if not (type(fov) in (int, float) and low <= fov <= high):
+            raise InputError(f"--camera-fov: expected degrees from {low} to {high}, found {fov!r}")
+        own_size = None if size == self._paper_image_size else size
+        return CameraSettings(size=own_size, fov=float(fov), depth="depth" in self.observe)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """The ego image's height and width."""
+        return self.camera.size or self._paper_image_size
+
+    @property
+    def _paper_image_size(self) -> tuple[int, int]:
+        height, width = (EGO_SIZE, EGO_SIZE) if self.generated else self.release.profile.rendering.ego_resolution
+        return height, width
 
     @cached_property
     def named_weights(self) -> Manifest:

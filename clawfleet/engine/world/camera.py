@@ -1,10 +1,12 @@
 """Pinhole cameras, the body's ego camera, and the encoding of its images."""
 
+import hashlib
 import io
 import math
 import struct
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -12,9 +14,29 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 EGO_SIZE = 448  # pixels on a side
+EGO_FOV = 90.0  # horizontal, degrees
+MAX_DEPTH_M = 100.0  # the depth of a pixel that shows nothing
 
 _PNG_UP_FILTER = 2  # subtracts the row above
 _THUMBNAIL_SIZE, _THUMBNAIL_QUALITY = 224, 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class CameraSettings:
+    """How an episode's ego camera differs from the paper's."""
+
+    size: tuple[int, int] | None = None  # height and width; None is the world's own
+    fov: float = EGO_FOV
+    depth: bool = False  # whether a depth map is rendered too
+
+    def paper_pixels(self, count: int, paper_width: int) -> int:
+        """Converts a count of pixels to the paper's camera, so that FindSR's threshold means the same apparent size."""
+        width = self.size[1] if self.size else paper_width
+        scale = math.tan(math.radians(self.fov) / 2) / math.tan(math.radians(EGO_FOV) / 2) * paper_width / width
+        return round(count * scale**2)
+
+
+PAPER_CAMERA = CameraSettings()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +46,7 @@ class Camera:
     up: ArrayLike = (0.0, 1.0, 0.0)  # must not be parallel to the line of sight
     width: int = EGO_SIZE
     height: int = EGO_SIZE
-    fov: float = 90.0  # horizontal, degrees
+    fov: float = EGO_FOV
 
     @property
     def matrix(self) -> np.ndarray:
@@ -40,11 +62,20 @@ class Camera:
         return matrix
 
 
-def ego_camera(left_eye: np.ndarray, right_eye: np.ndarray, head_rotation: np.ndarray) -> Camera:
+def ego_camera(
+    left_eye: np.ndarray, right_eye: np.ndarray, head_rotation: np.ndarray, settings: CameraSettings = PAPER_CAMERA
+) -> Camera:
     """The camera just ahead of the eyes, pitched 33.7° below the head's forward axis."""
     up, forward = head_rotation[:, 1], head_rotation[:, 2]
     eye = (left_eye + right_eye) / 2 + 0.02 * forward
-    return Camera(eye=eye, target=eye + 0.6 * forward - 0.4 * up, up=up)
+    height, width = settings.size or (EGO_SIZE, EGO_SIZE)
+    return Camera(eye=eye, target=eye + 0.6 * forward - 0.4 * up, up=up, width=width, height=height, fov=settings.fov)
+
+
+def encode_view(image: np.ndarray) -> dict[str, Any]:
+    """The fields of a `View` that hold its ego image."""
+    png = encode_png(image)
+    return {"png": png, "png_sha256": hashlib.sha256(png).hexdigest(), "thumbnail": encode_thumbnail(image)}
 
 
 def encode_png(image: np.ndarray) -> bytes:

@@ -17,7 +17,15 @@ import numpy as np
 from clawfleet.engine.world import quaternions as quat
 from clawfleet.engine.world.body import HUMANOID, LINK_PARTS, BodyModel, UrdfLink, link_frames, to_urdf, unit_meshes
 from clawfleet.engine.world.bullet_client import BulletClient, pybullet
-from clawfleet.engine.world.camera import Camera, ego_camera, encode_png, encode_thumbnail
+from clawfleet.engine.world.camera import (
+    EGO_SIZE,
+    MAX_DEPTH_M,
+    PAPER_CAMERA,
+    Camera,
+    CameraSettings,
+    ego_camera,
+    encode_view,
+)
 from clawfleet.engine.world.config import GRAVITY
 from clawfleet.engine.world.controller import Controller, rotation_between
 from clawfleet.engine.world.frames import FRAME_SWAP, TargetMotion, object_world_poses, swap_frame
@@ -65,6 +73,7 @@ class EmbeddedWorld:
         self._controller = Controller(self._physics, body.shift)
         self.timer = self._controller.timer  # where the last chunk's time went
         self._is_reset = False
+        self._camera_settings = PAPER_CAMERA
 
         links = self._physics.links
         self._point_names = (*links, *body.markers)
@@ -79,10 +88,10 @@ class EmbeddedWorld:
         self._loose = [group_of[name] for name in self._physics.loose]
         self._centers = np.reshape([_center_of_mass(things[group - 1]) for group in self._loose], (-1, 3))
 
-    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
+    def reset(self, initial_xb_world_75: np.ndarray, camera: CameraSettings = PAPER_CAMERA) -> Spawn:
         if self._is_reset:
             raise RuntimeError("a world is reset once; make a new one for each episode")
-        physics = self._physics
+        physics, self._camera_settings = self._physics, camera
         poses = self._controller.reset(TargetMotion.of(np.asarray(initial_xb_world_75)[None]))
         self._is_reset = True
         return Spawn(
@@ -120,7 +129,7 @@ class EmbeddedWorld:
 
     def _camera(self, points: np.ndarray, link_rotations: np.ndarray) -> Camera:
         left, right, head = map(self._point_names.index, ("left_eye_smplhf", "right_eye_smplhf", "head"))
-        return ego_camera(points[left], points[right], quat.to_matrix(link_rotations[head]))
+        return ego_camera(points[left], points[right], quat.to_matrix(link_rotations[head]), self._camera_settings)
 
     def _view(self, *, render: bool) -> View:
         points, link_rotations = self._body_points()
@@ -131,21 +140,21 @@ class EmbeddedWorld:
         placements = centers - np.einsum("kij,kj->ki", self._rotations[self._loose], self._centers)
         self._positions[moving] = np.vstack([placements, origins])
 
-        png, thumbnail, pixels, targets = None, None, 0, list(self._targets.values())
+        encoded, depth, pixels, targets = {"png": None}, None, 0, list(self._targets.values())
         target_boxes = self._target_shapes.placed(self._positions[targets], self._rotations[targets]).boxes()
         self.timer.lap("physics")
         if render:
             shapes = self._shapes.placed(self._positions, self._rotations)
-            image, groups = draw(shapes, self._camera(points, link_rotations))
+            image, groups, depth = draw(shapes, self._camera(points, link_rotations), self._camera_settings.depth)
             pixels = sum(int(np.count_nonzero(groups == target)) for target in targets)
             self.timer.lap("render")
-            png, thumbnail = encode_png(image), encode_thumbnail(image)
+            encoded = encode_view(image)
             self.timer.lap("png")
         forward = self._rotations[-len(origins)][:, 2]
         return View(
-            png=png,
-            thumbnail=thumbnail,
-            target_pixels=pixels,
+            **encoded,
+            depth=None if depth is None else np.minimum(depth, MAX_DEPTH_M),
+            target_pixels=self._camera_settings.paper_pixels(pixels, EGO_SIZE),
             root=tuple(origins[0].tolist()),
             heading=float(np.arctan2(forward[0], forward[2])),
             body_points=np.vstack([origins[0] - self._shift, points]),
@@ -179,9 +188,9 @@ class EmbeddedPlayback:
         moving = self._moving.placed(self._positions[frame], quat.to_matrix(self._quaternions[frame]))
         origin, turn = (column[frame] for column in self._head)
         left, right = (origin + turn @ HUMANOID.markers[f"{side}_eye_smplhf"][1] for side in ("left", "right"))
-        ego, _ = draw(self._fixed.joined(moving.only(self._seen_by_ego)), ego_camera(left, right, turn))
+        ego = draw(self._fixed.joined(moving.only(self._seen_by_ego)), ego_camera(left, right, turn)).image
         camera = Camera(eye=eye, target=target, width=OUTSIDE_SIZE, height=OUTSIDE_SIZE)
-        return ego, draw(self._fixed.joined(moving), camera)[0]
+        return ego, draw(self._fixed.joined(moving), camera).image
 
     def clearance(self, origin: np.ndarray, directions: np.ndarray, limit: float) -> np.ndarray:
         """Treats each part as its box. As in the renderer, a part that contains the origin is ignored."""

@@ -4,10 +4,13 @@ Positions are in the world frame (y up), unless they are said to be in the traje
 these classes field by field, so their field names are part of its format.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from clawfleet.engine.world.camera import PAPER_CAMERA, CameraSettings
 
 
 class Contact(NamedTuple):
@@ -33,6 +36,27 @@ class Poses:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Proprioception:
+    """The body's state, and how its pelvis moved during the last action, relative to where it faced before that."""
+
+    pelvis_height_m: float  # above the body's lowest joint
+    forward_m: float
+    left_m: float
+    up_m: float
+    turned_left_deg: float
+    joint_rotations: np.ndarray  # (54, 3) rotation vectors, in SMPL-X's order
+
+
+@dataclass(frozen=True, kw_only=True)
+class Senses:
+    """What the episode loop adds to a view before an agent gets it. A sense that `--observe` does not name is None."""
+
+    contacts: Sequence[Contact]  # of the last step. They name objects, so they are not shown to an agent
+    proprioception: Proprioception | None
+    collisions: tuple[str, ...] | None  # the parts of the body, such as "left arm"
+
+
+@dataclass(frozen=True, kw_only=True)
 class View:
     """What the body sees, and where it is, at one moment."""
 
@@ -43,6 +67,9 @@ class View:
     body_points: np.ndarray  # (N, 3): the root minus its shift, the root, then every link origin and marker
     target_boxes: np.ndarray  # (targets, 2, 3): low and high corners
     thumbnail: bytes | None = None  # a small JPEG of `png`; the journal keeps this, but not the PNG
+    png_sha256: str | None = None  # lets an image that is drawn again be checked against the one that the agent saw
+    depth: np.ndarray | None = None  # (height, width) float32 metres along the line of sight; not in the journal
+    senses: Senses | None = None  # not in the journal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +100,7 @@ class StepResult:
 class World(Protocol):
     """One episode's body and scene. Its results must depend only on its inputs, since a resume simulates them again."""
 
-    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn: ...
+    def reset(self, initial_xb_world_75: np.ndarray, camera: CameraSettings = PAPER_CAMERA) -> Spawn: ...
 
     def step(self, chunk: np.ndarray, *, render: bool) -> StepResult: ...
 

@@ -145,7 +145,7 @@ class SceneSimulation:
 
         centers, rotations = self.poses()
         shapes = self._shapes.placed(np.vstack([ZERO, centers]), np.array([np.eye(3), *quat.to_matrix(rotations)]))
-        return draw(shapes.joined(Shapes.of([[part for part in extra if part.visible]])), camera)
+        return draw(shapes.joined(Shapes.of([[part for part in extra if part.visible]])), camera)[:2]
 
     def _collision_shape(self, hull: Hull, size: Vec3) -> int:
         create, (width, height, _) = self.client.createCollisionShape, size

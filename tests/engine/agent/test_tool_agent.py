@@ -43,7 +43,7 @@ class ListedReplies:
 
 
 async def decisions_of(model, steps, **options):
-    agent = ToolAgent(model, "Find a bed.", max_steps=100, **options)
+    agent = ToolAgent(model, "Find a bed.", max_steps=100, **{"max_images": 50} | options)
     return [await agent.decide(SimpleNamespace(png=b"%d" % step)) for step in range(steps)]
 
 

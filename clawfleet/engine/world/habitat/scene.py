@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from clawfleet.engine.ports import EpisodeError
+from clawfleet.engine.world.camera import EGO_FOV, MAX_DEPTH_M, PAPER_CAMERA, CameraSettings
 from clawfleet.engine.world.config import GoalObject, HabitatSetup
 from clawfleet.engine.world.habitat.meshes import PhysicsDataset
 
@@ -187,6 +188,7 @@ class HabitatRenderer(HabitatScene):
             camera_spec("third_person", setup.third_person_resolution),
         ]
         super().__init__(setup, scene_id, mediator, cameras)
+        self._ego_resolution = setup.ego_resolution
         self._lamps = setup.lighting == "room-lamps"
         self.sim.set_light_setup(_directional(BODY_LIGHTS, 1.0), "body")
         self.body.set_light_setup("body")
@@ -209,10 +211,14 @@ class HabitatRenderer(HabitatScene):
         eye = (left + right) * 0.5 + forward * 0.02
         return mn.Matrix4.look_at(eye, eye + (forward * 0.6 - up * 0.4), up)
 
-    def ego(self) -> np.ndarray:
-        return self._render("ego", self.ego_camera())[..., :3]
+    def ego(self, camera: CameraSettings = PAPER_CAMERA) -> np.ndarray:
+        return self._render(self._sensor("ego", "COLOR", camera), self.ego_camera())[..., :3]
 
-    def target_mask(self, targets: Sequence[str]) -> np.ndarray:
+    def depth(self, camera: CameraSettings) -> np.ndarray:
+        metres = self._render(self._sensor("depth", "DEPTH", camera), self.ego_camera())
+        return np.where(metres > 0, np.minimum(metres, MAX_DEPTH_M), np.float32(MAX_DEPTH_M))  # 0 means nothing
+
+    def target_mask(self, targets: Sequence[str], camera: CameraSettings = PAPER_CAMERA) -> np.ndarray:
         # An object always gets the same id, so the ids given to other episodes' targets may stay.
         for name in targets:
             self.objects[name].semantic_id = _FIRST_TARGET_ID + self.objects[name].object_id
@@ -220,12 +226,23 @@ class HabitatRenderer(HabitatScene):
         # rounds it once more, and can move an edge by a pixel.
         node = self.sim._sensors["ego"]._sensor_object.node
         node.transformation = self.ego_camera()
-        return np.isin(self._render("ids", node.transformation), [self.objects[name].semantic_id for name in targets])
+        ids = self._render(self._sensor("ids", "SEMANTIC", camera), node.transformation)
+        return np.isin(ids, [self.objects[name].semantic_id for name in targets])
 
     def outside(self, eye: Sequence[float], target: Sequence[float]) -> np.ndarray:
         """The third-person image from an upright camera at `eye`."""
         pose = mn.Matrix4.look_at(mn.Vector3(*eye), mn.Vector3(*target), mn.Vector3.y_axis())
         return self._render("third_person", pose)[..., :3]
+
+    def _sensor(self, name: str, kind: str, camera: CameraSettings) -> str:
+        """The name of a sensor with these settings. It is added on first use, as episodes' cameras may differ."""
+        if camera.size or camera.fov != EGO_FOV:
+            name = f"{name} {camera.size} {camera.fov}"
+        if name not in self.sim._sensors:
+            spec = camera_spec(name, camera.size or self._ego_resolution, kind)
+            spec.hfov = camera.fov
+            self.sim.add_sensor(spec)
+        return name
 
     def _render(self, camera: str, pose: mn.Matrix4) -> np.ndarray:
         sensor = self.sim._sensors[camera]

@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.ports import EpisodeError, FleetError
 from clawfleet.engine.skeleton import POSE_JOINTS
 from clawfleet.engine.world import quaternions as quat
-from clawfleet.engine.world.camera import encode_png, encode_thumbnail
+from clawfleet.engine.world.camera import PAPER_CAMERA, CameraSettings, encode_view
 from clawfleet.engine.world.config import BUILD_ADVICE, GRAVITY, HabitatSetup
 from clawfleet.engine.world.controller import Controller
 from clawfleet.engine.world.frames import FRAME_SWAP, TargetMotion, object_world_poses, swap_frame
@@ -62,8 +62,8 @@ class HabitatWorld:
         self.timer = self._controller.timer  # where the last chunk's time went
         self.close = close
 
-    def reset(self, initial_xb_world_75: np.ndarray) -> Spawn:
-        scene = self._scene
+    def reset(self, initial_xb_world_75: np.ndarray, camera: CameraSettings = PAPER_CAMERA) -> Spawn:
+        scene, self._camera = self._scene, camera
         poses = self._controller.reset(TargetMotion.of(np.asarray(initial_xb_world_75)[None]))
         self._spawn = _xyz(scene.body.translation)
         return Spawn(
@@ -95,21 +95,22 @@ class HabitatWorld:
         return tuple(hit.point.y for hit in hits if hit.object_id != self._scene.body.object_id)
 
     def _view(self, *, render: bool) -> View:
-        scene, png, thumbnail, pixels = self._scene, None, None, 0
+        scene, camera, encoded, depth, pixels = self._scene, self._camera, {"png": None}, None, 0
         self.timer.lap("physics")
         if render:
             renderer = self.renderer()
-            image = np.ascontiguousarray(renderer.ego())  # or each encoder would make this copy
-            pixels = int(renderer.target_mask(self._targets).sum()) if self._contacts else 0
+            image = np.ascontiguousarray(renderer.ego(camera))  # or each encoder would make this copy
+            pixels = int(renderer.target_mask(self._targets, camera).sum()) if self._contacts else 0
+            depth = renderer.depth(camera) if camera.depth else None
             self.timer.lap("render")
-            png, thumbnail = encode_png(image), encode_thumbnail(image)
+            encoded = encode_view(image)
             self.timer.lap("png")
         root, forward = _xyz(scene.body.translation), scene.body.transformation[2]
         links = [_xyz(node.absolute_transformation().translation) for node in scene.links.values()]
         return View(
-            png=png,
-            thumbnail=thumbnail,
-            target_pixels=pixels,
+            **encoded,
+            depth=depth,
+            target_pixels=camera.paper_pixels(pixels, self._setup.ego_resolution[1]),
             root=root,
             heading=float(np.arctan2(forward.x, forward.z)),
             body_points=np.array([root - FRAME_SWAP.apply(self._setup.shift), root, *links]),

@@ -11,7 +11,7 @@ one.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -50,8 +50,13 @@ def draw_scene(scene: Scene, camera: Camera, extra: Iterable[Part] = ()) -> Imag
     return Image.fromarray(draw(Shapes.in_place((*scene.stage, *extra), scene.objects), camera)[0])
 
 
-def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """The RGB image, and the group seen in each pixel (-1 for none). Group 0 is the stage."""
+class Rendering(NamedTuple):
+    image: np.ndarray  # RGB
+    groups: np.ndarray  # the group seen in each pixel, or -1 for none. Group 0 is the stage
+    depth: np.ndarray | None  # metres along the line of sight, or FAR
+
+
+def draw(shapes: Shapes, camera: Camera, with_depth: bool = False) -> Rendering:
     matrix, width, height = camera.matrix, camera.width, camera.height
     (right, up, back), eye = matrix[:3, :3].T, matrix[:3, 3]
     pixel = 2 * np.tan(np.radians(camera.fov) / 2) / width
@@ -79,6 +84,7 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
     first = -back - right * pixel * (width - 1) / 2 + up * pixel * (height - 1) / 2
     image = np.empty((rows * TILE, columns * TILE, 3), np.uint8)
     seen = np.empty(image.shape[:2], np.int32)
+    depths = np.empty((rows * TILE * with_depth, columns * TILE), np.float32)
     pixels = _scratch((3 * RAYS,), np.uint8)
     _draw_tiles(
         np.ascontiguousarray(_part_table(shapes, center, least[0, chosen]), np.float32),
@@ -94,8 +100,9 @@ def draw(shapes: Shapes, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
         pixels.view(np.uint64),
         seen.reshape(-1, columns, TILE),
         image.reshape(rows * TILE, columns, -1).view(np.uint64),
+        depths.reshape(len(depths), columns, TILE),
     )
-    return image[:height, :width], seen[:height, :width]
+    return Rendering(image[:height, :width], seen[:height, :width], depths[:height, :width] if with_depth else None)
 
 
 def _scratch(shape: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -346,6 +353,7 @@ def _draw_tiles(
     words: np.ndarray,  # the same memory as (TILE * WORDS,)
     seen: np.ndarray,  # out (height, tile columns, TILE): the group in each pixel, or -1
     image: np.ndarray,  # out (height, tile columns, WORDS)
+    depths: np.ndarray,  # out (height, tile columns, TILE), or empty if no depth is wanted
 ) -> None:
     rays, normals, points = vectors[0], vectors[1], vectors[2]
     depth, light, shadow = scalars[5], scalars[6], scalars[7]
@@ -416,3 +424,6 @@ def _draw_tiles(
                     colors[i] = words[WORDS * line + i]
                 for i in range(TILE):
                     groups[i] = np.int32(group[TILE * line + i])
+            for line in range(TILE if len(depths) else 0):
+                for i in range(TILE):
+                    depths[top + line, column, i] = depth[TILE * line + i]

@@ -1,0 +1,13 @@
+"""Chooses the controller of each run whose agent does not run on the episode hosts."""
+
+from collections.abc import Sequence
+
+from clawfleet.driver.admission import AdmissionController
+from clawfleet.driver.remote import AgentController
+from clawfleet.driver.run_state import RunState
+
+
+def open_controllers(
+    states: Sequence[RunState], admissions: Sequence[AdmissionController]
+) -> list[AgentController | None]:
+    return [None for _ in states]

@@ -1,0 +1,36 @@
+"""The agents that `--agent` can name, and what each one needs and accepts."""
+
+from typing import Literal, NamedTuple
+
+TOOLS_PROTOCOL = "native-actions-v2"
+BARE_PROTOCOL = "bare"
+
+
+class AgentKind(NamedTuple):
+    model: Literal["required", "optional", "none"]
+    protocol: str | None = None  # if it is not the paper's
+    images: int | None = None  # the default of `--images`, if the agent takes that flag
+    conversation: bool = False  # whether each request repeats the one before and adds to it
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.model == "none"
+
+
+AGENT_KINDS = {
+    "planner": AgentKind("required", images=1),
+    "tools": AgentKind("required", TOOLS_PROTOCOL, images=50, conversation=True),
+    "bare": AgentKind("required", BARE_PROTOCOL),
+    "oracle": AgentKind("none"),
+    "random": AgentKind("none"),
+}
+_CUSTOM = AgentKind("optional")
+
+
+def kind_of(agent: object) -> AgentKind:
+    """Anything but a built-in agent's name is taken for a user's own agent."""
+    return AGENT_KINDS.get(agent, _CUSTOM) if isinstance(agent, str) else _CUSTOM
+
+
+def is_custom(agent: object) -> bool:
+    return kind_of(agent) is _CUSTOM
