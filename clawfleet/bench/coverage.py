@@ -69,7 +69,7 @@ def simulated_task(folder: Path, **settings: Any) -> HumanClawTask:
 
 
 async def simulate_episodes(task: HumanClawTask, count: int, rng: random.Random) -> list[SpendHistory]:
-    histories, config, view = [], task.episode_config(), cast(View, SimpleNamespace(png=b""))
+    histories, config, view = [], task.episode_config(), cast(View, SimpleNamespace(depth=None, senses=None, png=b""))
     for episode in task.episodes[:count]:
         provider, spends, stopped = _InProcessProvider(rng), list[Spend](), False
         agent = config.planner(provider, episode.object_category, split_prefix=False)

@@ -15,7 +15,9 @@ Serial = Annotated[bool, Option("--serial", help="Work in this process alone, wi
 
 # Keyed by the name of the field that the flag fills.
 FLAGS: dict[str, Any] = {
-    "episodes": Annotated[str, Option(metavar="SET", help="one, val100, fullval, builtin:N, or an episode list.")],
+    "episodes": Annotated[
+        str, Option(metavar="SET", help="one, val100, fullval, builtin:N, builtin-train:N, or an episode list.")
+    ],
     "model_config": Annotated[Path | None, Option(metavar="FILE", help="The model that the agent asks.")],
     "model": Annotated[
         str | None, Option(metavar="NAME", help="In place of --model-config: openai/gpt-5.5, vllm/Qwen/..., and so on.")

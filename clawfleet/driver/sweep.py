@@ -33,7 +33,7 @@ class SweepConfig:
     flags: Mapping[str, Any] = field(default_factory=dict)  # `RunConfig` fields that all runs share
 
 
-_SET_BY_SWEEP = ("output", "model_config", "seed", "resume", "budget")
+_SET_BY_SWEEP = ("output", "model_config", "model", "seed", "resume", "budget")
 MAX_RUNS = 500  # each keeps a lock file open
 
 _MISPLACED = "holds for all runs, so it goes above the first table"  # in TOML a key belongs to the table above it

@@ -21,14 +21,14 @@ from clawfleet.engine.store.manifest import RunManifest, Settings
 from clawfleet.engine.store.rollout import VIDEO_FILE, Outcome, rollout_path
 from clawfleet.engine.tasks.base import RequestProfile, Resources, Task
 from clawfleet.engine.tasks.episode import Episode
-from clawfleet.engine.vlm.config import ModelConfig, load_model_config, with_batch_api
+from clawfleet.engine.vlm.config import ModelConfig, with_batch_api
 from clawfleet.engine.vlm.messages import Request, prompt_of
 from clawfleet.errors import InputError
 from clawfleet.react.config import ReactConfig
 from clawfleet.react.plan import Plan, read_prompt
 from clawfleet.react.scoring import BASELINE_PLANS, Json, SceneAnswer, Scorer, read_keywords, read_rule
 from clawfleet.react.spec import BASELINES, FRAME_TIMES, VIEWS, SceneSet, View, read_set
-from clawfleet.utils.validation import reject_given, user_path
+from clawfleet.utils.validation import reject_given
 
 _EGO_PIXELS = 448 * 448
 _IMAGE_TOKENS, _TILE_TOKENS, _TILE = 2833, 5667, 512  # gpt-4o-mini's counts, which are the highest of any provider
@@ -137,9 +137,9 @@ class ReactTask(Task):
 
     @cached_property
     def model(self) -> ModelConfig | None:
-        if not self.config.model_config:
+        if not self.model_source:
             return None
-        model = load_model_config(user_path(self.config.model_config), self._keyless)
+        model = self.model_source.load(self._keyless)
         return with_batch_api(model) if self.config.batch else model
 
     @cached_property
@@ -206,10 +206,10 @@ def _check_config(config: ReactConfig) -> None:
         raise InputError("--scenes: missing; give the folder that `clawfleet react generate` made")
     if config.agent not in ("model", *BASELINES):
         raise InputError(f"--agent: expected model or {' or '.join(BASELINES)}, found {config.agent!r}")
-    if config.agent == "model" and not config.model_config:
+    if config.agent == "model" and not (config.model_config or config.model):
         raise InputError("--model-config: missing; give one, or choose --agent always-dodge or --agent oracle")
     if config.agent in BASELINES:
-        given = [name for name in ("model_config", "prompt", "batch") if getattr(config, name)]
+        given = [name for name in ("model_config", "model", "model_args", "prompt", "batch") if getattr(config, name)]
         reject_given(config, given, f"the {config.agent} agent asks no model; leave one of the two out")
 
 

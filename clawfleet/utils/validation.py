@@ -156,7 +156,8 @@ def is_given(config: Any, name: str) -> bool:
 
 def flag_name(config: Any, name: str) -> str:
     """The command-line flag that changes a field of a config dataclass from its default."""
-    return f"--{'no-' if getattr(type(config), name) is True else ''}{name.replace('_', '-')}"
+    flag = name.removesuffix("s") if name.endswith("_args") else name  # such a flag is repeated for each argument
+    return f"--{'no-' if getattr(type(config), name) is True else ''}{flag.replace('_', '-')}"
 
 
 def check_choice(config: Any, name: str, choices: Sequence[str]) -> None:

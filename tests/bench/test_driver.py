@@ -40,7 +40,7 @@ async def test_the_stand_in_model_leads_the_real_agent_through_the_published_wor
 
         agent = PlannerAgent(SimpleNamespace(ask=ask), "Find a bed.", backoff_s=0)
         for skill in workload.draw_episode(random.Random(f"0/{episode}")):
-            decisions.append(await agent.decide(SimpleNamespace(png=b"")))
+            decisions.append(await agent.decide(SimpleNamespace(depth=None, senses=None, png=b"")))
             assert decisions[-1].action.skill == skill
     verified = sum(decision.route is not None for decision in decisions) / len(decisions)
     assert verified == pytest.approx(workload.VERIFIED_SHARE, abs=0.04)

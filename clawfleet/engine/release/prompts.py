@@ -220,7 +220,7 @@ def run_our_agent(wording: Wording, script: Script, **options: Any) -> Transcrip
     """Runs our planner on scripted replies, and records what it sends and does."""
     model = _ScriptedModel()
     agent = PlannerAgent(model, _SCRIPTED_GOAL, backoff_s=0, wording=wording, **options)
-    view = cast(View, SimpleNamespace(png=_png()))  # all that the planner reads
+    view = cast(View, SimpleNamespace(depth=None, senses=None, png=_png()))  # all that the planner reads
     transcript = []
     for replies in script:
         model.load(replies)

@@ -20,12 +20,14 @@ from clawfleet.engine.store.rollout import ANSWER_FILE, Outcome, rollout_path, w
 from clawfleet.engine.tasks.config import TaskConfig
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.shards import cut_shard, read_shard
-from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.messages import Image, Request, prompt_of
+from clawfleet.engine.vlm.overrides import parse_overrides
+from clawfleet.engine.vlm.source import ModelSource
 from clawfleet.engine.world.config import DEFAULT_DEVICE, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.files import json_bytes
-from clawfleet.utils.validation import check_range, user_path
+from clawfleet.utils.validation import check_range, reject_given, user_path
 
 _RANGES = {"seed": (0, 2**63 - 1), "concurrency": (1, 100_000), "offset": (0, 10**9), "limit": (0, 10**9)}
 _DAY_S = 86_400
@@ -131,8 +133,7 @@ class Task(ABC):
 
     @cached_property
     def model(self) -> ModelConfig | None:
-        path = self.config.model_config
-        return load_model_config(user_path(path), self._keyless) if path else None
+        return self.model_source.load(self._keyless) if self.model_source else None
 
     @property
     def agent_name(self) -> str:
@@ -226,6 +227,18 @@ class Task(ABC):
     def folder(self) -> Path:
         """Where a launch reads and writes its files. Messages name `output` instead."""
         return self.held_folder or self.output
+
+    @cached_property
+    def model_source(self) -> ModelSource | None:
+        config = self.config
+        if not (config.model_config or config.model):
+            reject_given(config, ["model_args"] * bool(config.model_args), "needs --model or --model-config")
+            return None
+        given = config.model_args or {}
+        overrides = (
+            given if isinstance(given, Mapping) else parse_overrides([given] if isinstance(given, str) else given)
+        )
+        return ModelSource(file=config.model_config, name=config.model, overrides=overrides)
 
     @cached_property
     def episodes(self) -> list[Episode]:

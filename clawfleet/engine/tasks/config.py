@@ -37,7 +37,7 @@ class RunConfig(TaskConfig):
 
     task = "humanclaw"
 
-    episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", or the path of an episode list
+    episodes: str | Path = "one"  # or "val100", "fullval", "builtin:N", "builtin-train:N", or an episode list
     agent: Any = "planner"  # a built-in agent's name, "MODULE:NAME", "FILE.py:NAME", or a class, factory or policy
     agent_args: Mapping[str, Any] | Sequence[str] | None = None  # for a custom agent's constructor, or "KEY=VALUE"
     agent_revision: str | None = None  # names a custom agent's weights

@@ -28,7 +28,7 @@ from clawfleet.engine.tasks.base import RequestProfile, Resources
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
 from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
-from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.engine.tasks.split import split_of
 from clawfleet.engine.vlm.messages import Image, Request, prompt_of
 from clawfleet.engine.world.camera import EGO_FOV, EGO_SIZE
 from clawfleet.engine.world.config import BUILD_ADVICE, BULLET, DEFAULT_DEVICE, HABITAT, HabitatSetup, WorldSetup
@@ -225,7 +225,7 @@ class HumanClawTask(HumanClawInputs):
             prompts=self._prompt_settings() if self.model or self.custom else None,
             world=self.world,
             renderer="embedded" if self.generated else "gpu" if self.gpus else "default",
-            split=SPLIT_FILE.stem if self.generated else self.benchmark.split,
+            split=split_of(self.episodes[0].scene_id) if self.generated else self.benchmark.split,
             release=self.inputs,
             weights={"name": self.weights.name, "digest": self.weights.digest},
             skills={

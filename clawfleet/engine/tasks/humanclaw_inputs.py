@@ -3,6 +3,7 @@
 import filecmp
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -34,19 +35,23 @@ from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.tasks.houses import is_house
 from clawfleet.engine.tasks.split import (
     SELECTOR_FIELDS,
     builtin_episodes,
     filter_episodes,
+    generated_list,
+    generated_set,
+    is_generated_set,
     read_episode_list,
     read_list_rows,
 )
-from clawfleet.engine.vlm.config import ModelConfig, load_model_config
+from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.world.camera import EGO_FOV, EGO_SIZE, CameraSettings
 from clawfleet.engine.world.config import HABITAT, HOUSE_WORLDS, HabitatSetup
 from clawfleet.errors import InputError
 from clawfleet.utils.machine import motion_device, motion_devices, pick_gpus
-from clawfleet.utils.validation import check_bool, check_choice, check_range, read_object, reject_given, user_path
+from clawfleet.utils.validation import check_bool, check_choice, check_range, reject_given, user_path
 
 _RANGES = {
     "max_steps": (1, MAX_STEPS),
@@ -67,22 +72,20 @@ def is_generated(config: RunConfig) -> bool:
     """Whether the episodes are in the generated houses. For a list, its first row decides."""
     if name := _set_name(config):
         return name not in _RELEASE_SETS
-    scene_id = read_list_rows(_list_path(config))[0][0]
-    return any(episode.scene_id == scene_id for episode in builtin_episodes())
+    return is_house(read_list_rows(_list_path(config))[0][0])
 
 
 def select_episodes(config: RunConfig, split: list[Episode], split_name: str) -> list[Episode]:
     """The episodes that `--episodes` and the selector flags choose, for all shards together."""
-    name, episodes = _set_name(config), split
+    name = _set_name(config)
+    episodes: Sequence[Episode] = split
     if name == "val100":
         episodes = read_episode_list(find_release(config.release) / _VAL100, split, split_name)
     elif name is None:
-        episodes = read_episode_list(_list_path(config), split, split_name)
+        path = _list_path(config)
+        episodes = generated_list(path) if is_generated(config) else read_episode_list(path, split, split_name)
     elif name not in _RELEASE_SETS:
-        count = re.fullmatch(r"builtin:([0-9]{1,9})", name)
-        if not count or not 1 <= int(count[1]) <= len(split):
-            raise InputError(f"episodes {config.episodes}: expected builtin:N, with N from 1 to {len(split)}")
-        episodes = split[: int(count[1])]
+        episodes = generated_set(str(config.episodes))
 
     selectors = {field: value for field in SELECTOR_FIELDS if (value := getattr(config, field)) is not None}
     episodes = filter_episodes(episodes, config.episodes, selectors)
@@ -98,7 +101,7 @@ def select_episodes(config: RunConfig, split: list[Episode], split_name: str) ->
 
 def is_set_name(episodes: str) -> bool:
     """Whether `--episodes` names a set. Otherwise it is the path of an episode list."""
-    return episodes.lower() in _RELEASE_SETS or bool(re.fullmatch(r"builtin(:.*|\W?[0-9]*)", episodes.lower()))
+    return episodes.lower() in _RELEASE_SETS or is_generated_set(episodes)
 
 
 def _set_name(config: RunConfig) -> str | None:
@@ -136,7 +139,7 @@ def _check_flags(config: RunConfig) -> None:
     if not kind.images and config.images != 1:
         reject_given(config, ["images"], f"is a setting of the planner and of tools, not of --agent {config.agent}")
     if kind.model == "required" and not (config.model_config or config.model):
-        raise InputError("--model-config: missing; give one, or choose --agent oracle or --agent random")
+        raise InputError("--model-config: missing; give one or a --model, or choose --agent oracle or --agent random")
     if not is_custom(config.agent):
         given = [name for name in ("agent_args", "agent_revision") if getattr(config, name)]
         reject_given(config, given, f"is for an agent of your own, not for --agent {config.agent}")
@@ -216,26 +219,25 @@ class HumanClawInputs(Task):
 
     @cached_property
     def model(self) -> ModelConfig | None:
-        if not self.config.model_config:
+        if not (source := self.model_source):
             return None
-        path = user_path(self.config.model_config)
-        model = load_model_config(path, self._keyless)
+        model = source.load(self._keyless)
         if model.batch:
-            raise InputError(
-                f"model config {path}: batch: each step of an episode needs the reply to the last, and a batch may "
-                'take a day; batches are for `clawfleet react run`, and "service_tier": "flex" is the discount here'
+            raise source.error(
+                "batch: each step of an episode needs the reply to the last, and a batch may take a day; "
+                'batches are for `clawfleet react run`, and "service_tier": "flex" is the discount here'
             )
-        if self.config.agent == "tools":
+        if self.kind.conversation:
             if model.backend == "filesystem_queue":
-                raise InputError(f"model config {path}: backend: the file queue cannot carry an agent's tool calls")
+                raise source.error("backend: the file queue cannot carry an agent's tool calls")
             if "tools" in (model.extra_body or {}):
-                raise InputError(f"model config {path}: extra_body: sets tools, which would replace the agent's")
+                raise source.error("extra_body: sets tools, which would replace the agent's")
         if not self.generated:
             vlm, because = self.release.profile.vlm, f"profile {self.release.profile_file}"
-            for key in set(vlm.required_model_config_fields) - set(read_object(path, "model config")):
-                raise InputError(f"model config {path}: {key}: missing, but {because} requires it")
+            for key in set(vlm.required_model_config_fields) - set(source.fields()) if source.file else ():
+                raise source.error(f"{key}: missing, but {because} requires it")
             if vlm.temperature not in (None, model.temperature):
-                raise InputError(f"model config {path}: temperature: {because} requires {vlm.temperature}")
+                raise source.error(f"temperature: {because} requires {vlm.temperature}")
         return model
 
     @cached_property

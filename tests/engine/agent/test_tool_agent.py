@@ -44,7 +44,7 @@ class ListedReplies:
 
 async def decisions_of(model, steps, **options):
     agent = ToolAgent(model, "Find a bed.", max_steps=100, **{"max_images": 50} | options)
-    return [await agent.decide(SimpleNamespace(png=b"%d" % step)) for step in range(steps)]
+    return [await agent.decide(SimpleNamespace(depth=None, senses=None, png=b"%d" % step)) for step in range(steps)]
 
 
 def shown(request):

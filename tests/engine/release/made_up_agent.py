@@ -33,7 +33,7 @@ class PSVEgoAgent:
         self.agent = PlannerAgent(self.model, task.instruction, backoff_s=0, wording=self.wording, max_history=10)
 
     def act(self, image, history, feedback):
-        action = asyncio.run(self.agent.decide(SimpleNamespace(png=_png()))).action
+        action = asyncio.run(self.agent.decide(SimpleNamespace(depth=None, senses=None, png=_png()))).action
         action = SimpleNamespace(to_json=dict, **vars(action))
         return SimpleNamespace(action=action, raw_plan={}, planner_skill={}, verifier={})
 """
