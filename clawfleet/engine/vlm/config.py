@@ -22,6 +22,7 @@ from clawfleet.engine.vlm.secrets import (
     public_identity,
     split_credentials,
 )
+from clawfleet.engine.vlm.serve import UNSTARTED_URL, ServeConfig
 from clawfleet.engine.vlm.usage import Price, listed_price
 from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import StrictModel, describe_error
@@ -38,6 +39,7 @@ _NOT_IDENTITY = {
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s", "poll_interval_s"),
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
     *("price", "revision", "batch", "skip_checks"),
+    "serve",  # `identity` adds the part of it that matters
 }
 # These are always in the identity, because stored runs have them. Other fields are only when not at their default.
 _ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
@@ -53,6 +55,7 @@ class ModelConfig(StrictModel):
     model: Name
     model_env: str | None = None
     base_url: Annotated[str | tuple[str, ...] | None, Field(repr=False)] = None  # it may hold a password
+    serve: ServeConfig | None = None  # once its server has started, the driver fills in `base_url` and `api_key`
     api_key: SecretStr | None = None
     api_key_env: Annotated[str | None, Field(repr=False)] = None  # a key may be pasted here by mistake
     azure_endpoint: Annotated[str | None, Field(repr=False)] = None
@@ -81,12 +84,13 @@ class ModelConfig(StrictModel):
     max_in_flight: Annotated[int, Field(gt=0)] | None = None
     price: Price | None = None
     revision: Name | None = None
-    skip_checks: tuple[Literal["model_name", "prompt_length", "cut_off"], ...] = ()
+    skip_checks: tuple[Literal["model_name", "prompt_length", "cut_off", "server_version"], ...] = ()
 
     @property
     def base_urls(self) -> list[URL]:
         """The base URLs, including any credentials in them. A file queue has a single empty URL."""
-        given = self.base_url or self.azure_endpoint or BACKENDS[self.backend].default_url
+        default = UNSTARTED_URL if self.serve else BACKENDS[self.backend].default_url
+        given = self.base_url or self.azure_endpoint or default
         return [URL(url) for url in ((given,) if isinstance(given, str) else given)]
 
     @property
@@ -113,7 +117,12 @@ class ModelConfig(StrictModel):
         """Every credential in the config: the key, and any in its URLs or `extra_body`."""
         key = [self.api_key.get_secret_value()] if self.api_key else []
         in_urls = [secret for url in self.base_urls for secret in credentials_in_url(url)]
-        return [*key, *in_urls, *split_credentials(self.extra_body or {})[1]]
+        return [
+            *key,
+            *in_urls,
+            *(self.serve.secrets if self.serve else ()),
+            *split_credentials(self.extra_body or {})[1],
+        ]
 
     def identity(self) -> dict[str, Any]:
         """Every setting that can change an answer. It goes into the cache key, and is compared on a resume.
@@ -122,6 +131,8 @@ class ModelConfig(StrictModel):
         """
         settings = self.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
         settings |= self.model_dump(include=_ALWAYS_IDENTITY)
+        if self.serve:
+            settings["serve"] = self.serve.identity()
         settings = public_identity(settings, self.secrets)
         # Null and empty send the same request.
         return settings | {key: settings[key] or None for key in ("response_format", "reasoning_effort", "extra_body")}
@@ -190,6 +201,8 @@ def resolve_model_config(fields: dict[str, Any], folder: Path, keyless: bool = F
     try:
         config = ModelConfig.model_validate(fields | _from_environment(fields, folder))
         _check_settings(config)
+        if config.serve:
+            config = config.model_copy(update={"serve": config.serve.in_folder(folder)})
         try:
             config = config.model_copy(update={"api_key": _resolve_api_key(config)})
         except ValueError:
@@ -241,6 +254,9 @@ def _check_settings(config: ModelConfig) -> None:
         if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
             advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
             raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
+    for key in ("base_url", "batch") if config.serve else ():
+        if getattr(config, key):
+            raise ValueError(f"{key}: does not go with serve; leave one of the two out")
     if config.backend == "filesystem_queue" and not config.queue_dir:
         raise ValueError("queue_dir: required, but missing")
     if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
@@ -275,7 +291,7 @@ def _from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     if name := _env(fields.get("model_env")):
         found["model"] = name
     backend = BACKENDS.get(str(fields.get("backend")))
-    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None
+    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None and not fields.get("serve")
     if backend and lacks_url and (url := _env(backend.url_variable)):
         found["base_url"] = url
     if isinstance(queue := fields.get("queue_dir"), str) and queue:
@@ -294,7 +310,7 @@ def _from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _resolve_api_key(config: ModelConfig) -> SecretStr | None:
     """The key that the config gives or names, or the vendor's default if that is safe to send. Raises `ValueError`."""
     backend = BACKENDS[config.backend]
-    if not backend.key_variables:
+    if config.serve or not backend.key_variables:
         return None
     given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", _key_variable(config)
     key = given or _env(variable)

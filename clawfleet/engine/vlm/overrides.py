@@ -38,7 +38,7 @@ def apply_overrides(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     for key, value in overrides.items():
         _check_key(key)
         for competitor in _REPLACES.get(key.partition(".")[0], ()) if value is not None else ():
-            if competitor not in {each.partition(".")[0] for each in overrides}:
+            if competitor not in {each.partition(".")[0] for each in overrides}:  # else validation decides
                 result.pop(competitor, None)
         *parents, name = key.split(".")
         place = result

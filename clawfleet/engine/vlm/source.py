@@ -36,6 +36,17 @@ _API_SETTINGS: dict[str, dict[str, Any]] = {
     "GPT-5.5": {"send_temperature": False, "reasoning_budget_tokens": None, "reasoning_effort": "low"},
     "Claude-4.8": {"send_temperature": False},
 }
+_LENGTH = ("--max-model-len", "32768")
+_QWEN = (*_LENGTH, "--reasoning-parser", "qwen3")
+# How vLLM serves the open models of Table 2, as in configs/models/paper/.
+_VLLM_SETTINGS: dict[str, dict[str, Any]] = {
+    "Gemma-4-31B": {"args": _LENGTH, "gpu_memory_gb": 75},
+    "Qwen3.6-27B": {"args": _QWEN, "gpu_memory_gb": 65},
+    "Qwen3.5-27B": {"args": _QWEN, "gpu_memory_gb": 65},
+    "Qwen3.6-35B-A3B": {"args": _QWEN, "gpu_memory_gb": 84},
+    "InternVL3.5-38B": {"args": _LENGTH, "gpu_memory_gb": 92},
+}
+_TRUSTED_CODE = "OpenGVLab/InternVL3_5-38B"  # it needs its own code to load; another owner's copy is not trusted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,11 +108,12 @@ def _named_fields(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         advice = "a file goes in --model-config" if name.endswith(".json") else advice
         advice = advice or f"the providers are {', '.join(providers)}"
         raise InputError(f"--model: expected PROVIDER/NAME, such as openai/gpt-5.5, found {name!r:.80}; {advice}")
-    route = _HOSTED.get(provider) or _self_hosted(provider, overrides)
-    return _PAPER_DEFAULTS | _paper_settings(model, overrides) | route | {"model": model}
+    title = published_row(ModelConfig.model_construct(model=model))  # type: ignore[call-arg]
+    route = _HOSTED.get(provider) or _self_hosted(provider, model, title, overrides)
+    return _PAPER_DEFAULTS | (_paper_settings(title, overrides) if title else {}) | route | {"model": model}
 
 
-def _self_hosted(provider: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _self_hosted(provider: str, model: str, title: str | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A running server if its address is known, and otherwise one that clawfleet starts."""
     url_variable, key_variable = _SELF_HOSTED[provider]
     wants_serve = any(key.partition(".")[0] == "serve" and value is not None for key, value in overrides.items())
@@ -110,13 +122,16 @@ def _self_hosted(provider: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {"backend": "openai_compatible", "base_url": url, "api_key_env": key_variable}
     if overrides.get("serve", {}) is None:
         raise InputError(f"-M serve: without it, give the server's address in -M base_url or ${url_variable}")
-    return {"backend": "openai_compatible", "serve": {} if "serve.command" in overrides else {"preset": provider}}
+    serve: dict[str, Any] = {} if "serve.command" in overrides else {"preset": provider}
+    if serve and provider == "vllm":
+        serve |= _VLLM_SETTINGS.get(title or "", {})
+        if model == _TRUSTED_CODE:
+            serve["args"] = (*serve["args"], "--trust-remote-code")
+    return {"backend": "openai_compatible", "serve": serve}
 
 
-def _paper_settings(model: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the model's row of Table 2, if it has one."""
-    if not (title := published_row(ModelConfig.model_construct(model=model))):  # type: ignore[call-arg]
-        return {}
+def _paper_settings(title: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a row of Table 2."""
     row = TABLE_2[title]
     settings: dict[str, Any] = {"max_tokens": row.max_tokens, "reasoning_budget_tokens": row.reasoning_budget_tokens}
     settings |= _API_SETTINGS.get(title, {}) | ({} if row.json_mode else {"response_format": None})
