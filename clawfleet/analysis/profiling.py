@@ -1,7 +1,9 @@
 """Where a launch's time went: its timeline, its bottleneck with the setting that would help, and a Chrome trace."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,8 +34,10 @@ class Timeline:
 
     def __init__(self) -> None:
         self._numbers = array("d")  # 72 bytes a span: some 35 MB for a full split
+        self.simulated: Counter[int] = Counter()  # steps by job, including those replayed from its journal
 
     def add(self, span: Span) -> None:
+        self.simulated[span.job_id] += span.stage == "world"
         self._numbers.extend((span.job_id, _KINDS.index(span.stage), *span[2:-1], *span.service))
 
     def rows(self) -> np.ndarray:
@@ -153,14 +157,39 @@ def bottleneck_advice(
     return "more cores would help"
 
 
+def earlier_launches(launches: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """The totals of those of these entries of `run.json` that did some work, or None if none did.
+
+    A launch that was killed counts up to its last checkpoint.
+    """
+    killed = [launch.get("checkpoint", {}) for launch in launches if "wall_s" not in launch]
+    worked = [launch for launch in launches if "wall_s" in launch and launch.get("steps")] + killed
+    totals = {key: round(sum(launch.get(key, 0) for launch in worked), 2) for key in ("wall_s", "steps")}
+    return {"launches": len(worked), "killed": len(killed), **totals} if worked else None
+
+
+def time_sentence(timing: Mapping[str, Any]) -> str:
+    """How long the run took over all its launches, and how the last one divides."""
+    whose = f" of shard {timing['shard']}" if "shard" in timing else ""
+    replay = f", {_duration(timing['replay_s'])} to replay" if "replay_s" in timing else ""
+    last = f"{_duration(timing['startup_s'])} to start{replay}, then {_duration(timing['playing_s'])}"
+    last += f" at {timing['steps_per_s']:.3g} steps/s"
+    if not (earlier := timing.get("earlier")):
+        return f"Time{whose}: {last}."
+    total = _duration(earlier["wall_s"] + timing["startup_s"] + timing.get("replay_s", 0) + timing["playing_s"])
+    least = "at least " * bool(earlier["killed"])
+    return f"Time{whose}: {least}{total} in {earlier['launches'] + 1} launches. The last took {last}."
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
+
+
 def timing_sentences(timing: Mapping[str, Any]) -> list[str]:
     trace = [f"Its timeline is {timing['trace']}, which Perfetto opens."] if "trace" in timing else []
     spent = ", ".join(f"{name} {share:.0%}" for name, share in timing["shares"].items() if share >= 0.005)
-    whose = f" of shard {timing['shard']}" if "shard" in timing else ""
     return [
-        f"Time{whose}: {timing['startup_s']:.0f} s to start, then {timing['playing_s']:.0f} s at "
-        f"{timing['steps_per_s']:.3g} steps/s, with the cores {timing['use']['cores']:.0%} busy. "
-        f"Episodes waited on: {spent}.",
+        f"{time_sentence(timing)} The cores were {timing['use']['cores']:.0%} busy. Episodes waited on: {spent}.",
         f"Bottleneck: {timing['bottleneck']}; {timing['advice']}.",
         *trace,
     ]

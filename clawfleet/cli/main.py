@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 from typer import BadParameter
-from typer.core import TyperGroup
 
 from clawfleet.cli import bench, react, release, results, run, servers, train, video
+from clawfleet.cli.help import GroupedCommands, GroupedFlags
 from clawfleet.cli.output import protect_streams, say
 from clawfleet.errors import InputError, RunError, reworded
 from clawfleet.version import __version__
@@ -22,7 +22,7 @@ from clawfleet.version import __version__
 _DUPLICATE_SIGNAL_S = 0.1
 
 
-class _CommandGroup(TyperGroup):
+class _CommandGroup(GroupedCommands):
     """Reports a value that Typer rejects as clawfleet's own errors do: the flag and the cause, in one line."""
 
     def invoke(self, ctx: Any) -> Any:
@@ -57,11 +57,13 @@ def handle_stops() -> None:
 app = typer.Typer(
     cls=_CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+for starts_runs in run.run, run.sweep, run.doctor, run.rollout, run.batch:
+    app.command(cls=GroupedFlags)(starts_runs)
 for command in (
-    *(run.demo, run.run, run.sweep, run.doctor, run.status),
+    *(run.demo, run.status),
     *(results.metrics, results.report, results.compare, run.merge, video.replay),
     *(video.render, video.render_batch, video.compose_video, video.compose_video_batch),
-    *(release.verify, run.rollout, run.batch, release.config, release.assets, release.prepare_hssd),
+    *(release.verify, release.config, release.assets, release.prepare_hssd),
     *(servers.node, servers.serve_mock),
 ):
     app.command()(command)
@@ -81,6 +83,8 @@ def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Evaluate vision-language models on the HumanCLAW protocol, many episodes at once.
+
+    Start with `clawfleet demo`. `clawfleet COMMAND --help` lists a command's flags.
 
     Exit status: 0 complete, 1 incomplete and resumable, 2 wrong usage or input, 130 interrupted.
     """

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from clawfleet.cli.flags import Serial, config_flags, not_nan
+from clawfleet.cli.help import GroupedFlags
 from clawfleet.cli.output import AsJson, ProgressMeter, print_fields, say
 from clawfleet.cli.run import DEMO_PROVIDER, DryRun, Estimate, Pilot, evaluate_config, report_demo, run_demo
 from clawfleet.engine.tasks.config import TaskConfig
@@ -51,7 +52,7 @@ def demo(
     with simulated_model(DEMO_PROVIDER, model="guesser") as model:
         simulated = config(output=output / "simulated", model_config=model, views="all")
         results = run_demo([simulated, *(config(output=output / agent, agent=agent) for agent in BASELINES)])
-    report_demo(results, [result.output for result in results], output / "report", as_json)
+    report_demo(results, [result.output for result in results], output, as_json)
 
 
 @app.command()
@@ -132,7 +133,7 @@ def _generate_with_progress(recipe: "SetRecipe", output: Path, serial: bool) -> 
         raise Exit(1 if isinstance(error, WorkerDied) else 130) from None
 
 
-@app.command()
+@app.command(cls=GroupedFlags)
 @config_flags(
     *(each.name for each in fields(TaskConfig) if each.name not in ("output", "seed", "offset", "limit", "concurrency"))
 )

@@ -5,6 +5,7 @@
 """
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from typer import Argument, Context, Exit, Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, progress_display, say
+from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, say
 from clawfleet.cli.results import write_report
 from clawfleet.engine.tasks.config import RunConfig, TaskConfig
 from clawfleet.errors import InputError
@@ -43,15 +44,42 @@ DEMO_PROVIDER = MockSettings(latency_s=0.3)
 
 @config_flags()
 def run(
-    output: Annotated[Path, Option(metavar="DIR", help="The run's folder.")],
+    context: Context,
+    output: Annotated[Path | None, Option(metavar="DIR", help="The run's folder.  [required]")] = None,
     estimate: Estimate = False,
     pilot: Pilot = 0,
     dry_run: DryRun = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Evaluate an agent and print the paper's tables."""
+    """Evaluate a model or an agent, and print its scores."""
+    given = _given_flags(context, flags)
+    if "episodes" not in given:
+        _require_release(flags["release"], is_bare=not given)
+    if output is None:
+        raise InputError("--output: missing; name a folder for the run, such as outputs/my-run")
     evaluate_config(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
+
+
+def _given_flags(context: Context, flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were typed, even if with their default values."""
+    sources = {name: context.get_parameter_source(name) for name in flags}
+    return {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+
+
+def _require_release(given: Path | None, is_bare: bool) -> None:
+    """The default episode is one of the release's. Without a release, this says what to type instead."""
+    from clawfleet.engine.release.profile import HOME_VARIABLE, ReleaseNotFound, find_release
+
+    try:
+        find_release(given)
+    except ReleaseNotFound:
+        example = "type `clawfleet run --episodes builtin:12 --agent oracle --output outputs/oracle`"
+        raise InputError(
+            "--episodes: missing, and no HumanCLAW release was found. For generated houses, which need none, "
+            f"{example if is_bare else 'add `--episodes builtin:12`'}. "
+            f"For the real benchmark, give --release DIR or set ${HOME_VARIABLE}"
+        ) from None
 
 
 @config_flags(but=("episodes", "scene_id", "offset", "limit", "world", "gpus", "extend"))
@@ -121,7 +149,7 @@ def demo(
         oracle = RunConfig(output=output / "oracle", episodes=episodes, agent="oracle")
         planner = RunConfig(output=output / "simulated", episodes=episodes, model_config=model, max_steps=_DEMO_STEPS)
         results = run_demo([oracle, planner])
-    report_demo(results, [output], output / "report", as_json)
+    report_demo(results, [output], output, as_json)
 
 
 def run_demo(configs: list[TaskConfig]) -> list["RunResult"]:
@@ -130,10 +158,12 @@ def run_demo(configs: list[TaskConfig]) -> list["RunResult"]:
     return _run_with_progress(*load_runs(configs), "a demo is not resumed: run it again, into a new folder")
 
 
-def report_demo(results: list["RunResult"], folders: list[Path], report: Path, as_json: bool) -> None:
-    """Prints a demo's tables, and writes the report of the runs in `folders`."""
-    print_results(results, as_json)
-    print(f"\nOpen the report: {write_report(folders, report).as_uri()}", file=sys.stderr if as_json else sys.stdout)
+def report_demo(results: list["RunResult"], folders: list[Path], output: Path, as_json: bool) -> None:
+    """Prints a demo's scores, and writes the report of the runs in `folders` under `output`."""
+    _print_summary(results, as_json)
+    address = write_report(folders, output / "report").as_uri()
+    ending = f"\nAll tables: clawfleet metrics {shlex.quote(str(output))}\nOpen the report: {address}"
+    print(ending, file=sys.stderr if as_json else sys.stdout)
 
 
 @config_flags()
@@ -197,14 +227,13 @@ def sweep(
     limits = dict(limit.rpartition("=")[::2] for limit in budget or ())
     if len(limits) < len(budget or ()):
         raise InputError("--budget: is given twice for the same model, or twice for all")
-    given = [name for name in flags if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"]
     config = SweepConfig(
         file=file,
         output=output,
         only=only or (),
         budget=limits.pop("", None),
         model_budgets=limits,
-        flags={name: flags[name] for name in given},
+        flags=_given_flags(context, flags),
     )
     if doctor:
         from clawfleet.driver.doctor import check_sweep
@@ -249,6 +278,7 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
 
     `advice` tells the user how to continue if they stop before their end.
     """
+    from clawfleet.cli.summary import next_commands
     from clawfleet.driver.launch import exports_videos
 
     if dry_run and (estimate or pilot):
@@ -261,7 +291,9 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
         _estimate(runs, replace(options, pilot=pilot), advice, as_json)
     else:
         results = _run_with_progress(runs, options, advice, began)
-        print_results(results if options.labels else results[0], as_json)
+        _print_summary(results if options.labels else results[0], as_json, advice)
+        if not as_json and (commands := next_commands(results, options.folder, bool(runs[0].task.config.shard))):
+            print(f"\n{commands}")
         if exports_videos(runs[0].task):
             from clawfleet.driver.video_export import count_missing
 
@@ -270,11 +302,26 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
                 raise Exit(1)
 
 
+def _print_summary(found: "RunResult | list[RunResult]", as_json: bool, advice: str = "") -> None:
+    """Prints how a launch ended, and exits with 1 if a run is incomplete."""
+    from clawfleet.cli.summary import format_summary
+
+    if as_json:
+        return print_results(found, as_json)
+    results = found if isinstance(found, list) else [found]
+    print(format_summary(results))
+    if _failed(results):
+        if advice:
+            print(f"\nNext: {advice}.")
+        raise Exit(1)
+
+
 def _run_with_progress(
     runs: list["RunSpec"], options: "LaunchOptions", advice: str, began: float | None = None
 ) -> list["RunResult"]:
     """Launches runs under the progress display, and prints the cause for each one that is left incomplete."""
     from clawfleet.analysis.results import TASK_ANALYSES
+    from clawfleet.cli.progress import progress_display
     from clawfleet.driver.launch import launch
 
     try:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
+from itertools import cycle
 from threading import Event
 from typing import Any
 
@@ -24,7 +25,7 @@ from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.main_loop import ClockReading, Driver, Fleet
 from clawfleet.driver.progress import Progress, ProgressTracker
 from clawfleet.driver.resume import nearest_existing
-from clawfleet.driver.run_state import open_run_state
+from clawfleet.driver.run_state import RunState, open_run_state
 from clawfleet.engine.metrics.spend import merge_groups
 from clawfleet.engine.ports import FleetError, MotionSetup
 from clawfleet.engine.release.paper import published_row
@@ -40,6 +41,7 @@ from clawfleet.utils.machine import environment, usable_cpus
 PILOT = "only a pilot has been played"  # the stored cause of a run that `--pilot` left incomplete
 STEP_BYTES = 120_000  # journal and rollout files, with the paper's prompts and HSSD's median count of loose objects
 _TICK_S = 0.25
+_CHECKPOINT_S = 10.0  # between two writes of any run's `run.json` during a launch
 _log = logging.getLogger(__name__)
 
 Display = Callable[[Progress], None]
@@ -60,19 +62,19 @@ def launch(
     began, interrupted = began or time.monotonic(), False
     with ExitStack() as folders:
         driver = _open_driver(runs, options, folders)
-        entry = _record_start(driver)
+        entry, tracker = _record_start(driver), ProgressTracker(driver)
         try:
             if driver.jobs:
                 with ExitStack() as stack:
                     fleet = make_fleet(driver, stack) if make_fleet else _open_fleet(driver, stack, watch is not None)
-                    _drive_in_thread(driver, fleet, display, watch)
+                    _drive_in_thread(driver, fleet, tracker, began, display, watch)
         except FleetError as error:
             driver.stop(str(error))
         except KeyboardInterrupt:
             interrupted = True
             raise
         finally:
-            results = _record_end(driver, options, entry, began, interrupted)
+            results = _record_end(driver, options, entry, began, tracker.replayed, interrupted)
     return results
 
 
@@ -110,7 +112,9 @@ def _open_fleet(driver: Driver, stack: ExitStack, wait_for_all: bool) -> Fleet:
     return RayFleet(nodes, sizes, driver.task.run_episode.__module__, config.hang_timeout, wait_for_all)
 
 
-def _drive_in_thread(driver: Driver, fleet: Fleet, display: Display | None, watch: Watch | None) -> None:
+def _drive_in_thread(
+    driver: Driver, fleet: Fleet, tracker: ProgressTracker, began: float, display: Display | None, watch: Watch | None
+) -> None:
     """Runs the driver on an event loop in a new thread, and shows its progress.
 
     Ctrl-C is then raised in this thread and never inside a write. And a caller that already runs an event loop, such
@@ -119,9 +123,13 @@ def _drive_in_thread(driver: Driver, fleet: Fleet, display: Display | None, watc
     interrupted = Event()
 
     async def drive() -> None:
-        driving, tracker = asyncio.create_task(driver.drive(fleet)), ProgressTracker(driver)
+        driving, turns, checkpointed = asyncio.create_task(driver.drive(fleet)), cycle(driver.runs), began
         while not driving.done() and not interrupted.is_set():
             await asyncio.wait([driving], timeout=_TICK_S)
+            tracker.tick()
+            if (now := time.monotonic()) - checkpointed >= _CHECKPOINT_S:
+                checkpointed = now
+                _checkpoint(next(turns).state, now - began)
             if display:
                 display(tracker.read(fleet.waiting))
             if watch and watch(driver):
@@ -137,6 +145,15 @@ def _drive_in_thread(driver: Driver, fleet: Fleet, display: Display | None, watc
             thread.submit(uvloop.run, drive()).result()
         finally:
             interrupted.set()
+
+
+def _checkpoint(state: RunState, wall_s: float) -> None:
+    """Records how far the launch has come, so that its time is still known if it is killed."""
+    launch = state.manifest.launches[-1]
+    if state.steps_made != launch.get("checkpoint", {}).get("steps", 0):
+        launch["checkpoint"] = {"wall_s": round(wall_s, 2), "steps": state.steps_made}
+        with suppress(OSError):  # a full disk is reported when the next record is written
+            state.manifest.write(state.task.folder)
 
 
 def _record_start(driver: Driver) -> dict[str, Any]:
@@ -159,16 +176,23 @@ def _record_start(driver: Driver) -> dict[str, Any]:
 
 
 def _record_end(
-    driver: Driver, options: LaunchOptions, entry: dict[str, Any], began: float, interrupted: bool
+    driver: Driver,
+    options: LaunchOptions,
+    entry: dict[str, Any],
+    began: float,
+    replayed: ClockReading | None,
+    interrupted: bool,
 ) -> list[RunResult]:
     entry.update(driver.fleet_report, concurrency=driver.concurrency, wall_s=round(time.monotonic() - began, 2))
-    timing = _timing(driver, options, entry | {"steps": driver.steps}, began) if driver.steps else None
+    timing = _timing(driver, options, entry | {"steps": driver.steps}, began, replayed) if driver.steps else None
     results = []
     for run in driver.runs:
         state, admission = run.state, run.admission
         admission.close()
+        state.manifest.launches[-1].pop("checkpoint", None)
+        earlier = profiling.earlier_launches(state.manifest.launches[:-1])
         own = {
-            "timing": state.steps_made and timing,
+            "timing": state.steps_made and timing and timing | ({"earlier": earlier} if earlier else {}),
             "requests": admission.costs and admission.limiter.report(),
             "unanswered": admission.unanswered.tokens and admission.unanswered._asdict(),
             "unscored": [*map(asdict, merge_groups(admission.unscored))],
@@ -181,17 +205,25 @@ def _record_end(
     return results
 
 
-def _timing(driver: Driver, options: LaunchOptions, entry: dict[str, Any], began: float) -> dict[str, Any]:
+def _timing(
+    driver: Driver, options: LaunchOptions, entry: dict[str, Any], began: float, replayed: ClockReading | None
+) -> dict[str, Any]:
     """Where the launch's time went, and advice on its bottleneck. Also writes the trace, if one was asked for."""
     (ready, done), task = driver.clock_readings, driver.task
-    timing, startup_s = timing_between(driver.timeline, ready, done, entry), ready.at - began
-    limit = "start-up" if startup_s > timing["playing_s"] else timing["bottleneck"]
+    # Replaying journals makes no step, so it would lower the rate and make the worlds look like the bottleneck.
+    first = replayed if replayed and replayed.steps < done.steps else ready
+    timing, startup_s = timing_between(driver.timeline, first, done, entry), ready.at - began
+    if first is not ready:
+        timing["replay_s"] = round(first.at - ready.at, 3)
+    is_resumed = any(run.task.config.resume and len(run.state.manifest.launches) > 1 for run in driver.runs)
+    limit = "start-up" if startup_s > timing["playing_s"] and not is_resumed else timing["bottleneck"]
     motion = task.resources.motion
     bfloat16_helps = limit == "motion" and motion is not None and _bfloat16_is_faster(motion)
     advice = profiling.bottleneck_advice(limit, timing["use"], entry, task.resources.motion_device, bfloat16_helps)
     if limit == "model" and task.model and task.model.batch:
         advice = "a batch takes as long as its provider needs; calls sent one by one are quicker, at the full price"
-    timing = {"startup_s": round(startup_s, 3), **timing, "bottleneck": limit, "advice": advice}
+    timing = {"started": entry["started"], "startup_s": round(startup_s, 3), **timing}
+    timing |= {"bottleneck": limit, "advice": advice}
     if task.config.trace:
         try:
             folder = task.folder / os.path.relpath(options.folder, task.output)

@@ -9,6 +9,7 @@ import time
 import pytest
 import typer
 
+from clawfleet.cli.help import COMMAND_GROUPS, FLAG_GROUPS, UNGROUPED, GroupedFlags
 from clawfleet.cli.main import app
 from clawfleet.errors import InputError
 from tests.commands import invoke
@@ -49,6 +50,22 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "ray", "numpy", "aiohttp", "pybullet"}
 
 
+def test_help_lists_every_command_in_a_group_with_its_whole_first_sentence():
+    shown = invoke("--help").stdout
+    assert re.findall(r"^(\S.*):$", shown, re.MULTILINE) == ["Options", *COMMAND_GROUPS]
+    assert {name.split()[0] for name in COMMANDS} == set(re.findall(r"^  ([a-z][a-z-]+)  ", shown, re.MULTILINE))
+    assert "...\n" not in shown.partition("Options")[2]
+
+
+@pytest.mark.parametrize("name", [name for name, command in COMMANDS.items() if isinstance(command, GroupedFlags)])
+def test_help_leaves_no_flag_of_a_run_out_of_a_group(name):
+    shown = invoke(*name.split(), "--help").stdout
+    assert shown.partition(f"\n{UNGROUPED}:\n")[2] == "", "add these to FLAG_GROUPS"
+    flags = [option.opts[0] for command, option in OPTIONS if command == name]
+    assert [flag for flag in flags if not re.search(f"^  (-\\w, )?{flag}[ ,\n]", shown, re.MULTILINE)] == []
+    assert set(re.findall(r"^(\S.*):$", shown, re.MULTILINE)) <= {"Arguments", *FLAG_GROUPS}
+
+
 def test_a_flag_has_one_first_spelling_and_keeps_the_others():
     first = {(name, spelling): option.opts[0] for name, option in OPTIONS for spelling in option.opts}
     assert [place for place, flag in first.items() if flag in SYNONYMS] == []
@@ -74,11 +91,11 @@ def test_every_command_that_prints_a_result_has_json():
 @pytest.mark.parametrize(
     ("line", "error"),
     [
-        ("run", "--output: missing"),
+        ("run --episodes builtin:1", "--output: missing"),
         ("status", "DIR: missing"),
         ("run --output o --seed 1.5", "--seed: "),
         ("run --output o --pilot -1", "--pilot: "),
-        ("run --output o --images 0", "--images: expected a whole number from 1 to 100, found 0"),
+        ("run --episodes builtin:1 --output o --images 0", "--images: expected a whole number from 1 to 100, found 0"),
         ("verify --limit 0", "--limit: "),
         ("compose-video --rollout-dir r --hold nan", "--hold: "),
         ("replay r --tolerance-m nan", "--tolerance-m: "),

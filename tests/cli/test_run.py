@@ -14,12 +14,11 @@ def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_
     monkeypatch.setattr("clawfleet.cli.run._DEMO_STEPS", 2)
     done = invoke("demo", "--episodes", "builtin:1", "--output", tmp_path)
     assert done.exit_code == 0, done.stderr
-    oracle, planner = (line for line in done.stdout.split("Body and scene")[0].splitlines()[4:] if line)
+    _, _, oracle, planner = (line for line in done.stdout.splitlines() if line.startswith("|"))
     assert [cell.strip() for cell in oracle.split("|")[1:6]] == ["oracle", "1", "100.0", "100.0", "100.0"]
-    assert "(simulated)" in planner and done.stdout.count("Not comparable with the paper") == 2
-    assert "0/1 episodes" in done.stderr
-    tables, _, address = done.stdout.partition("\nOpen the report: ")
-    assert invoke("metrics", tmp_path).stdout == tables
+    assert "(simulated)" in planner and "Not comparable with the paper: generated houses" in done.stdout
+    assert "0/2 episodes" in done.stderr and f"clawfleet metrics {tmp_path}\n" in done.stdout
+    address = done.stdout.partition("\nOpen the report: ")[2]
     assert address == f"{(tmp_path / 'report' / 'index.html').as_uri()}\n"
     assert "planner+verifier" in (tmp_path / "report" / "index.html").read_text()
 
@@ -91,3 +90,12 @@ def test_a_partial_result_says_so_and_a_models_name_stays_text(undisturbed, tmp_
     done = invoke("metrics", tmp_path)
     assert done.exit_code == 1 and r"| a\|\<b\>  (simulated, partial) |" in done.stdout
     assert "1 of 2 episodes" in done.stdout and f"Not scored: {key}" in done.stdout
+
+
+@pytest.mark.parametrize("flags", ["", "--agent oracle --output o", "--model-config m.json"])
+def test_with_no_release_and_no_episodes_a_run_says_what_to_type(monkeypatch, capsys, flags):
+    monkeypatch.delenv("HUMANCLAW_BENCH_HOME", raising=False)
+    monkeypatch.setattr("clawfleet.engine.release.profile.installed_package", lambda: None)
+    status, _, errors = run_main(capsys, "run", *flags.split())
+    assert status == 2 and errors.startswith("error: --episodes: missing") and "--release DIR" in errors
+    assert ("add `--episodes builtin:12`" if flags else "type `clawfleet run --episodes builtin:12 --agent") in errors

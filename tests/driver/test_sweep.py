@@ -164,7 +164,8 @@ def test_an_estimate_is_free_and_a_pilot_counts_toward_the_sweep(tmp_path, serve
 def test_a_flag_takes_the_place_of_the_files_value_and_a_changed_run_is_refused(tmp_path, server):
     write_model(tmp_path, "m", server)
     file = write_sweep(tmp_path, "m")
-    assert "1 of 1 episodes" in command("sweep", file, "--episodes", "builtin:1", "--max-steps", 1)[1]
+    assert command("sweep", file, "--episodes", "builtin:1", "--max-steps", 1)[0] == 0
+    assert clawfleet.load_run(next(tmp_path.glob("out/m/*/seed-0"))).planned == 1
     with pytest.raises(InputError, match=r"seed-0: cannot resume.*max_steps was 1, now 2"):
         command("sweep", file, "--episodes", "builtin:1")
     shutil.rmtree(tmp_path / "out")

@@ -1,11 +1,15 @@
 import json
+import shutil
 from collections import Counter, defaultdict
 
 import pytest
 
 import clawfleet
+from clawfleet.analysis.profiling import earlier_launches, time_sentence
 from clawfleet.bench.chaos import results_in
-from clawfleet.driver import nodes
+from clawfleet.driver import launch, nodes
+from clawfleet.driver.config import load_runs
+from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.commands import run_main
@@ -18,7 +22,7 @@ def test_episodes_queue_for_memory_and_a_trace_holds_every_call_once(tmp_path, u
     with MockServer(MockSettings(latency_s=0.05, latency_sigma=0)) as server:
         flags = ["--episodes", "builtin:2", "--max-steps", 3, "--model-config", model_file(tmp_path, server.base_url)]
         status, printed, _ = run_main(capsys, "run", *flags, "--output", output, "--concurrency", 2, "--trace")
-    assert not status and "Bottleneck: " in printed and "trace.json" in printed
+    assert not status and "Trace: trace.json" in printed and "Bottleneck: " in run_main(capsys, "metrics", output)[1]
     assert server.peak_in_flight == 1 and results_in(output) == undisturbed.files
 
     result = clawfleet.load_run(output)
@@ -50,6 +54,38 @@ def test_a_later_launch_keeps_the_earlier_trace(tmp_path):
     first = (tmp_path / "trace.json").read_bytes()
     result = clawfleet.run(clawfleet.RunConfig(episodes="builtin:2", resume=True, **flags))
     assert result.timing["trace"] == "trace-2.json" and (tmp_path / "trace.json").read_bytes() == first
+
+
+def test_a_resumed_run_gives_the_time_of_all_its_launches_and_leaves_the_replay_out_of_its_rate(tmp_path, monkeypatch):
+    flags = {"episodes": "builtin:1", "agent": "oracle", "max_steps": 8, "serial": True, "resume": True}
+    runs, options = load_runs([clawfleet.RunConfig(output=tmp_path / "first", **flags)])
+    monkeypatch.setattr(launch, "_TICK_S", 0)
+    monkeypatch.setattr(launch, "_CHECKPOINT_S", 0)
+
+    def copy_as_if_killed(driver):
+        if driver.steps >= 4:
+            shutil.copytree(tmp_path / "first", tmp_path / "run")
+        return driver.steps >= 4
+
+    launch.launch(runs, options, watch=copy_as_if_killed)
+    (killed,) = read_manifest(tmp_path / "run").launches
+    result = clawfleet.run(clawfleet.RunConfig(output=tmp_path / "run", **flags))
+    timing = result.timing
+    assert killed["checkpoint"]["steps"] == 4
+    assert timing["earlier"] == {"launches": 1, "killed": 1, **killed["checkpoint"]}
+    assert timing["replay_s"] > 0 and timing["bottleneck"] != "start-up"
+    assert timing["stages"]["world"]["calls"] <= 4 and "open" not in timing["stages"]
+    assert "checkpoint" not in read_manifest(tmp_path / "run").launches[-1]
+
+
+def test_the_time_of_earlier_launches_is_added_up():
+    launches = [{"wall_s": 3000, "steps": 9}, {"wall_s": 50, "steps": 0}, {"checkpoint": {"wall_s": 540, "steps": 1}}]
+    timing = {"startup_s": 10, "replay_s": 20, "playing_s": 30, "steps_per_s": 5}
+    last = "10 s to start, 20 s to replay, then 30 s at 5 steps/s."
+    assert time_sentence(timing | {"earlier": earlier_launches(launches[1:2])}) == f"Time: {last}"
+    for count, total in (2, "0:51:00 in 2"), (3, "at least 1:00:00 in 3"):
+        sentence = time_sentence(timing | {"earlier": earlier_launches(launches[:count])})
+        assert sentence == f"Time: {total} launches. The last took {last}"
 
 
 def test_fewer_solver_steps_change_the_motion_and_are_recorded_and_held_to(tmp_path):

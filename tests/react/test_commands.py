@@ -36,7 +36,8 @@ def test_act_carries_out_a_plan_from_a_file(tmp_path):
 
 def test_the_demo_generates_scores_acts_out_and_reports(tmp_path):
     text = invoke("react", "demo", "--output", tmp_path, "--count", 1, "--serial")
-    page = (tmp_path / "report/index.html").read_text()
+    assert "| guesser" in text and "not comparable" in text
+    text, page = invoke("metrics", tmp_path), (tmp_path / "report/index.html").read_text()
     for expected in "guesser", "always-dodge", "oracle", "Plans acted out", "Safety % by":
         assert expected in text
         assert expected in page

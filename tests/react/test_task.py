@@ -160,7 +160,8 @@ def test_a_sweep_is_compared_exported_and_reported(workspace):
     top = 'task = "react"\nscenes = "set"\noutput = "out"\nmodels = ["model.json"]\n'
     file.write_text(top + '[settings.one]\n[settings.three]\nviews = "all"')
     one, three = clawfleet.sweep(clawfleet.SweepConfig(file=file))
-    tables = invoke("sweep", file)
+    assert "| oracle (baseline)" in invoke("sweep", file)
+    tables = invoke("metrics", output)
     assert workspace.answered == 16
     assert tables.count("not comparable with the paper's") == tables.count("| oracle (baseline)") + 2 == 5
 

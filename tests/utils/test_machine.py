@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from clawfleet.driver.progress import steps_left
 from clawfleet.utils import machine
 
 MIB = 1 << 20
@@ -57,9 +56,3 @@ def test_free_gpu_memory_is_matched_by_uuid_and_cuda_is_asked_only_for_the_rest(
     assert machine.free_gpu_memory([0, 1, 2, 3]) == [20 * MIB, 10 * MIB, 7 * MIB, 0]
     monkeypatch.setattr(machine, "_GPU_QUERY", ["false"])
     assert machine.free_gpu_memory([0]) == [7 * MIB]
-
-
-def test_time_left_is_not_misled_by_the_short_episodes_that_end_first():
-    assert steps_left([], [10, 0], 100) == 190
-    assert steps_left([5], [40, 40, 40], 100) == 180
-    assert steps_left([10] * 9, [10, 0], 100) == pytest.approx(2 * 100 / 9)

@@ -30,6 +30,10 @@ Amount = Annotated[float, Field(ge=0, le=1e6)]
 Resolution = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)]
 
 
+class ReleaseNotFound(InputError):
+    """No release was named, and none is installed."""
+
+
 def find_release(given: str | Path | None) -> Path:
     """The release's folder: that of `--release`, else of $HUMANCLAW_BENCH_HOME, else of the installed package."""
     for source, value in ("--release", given), (f"${HOME_VARIABLE}", os.environ.get(HOME_VARIABLE)):
@@ -42,7 +46,7 @@ def find_release(given: str | Path | None) -> Path:
         for folder in package.parents:
             if is_release(folder):
                 return folder
-    raise InputError(
+    raise ReleaseNotFound(
         f"no HumanCLAW release was found: give --release DIR, set ${HOME_VARIABLE}, or install it; "
         "`run --episodes builtin:N` needs none"
     )
