@@ -1,6 +1,6 @@
 """What all analysis builds on: `RunResult`, and `TaskAnalysis`, which says how a task's scores are read and shown."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, mean_interval, rate_interval
-from clawfleet.engine.store.manifest import MANIFEST_FILE, read_manifest
+from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest, read_manifest
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import InputError
 from clawfleet.utils.markup import markdown, markdown_table, short_list
@@ -54,6 +54,16 @@ class RunResult:
         """Whether this is the release's output, which has rollout folders but no `run.json` and no journals."""
         return self.planned is None
 
+    # `results.StoredRunResult` implements these two, since they need the modules that build on this one.
+
+    def episode_rows(self) -> list[Json]:
+        """The rows of `clawfleet export --format episodes`, as `pandas.DataFrame` takes them."""
+        raise NotImplementedError
+
+    def step_rows(self) -> Iterator[Json]:
+        """The rows of `clawfleet export --format steps`, read from the journals one episode at a time."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
@@ -74,13 +84,18 @@ def recorded_verdict(result: RunResult) -> Verdict | None:
     """The verdict that stopped the run's last launch, unless the run has been completed since."""
     if result.complete or not (result.output / MANIFEST_FILE).exists():
         return None
-    launches = read_manifest(result.output).launches
-    if not launches or not (row := launches[-1].get("early_stop")):
+    return manifest_verdict(result.output, read_manifest(result.output))
+
+
+def manifest_verdict(output: Path, manifest: RunManifest) -> Verdict | None:
+    """As `recorded_verdict`, from the manifest alone."""
+    launches = manifest.launches
+    if manifest.status == "complete" or not launches or not (row := launches[-1].get("early_stop")):
         return None
     try:
         return TypeAdapter(Verdict).validate_python(row)
     except ValidationError as error:
-        raise InputError(f"run {result.output / MANIFEST_FILE}: early_stop: {describe_error(error)}") from None
+        raise InputError(f"run {output / MANIFEST_FILE}: early_stop: {describe_error(error)}") from None
 
 
 def run_marks(result: RunResult) -> list[str]:

@@ -49,6 +49,7 @@ _ORDERS = {"category": CATEGORIES, "difficulty": TIERS, "scene": ()}  # the grou
 _KINDS = (*_ORDERS, "cause")
 # In locales with a decimal comma, spreadsheets split a line at semicolons, and ignore quotes that open inside a cell.
 _CELL_START = re.compile(r"[^;]+")
+_CELL_CHARS = 16_000  # Excel's cells hold 32,767 UTF-16 units, and the rest of a longer text would start a new cell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +182,42 @@ def _run_analysis(
     maps: Mapping[str, SceneMap | str],
     measure: Callable[..., Difficulty | None],
 ) -> RunAnalysis:
-    rows, unrated = [], Counter[str]()
+    unrated = Counter[str]()
+    rows = _rated_rows(result, locations, maps, measure, unrated)
+    notes = _notes_on_gaps(result, rows, unrated)
+    mapped = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
+    if count := sum(bool((scene_map.rooms < 0).all()) for scene_map in mapped.values()):
+        notes.append(f"No rooms are annotated in {count} of {len(mapped)} scenes, so each counts as one room.")
+    if any(location.source and not location.source.generated for location in locations):
+        notes += _compare_tiers(rows)
+    return RunAnalysis(result, rows, notes, mapped)
+
+
+def rate_scene_by_scene(
+    result: RunResult, release: Path | None, dataset: Path | None
+) -> tuple[list[EpisodeRow], list[str]]:
+    """The rows that `analyse` makes, and its notes on missing values. Only one scene's map is in memory at a time."""
+    locations, by_scene = _locate(HUMANCLAW.judged(result)), defaultdict(list)
+    for location in locations:
+        by_scene[location.scene].append(location)
+    found, unrated = {}, Counter[str]()
+    for scene, members in by_scene.items():
+        source = next((location.source for location in members if location.source), None)
+        (maps,) = load_maps([(result.output, {scene: source} if source else {})], release, dataset)
+        found |= {row.key: row for row in _rated_rows(result, members, maps, difficulty, unrated)}
+    rows = [found[location.key] for location in locations]
+    return rows, _notes_on_gaps(result, rows, unrated)
+
+
+def _rated_rows(
+    result: RunResult,
+    locations: list[EpisodeLocation],
+    maps: Mapping[str, SceneMap | str],
+    measure: Callable[..., Difficulty | None],
+    unrated: Counter[str],
+) -> list[EpisodeRow]:
+    """Adds the reason to `unrated` for each episode that gets no difficulty."""
+    rows = []
     for location in locations:
         found = maps[location.scene] if location.source else location.no_source
         if isinstance(found, SceneMap) and (rated := measure(found, location.category, location.start)):
@@ -189,16 +225,15 @@ def _run_analysis(
         else:
             unrated[found if isinstance(found, str) else "no route leads from the start to a target"] += 1
             rows.append(_episode_row(result, location, None, None))
+    return rows
+
+
+def _notes_on_gaps(result: RunResult, rows: list[EpisodeRow], unrated: Counter[str]) -> list[str]:
     notes = [f"No difficulty for {count} of {len(rows)} episodes: {why}." for why, count in unrated.items()]
     if count := sum(str(row.cause).endswith("undetermined") for row in rows):
         why = "the release records no pixels or contacts by step" if result.from_release else "files are missing"
         notes.append(f"Undetermined causes: {count}, since {why}{', or there is no route' if unrated else ''}.")
-    mapped = {scene: found for scene, found in maps.items() if isinstance(found, SceneMap)}
-    if count := sum(bool((scene_map.rooms < 0).all()) for scene_map in mapped.values()):
-        notes.append(f"No rooms are annotated in {count} of {len(mapped)} scenes, so each counts as one room.")
-    if any(location.source and not location.source.generated for location in locations):
-        notes += _compare_tiers(rows)
-    return RunAnalysis(result, rows, notes, mapped)
+    return notes
 
 
 def _episode_row(
@@ -354,11 +389,16 @@ def episode_table(rows: Iterable[EpisodeRow]) -> ExportTable:
 
 
 def write_csv(path: Path, table: ExportTable) -> None:
-    # Excel reads UTF-8 only after a byte order mark.
-    with atomic_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    with atomic_file(path) as draft:
+        write_csv_rows(draft, *table)
+
+
+def write_csv_rows(path: Path, columns: Sequence[str], rows: Iterable[Json]) -> None:
+    """Writes the rows as they come, in a form that is safe to open in a spreadsheet."""
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel reads UTF-8 only after a byte order mark
         writer = csv.writer(file)
-        writer.writerow(map(_cell, table.columns))
-        writer.writerows([_cell(row.get(name)) for name in table.columns] for row in table.rows)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
 
 
 def write_jsonl(path: Path, table: ExportTable) -> None:
@@ -373,4 +413,4 @@ def _is_formula(text: str) -> bool:
 def _cell(value: Any) -> Any:
     if isinstance(value, bool):
         return int(value)
-    return spreadsheet_text(value) if isinstance(value, str) else value
+    return spreadsheet_text(value)[:_CELL_CHARS] if isinstance(value, str) else value

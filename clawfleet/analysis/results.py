@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from clawfleet.analysis import billing
-from clawfleet.analysis.base import RunResult, TaskAnalysis
+from clawfleet.analysis.base import Json, RunResult, TaskAnalysis
 from clawfleet.analysis.humanclaw import HUMANCLAW, validate_metrics
 from clawfleet.analysis.react import REACT
 from clawfleet.engine.store import journal
@@ -40,6 +40,21 @@ class _AnalysisByTask(dict[str, TaskAnalysis]):
 
 # Tables, exported rows and report pages, by the task's name. Any other name gets the base class.
 TASK_ANALYSES = _AnalysisByTask(humanclaw=HUMANCLAW, react=REACT)
+
+
+class StoredRunResult(RunResult):
+    """A result whose files are in its folder, as for all that `run`, `sweep` and `load_run` return."""
+
+    def episode_rows(self) -> list[Json]:
+        from clawfleet.analysis.export.rows import episode_rows  # slow to import
+
+        return episode_rows(self, TASK_ANALYSES[self.task])[0]
+
+    def step_rows(self) -> Iterator[Json]:
+        from clawfleet.analysis.export.rows import run_step_rows
+        from clawfleet.analysis.export.runs import JournaledRun
+
+        return run_step_rows(JournaledRun.open(self.output))
 
 
 def common_analysis(results: Sequence[RunResult]) -> TaskAnalysis:
@@ -150,7 +165,7 @@ def gather_result(
     tallies = billing.episode_tallies(output, manifest, outcomes)
     servers = billing.served_by(tallies)
     mixed = billing.is_mixed(output, manifest, servers)
-    return RunResult(
+    return StoredRunResult(
         output=output,
         name=manifest.settings.name,
         task=manifest.settings.task,
@@ -240,7 +255,7 @@ def _load_release(tree: OutputTree) -> RunResult:
     for folder, row in zip(tree.scored, rows, strict=True):
         health.update(_release_health(folder, row["cost"]["decision_steps"] or 0))
     simulated = any(map(_is_simulated, tree.scored))
-    return RunResult(
+    return StoredRunResult(
         output=tree.root,
         name="unknown model",
         planned=None,

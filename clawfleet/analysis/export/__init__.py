@@ -1,0 +1,1 @@
+"""`clawfleet export`: runs as tables of steps or episodes, and as data for supervised fine-tuning."""
