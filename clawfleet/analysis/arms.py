@@ -5,6 +5,7 @@ An arm is one side of a comparison: a run, or several runs that differ only in t
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections import defaultdict
@@ -18,11 +19,13 @@ from clawfleet.analysis.base import EpisodeMetrics, Json, RunResult, Verdict, da
 from clawfleet.analysis.results import TASK_ANALYSES, common_analysis, load_all
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
+from clawfleet.engine.store.sweep_order import read_sweep_order
 from clawfleet.engine.store.trajectories import MANIFEST
 from clawfleet.errors import InputError
 from clawfleet.utils.markup import TitledTable, short_list
-from clawfleet.utils.validation import read_object
+from clawfleet.utils.validation import read_object, user_path
 
+_log = logging.getLogger(__name__)
 _MOTION_KEYS = ("kernels", "gpu", "driver", "cuda")
 _VIDEO_ONLY = ("room_light_strength", "third_person_resolution")  # rendering settings that change no score
 # Settings that belong to the benchmark and not to the agent.
@@ -37,6 +40,11 @@ class ScoredRollout:
     rollout: int
     folder: Path
     metrics: EpisodeMetrics
+
+    @property
+    def key(self) -> str:
+        """As `Episode.key`, for the release's rollouts too."""
+        return f"{self.episode}_r{self.rollout:02d}" if self.rollout else self.episode
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,8 @@ def load_arms(folders: Sequence[Path]) -> list[Arm]:
         found = load_all(folder)
         if isinstance(found, list):  # skip runs already named, which is how a user picks a sweep's baseline
             known = {run.result.output.resolve() for runs in given for run in runs}
-            given.append([read_compared_run(result) for result in found if result.output.resolve() not in known])
+            new = [result for result in in_sweep_order(folder, found) if result.output.resolve() not in known]
+            given.append([*map(read_compared_run, new)])
         else:
             given.append([read_compared_run(found)])
     common_analysis([run.result for runs in given for run in runs])
@@ -145,6 +154,20 @@ def load_arms(folders: Sequence[Path]) -> list[Arm]:
     if len(groups) == 1:  # then the seeds are what the user wants compared
         groups = [runs for runs in given if runs]
     return [*map(Arm, _arm_names(groups), groups)]
+
+
+def in_sweep_order(folder: Path, results: Sequence[RunResult]) -> list[RunResult]:
+    """The runs in a sweep's folder, or in one model's or cell's part of it, in the order of the sweep file.
+
+    Runs that the sweep does not list come last. Without a recorded order, they all stay as they are.
+    """
+    folder, order = user_path(folder).resolve(), list[Path]()
+    try:
+        order = next(filter(None, map(read_sweep_order, [folder, *folder.parents[:2]])), [])
+    except InputError as error:  # the file may be another program's, and the runs can be read without it
+        _log.warning("%s; the runs are taken in alphabetical order", error)
+    places = {run.resolve(): place for place, run in enumerate(order)}
+    return sorted(results, key=lambda result: places.get(result.output.resolve(), len(order)))
 
 
 def _pool_seeds(runs: list[ComparedRun]) -> list[list[ComparedRun]]:

@@ -22,6 +22,7 @@ from clawfleet.analysis.base import (
     scene_of,
     with_marks,
 )
+from clawfleet.analysis.protocols import protocol_name, protocol_sentence
 from clawfleet.analysis.statistics import ONE_SCENE, Interval
 from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.metrics.score import BODY_GROUPS, SEAT_METRICS, score, summarise
@@ -31,7 +32,7 @@ from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.engine.store.trajectories import BEFORE, TrajectoryFile
 from clawfleet.engine.tasks.episode import SEAT_CATEGORIES, Episode
 from clawfleet.errors import InputError
-from clawfleet.utils.markup import markdown_table
+from clawfleet.utils.markup import markdown, markdown_table
 from clawfleet.utils.pool import WorkerPool
 from clawfleet.utils.strict_model import describe_error
 
@@ -215,6 +216,9 @@ class HumanClawAnalysis(TaskAnalysis):
         if not any(result.summary for result in judged):
             return []
 
+        names = [markdown(result.name) for result in results]
+        protocols = protocol_sentence(zip(names, map(protocol_name, results), strict=True))
+
         def add(title: str, columns: Iterable[str], rows: Iterable[list[str]]) -> None:
             if labelled := [[label, *row] for label, row in zip(labels, rows, strict=True) if row]:
                 blocks.append(markdown_table(title, [["Agent", *columns], *labelled]))
@@ -231,7 +235,7 @@ class HumanClawAnalysis(TaskAnalysis):
             blocks.append(ONE_SCENE)
         title = "Success (%), worst and best case: the unfinished episodes all fail, or all succeed"
         add(title, SUCCESS.values(), (extreme_cells(result, "-") for result in results))
-        return blocks
+        return [*blocks, protocols]
 
     def statistics(self, result: RunResult) -> Json:
         return {

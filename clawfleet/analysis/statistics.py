@@ -21,6 +21,7 @@ ALPHA = 0.05
 # correlation is presumed. It shrinks as informative scenes add up, and is halved by _PRESUMED_SCENES of them.
 _PRESUMED_CORRELATION, _PRESUMED_SCENES = 0.2, 3
 _STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)  # the fractions of its capital that `LeadTest` bets; large ones suit a large lead
+_MAX_LOG_MARGIN = 5  # a ratio that is known only to within a factor of e to this power is given no bounds
 ONE_SCENE = "^ From one scene: it says nothing of how the rate would vary between scenes."
 
 
@@ -76,6 +77,51 @@ def mean_interval(values: ArrayLike, alpha: float = ALPHA) -> Interval:
     return Interval(estimate, low, high, len(x), len(x))
 
 
+def ratio_interval(values: ArrayLike, weights: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
+    """For the sum of `values` over the sum of `weights`, such as tokens per step. None of them may be negative.
+
+    It is Student's t interval, clustered by scene. Such amounts are skewed, so it is taken on a logarithmic scale.
+    """
+    (ratio, errors), counted = _linearised(values, weights), np.asarray(weights) > 0
+    scene = np.unique(np.asarray(scenes)[counted], return_inverse=True)[1]
+    half = _clustered_margin(errors[counted], scene, alpha)
+    if half > _MAX_LOG_MARGIN * ratio:
+        return _rounded(ratio, 0, math.inf, scene)
+    return _rounded(ratio, ratio * math.exp(-half / ratio), ratio * math.exp(half / ratio), scene)
+
+
+def ratio_difference_interval(own: ArrayLike, other: ArrayLike, scenes: ArrayLike, alpha: float = ALPHA) -> Interval:
+    """For one such ratio minus another. `own` and `other` have a (value, weight) for each of the same episodes."""
+    (a, a_errors), (b, b_errors) = (_linearised(*np.transpose(pairs)) for pairs in (own, other))
+    counted = np.array([own, other])[..., 1] > 0
+    either = counted.any(axis=0)
+    scene = np.unique(np.asarray(scenes)[either], return_inverse=True)[1]
+    half = _clustered_margin((a_errors - b_errors)[either], scene, alpha) if counted.sum(axis=1).min() > 1 else math.inf
+    return _rounded(a - b, a - b - half, a - b + half, scene)
+
+
+def _linearised(values: ArrayLike, weights: ArrayLike) -> tuple[float, np.ndarray]:
+    """A ratio of sums, and each episode's share of its error (the delta method)."""
+    x, w = np.asarray(values, float), np.asarray(weights, float)
+    ratio = math.fsum(x) / math.fsum(w)
+    return ratio, (x - ratio * w) / w.sum()
+
+
+def _clustered_margin(errors: np.ndarray, scene: np.ndarray, alpha: float) -> float:
+    """Half an interval's width, which is never less than for independent episodes.
+
+    It is infinite if the episodes do not vary, since they then show nothing of how much others would.
+    """
+    count = len(errors)
+    if count == 1 or np.allclose(errors, 0, atol=1e-12):
+        return math.inf
+    half = -stdtrit(count - 1, alpha / 2) * math.sqrt(np.sum(errors**2) * count / (count - 1))
+    if len(shares := np.bincount(scene) / count) > 1:
+        between = np.sum(np.bincount(scene, errors) ** 2 / (1 - shares))  # Bell and McCaffrey's variance
+        half = max(half, -stdtrit(max(1 / np.sum(shares**2) - 1, 1), alpha / 2) * math.sqrt(between))
+    return float(half)
+
+
 def _effective_size(x: np.ndarray, scene: np.ndarray, informative: int, alpha: float) -> float:
     """The effective sample size, which lies between the number of scenes and the number of episodes."""
     shares = np.bincount(scene) / len(x)
@@ -92,7 +138,11 @@ def _effective_size(x: np.ndarray, scene: np.ndarray, informative: int, alpha: f
 
 
 def _in_percent(mean: float, low: float, high: float, scene: np.ndarray) -> Interval:
-    estimate, low, high = (round(100 * float(value), 6) for value in (mean, low, high))
+    return _rounded(100 * mean, 100 * low, 100 * high, scene)
+
+
+def _rounded(estimate: float, low: float, high: float, scene: np.ndarray) -> Interval:
+    estimate, low, high = (round(float(value), 6) for value in (estimate, low, high))
     return Interval(estimate, low, high, len(scene), int(scene.max()) + 1)
 
 

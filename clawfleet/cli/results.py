@@ -35,6 +35,7 @@ def metrics(
 ) -> None:
     """Print the paper's tables for a run, finished or not, and why its episodes failed."""
     from clawfleet.analysis import episodes, humanclaw
+    from clawfleet.analysis.arms import in_sweep_order
     from clawfleet.analysis.results import SUMMARY, common_analysis, load_all, write_summary
 
     if threshold and not recompute:
@@ -47,7 +48,7 @@ def metrics(
         raise InputError(f"--csv and --jsonl: both name {csv}")
 
     found = load_all(folder)
-    results = found if isinstance(found, list) else [found]
+    results = in_sweep_order(folder, found) if isinstance(found, list) else [found]
     for result in results if write_json else ():
         if not write_summary(result):
             why = "the run has no metrics" if result.complete else "the run is not complete"
@@ -95,32 +96,63 @@ def _export_path(flag: str, given: Path | None) -> Path | None:
     return path
 
 
+@config_flags("release", "scene_dataset_config")
 def compare(
     folders: Annotated[
         list[Path],
-        Argument(metavar="DIR...", help="Runs, folders of runs, or the release's output. The first is the baseline."),
+        Argument(
+            metavar="DIR...",
+            help="Runs, folders of runs, or the release's output. The baseline is the first, or a sweep's first cell.",
+        ),
     ],
     metric: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Compare only this rate, for a narrower interval; may be repeated."),
+        Option(metavar="NAME", help="Compare only this column, for a narrower interval, or all; may be repeated."),
+    ] = None,
+    paper: Annotated[
+        bool, Option("--paper", help="Print only the tables of scores, such as the paper's Table 2. One run is enough.")
+    ] = False,
+    latex: Annotated[bool, Option("--latex", help="Print LaTeX, not Markdown.")] = False,
+    figures: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also draw success by cost, difficulty and category, and the root causes."),
     ] = None,
     all_pairs: Annotated[
         bool, Option("--all-pairs", help="Compare each with every other, not only the first.")
     ] = False,
+    all_episodes: Annotated[bool, Option("--all-episodes", help="List every episode that was won or lost.")] = False,
     all_steps: Annotated[bool, Option("--all-steps", help="List every episode that diverged.")] = False,
-    latex: Annotated[bool, Option("--latex", help="Print LaTeX, not Markdown.")] = False,
+    report: Annotated[
+        Path | None, Option(metavar="DIR", help="The report that episodes link to.  [default: where `report` writes]")
+    ] = None,
     as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
-    """Paired differences between runs, with intervals. Runs that differ only in their seed are pooled."""
+    """The paper's table with intervals, and paired differences. Runs that differ only in their seed are pooled."""
     from clawfleet.analysis.arms import load_arms
     from clawfleet.analysis.comparison import Comparison
+    from clawfleet.analysis.comparison_tables import ComparisonTables
+    from clawfleet.analysis.figures import ComparisonFigures, check_figures
+    from clawfleet.analysis.report.links import report_links
+    from clawfleet.analysis.results import TASK_ANALYSES
 
     if latex and as_json:
         raise InputError("--latex and --json: choose one")
+    if figures:
+        check_figures(user_path(figures))
     arms = load_arms(folders)
-    comparison = Comparison(arms, metric or (), all_pairs)
-    as_text = comparison.as_latex if latex else comparison.as_markdown
-    print(json.dumps(comparison.data, indent=2) if as_json else as_text(all_steps))
+    first = arms[0].runs[0].result
+    links = report_links(folders, arms, report) if first.task in TASK_ANALYSES else None  # other tasks have no report
+    comparison = Comparison(arms, metric or (), all_pairs, links)
+    if sum(len(arm.runs) for arm in arms) == 1 and not (paper or figures):
+        raise InputError(f"run {first.output}: there is nothing to compare it with; name a second run, or add --paper")
+    if figures:
+        drawing = ComparisonFigures(comparison, flags["release"], flags["scene_dataset_config"])
+        comparison.data["figures"] = [*map(str, drawing.write(user_path(figures)))]
+        for line in *drawing.notes, *comparison.data["figures"]:
+            say(line)
+    tables = ComparisonTables(comparison, paper, all_steps, all_episodes)
+    print(json.dumps(comparison.data, indent=2) if as_json else tables.as_latex() if latex else tables.as_markdown())
     if any(not run.result.complete and not run.verdict for arm in arms for run in arm.runs):
         raise Exit(1)
 
@@ -151,10 +183,11 @@ def write_report(
     dataset: Path | None = None,
 ) -> Path:
     """Writes the report of these runs, and returns its index page."""
+    from clawfleet.analysis.report.links import default_report_folder
     from clawfleet.analysis.report.writer import check_output, write_report_folder
     from clawfleet.analysis.results import TASK_ANALYSES, first_task
 
-    output = user_path(output or (folders[0] if len(folders) == 1 else Path("outputs")) / "report")
+    output = user_path(output or default_report_folder(folders))
     check_output(output)
     site = TASK_ANALYSES[first_task(folders[0])].report(folders, release, dataset)
     with ProgressMeter("episodes", "report") as meter:

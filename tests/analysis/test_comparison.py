@@ -159,7 +159,7 @@ def test_the_latex_compiles(run, tmp_path):
     [
         ([], "nothing to compare it with"),
         (["absent"], "absent: No such file"),
-        (["--metric", "jerk"], "--metric: expected one of find_sr"),
+        (["--metric", "grace"], "--metric: expected one of find_sr"),
         (["--latex", "--json"], "choose one"),
     ],
 )

@@ -6,7 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from clawfleet.analysis.statistics import LeadTest, difference_interval, rate_bounds, rate_interval
+from clawfleet.analysis.statistics import (
+    LeadTest,
+    difference_interval,
+    rate_bounds,
+    rate_interval,
+    ratio_difference_interval,
+    ratio_interval,
+)
 
 
 def scenes_of(*sizes):
@@ -66,3 +73,27 @@ def test_over_every_order_a_tie_is_called_a_lead_at_most_as_often_as_allowed():
         lead = LeadTest(12)
         called.append(any(lead.add(1 if place in wins else -1) >= 2 for place in range(12)))
     assert 0.1 < sum(called) / len(called) <= 0.5
+
+
+def skewed_counts(rng, scenes, episodes):
+    """Counts with a mean of 1.5, as of disturbed objects. Scenes differ greatly, and so do their episodes."""
+    scene = np.repeat(np.arange(scenes), episodes)
+    return rng.poisson(1.5 * rng.gamma(4, 1 / 4, scenes)[scene] * rng.exponential(size=len(scene))), scene
+
+
+@pytest.mark.parametrize(("scenes", "episodes"), [(41, 30), (5, 20)])
+def test_the_intervals_of_amounts_cover_their_true_values(scenes, episodes):
+    rng, draws, hits = np.random.default_rng(5), 400, np.zeros(3)
+    for _ in range(draws):
+        (counts, scene), (others, _) = (skewed_counts(rng, scenes, episodes) for _ in range(2))
+        lengths, ones = rng.gamma(0.5 * counts, 4), np.ones(len(counts))  # a mean of 2 for each object
+        gap = ratio_difference_interval(np.c_[counts + 1, ones], np.c_[others, ones], scene)
+        found = ratio_interval(counts, ones, scene), ratio_interval(lengths, counts, scene), gap
+        hits += [each.low <= true <= each.high for each, true in zip(found, (1.5, 2, 1), strict=True)]
+    assert (hits / draws > 0.92).all() and (hits / draws < 0.995).all()
+
+
+def test_an_amount_that_never_varies_or_is_seen_once_has_no_bounds():
+    for values, weights in ([0, 0, 0], [1, 1, 1]), ([0.1, 0.2, 0.3], [1, 2, 3]), ([0, 5, 0], [0, 2, 0]):
+        assert ratio_interval(values, weights, [*"abc"]).as_json()["high"] is None
+    assert ratio_difference_interval([(5, 2), (0, 0)], [(1, 1), (9, 1)], [*"ab"]).high == np.inf

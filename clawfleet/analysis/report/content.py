@@ -201,6 +201,7 @@ class Listing:
 class ReportContent:
     task: str
     runs: Sequence[Label]
+    folders: Sequence[Path] = ()  # of the runs
     warnings: Sequence[str] = ()  # shown above all scores
     sections: Sequence[Section]
     listing: Listing

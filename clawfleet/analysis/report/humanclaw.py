@@ -61,8 +61,8 @@ from clawfleet.engine.store.journal import journal_path
 from clawfleet.engine.store.journal import read as read_journal
 from clawfleet.engine.store.manifest import MANIFEST_FILE, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
-from clawfleet.engine.tasks.houses import SCENE_IDS
-from clawfleet.engine.tasks.split import SPLIT_FILE
+from clawfleet.engine.tasks.houses import is_house
+from clawfleet.engine.tasks.split import GENERATED_SPLITS
 from clawfleet.errors import InputError
 from clawfleet.utils.markup import unescape_markdown
 from clawfleet.utils.validation import JsonFields, read_object
@@ -148,6 +148,7 @@ def humanclaw_report(
     return ReportContent(
         task="HumanCLAW",
         runs=[run.label for run in runs],
+        folders=[run.result.output for run in runs],
         warnings=report_warnings(runs),
         sections=sections,
         listing=_listing(runs),
@@ -370,7 +371,7 @@ def _listing(runs: Sequence[AnalysedRun]) -> Listing:
 def _run_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
     result, rows = run.judged, {row.key: row for row in run.analysis.rows}
     manifest = read_manifest(result.output)
-    generated = manifest.settings.generated and manifest.settings.split == SPLIT_FILE.stem
+    generated = manifest.settings.generated and manifest.settings.split in GENERATED_SPLITS
     for episode in manifest.episodes:
         key, journal, folder = episode.key, journal_path(result.output, episode), rollout_path(result.output, episode)
         values: dict[str, Value] = {"Category": episode.object_category, "Scene": episode.scene_id}
@@ -386,8 +387,8 @@ def _release_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
     """The release's episodes get the keys that ours have, so that the two can be viewed side by side."""
     output, seen = run.judged.output, set()
     for rollout, row in zip(run.compared.rollouts, run.analysis.rows, strict=True):
-        key = rollout.episode + (f"_r{rollout.rollout:02d}" if rollout.rollout else "")
-        files = EpisodeFiles(output, rollout.folder, None, row.scene, row.category, row.scene in SCENE_IDS)
+        key = rollout.key
+        files = EpisodeFiles(output, rollout.folder, None, row.scene, row.category, is_house(row.scene))
         values = {"Category": row.category, "Scene": row.scene, **_score_values(row)}
         yield _entry(index, row.key if key in seen else key, values, files)  # shards may hold a rollout twice
         seen.add(key)

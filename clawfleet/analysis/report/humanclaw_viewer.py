@@ -23,7 +23,7 @@ from clawfleet.analysis.report.content import XY, EpisodeDetail, MapShape, Momen
 from clawfleet.engine.metrics.score import BODY_GROUPS, colliding_groups, ends_seated, select_floor
 from clawfleet.engine.records import Call, EpisodeLog, Move, Step
 from clawfleet.engine.store import journal
-from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan
+from clawfleet.engine.tasks.houses import SCENE_IDS, house, house_plan, is_house
 from clawfleet.engine.tasks.houses.building import TREAD
 from clawfleet.engine.tasks.houses.geometry import Rect, outline, to_world, top, union
 from clawfleet.engine.tasks.houses.occupancy import CELL
@@ -212,7 +212,7 @@ def _text(value: Any) -> str:
 def map_shapes(files: EpisodeFiles, pelvis: ArrayLike, targets: np.ndarray | None) -> list[MapShape]:
     """The scene at the start of the episode. `pelvis` is the body's path, and `targets` the targets' boxes if known."""
     shapes: list[MapShape] = []
-    if files.generated and files.scene in SCENE_IDS:
+    if files.generated and is_house(files.scene):
         shapes = _house_shapes(files.scene)
     elif scene_map := _saved_map(files):
         floors = np.asarray(pelvis, float).reshape(-1, 3)[:, 1] - PELVIS_HEIGHT_M

@@ -64,6 +64,7 @@ def react_report(folders: Sequence[Path]) -> ReportContent:
     return ReportContent(
         task="ReactHuman",
         runs=[run.label for run in runs],
+        folders=[run.result.output for run in runs],
         warnings=report_warnings(runs),
         sections=sections,
         listing=_listing(runs),

@@ -25,6 +25,13 @@ class RunSpending(NamedTuple):
     finished_bill: Mapping[str, Any] | None = None  # of the finished episodes, if some are unfinished
 
 
+class EpisodeCost(NamedTuple):
+    """The mean over a run's scored episodes."""
+
+    dollars: float | None  # None if the price is unknown
+    tokens: float
+
+
 @dataclass(frozen=True)
 class ReportRun:
     """A run under the report's name for it."""
@@ -95,14 +102,31 @@ def unfinished_values(cause: str | None) -> dict[str, str | None]:
 
 
 def _spending(run: ReportRun, rate: Interval | None) -> RunSpending:
-    result, finished, scored = run.result, None, run.judged.episodes
-    if result.bill and result.unfinished:
-        manifest = read_manifest(result.output)
-        outcomes, price = read_outcomes(result.output, manifest), billing.recorded_price(result.output, manifest)
-        tallies = [tally for key, outcome in outcomes.items() if key in scored for tally in outcome.tallies]
-        finished = billing.spend_as_json(billing.price_tallies(tallies, price), price)
-    rate = None if result.from_release else rate  # the release records no bill
-    return RunSpending(run.label, rate, result.bill, len(scored), finished)
+    rate = None if run.result.from_release else rate  # the release records no bill
+    return RunSpending(run.label, rate, run.result.bill, len(run.judged.episodes), _finished_bill(run.compared))
+
+
+def _finished_bill(run: ComparedRun) -> Mapping[str, Any] | None:
+    """The bill of the scored episodes alone, if the run has others."""
+    result = run.result
+    if not (result.bill and result.unfinished):
+        return None
+    manifest = read_manifest(result.output)
+    outcomes, price = read_outcomes(result.output, manifest), billing.recorded_price(result.output, manifest)
+    tallies = [tally for key, outcome in outcomes.items() if key in run.judged.episodes for tally in outcome.tallies]
+    return billing.spend_as_json(billing.price_tallies(tallies, price), price)
+
+
+def episode_cost(run: ComparedRun) -> EpisodeCost:
+    """The run must have a scored episode. The release's output has no bill, so its tokens come from its metrics."""
+    count = len(run.rollouts)
+    if run.result.from_release:
+        costs = [rollout.metrics.get("cost") or {} for rollout in run.rollouts]
+        keys = ("input_tokens", "visible_output_tokens", "reasoning_tokens")
+        return EpisodeCost(None, sum(cost.get(key) or 0 for cost in costs for key in keys) / count)
+    bill = _finished_bill(run) or run.result.bill
+    dollars = _dollars(bill)
+    return EpisodeCost(dollars and dollars / count, _tokens(bill) / count)
 
 
 def cost_blocks(rows: Sequence[RunSpending], rate: str, noun: str = "episode") -> list[Block]:

@@ -28,7 +28,7 @@ from clawfleet.utils.validation import read_object
 from clawfleet.version import __version__
 
 _FORMAT, _VERSION = "clawfleet report", 1
-_MARKER, _LOCK = "report.json", ".report.lock"
+MARKER, _LOCK = "report.json", ".report.lock"
 _STATIC = Path(__file__).with_name("static")
 _MAX_CHARACTERS = 20_000  # of one field of a passage
 _MIN_POOLED = 200  # fewer episodes than this are written sooner without starting workers
@@ -50,7 +50,8 @@ def write_report_folder(
     output.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(output / _LOCK, timeout=0):
-            replace_json(output / _MARKER, {"format": _FORMAT, "version": _VERSION})
+            marker = {"format": _FORMAT, "version": _VERSION}
+            replace_json(output / MARKER, marker)
             entries = [entry if steps else replace(entry, detail=None) for entry in report.listing.entries]
             files = write_details(entries, output, workers, progress)
             for path in _STATIC.iterdir():
@@ -61,6 +62,11 @@ def write_report_folder(
             for page in "episode.html", "index.html":
                 _write_file(output / page, _render(page, report))
             _remove_unused(output, [*filter(None, files)])
+            # `compare` links to episodes by these names. Relative paths let a sweep move with its report.
+            places = [os.path.relpath(folder.resolve(), output.resolve()) for folder in report.folders if steps]
+            replace_json(
+                output / MARKER, marker | {"runs": dict(zip(places, (run.name for run in report.runs), strict=False))}
+            )
     except Timeout:
         raise InputError(f"report {output}: another command is writing it") from None
     return output / "index.html"
@@ -70,10 +76,10 @@ def check_output(output: Path) -> None:
     """Raises unless `output` is new, empty or an earlier report, so that no other files are overwritten."""
     if os.path.lexists(output) and not output.is_dir():
         raise InputError(f"report {output}: is not a folder")
-    if (output / _MARKER).exists() and (row := read_object(output / _MARKER, "report")).get("format") == _FORMAT:
+    if (output / MARKER).exists() and (row := read_object(output / MARKER, "report")).get("format") == _FORMAT:
         if (version := row.get("version")) not in range(1, _VERSION + 1):
-            raise InputError(f"report {output / _MARKER}: {unknown_version(version, _VERSION)}")
-    elif output.exists() and any(path.name not in (_LOCK, f".{_MARKER}.draft") for path in output.iterdir()):
+            raise InputError(f"report {output / MARKER}: {unknown_version(version, _VERSION)}")
+    elif output.exists() and any(path.name not in (_LOCK, f".{MARKER}.draft") for path in output.iterdir()):
         raise InputError(f"report {output}: holds files that are not a report's; give --output a new or empty folder")
 
 
@@ -215,8 +221,8 @@ def lay_out_scatter(scatter: Scatter) -> ScatterLayout:
     x_at, x_values = _log_axis(positive, 0 in xs) if is_log else _linear_axis(max(xs))
     y_at, y_values = _linear_axis(max(point.rate.high for point in scatter.points))
     return ScatterLayout(
-        [(x_at(x), scatter.prefix + _tick_text(x)) for x in x_values],
-        [(y_at(y), _tick_text(y)) for y in y_values],
+        [(x_at(x), scatter.prefix + tick_text(x)) for x in x_values],
+        [(y_at(y), tick_text(y)) for y in y_values],
         [(x_at(p.x), y_at(p.rate.estimate), y_at(p.rate.low), y_at(p.rate.high)) for p in scatter.points],
         is_log,
     )
@@ -241,7 +247,7 @@ def _log_axis(values: list[float], with_zero: bool) -> tuple[Callable[[float], f
     return at, [0.0] * with_zero + [10.0**power for power in range(low, high + 1)]
 
 
-def _tick_text(value: float) -> str:
+def tick_text(value: float) -> str:
     for size, letter in (1e6, "M"), (1e3, "k"):
         if value >= size:
             return f"{value / size:g}{letter}"
