@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer import BadParameter
 
-from clawfleet.cli import bench, react, release, results, run, servers, train, video
+from clawfleet.cli import bench, export, react, release, results, run, servers, train, video
 from clawfleet.cli.help import GroupedCommands, GroupedFlags
 from clawfleet.cli.output import protect_streams, say
 from clawfleet.errors import InputError, RunError, reworded
@@ -61,7 +61,7 @@ for starts_runs in run.run, run.sweep, run.doctor, run.rollout, run.batch:
     app.command(cls=GroupedFlags)(starts_runs)
 for command in (
     *(run.demo, run.status),
-    *(results.metrics, results.report, results.compare, run.merge, video.replay),
+    *(results.metrics, results.report, results.compare, export.export, run.merge, video.replay),
     *(video.render, video.render_batch, video.compose_video, video.compose_video_batch),
     *(release.verify, release.config, release.assets, release.prepare_hssd),
     *(servers.node, servers.serve_mock),
