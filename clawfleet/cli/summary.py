@@ -17,7 +17,6 @@ from clawfleet.analysis.base import (
     recorded_verdict,
     run_label,
 )
-from clawfleet.analysis.humanclaw import COLLISION
 from clawfleet.analysis.profiling import time_sentence
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.utils.markup import markdown, markdown_table, printable
@@ -59,7 +58,7 @@ def _score_table(results: Sequence[RunResult]) -> list[str]:
     scored = [list(analysis.judged(result).episodes.values()) for result in results]
     if not any(scored):
         return []
-    headings = {key: name for key, name in analysis.columns([]).items() if key in (*analysis.running, COLLISION)}
+    headings = {key: name for key, name in analysis.columns([]).items() if key in analysis.running}
     extra = _extra_columns(results)
     rows = [["Agent", analysis.unit.capitalize(), *headings.values(), *extra]]
     for index, (result, episodes) in enumerate(zip(results, scored, strict=True)):

@@ -24,7 +24,7 @@ def test_one_table_has_the_scores_of_the_summary_file(result):
     text = format_summary([result])
     (row,) = table(text)
     assert float(row["FindSR"]) == pytest.approx(result.summary["high_level_success_percent"]["find_sr"], abs=0.05)
-    assert float(row["Coll. %"]) == pytest.approx(result.summary["body_scene"]["collision_step_percent"], abs=0.05)
+    assert list(row) == ["Agent", "Episodes", "FindSR", "NavSR@20cm", "InteractSR"]
     assert f"in {result.bill['calls']} calls" in text and len(text.splitlines()) <= 10
 
 
