@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from clawfleet.analysis.results import load_run
     from clawfleet.api import run, sweep
     from clawfleet.driver.sweep import SweepConfig
-    from clawfleet.engine.agent.custom import Agent, Choice, Observation
+    from clawfleet.engine.agent.custom import Planner, Verifier
+    from clawfleet.engine.agent.interface import Agent, Choice, Observation, Policy
     from clawfleet.engine.tasks.config import RunConfig
 
 __all__ = [
@@ -19,9 +20,12 @@ __all__ = [
     "Choice",
     "InputError",
     "Observation",
+    "Planner",
+    "Policy",
     "RunConfig",
     "RunResult",
     "SweepConfig",
+    "Verifier",
     "load_run",
     "run",
     "sweep",
@@ -29,7 +33,8 @@ __all__ = [
 
 # Imported on first use, so that `clawfleet --help` is quick and the motion benchmark needs only torch and numpy.
 _MODULES = {
-    **dict.fromkeys(("Agent", "Choice", "Observation"), "engine.agent.custom"),
+    **dict.fromkeys(("Agent", "Choice", "Observation", "Policy"), "engine.agent.interface"),
+    **dict.fromkeys(("Planner", "Verifier"), "engine.agent.custom"),
     "RunConfig": "engine.tasks.config",
     "run": "api",
     "SweepConfig": "driver.sweep",

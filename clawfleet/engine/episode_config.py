@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions
 from clawfleet.engine.agent.bare import BareAgent, bare_request
 from clawfleet.engine.agent.baselines import OracleAgent, RandomAgent
-from clawfleet.engine.agent.custom import AgentSource, CustomAgent
+from clawfleet.engine.agent.custom import CustomAgent, EpisodeBrief
 from clawfleet.engine.agent.decision import EpisodeAgent, EpisodeModel
+from clawfleet.engine.agent.loading import AgentSource
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import PlannerAgent, Variant
 from clawfleet.engine.agent.prompts import (
@@ -89,12 +91,12 @@ class EpisodeConfig:
         episode: Episode,
         model: EpisodeModel,
         split_prefix: bool = False,
-        log: Callable[[str], None] | None = None,
+        log: Callable[[str], None] = lambda text: None,
     ) -> EpisodeAgent:
         category = episode.object_category
         if self.custom:
-            seed = random.Random(f"{self.seed}/{episode.key}").getrandbits(32)
-            return CustomAgent(self.custom, model, self.goal(category), seed, self.declared)
+            make_planner = partial(self._planner_for_custom_agent, category)
+            return CustomAgent(self.custom, model, self.brief(episode), make_planner, log)
         if self.agent == "tools":
             limits = {"max_steps": self.max_steps, "max_images": self.variant.images}
             return ToolAgent(model, self.goal(category), **limits, declared=self.declared, backoff_s=self._backoff_s)
@@ -106,6 +108,10 @@ class EpisodeConfig:
             return OracleAgent(episode)
         return RandomAgent(self.seed, episode.key, self.declared)
 
+    def brief(self, episode: Episode) -> EpisodeBrief:
+        seed = random.Random(f"{self.seed}/{episode.key}").getrandbits(32)
+        return EpisodeBrief(key=episode.key, goal=self.goal(episode.object_category), seed=seed, declared=self.declared)
+
     def first_request(self, number: int, image: Image) -> Request:
         """The agent's request at the start of an episode. `number` goes through the categories in turn."""
         category = CATEGORIES[number % len(CATEGORIES)]
@@ -114,6 +120,12 @@ class EpisodeConfig:
         if self.agent == "bare":
             return bare_request(self.goal(category), self.declared, image)
         return self.planner(cast(EpisodeModel, None), category, split_prefix=True).planner_request([image])
+
+    def _planner_for_custom_agent(self, category: str, model: EpisodeModel, variant: Variant) -> PlannerAgent:
+        """It has the parser and the skills that `--agent planner` would have with the same prompts."""
+        if self.prompts:
+            return replace(self, variant=variant, parser="release", declared=()).planner(model, category, True)
+        return replace(self, variant=variant, parser="strict").planner(model, category, True)
 
     @property
     def _backoff_s(self) -> float:

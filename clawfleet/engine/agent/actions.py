@@ -7,7 +7,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clawfleet.engine.agent.decision import Action
@@ -31,6 +31,9 @@ def walk(speed: str = "slow") -> Action:
 
 def stop() -> Action:
     return Action(skill="stand", cond=None, action_name="Stop/Stand")
+
+
+NO_ACTION = replace(stop(), action_name="No action")  # ends an episode that the agent has not declared done
 
 
 def turn(degrees: float) -> Action:

@@ -53,6 +53,30 @@ class StageResult:
     parsed: ParsedReply | None = None  # None when every attempt was unusable
 
 
+@dataclass(frozen=True)
+class Proposal:
+    action: Action
+    plan: dict[str, Any]  # the fields of the planner's reply
+    visible_state: Any
+    answer: StageResult | None = None  # None if a user's agent made the proposal
+
+    @property
+    def is_fallback(self) -> bool:
+        return bool(self.answer and not self.answer.parsed)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return info if isinstance(info := self.plan.get("additional_info"), dict) else {}
+
+
+@dataclass(frozen=True)
+class Review:
+    action: Action
+    fields: dict[str, Any]  # of the verifier's reply, or else only the reason why there is none
+    route: Route | None = None
+    answer: StageResult | None = None
+
+
 async def ask_until_usable(
     model: EpisodeModel,
     stage: RequestStage,
@@ -108,12 +132,58 @@ class PlannerAgent:
         self._earlier_images: deque[Image] = deque(maxlen=variant.images - 1)
 
     async def decide(self, view: View) -> Decision:
-        if view.png is None:
-            raise ValueError("the planner needs a rendered view")
-        ego, *depth = observation_images(view)
-        decision = await self._decide([*self._earlier_images, ego], observation_text(view), depth)
-        self._earlier_images.append(ego)
-        return decision
+        proposal = await self.propose(view)
+        return self.conclude(view, proposal, await self.review(view, proposal))
+
+    async def propose(self, view: View, note: str = "") -> Proposal:
+        """If no reply is usable, the proposal is a slow walk. `note` is added to the prompt."""
+        images = self._images(view)
+        planned = await self._ask("planner", self.planner_request(images), view, note)
+        if planned.parsed and planned.parsed.action:
+            return Proposal(
+                planned.parsed.action, planned.parsed.fields, planned.parsed.fields.get("visible_state"), planned
+            )
+        action = walk("slow")
+        plan = {
+            "mid_level_progress_analysis": self._wording.fallback_analysis,
+            "mid_level_goal": self.history.last_goal or self._wording.fallback_goal,
+            "low_level_action_reasoning": self._wording.fallback_reasoning,
+            "action_name": action.action_name,
+        }
+        exchange = replace(planned.exchange, error=f"{planned.exchange.error}; fell back to {action.action_name}")
+        return Proposal(action, plan, "", StageResult(exchange))
+
+    async def review(self, view: View, proposal: Proposal) -> Review:
+        """Asks the verifier if the proposal is risky. A fallback is not reviewed."""
+        route = self._route(proposal)
+        if not route or (route == "turn_for_sit" and self.turning_to_sit):
+            return self.unreviewed(proposal)
+        request = self.verifier_request(route, proposal.action, proposal.info, self._images(view))
+        answer = await self._ask("verifier", request, view)
+        if verdict := answer.parsed:
+            return Review(verdict.action or proposal.action, verdict.fields, route, answer)
+        return Review(proposal.action, {"reason": self._wording.verifier_fallback_reason}, route, answer)
+
+    def unreviewed(self, proposal: Proposal) -> Review:
+        reason = self._wording.planner_fallback_reason if proposal.is_fallback else self._wording.unrouted_reason
+        return Review(proposal.action, {"reason": reason})
+
+    def conclude(self, view: View, proposal: Proposal, review: Review) -> Decision:
+        """Adds the step to the history."""
+        self.turning_to_sit = self._route(proposal) == "turn_for_sit" and review.action.skill == "turn"
+        self.history.add(proposal.plan, review.fields, proposal.action, review.action)
+        self._earlier_images.append(Image(view.png or b""))
+        answers = [each for each in (proposal.answer, review.answer) if each]
+        return Decision(
+            action=review.action,
+            proposed=proposal.action,
+            visible_state=proposal.visible_state,
+            route=review.route,
+            fallback=next((each.exchange.stage for each in answers if not each.parsed), None),
+            salvaged=bool(proposal.answer and proposal.answer.parsed and proposal.answer.parsed.inner),
+            misreadings=[each.parsed.misreading for each in answers if each.parsed and each.parsed.misreading],
+            exchanges=[each.exchange for each in answers],
+        )
 
     def planner_request(self, images: list[Image]) -> Request:
         inputs = {
@@ -137,58 +207,20 @@ class PlannerAgent:
             inputs["recent_actions"] = self.history.recent_actions()
         return (self._wording.verifier_prompt(route, proposed, inputs), *images)
 
-    async def _decide(self, images: list[Image], observed: str, depth: list[Image]) -> Decision:
-        async def ask(stage: RequestStage, request: Request) -> StageResult:
-            *texts, last = request[: -len(images)]
-            request = (*texts, f"{last}{observed}", *images, *depth)
-            return await ask_until_usable(self._model, stage, request, self._parser, self._declared, self._backoff_s)
+    def _route(self, proposal: Proposal) -> Route | None:
+        return pick_route(proposal.action, proposal.info) if self._verifies and not proposal.is_fallback else None
 
-        planned = await ask("planner", self.planner_request(images))
-        if not (planned.parsed and planned.parsed.action):
-            return self._fallback(planned)
+    def _images(self, view: View) -> list[Image]:
+        if view.png is None:
+            raise ValueError("the planner needs a rendered view")
+        return [*self._earlier_images, Image(view.png)]
 
-        plan, proposed = planned.parsed.fields, planned.parsed.action
-        info = plan["additional_info"] if isinstance(plan.get("additional_info"), dict) else {}
-        route = pick_route(proposed, info) if self._verifies else None
-        wants_sit_turn = route == "turn_for_sit"
-        if wants_sit_turn and self.turning_to_sit:
-            route = None
-
-        answers, action = [planned], proposed
-        review: dict[str, Any] = {"reason": self._wording.unrouted_reason}
-        if route:
-            answers.append(await ask("verifier", self.verifier_request(route, proposed, info, images)))
-            if verdict := answers[-1].parsed:
-                review, action = verdict.fields, verdict.action or proposed
-            else:
-                review = {"reason": self._wording.verifier_fallback_reason}
-
-        self.turning_to_sit = wants_sit_turn and action.skill == "turn"
-        self.history.add(plan, review, proposed, action)
-        return Decision(
-            action=action,
-            proposed=proposed,
-            visible_state=plan.get("visible_state"),
-            route=route,
-            fallback=None if answers[-1].parsed else "verifier",
-            salvaged=planned.parsed.inner,
-            misreadings=[each.parsed.misreading for each in answers if each.parsed and each.parsed.misreading],
-            exchanges=[each.exchange for each in answers],
-        )
-
-    def _fallback(self, failed: StageResult) -> Decision:
-        """The decision when no planner reply was usable: a slow walk, with no review."""
-        action = walk("slow")
-        plan = {
-            "mid_level_progress_analysis": self._wording.fallback_analysis,
-            "mid_level_goal": self.history.last_goal or self._wording.fallback_goal,
-            "low_level_action_reasoning": self._wording.fallback_reasoning,
-            "action_name": action.action_name,
-        }
-        self.turning_to_sit = False
-        self.history.add(plan, {"reason": self._wording.planner_fallback_reason}, action, action)
-        exchange = replace(failed.exchange, error=f"{failed.exchange.error}; fell back to {action.action_name}")
-        return Decision(action=action, proposed=action, visible_state="", fallback="planner", exchanges=[exchange])
+    async def _ask(self, stage: RequestStage, request: Request, view: View, note: str = "") -> StageResult:
+        """Adds any further senses to the request, and the note."""
+        *prefix, prompt = (part for part in request if isinstance(part, str))
+        prompt += observation_text(view) + (f"\n\n{note}" if note else "")
+        request = (*prefix, prompt, *request[len(prefix) + 1 :], *observation_images(view)[1:])
+        return await ask_until_usable(self._model, stage, request, self._parser, self._declared, self._backoff_s)
 
 
 def _images_note(images: list[Image]) -> str | None:

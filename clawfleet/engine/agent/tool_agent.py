@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from clawfleet.engine.agent.actions import DeclaredActions, stop
+from clawfleet.engine.agent.actions import NO_ACTION, DeclaredActions
 from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel, Exchange
 from clawfleet.engine.agent.planner import ATTEMPTS
 from clawfleet.engine.agent.senses import observation_images, observation_text
@@ -26,7 +26,6 @@ from clawfleet.engine.world.interface import View
 DROPPED_IMAGE = "\n(This observation's image has been removed to save space.)"
 
 _DROP_AT_ONCE = 10  # images. Each drop makes the provider read all that follows it again, at the full price
-_NO_ACTION = replace(stop(), action_name="No action")
 _EARLY_ENDS: dict[EarlyEnd, str] = {
     "turn_ended": "The model replied without calling a tool, which ends the episode.",
     "attempts_used": f"{ATTEMPTS} replies in a row led to no action, which ends the episode.",
@@ -139,8 +138,8 @@ class ToolAgent:
     def _end_early(self, cause: EarlyEnd, said: str, rejections: list[str]) -> Decision:
         exchange = Exchange(stage="planner", prompt=self._latest_text, response=said, error=_EARLY_ENDS[cause])
         return Decision(
-            action=_NO_ACTION,
-            proposed=_NO_ACTION,
+            action=NO_ACTION,
+            proposed=NO_ACTION,
             visible_state="",
             exchanges=[exchange],
             rejections=rejections,

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from clawfleet.engine.agent.loading import AgentSource
 from clawfleet.engine.agent.prompts import IMAGES_NOTE
 from clawfleet.engine.episode import run_episode
 from clawfleet.engine.episode_config import EpisodeConfig
@@ -40,6 +41,7 @@ _MAX_TILE_TOKENS = 9000  # above any provider's count for an image of the paper'
 class HumanClawTask(HumanClawInputs):
     config_type = RunConfig
     sweep_settings = ("history", "images", "verifier", "mid_level_goal", "prompts", "parser", "agent")
+    sweep_settings += ("agent_args", "agent_revision", "agent_command", "observe", "camera_size", "camera_fov")
     shared_inputs = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
 
     run_episode = staticmethod(run_episode)
@@ -74,6 +76,11 @@ class HumanClawTask(HumanClawInputs):
 
     @classmethod
     def check_sweep(cls, tasks: Sequence["HumanClawTask"]) -> None:
+        sources: dict[str, AgentSource] = {}
+        for task in tasks:
+            if task.custom:  # runs with the same agent share its source, so that a policy is loaded once
+                key = repr([task.config.agent, task.custom.args, task.config.agent_revision])
+                task.custom = sources.setdefault(key, task.custom)
         paths: dict[str, Path] = {}  # one process holds all the agents, and can have only one module of each name
         for name, path in (each for task in tasks if task.custom for each in task.custom.files[1:]):
             if paths.setdefault(name, path) != path:
@@ -87,7 +94,7 @@ class HumanClawTask(HumanClawInputs):
             return value not in ("builtin", "release")
         if name == "profile":
             return value.endswith(".json") or os.sep in value
-        return name in ("release", "scene_dataset_config", "cache") or (name == "agent" and ".py:" in value)
+        return name in ("release", "scene_dataset_config", "cache") or (name == "agent" and ".py:" in str(value))
 
     def warnings(self) -> Iterator[str]:
         if self.prompts and (drift := self.prompts.drift()):
@@ -221,6 +228,8 @@ class HumanClawTask(HumanClawInputs):
         return Settings(
             agent=self.agent_name,
             agent_digest=self.custom.digest if self.custom else None,
+            agent_args=self.custom.args if self.custom else {},
+            agent_revision=config.agent_revision,
             model=self.model.identity() if self.model else None,
             prompts=self._prompt_settings() if self.model or self.custom else None,
             world=self.world,

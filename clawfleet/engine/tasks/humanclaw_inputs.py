@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
-from clawfleet.engine.agent.custom import AgentSource, allow_declared_actions, find_agent
+from clawfleet.engine.agent.interface import allow_declared_actions
 from clawfleet.engine.agent.kinds import AGENT_KINDS, AgentKind, is_custom, kind_of
+from clawfleet.engine.agent.loading import AgentSource, find_agent, read_agent_args
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
 from clawfleet.engine.agent.senses import OBSERVATIONS
@@ -143,6 +144,10 @@ def _check_flags(config: RunConfig) -> None:
     if not is_custom(config.agent):
         given = [name for name in ("agent_args", "agent_revision") if getattr(config, name)]
         reject_given(config, given, f"is for an agent of your own, not for --agent {config.agent}")
+    if config.agent_revision is not None and not (
+        isinstance(config.agent_revision, str) and config.agent_revision.strip()
+    ):
+        raise InputError(f"--agent-revision: expected a text that names the weights, found {config.agent_revision!r}")
     if kind.is_baseline:
         given = [name for name in ("model_config", "model", "model_args", "prompts") if getattr(config, name)]
         reject_given(config, given, f"the {config.agent} agent asks no model; leave one of the two out")
@@ -270,9 +275,11 @@ class HumanClawInputs(Task):
         """The user's own agent."""
         if not is_custom(self.config.agent):
             return None
-        source = find_agent(self.config.agent)
+        source = replace(
+            find_agent(self.config.agent), args=read_agent_args(self.config.agent_args), echo=self.config.serial
+        )
         with allow_declared_actions(self.declared):
-            source.load()
+            source.check()
         return source
 
     @cached_property

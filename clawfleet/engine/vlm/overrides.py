@@ -28,7 +28,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError("-M: expected KEY=VALUE, such as max_tokens=2048")
         _check_key(key := key.strip())
         overrides.pop(key, None)
-        overrides[key] = _value(key, text)
+        overrides[key] = parse_value(f"-M {key}", text)
     return overrides
 
 
@@ -56,13 +56,14 @@ def _check_key(key: Any) -> None:
         raise InputError("-M: expected a key of the model config before the =, such as max_tokens or extra_body.top_k")
 
 
-def _value(key: str, text: str) -> Any:
+def parse_value(flag: str, text: str) -> Any:
+    """The value of a flag's `KEY=VALUE`: JSON if it can be, and otherwise text."""
     try:
         return json.loads(text, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError):
         # As text, a list or an object with a slip in it would be sent to the server, which may ignore it.
         if re.match(r"\s*(\[|\{(?![{%]))", text):
-            raise InputError(f"-M {key}: not valid JSON; put single quotes around it, as in -M 'KEY=[\"a\"]'") from None
+            raise InputError(f"{flag}: not valid JSON; put single quotes around it, as in 'KEY=[\"a\"]'") from None
         # For the same reason, Python's spellings are not left as text: a server would take "False" for true.
         return {"True": True, "False": False, "None": None}.get(text, text)
 

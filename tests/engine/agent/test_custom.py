@@ -9,7 +9,8 @@ import pytest
 
 import clawfleet
 from clawfleet.engine.agent import actions
-from clawfleet.engine.agent.custom import CustomAgent, find_agent
+from clawfleet.engine.agent.custom import CustomAgent, EpisodeBrief
+from clawfleet.engine.agent.loading import find_agent
 from clawfleet.engine.ports import EpisodeError
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
@@ -33,7 +34,8 @@ def step(tmp_path):
 
     async def decide(body, model=None):
         write(tmp_path / "mine.py", HEAD + indent(body, " " * 8))
-        return await CustomAgent(find_agent("mine:Mine"), model, "Find a bed.", 7).decide(view(PNG))
+        brief = EpisodeBrief(key="e", goal="Find a bed.", seed=7)
+        return await CustomAgent(find_agent("mine:Mine"), model, brief, None, [].append).decide(view(PNG))
 
     return decide
 
@@ -45,7 +47,18 @@ def scripted(*replies):
 
 
 async def test_it_is_told_nothing_privileged_and_its_calls_are_kept(step):
-    assert [field.name for field in fields(clawfleet.Observation)] == ["goal", "image", "step", "seed", "ask", "skills"]
+    assert [field.name for field in fields(clawfleet.Observation)] == [
+        "goal",
+        "image",
+        "step",
+        "seed",
+        "ask",
+        "skills",
+        "episode",
+        "depth",
+        "proprioception",
+        "collisions",
+    ]
     model = scripted("A bed.", {"a": 1})
     body = "said = await seen.ask(seen.goal, seen.image)\nawait seen.ask('So?')\n"
     decision = await step(body + "return Choice(f'turn<Right><{seen.seed}00>', f'{said} {seen.step}')", model)
@@ -153,7 +166,7 @@ def test_an_installed_agent_is_found_and_other_libraries_are_not_digested(tmp_pa
         ("nowhere:Mine", "", "there is no module nowhere in"),
         ("nowhere.py:Mine", "", "there is no file"),
         ("a/b:Mine", "", "expected MODULE:CLASS or FILE.py:CLASS"),
-        ("mine:Other", "", "has no class 'Other'"),
+        ("mine:Other", "", "has no class or function 'Other'"),
         ("mine:Mine", "\ndef (", r"mine.py, line 2: invalid syntax"),
         ("mine:Mine", "\nimport absent_library", r"ModuleNotFoundError at .*mine.py, line 2: No module named"),
         ("mine:Mine", "class Mine:\n def act(self, seen): ...", "needs a method `async def act"),
@@ -163,4 +176,4 @@ def test_an_installed_agent_is_found_and_other_libraries_are_not_digested(tmp_pa
 def test_what_cannot_be_loaded_is_refused(tmp_path, spec, text, cause):
     write(tmp_path / "mine.py", text)
     with pytest.raises(InputError, match=cause):
-        find_agent(spec).load()
+        find_agent(spec).check()
