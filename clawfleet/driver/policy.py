@@ -116,7 +116,9 @@ def open_policy(state: RunState, opened: dict[int, PolicyController]) -> PolicyC
             source.prepare_for_hosts()
         return None
     if task.model:
-        raise InputError(f"agent {source.name}: a policy asks no model; leave one of the two out")
+        raise InputError(
+            f"agent {source.name}: a policy asks no model; leave it out, or in a sweep list the policy in `models`"
+        )
     if id(policy) not in opened:
         opened[id(policy)] = PolicyController(source, partial(state.log, "policy"))
     return opened[id(policy)]

@@ -1,13 +1,14 @@
 """Sweeps: models × settings × seeds on one fleet. Each is an ordinary run in OUTPUT/MODEL/SETTING/seed-N."""
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
@@ -15,6 +16,7 @@ from clawfleet.analysis.early_stopping import EarlyStop
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
 from clawfleet.engine.tasks.base import TASKS, Task, task_class
+from clawfleet.engine.vlm.overrides import parse_overrides
 from clawfleet.errors import InputError
 from clawfleet.schedulers.budget import BudgetLimit
 from clawfleet.utils.strict_model import StrictModel, describe_error
@@ -34,6 +36,12 @@ class SweepConfig:
 
 
 _SET_BY_SWEEP = ("output", "model_config", "model", "seed", "resume", "budget")
+_AGENT_KEYS = {"agent", "agent_command"}
+# The keys of a model config that a setting may change. A model's settings share its server, key and rate limiter.
+_REQUEST_KEYS = (
+    *("max_tokens", "max_tokens_parameter", "temperature", "send_temperature", "response_format", "extra_body"),
+    *("reasoning_effort", "reasoning_budget_tokens", "reasoning_budget_parameter", "cache_breakpoint", "service_tier"),
+)
 MAX_RUNS = 500  # each keeps a lock file open
 
 _MISPLACED = "holds for all runs, so it goes above the first table"  # in TOML a key belongs to the table above it
@@ -45,7 +53,8 @@ class _SweepTable(StrictModel):
 
 
 class _ModelTable(_SweepTable):
-    config: Annotated[str, Field(min_length=1)]
+    config: Annotated[str, Field(min_length=1)] | None = None
+    model: Annotated[str, Field(min_length=1)] | None = None
     name: str | None = None
     budget: Any = None
 
@@ -77,7 +86,7 @@ class SweepFile:
     """A validated sweep file. Relative paths in it have been resolved from the file's own folder."""
 
     task: str
-    models: dict[str, Path]
+    models: dict[str, dict[str, Any]]  # each entry's config fields
     budgets: dict[str, BudgetLimit]
     settings: dict[str, dict[str, Any]]
     seeds: list[int]
@@ -100,7 +109,8 @@ def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
         raise InputError(f"task: expected {' or '.join(TASKS)}, found {table['task']!r}")
     task = task_class(task_name)
     top_type = _table_type(task, _TopTable, _shared_flags(task))
-    setting_type = _table_type(task, _SweepTable, task.sweep_settings)
+    setting_type = _table_type(task, _SweepTable, [*task.sweep_settings, "model_args"])
+    entry_type = _table_type(task, _ModelTable, [*task.sweep_settings, "model_args"])
     for key in (key for key in table if key not in top_type.model_fields):
         if other := next((other for other in TASKS if key in _shared_flags(task_class(other))), None):
             raise InputError(f'{key}: is for task = "{other}", but this sweep\'s task is {task_name}')
@@ -108,10 +118,13 @@ def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
     flags_of = partial(_flags, folder=folder, task=task)
     top = validate(top_type, table, "")
     rows = [
-        validate(_ModelTable, {"config": row} if isinstance(row, str) else row, f"models, entry {number}: ")
+        validate(entry_type, _as_table(row, folder, task), f"models, entry {number}: ")
         for number, row in enumerate(top.models, 1)
     ]
-    names = _folder_names([row.name or Path(row.config).stem for row in rows], "models")
+    entries = [_entry_flags(row, folder, task, f"models, entry {number}") for number, row in enumerate(rows, 1)]
+    names = _folder_names(
+        [row.name or _default_name(entry) for row, entry in zip(rows, entries, strict=True)], "models"
+    )
     settings = top.settings or {"baseline": {}}
     _folder_names(list(settings), "settings")
     for name, row in settings.items():
@@ -120,6 +133,11 @@ def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
     _folder_names([*map(str, top.seeds)], "seeds")
     if (runs := len(rows) * len(settings) * len(top.seeds)) > MAX_RUNS:
         raise InputError(f"{runs:,} runs are more than the limit of {MAX_RUNS}")
+    settings = {name: flags_of(validate(setting_type, row, f"settings.{name}: ")) for name, row in settings.items()}
+    for name, key in ((name, key) for name, row in settings.items() for key in _model_args(row.get("model_args"))):
+        if key.partition(".")[0] not in _REQUEST_KEYS:
+            cause = f"a setting may change only {', '.join(_REQUEST_KEYS)}; for another key, add an entry to `models`"
+            raise InputError(f"settings.{name}: model_args: {key}: {cause}")
     models = dict(zip(names, rows, strict=True))
     early_stop = None
     if top.early_stop is not None:
@@ -127,19 +145,45 @@ def _parse_sweep(table: dict[str, Any], folder: Path) -> SweepFile:
         early_stop = validate(EarlyStop, top.early_stop | {"metric": metric}, "early_stop: ")
     return SweepFile(
         task=task_name,
-        models={name: folder / user_path(row.config) for name, row in models.items()},
+        models=dict(zip(names, entries, strict=True)),
         budgets={
             name: BudgetLimit.read(row.budget, f"models: {name}: budget")
             for name, row in models.items()
             if row.budget is not None
         },
-        settings={name: flags_of(validate(setting_type, row, f"settings.{name}: ")) for name, row in settings.items()},
+        settings=settings,
         seeds=top.seeds,
         flags=flags_of(top),
         output=folder / user_path(top.output) if top.output else None,
         overall_budget=None if top.budget is None else BudgetLimit.read(top.budget, "budget"),
         early_stop=early_stop,
     )
+
+
+def _as_table(entry: Any, folder: Path, task: type[Task]) -> Any:
+    """A text in `models` is a baseline's name, a model's name such as openai/gpt-5.5, or the path of a config."""
+    if not isinstance(entry, str):
+        return entry
+    text = entry.strip()
+    if text.lower().endswith(".json") or os.path.exists(folder / user_path(text)):  # noqa: PTH110 (it never raises)
+        return {"config": text}
+    return {"agent" if "model" in task.unused_fields({"agent": text}) else "model" if "/" in text else "config": text}
+
+
+def _entry_flags(row: _ModelTable, folder: Path, task: type[Task], where: str) -> dict[str, Any]:
+    flags = _flags(row, folder, task)
+    if row.config and row.model:
+        raise InputError(f"{where}: has both config and model; leave one out")
+    if not (row.config or row.model or flags.keys() & _AGENT_KEYS):
+        raise InputError(f"{where}: config: missing; give it, or a model's name in `model`, or an `agent`")
+    return flags | ({"model_config": folder / user_path(row.config)} if row.config else {"model": row.model})
+
+
+def _default_name(entry: Mapping[str, Any]) -> str:
+    """The config file's stem or the last part of the model's name, joined with the name of the entry's own agent."""
+    model = entry["model_config"].stem if "model_config" in entry else (entry["model"] or "").rpartition("/")[2]
+    agent = "command" if "agent_command" in entry else str(entry.get("agent", "")).rpartition(":")[2]
+    return "-".join(filter(None, [model, agent]))
 
 
 def _validate_table(table_type: type[_T], table: Any, where: str, above: Container[str]) -> _T:
@@ -174,29 +218,76 @@ def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]
     return given | {name: str(folder / user_path(value)) for name, value in given.items() if task.is_path(name, value)}
 
 
+def _model_args(given: Mapping[str, Any] | Sequence[str] | None, prefix: str = "") -> dict[str, Any]:
+    """As dotted keys, so that `extra_body.top_k = 3` in TOML keeps the other fields of `extra_body`."""
+    if not isinstance(given, Mapping):
+        return parse_overrides([given] if isinstance(given, str) else given or ())
+    found = {}
+    for key, value in given.items():
+        is_nested = isinstance(value, dict) and value and key != "response_format"
+        found |= _model_args(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return found
+
+
+class _Cell(NamedTuple):
+    model: str
+    setting: str
+    flags: dict[str, Any]
+
+
+def _cells(file: SweepFile, task: type[Task], overrides: Mapping[str, Any]) -> list[_Cell]:
+    """Every model with every setting. An entry's own agent, or a baseline, takes only the keys that apply to it.
+
+    Cells that are then alike are run once. A baseline that a setting names gets a model's folder of its own.
+    """
+    cells: list[_Cell] = []
+    for (model, entry), (name, setting) in product(file.models.items(), file.settings.items()):
+        layers = [file.flags, entry, overrides, setting]
+        chooser = next((table for table in (entry, setting) if table.keys() & _AGENT_KEYS), {})
+        flags = {key: value for layer in layers for key, value in layer.items()}
+        flags["model_args"] = {k: v for layer in layers for k, v in _model_args(layer.get("model_args")).items()}
+        unused = task.unused_fields(chooser) if chooser else set()
+        if chooser is entry or "model" in unused:
+            unused |= {key for key in flags if key.startswith("agent")}
+            if "model" in unused or not (entry.get("model") or entry.get("model_config")):
+                unused |= {"model", "model_config", "model_args", "cache"}
+            flags = {key: value for key, value in flags.items() if key not in unused or key in chooser}
+            flags |= {key: value for key, value in chooser.items() if key.startswith("agent")}
+            model = model if chooser is entry else chooser["agent"]
+            if any(_given(cell.flags) == _given(flags) and cell.model == model for cell in cells):
+                continue
+        elif chooser:  # a setting's agent replaces the whole sweep's, whichever key names it
+            flags = {key: value for key, value in flags.items() if key not in _AGENT_KEYS or key in chooser}
+        cells.append(_Cell(model, name, flags))
+    return cells
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value not in (None, {})}
+
+
 def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec], LaunchOptions]:
     """Reads the file and every run's inputs. A `keyless` sweep needs no API keys, and can only be estimated."""
     path = user_path(config.file)
     file = read_sweep(path)
     task = task_class(file.task)
     output = user_path(config.output or file.output or Path("outputs", path.stem))
-    only = _model_names([config.only] if isinstance(config.only, str) else config.only, file.models, "--only")
-    budgeted = _model_names(config.model_budgets, file.models, "--budget")
     for flag in config.flags:
         if flag not in _shared_flags(task):
             raise InputError(f"flags: {flag!r} is not one that a sweep's runs share, where the task is {file.task}")
+    cells = _cells(file, task, config.flags)
+    settings_of = Counter(cell.model for cell in cells)
+    only = _model_names([config.only] if isinstance(config.only, str) else config.only, settings_of, "--only")
+    budgeted = _model_names(config.model_budgets, settings_of, "--budget")
 
     runs: list[RunSpec] = []
     labels: dict[Path, str] = {}
-    for model, setting, seed in product(file.models, file.settings, file.seeds):
-        folder = output / model / setting / f"seed-{seed}"
-        parts = [model, *[setting] * (len(file.settings) > 1), *[f"seed {seed}"] * (len(file.seeds) > 1)]
+    for (model, setting, flags), seed in product(cells, file.seeds):
+        folder, is_alone = output / model / setting / f"seed-{seed}", settings_of[model] == 1
+        parts = [model, *[setting] * (not is_alone), *[f"seed {seed}"] * (len(file.seeds) > 1)]
         label = labels[folder] = " ".join(parts)
         if not only or model in only:
-            flags = {**file.flags, **config.flags, **file.settings[setting]}
-            run_config = task.config_type(
-                output=folder, model_config=file.models[model], seed=seed, resume=True, **flags
-            )
+            run_config = task.config_type(output=folder, seed=seed, resume=True, **flags)
             try:
                 runs.append(RunSpec(load_task(run_config, runs[0].task if runs else None, keyless), model, label))
             except InputError as error:

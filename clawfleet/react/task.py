@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -65,7 +65,7 @@ class ExecutionSimulator(Simulator):
 
 class ReactTask(Task):
     config_type = ReactConfig
-    sweep_settings = ("views", "prompt", "rule", "keywords")
+    sweep_settings = ("views", "prompt", "rule", "keywords", "agent")
     shared_inputs = ("scene_set", "set_digest")
     uncached_settings = (*Task.uncached_settings, "prompts", "split")  # the request itself holds the prompt and frames
     config: ReactConfig
@@ -122,6 +122,10 @@ class ReactTask(Task):
         # Scoring one scene applies the user's rule to the baselines, so a faulty rule shows before any call.
         SceneAnswer(self.scene_set.spec(self.episodes[0].key), None).metrics(self.scorer, None)
         _ = self.set_digest, self.model
+
+    @classmethod
+    def unused_fields(cls, flags: Mapping[str, Any]) -> set[str]:
+        return {"model", "prompt", "batch", "views"} if flags.get("agent") in BASELINES else set()
 
     @classmethod
     def is_path(cls, name: str, value: Any) -> bool:

@@ -238,7 +238,10 @@ def read(tmp_path, text):
 def test_paths_are_taken_from_the_files_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     file = read(tmp_path, CLEAN)
-    assert file.models == {"a b": tmp_path / "a b.json", "c-1.5": tmp_path / "home/c.json"}
+    assert file.models == {
+        "a b": {"model_config": tmp_path / "a b.json"},
+        "c-1.5": {"model_config": tmp_path / "home/c.json"},
+    }
     assert file.flags == {"episodes": str(tmp_path / "lists/é.json"), "gpus": "0"}
     assert file.settings == {
         "own": {"agent": f"{tmp_path}/agents/mine.py:Mine"},

@@ -1,14 +1,13 @@
 """Runs a user's own agent in the episode loop, and lends it the built-in planner and verifier.
 
-`CustomAgent` gives it the same guarantees as the planner has: its requests can be replayed, and a fault never becomes an
-action.
+`CustomAgent` gives it the same guarantees as the planner has: its requests can be replayed, and a fault never becomes
+an action.
 """
 
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
 
 from clawfleet.engine.agent.actions import NO_ACTION, DeclaredActions, field_text
 from clawfleet.engine.agent.decision import Action, Decision, EarlyEnd, EpisodeModel, Exchange, RequestStage
@@ -58,9 +57,9 @@ class EpisodeBrief:
 
     def decision(self, choice: Choice, exchanges: list[Exchange]) -> Decision:
         action = parse_choice(choice.action, self.declared)
-        if choice.reasoning:
-            said = {"visible_state": choice.visible_state, "reasoning": choice.reasoning, "action_name": choice.action}
-            exchanges = [Exchange(stage="agent", prompt="", response=said), *exchanges]
+        if choice.reasoning:  # it comes first, so that a step's file holds the last model call if there was one
+            said = {"visible_state": choice.visible_state, "low_level_action_reasoning": choice.reasoning}
+            exchanges = [Exchange(stage="planner", prompt="", response=said), *exchanges]
         early_end: EarlyEnd | None = "turn_ended" if action == NO_ACTION else None
         return Decision(
             action=action, proposed=action, visible_state=choice.visible_state, exchanges=exchanges, early_end=early_end
@@ -125,16 +124,16 @@ class CustomAgent:
             await self._requests.cancel()
 
     async def _decide(self, view: View) -> Decision:
-        step, requests, loop = len(self._choices), self._requests, asyncio.get_running_loop()
+        step, requests = len(self._choices), self._requests
         where, observation = (
             f"agent {self._source.name}, step {step}",
             self._brief.observation(step, view, requests.open()),
         )
+        self._loop = asyncio.get_running_loop()
         self._view, self._proposal, self._review = view, None, None
         token = _ACTING.set(self)
         try:
-            log = partial(loop.call_soon_threadsafe, self._log)  # the agent may print from a thread
-            with allow_declared_actions(self._brief.declared), capture_prints(log, self._source.echo):
+            with allow_declared_actions(self._brief.declared), capture_prints(self._print, self._source.echo):
                 if self._agent is None:
                     self._agent = self._source.make()
                 choice = await self._agent.act(observation)
@@ -166,6 +165,9 @@ class CustomAgent:
         proposal = self._proposal
         review = self._review = await planner.review(self._view_in(observation), proposal)
         return choice if review.action == proposal.action else replace(choice, action=review.action.action_name)
+
+    def _print(self, text: str) -> None:
+        self._loop.call_soon_threadsafe(self._log, text)  # the agent may print from a thread
 
     def _view_in(self, observation: Observation) -> View:
         """The agent may have changed the observation's image, for example by drawing on it."""

@@ -123,7 +123,7 @@ class AgentSource:
 
     def explain(self, error: BaseException) -> str:
         """Describes an exception in one line, with the innermost place in the user's code that it passed through."""
-        own, frames = {str(path) for _, path in self.files}, traceback.extract_tb(error.__traceback__)
+        own, frames = {str(path) for _, path in self.files}, [*traceback.extract_tb(error.__traceback__)]
         frames = [frame for frame in frames if frame.filename in own] if own else frames[-1:]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         return f"{type(error).__name__}{place}: {' '.join(str(error).split())}".removesuffix(": ")

@@ -178,6 +178,11 @@ class Task(ABC):
         """Raises `InputError` if these runs cannot share a fleet."""
 
     @classmethod
+    def unused_fields(cls, flags: Mapping[str, Any]) -> set[str]:
+        """The config fields that mean nothing to the agent that these flags choose. "model" stands for any model."""
+        return set()
+
+    @classmethod
     def is_path(cls, name: str, value: Any) -> bool:
         """Whether this value of a config field is a path, which a sweep file gives relative to its own folder."""
         return name == "cache"

@@ -13,7 +13,7 @@ class TaskConfig:
     task: ClassVar[str]  # the task's name in the registry, in sweep files and in `run.json`
 
     output: str | Path
-    model_config: str | Path | None = None
+    model_config: str | Path | Mapping[str, Any] | None = None  # a file, or its keys
     model: str | None = None  # in place of `model_config`: a name such as "openai/gpt-5.5"
     model_args: Mapping[str, Any] | Sequence[str] | None = None  # keys of the model config, or texts "KEY=VALUE"
     offset: int = 0

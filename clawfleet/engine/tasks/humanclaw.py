@@ -3,13 +3,14 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from clawfleet.engine.agent.kinds import is_custom, kind_of
 from clawfleet.engine.agent.loading import AgentSource
 from clawfleet.engine.agent.prompts import IMAGES_NOTE
 from clawfleet.engine.episode import run_episode
@@ -28,7 +29,7 @@ from clawfleet.engine.store.trajectories import house_sections
 from clawfleet.engine.tasks.base import RequestProfile, Resources
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.episode import CATEGORIES, Episode
-from clawfleet.engine.tasks.humanclaw_inputs import HumanClawInputs, is_set_name
+from clawfleet.engine.tasks.humanclaw_inputs import PLANNER_ONLY, HumanClawInputs, is_set_name
 from clawfleet.engine.tasks.split import split_of
 from clawfleet.engine.vlm.messages import Image, Request, prompt_of
 from clawfleet.engine.world.camera import EGO_FOV, EGO_SIZE
@@ -40,8 +41,10 @@ _MAX_TILE_TOKENS = 9000  # above any provider's count for an image of the paper'
 
 class HumanClawTask(HumanClawInputs):
     config_type = RunConfig
-    sweep_settings = ("history", "images", "verifier", "mid_level_goal", "prompts", "parser", "agent")
-    sweep_settings += ("agent_args", "agent_revision", "agent_command", "observe", "camera_size", "camera_fov")
+    sweep_settings = (
+        *(*PLANNER_ONLY, "images", "prompts", "observe", "camera_size", "camera_fov"),
+        *("agent", "agent_args", "agent_revision", "agent_command"),
+    )
     shared_inputs = ("release", "split", "episodes", "habitat", "scenes", "scoring", "inputs", "weights", "gpus")
 
     run_episode = staticmethod(run_episode)
@@ -85,6 +88,18 @@ class HumanClawTask(HumanClawInputs):
         for name, path in (each for task in tasks if task.custom for each in task.custom.files[1:]):
             if paths.setdefault(name, path) != path:
                 raise InputError(f"two agents import a module {name}: {paths[name]} and {path}; rename one")
+
+    @classmethod
+    def unused_fields(cls, flags: Mapping[str, Any]) -> set[str]:
+        agent = "command" if flags.get("agent_command") else flags.get("agent", "planner")
+        kind = kind_of(agent)
+        groups = {
+            PLANNER_ONLY: agent != "planner",
+            ("images",): not kind.images,
+            ("agent_args", "agent_revision"): not is_custom(agent),
+            ("model", "prompts", "observe", "camera_size", "camera_fov"): kind.is_baseline,
+        }
+        return {name for names, unused in groups.items() if unused for name in names}
 
     @classmethod
     def is_path(cls, name: str, value: Any) -> bool:

@@ -14,7 +14,7 @@ from clawfleet import Choice, InputError
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.actions import declared_actions
 from clawfleet.engine.agent.baselines import RandomAgent
-from clawfleet.engine.agent.custom import allow_declared_actions
+from clawfleet.engine.agent.interface import allow_declared_actions
 from clawfleet.engine.agent.planner import PlannerAgent
 from clawfleet.engine.agent.prompts import SAMPLE_INPUTS, builtin_wording
 from clawfleet.engine.motion.skills import Declaration, Parameter, check_skill_name, encoder_input
