@@ -300,7 +300,7 @@ def test_the_shipped_sweeps_name_models_that_load(name, runs, monkeypatch):
     for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
         monkeypatch.setenv(variable, "x")
     file = read_sweep(ROOT / "configs" / "sweeps" / f"{name}.toml")
-    assert len({load_model_config(path).model for path in file.models.values()}) == len(file.models)
+    assert len({load_model_config(entry["model_config"]).model for entry in file.models.values()}) == len(file.models)
     assert len(file.models) * len(file.settings) * len(file.seeds) == runs
 
 
