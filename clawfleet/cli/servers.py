@@ -40,6 +40,7 @@ def serve_mock(
     published_workload: Annotated[
         bool, Option("--published-workload", help="Imitate the actions and latency of a published run's model.")
     ] = False,
+    reasoning: Annotated[bool, Option("--reasoning", help="Return reasoning text with each reply.")] = False,
     latency: Annotated[
         float | None, Option(help="Median seconds to a reply.  [default: 0.5, or the published workload's]")
     ] = None,
@@ -73,6 +74,7 @@ def serve_mock(
     settings = MockSettings(
         seed=seed,
         published_workload=published_workload,
+        reasoning=reasoning,
         latency_s=0.5 if latency is None else latency,
         latency_sigma=latency_sigma,
         slots=slots,

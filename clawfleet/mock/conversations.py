@@ -155,6 +155,6 @@ def read_gemini(fields: Any) -> MockConversation:
                 found.add_text(*response["response"].values())
                 for inner in response.get("parts", ()):
                     found.add_part(inner, "inlineData" if "inlineData" in inner else "inline_data", "data")
-            else:
+            elif not part.get("thought"):
                 found.add_part(part, "inlineData", "data")
     return found

@@ -42,7 +42,7 @@ from clawfleet.mock.settings import (
     MockSettings,
     write_model_config,
 )
-from clawfleet.mock.wires import WIRES, MockChatWire, MockGeminiWire, MockWire
+from clawfleet.mock.wires import WIRES, MockBedrockWire, MockChatWire, MockGeminiWire, MockWire
 
 _GATEWAY_PAGE = "<html><head><title>502 Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what parsing a bad request raises
@@ -50,6 +50,9 @@ _FINISH_KEYS = ("finish_reason", "stop_reason", "finishReason", "status")
 _HOST = "127.0.0.1"
 _BACKLOG = 4096  # a whole split may connect at once
 _POLL_S = 0.02  # of the file queue
+_REASONING = "I am a simulated model and cannot see the image, so I draw an action at random."
+_STREAMED_SHARE = 0.75  # of a streamed reply's latency, which comes after its first token
+_STREAM_WRITES = 4  # after the first token
 
 
 class Receipt(NamedTuple):
@@ -80,7 +83,7 @@ class MockProvider:
 
     @property
     def counts(self) -> Counter[str]:
-        """`requests`, `batches`, `batched` requests, `replies`, each fault and oddity by name, and token totals."""
+        """`requests`, `batches`, `batched`, `replies`, `streams`, each fault and oddity by name, and token totals."""
         return self._counts.copy()
 
     def script(self, *events: str) -> None:
@@ -126,7 +129,9 @@ class MockProvider:
         if revoked or not self._authorized(wire, request):
             return self._reject(wire, "unauthorized")
         try:
-            question = wire.parse(request, orjson.loads(body))
+            question = wire.parse(request, fields := orjson.loads(body))
+            if not isinstance(fields.get("stream"), bool | None):
+                raise TypeError("stream")
         except _MALFORMED:
             return self._reject(wire, "malformed")
         self._model_names[question.model] = None
@@ -140,13 +145,19 @@ class MockProvider:
 
         reply, counts = self._answer(wire, question, event)
         spread = self._rng("latency", question).lognormvariate(0, settings.latency_sigma)
-        await self._wait_for_latency(settings.latency_s * spread, settings.slots)
-        if event in FAULTS:
-            self._counts[event] += 1
-            if event == "gave_up":
-                return _json(_with_network_error(reply))
+        streams = fields.get("stream") or "stream" in request.match_info.get("method", "")
+        streaming_s = settings.latency_s * spread * _STREAMED_SHARE if streams else 0.0
+        await self._wait_for_latency(settings.latency_s * spread, settings.slots, streaming_s)
+        self._counts.update({event: 1} if event in FAULTS else counts)
+        reply = _with_network_error(reply) if event == "gave_up" else reply
+        if streams and (event not in FAULTS or event in ("cut", "gave_up")):
+            self._counts["streams"] += 1
+            events = wire.stream(reply, fields)
+            return await _send_stream(
+                request, wire, events[: len(events) // 2] if event == "cut" else events, streaming_s
+            )
+        if event in FAULTS and event != "gave_up":
             return await _break_response(request, event, orjson.dumps(reply))
-        self._counts.update(counts)
         return _json(reply)
 
     def _answer(self, wire: MockWire, question: MockRequest, event: str | None) -> tuple[Json, dict[str, int]]:
@@ -157,6 +168,8 @@ class MockProvider:
         answer = MockReply.to(question, model, self._rng("answer", question), oddity, settings.published_workload)
         answer = self._with_prompt_cache(answer, wire)
         reply: Json = wire.reply(answer) | {"system_fingerprint": SIMULATED_FINGERPRINT}
+        if settings.reasoning and not oddity:
+            wire.add_reasoning(reply, _REASONING)
         if settings.receipts and event not in FAULTS and "usage" in reply:
             reply["usage"]["receipt"] = len(self.receipts)
             self.receipts.append(Receipt(question.digest, time.monotonic(), oddity not in (None, "prose")))
@@ -214,14 +227,14 @@ class MockProvider:
     def _authorized(self, wire: MockWire, request: web.Request) -> bool:
         return self.settings.api_key is None or wire.authorized(request, self.settings.api_key.strip())
 
-    async def _wait_for_latency(self, seconds: float, slots: int | None) -> None:
-        """Waits for a free slot, and then for the latency. A request keeps its slot even if its client leaves."""
+    async def _wait_for_latency(self, seconds: float, slots: int | None, early_s: float = 0.0) -> None:
+        """Waits for a free slot, and until `early_s` before the reply ends. The slot is kept if the client leaves."""
         now = begins = time.monotonic()
         if slots:
             while len(self._slots_free_at) >= slots:
                 begins = max(now, heapq.heappop(self._slots_free_at))
             heapq.heappush(self._slots_free_at, begins + seconds)
-        await asyncio.sleep(begins - now + seconds)
+        await asyncio.sleep(begins - now + seconds - early_s)
 
     def _reject(self, wire: MockWire, name: str, wait_s: float | None = None) -> web.Response:
         self._counts[name] += 1
@@ -239,6 +252,19 @@ def _with_network_error(reply: Json) -> Json:
     for part in reply, *reply.get("choices", ()), *reply.get("candidates", ()):
         part.update({key: "network_error" for key in _FINISH_KEYS if key in part})
     return reply
+
+
+async def _send_stream(request: web.Request, wire: MockWire, events: list[bytes], seconds: float) -> web.StreamResponse:
+    """Sends the first events at once, and the others over `seconds`. Even a cut stream ends as valid HTTP."""
+    kind = "application/vnd.amazon.eventstream" if isinstance(wire, MockBedrockWire) else "text/event-stream"
+    response = web.StreamResponse(headers={"Content-Type": kind})
+    size = len(events) // (1 + _STREAM_WRITES) + 1
+    with suppress(ConnectionError):  # the client has left
+        await response.prepare(request)
+        for write in range(1 + _STREAM_WRITES):
+            await asyncio.sleep(seconds / _STREAM_WRITES if write else 0)
+            await response.write(b"".join(events[write * size : (write + 1) * size]))
+    return response
 
 
 async def _break_response(request: web.Request, fault: str, body: bytes) -> web.StreamResponse:
@@ -305,6 +331,9 @@ class MockServer(MockProvider):
             "openai_compatible": {"base_url": self.base_url},
             "openai_responses": {"base_url": self.base_url},
             "azure_openai": {"azure_endpoint": root, "api_version": "simulated"},
+            "gemini_vertex": {"base_url": root, "project": "simulated", "region": "global"},
+            "anthropic_vertex": {"base_url": root, "project": "simulated", "region": "global"},
+            "anthropic_bedrock": {"base_url": root, "region": "us-east-1"},
             "filesystem_queue": {"queue_dir": str(self.queue_dir), "poll_interval_s": 0.02},
         }
         return {"backend": backend} | locations.get(backend, {"base_url": root})

@@ -23,6 +23,7 @@ class MockSettings:
 
     seed: int = 0
     published_workload: bool = False  # whether actions and verdicts follow the frequencies of a published run
+    reasoning: bool = False  # whether replies come with reasoning text, which adds no tokens
     latency_s: float = 0.0  # the median of a log-normal
     latency_sigma: float = 0.4  # the standard deviation of its logarithm
     slots: int | None = None  # requests served at once; the rest queue

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Protocol
 
 from aiohttp import web
 
-from clawfleet.engine.vlm.providers.wire import Json
+from clawfleet.engine.vlm.providers.wire import Json, as_object
+from clawfleet.mock import streams
 from clawfleet.mock.conversations import read_anthropic, read_chat, read_gemini, read_responses, signature_of
 from clawfleet.mock.replies import MockReply, MockRequest
 
@@ -14,10 +15,12 @@ _MESSAGES = {
     "throttle": "The simulated rate limit was reached.",
     "quota": "The simulated credit balance is used up.",
     "unauthorized": "The simulated provider does not accept this API key.",
-    "malformed": "Expected a JSON request in this route's format, without streaming.",
+    "malformed": "Expected a JSON request in this route's format.",
     "not_found": "The simulated provider has no such batch or file.",
     "too_long": "The prompt is too long for the simulated context window.",
 }
+_GEMINI_METHODS = "{method:generateContent|streamGenerateContent}"
+_VERTEX_MODELS = "/projects/{project}/locations/{region}/publishers"
 
 
 class MockWire(Protocol):
@@ -30,6 +33,11 @@ class MockWire(Protocol):
         """Parses a request. Raises `ValueError`, `LookupError`, `TypeError` or `AttributeError` if it is malformed."""
 
     def reply(self, answer: MockReply) -> Json: ...
+
+    def add_reasoning(self, reply: Json, text: str) -> None: ...
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        """The events of a reply to the request with these fields, encoded."""
 
     def error(self, name: str, wait_s: float | None) -> tuple[int, Json]: ...
 
@@ -74,6 +82,13 @@ class MockChatWire:
             **({"service_tier": "flex"} if answer.question.flex else {}),
         }
 
+    def add_reasoning(self, reply: Json, text: str) -> None:
+        reply["choices"][0]["message"]["reasoning"] = text
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        with_usage = bool(as_object(fields.get("stream_options")).get("include_usage"))
+        return [*streams.server_sent(streams.chat_events(reply, with_usage)), b"data: [DONE]\n\n"]
+
     def error(self, name: str, wait_s: float | None) -> tuple[int, Json]:
         status, code = self._errors[name]
         return status, {"error": {"message": _MESSAGES[name], "type": code, "param": None, "code": code}}
@@ -83,12 +98,19 @@ class MockAzureWire(MockChatWire):
     route = "/openai/deployments/{model}/chat/completions"
 
     def authorized(self, request: web.Request, key: str) -> bool:
-        return request.headers.get("api-key") == key
+        return request.headers.get("api-key") == key or super().authorized(request, key)
 
     def parse(self, request: web.Request, fields: Any) -> MockRequest:
         if not request.query.get("api-version"):
             raise ValueError("no api-version")
         return super().parse(request, fields | {"model": request.match_info["model"]})
+
+
+class MockAzureV1Wire(MockChatWire):
+    route = "/openai/v1/chat/completions"
+
+    def authorized(self, request: web.Request, key: str) -> bool:
+        return MockAzureWire().authorized(request, key)
 
 
 class MockResponsesWire(MockChatWire):
@@ -135,6 +157,14 @@ class MockResponsesWire(MockChatWire):
             },
         }
 
+    def add_reasoning(self, reply: Json, text: str) -> None:
+        if not any(item["type"] == "reasoning" for item in reply["output"]):
+            reply["output"].insert(0, {"type": "reasoning", "id": reply["id"].replace("resp_", "rs_")})
+        reply["output"][0]["summary"] = [{"type": "summary_text", "text": text}]
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        return streams.server_sent(streams.responses_events(reply))
+
 
 class MockAnthropicWire:
     route: ClassVar[str] = "/v1/messages"
@@ -153,8 +183,11 @@ class MockAnthropicWire:
     def parse(self, request: web.Request, fields: Any) -> MockRequest:
         if "anthropic-version" not in request.headers:
             raise ValueError("no anthropic-version")
+        return self._parse(fields, request.headers.get("anthropic-beta", ""))
+
+    def _parse(self, fields: Any, betas: str) -> MockRequest:
         if fields.get("tools"):
-            conversation = read_anthropic(fields, request.headers.get("anthropic-beta", ""))
+            conversation = read_anthropic(fields, betas)
             return MockRequest.with_tools(fields["model"], conversation, fields["max_tokens"])
         blocks = _content(fields)
         parts = [
@@ -186,13 +219,53 @@ class MockAnthropicWire:
             },
         }
 
+    def add_reasoning(self, reply: Json, text: str) -> None:
+        if not any(block["type"] == "thinking" for block in reply["content"]):
+            reply["content"].insert(0, {"type": "thinking", "signature": reply["id"]})
+        reply["content"][0]["thinking"] = text
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        return streams.server_sent(streams.messages_events(reply))
+
     def error(self, name: str, wait_s: float | None) -> tuple[int, Json]:
         status, kind = self._errors.get(name, (400, "invalid_request_error"))
         return status, {"type": "error", "error": {"type": kind, "message": _MESSAGES[name]}}
 
 
+class MockVertexAnthropicWire(MockAnthropicWire):
+    route = "/v1" + _VERTEX_MODELS + "/anthropic/models/{model}:{method:rawPredict|streamRawPredict}"
+
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        if "model" in fields or not fields["anthropic_version"]:
+            raise ValueError("the model belongs in the URL, and the version in the body")
+        betas = ",".join([request.headers.get("anthropic-beta", ""), *fields.get("anthropic_beta", ())])
+        return self._parse(fields | {"model": request.match_info["model"]}, betas)
+
+
+class MockBedrockWire(MockVertexAnthropicWire):
+    """It takes the key as a bearer token, or as the access key's id in a signature, which it does not verify."""
+
+    route = "/model/{model}/{method:invoke|invoke-with-response-stream}"
+    _statuses: ClassVar = {"server_error": 503, "throttle": 429, "quota": 429, "unauthorized": 403}
+
+    def authorized(self, request: web.Request, key: str) -> bool:
+        signed = request.headers.get("Authorization", "").startswith(f"AWS4-HMAC-SHA256 Credential={key}/")
+        return signed or super().authorized(request, key)
+
+    def parse(self, request: web.Request, fields: Any) -> MockRequest:
+        if "stream" in fields:
+            raise ValueError("the URL says whether to stream")
+        return super().parse(request, fields)
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        return streams.bedrock_frames(streams.messages_events(reply))
+
+    def error(self, name: str, wait_s: float | None) -> tuple[int, Json]:
+        return self._statuses.get(name, 400), {"message": _MESSAGES[name]}
+
+
 class MockGeminiWire:
-    route: ClassVar[str] = "/{version:v1|v1beta}/models/{model}:generateContent"
+    route: ClassVar[str] = "/{version:v1|v1beta}/models/{model}:" + _GEMINI_METHODS
     charges_for_writes: ClassVar[bool] = False
     _endings: ClassVar = {"stop": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY"}
     _errors: ClassVar[dict[str, tuple[int, str, Json]]] = {
@@ -235,6 +308,13 @@ class MockGeminiWire:
             "usageMetadata": {name: value for name, value in usage.items() if value},
         }
 
+    def add_reasoning(self, reply: Json, text: str) -> None:
+        content = reply["candidates"][0].setdefault("content", {"role": "model", "parts": []})
+        content["parts"].insert(0, {"text": text, "thought": True})
+
+    def stream(self, reply: Json, fields: Any) -> list[bytes]:
+        return streams.server_sent(streams.gemini_events(reply))
+
     def error(self, name: str, wait_s: float | None) -> tuple[int, Json]:
         code, status, detail = self._errors.get(name, (400, "INVALID_ARGUMENT", {}))
         details = [each for each in (detail, wait_s and {"retryDelay": f"{wait_s:.6f}s"}) if each]
@@ -250,18 +330,28 @@ class MockGeminiWire:
         return _image(blob.get("mimeType") or blob["mime_type"], blob["data"].replace("-", "+").replace("_", "/"))
 
 
+class MockVertexGeminiWire(MockGeminiWire):
+    route = "/{version:v1|v1beta1}" + _VERTEX_MODELS + "/google/models/{model}:" + _GEMINI_METHODS
+    _errors = MockGeminiWire._errors | {"unauthorized": (401, "UNAUTHENTICATED", {})}
+
+    def authorized(self, request: web.Request, key: str) -> bool:
+        return request.headers.get("Authorization") == f"Bearer {key}"
+
+
 WIRES: tuple[MockWire, ...] = (
     MockChatWire(),
     MockResponsesWire(),
     MockAzureWire(),
     MockAnthropicWire(),
     MockGeminiWire(),
+    MockAzureV1Wire(),
+    MockVertexAnthropicWire(),
+    MockVertexGeminiWire(),
+    MockBedrockWire(),
 )
 
 
 def _content(fields: Any) -> list[Json]:
-    if fields.get("stream"):
-        raise ValueError("a stream")
     contents = (message["content"] for message in fields["messages"])
     return [part for content in contents for part in ([_text(content)] if isinstance(content, str) else content)]
 

@@ -171,7 +171,7 @@ async def test_its_other_routes_and_bad_requests():
             assert (await http.get("/v1/models")).status == 401
             assert (await (await http.get("/v1/models", headers=key)).json())["data"][0]["id"] == "simulated"
             good = {"model": "m", "messages": [{"role": "user", "content": "x" * 900_000}]}
-            bad = [[], {}, *(good | wrong for wrong in ({"messages": [1]}, {"max_tokens": "9"}, {"stream": True}))]
+            bad = [[], {}, *(good | wrong for wrong in ({"messages": [1]}, {"max_tokens": "9"}, {"stream": "1"}))]
             statuses = [(await http.post("/v1/chat/completions", json=b, headers=key)).status for b in [good, *bad]]
     assert statuses == [200, 400, 400, 400, 400, 400]
 

@@ -3,18 +3,34 @@
 The format is the release's, with further optional keys.
 """
 
+import json
 import math
-import os
+import shlex
+import shutil
 from datetime import datetime, timezone
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator, model_validator
 from yarl import URL
 
+from clawfleet.engine.vlm.environment import (
+    KEY_PLACEHOLDER,
+    changes_answers,
+    check_header,
+    describe_variable,
+    expand_headers,
+    fields_from_environment,
+    holds_credential,
+    is_trusted,
+    merge_headers,
+    variable_value,
+    vendor_headers,
+)
 from clawfleet.engine.vlm.messages import too_deep
-from clawfleet.engine.vlm.providers.registry import BACKENDS, Backend, BackendName
+from clawfleet.engine.vlm.providers.registry import BACKENDS, BackendName
 from clawfleet.engine.vlm.secrets import (
     Redactor,
     credentials_in_url,
@@ -34,17 +50,27 @@ _QUEUE_TIMEOUT_S = 900.0
 _SHORTEST_REAL_KEY = 20  # a placeholder for a key may well be part of a model's name
 _RESERVED = ("model", "messages", "contents", "input", "stream")  # request fields that only the client may set
 _NOT_IDENTITY = {
-    *("model_env", "base_url", "api_key", "api_key_env"),
+    *("model_env", "base_url", "api_key", "api_key_env", "api_key_command", "cloud_credentials"),
+    *("project", "region", "stream"),
     *("azure_endpoint", "azure_endpoint_env", "api_version_env", "queue_dir"),
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s", "poll_interval_s"),
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
     *("price", "revision", "batch", "skip_checks"),
-    "serve",  # `identity` adds the part of it that matters
+    *("serve", "headers"),  # `identity` adds the part of each that matters
 }
 # These are always in the identity, because stored runs have them. Other fields are only when not at their default.
 _ALWAYS_IDENTITY = {"max_tokens_parameter", "send_temperature", "reasoning_effort", "extra_body"}
+_EXCLUDES = {
+    "serve": ("base_url", "batch", "api_key_command", "cloud_credentials"),
+    "api_key_command": ("api_key", "api_key_env", "cloud_credentials"),
+    "cloud_credentials": ("api_key", "api_key_env"),
+}
 _SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
-_AZURE_VARIABLES = {"azure_endpoint": "AZURE_OPENAI_ENDPOINT", "api_version": "AZURE_OPENAI_API_VERSION"}
+_CLOUD_LIBRARIES = {  # a module of each, and the extra that installs it
+    "google": ("google.auth.transport.requests", "vertex"),
+    "aws": ("botocore", "bedrock"),
+    "azure": ("azure.identity", "azure"),
+}
 
 Name = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
@@ -58,6 +84,12 @@ class ModelConfig(StrictModel):
     serve: ServeConfig | None = None  # once its server has started, the driver fills in `base_url` and `api_key`
     api_key: SecretStr | None = None
     api_key_env: Annotated[str | None, Field(repr=False)] = None  # a key may be pasted here by mistake
+    api_key_command: Annotated[tuple[Name, ...] | None, Field(repr=False)] = None
+    cloud_credentials: Literal["google", "aws", "azure"] | None = None
+    headers: Annotated[dict[str, str | None] | None, Field(repr=False)] = None
+    stream: bool = False
+    project: Annotated[str | None, Field(pattern=r"^[a-z0-9][a-z0-9.:-]{0,99}$", coerce_numbers_to_str=True)] = None
+    region: Annotated[str | None, Field(pattern=r"^[a-z][a-z0-9-]{0,38}[a-z0-9]$")] = None  # it goes into a host's name
     azure_endpoint: Annotated[str | None, Field(repr=False)] = None
     azure_endpoint_env: Annotated[str | None, Field(repr=False)] = None
     api_version: Annotated[str | None, Field(pattern=r"^[0-9A-Za-z._-]*$")] = None
@@ -86,10 +118,12 @@ class ModelConfig(StrictModel):
     revision: Name | None = None
     skip_checks: tuple[Literal["model_name", "prompt_length", "cut_off", "server_version"], ...] = ()
 
+    _header_values: tuple[str, ...] = PrivateAttr(())  # those that came from variables, which may all be secrets
+
     @property
     def base_urls(self) -> list[URL]:
         """The base URLs, including any credentials in them. A file queue has a single empty URL."""
-        default = UNSTARTED_URL if self.serve else BACKENDS[self.backend].default_url
+        default = UNSTARTED_URL if self.serve else BACKENDS[self.backend].url_in(self.region)
         given = self.base_url or self.azure_endpoint or default
         return [URL(url) for url in ((given,) if isinstance(given, str) else given)]
 
@@ -108,21 +142,29 @@ class ModelConfig(StrictModel):
         return all(any(backend.is_vendor_host(url) for backend in BACKENDS.values()) for url in self.base_urls)
 
     @property
+    def streaming(self) -> bool:
+        """Whether its requests ask for a stream. Those of a batch cannot."""
+        return self.stream and not self.batch
+
+    @property
+    def renews_tokens(self) -> bool:
+        """Whether its requests carry a token from `credentials.py`, instead of a fixed key."""
+        return bool(self.api_key_command or self.cloud_credentials)
+
+    @property
     def total_max_in_flight(self) -> float:
         """The limit on concurrent requests, summed over all endpoints."""
         return (self.max_in_flight or math.inf) * self.endpoint_count
 
     @property
     def secrets(self) -> list[str]:
-        """Every credential in the config: the key, and any in its URLs or `extra_body`."""
+        """Every credential in the config: the key, and any in its URLs, headers or `extra_body`."""
         key = [self.api_key.get_secret_value()] if self.api_key else []
         in_urls = [secret for url in self.base_urls for secret in credentials_in_url(url)]
-        return [
-            *key,
-            *in_urls,
-            *(self.serve.secrets if self.serve else ()),
-            *split_credentials(self.extra_body or {})[1],
-        ]
+        headers = [str(value) for name, value in (self.headers or {}).items() if holds_credential(name, value)]
+        in_headers = [*headers, *(value.rpartition(" ")[2] for value in headers), *self._header_values]
+        in_serve = self.serve.secrets if self.serve else ()
+        return [*key, *in_urls, *in_headers, *in_serve, *split_credentials(self.extra_body or {})[1]]
 
     def identity(self) -> dict[str, Any]:
         """Every setting that can change an answer. It goes into the cache key, and is compared on a resume.
@@ -133,9 +175,14 @@ class ModelConfig(StrictModel):
         settings |= self.model_dump(include=_ALWAYS_IDENTITY)
         if self.serve:
             settings["serve"] = self.serve.identity()
+        if headers := self.identity_headers():
+            settings["headers"] = headers
         settings = public_identity(settings, self.secrets)
         # Null and empty send the same request.
         return settings | {key: settings[key] or None for key in ("response_format", "reasoning_effort", "extra_body")}
+
+    def identity_headers(self) -> dict[str, str | None]:
+        return {name.lower(): value for name, value in (self.headers or {}).items() if changes_answers(name, value)}
 
     def request_changes(self) -> list[str]:
         """How its requests differ from those that the release would make with the same settings."""
@@ -143,7 +190,7 @@ class ModelConfig(StrictModel):
         changes = {
             "prompt split at a cache breakpoint": self.cache_breakpoint,
             f"{self.service_tier} tier": self.service_tier,
-            NO_JSON_MODE: json_mode and self.backend == "anthropic",
+            NO_JSON_MODE: json_mode and self.backend.startswith("anthropic"),
         }
         return [change for change, holds in changes.items() if holds]
 
@@ -161,6 +208,28 @@ class ModelConfig(StrictModel):
         if not urls or len({url.rstrip("/") for url in urls}) < len(urls):
             raise ValueError("expected one or more URLs, each given once")
         return urls
+
+    @field_validator("api_key_command", mode="before")
+    @classmethod
+    def _split_command(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        words = shlex.split(value) if isinstance(value, str) else value
+        if not (isinstance(words, list | tuple) and words and all(type(w) is str and "\0" not in w for w in words)):
+            raise ValueError('expected a command as a list of words, such as ["gcloud", "auth", "print-access-token"]')
+        return [str(user_path(words[0])) if words[0].startswith("~") else words[0], *words[1:]]
+
+    @field_validator("headers", mode="before")
+    @classmethod
+    def _validate_headers(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        headers = {str(name): json.dumps(each) if type(each) in (int, bool) else each for name, each in value.items()}
+        for name, each in headers.items():
+            check_header(name, each if isinstance(each, str) else None)
+        if len(merge_headers(headers)) < len(headers):
+            raise ValueError("gives a header twice, in upper and in lower case")
+        return headers
 
     @field_validator("model", "reasoning_effort", "response_format", "extra_body")
     @classmethod
@@ -180,7 +249,8 @@ class ModelConfig(StrictModel):
     def _reject_reserved_fields(cls, value: Any) -> Any:
         for key in value.split(".")[:1] if isinstance(value, str) else value or ():
             if key in _RESERVED:
-                raise ValueError(f"may not set {key!r}")
+                advice = '; give "stream": true beside it' if key == "stream" else ""
+                raise ValueError(f"may not set {key!r}{advice}")
         return value
 
 
@@ -199,19 +269,22 @@ def load_model_config(path: Path, keyless: bool = False) -> ModelConfig:
 def resolve_model_config(fields: dict[str, Any], folder: Path, keyless: bool = False) -> ModelConfig:
     """Validates a config's fields, whose paths start at `folder`. Raises `ValueError` in the form "key: cause"."""
     try:
-        config = ModelConfig.model_validate(fields | _from_environment(fields, folder))
+        config = ModelConfig.model_validate(fields | fields_from_environment(fields, folder))
         _check_settings(config)
         if config.serve:
             config = config.model_copy(update={"serve": config.serve.in_folder(folder)})
+        config = _with_headers(config, keyless)
         try:
-            config = config.model_copy(update={"api_key": _resolve_api_key(config)})
+            config = _with_credentials(config)
         except ValueError:
             if not keyless:
                 raise
         _check_recorded_fields(config)
         if keyless:  # mask the key in `extra_body` too, so that the identity is the same as with the key
             key = [config.api_key.get_secret_value()] if config.api_key else []
-            return config.model_copy(update={"api_key": None, "extra_body": Redactor(key).data(config.extra_body)})
+            body, headers = Redactor([*key, *config._header_values]).data(config.extra_body), config.identity_headers()
+            config = config.model_copy(update={"api_key": None, "extra_body": body, "headers": headers or None})
+            config._header_values = ()
         return config
     except ValidationError as error:
         raise ValueError(describe_error(error, ModelConfig, "options for the server go in extra_body")) from None
@@ -254,12 +327,15 @@ def _check_settings(config: ModelConfig) -> None:
         if key not in backend.keys and value not in ("", {}) and any(key in other.keys for other in BACKENDS.values()):
             advice = "; use reasoning_effort" if key == "reasoning_budget_tokens" else ""
             raise ValueError(f"{key}: backend {config.backend} has no such setting{advice}")
-    for key in ("base_url", "batch") if config.serve else ():
-        if getattr(config, key):
-            raise ValueError(f"{key}: does not go with serve; leave one of the two out")
+    for key, competitors in _EXCLUDES.items():
+        for competitor in competitors if getattr(config, key) else ():
+            if getattr(config, competitor):
+                raise ValueError(f"{competitor}: does not go with {key}; leave one of the two out")
+    if config.cloud_credentials and (config.cloud_credentials == "aws") != (backend.cloud == "aws"):
+        raise ValueError('cloud_credentials: "aws" goes with the backend anthropic_bedrock, which takes no other')
     if config.backend == "filesystem_queue" and not config.queue_dir:
         raise ValueError("queue_dir: required, but missing")
-    if config.backend in ("anthropic", "gemini") and (wanted := config.response_format):
+    if config.backend.startswith(("anthropic", "gemini")) and (wanted := config.response_format):
         schema = wanted.get("json_schema")
         has_schema = isinstance(schema, dict) and schema.get("schema")
         if wanted.get("type") not in ("json_object", "text") and not has_schema:
@@ -270,9 +346,9 @@ def _check_settings(config: ModelConfig) -> None:
         return
     if config.endpoint.host == "api.openai.com":
         raise ValueError("reasoning_budget_tokens: OpenAI has no such setting; use reasoning_effort")
-    if config.backend == "gemini" and config.reasoning_effort:
+    if config.backend.startswith("gemini") and config.reasoning_effort:
         raise ValueError("reasoning_budget_tokens: Gemini takes this or reasoning_effort, not both")
-    if config.backend == "anthropic" and budget > 0 and not 1024 <= budget < config.max_tokens:
+    if config.backend.startswith("anthropic") and budget > 0 and not 1024 <= budget < config.max_tokens:
         raise ValueError("reasoning_budget_tokens: Anthropic takes 0, -1, or from 1,024 to less than max_tokens")
 
 
@@ -285,89 +361,88 @@ def _check_batch(config: ModelConfig) -> None:
         raise ValueError(f"batch: does not go with service_tier {config.service_tier}; choose one discount")
 
 
-def _from_environment(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The unvalidated fields that environment variables and the file's folder supply. Raises `ValueError`."""
-    found = {}
-    if name := _env(fields.get("model_env")):
-        found["model"] = name
-    backend = BACKENDS.get(str(fields.get("backend")))
-    lacks_url = backend and "base_url" in backend.keys and fields.get("base_url") is None and not fields.get("serve")
-    if backend and lacks_url and (url := _env(backend.url_variable)):
-        found["base_url"] = url
-    if isinstance(queue := fields.get("queue_dir"), str) and queue:
-        try:
-            found["queue_dir"] = str((folder / user_path(queue)).resolve())
-        except (ValueError, OSError, RuntimeError):
-            raise ValueError("queue_dir: not a usable path") from None
-    for key, default in _AZURE_VARIABLES.items() if fields.get("backend") == "azure_openai" else ():
-        variable = fields.get(f"{key}_env") or default
-        found[key] = fields.get(key) or _env(variable)
-        if not found[key]:
-            raise ValueError(f"{key}: Azure needs it; give it, or set {_describe_variable(variable, f'{key}_env')}")
-    return found
-
-
-def _resolve_api_key(config: ModelConfig) -> SecretStr | None:
-    """The key that the config gives or names, or the vendor's default if that is safe to send. Raises `ValueError`."""
+def _with_headers(config: ModelConfig, keyless: bool) -> ModelConfig:
+    """Fills in the headers' variables, and adds the headers of the vendor's own variables."""
     backend = BACKENDS[config.backend]
-    if config.serve or not backend.key_variables:
-        return None
-    given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", _key_variable(config)
-    key = given or _env(variable)
-    if not key and not config.base_url:
-        otherwise = ", or give the base_url of another server" if "base_url" in backend.keys else ""
-        raise ValueError(f"api_key: {backend.title} needs a key; {how_to_give_a_key(config)}{otherwise}")
+    headers, from_variables = expand_headers(config.headers or {}, keyless)
+    if not config.serve and is_trusted(config.base_urls, backend):
+        headers = merge_headers(vendor_headers(backend), headers)
+    config = config.model_copy(update={"headers": headers or None})
+    config._header_values = tuple(value for value in from_variables if value not in config.model)
+    return config
+
+
+def _with_credentials(config: ModelConfig) -> ModelConfig:
+    """Fills in the key, or else chooses the cloud's credentials. Raises `ValueError` if they cannot be had."""
+    backend = BACKENDS[config.backend]
+    if config.serve or not backend.module:
+        return config.model_copy(update={"api_key": None})
+    if config.api_key_command and not shutil.which(program := config.api_key_command[0]):
+        shown = "of that name" if looks_like_key(program) else repr(program)
+        raise ValueError(f"api_key_command: found no program {shown:.200}")
+    if not config.renews_tokens:
+        config = _with_key(config)
+    if config.cloud_credentials:
+        _require_extra("cloud_credentials", config.cloud_credentials)
+    if config.streaming and backend.cloud == "aws":
+        _require_extra("stream", "aws")
+    return config
+
+
+def _with_key(config: ModelConfig) -> ModelConfig:
+    """Takes the key that the config gives or names, or else the vendor's default if that is safe to send."""
+    backend, headers = BACKENDS[config.backend], config.headers or {}
+    given, variable = config.api_key.get_secret_value().strip() if config.api_key else "", key_variable(config)
+    key = given or variable_value(variable)
     if not (key.isascii() and key.isprintable()):
-        source = "it" if given else _describe_variable(variable, "api_key_env")
+        source = "it" if given else describe_variable(variable, "api_key_env")
         raise ValueError(f"api_key: {source} holds a character that cannot go in an HTTP header")
-    return SecretStr(key) if key else None
+    if key and not given and variable == backend.token_variable and backend.key_header != "Authorization":
+        headers = merge_headers({backend.key_header: None, "Authorization": f"Bearer {KEY_PLACEHOLDER}"}, headers)
+    has_own_header = any(name.lower() in ("authorization", backend.key_header) for name in headers)
+    if not key and not has_own_header:
+        if backend.cloud and not config.api_key_env and is_trusted(config.base_urls, backend):
+            return config.model_copy(update={"api_key": None, "cloud_credentials": backend.cloud})
+        if not config.base_url and not any(holds_credential(*header) for header in headers.items()):
+            otherwise = ", or give the base_url of another server" if "base_url" in backend.keys else ""
+            raise ValueError(f"api_key: {backend.title} needs a key; {how_to_give_a_key(config)}{otherwise}")
+    return config.model_copy(update={"api_key": SecretStr(key) if key else None, "headers": headers or None})
 
 
 def how_to_give_a_key(config: ModelConfig) -> str:
     """Advice on how to supply a key, for a config that has none."""
-    if variable := _key_variable(config):
-        return f"set {_describe_variable(variable, 'api_key_env')}"
     backend = BACKENDS[config.backend]
+    if variable := key_variable(config):
+        entra = ', or for Entra ID set cloud_credentials to "azure"' if config.backend == "azure_openai" else ""
+        return f"set {describe_variable(variable, 'api_key_env')}{entra}"
+    if backend.cloud:
+        return (
+            f"name the variable that holds this server's key in api_key_env, or set cloud_credentials to "
+            f'"{backend.cloud}", which by default go only to {backend.title} itself or to ${backend.url_variable}'
+        )
     return (
         f"name the variable that holds this server's key in api_key_env, since ${backend.key_variables[-1]} goes by "
         f"default only to {backend.title}'s own host or to ${backend.url_variable}"
     )
 
 
-def _key_variable(config: ModelConfig) -> str | None:
+def key_variable(config: ModelConfig) -> str | None:
     """The variable to read the key from. None if the config names none and some base URL is not the vendor's."""
     backend = BACKENDS[config.backend]
     if config.api_key_env:
         return config.api_key_env
-    if all(_may_receive_key(url, backend) for url in config.base_urls):
-        return next(filter(_env, backend.key_variables), backend.key_variables[-1])
+    if backend.key_variables and is_trusted(config.base_urls, backend):
+        variables = (*backend.key_variables, backend.token_variable)
+        return next(filter(variable_value, variables), backend.key_variables[-1])
     return None
 
 
-def _may_receive_key(url: URL, backend: Backend) -> bool:
-    """Whether the vendor's default key may go to `url`: its own host over https, or the URL that its variable names."""
-    if (url.scheme, url.port) == ("https", 443) and backend.is_vendor_host(url):
-        return True
+def _require_extra(key: str, cloud: str) -> None:
+    module, extra = _CLOUD_LIBRARIES[cloud]
     try:
-        return _server_of(url, backend) == _server_of(URL(_env(backend.url_variable)), backend)
-    except ValueError:
-        return False
-
-
-def _server_of(url: URL, backend: Backend) -> tuple[Any, ...]:
-    """What identifies a server. The path counts, since a gateway may route each path to a different provider."""
-    return url.scheme, url.host, url.port, url.path.rstrip("/").removesuffix(f"/{backend.version}")
-
-
-def _env(name: Any) -> str:
-    return os.environ.get(name, "").strip() if isinstance(name, str) else ""
-
-
-def _describe_variable(variable: Any, field: str) -> str:
-    """Names a variable in a message. An unusual name may be a key pasted into the wrong field, so it is not shown."""
-    if isinstance(variable, str) and variable.isidentifier() and variable.isupper() and not looks_like_key(variable):
-        return f"${variable}"
-    return f"the variable that {field} names"
+        import_module(module)
+    except ImportError:
+        raise ValueError(f"{key}: needs {module}; install it with: pip install 'clawfleet[{extra}]'") from None
 
 
 def _check_recorded_fields(config: ModelConfig) -> None:

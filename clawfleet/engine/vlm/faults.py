@@ -117,7 +117,7 @@ _REFUSAL_CODES = (
 )
 _TOO_LONG = (
     "context_length_exceeded|context (length|size|window|limit)|maximum model length|prompt is too long"
-    "|exceeds the maximum number of tokens"
+    "|exceeds the maximum number of tokens|input is too long"
 )
 _OUT_OF_CREDIT = "insufficient_quota|credit balance|billing_hard_limit|billing_error|api usage limits"
 FILTER_DOWN = "the provider's content filter failed"
@@ -125,7 +125,7 @@ FILTER_DOWN = "the provider's content filter failed"
 # The first rule that matches applies.
 ERROR_RULES = (
     ErrorRule("transient", (499, 504, 524), unanswered=True),  # a gateway or Gemini gave up waiting for the model
-    ErrorRule("transient", (408, 409)),
+    ErrorRule("transient", (408, 409, 424)),  # Bedrock answers 424 when the model behind it fails
     ErrorRule("transient", range(500, 1000)),
     ErrorRule("quota", (402,)),
     ErrorRule("transient", (400,), r"""code["']: ?["']content_filter_error""", FILTER_DOWN),  # Azure
@@ -143,6 +143,7 @@ ERROR_RULES = (
     ErrorRule("request", (400,), _TOO_LONG),
     ErrorRule("auth", (401,)),
     ErrorRule("auth", range(400, 500), "api_key_invalid"),  # Gemini says so with a 400
+    ErrorRule("auth", (403,), "token.{0,40} (expired|invalid)"),  # AWS's answer to bad credentials
     ErrorRule("auth", (403,), maybe_request_specific=True),  # a firewall may object to one request's text
     ErrorRule(
         "config",

@@ -14,8 +14,9 @@ _REPLACES = {
     "model": ("model_env",),
     "base_url": ("serve",),
     "serve": ("base_url",),
-    "api_key_env": ("api_key", "api_key_command"),
-    "api_key_command": ("api_key", "api_key_env"),
+    "api_key_env": ("api_key", "api_key_command", "cloud_credentials"),
+    "api_key_command": ("api_key", "api_key_env", "cloud_credentials"),
+    "cloud_credentials": ("api_key", "api_key_env", "api_key_command"),
 }
 
 

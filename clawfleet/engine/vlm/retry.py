@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.credentials import FetchToken
 from clawfleet.engine.vlm.faults import RETRIED_KINDS, Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.vlm.providers.file_queue import FileQueue
@@ -41,11 +42,15 @@ class PermitSource(Protocol):
 class RetryingClient:
     """Sends the requests of any number of episodes to one model, on one event loop."""
 
-    def __init__(self, config: ModelConfig, permits: PermitSource, relay: Relay | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, permits: PermitSource, relay: Relay | None = None, tokens: FetchToken | None = None
+    ) -> None:
+        """`tokens` gives the tokens of a config that renews them. By default this process gets them itself."""
         self._config = config
         self._permits = permits
         self._batches = relay if config.batch else None
-        self._channel = (relay or FileQueue(config).send) if config.backend == "filesystem_queue" else Transport(config)
+        queued = config.backend == "filesystem_queue"
+        self._channel = (relay or FileQueue(config).send) if queued else Transport(config, tokens)
 
     async def ask(self, request: Request, context: RequestContext | None = None) -> Reply:
         """Retries throttling until the model is stopped, and other passing faults for `retry_deadline_s`."""

@@ -4,7 +4,6 @@ A name stands for a config with the paper's settings.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,9 @@ from typing import Any
 
 from clawfleet.engine.release.paper import TABLE_2, published_row
 from clawfleet.engine.vlm.config import ModelConfig, resolve_model_config
+from clawfleet.engine.vlm.environment import variable_value
 from clawfleet.engine.vlm.overrides import apply_overrides
+from clawfleet.engine.vlm.providers.registry import AZURE_V1
 from clawfleet.engine.vlm.secrets import is_distinctive
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import read_object, suggest_key, user_path
@@ -24,6 +25,14 @@ _HOSTED: dict[str, dict[str, Any]] = {
     "azure": {"backend": "azure_openai", "max_tokens_parameter": "max_completion_tokens"},
     "anthropic": {"backend": "anthropic"},
     "google": {"backend": "gemini"},
+    "vertex": {"backend": "gemini_vertex"},
+    "bedrock": {"backend": "anthropic_bedrock"},
+    "openrouter": {
+        "backend": "openai_compatible",
+        "base_url": "https://openrouter.ai/api/v1",
+        "api_key_env": "OPENROUTER_API_KEY",
+        "reasoning_budget_parameter": "reasoning.max_tokens",
+    },
 }
 # The variables for the address and the key of a server that is already running.
 _SELF_HOSTED = {
@@ -53,7 +62,7 @@ _TRUSTED_CODE = "OpenGVLab/InternVL3_5-38B"  # it needs its own code to load; an
 class ModelSource:
     """Exactly one of `file` and `name` is given. `overrides` is what `parse_overrides` returns."""
 
-    file: str | Path | None = None
+    file: str | Path | Mapping[str, Any] | None = None  # a config file, or its keys
     name: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
@@ -63,10 +72,14 @@ class ModelSource:
 
     def __str__(self) -> str:
         """How a message names it."""
+        if isinstance(self.file, Mapping):
+            return "model config"
         return f"model config {user_path(self.file)}" if self.file else f"--model {self.name}"
 
     def fields(self) -> dict[str, Any]:
         """The keys that the file gives or the name stands for, with the overrides set. They are not validated."""
+        if isinstance(self.file, Mapping):
+            return apply_overrides(self.file, self.overrides)
         if self.file:
             return apply_overrides(read_object(user_path(self.file), "model config"), self.overrides)
         return apply_overrides(_named_fields(str(self.name), self.overrides), self.overrides)
@@ -78,13 +91,15 @@ class ModelSource:
             raise InputError("-M api_key: a key would be visible to others here; name its variable in api_key_env")
         if isinstance(queue := self.overrides.get("queue_dir"), str) and queue:
             fields["queue_dir"] = str(user_path(queue).absolute())  # typed paths start at the working directory
+        folder = Path() if isinstance(self.file, Mapping) else user_path(self.file or "").parent
         try:
-            config = resolve_model_config(fields, user_path(self.file or "").parent, keyless)
+            config = resolve_model_config(fields, folder, keyless)
         except ValueError as error:
             raise self.error(str(error)) from None
         for key, value in self.overrides.items():
             if any(secret in json.dumps(value, default=str) for secret in filter(is_distinctive, config.secrets)):
-                raise InputError(f"-M {key}: holds a credential, which would be visible to others; use a config file")
+                advice = "write ${VARIABLE}, in single quotes" if key.startswith("headers") else "use a config file"
+                raise InputError(f"-M {key}: holds a credential, which would be visible to others; {advice}")
         return config
 
     def error(self, problem: str) -> InputError:
@@ -110,6 +125,10 @@ def _named_fields(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"--model: expected PROVIDER/NAME, such as openai/gpt-5.5, found {name!r:.80}; {advice}")
     title = published_row(ModelConfig.model_construct(model=model))  # type: ignore[call-arg]
     route = _HOSTED.get(provider) or _self_hosted(provider, model, title, overrides)
+    if provider == "vertex" and model.startswith("claude"):
+        route = {"backend": "anthropic_vertex"}
+    if provider == "azure" and not variable_value(overrides.get("api_version_env", "AZURE_OPENAI_API_VERSION")):
+        route = route | {"api_version": AZURE_V1}
     return _PAPER_DEFAULTS | (_paper_settings(title, overrides) if title else {}) | route | {"model": model}
 
 
@@ -117,7 +136,7 @@ def _self_hosted(provider: str, model: str, title: str | None, overrides: Mappin
     """A running server if its address is known, and otherwise one that clawfleet starts."""
     url_variable, key_variable = _SELF_HOSTED[provider]
     wants_serve = any(key.partition(".")[0] == "serve" and value is not None for key, value in overrides.items())
-    url = overrides.get("base_url") or os.environ.get(url_variable, "").strip()
+    url = overrides.get("base_url") or variable_value(url_variable)
     if url and not wants_serve:
         return {"backend": "openai_compatible", "base_url": url, "api_key_env": key_variable}
     if overrides.get("serve", {}) is None:

@@ -1,35 +1,35 @@
-"""Sends one HTTP request to one of a model's endpoints, and turns any failure into a `Fault`. It never retries one.
+"""Sends one HTTP request to one of a model's endpoints, and turns any failure into a `Fault`.
 
-This module also sets up connections: URLs, headers, proxies, TLS and TCP keep-alive.
+A request is sent again here only with a renewed token. This module also sets up connections: TLS and TCP keep-alive.
 """
 
 import asyncio
 import io
-import ipaddress
 import math
 import os
-import re
 import socket
 import ssl
 import time
-import urllib.request
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
-from clawfleet.engine.vlm.config import ModelConfig, how_to_give_a_key
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.credentials import AccessToken, FetchToken, TokenCache, issue_token
+from clawfleet.engine.vlm.endpoint import HttpEndpoint
+from clawfleet.engine.vlm.environment import Headers
 from clawfleet.engine.vlm.faults import Fault, FaultKind
 from clawfleet.engine.vlm.messages import Reply, Request
 from clawfleet.engine.vlm.providers.registry import BACKENDS
+from clawfleet.engine.vlm.providers.streams import is_stream, stream_assembler
 from clawfleet.engine.vlm.providers.wire import MAX_RESPONSE_BYTES, Json, as_object, parse_body, too_large
-from clawfleet.engine.vlm.secrets import Redactor, basic_credentials, credentials_in_url, looks_like_key
-from clawfleet.version import __version__
 
 _CONNECT_S = 30.0
 _KEEPALIVE_S = 4.0  # vLLM closes idle connections after 5 s, and aiohttp does not repeat a POST on a closed one
@@ -37,7 +37,6 @@ _STARTING = (502, 503, 504)  # a server that is loading its model, or the gatewa
 _MAX_REDIRECTS = 100
 _LIST_TRIES, _LIST_S = 3, 10.0
 _FAILURES = (Fault, aiohttp.ClientError, OSError, asyncio.TimeoutError)
-_VERSION = re.compile(r"v\d+\w*")
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
 # Idle seconds, seconds between probes, and probes. The system default is two idle hours, but Azure's NAT drops a
 # connection after four minutes.
@@ -50,71 +49,28 @@ class HttpResponse(NamedTuple):
     body: bytes
 
 
-class HttpEndpoint:
-    """One base URL of a model: the URL and headers of its requests, and the secrets to mask in its responses."""
+@dataclass
+class _ModelCall:
+    """One try of a request to the model."""
 
-    def __init__(self, config: ModelConfig, base: URL) -> None:
-        backend = BACKENDS[config.backend]
-        root = base.raw_path.rstrip("/")
-        last = root.rpartition("/")[2]
-        if backend.version and last != backend.version and not (config.base_url and _VERSION.fullmatch(last)):
-            root += f"/{backend.version}"
-        query = base.query.copy()
-        if config.backend == "azure_openai":
-            query["api-version"] = config.api_version or ""
-
-        self.root, self._base = root, base.with_user(None).with_query(query)
-        self.url = self.at(root + backend.path.format(model=quote(config.model.removeprefix("models/"), safe="")))
-        self.health_urls = self.at(f"{root}/models"), self.at(root.removesuffix("/v1") + "/health")  # never billed
-        self.proxy = proxy_for(self.url)
-
-        known = {*config.secrets, *_proxy_credentials(self.proxy)}
-        # Some gateways take a key as a segment of the path, or under any name in the query.
-        url_parts = (*base.parts, *base.query.values())
-        known |= {part for part in url_parts if looks_like_key(part) and part not in config.model}
-        self._config, self._redactor = config, Redactor(known)
-        # Error messages also lose the rest of the query. Replies do not, since they must otherwise stay unchanged.
-        self.secrets = known | {base.raw_query_string, *(value for value in base.query.values() if len(value) >= 8)}
-
-        key = config.api_key.get_secret_value() if config.api_key else ""
-        scheme = "Bearer " if backend.key_header == "Authorization" else ""
-        self.headers = {
-            backend.key_header: scheme + (key or "EMPTY"),
-            "Content-Type": "application/json",
-            "User-Agent": f"clawfleet/{__version__}",
-        }
-        if extra_headers := getattr(backend.load_module(), "extra_headers", None):
-            self.headers |= extra_headers(config)
-        if basic := basic_credentials(base):  # replaces a bearer key, as there is only one Authorization header
-            self.headers["Authorization"] = f"Basic {basic}"
-
-    def at(self, path: str) -> URL:
-        """The URL of another path on the same server. `path` is already percent-encoded."""
-        return self._base.with_path(path, encoded=True).with_query(self._base.query)
-
-    def public(self, address: URL | str) -> str:
-        """An address on this server that is safe to show or store: it has no query, and no key in its path."""
-        return self._redactor.data(str(address).partition("?")[0])
-
-    def public_fault(self, fault: Fault, url: URL | None = None) -> Fault:
-        """The fault with a message that is safe to show, and names `url` or else the endpoint's own."""
-        shown = fault.at(self.public(url or self.url), self.secrets)
-        if fault.kind == "auth" and not self._config.api_key:
-            return shown.with_message(f"{shown.message}; no key was sent: {how_to_give_a_key(self._config)}")
-        return shown
-
-    def public_reply(self, reply: Reply) -> Reply:
-        """The reply with any echoed secret masked, since the journal and the cache store replies."""
-        return Reply(**{name: self._redactor.data(value) for name, value in vars(reply).items()})
+    body: bytes
+    headers: Headers | None
+    stream: bool
+    on_first_token: Callable[[float], None] | None = None
+    keeps_stream: bool = False  # whether `response` is to hold a stream's bytes too
+    started: float = 0.0
+    response: HttpResponse | None = None
 
 
 class Transport:
     """The HTTP session for one model's endpoints, which its methods select by index."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, tokens: FetchToken | None = None) -> None:
+        """`tokens` gives the tokens of a config that renews them. By default this process gets them itself."""
         self.endpoints = [HttpEndpoint(config, base) for base in config.base_urls]
         self._config = config
         self.provider = BACKENDS[config.backend].load_module()
+        self._tokens = TokenCache(tokens or partial(issue_token, config)) if config.renews_tokens else None
         self._session: aiohttp.ClientSession | None = None
         self._opening = asyncio.Lock()
 
@@ -127,17 +83,30 @@ class Transport:
     def encode(self, request: Request) -> bytes:
         return self.provider.encode_request(self._config, request)
 
-    def headers_for(self, request: Request) -> dict[str, str]:
+    def headers_for(self, request: Request) -> Headers:
         """The headers that this request needs beyond its endpoint's."""
-        return self.provider.request_headers(request) if hasattr(self.provider, "request_headers") else {}
+        has_any = hasattr(self.provider, "request_headers")
+        return self.provider.request_headers(self._config, request) if has_any else {}
 
-    async def send(self, body: bytes, index: int = 0, headers: dict[str, str] | None = None) -> Reply | Fault:
-        endpoint, started = self.endpoints[index], time.monotonic()
-        try:
-            reply = await asyncio.wait_for(self._post(endpoint, body, headers or {}), self._config.timeout_s)
-            return replace(reply, latency_s=time.monotonic() - started)
-        except _FAILURES as error:
-            return self._fault(endpoint, error)
+    async def send(
+        self,
+        body: bytes,
+        index: int = 0,
+        headers: Headers | None = None,
+        on_first_token: Callable[[float], None] | None = None,
+    ) -> Reply | Fault:
+        """If the reply is streamed, `on_first_token` is given the seconds until its first text, reasoning or call."""
+        return await self._ask(index, _ModelCall(body, headers, self._config.streaming, on_first_token))
+
+    async def forward(
+        self, body: bytes, index: int, headers: Headers, stream: bool
+    ) -> tuple[Reply | Fault, HttpResponse | None]:
+        """As `send`, for a body that someone else wrote. It also returns the raw response, with no secret masked.
+
+        `stream` says whether this body asks for a stream, whatever the config says.
+        """
+        call = _ModelCall(body, headers, stream, keeps_stream=True)
+        return await self._ask(index, call), call.response
 
     async def exchange(self, method: str, url: URL, extra_s: float, **options: Any) -> HttpResponse:
         """Sends any other request to the first endpoint, allowing `timeout_s` plus `extra_s`. May raise a `Fault`."""
@@ -166,7 +135,7 @@ class Transport:
         for tries in range(_LIST_TRIES):
             await asyncio.sleep(0.2 * tries)
             with suppress(*_FAILURES):
-                found = await self._request(endpoint, "GET", url, headers=endpoint.headers, timeout=timeout)
+                found = await self._request(endpoint, "GET", url, timeout=timeout)
                 if found.status not in (429, *_STARTING):
                     document = parse_body(found.body)
                     entries = document.get("data") or document.get("models")
@@ -178,36 +147,98 @@ class Transport:
             await self._session.close()
             self._session = None
 
-    async def _post(self, endpoint: HttpEndpoint, body: bytes, extra_headers: dict[str, str]) -> Reply:
-        headers = endpoint.headers | extra_headers
-        # aiohttp warns about a body of bytes over 1 MiB, but not about a stream.
-        response = await self._request(endpoint, "POST", endpoint.url, data=io.BytesIO(body), headers=headers)
-        for _ in range(_MAX_REDIRECTS):
-            if not (url := _result_url(endpoint, response)):
+    async def _ask(self, index: int, call: _ModelCall) -> Reply | Fault:
+        endpoint = self.endpoints[index]
+        try:
+            if self._tokens:  # the wait for a token is not the model's latency
+                await self._tokens.get()
+            call.started = time.monotonic()
+            reply = await asyncio.wait_for(self._post(endpoint, call), self._config.timeout_s)
+            return replace(reply, latency_s=time.monotonic() - call.started)
+        except _FAILURES as error:
+            return self._fault(endpoint, error)
+
+    async def _post(self, endpoint: HttpEndpoint, call: _ModelCall) -> Reply:
+        own_url = endpoint.url if call.stream == self._config.streaming else endpoint.model_url(call.stream)
+        url = None
+        for _ in range(1 + _MAX_REDIRECTS):
+            request = ("GET", url, None, None) if url else ("POST", own_url, call.body, call.headers)
+            async with self._response(endpoint, *request) as response:
+                if is_stream(response.status, response.content_type, call.stream):
+                    outcome = await self._read_stream(response, call)
+                    break
+                call.response = await _read_whole(response, MAX_RESPONSE_BYTES)
+            outcome = self.provider.decode_response(*call.response, time.time())
+            if not (url := _result_url(endpoint, call.response)):
                 break
-            response = await self._request(endpoint, "GET", url, headers=endpoint.headers)
-        if isinstance(outcome := self.provider.decode_response(*response, time.time()), Fault):
+        if isinstance(outcome, Fault):
             raise outcome
         return endpoint.public_reply(outcome)
 
-    async def _request(
-        self, endpoint: HttpEndpoint, method: str, url: URL, max_bytes: int = MAX_RESPONSE_BYTES, **options: Any
-    ) -> HttpResponse:
-        session = await self._open(endpoint)
-        # A redirect could send the request to a host that the user did not name.
-        async with session.request(method, url, proxy=endpoint.proxy, allow_redirects=False, **options) as response:
-            received = bytearray()
+    async def _read_stream(self, response: aiohttp.ClientResponse, call: _ModelCall) -> Reply | Fault:
+        stream, kept, on_first_token = stream_assembler(self._config.backend), [], call.on_first_token
+        # The assembler knows whether the reply was whole, however the connection ended.
+        with suppress(aiohttp.ClientPayloadError, aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
             async for piece in response.content.iter_any():
-                received += piece
-                if len(received) > max_bytes:
-                    raise too_large(max_bytes)
-            headers = {name.lower(): value for name, value in response.headers.items()}
-        return HttpResponse(response.status, headers, bytes(received))
+                stream.feed(piece)
+                if call.keeps_stream:
+                    kept.append(piece)
+                if on_first_token and stream.started:
+                    on_first_token(time.monotonic() - call.started)
+                    on_first_token = None
+        call.response = HttpResponse(response.status, _headers_of(response), b"".join(kept))
+        return stream.outcome(call.response.headers, time.time())
+
+    async def _request(
+        self,
+        endpoint: HttpEndpoint,
+        method: str,
+        url: URL,
+        max_bytes: int = MAX_RESPONSE_BYTES,
+        data: Any = None,
+        headers: Headers | None = None,
+        **options: Any,
+    ) -> HttpResponse:
+        async with self._response(endpoint, method, url, data, headers, **options) as response:
+            return await _read_whole(response, max_bytes)
+
+    @asynccontextmanager
+    async def _response(
+        self, endpoint: HttpEndpoint, method: str, url: URL, data: Any, headers: Headers | None, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields the response with its body unread. If a token is rejected, it is renewed and sent once more."""
+        session, tokens = await self._open(endpoint), self._tokens
+        is_bytes = isinstance(data, bytes)
+
+        def send_with(token: AccessToken | None) -> Any:
+            return session.request(
+                method,
+                url,
+                data=io.BytesIO(data) if is_bytes else data,  # aiohttp warns about over 1 MiB of bytes, but no stream
+                headers=endpoint.request_headers(token, method, url, data if is_bytes else b"", headers or {}),
+                proxy=endpoint.proxy,
+                allow_redirects=False,  # a redirect could send the request to a host that the user did not name
+                **options,
+            )
+
+        token = await tokens.get() if tokens else None
+        async with AsyncExitStack() as stack:
+            response = await stack.enter_async_context(send_with(token))
+            # AWS, and some gateways, answer an expired token with 403.
+            if tokens and response.status in (401, 403) and (renewed := await tokens.get(token)) != token:
+                if not (is_bytes or data is None):  # an upload cannot be read again
+                    raise Fault("transient", f"HTTP {response.status}; the token has been renewed")
+                response.release()
+                response = await stack.enter_async_context(send_with(renewed))
+                if response.status == 401 and tokens.may_have_expired(renewed):
+                    raise Fault("transient", "HTTP 401 for a token that had just been renewed")
+            if tokens and response.status < 300:
+                tokens.note_success()
+            yield response
 
     async def _check_health(self, endpoint: HttpEndpoint) -> None:
-        session = await self._open(endpoint)
         for url in endpoint.health_urls:
-            async with session.get(url, headers=endpoint.headers, proxy=endpoint.proxy, allow_redirects=False) as seen:
+            async with self._response(endpoint, "GET", url, None, None) as seen:
                 if seen.status in _STARTING:
                     raise Fault("transient", f"HTTP {seen.status} {seen.reason}")
 
@@ -254,6 +285,19 @@ class Transport:
         return Fault("transient", f"the connection failed: {type(error).__name__}: {error}", unanswered=True)
 
 
+async def _read_whole(response: aiohttp.ClientResponse, max_bytes: int) -> HttpResponse:
+    received = bytearray()
+    async for piece in response.content.iter_any():
+        received += piece
+        if len(received) > max_bytes:
+            raise too_large(max_bytes)
+    return HttpResponse(response.status, _headers_of(response), bytes(received))
+
+
+def _headers_of(response: aiohttp.ClientResponse) -> dict[str, str]:
+    return {name.lower(): value for name, value in response.headers.items()}
+
+
 def _result_url(endpoint: HttpEndpoint, response: HttpResponse) -> URL | None:
     """The URL to follow after a 303, if it is on the same server. Modal keeps long requests waiting this way."""
     with suppress(ValueError):
@@ -279,15 +323,6 @@ class KeepAliveConnector(aiohttp.TCPConnector):
         return connection
 
 
-def proxy_for(url: URL) -> str | None:
-    """The environment's proxy for a URL. aiohttp's `trust_env` would also read .netrc, and skip https proxies."""
-    if _is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
 def _tls_context() -> ssl.SSLContext:
     """Trusts the certificate authorities in all the usual variables. Reads files, and may raise a `config` fault."""
     context = ssl.create_default_context()
@@ -298,19 +333,3 @@ def _tls_context() -> ssl.SSLContext:
             except OSError as error:
                 raise Fault("config", f"${variable}: no certificates in {path}: {error.strerror}") from None
     return context
-
-
-def _is_loopback(host: str) -> bool:
-    """Whether the host is this machine. A proxy would take such a name to mean its own machine."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def _proxy_credentials(proxy: str | None) -> list[str]:
-    try:
-        return credentials_in_url(URL(proxy or ""))
-    except ValueError:  # the first request reports it
-        return []

@@ -10,6 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from clawfleet.engine.vlm import transport
+from clawfleet.engine.vlm.endpoint import proxy_for
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
 from tests.engine.vlm.loopback import KEY, QUESTION, RecordingPermits, completion, connected, serving
@@ -199,7 +200,7 @@ async def test_an_https_proxy_may_have_a_private_authority_too(private_tls, tmp_
     async def proxy(request):
         return web.json_response(completion("by proxy"))
 
-    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    monkeypatch.setattr("clawfleet.engine.vlm.endpoint._is_loopback", lambda host: False)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / CA_FILE))
     async with serving(echo) as url, serving(proxy, private_tls) as proxy_url:
         monkeypatch.setenv("HTTP_PROXY", proxy_url.removesuffix("/v1"))
@@ -217,7 +218,7 @@ async def test_a_large_request_is_sent_whole_with_its_length():
 
 
 async def test_a_proxy_carries_the_request(monkeypatch):
-    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    monkeypatch.setattr("clawfleet.engine.vlm.endpoint._is_loopback", lambda host: False)
 
     async def proxy(request):
         return web.json_response(completion(f"{request.url} {request.headers['Proxy-Authorization']}"))
@@ -230,7 +231,7 @@ async def test_a_proxy_carries_the_request(monkeypatch):
 
 @pytest.mark.parametrize("form", ["socks5://a:hunter2@{}", "http://a:hunter2@{}x"])
 async def test_an_unusable_proxy_variable_is_a_wrong_configuration(monkeypatch, form):
-    monkeypatch.setattr(transport, "_is_loopback", lambda host: False)
+    monkeypatch.setattr("clawfleet.engine.vlm.endpoint._is_loopback", lambda host: False)
     async with serving(echo) as url:
         monkeypatch.setenv("HTTP_PROXY", form.format(URL(url).authority))
         fault = await first_fault(url)
@@ -254,4 +255,4 @@ def test_the_proxy_is_chosen_from_the_variables(monkeypatch, url, proxy):
     monkeypatch.setenv("HTTPS_PROXY", "https://secure.example")
     monkeypatch.setenv("all_proxy", "plain.example:3128")
     monkeypatch.setenv("NO_PROXY", ".lab.example")
-    assert transport.proxy_for(URL(url)) == proxy
+    assert proxy_for(URL(url)) == proxy

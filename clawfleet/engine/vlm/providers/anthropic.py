@@ -1,4 +1,4 @@
-"""Anthropic: the Messages format, and the Message Batches API."""
+"""Anthropic, directly or on Vertex AI: the Messages format, and the Message Batches API."""
 
 from datetime import datetime
 from functools import partial
@@ -19,6 +19,7 @@ from clawfleet.engine.vlm.providers.batch import (
     BatchSearchPending,
     BatchStatus,
 )
+from clawfleet.engine.vlm.providers.streams import StreamAssembler, append_text
 from clawfleet.engine.vlm.providers.wire import (
     Json,
     ToolRound,
@@ -30,6 +31,7 @@ from clawfleet.engine.vlm.providers.wire import (
     json_schema,
     make_reply,
     objects_in,
+    paragraphs,
     parse_body,
     parts_to_send,
     response_format,
@@ -43,6 +45,7 @@ from clawfleet.engine.vlm.usage import chat_usage, read_count
 
 _API_VERSION = "2026-10-21"
 _SAMPLING_API_VERSION = "2023-06-01"  # the last version that accepts sampling settings; later ones reject any value
+_VERTEX_SAMPLING_API_VERSION = "vertex-2023-10-16"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _SAMPLING = {"temperature", "top_p", "top_k"}
 
@@ -62,14 +65,25 @@ _STATUSES = {
 }
 
 
-def extra_headers(config: ModelConfig) -> dict[str, str]:
-    """Names the config's API version, or else the newest one that accepts its requests."""
+def api_version(config: ModelConfig, sampling_version: str) -> str:
+    """The config's API version, or else the newest one that accepts its requests."""
     sets_sampling = config.send_temperature or _SAMPLING & (config.extra_body or {}).keys()
-    return {"anthropic-version": config.api_version or (_SAMPLING_API_VERSION if sets_sampling else _API_VERSION)}
+    return config.api_version or (sampling_version if sets_sampling else _API_VERSION)
 
 
-def request_headers(request: Request) -> dict[str, str]:
-    return {"anthropic-beta": _BINDING_BETA} if _has_stale_thinking(request) else {}
+def extra_headers(config: ModelConfig) -> dict[str, str]:
+    return {"anthropic-version": api_version(config, _SAMPLING_API_VERSION)} if config.backend == "anthropic" else {}
+
+
+def betas(config: ModelConfig, request: Request) -> list[str]:
+    """Those that the config's headers ask for, and the one that this request may need."""
+    given = next((value for name, value in (config.headers or {}).items() if name.lower() == "anthropic-beta"), "")
+    names = [*(given or "").split(","), _BINDING_BETA if _has_stale_thinking(request) else ""]
+    return list(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
+def request_headers(config: ModelConfig, request: Request) -> dict[str, str]:
+    return {"anthropic-beta": ",".join(names)} if (names := betas(config, request)) else {}
 
 
 def _has_stale_thinking(request: Request) -> bool:
@@ -79,13 +93,21 @@ def _has_stale_thinking(request: Request) -> bool:
 
 
 def encode_request(config: ModelConfig, request: Request) -> bytes:
+    body = request_body(config, request) | ({"stream": True} if config.streaming else {})
+    if config.backend == "anthropic_vertex":  # the model is in the URL
+        return encode_body(config, body | {"anthropic_version": api_version(config, _VERTEX_SAMPLING_API_VERSION)})
+    return encode_body(config, {"model": config.model} | body)
+
+
+def request_body(config: ModelConfig, request: Request) -> Json:
+    """The fields that are the same at Anthropic, on Vertex AI and on Bedrock."""
     parts, marked = parts_to_send(config, request)
     content = [_block(part) for part in parts]
     if marked:
         content[0]["cache_control"] = {"type": "ephemeral"}
     messages: list[Json] = [{"role": "user", "content": content}]
     messages += [message for each in tool_rounds(request) for message in _messages(each)]
-    body: Json = {"model": config.model, "max_tokens": config.max_tokens, "messages": messages}
+    body: Json = {"max_tokens": config.max_tokens, "messages": messages}
     if tools := tools_of(request):
         body["tools"] = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
         body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
@@ -101,7 +123,7 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["output_config"] = {"effort": config.reasoning_effort}
     if schema := json_schema(response_format(config, request)):  # there is no JSON mode without a schema
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
-    return encode_body(config, body)
+    return body
 
 
 def _block(part: str | Image) -> Json:
@@ -132,7 +154,8 @@ def _read(document: Json) -> Reply | Fault | None:
     if fault := finish_fault(reason):
         return fault
     usage = as_object(document.get("usage"))
-    reply = make_reply(document, visible_text(content), reason, _usage(usage), tier=usage.get("service_tier"))
+    reasoning, tier = paragraphs(block.get("thinking") for block in objects_in(content)), usage.get("service_tier")
+    reply = make_reply(document, visible_text(content), reason, _usage(usage), tier=tier, reasoning=reasoning)
     uses = [block for block in objects_in(content) if block.get("type") == "tool_use"]
     calls = [tool_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
     return with_tool_calls(reply, calls, objects_in(content))
@@ -150,6 +173,43 @@ def _usage(usage: Json) -> Json | None:
 
 
 decode_response = partial(decode, _read)
+
+
+class MessagesStream(StreamAssembler):
+    """The reply is complete at `message_stop`, if a stop reason came before it."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend)
+        self._message: Json = {}
+        self._blocks: dict[int | None, Json] = {}  # by index
+        self._inputs: Json = {}  # the JSON text of each tool call, by its index as a string
+
+    def add(self, event: Json) -> None:
+        index, delta = read_count(event, "index"), as_object(event.get("delta"))
+        if event.get("error"):
+            error = as_object(event["error"]) or {"message": event["error"]}
+            self._error = {"code": _STATUSES.get(str(error.get("type")))} | error
+        match event.get("type"):
+            case "message_start":
+                self._message = as_object(event.get("message"))
+            case "content_block_start":
+                self._blocks[index] = as_object(event.get("content_block"))
+            case "content_block_delta":
+                block = self._blocks.setdefault(index, {})
+                for name in "text", "thinking", "signature":
+                    self.started |= append_text(block, name, delta.get(name))
+                self.started |= append_text(self._inputs, str(index), delta.get("partial_json"))
+            case "message_delta":  # its counts are totals, and it leaves out those that have not changed
+                counts = {name: count for name, count in as_object(event.get("usage")).items() if count is not None}
+                self._message |= delta | {"usage": as_object(self._message.get("usage")) | counts}
+            case "message_stop":
+                self.complete = bool(self._message.get("stop_reason"))
+
+    def document(self) -> Json:
+        for index, block in self._blocks.items():
+            if text := self._inputs.get(str(index)):  # a call that max_tokens cut short has no arguments
+                block["input"] = parse_body(str(text).encode(errors="replace"))
+        return self._message | {"content": list(self._blocks.values())}
 
 
 class AnthropicBatches(BatchApi):

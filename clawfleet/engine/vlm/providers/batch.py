@@ -90,9 +90,8 @@ class BatchApi(ABC):
     async def _send(
         self, method: str, url: URL, data: Any = None, size: int = 0, headers: dict[str, str] | None = None
     ) -> HttpResponse:
-        given = self._endpoint.headers | (headers or {})
         response = await self.transport.exchange(
-            method, url, size / _SLOW_BYTES_PER_S, data=data, headers=given, max_bytes=_MAX_RESULT_BYTES
+            method, url, size / _SLOW_BYTES_PER_S, data=data, headers=headers, max_bytes=_MAX_RESULT_BYTES
         )
         if 200 <= response.status < 300:
             return response

@@ -27,6 +27,7 @@ from clawfleet.engine.vlm.providers.wire import (
     MAX_RESPONSE_BYTES,
     Json,
     as_object,
+    chat_reasoning,
     error_outcome,
     finish_fault,
     first_object,
@@ -67,7 +68,8 @@ def read_queue_response(response: Any) -> Reply | Fault:
     if not blocked and (fault := finish_fault(reason, choice)):
         return fault
     refused = bool(message.get("refusal") or blocked)
-    return make_reply(response, text, reason, _usage(response), refused=refused, tier=response.get("service_tier"))
+    tier, reasoning = response.get("service_tier"), chat_reasoning(response)
+    return make_reply(response, text, reason, _usage(response), refused=refused, tier=tier, reasoning=reasoning)
 
 
 def _status(error: Any) -> int:

@@ -1,4 +1,4 @@
-"""Gemini: the generateContent format, and the Batch API."""
+"""Gemini, directly or on Vertex AI: the generateContent format, and the Batch API."""
 
 import re
 from functools import partial
@@ -8,9 +8,10 @@ import orjson
 from yarl import URL
 
 from clawfleet.engine.vlm.config import ModelConfig
-from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.faults import Fault, finish_name
 from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
+from clawfleet.engine.vlm.providers.streams import StreamAssembler, append_text
 from clawfleet.engine.vlm.providers.wire import (
     Json,
     ToolRound,
@@ -22,6 +23,7 @@ from clawfleet.engine.vlm.providers.wire import (
     json_schema,
     make_reply,
     objects_in,
+    paragraphs,
     parse_body,
     parts_to_send,
     response_format,
@@ -34,6 +36,7 @@ from clawfleet.engine.vlm.providers.wire import (
 from clawfleet.engine.vlm.usage import chat_usage, read_count
 
 _TEXT_RESULTS_ONLY = re.compile(r"gemini-[12][.-]")  # before Gemini 3, a function response with an image gets a 400
+_UNFINISHED = ("", "finish_reason_unspecified")
 _ENDINGS = {"SUCCEEDED": MISSING_RESULT, "EXPIRED": EXPIRED, "CANCELLED": CANCELLED}
 _STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}  # errors in a batch have gRPC's codes
 
@@ -94,7 +97,8 @@ def _read(document: Json) -> Reply | Fault | None:
     if not blocked and (fault := finish_fault(reason)):  # a blocked prompt is a refusal, whatever the reason
         return fault
     parts, tier = objects_in(as_object(content).get("parts")), usage.get("serviceTier")
-    reply = make_reply(document, visible_text(parts), reason, _usage(usage), refused=bool(blocked), tier=tier)
+    text, reasoning = visible_text(parts), paragraphs(part.get("text") for part in parts if part.get("thought"))
+    reply = make_reply(document, text, reason, _usage(usage), refused=bool(blocked), tier=tier, reasoning=reasoning)
     functions = objects_in([part.get("functionCall") for part in parts])
     calls = [tool_call(each.get("id"), each.get("name"), each.get("args", {})) for each in functions]
     return with_tool_calls(reply, calls, parts)
@@ -110,6 +114,39 @@ def _usage(usage: Json) -> Json | None:
 
 
 decode_response = partial(decode, _read)
+
+
+class GeminiStream(StreamAssembler):
+    """Each event is a response with the next parts. The reply is complete at a finish reason or a blocked prompt."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend)
+        self._fields: Json = {}
+        self._candidate: Json = {}
+        self._parts: list[Json] = []
+
+    def add(self, event: Json) -> None:
+        self._fields |= {name: value for name, value in event.items() if value and name != "candidates"}
+        self._error = self._error or event.get("error")
+        candidate = next((each for each in objects_in(event.get("candidates")) if not each.get("index")), {})
+        self._candidate |= {name: value for name, value in candidate.items() if value}
+        for part in objects_in(as_object(candidate.get("content")).get("parts")):
+            self._add_part(part)
+        blocked = as_object(event.get("promptFeedback")).get("blockReason")
+        self.complete |= bool(blocked or finish_name(candidate.get("finishReason")) not in _UNFINISHED)
+
+    def document(self) -> Json:
+        return self._fields | {"candidates": [self._candidate | {"content": {"role": "model", "parts": self._parts}}]}
+
+    def _add_part(self, part: Json) -> None:
+        """Joins plain pieces of one kind of text. A part with a signature must be sent back as it came."""
+        last = self._parts[-1] if self._parts else {}
+        plain = all("text" in each and each.keys() <= {"text", "thought"} for each in (last, part))
+        if plain and last.get("thought") == part.get("thought"):
+            append_text(last, "text", part["text"])
+        elif part != {"text": ""}:
+            self._parts.append(part)
+        self.started |= bool(part.get("text") or part.get("functionCall"))
 
 
 class GeminiBatches(BatchApi):

@@ -12,11 +12,13 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, queue_is_full
 from clawfleet.engine.vlm.messages import Image, Reply, Request, is_conversation, parse_arguments
 from clawfleet.engine.vlm.providers.batch import CANCELLED, EXPIRED, MISSING_RESULT, BatchApi, BatchStatus
+from clawfleet.engine.vlm.providers.streams import StreamAssembler, append_text
 from clawfleet.engine.vlm.providers.wire import (
     Json,
     ToolRound,
     as_object,
     as_text,
+    chat_reasoning,
     decode,
     deep_merge,
     finish_fault,
@@ -59,6 +61,8 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
         body["reasoning_effort"] = config.reasoning_effort
     if marked:
         content[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+    if config.streaming:
+        body["stream_options"] = {"include_usage": True}  # a stream has no token counts otherwise
     body |= config.extra_body or {}  # a shallow merge, as in OpenAI's SDK
     if config.reasoning_budget_tokens is not None:
         *groups, name = config.reasoning_budget_parameter.split(".")
@@ -69,7 +73,7 @@ def encode_request(config: ModelConfig, request: Request) -> bytes:
 
 def shared_options(config: ModelConfig, request: Request) -> Json:
     """The request fields that are the same in chat completions and in the Responses API."""
-    options: Json = {}
+    options: Json = {"stream": True} if config.streaming else {}
     if config.send_temperature:
         options["temperature"] = config.temperature
     if config.service_tier:
@@ -131,6 +135,78 @@ def _read(document: Json) -> Reply | Fault | None:
 
 
 decode_response = partial(decode, _read)
+
+
+class ChatStream(StreamAssembler):
+    """The reply is complete once it has a finish reason, and after that either its token counts or `[DONE]`.
+
+    `[DONE]` alone is not enough, since a gateway may add it to a stream that was cut on its way there.
+    """
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend)
+        self._fields: Json = {}
+        self._choice: Json = {}
+        self._message: Json = {"role": "assistant", "content": None}
+        self._calls: list[Json] = []
+        self._calls_by_index: dict[int | None, Json] = {}
+
+    def add(self, event: Json) -> None:
+        # Azure's first event has an empty model's name, and most events have null for what comes in the last.
+        self._fields |= {name: value for name, value in event.items() if value and name != "choices"}
+        self._error = self._error or event.get("error") or (event.get("object") == "error" and event)
+        for choice in objects_in(event.get("choices")):
+            if not choice.get("index"):  # only the first choice is read, as in a whole response
+                self._choice |= {name: value for name, value in choice.items() if value and name != "delta"}
+                self._error = self._error or choice.get("error")
+                self._add_delta(as_object(choice.get("delta")))
+        self.complete |= bool(self._choice.get("finish_reason") and event.get("usage"))
+
+    def on_done(self) -> None:
+        blocked = as_object(self._fields.get("promptFeedback")).get("blockReason")  # Gemini, through a gateway
+        self.complete |= bool(self._choice.get("finish_reason") or blocked)
+
+    def document(self) -> Json:
+        message = self._message | ({"tool_calls": self._calls} if self._calls else {})
+        return self._fields | {"choices": [self._choice | {"message": message}] if self._choice else []}
+
+    def _add_delta(self, delta: Json) -> None:
+        if isinstance(parts := delta.get("content"), list):  # Mistral's typed parts
+            delta = delta | {"content": visible_text(parts), "reasoning_content": chat_reasoning(delta)}
+        for name in "content", "refusal", "reasoning_content", "reasoning":
+            self.started |= append_text(self._message, name, delta.get(name))
+        for detail in objects_in(delta.get("reasoning_details")):
+            self._add_detail(detail)
+        for piece in objects_in(delta.get("tool_calls")):
+            self._add_call(piece)
+
+    def _add_detail(self, detail: Json) -> None:
+        """OpenRouter sends a block of reasoning in pieces, and wants it back whole, with its signature."""
+        details = self._message.setdefault("reasoning_details", [])
+        same = details and all(details[-1].get(name) == detail.get(name) for name in ("type", "index"))
+        if not same or "data" in detail or details[-1].get("signature"):
+            details.append({})
+        for name, value in detail.items():
+            if name in ("text", "summary"):
+                self.started |= append_text(details[-1], name, value)
+            elif value is not None:
+                details[-1][name] = value
+
+    def _add_call(self, piece: Json) -> None:
+        """Gemini gives every call the same index, or none, so a new id with a name also starts a new call."""
+        call, function = self._calls_by_index.get(index := read_count(piece, "index")), as_object(piece.get("function"))
+        if call is None or (function.get("name") and piece.get("id") and call.get("id") not in (None, piece["id"])):
+            self._calls.append(call := {"function": {"arguments": ""}})
+            self._calls_by_index[index] = call
+        for name, value in piece.items():
+            if value and name not in ("index", "function"):
+                call.setdefault(name, value)
+        if name := function.get("name", ""):
+            call["function"]["name"] = name
+        if isinstance(arguments := function.get("arguments"), dict):
+            call["function"]["arguments"] = arguments
+        append_text(call["function"], "arguments", arguments)
+        self.started = True
 
 
 class OpenAiBatches(BatchApi):

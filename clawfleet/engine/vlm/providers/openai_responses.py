@@ -1,11 +1,13 @@
 """OpenAI's Responses API, which its newest models need for tools. Nothing is stored at the provider."""
 
 from functools import partial
+from typing import Any
 
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request
 from clawfleet.engine.vlm.providers.openai import shared_options
+from clawfleet.engine.vlm.providers.streams import StreamAssembler
 from clawfleet.engine.vlm.providers.wire import (
     Json,
     ToolRound,
@@ -16,6 +18,7 @@ from clawfleet.engine.vlm.providers.wire import (
     finish_fault,
     make_reply,
     objects_in,
+    paragraphs,
     parts_to_send,
     response_format,
     tool_call,
@@ -79,7 +82,10 @@ def _read(document: Json) -> Reply | Fault | None:
     text = "".join(as_text(part.get("text")) or "" for part in contents if part.get("type") == "output_text")
     refused = any(part.get("type") == "refusal" for part in contents)
     usage = _usage(as_object(document.get("usage")))
-    reply = make_reply(document, text, reason, usage, refused=refused, tier=document.get("service_tier"))
+    thoughts = [item.get("content") or item.get("summary") for item in items if item.get("type") == "reasoning"]
+    reasoning = paragraphs(part.get("text") for parts in thoughts for part in objects_in(parts))
+    tier = document.get("service_tier")
+    reply = make_reply(document, text, reason, usage, refused=refused, tier=tier, reasoning=reasoning)
     functions = [item for item in items if item.get("type") == "function_call"]
     calls = [tool_call(each.get("call_id"), each.get("name"), each.get("arguments")) for each in functions]
     for function, call in zip(functions, calls, strict=True):
@@ -99,3 +105,26 @@ def _usage(usage: Json) -> Json | None:
 
 
 decode_response = partial(decode, _read)
+
+
+class ResponsesStream(StreamAssembler):
+    """The last event holds the whole response, though some gateways leave its output to the events before it."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend)
+        self._response: Json = {}
+        self._items: list[Any] = []
+
+    def add(self, event: Json) -> None:
+        kind = str(event.get("type"))
+        self.started |= kind.endswith(".delta") and bool(event.get("delta"))
+        if kind == "error" or event.get("error"):
+            self._error = event.get("error") or event
+        elif kind == "response.output_item.done":
+            self._items.append(event.get("item"))
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._response = as_object(event.get("response"))
+            self.complete = bool(self._response)
+
+    def document(self) -> Json:
+        return self._response | {"output": self._response.get("output") or self._items}

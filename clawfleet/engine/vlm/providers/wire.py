@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 from itertools import takewhile
@@ -171,13 +171,22 @@ def _filter_failed(results: Json) -> bool:
 
 
 def make_reply(
-    document: Json, text: Any, reason: Any, usage: Json | None, *, refused: bool = False, tier: Any = None
+    document: Json,
+    text: Any,
+    reason: Any,
+    usage: Json | None,
+    *,
+    refused: bool = False,
+    tier: Any = None,
+    reasoning: str = "",
 ) -> Reply:
+    """The reasoning is read from the document if that is a chat completion, and must otherwise be given."""
     fingerprint, ending = as_text(document.get("system_fingerprint")), finish_meaning(reason)
     text, message = as_text(text) or "", as_object(first_object(document.get("choices")).get("message"))
     return Reply(
         text=text,
         only_reasoning=not text.strip() and bool(message.get("reasoning_content") or message.get("reasoning")),
+        reasoning=reasoning if (reasoning := reasoning or chat_reasoning(message)).strip() else None,
         provider=as_text(document.get("provider")),
         usage=usage or None,
         finish_reason=as_text(reason),
@@ -220,6 +229,22 @@ def visible_text(parts: Any) -> str:
     """Joins the text of a list of parts, leaving out thinking, which has its own type or, in Gemini, a flag."""
     visible = (part for part in objects_in(parts) if part.get("type", "text") == "text" and not part.get("thought"))
     return "".join(as_text(part.get("text")) or "" for part in visible)
+
+
+def chat_reasoning(message: Json) -> str:
+    """The reasoning of a chat message. Servers have several names for it, and some fill more than one."""
+    details = objects_in(message.get("reasoning_details"))  # OpenRouter's
+    thinking = [part for each in objects_in(message.get("content")) for part in objects_in(each.get("thinking"))]
+    return (
+        as_text(message.get("reasoning_content"))
+        or as_text(message.get("reasoning"))
+        or paragraphs(each.get("text") or each.get("summary") for each in details)
+        or visible_text(thinking)  # Mistral's
+    )
+
+
+def paragraphs(texts: Iterable[Any]) -> str:
+    return "\n\n".join(filter(None, map(as_text, texts)))
 
 
 def objects_in(values: Any) -> list[Json]:

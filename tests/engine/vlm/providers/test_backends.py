@@ -92,7 +92,7 @@ async def test_a_breakpoint_is_read_from_the_cache_when_its_prefix_comes_again(s
     async with client_of(server, backend, cache_breakpoint=True) as client:
         split = [await client.ask(request) for request in (first, second, QUESTION)]
     usages = [normalize_usage(reply.usage) for reply in (*plain, *split)]
-    written = 0 if backend == "gemini" else 100
+    written = 0 if backend.startswith("gemini") else 100
     expected = [(0, 0), (0, 0), (0, written), (100, 0), (0, 0)]
     assert [(usage.cached_tokens, usage.cache_write_tokens) for usage in usages] == expected
     assert {usage.input_tokens for usage in usages[:4]} == {104 + 256}
