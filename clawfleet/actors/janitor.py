@@ -1,8 +1,10 @@
-"""A small process that kills Ray's processes and removes their folders if the process that started them is killed.
+"""A small process that ends Ray's or a model server's processes, and removes their folders, even after a SIGKILL.
 
-Without it, two of them would run on for a minute. This is a module of its own so that it starts quickly.
+Without it, two of Ray's would run on for a minute, and a server for ever. This is a module of its own so that it starts
+quickly.
 """
 
+import os
 import shutil
 import signal
 import subprocess
@@ -16,6 +18,7 @@ import psutil
 
 _VARIABLE = "CLAWFLEET_RAY"
 _TIMEOUT_S = 10.0  # a process that waits for a stalled disk cannot be killed
+_GRACE_S = 3.0  # between SIGTERM and SIGKILL
 
 
 def marker_environment(mark: str) -> dict[str, str]:
@@ -24,7 +27,10 @@ def marker_environment(mark: str) -> dict[str, str]:
 
 
 def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[bytes]:
-    """The janitor acts when its standard input closes, which happens however this process ends."""
+    """The janitor acts when its standard input closes, which happens however this process ends.
+
+    If the id of a process group has been written there, that group is first asked to end, and is then killed too.
+    """
     return subprocess.Popen(
         [sys.executable, "-m", __name__, mark, *folders],
         stdin=subprocess.PIPE,
@@ -58,13 +64,36 @@ def _marked_processes(mark: str) -> set[psutil.Process]:
     return {process for process in everyone if (process.info["environ"] or {}).get(_VARIABLE) == mark}
 
 
+def _group_members(group: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
+
+
+def _end_group(group: int) -> None:
+    """SIGTERM comes first, since only that reaches a server through a client such as `docker run` or `srun`."""
+    with suppress(OSError):
+        os.killpg(group, signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_S
+        while _group_members(group) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        os.killpg(group, signal.SIGKILL)
+
+
 if __name__ == "__main__":
     for number in signal.SIGTERM, signal.SIGHUP:  # Slurm and systemd send them to every process of a job
         signal.signal(number, signal.SIG_IGN)
-    sys.stdin.buffer.read()
+    if group := sys.stdin.buffer.read():
+        _end_group(int(group))
     deadline = time.monotonic() + _TIMEOUT_S
     # Until none is left: one may have started another meanwhile, or may still be writing.
     while (remaining := _marked_processes(sys.argv[1])) and time.monotonic() < deadline:
+        for process in remaining:  # the group that one leads may hold children that have cleared their environment
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
         kill(remaining)
         time.sleep(0.01)
     remove(map(Path, sys.argv[2:]))

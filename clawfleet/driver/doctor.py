@@ -7,6 +7,7 @@ whether the model can see, and the largest request that the run could make.
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ import uvloop
 
 from clawfleet.driver.config import RunSpec, check_ray
 from clawfleet.driver.launch import disk_bytes
+from clawfleet.driver.model_servers import LOG_FILE, running_server
 from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.driver.resume import manifest_for
 from clawfleet.driver.world_check import check_world_in_subprocess
@@ -29,7 +31,7 @@ from clawfleet.engine.ports import ChunkRequest, EpisodeError, FleetError
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
-from clawfleet.engine.vlm.checks import flaw_of, is_named_model, truncated_prompt_tokens
+from clawfleet.engine.vlm.checks import describe_server, each_endpoint, flaw_of, is_named_model, truncated_prompt_tokens
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault, FaultKind
 from clawfleet.engine.vlm.messages import Image, Reply, Request, RequestContext, RequestInfo
@@ -210,14 +212,45 @@ def _output(task: Task) -> CheckResult:
 
 def model_checks(model: ModelConfig) -> Checks:
     """The two checks of each endpoint. With several endpoints, their names are numbered from 1."""
+    if model.serve:
+        served = _ServedChecks(model)
+        return {"server": served.check_start, "model": served.check_vision, "largest": served.check_largest_request}
     checks: Checks = {}
-    urls = model.base_url if isinstance(model.base_url, tuple) else (model.base_url,)
-    for number, url in enumerate(urls, 1):
-        endpoint = _EndpointChecks(model.model_copy(update={"base_url": url}))
-        suffix = f" {number}" if len(urls) > 1 else ""
+    for number, config in enumerate(each_endpoint(model), 1):
+        endpoint = _EndpointChecks(config)
+        suffix = f" {number}" if model.endpoint_count > 1 else ""
         checks[f"model{suffix}"] = endpoint.check_vision
         checks[f"largest{suffix}"] = partial(endpoint.check_largest_request, f"model{suffix}")
     return checks
+
+
+class _ServedChecks:
+    """Starts the server of a config with `serve`, makes the checks of an endpoint, and stops it after the last."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._model, self._running = model, ExitStack()
+        self._endpoint: _EndpointChecks | None = None
+
+    def check_start(self, task: Task) -> CheckResult:
+        log = Path(mkdtemp(prefix="clawfleet-doctor-"), LOG_FILE)  # kept, for the user to look at
+        with ExitStack() as stack:
+            model = stack.enter_context(running_server(self._model, log, task.resources))
+            try:
+                server = uvloop.run(describe_server(model))
+            except Fault as fault:
+                return "failed", f"{fault}; see {log}"
+            self._endpoint, self._running = _EndpointChecks(model), stack.pop_all()
+        weights = ", ".join(map(str, server["weights"])) or "unknown"
+        return "ok", f"started; version {server['version'] or 'unknown'}; weights {weights}; its log is {log}"
+
+    def check_vision(self, task: Task) -> CheckResult:
+        return self._endpoint.check_vision(task) if self._endpoint else ("skipped", "needs the server check to pass")
+
+    def check_largest_request(self, task: Task) -> CheckResult:
+        with self._running:
+            if not self._endpoint:
+                return "skipped", "needs the server check to pass"
+            return self._endpoint.check_largest_request("model", task)
 
 
 class _EndpointChecks:

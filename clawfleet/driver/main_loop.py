@@ -18,9 +18,11 @@ from clawfleet.driver.admission import AdmissionController, open_admission
 from clawfleet.driver.batches import BatchQueue, open_batches
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.controllers import open_controllers
+from clawfleet.driver.model_servers import ModelServers
 from clawfleet.driver.remote import AgentController
 from clawfleet.driver.run_state import RunState
 from clawfleet.driver.schedule import EarlyStopController, FleetSizer, order_jobs
+from clawfleet.driver.server_monitor import PrefixCacheMeter, ServerMonitor
 from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.ports import DriverClient, EpisodeError, FleetError, JobFailure, JobResult, JobSuccess
 from clawfleet.engine.runner import Job
@@ -99,6 +101,7 @@ class Driver:
     """
 
     def __init__(self, specs: Sequence[RunSpec], states: Sequence[RunState], options: LaunchOptions) -> None:
+        self.servers = ModelServers(specs, states, options)  # first, since it gives served models their addresses
         admissions = open_admission(specs, states, options)
         controllers = open_controllers(states, admissions)
         self.runs = [
@@ -117,7 +120,7 @@ class Driver:
         ]
         self._controllers = [*dict.fromkeys(filter(None, controllers))]  # runs may share one
         self.task = specs[0].task  # whose resources define the fleet
-        self.sizer = FleetSizer(*(spec.task for spec in specs))
+        self.sizer = FleetSizer(*(spec.task for spec in specs), gpu_bytes=self.servers.fleet_gpu_bytes)
         rule = options.early_stop
         self.early_stop = EarlyStopController(rule, options, specs, states, admissions) if rule else None
         self.jobs, self._queue = order_jobs(specs, states, self.early_stop, options.pilot)
@@ -128,9 +131,18 @@ class Driver:
         self.limiters = {run.model: run.admission.limiter for run in self.runs}
         self._models = {run.model: run.task.model for run in self.runs if run.task.model}
         self._file_queues = {name: FileQueue(model) for name, model in self._models.items() if model.queue_dir}
-        self._unchecked = self._models.keys() & limits  # models whose episodes wait for `_check_server`
+        self._unchecked = self._models.keys() & limits  # models whose episodes wait for `_watch_server`
         # Those of them whose server is waited for, under `--wait-for-endpoint`.
         self.awaited = {run.model for run in self.runs if run.task.config.wait_for_endpoint} & self._unchecked
+        self.awaited -= self.servers.models.keys()
+        self._monitors = {name: ServerMonitor(model, self.limiters[name]) for name, model in self._models.items()}
+        self._meters = {
+            run_id: PrefixCacheMeter(run.task, run.label, self._monitors[run.model])
+            for run_id, run in enumerate(self.runs)
+            if run.task.model
+        }
+        for run in self.runs:
+            self.servers.add_run(run.model, run.state, run.admission)
 
         self.steps = 0  # made in this launch
         self.concurrency = 0  # the most slots that the fleet has had; 0 until it is up
@@ -154,8 +166,9 @@ class Driver:
         Every write that has begun is over when this returns or raises.
         """
         with _old_objects_frozen(), self._journal_writers, self._publishers:
-            checks = [asyncio.create_task(self._check_server(model)) for model in self._unchecked]
+            checks = [asyncio.create_task(self._watch_server(model)) for model in self._unchecked]
             try:
+                self._update_servers()
                 for controller in self._controllers:
                     await controller.start(self)
                 await fleet.start(self)
@@ -166,6 +179,7 @@ class Driver:
                     for job_id, simulator in self._admit_jobs(fleet):
                         task = self._running[job_id] = asyncio.create_task(self.run_job(fleet, job_id, simulator))
                         task.add_done_callback(lambda _: self._changed.set())
+                    self._update_servers()
                     if not self._has_work():
                         break
                     with suppress(asyncio.TimeoutError):
@@ -180,7 +194,10 @@ class Driver:
                 for controller in self._controllers:
                     await controller.close()
                 self.fleet_report = fleet.report()
-                await fleet.close()
+                for run_id, meter in self._meters.items():
+                    if found := meter.report():
+                        self.runs[run_id].state.manifest.launches[-1]["prefix_cache"] = found
+                await asyncio.gather(self.servers.close(), fleet.close())
 
     async def run_job(self, fleet: Fleet, job_id: int, simulator: int) -> bool:
         """Runs a job and publishes its episode. Returns True if it is to be run again, as when it lost an actor."""
@@ -242,6 +259,8 @@ class Driver:
 
     def settle(self, run_id: int, info: RequestInfo, outcome: Reply | Fault | None) -> None:
         self.runs[run_id].admission.settle(info, outcome)
+        if isinstance(outcome, Reply):
+            self._meters[run_id].record(info, outcome)
 
     async def keep(self, run_id: int, info: RequestInfo, reply: Reply) -> Reply:
         return await self.runs[run_id].admission.keep(info, reply)
@@ -335,26 +354,48 @@ class Driver:
         waiting = {*self._unchecked, *(() if self._placement.room else self._placement.waiting())}
         return bool(self._running) or any(not self.limiters[model].stopped for model in waiting)
 
-    async def _check_server(self, name: str) -> None:
-        """Waits for the server if asked to, and stops each run whose earlier replies came from other weights."""
-        model = self._models[name]
+    def server_state(self, model: str) -> str | None:
+        """Why a model's episodes are waiting for its server, if they are."""
+        if model in self.servers.models:
+            return self.servers.models[model].state
+        return "waiting for its server" if model in self.awaited else None
+
+    def _update_servers(self) -> None:
+        """Tells the model servers how many episodes each still has to serve."""
+        episodes = dict.fromkeys(self.servers.models, 0)
+        for name in episodes:
+            stopped = all(run.admission.stopped or not run.state.steps for run in self.runs if run.model == name)
+            episodes[name] = len(self._placement.live.get(name, ())) + (0 if stopped else self._placement.queued(name))
+        self.servers.update(episodes, self._monitors)
+
+    async def _watch_server(self, name: str) -> None:
+        """Lets the model's episodes start once its server has been checked, and then follows the server's load."""
+        served, monitor = self.servers.models.get(name), self._monitors[name]
+        endpoints = () if served else range(self._models[name].endpoint_count)
         try:
-            warn = partial(_log.warning, "%s: %s", name)
-            if name in self.awaited and (fault := await wait_until_ready(model, _ENDPOINT_WAIT_S, warn)):
-                self.limiters[name].stop(fault.message)
-            found = [] if model.revision or "model_name" in model.skip_checks else await served_weights(model)
-            served = Redactor(model.secrets).data([each for each in found or () if each])
-            for run in self.runs:
-                if served and run.model == name and run.state.steps and (earlier := run.state.other_weights(served)):
-                    run.admission.stop_cause = (
-                        f"its answers so far came from {earlier!s:.300}, but the server now has {served!s:.300}; "
-                        "serve the former or choose another folder, or if they are one model, set "
-                        '"skip_checks": ["model_name"]'
-                    )
+            await (served.settled.wait() if served else self._check_server(name))
+            await asyncio.gather(*map(monitor.read_first, endpoints))
         finally:
             self.awaited.discard(name)
             self._unchecked.remove(name)
             self._changed.set()
+        await asyncio.gather(*map(monitor.follow, endpoints))
+
+    async def _check_server(self, name: str) -> None:
+        """Waits for the server if asked to, and stops each run whose earlier replies came from other weights."""
+        model = self._models[name]
+        warn = partial(_log.warning, "%s: %s", name)
+        if name in self.awaited and (fault := await wait_until_ready(model, _ENDPOINT_WAIT_S, warn)):
+            self.limiters[name].stop(fault.message)
+        found = [] if model.revision or "model_name" in model.skip_checks else await served_weights(model)
+        served = Redactor(model.secrets).data([each for each in found or () if each])
+        for run in self.runs:
+            if served and run.model == name and run.state.steps and (earlier := run.state.other_weights(served)):
+                run.admission.stop_cause = (
+                    f"its answers so far came from {earlier!s:.300}, but the server now has {served!s:.300}; "
+                    "serve the former or choose another folder, or if they are one model, set "
+                    '"skip_checks": ["model_name"]'
+                )
 
     def _job_at(self, job_id: int) -> tuple[LiveRun, Episode]:
         run_id, episode = self.jobs[job_id]

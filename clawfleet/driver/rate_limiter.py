@@ -13,6 +13,7 @@ from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import FATAL_KINDS, RETRIED_KINDS, Fault
 from clawfleet.engine.vlm.messages import Reply, RequestInfo
 from clawfleet.engine.vlm.usage import billed_usage
+from clawfleet.schedulers.load import ServerLoad
 from clawfleet.schedulers.rate import RateLimits, RatePolicy, RequestStatus
 
 _log = logging.getLogger(__name__)
@@ -65,6 +66,20 @@ class RateLimiter:
             self._policy.end(info.request_id, "abandoned")
             if outcome is not None and outcome.kind in FATAL_KINDS:
                 self.stop(outcome.message)
+        self._dispatch()
+
+    def set_open(self, endpoint: int, is_open: bool) -> None:
+        """While all endpoints are closed, requests wait here, and that time counts toward no deadline."""
+        self._policy.set_open(endpoint, is_open)
+        self._dispatch()
+
+    def is_idle(self, endpoint: int) -> bool:
+        """Whether an endpoint has had no request in flight since the last reading of its metrics."""
+        return self._policy.is_idle(endpoint)
+
+    def observe(self, endpoint: int, load: ServerLoad | None) -> None:
+        """Takes a reading of an endpoint's metrics. None means that there are no more."""
+        self._policy.observe(endpoint, load)
         self._dispatch()
 
     def stop(self, cause: str) -> None:

@@ -20,8 +20,15 @@ from typing import Any, NamedTuple, TypeVar
 from yarl import URL
 
 from clawfleet.engine.store.cache import CacheStore, request_key
-from clawfleet.engine.vlm.checks import creation_times, flaw_of, served_weights, truncated_prompt_tokens
+from clawfleet.engine.vlm.checks import (
+    creation_times,
+    describe_server,
+    flaw_of,
+    served_weights,
+    truncated_prompt_tokens,
+)
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, RequestInfo
 from clawfleet.engine.vlm.providers.wire import finish_fault
 from clawfleet.engine.vlm.secrets import is_credential_parameter
@@ -79,7 +86,12 @@ class ServerProbe:
             self._ended = asyncio.Event()
 
     async def _identify(self, reply: Reply) -> ServerIdentity:
-        weights, created = await asyncio.gather(served_weights(self._model), creation_times(self._model))
+        weights, created = None, None
+        if self._model.serve:
+            with suppress(Fault):
+                weights, created = [await describe_server(self._model)], list[Any]()
+        else:
+            weights, created = await asyncio.gather(served_weights(self._model), creation_times(self._model))
         if weights is None or created is None:  # unknown weights: give the server an identity that matches no other
             weights, created = [], [uuid.uuid4().hex]
         return ServerIdentity(reply.model, reply.fingerprint, [each for each in weights if each], created)
@@ -90,7 +102,8 @@ class ResponseCache:
 
     def __init__(self, folder: Path, settings: dict[str, Any], model: ModelConfig, probe: ServerProbe) -> None:
         """`settings` are the run's settings that can change an answer."""
-        served_by = model.revision or [model.queue_dir, *sorted(map(_address, model.base_urls))]
+        addresses = ["serve"] if model.serve else sorted(map(_address, model.base_urls))  # a served model's ports vary
+        served_by = model.revision or [model.queue_dir, *addresses]
         self._folder, self._model, self._probe = folder, model, probe
         self._scope = {"settings": settings, "served_by": served_by}
         # Older caches have entries whose key has no server id.
@@ -178,8 +191,11 @@ class ResponseCache:
         return self._ids.get(name := self._digest_of(server), name) if server else _REVISION_ID
 
     def _digest_of(self, server: ServerIdentity) -> str:
-        """The server's digest. A vendor's fingerprint is left out: it changes daily, even when the weights do not."""
-        return _digest(server._replace(fingerprint=None) if self._model.at_vendor else server)
+        """The server's digest. A vendor's fingerprint is left out: it changes daily, even when the weights do not.
+
+        So is a served model's, whose version and weights are known.
+        """
+        return _digest(server._replace(fingerprint=None) if self._model.at_vendor or self._model.serve else server)
 
     def _cache_of(self, server_id: str) -> CacheStore:
         if server_id not in self._caches:

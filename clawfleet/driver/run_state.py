@@ -120,14 +120,21 @@ class RunState:
 
     def other_weights(self, served: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
         """Returns the weights behind the run's answers so far if they differ from `served`, else records `served`."""
-        launches = self.manifest.launches
-        earlier = next((each["served_weights"] for each in reversed(launches) if "served_weights" in each), served)
-        has_answers = any(self.steps.values()) or self.outcomes or has_calls(self.task.output, self.manifest)
-        if has_answers and any(each not in earlier for each in served):
+        if (earlier := self.earlier("served_weights")) and any(each not in earlier for each in served):
             return earlier
-        launches[-1]["served_weights"] = served
-        self._write_manifest()
+        self.record("served_weights", served)
         return None
+
+    def earlier(self, field: str) -> Any:
+        """A field of the latest launch that has it. None if the run has no answers yet, since then nothing binds it."""
+        found = next((each[field] for each in reversed(self.manifest.launches) if field in each), None)
+        has_answers = any(self.steps.values()) or self.outcomes
+        return found if found and (has_answers or has_calls(self.task.output, self.manifest)) else None
+
+    def record(self, field: str, value: Any) -> None:
+        """Adds a field to this launch's entry, and writes it at once, since the launch may be killed."""
+        self.manifest.launches[-1][field] = value
+        self._write_manifest()
 
     def _write_manifest(self) -> None:
         with suppress(OSError):  # a full disk is reported when the next record is written

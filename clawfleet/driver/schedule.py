@@ -28,8 +28,12 @@ _LIVE_SHARE, _MIN_LIVE = 0.1, 8
 class FleetSizer:
     """Applies the sizing policy of `schedulers/sizing.py` to a task's resources and to this machine."""
 
-    def __init__(self, task: Task, *others: Task) -> None:
-        """`others` are the other runs of a sweep, which share the first one's fleet but may send more images."""
+    def __init__(self, task: Task, *others: Task, gpu_bytes: Mapping[int, int] | None = None) -> None:
+        """`others` are the other runs of a sweep, which share the first one's fleet but may send more images.
+
+        `gpu_bytes` is the most that the fleet may use of each GPU that it shares with model servers.
+        """
+        self._gpu_bytes = gpu_bytes or {}
         self._resources, self._config = task.resources, task.config
         self._images = max(each.resources.images for each in (task, *others))
 
@@ -41,7 +45,8 @@ class FleetSizer:
     def read_machine(self) -> Machine:
         devices = self._resources.motion_devices
         gpus = self._resources.gpus if self._resources.habitat else ()
-        free = zip(gpus, free_gpu_memory(gpus), strict=True)
+        measured = zip(gpus, free_gpu_memory(gpus), strict=True)
+        free = [(index, min(free_bytes, self._gpu_bytes.get(index, free_bytes))) for index, free_bytes in measured]
         return Machine(
             cpus=usable_cpus(),
             free_bytes=free_memory(),

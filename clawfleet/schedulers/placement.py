@@ -32,6 +32,9 @@ class SceneQueues:
     def empty(self) -> bool:
         return not self._queues
 
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
     def peek(self, simulator: int, room: int | None = None) -> int | None:
         """The simulator's next job. None if no job is left, or if it must first finish one of its scenes.
 
@@ -129,6 +132,9 @@ class PlacementPolicy:
     def waiting(self) -> list[str]:
         """The models that have jobs queued."""
         return [model for model, queue in self._queues.items() if not queue.empty]
+
+    def queued(self, model: str) -> int:
+        return len(self._queues.get(model, ()))
 
     def take(self, admit: Callable[[int], bool], throttled: Callable[[str], bool]) -> tuple[int, int] | None:
         """Starts a job that `admit` allows, and returns it with its simulator. Throttled models go last."""

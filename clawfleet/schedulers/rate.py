@@ -1,7 +1,7 @@
 """Rate limiting policy: when a model may be sent another request, at which endpoint, and when to give up on it.
 
 `RatePolicy` chooses among a model's endpoints. Each has an `EndpointState`, which combines its health with the limits
-in `throttle.py`.
+in `throttle.py` and `load.py`.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from clawfleet.schedulers.load import LoadLimiter, ServerLoad
 from clawfleet.schedulers.throttle import DeclaredLimits, LatencyLimiter, LatencyProbe, SentRequest, Throttle
 
 _DOWN_AFTER = 3  # failures in a row
@@ -86,6 +87,8 @@ class EndpointState:
         self.health = EndpointHealth(limits.retry_deadline_s)
         self.in_flight: dict[str, _InFlight] = {}
         self.used_at = -math.inf
+        self.is_open = True  # False while a server that clawfleet runs is starting, or has not had its turn
+        self.load = LoadLimiter()
         self._limits = limits
         self._declared = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
         self._throttle = Throttle(slowest_s=min(30.0, limits.retry_deadline_s / 4))
@@ -96,7 +99,7 @@ class EndpointState:
     @property
     def next_at(self) -> float:
         """When the next request may be sent. It is infinite if another has to end first."""
-        if len(self.in_flight) + 1 > min(self._max_in_flight, self._proven_in_flight):
+        if not self.is_open or len(self.in_flight) + 1 > min(self._max_in_flight, self._proven_in_flight):
             return math.inf
         return max(self._declared.next_at, self._throttle.next_at(len(self.in_flight)))
 
@@ -105,6 +108,7 @@ class EndpointState:
         sent, probe = self._throttle.send(others, now), self._latency.send(others + 1, now)
         self.in_flight[request] = _InFlight(sent, probe, tokens, self._declared.spend(tokens, now))
         self.used_at = now
+        self.load.sent(others + 1)
         self._counts["requests"] += 1
 
     def end(self, request: str, status: RequestStatus, now: float, wait_s: float, tokens: int | None) -> None:
@@ -136,16 +140,18 @@ class EndpointState:
             "max_in_flight": int(self._max_in_flight) if self._max_in_flight < math.inf else None,
             "requests_per_minute": round(60 / self._interval_s, 2) if self._interval_s else None,
             "down": self.health.is_down,
-        }
+        } | ({"preemptions": self.load.preemptions} if self.load.preemptions else {})
 
     @property
-    def _proven_in_flight(self) -> int:
+    def _proven_in_flight(self) -> float:
         """How many requests the server has shown that it can take at once. A declared limit is trusted."""
-        return self._limits.max_in_flight or max(_UNPROVEN_IN_FLIGHT, len(self._answered_at))
+        if self._limits.max_in_flight or self.load.limit < math.inf:
+            return self._max_in_flight
+        return max(_UNPROVEN_IN_FLIGHT, len(self._answered_at))
 
     @property
     def _max_in_flight(self) -> float:
-        return min(self._limits.max_in_flight or math.inf, self._throttle.cap, self._latency.limit)
+        return min(self._limits.max_in_flight or self.load.limit, self._throttle.cap, self._latency.limit)
 
     @property
     def _interval_s(self) -> float:
@@ -163,7 +169,20 @@ class RatePolicy:
 
     @property
     def is_unavailable(self) -> bool:
-        return all(each.health.is_unavailable(len(each.in_flight), self._clock()) for each in self._endpoints)
+        serving = [each for each in self._endpoints if each.is_open]
+        return bool(serving) and all(each.health.is_unavailable(len(each.in_flight), self._clock()) for each in serving)
+
+    def set_open(self, index: int, is_open: bool) -> None:
+        """A closed endpoint gets no request, and is not given up on. Its earlier failures are forgotten."""
+        self._endpoints[index].is_open = is_open
+        self._endpoints[index].health.answered()
+
+    def is_idle(self, index: int) -> bool:
+        return self._endpoints[index].load.is_idle
+
+    def observe(self, index: int, load: ServerLoad | None) -> None:
+        """Takes a reading of an endpoint's metrics. None means that there are no more."""
+        self._endpoints[index].load.observe(load, len(self._endpoints[index].in_flight))
 
     def delay(self, request: str) -> float:
         """Seconds until the request may be sent. It is infinite if another has to end first."""
@@ -202,7 +221,7 @@ class RatePolicy:
         While another endpoint is up, one that is down gets one request at a time, and none that has failed before.
         """
         ready_at = {endpoint: endpoint.next_at for endpoint in self._endpoints}
-        down = [endpoint for endpoint in self._endpoints if endpoint.health.is_down]
+        down = [endpoint for endpoint in self._endpoints if endpoint.health.is_down or not endpoint.is_open]
         if len(down) < len(self._endpoints):
             for endpoint in down:
                 barred = endpoint.in_flight or request in self._failed_at

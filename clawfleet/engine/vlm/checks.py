@@ -29,9 +29,10 @@ from clawfleet.engine.vlm.messages import (
     is_conversation,
     prompt_of,
 )
-from clawfleet.engine.vlm.providers.wire import Json
+from clawfleet.engine.vlm.providers.wire import Json, as_object, parse_body
 from clawfleet.engine.vlm.retry import RetryingClient, retry_wait
-from clawfleet.engine.vlm.transport import Transport
+from clawfleet.engine.vlm.secrets import Redactor
+from clawfleet.engine.vlm.transport import HttpResponse, Transport
 from clawfleet.engine.vlm.usage import billed_usage, read_count
 from clawfleet.engine.world.camera import EGO_SIZE, encode_png
 
@@ -61,6 +62,8 @@ _MONTH = "(0[1-9]|1[0-2])"
 _SNAPSHOT = rf"[-@_](20\d\d-?\d\d-?\d\d|{_MONTH}-?(0[1-9]|[12]\d|3[01])|2[3-9]{_MONTH}|00\d|preview|v\d:\d)"
 _MAX_NAME_CHARS = 500
 _WEIGHTS_FIELDS = ("root", "parent", "meta", "digest")  # root and parent: vLLM, SGLang; llama.cpp; Ollama
+# Where vLLM, llama.cpp, SGLang and older SGLang give their version.
+_VERSIONS = {"/version": "version", "/props": "build_info", "/server_info": "version", "/get_server_info": "version"}
 
 
 class RunHooks(Protocol):
@@ -270,25 +273,67 @@ def _plain_image(seed: int) -> Image:
     return Image(encode_png(colours.repeat(EGO_SIZE // 2, axis=0).repeat(EGO_SIZE, axis=1)))
 
 
+class OtherModelServed(Fault):
+    """A server is up but does not list the config's model, though it may yet be replaced by one that does."""
+
+
+def each_endpoint(model: ModelConfig) -> list[ModelConfig]:
+    """A config for each of the model's base URLs."""
+    urls = model.base_url if isinstance(model.base_url, tuple) else (model.base_url,)
+    return [model.model_copy(update={"base_url": url}) for url in urls]
+
+
+async def get_from_root(transport: Transport, path: str) -> HttpResponse:
+    """Gets a path beside the first endpoint's `/v1`. May raise a `Fault`."""
+    endpoint = transport.endpoints[0]
+    url = endpoint.at(endpoint.root.removesuffix("/v1") + path)
+    return await transport.exchange("GET", url, 0, headers=endpoint.headers)
+
+
+async def probe_model(model: ModelConfig, transport: Transport) -> Fault | None:
+    """Returns None if the model's one endpoint is up, and either lists the model or has no list to check."""
+    if (fault := await transport.probe(0, _PROBE_S)) or is_vendor_service(model) or "model_name" in model.skip_checks:
+        return fault
+    endpoint = transport.endpoints[0]
+    try:
+        response = await transport.exchange("GET", endpoint.health_urls[0], 0, headers=endpoint.headers)
+    except Fault as failure:
+        return failure
+    document = parse_body(response.body)
+    if not isinstance(listed := document.get("data", document.get("models")), list) or document.get("has_more"):
+        return None
+    entries = [*map(as_object, listed)]
+    # The simulated provider answers to any name.
+    if _entries_of(model, entries) or any(entry.get("owned_by") == "clawfleet" for entry in entries):
+        return None
+    names = ", ".join(str(entry.get("id") or entry.get("name")) for entry in entries[:3])
+    advice = 'if it answers to that name anyway, set "skip_checks": ["model_name"]'
+    message = endpoint.public_fault(
+        Fault("transient", f"it lists {names[:200] or 'no model'}"), endpoint.health_urls[0]
+    )
+    kind = OtherModelServed if entries else Fault
+    return kind("transient", f"{message}, and not {model.model}; {advice}")
+
+
 async def wait_until_ready(config: ModelConfig, seconds: float, say: Callable[[str], None]) -> Fault | None:
-    """Waits up to about `seconds` for every base URL to come up. Returns a fault if none did."""
+    """Waits up to about `seconds` for every base URL to serve the model. Returns a fault if none did."""
     if config.backend == "filesystem_queue":
         return None  # queued requests simply wait for a worker
-    transport, deadline = Transport(config), time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
 
-    async def wait(index: int) -> Fault | None:
-        announced = False
-        while (fault := await transport.probe(index, _PROBE_S)) and fault.kind in RETRIED_KINDS:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                return Fault(fault.kind, f"{fault.message}; still not ready after {seconds:g} s")
-            if not announced:
-                say(f"Waiting up to {seconds:g} s for {fault.message}")
-                announced = True
-            await asyncio.sleep(min(POLL_S, left_s))
+    async def wait(endpoint: ModelConfig) -> Fault | None:
+        announced = set()
+        async with Transport(endpoint) as transport:
+            while (fault := await probe_model(endpoint, transport)) and fault.kind in RETRIED_KINDS:
+                if (left_s := deadline - time.monotonic()) <= 0:
+                    return Fault(fault.kind, f"{fault.message}; still not ready after {seconds:g} s")
+                if type(fault) not in announced:
+                    say(f"Waiting up to {seconds:g} s for {fault.message}")
+                    announced.add(type(fault))
+                await asyncio.sleep(min(POLL_S, left_s))
         return fault
 
-    async with transport:
-        faults = await asyncio.gather(*map(wait, range(config.endpoint_count)))
+    faults = await asyncio.gather(*map(wait, each_endpoint(config)))
     if all(faults):
         return faults[0]
     for fault in filter(None, faults):
@@ -310,15 +355,46 @@ async def listings(model: ModelConfig) -> list[list[Json] | None]:
 
 async def is_named_model(model: ModelConfig, served: str) -> bool:
     """Whether the model name in a reply is the configured one. An alias passes if the server lists the latter."""
-    if _name_is_trusted(model) or same_model(model.model, served):
+    if is_vendor_service(model) or same_model(model.model, served):
         return True
-    return all(_entries_of(model, listed or []) for listed in await listings(model))
+    judge = any if model.serve else all  # a served model's replicas are alike, but some may not be running
+    return judge(_entries_of(model, listed or []) for listed in await listings(model))
 
 
 async def served_weights(model: ModelConfig) -> list[Json] | None:
     """What each endpoint's `/models` says about the model's weights. None if an endpoint did not answer."""
     entries = await _own_entries(model)
     return entries and [{key: entry[key] for key in _WEIGHTS_FIELDS if entry.get(key)} for entry in entries]
+
+
+async def describe_server(model: ModelConfig) -> Json:
+    """The version and weights of a server that clawfleet runs, from the first replica that is up. Raises `Fault`.
+
+    Neither depends on its port, key or start time.
+    """
+    assert model.serve
+    fault = Fault("transient", "it does not list its models")
+    for endpoint in each_endpoint(model):
+        try:
+            async with Transport(endpoint) as transport:
+                version = await _server_version(transport)
+        except Fault as failure:
+            fault = failure
+            continue
+        revisions = await asyncio.to_thread(model.serve.weights_revisions, model.model)
+        if (weights := revisions or await served_weights(endpoint)) is not None:
+            return Redactor(model.secrets).data({"version": version, "weights": [each for each in weights if each]})
+    raise fault
+
+
+async def _server_version(transport: Transport) -> str | None:
+    for path, field in _VERSIONS.items():
+        response = await get_from_root(transport, path)
+        if response.status in (502, 503, 504):
+            raise Fault("transient", f"{path}: HTTP {response.status}")
+        if isinstance(version := parse_body(response.body).get(field), str):
+            return version[:_MAX_NAME_CHARS]
+    return None
 
 
 async def creation_times(model: ModelConfig) -> list[Any] | None:
@@ -336,13 +412,13 @@ async def creation_times(model: ModelConfig) -> list[Any] | None:
     return [a.get("created") for a, b in zip(first, second, strict=False) if a.get("created") == b.get("created")]
 
 
-def _name_is_trusted(model: ModelConfig) -> bool:
+def is_vendor_service(model: ModelConfig) -> bool:
     """A vendor serves the model that is named. Azure and the file queue have no list of models to check it against."""
     return model.at_vendor or model.backend in ("azure_openai", "filesystem_queue")
 
 
 async def _own_entries(model: ModelConfig) -> list[Json] | None:
-    if _name_is_trusted(model):
+    if is_vendor_service(model):
         return []
     entries = []
     for listed in await listings(model):

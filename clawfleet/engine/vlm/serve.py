@@ -26,6 +26,7 @@ _PLACEHOLDER = re.compile(r"\{(port|key|key_file|model|weights|gpus|gpu_share)\}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+)?")  # llama.cpp may add a quantisation
 _KEY_FLAG = re.compile(r"--(api[-_]key|hf[-_]token)(=.*)?")
 _WEIGHTS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".jinja")  # a chat template decides answers too
+_WEIGHTS_FLAGS = ("--quantization", "--kv-cache-dtype", "--chat-template", "--enable-lora", "--lora")
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -58,7 +59,8 @@ PRESETS = {
     ),
     "llama.cpp": ServerPreset(
         "llama-server",
-        f"--model {{weights}} --alias {{model}} --host {HOST} --port {{port}} --metrics",
+        # By default its four slots share one context, and all their requests fail whenever that overflows.
+        f"--model {{weights}} --alias {{model}} --host {HOST} --port {{port}} --metrics --parallel 4 --ctx-size 49152",
         {"LLAMA_API_KEY": "{key}"},
         "conda install -c conda-forge llama.cpp",
     ),
@@ -97,6 +99,14 @@ class ServeConfig(StrictModel):
         settings = self.model_dump(mode="json", include={"preset", "command", "args"}, exclude_defaults=True)
         env = {name: value for name, value in self.env.items() if not names_credential(name, value)}
         return settings | ({"env": env} if env else {})
+
+    def weights_changes(self, model: str) -> list[str]:
+        """How the served weights may differ from the ones that were published under the model's name."""
+        flags = {*_flags((*self.command, *self.args, *self.resource_args))}
+        changes = [f"server flag {flag}" for flag in _WEIGHTS_FLAGS if flag in flags]
+        if self.weights and Path(self.weights).name.lower() != Path(model).name.lower():
+            changes.append(f"weights {Path(self.weights).name}")
+        return changes
 
     def in_folder(self, folder: Path) -> "ServeConfig":
         """The config with `cwd` resolved from the folder of the model config's file."""

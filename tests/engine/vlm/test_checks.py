@@ -46,7 +46,24 @@ async def test_it_waits_for_a_server_that_lists_its_model_while_loading_it():
 
     async with serving(llama_cpp) as url:
         assert await wait(url, 60, []) is None
-    assert paths == ["/v1/models", "/health"] * 3
+    assert paths == ["/v1/models", "/health"] * 3 + ["/v1/models"]
+
+
+async def test_it_waits_until_the_server_lists_the_named_model():
+    listed, said = [[], ["previous"], ["previous"], ["other", FIELDS["model"]]], []
+
+    async def replaced(request):
+        if request.path == "/health" and len(listed) > 1:
+            del listed[0]
+        return web.json_response({"data": [{"id": name} for name in listed[0]]})
+
+    async with serving(replaced) as url:
+        assert await wait(url, 60, said) is None
+        assert len(listed) == 1 and len(said) == 1 and f"it lists previous, and not {FIELDS['model']}" in said[0]
+        listed[0] = ["other"]
+        assert "it lists other" in (await wait(url, 0.02, [])).message
+        skipping = ModelConfig(**FIELDS, base_url=url, skip_checks=["model_name"])
+        assert await checks.wait_until_ready(skipping, 0.02, print) is None
 
 
 async def test_it_gives_up_only_if_no_url_is_ready():
