@@ -30,6 +30,7 @@ from clawfleet.engine.store import journal
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.checks import served_weights, wait_until_ready
+from clawfleet.engine.vlm.credentials import AccessToken, issue_token
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.vlm.providers.file_queue import FileQueue
@@ -274,6 +275,11 @@ class Driver:
         if run.batches:
             return await run.batches.ask(request, context)
         return await self._file_queues[run.model].send(request, context)
+
+    async def token(self, run_id: int, rejected: int | None) -> AccessToken:
+        model = self.runs[run_id].task.model
+        assert model
+        return await issue_token(model, rejected)
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         run, episode = self._job_at(job_id)

@@ -287,7 +287,7 @@ async def get_from_root(transport: Transport, path: str) -> HttpResponse:
     """Gets a path beside the first endpoint's `/v1`. May raise a `Fault`."""
     endpoint = transport.endpoints[0]
     url = endpoint.at(endpoint.root.removesuffix("/v1") + path)
-    return await transport.exchange("GET", url, 0, headers=endpoint.headers)
+    return await transport.exchange("GET", url, 0)
 
 
 async def probe_model(model: ModelConfig, transport: Transport) -> Fault | None:
@@ -296,7 +296,7 @@ async def probe_model(model: ModelConfig, transport: Transport) -> Fault | None:
         return fault
     endpoint = transport.endpoints[0]
     try:
-        response = await transport.exchange("GET", endpoint.health_urls[0], 0, headers=endpoint.headers)
+        response = await transport.exchange("GET", endpoint.health_urls[0], 0)
     except Fault as failure:
         return failure
     document = parse_body(response.body)
