@@ -26,8 +26,8 @@ def protocol_sentence(runs: Iterable[tuple[str, str]]) -> str:
     names = defaultdict(list)
     for name, protocol in runs:
         names[protocol].append(name)
-    if len(names) == 1:
-        return f"Protocol: {next(iter(names))}."
+    if len(names) < 2:
+        return "".join(f"Protocol: {protocol}." for protocol in names)
     common = max(names, key=lambda protocol: len(names[protocol]))
     if len(names[common]) > 2:
         del names[common]

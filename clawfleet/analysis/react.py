@@ -133,11 +133,7 @@ class ReactAnalysis(TaskAnalysis):
         return [escaped_markdown_table(f"{title}\n{OWN_CHOICES}.", lines) for title, lines in _tables(rows)]
 
     def export(self, results: Sequence[RunResult]) -> ExportTable:
-        rows = []
-        for result in results:
-            run = {"run": result.name, "simulated": result.simulated}
-            for metrics in self.judged(result).episodes.values():
-                rows.append(run | metrics["episode"] | metrics["scores"] | (metrics["execution"] or {}))
+        rows = [scene_row(result, metrics) for result in results for metrics in self.judged(result).episodes.values()]
         columns = ["run", "simulated", *_SceneSection.model_fields, *_ScoresSection.model_fields, *EXECUTION]
         return ExportTable(columns, rows)
 
@@ -153,6 +149,12 @@ class ReactAnalysis(TaskAnalysis):
 
 
 REACT = ReactAnalysis("ReactHuman")
+
+
+def scene_row(result: RunResult, metrics: EpisodeMetrics) -> Json:
+    """A scored scene's exported row."""
+    run = {"run": result.name, "simulated": result.simulated}
+    return run | metrics["episode"] | metrics["scores"] | (metrics["execution"] or {})
 
 
 def _summary(scenes: Sequence[EpisodeMetrics]) -> Json:

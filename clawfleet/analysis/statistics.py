@@ -34,9 +34,9 @@ class Interval(NamedTuple):
     episodes: int
     scenes: int  # with one, the interval holds for that scene alone
 
-    def bounds_text(self, dash: str) -> str:
+    def bounds_text(self, dash: str, decimals: int = 1) -> str:
         """The two bounds, marked for the `ONE_SCENE` footnote if it applies."""
-        return f"{self.low:.1f}{dash}{self.high:.1f}{'^' if self.scenes == 1 else ''}"
+        return f"{self.low:.{decimals}f}{dash}{self.high:.{decimals}f}{'^' if self.scenes == 1 else ''}"
 
     def as_json(self) -> dict[str, Any]:
         """Infinite bounds become None, since JSON has no infinity."""

@@ -7,7 +7,7 @@ scripts in static/ refer to fields by name.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from clawfleet.analysis.statistics import Interval
 
@@ -126,6 +126,7 @@ class Section:
 
 Value = str | float | bool | None
 XY = tuple[float, float]  # metres; x to the right, y down the page
+EventKind = Literal["view", "seated", "collision", "override"]  # static/timeline.js gives each a name and a key
 
 
 @dataclass(frozen=True)
@@ -161,8 +162,8 @@ class Moment:
     title: str
     images: Sequence[bytes] = ()  # JPEG or PNG
     passages: Sequence[Passage] = ()
-    good: Sequence[str] = ()  # short tags, which also colour the strip under the map
-    bad: Sequence[str] = ()
+    events: Mapping[EventKind, str] = field(default_factory=dict)  # what happened, as a short tag of each kind
+    bad: Sequence[str] = ()  # short tags for what was wrong with the agent's replies
     place: XY | None = None
     facing: XY | None = None  # a unit vector
     path: Sequence[XY] = ()  # from here to the next moment
@@ -176,6 +177,7 @@ class EpisodeDetail:
     moments: Sequence[Moment]
     shapes: Sequence[MapShape] = ()  # drawn in this order
     passages: Sequence[Passage] = ()  # shown at every moment
+    recorded: Sequence[EventKind] = ()  # the timeline has a row for these even if none happened
     note: str = ""
     unit: str = "Step"  # what a moment is called
 
@@ -185,6 +187,7 @@ class ListingEntry:
     run: int  # its index among the report's runs
     key: str  # unique in a run; entries with the same key can be viewed side by side
     values: Mapping[str, Value]  # by column title
+    exported: Mapping[str, Any] = field(default_factory=dict)  # its row of the CSV, by the CSV's column
     detail: Callable[[], EpisodeDetail] | None = None  # must be picklable, since a worker may call it
     sources: Sequence[Path] = ()  # the detail is rebuilt only when one of these changes
 
@@ -195,6 +198,11 @@ class Listing:
     entries: Sequence[ListingEntry]
     noun: str = "Episode"
     note: str = ""  # shown under the list
+    csv_columns: Sequence[str] = ()  # without any, there is no CSV
+
+    @property
+    def csv_file(self) -> str:
+        return f"{self.noun.lower()}s.csv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,4 +213,5 @@ class ReportContent:
     warnings: Sequence[str] = ()  # shown above all scores
     sections: Sequence[Section]
     listing: Listing
-    downloads: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # file name: its writer
+    lead: str = ""  # a sentence under the runs' names
+    meanings: Mapping[str, str] = field(default_factory=dict)  # of terms in headings, marks and the list's values

@@ -1,25 +1,18 @@
-"""The first page of a HumanCLAW report: scores, failures, body, cost, time, health, and the list of episodes."""
+"""The first page of a HumanCLAW report: scores, failures, body, cost, time and health."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.base import scene_of
-from clawfleet.analysis.causes import CAUSES, RECONSTRUCTION, TIERS, read_trail
+from clawfleet.analysis.causes import CAUSES, RECONSTRUCTION, read_trail
 from clawfleet.analysis.episodes import (
-    UNRATED,
-    EpisodeRow,
-    RunAnalysis,
     analyse,
     analysis_notes,
     breakdown,
     cause_counts,
-    episode_table,
-    write_csv,
 )
 from clawfleet.analysis.humanclaw import (
     PAPER_SCORES,
@@ -31,15 +24,14 @@ from clawfleet.analysis.humanclaw import (
     rate_intervals,
     summary_cell,
 )
+from clawfleet.analysis.measures import ratio_intervals
+from clawfleet.analysis.protocols import protocol_name, protocol_sentence
 from clawfleet.analysis.report.content import (
     Bar,
     Bars,
     Block,
     Cell,
-    Column,
     Label,
-    Listing,
-    ListingEntry,
     Notes,
     ReportContent,
     Section,
@@ -47,27 +39,29 @@ from clawfleet.analysis.report.content import (
     Table,
     TableRow,
     Term,
-    Value,
 )
-from clawfleet.analysis.report.humanclaw_viewer import BODY_PARTS, EpisodeFiles, episode_detail
-from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
+from clawfleet.analysis.report.humanclaw_list import (
+    AGAINST,
+    HEADLINE,
+    HEALTH_COUNTS,
+    TOOL_COUNTS,
+    AnalysedRun,
+    episode_listing,
+)
+from clawfleet.analysis.report.humanclaw_viewer import BODY_PARTS
+from clawfleet.analysis.report.meanings import CAUSE_NAMES, HUMANCLAW_MEANINGS
+from clawfleet.analysis.report.runs import common_sections, report_runs, report_warnings
 from clawfleet.analysis.statistics import ONE_SCENE, Interval, rate_interval
 from clawfleet.engine.agent.actions import DeclaredAction
-from clawfleet.engine.agent.kinds import TOOLS_PROTOCOL
-from clawfleet.engine.metrics.score import BODY_GROUPS, episode_health
+from clawfleet.engine.metrics.score import BODY_GROUPS
 from clawfleet.engine.motion.manifest import MAX_SKILLS
 from clawfleet.engine.motion.skills import parse_declaration
 from clawfleet.engine.store.journal import journal_path
-from clawfleet.engine.store.journal import read as read_journal
 from clawfleet.engine.store.manifest import MANIFEST_FILE, read_manifest
 from clawfleet.engine.store.rollout import rollout_path
-from clawfleet.engine.tasks.houses import is_house
-from clawfleet.engine.tasks.split import GENERATED_SPLITS
-from clawfleet.errors import InputError
 from clawfleet.utils.markup import unescape_markdown
-from clawfleet.utils.validation import JsonFields, read_object
+from clawfleet.utils.validation import JsonFields
 
-_HEADLINE = "nav_sr_20cm"  # the rate for charts that show only one
 # For each stage of the funnel: the flag of the episodes that it counts, if not all, and the rates that they must pass.
 _FUNNEL = {
     "Found the target": (None, {"find_sr": "Find"}),
@@ -75,26 +69,8 @@ _FUNNEL = {
     "… and sat on it": ("is_interact_episode", {"find_sr": "Find", "nav_sr_20cm": "Nav", "interact_sr": "Interact"}),
 }
 _STAGES = {"find": "Not found", "nav": "Found, not reached", "interact": "Reached, not seated"}
-_CAUSE_NAMES = {key: f"{cause.stage}: {cause.name}" for key, cause in CAUSES.items()}
+_OUTCOMES = ("won", "lost", "tied")
 _SKILLS_NOTE = "These are not part of the paper's benchmark. Uses are counted over finished episodes."
-_HEALTH = {
-    "planner_fallbacks": "Planner fallbacks",
-    "verifier_fallbacks": "Verifier fallbacks",
-    "truncations": "Truncations",
-    "refusals": "Refusals",
-    "broken_replies_read_as_stop": "Broken replies read as Stop",
-    "actions_misread": "Actions misread",
-    "actions_guessed": "Actions guessed",
-    "falls": "Falls",
-    "verifier_overrides": "Verifier overrides",
-    "repeated_attempts": "Asked again",
-    "faults_retried": "Faults retried",
-}
-_TOOL_HEALTH = {
-    "calls_rejected": "Rejected tool calls",
-    "turns_ended_early": "Ended with no tool call",
-    "attempts_used_up": "Ended after five attempts",
-}
 _TOOL_NOTE = "A rejected call costs no step. An episode that ends early is scored without a Stop."
 _TASK_SUCCESS_NOTE = (
     "Navigation is NavSR@20cm over the episodes that ask for no seat, and Interaction is InteractSR over the rest. "
@@ -106,23 +82,6 @@ _HEALTH_NOTE = (
     "and after the fifth a fallback is used. A fault is a failure of the network or the server, and never reaches the "
     "agent. All but the first column count finished episodes."
 )
-_FLAGS = {"Find": "find_sr", "Nav": "nav_sr_20cm", "Interact": "interact_sr"}
-_COUNTS = _HEALTH | _TOOL_HEALTH | {"steps": "Steps"}
-
-
-@dataclass(frozen=True)
-class AnalysedRun(ReportRun):
-    """A run with its rates and the analysis of its episodes."""
-
-    rates: dict[str, Interval]
-    analysis: RunAnalysis
-
-    @property
-    def calls_tools(self) -> bool:
-        return self.result.protocol == TOOLS_PROTOCOL
-
-    def filters(self, values: dict[str, str]) -> dict[str, str]:
-        return {"Run": self.label.name, **values}
 
 
 def humanclaw_report(
@@ -130,33 +89,38 @@ def humanclaw_report(
 ) -> ReportContent:
     """`release` and `dataset` locate Habitat's scenes, in case a map has to be built."""
     loaded = report_runs(load_arms(folders))
-    runs = [
-        AnalysedRun(run.label, run.compared, rate_intervals(run.judged), found)
-        for run, found in zip(loaded, analyse([run.result for run in loaded], release, dataset), strict=True)
-    ]
+    runs = []
+    for run, found in zip(loaded, analyse([run.result for run in loaded], release, dataset), strict=True):
+        rates = rate_intervals(run.judged) | ratio_intervals(run.judged.episodes.values())
+        runs.append(AnalysedRun(run.label, run.compared, protocol_name(run.result), rates, found))
     scored = [run for run in runs if run.judged.summary]
     success, body, motion = (_paper_table(runs, title) for title in TABLES)
     body_blocks: list[Block] = [body, _collisions(scored), motion] if scored else []
-    headline = [run.rates.get(_HEADLINE) for run in runs]
+    headline = [run.rates.get(HEADLINE) for run in runs]
+    scores = [success, *_task_success(scored), *_worst_and_best(runs), *_won_and_lost(scored)]
     sections = [
-        Section("Scores", [success, *_task_success(scored), *_worst_and_best(runs), _funnel(scored)] if scored else []),
+        Section("Scores", [*scores, _funnel(scored)] if scored else []),
         Section("Failures", _failure_blocks(scored) if scored else [], RECONSTRUCTION),
         Section("Body", body_blocks + _skill_tables(runs)),
-        *common_sections(runs, headline, SUCCESS[_HEADLINE], "episode", _health_tables(runs)),
+        *common_sections(runs, headline, SUCCESS[HEADLINE], "episode", _health_tables(runs)),
     ]
-    table = episode_table(row for run in runs for row in run.analysis.rows)
     return ReportContent(
         task="HumanCLAW",
         runs=[run.label for run in runs],
         folders=[run.result.output for run in runs],
         warnings=report_warnings(runs),
         sections=sections,
-        listing=_listing(runs),
-        downloads={"episodes.csv": partial(write_csv, table=table)},
+        listing=episode_listing(runs),
+        lead=_protocols(runs),
+        meanings=HUMANCLAW_MEANINGS,
     )
 
 
 # Scores
+
+
+def _protocols(runs: Sequence[AnalysedRun]) -> str:
+    return protocol_sentence((run.label.name, run.protocol) for run in runs)
 
 
 def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
@@ -164,7 +128,8 @@ def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
     columns = TABLES[title]
     rows: list[TableRow] = [(run.label, [_score_cell(run, *path) for path in columns.values()]) for run in runs]
     cells = [cell for _, own in rows for cell in own]
-    notes = ["Under each rate is its 95% interval."] * any(cell.below for cell in cells)
+    notes = ["Under each figure is its 95% interval."] * any(cell.below for cell in cells)
+    notes.append(_protocols(runs))
     notes += [ONE_SCENE] * any(cell.below.endswith("^") for cell in cells)
     if comparable := [run.label.name for run in runs if run.judged.comparable]:
         rows.append(("Published in the paper", []))
@@ -177,7 +142,10 @@ def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
 
 def _score_cell(run: AnalysedRun, path: str, decimals: int) -> Cell:
     rate = run.rates.get(path.rpartition(".")[2])
-    return Cell(summary_cell(run.judged.summary, path, decimals), rate.bounds_text("–") if rate else "")
+    return Cell(
+        summary_cell(run.judged.summary, path, decimals),
+        rate.bounds_text("–", decimals) if rate and math.isfinite(rate.high) else "",
+    )
 
 
 def _task_success(runs: Sequence[AnalysedRun]) -> list[Table]:
@@ -185,7 +153,7 @@ def _task_success(runs: Sequence[AnalysedRun]) -> list[Table]:
         return Cell(f"{rate.estimate:.1f}", rate.bounds_text("–")) if rate else Cell("n/a")
 
     rows = [(run.label, [cell(run.rates.get(rate)) for rate in TASK_SUCCESS]) for run in runs]
-    table = Table(TASK_SUCCESS_TITLE, ["Run", *TASK_SUCCESS.values()], rows, _TASK_SUCCESS_NOTE)
+    table = Table(TASK_SUCCESS_TITLE, ["Run", *TASK_SUCCESS.values()], rows, f"{_TASK_SUCCESS_NOTE} {_protocols(runs)}")
     return [table] if any(run.result.protocol for run in runs) else []
 
 
@@ -193,6 +161,19 @@ def _worst_and_best(runs: Sequence[AnalysedRun]) -> list[Table]:
     rows = [(run.label, [*map(Cell, cells)]) for run in runs if (cells := extreme_cells(run.result, "–"))]
     title = "Success (%) if the unfinished episodes all fail, or all succeed"
     return [Table(title, ["Run", *SUCCESS.values()], rows)] if rows else []
+
+
+def _won_and_lost(runs: Sequence[AnalysedRun]) -> list[Table]:
+    rows: list[TableRow] = []
+    for run in runs[1:]:
+        if counts := Counter(run.outcomes(runs[0]).values()):
+            links = {outcome: run.filters({AGAINST: outcome}) for outcome in counts}
+            rows.append((run.label, [Cell(f"{counts[each]:,}", filters=links.get(each)) for each in _OUTCOMES]))
+    if not rows:
+        return []
+    title = f"Episodes won and lost against {runs[0].label.name}, by {SUCCESS[HEADLINE]}"
+    note = "The first run is the baseline. Each count links to its episodes, which open with the baseline beside them."
+    return [Table(title, ["Run", *map(str.capitalize, _OUTCOMES)], rows, note)]
 
 
 def _funnel(runs: Sequence[AnalysedRun]) -> Bars:
@@ -241,7 +222,7 @@ def _cause_tables(runs: Sequence[AnalysedRun]) -> list[Table]:
     def cell(index: int, key: str) -> Cell:
         if not (share := shares[index].get(key)):
             return Cell("0")
-        filters = runs[index].filters({"Cause": _CAUSE_NAMES[key]})
+        filters = runs[index].filters({"Cause": CAUSE_NAMES[key]})
         return Cell(f"{counts[index][key]:,}", f"{share:.1%}", shade=share / largest, filters=filters)
 
     rows: list[TableRow] = []
@@ -258,8 +239,8 @@ def _by_difficulty(runs: Sequence[AnalysedRun]) -> Bars:
     panels: dict[str, list[Bar]] = {name: [] for name in _groups(runs, "difficulty")}
     for run in runs:
         for name, group in breakdown(run.analysis.rows, "difficulty").items():
-            panels[name].append(Bar.of(run.label, group.rates[_HEADLINE], run.filters({"Difficulty": name})))
-    return Bars(f"{SUCCESS[_HEADLINE]} by difficulty", [(name.capitalize(), bars) for name, bars in panels.items()])
+            panels[name].append(Bar.of(run.label, group.rates[HEADLINE], run.filters({"Difficulty": name})))
+    return Bars(f"{SUCCESS[HEADLINE]} by difficulty", [(name.capitalize(), bars) for name, bars in panels.items()])
 
 
 def _by_category(runs: Sequence[AnalysedRun]) -> Table:
@@ -267,10 +248,10 @@ def _by_category(runs: Sequence[AnalysedRun]) -> Table:
     for run in runs:
         cells = dict.fromkeys(names, Cell("n/a"))
         for name, group in breakdown(run.analysis.rows, "category").items():
-            rate = group.rates[_HEADLINE]
+            rate = group.rates[HEADLINE]
             cells[name] = Cell(f"{rate.estimate:.1f}", rate.bounds_text("–"), filters=run.filters({"Category": name}))
         rows.append((run.label, [*cells.values()]))
-    return Table(f"{SUCCESS[_HEADLINE]} by category (%)", ["Run", *names], rows)
+    return Table(f"{SUCCESS[HEADLINE]} by category (%)", ["Run", *names], rows)
 
 
 def _groups(runs: Sequence[AnalysedRun], by: str) -> list[str]:
@@ -321,10 +302,12 @@ def _skill_rows(run: AnalysedRun) -> Iterator[TableRow]:
 
 def _health_tables(runs: Sequence[AnalysedRun]) -> list[Block]:
     """The counts that show how far each run's scores can be trusted."""
-    rows = [(run.label, [_unfinished_cell(run), *(_health_cell(run, key) for key in _HEALTH)]) for run in runs]
-    table = Table("What went wrong on the way", ["Run", "Unfinished episodes", *_HEALTH.values()], rows, _HEALTH_NOTE)
-    rows = [(run.label, [_health_cell(run, key) for key in _TOOL_HEALTH]) for run in runs if run.calls_tools]
-    return [table, Table("Tool calls", ["Run", *_TOOL_HEALTH.values()], rows, _TOOL_NOTE)] if rows else [table]
+    rows = [(run.label, [_unfinished_cell(run), *(_health_cell(run, key) for key in HEALTH_COUNTS)]) for run in runs]
+    table = Table(
+        "What went wrong on the way", ["Run", "Unfinished episodes", *HEALTH_COUNTS.values()], rows, _HEALTH_NOTE
+    )
+    rows = [(run.label, [_health_cell(run, key) for key in TOOL_COUNTS]) for run in runs if run.calls_tools]
+    return [table, Table("Tool calls", ["Run", *TOOL_COUNTS.values()], rows, _TOOL_NOTE)] if rows else [table]
 
 
 def _unfinished_cell(run: AnalysedRun) -> Cell:
@@ -337,90 +320,5 @@ def _health_cell(run: AnalysedRun, key: str) -> Cell:
     count = run.judged.health.get(key)
     if not count:
         return Cell("n/a" if count is None else "0")
-    filters = None if run.result.from_release else run.filters({_COUNTS[key]: "some"})
+    filters = None if run.result.from_release else run.filters({(HEALTH_COUNTS | TOOL_COUNTS)[key]: "some"})
     return Cell(f"{count:,}", alert=key not in _HARMLESS, filters=filters)
-
-
-# The list of episodes
-
-
-def _listing(runs: Sequence[AnalysedRun]) -> Listing:
-    calls_tools = any(run.calls_tools for run in runs)
-    """A row for every planned episode, scored or not."""
-    entries: list[ListingEntry] = []
-    for index, run in enumerate(runs):
-        entries += _release_entries(index, run) if run.result.from_release else _run_entries(index, run)
-    any_unscored = any(entry.values["Status"] != "scored" for entry in entries)
-    columns = [
-        Column("Category", "choice", listed=False, fact=False),
-        Column("Scene", "choice", listed=False, fact=False),
-        Column("Status", "choice", listed=any_unscored, fact=any_unscored),
-        Column("Difficulty", "choice", order=[*TIERS, UNRATED]),
-        *(Column(title, "flag") for title in _FLAGS),
-        Column("Cause", "choice", order=[*_CAUSE_NAMES.values()]),
-        Column("Steps", "number"),
-        Column("Left (m)", "number", 2),
-        Column("Coll. %", "number"),
-        *(Column(title, "number", listed=False) for title in _HEALTH.values()),
-        *(Column(title, "number", listed=False) for title in _TOOL_HEALTH.values() if calls_tools),
-        Column("Unfinished because", "text", listed=False),
-    ]
-    return Listing(columns, entries)
-
-
-def _run_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
-    result, rows = run.judged, {row.key: row for row in run.analysis.rows}
-    manifest = read_manifest(result.output)
-    generated = manifest.settings.generated and manifest.settings.split in GENERATED_SPLITS
-    for episode in manifest.episodes:
-        key, journal, folder = episode.key, journal_path(result.output, episode), rollout_path(result.output, episode)
-        values: dict[str, Value] = {"Category": episode.object_category, "Scene": episode.scene_id}
-        if key in result.unfinished:
-            values |= unfinished_values(result.unfinished[key])
-        else:
-            values |= _health_values(folder, journal) | _score_values(rows.get(key))
-        files = EpisodeFiles(result.output, folder, journal, episode.scene_id, episode.object_category, generated)
-        yield _entry(index, key, values, files)
-
-
-def _release_entries(index: int, run: AnalysedRun) -> Iterator[ListingEntry]:
-    """The release's episodes get the keys that ours have, so that the two can be viewed side by side."""
-    output, seen = run.judged.output, set()
-    for rollout, row in zip(run.compared.rollouts, run.analysis.rows, strict=True):
-        key = rollout.key
-        files = EpisodeFiles(output, rollout.folder, None, row.scene, row.category, is_house(row.scene))
-        values = {"Category": row.category, "Scene": row.scene, **_score_values(row)}
-        yield _entry(index, row.key if key in seen else key, values, files)  # shards may hold a rollout twice
-        seen.add(key)
-    for key, cause in run.judged.unfinished.items():
-        yield _entry(index, key, unfinished_values(cause), EpisodeFiles(output, output / key))
-
-
-def _entry(index: int, key: str, values: Mapping[str, Value], files: EpisodeFiles) -> ListingEntry:
-    started = files.folder.exists() or (files.journal and files.journal.exists())
-    detail = partial(episode_detail, files) if started else None
-    return ListingEntry(run=index, key=key, values=values, detail=detail, sources=files.paths)
-
-
-def _score_values(row: EpisodeRow | None) -> dict[str, Value]:
-    if not row:
-        return {"Status": "not scored"}
-    share, distance = row.collision_step_fraction, row.final_distance_m
-    return {
-        "Status": "scored",
-        "Difficulty": row.difficulty or UNRATED,
-        **{title: getattr(row, rate) for title, rate in _FLAGS.items()},
-        "Cause": row.cause and _CAUSE_NAMES[row.cause],
-        "Steps": row.steps,
-        "Left (m)": distance and round(distance, 3),
-        "Coll. %": share and round(100 * share, 1),
-    }
-
-
-def _health_values(folder: Path, journal: Path) -> dict[str, Value]:
-    try:
-        counts = read_object(folder / "health.json", "rollout")["counts"]
-        return {title: float(counts.get(key, 0)) for key, title in _COUNTS.items()}
-    except (InputError, AttributeError, KeyError, TypeError, ValueError):  # recount, as the totals do
-        log = read_journal(journal)[0]
-        return {_COUNTS[key]: count for key, count in (episode_health(log) if log else {}).items() if key in _COUNTS}

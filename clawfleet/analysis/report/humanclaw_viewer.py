@@ -6,6 +6,7 @@ The map is seen from above, with the world's x to the right and its z down the p
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -19,7 +20,8 @@ from clawfleet.analysis.causes import read_trail
 from clawfleet.analysis.humanclaw import PLANNER_LABELS, read_actions
 from clawfleet.analysis.maps.build import MAPS_FOLDER
 from clawfleet.analysis.maps.scene_map import PELVIS_HEIGHT_M, SceneMap, read_map, read_scene_source
-from clawfleet.analysis.report.content import XY, EpisodeDetail, MapShape, Moment, Passage
+from clawfleet.analysis.report.content import XY, EpisodeDetail, EventKind, MapShape, Moment, Passage
+from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.metrics.score import BODY_GROUPS, colliding_groups, ends_seated, select_floor
 from clawfleet.engine.records import Call, EpisodeLog, Move, Step
 from clawfleet.engine.store import journal
@@ -36,6 +38,7 @@ BODY_PARTS = dict(zip(BODY_GROUPS, ("Hand or arm", "Torso", "Leg", "Head"), stri
 _FIELD_LABELS = PLANNER_LABELS | {
     "action_name": "Proposes",
     "text": "Says",
+    "reasoning": "Reasoning",
     "verdict": "Verdict",
     "reason": "Reason",
     "final_action_name": "Final action",
@@ -81,7 +84,8 @@ def episode_detail(files: EpisodeFiles) -> EpisodeDetail:
         title = "Out of steps" if log.finished else "Not decided yet"
         moments.append(replace(_view_moment(log, views[-1]), title=title))
     shapes = map_shapes(files, [view.root for view in views], views[0].target_boxes)
-    return EpisodeDetail(moments=moments, shapes=shapes)
+    recorded: list[EventKind] = ["view", "collision"] if log.start.metrics else []
+    return EpisodeDetail(moments=moments, shapes=shapes, recorded=recorded)
 
 
 def _view_moment(log: EpisodeLog, view: View) -> Moment:
@@ -89,7 +93,7 @@ def _view_moment(log: EpisodeLog, view: View) -> Moment:
     return Moment(
         title="",
         images=[view.thumbnail] if view.thumbnail else [],
-        good=[f"target in view, {view.target_pixels:,} px"] if in_view else [],
+        events={"view": f"target in view, {view.target_pixels:,} px"} if in_view else {},
         place=_from_above(view.root)[0],
         facing=(round(math.sin(view.heading), 3), round(math.cos(view.heading), 3)),
     )
@@ -97,19 +101,8 @@ def _view_moment(log: EpisodeLog, view: View) -> Moment:
 
 def _step_moment(log: EpisodeLog, step: Step, seen: Moment) -> Moment:
     decision, calls = step.decision, [call for call in log.calls if call.step == step.step]
-    passages = [_reply_passage(each.stage, each.response, each.error) for each in decision.exchanges]
-    if decision.rejections is not None:
-        passages = [replace(passage, title="Early end" if decision.early_end else "Tool call") for passage in passages]
-    if decision.rejections:
-        passages.append(Passage("Rejected calls", [("Result", text) for text in decision.rejections], alert=True))
-    if not passages and decision.visible_state:
-        passages = [Passage("Agent", [("Sees", _text(decision.visible_state))])]
-    if decision.action != decision.proposed:
-        replaced = f"Verifier replaced {decision.proposed.action_name}"
-        passages[-1:] = [replace(last, title=replaced, alert=True) for last in passages[-1:]]
     problems = {
         f"{decision.fallback} fallback": decision.fallback,
-        "overridden": decision.action != decision.proposed,
         "call rejected": decision.rejections,
         "ended early": decision.early_end,
         "broken reply": decision.salvaged,
@@ -121,21 +114,55 @@ def _step_moment(log: EpisodeLog, step: Step, seen: Moment) -> Moment:
     moment = replace(
         seen,
         title=decision.action.action_name,
-        passages=[*passages, *_raw_replies(calls, decision.salvaged)],
+        passages=[*_decision_passages(decision, calls), *_other_replies(decision, calls), *_reasoning(calls)],
+        events={**seen.events, "override": "overridden"} if decision.action != decision.proposed else seen.events,
         bad=[problem for problem, occurred in problems.items() if occurred],
     )
     return _add_motion(log, moment, step.move) if step.move else moment
 
 
-def _raw_replies(calls: Sequence[Call], salvaged: bool) -> list[Passage]:
-    """The text of the replies that could not be parsed, or were only partly parsed."""
-    last = {call.stage: call.attempt for call in calls}
+def _decision_passages(decision: Decision, calls: Sequence[Call]) -> list[Passage]:
+    """What the agent said in a step, whichever kind of agent it is."""
+    passages = [_reply_passage(each.stage, each.response, each.error) for each in decision.exchanges]
+    if decision.rejections is not None:
+        passages = [replace(passage, title="Early end" if decision.early_end else "Tool call") for passage in passages]
+    elif not calls:  # a policy that asks no model
+        passages = [replace(passage, title="Agent") for passage in passages]
+    if decision.action != decision.proposed:
+        replaced = f"Verifier replaced {decision.proposed.action_name}"
+        passages[-1:] = [replace(last, title=replaced) for last in passages[-1:]]
+    sees = ("Sees", _text(decision.visible_state))
+    if decision.visible_state and not decision.fallback and not any(sees in passage.fields for passage in passages):
+        if passages and passages[0].title == "Agent":
+            passages[0] = replace(passages[0], fields=[sees, *passages[0].fields])
+        else:
+            passages.insert(0, Passage("Agent", [sees]))
+    if decision.rejections:
+        passages.append(Passage("Rejected calls", [("Result", text) for text in decision.rejections], alert=True))
+    return passages
+
+
+def _other_replies(decision: Decision, calls: Sequence[Call]) -> list[Passage]:
+    """The text of the replies that the decision does not hold: those that were unusable, or only partly parsed."""
+    kept = Counter(exchange.stage for exchange in decision.exchanges)  # these are each stage's last replies
+    made = Counter(call.stage for call in calls)
     fields = [
         (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", call.reply.output)
         for call in calls
-        if call.attempt < last[call.stage] or (salvaged and call.stage == "planner")
+        if call.attempt < made[call.stage] - kept[call.stage] or (decision.salvaged and call.stage == "planner")
     ]
     return [Passage("Raw replies", fields, alert=True)] if fields else []
+
+
+def _reasoning(calls: Sequence[Call]) -> list[Passage]:
+    """The reasoning that the provider returned beside each reply."""
+    made = Counter(call.stage for call in calls)
+    fields = [
+        (call.stage.capitalize() * (len(made) > 1) + f" call {call.attempt + 1}" * (made[call.stage] > 1), text)
+        for call in calls
+        if (text := call.reply.reasoning)
+    ]
+    return [Passage("Model's reasoning", [(name.strip(), text) for name, text in fields])] if fields else []
 
 
 def _add_motion(log: EpisodeLog, moment: Moment, move: Move) -> Moment:
@@ -149,10 +176,14 @@ def _add_motion(log: EpisodeLog, moment: Moment, move: Move) -> Moment:
     # A pose's translation is offset from the pelvis, so the path is shifted to end at the view's pelvis.
     roots = swap_frame(result.poses.transl)
     path = _from_above(roots + (result.view.root - roots[-1]))
+    events = dict(moment.events)
+    if ends_seated(result.contacts, spawn.targets, len(move.chunk)):
+        events["seated"] = "ends seated"
+    if hits:
+        events["collision"] = f"collision: {parts}"
     return replace(
         moment,
-        good=[*moment.good, *["ends seated"] * ends_seated(result.contacts, spawn.targets, len(move.chunk))],
-        bad=[*moment.bad, *[f"collision: {parts}"] * bool(hits)],
+        events=events,
         path=path[_PATH_STRIDE - 1 :: _PATH_STRIDE],
         hits=[path[hits[0].frame]] if hits else [],
     )
@@ -170,6 +201,7 @@ def _detail_from_step_files(files: EpisodeFiles, reason: str) -> EpisodeDetail:
         Moment(
             title=moves[step].text if step < len(moves) else "No motion is recorded",
             passages=replies.get(step, []),
+            events={"override": "overridden"} if any(map(_is_override, replies.get(step, []))) else {},
             bad=["fallback or damage"] if any(passage.alert for passage in replies.get(step, [])) else [],
             place=places[step] if step < len(places) else None,
             path=places[step + 1 : step + 2],
@@ -177,7 +209,14 @@ def _detail_from_step_files(files: EpisodeFiles, reason: str) -> EpisodeDetail:
         for step in range(max(len(moves), max(replies, default=-1) + 1))
     ]
     shapes = map_shapes(files, trail.pelvis, None) if trail else []
-    return EpisodeDetail(moments=moments, shapes=shapes, note=f"{reason} So images and collisions cannot be shown.")
+    return EpisodeDetail(
+        moments=moments, shapes=shapes, note=f"{reason} Without it, images and collisions cannot be shown."
+    )
+
+
+def _is_override(passage: Passage) -> bool:
+    """Step files do not hold the parsed actions, so the verifier's verdict has to tell."""
+    return passage.title == "Verifier" and dict(passage.fields).get("Verdict", "").strip().lower() == "replace"
 
 
 def _step_file_passage(path: Path) -> Passage:

@@ -13,7 +13,6 @@ from PIL import Image
 from clawfleet.analysis import react
 from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.base import EpisodeMetrics, Json
-from clawfleet.analysis.episodes import write_csv
 from clawfleet.analysis.react import ScoreRow
 from clawfleet.analysis.report.content import (
     Bar,
@@ -33,6 +32,7 @@ from clawfleet.analysis.report.content import (
     Table,
     Value,
 )
+from clawfleet.analysis.report.meanings import REACT_MEANINGS
 from clawfleet.analysis.report.runs import ReportRun, common_sections, report_runs, report_warnings, unfinished_values
 from clawfleet.analysis.statistics import Interval
 from clawfleet.engine.store.manifest import RunManifest, read_manifest
@@ -68,7 +68,7 @@ def react_report(folders: Sequence[Path]) -> ReportContent:
         warnings=report_warnings(runs),
         sections=sections,
         listing=_listing(runs),
-        downloads={"scenes.csv": partial(write_csv, table=react.REACT.export([run.judged for run in runs]))},
+        meanings=REACT_MEANINGS,
     )
 
 
@@ -162,7 +162,7 @@ def _listing(runs: Sequence[ReportRun]) -> Listing:
         *(Column(name, "flag") if name == _SUCCEEDED else Column(name, "choice", listed=False) for name in acted),
         Column("Unfinished because", "text", listed=False),
     ]
-    return Listing(columns, entries, noun="Scene", note=_NOTE)
+    return Listing(columns, entries, noun="Scene", note=_NOTE, csv_columns=[*react.REACT.export([]).columns, "status"])
 
 
 def _entries(index: int, run: ReportRun, sets: dict[str, Path]) -> Iterator[ListingEntry]:
@@ -175,10 +175,14 @@ def _entries(index: int, run: ReportRun, sets: dict[str, Path]) -> Iterator[List
         if metrics := result.episodes.get(key):
             scene = scenes and scenes / key
             detail, sources = partial(_scene_detail, folder, scene, views), [folder, scene or folder]
-            yield ListingEntry(run=index, key=key, values=_values(metrics), detail=detail, sources=sources)
+            row = react.scene_row(result, metrics) | {"status": "scored"}
+            yield ListingEntry(
+                run=index, key=key, values=_values(metrics), exported=row, detail=detail, sources=sources
+            )
         else:
-            values = unfinished_values(result.unfinished.get(key))
-            yield ListingEntry(run=index, key=key, values={"Family": episode.object_category, **values})
+            values = {"Family": episode.object_category, **unfinished_values(result.unfinished.get(key))}
+            row = {"run": result.name, "scene_id": key, "family": episode.object_category, "status": "unfinished"}
+            yield ListingEntry(run=index, key=key, values=values, exported=row)
 
 
 def _find_scene_set(output: Path, manifest: RunManifest, known: dict[str, Path]) -> Path | None:

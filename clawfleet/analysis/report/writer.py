@@ -11,7 +11,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clawfleet.analysis.report.content import EpisodeDetail, ListingEntry, Passage, ReportContent, Scatter
+from clawfleet.analysis.base import ExportTable
+from clawfleet.analysis.episodes import write_csv
+from clawfleet.analysis.report.content import EpisodeDetail, Listing, ListingEntry, Passage, ReportContent, Scatter
 from clawfleet.errors import InputError, unknown_version
 from clawfleet.utils.files import replace_json, replace_unsynced
 from clawfleet.utils.pool import WorkerPool
@@ -56,8 +58,8 @@ def write_report_folder(
             files = write_details(entries, output, workers, progress)
             for path in _STATIC.iterdir():
                 _write_file(output / "static" / path.name, path.read_bytes())
-            for name, write in report.downloads.items():
-                write(output / name)
+            if report.listing.csv_columns:
+                _write_csv(report.listing, output)
             _write_file(output / "list.js", _script(_listing_data(report, files)))
             for page in "episode.html", "index.html":
                 _write_file(output / page, _render(page, report))
@@ -89,7 +91,21 @@ def _listing_data(report: ReportContent, files: Sequence[str | None]) -> dict[st
         [entry.run, entry.key, file, *(entry.values.get(column.title) for column in listing.columns)]
         for entry, file in zip(listing.entries, files, strict=True)
     ]
-    return {"noun": listing.noun, "runs": report.runs, "columns": listing.columns, "rows": rows}
+    names = {"noun": listing.noun, "runs": report.runs, "meanings": report.meanings}
+    return names | {"columns": listing.columns, "rows": rows}
+
+
+def _write_csv(listing: Listing, output: Path) -> None:
+    """Writes a row for each entry, and the same lines as a script, from which the page saves the rows that it shows."""
+    path = output / listing.csv_file
+    write_csv(path, ExportTable(listing.csv_columns, [dict(entry.exported) for entry in listing.entries]))
+    _write_file(output / "csv.js", _script(path.read_bytes().decode().split("\r\n")))
+
+
+def _split_at_terms(text: str, meanings: Mapping[str, str]) -> list[str]:
+    """Splits a title or sentence so that the metrics and protocols in it can be explained. Plain words are not."""
+    terms = sorted((term for term in meanings if re.search(r".[A-Z]|-", term)), key=len, reverse=True)
+    return re.split(rf"(?<![\w-])({'|'.join(map(re.escape, terms))})(?![\w-])", text) if terms else [text]
 
 
 def _render(page: str, report: ReportContent) -> bytes:
@@ -102,6 +118,7 @@ def _render(page: str, report: ReportContent) -> bytes:
     )
     # blocks.html chooses each block's macro by the name of its class.
     pages.globals.update(kind=lambda value: type(value).__name__, lay_out_scatter=lay_out_scatter, version=__version__)
+    pages.globals.update(meanings=report.meanings, split_at_terms=partial(_split_at_terms, meanings=report.meanings))
     return pages.get_template(page).render(report=report).encode(errors="backslashreplace")  # for lone surrogates
 
 

@@ -123,6 +123,7 @@ TABLE_2 = {
 def published_row(model: ModelConfig) -> str | None:
     """The model's row of Table 2, found by its name without owner or folder. A quantised or tuned model has none."""
     name = model.model.rstrip("/").rpartition("/")[2].lower()
+    name = re.sub(r"^([a-z-]+\.)?anthropic\.(.*?)(-v\d+(:\d+)?)?$", r"\2", name)  # Bedrock's spelling
     return next((title for title, row in TABLE_2.items() if re.fullmatch(row.names + _SNAPSHOT_SUFFIX, name)), None)
 
 

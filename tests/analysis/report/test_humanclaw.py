@@ -93,10 +93,11 @@ def test_the_viewer_marks_the_collisions_that_were_scored_on_an_unbroken_path(ma
     assert marked
 
 
-def test_the_csv_has_each_scored_episode_and_no_formula(markup_report):
+def test_the_csv_has_each_episode_and_no_formula(markup_report):
     with markup_report.index.with_name("episodes.csv").open(encoding="utf-8-sig", newline="") as file:
-        names = [row["run"] for row in csv.DictReader(file)]
-    assert names == [f"'{markup_report.name}", "m", "m", "killed"]
+        rows = [*csv.DictReader(file)]
+    assert [row["run"] for row in rows] == [f"'{markup_report.name}", "m", "m", "killed", "killed"]
+    assert [(row["status"], row["steps"]) for row in rows if row["status"] != "scored"] == [("unfinished", "")]
 
 
 def test_cost_per_episode_leaves_out_what_unfinished_episodes_have_spent(markup_report):

@@ -30,11 +30,12 @@ function load(file) {
 
 // The key and the run become the first two columns.
 async function loadList() {
-  const { noun, runs, columns, rows } = await load("list.js");
+  const { noun, runs, meanings, columns, rows } = await load("list.js");
   const names = runs.map((run) => run.name);
   return {
     noun,
     runs,
+    meanings: new Map(Object.entries(meanings)),
     columns: [
       { title: noun, kind: "text", listed: true },
       { title: "Run", kind: "choice", order: names, listed: runs.length > 1 },
@@ -44,8 +45,51 @@ async function loadList() {
   };
 }
 
-function runLabel(run, withMarks) {
-  const marks = withMarks ? run.marks.flatMap((mark) => [" ", html("span", { class: "mark" }, mark)]) : [];
+// A term with its meaning, as in blocks.html. Tab skips a term that is often repeated.
+function explained(list, term, repeated = false) {
+  if (!list.meanings.has(term)) return term;
+  return html("span", { class: "explained", tabindex: repeated ? -1 : 0, "aria-description": list.meanings.get(term) }, term);
+}
+
+// Shows the meaning of the term under the pointer or with the focus, until Escape is pressed.
+function explainTerms() {
+  const box = byId("meaning");
+  let term = null;
+
+  function place() {
+    const { left = 0, top = 0, bottom = 0, width = 0 } = term?.getBoundingClientRect() ?? {};
+    box.hidden = !width || bottom < 0 || top > innerHeight;
+    if (box.hidden) return;
+    box.textContent = term.getAttribute("aria-description");
+    box.style.left = "0"; // so that its width is not squeezed by the window's edge
+    box.style.left = `${Math.max(8, Math.min(left, document.documentElement.clientWidth - box.offsetWidth - 8))}px`;
+    box.style.top = `${bottom + box.offsetHeight + 12 > innerHeight ? top - box.offsetHeight - 6 : bottom + 6}px`;
+  }
+
+  function explain(node) {
+    term = node?.closest?.("[aria-description]") ?? null;
+    place();
+  }
+
+  addEventListener("mousemove", ({ target }) => explain(target));
+  addEventListener("focusin", ({ target }) => explain(target));
+  addEventListener("focusout", () => explain(null));
+  addEventListener("keydown", ({ key }) => key === "Escape" && explain(null));
+  addEventListener("scroll", place, true);
+}
+
+// A browser does not scroll to a control that is partly visible, or that lies under a sticky bar.
+function keepFocusInView() {
+  addEventListener("focusin", ({ target }) => {
+    const isSmall = target.offsetHeight < innerHeight / 2;
+    if (!target.matches(":focus-visible")) return;
+    if (target.closest(".top nav")) target.parentNode.scrollLeft = target.offsetLeft - target.parentNode.offsetLeft - 24;
+    else if (isSmall && !target.closest(".top, .scrubber")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+  });
+}
+
+function runLabel(list, run, withMarks) {
+  const marks = withMarks ? run.marks.flatMap((mark) => [" ", html("span", { class: "mark" }, explained(list, mark))]) : [];
   return html("span", { class: `label series-${run.series % 10}` }, html("bdi", {}, run.name), marks);
 }
 
@@ -91,3 +135,6 @@ function select(list, query) {
 function viewerAddress(list, row, query, more = {}) {
   return `episode.html#${new URLSearchParams({ key: row.key, run: list.runs[row.run].name, ...more, list: query })}`;
 }
+
+explainTerms();
+keepFocusInView();

@@ -61,7 +61,7 @@ function drawMap(detail, frame, seek) {
     body.setAttribute("transform", `translate(${place}) rotate(${degrees}) scale(${unit})`);
   }
 
-  const kinds = { start: "start", route: "path", hit: "collision", target: "target", loose: "loose" };
+  const kinds = { start: "start", route: "path", hit: "collision", target: "target", loose: "loose object" };
   const legend = Object.entries(kinds).filter(([kind]) => node.querySelector(`.${kind}`));
   const caption = html("figcaption", {}, legend.map(([kind, words]) => html("span", { class: `of-${kind}` }, words)));
   return { node: html("figure", { class: "chart" }, node, caption), show };
