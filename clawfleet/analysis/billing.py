@@ -14,13 +14,14 @@ from pydantic import BaseModel
 
 from clawfleet.analysis.base import RunResult
 from clawfleet.engine.metrics.spend import CallGroup, Spend, group_calls
-from clawfleet.engine.store.journal import journal_path, read_calls
+from clawfleet.engine.store.journal import abandoned_journals, journal_path, read_calls
 from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest
 from clawfleet.engine.store.rollout import Outcome
 from clawfleet.engine.vlm.usage import Price
 from clawfleet.utils.markup import markdown, short_list
 from clawfleet.utils.strict_model import validated
 
+CLOSING_FOLDER = "closing"  # has the calls that outside agents made after their episodes' last steps
 SERVER_KEYS = ("model", "provider", "fingerprint", "revision")
 _MAX_SERVERS = 5  # named in the note on a mixed run; --json has them all
 
@@ -46,8 +47,14 @@ def run_bill(output: Path, manifest: RunManifest, tallies: Sequence[CallGroup]) 
 
 
 def unscored_tallies(output: Path, manifest: RunManifest) -> list[CallGroup]:
-    """Replies that were paid for and are in no journal: those to checks, and those that were discarded or lost."""
-    return [row for launch in _launches(output, manifest) for row in launch.unscored]
+    """Replies that were paid for and are in no episode's journal: those to checks, and any that no score rests on."""
+    discarded = [row for launch in _launches(output, manifest) for row in launch.unscored]
+    return [*discarded, *(row for path in unscored_journals(output) for row in group_calls(read_calls(path)))]
+
+
+def unscored_journals(output: Path) -> list[Path]:
+    """The journals of episodes that were started afresh, and the files of calls that came after an episode's end."""
+    return [*abandoned_journals(output), *sorted((output / CLOSING_FOLDER).glob("*.jsonl.gz"))]
 
 
 def _launches(output: Path, manifest: RunManifest) -> list[_LaunchBilling]:
