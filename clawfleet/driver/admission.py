@@ -17,6 +17,7 @@ from clawfleet.driver.forecast import mean_conversation_step
 from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.driver.response_cache import ResponseCache, ServerProbe
 from clawfleet.driver.run_state import RunState
+from clawfleet.engine.agent.kinds import kind_of
 from clawfleet.engine.metrics.spend import CallGroup
 from clawfleet.engine.store.cache import request_key
 from clawfleet.engine.store.manifest import write_spending
@@ -50,6 +51,7 @@ class AdmissionController:
         self.unscored: list[CallGroup] = []  # this launch's replies that are in no journal
         self.fingerprints: set[str] = set()  # of this launch's replies
         self.simulated = False
+        self.live_episodes: set[str] = set()  # from their first `claim` to their `release`
         self.stop_cause: str | None = None  # why this run alone was stopped
         self.batch_replies: dict[str, Reply] = {}  # from batches that ended before the reply was asked for
         self._cache, self._freed, self._folder = cache, freed, folder
@@ -142,6 +144,7 @@ class AdmissionController:
 
     def claim(self, episode: str, steps: int) -> None:
         """Tells the budgets how many steps a live episode has left."""
+        self.live_episodes.add(episode)
         if self.costs and self.budgets:
             for budget in self.budgets:
                 budget.claim((self, episode), steps, self.costs.step_cost)
@@ -153,6 +156,7 @@ class AdmissionController:
 
     def release(self, episode: str) -> None:
         """Drops the claims of an episode that is no longer live."""
+        self.live_episodes.discard(episode)
         self._mark_unscored(episode)
         for budget in self.budgets:
             budget.release((self, episode))
@@ -273,7 +277,7 @@ def open_admission(
             mean_step = mean_conversation_step(task.request_profile()) if task.has_conversations else None
             costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens, mean_step)
             budgets = own.get(run.model, []) + overall
-            if task.config.cache:
+            if task.config.cache and not kind_of(state.manifest.settings.agent).outside:
                 settings = state.manifest.settings.model_dump(exclude={*task.uncached_settings}, exclude_defaults=True)
                 cache = ResponseCache(user_path(task.config.cache), settings, task.model, probes[run.model])
         admission = AdmissionController(limiters[run.model], costs, budgets, cache, freed, task.folder)

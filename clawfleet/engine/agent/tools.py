@@ -4,13 +4,16 @@ The names, fields and checks are those of the published tool-calling agents. The
 """
 
 import json
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from clawfleet.engine.agent.actions import DeclaredActions
-from clawfleet.engine.agent.decision import Action
+from clawfleet.engine.agent.actions import DeclaredActions, stop
+from clawfleet.engine.agent.decision import Action, Decision, EarlyEnd, Exchange
 from clawfleet.engine.agent.parsers import read_action
 from clawfleet.engine.agent.prompts import IDENTITY
 from clawfleet.engine.vlm.messages import Tool, ToolCall, parse_arguments
+
+EPISODE_OVER = "The episode is over. Call nothing more."
 
 # By tool, in the order of the actions' ids: what it does, and how its action is written.
 _SKILLS = {
@@ -75,6 +78,7 @@ calling one tool, with a new request_id, and wait for its result, which holds th
 in visible_state what you see, whether the target is in view, and whether the way just ahead is free. Report nothing \
 that you cannot see. When the task is complete, call stand. After a result says that the episode is done, reply in a \
 few words and call nothing more."""
+_NO_ACTION = replace(stop(), action_name="No action")
 
 
 class AcceptedCall(NamedTuple):
@@ -93,8 +97,9 @@ class RejectedCall(NamedTuple):
 class ToolSession:
     """One episode's tools, and the calls that it has executed."""
 
-    def __init__(self, declared: DeclaredActions = ()) -> None:
-        self._declared = declared
+    def __init__(self, declared: DeclaredActions = (), max_steps: int | None = None) -> None:
+        self.ended = False  # by a Stop, or by the last of `max_steps` actions
+        self._declared, self._max_steps = declared, max_steps
         self._skills = _SKILLS | {
             skill.skill: (skill.declaration.prompt, f"{skill.form}. {skill.explanation}") for skill in declared
         }
@@ -120,10 +125,13 @@ class ToolSession:
         latest = len(self._executed)
         if type(arguments["observation_id"]) is not int or arguments["observation_id"] != latest:
             return RejectedCall(f"observation_id must be that of the latest observation, which is {latest}.")
+        if self.ended:
+            return RejectedCall(EPISODE_OVER)
         action = read_action(arguments["action_name"], None, self._declared)
         if not action or action.skill != tool:
             return RejectedCall(f"For the tool {tool}, action_name is {self._skills[tool][1]}")
-        result = _result(arguments["request_id"], latest + 1, action)
+        reason = "stop" if action.is_stop else "environment_done" if latest + 1 == self._max_steps else None
+        self.ended, result = bool(reason), _result(arguments["request_id"], latest + 1, action, reason)
         self._executed[arguments["request_id"]] = tool, arguments, result
         return AcceptedCall(action, arguments["visible_state"], result)
 
@@ -132,14 +140,37 @@ def first_message(goal: str, max_steps: int) -> str:
     return _FIRST_MESSAGE.format(identity=IDENTITY, goal=goal, max_steps=max_steps)
 
 
+def decision_of(call: ToolCall, accepted: AcceptedCall, seen: str, said: str, rejections: list[str]) -> Decision:
+    """`seen` is the text that came with the latest image, and `said` what the model wrote beside its call."""
+    response = {"tool": call["name"], **(parse_arguments(call) or {}), **({"text": said} if said else {})}
+    return Decision(
+        action=accepted.action,
+        proposed=accepted.action,
+        visible_state=accepted.visible_state,
+        exchanges=[Exchange(stage="planner", prompt=seen, response=response)],
+        rejections=rejections,
+    )
+
+
+def early_end(cause: EarlyEnd, explanation: str, seen: str, said: str, rejections: list[str]) -> Decision:
+    """Ends the episode where it stands. It is scored without a Stop of the agent's own."""
+    return Decision(
+        action=_NO_ACTION,
+        proposed=_NO_ACTION,
+        visible_state="",
+        exchanges=[Exchange(stage="planner", prompt=seen, response=said, error=explanation)],
+        rejections=rejections,
+        early_end=cause,
+    )
+
+
 def _tool(name: str, purpose: str, form: str) -> Tool:
     fields = _FIELDS | {"action_name": {"type": "string", "description": form}}
     schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
     return Tool(name, f"{purpose} {_EVERY_TOOL} Its action is {form}", schema)
 
 
-def _result(request_id: str, observation_id: int, action: Action) -> str:
-    """The result of an action after which the episode goes on. The model is not called again after the last one."""
+def _result(request_id: str, observation_id: int, action: Action, reason: str | None) -> str:
     taken = vars(action) | {"source_index": 0}
     ids = {"request_id": request_id, "observation_id": observation_id}
-    return json.dumps(ids | {"action": taken, "done": False, "termination_reason": None}, ensure_ascii=False)
+    return json.dumps(ids | {"action": taken, "done": bool(reason), "termination_reason": reason}, ensure_ascii=False)
