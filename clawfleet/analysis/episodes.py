@@ -200,7 +200,8 @@ def rate_scene_by_scene(
     locations, by_scene = _locate(HUMANCLAW.judged(result)), defaultdict(list)
     for location in locations:
         by_scene[location.scene].append(location)
-    found, unrated = {}, Counter[str]()
+    found: dict[str, EpisodeRow] = {}
+    unrated = Counter[str]()
     for scene, members in by_scene.items():
         source = next((location.source for location in members if location.source), None)
         (maps,) = load_maps([(result.output, {scene: source} if source else {})], release, dataset)

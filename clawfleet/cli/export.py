@@ -50,7 +50,7 @@ def export(
     if as_json:
         print_json({"complete": summary.complete, **vars(summary)})
     else:
-        print(f"{summary.output}: {summary.rows:,} rows from {summary.episodes:,} episodes")
+        print(f"{summary.output}: {_count(summary.rows, 'row')} from {_count(summary.episodes, 'episode')}")
     for note in summary.notes:
         say(printable(note))
     if summary.test_splits:
@@ -64,6 +64,12 @@ def export(
     if len(summary.left_out) > _CAUSES_SHOWN:
         say(f"warning: {len(summary.left_out):,} episodes were left out in all; --json lists them")
     if summary.unfinished:
-        say(f"warning: {summary.unfinished:,} episodes are not finished or have lost their files, and have no rows")
+        say(
+            f"warning: there are no rows for {_count(summary.unfinished, 'episode')} whose files are unfinished or lost"
+        )
     if not summary.complete:
         raise Exit(1)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

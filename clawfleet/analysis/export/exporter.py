@@ -164,13 +164,11 @@ class Exporter:
                 self._progress(done, total)
         if unverified:
             summary.notes.append(
-                f"The journals of {unverified:,} episodes are older than image digests, so their images were checked "
-                "only against the recorded poses and any thumbnails. Their rows have images_verified false."
+                f"Episodes whose journals are older than image digests: {unverified:,}. Their images were checked only "
+                "against the recorded poses and any thumbnails, and their rows have images_verified false."
             )
         if simulated:
-            summary.notes.append(
-                f"The replies of {simulated:,} episodes came from the simulated provider, not a model."
-            )
+            summary.notes.append(f"Episodes whose replies came from the simulated provider: {simulated:,}.")
 
     def _run_jobs(self, jobs: Iterable[SftJob], workers: int) -> Generator[tuple[SftJob, SftEpisode], None, None]:
         """Yields results in order. Only a few jobs run ahead of the writer, so few episodes are in memory at once."""
@@ -248,7 +246,7 @@ def _checked_output(config: ExportConfig) -> Path:
     if path.exists() and not path.is_file():
         raise InputError(f"--output {config.output}: it exists, and is not a file")
     if path.suffix.lower() == ".parquet" and not find_spec("pyarrow"):
-        raise InputError(f"--output {config.output}: Parquet needs pyarrow; install it with: pip install pyarrow")
+        raise InputError(f"--output {config.output}: Parquet needs pyarrow; run: pip install 'pyarrow>=19'")
     return path
 
 
@@ -262,7 +260,7 @@ def _inferred_columns(rows: Sequence[Json]) -> ColumnTypes:
     for row in rows:
         for name, value in row.items():
             kinds.setdefault(name, set()).update([] if value is None else [type(value)])
-    widening = {bool: {bool}, int: {int}, float: {int, float}}
+    widening: dict[type, set[type]] = {bool: {bool}, int: {int}, float: {int, float}}
     return {
         name: next((kind for kind, holds in widening.items() if found and found <= holds), str)
         for name, found in kinds.items()

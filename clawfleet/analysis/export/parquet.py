@@ -27,9 +27,9 @@ def sft_schema(columns: ColumnTypes, with_tools: bool, about: Json) -> pa.Schema
     So with tools each message is a JSON text, which `datasets` decodes too.
     """
     part = pa.struct({"type": pa.string(), "text": pa.string()})
-    message = pa.string() if with_tools else pa.struct({"role": pa.string(), "content": pa.list_(part)})
+    messages = pa.list_(pa.json_() if with_tools else pa.struct({"role": pa.string(), "content": pa.list_(part)}))
     image = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-    types = {"prompt": pa.list_(message), "completion": pa.list_(message), "images": pa.list_(image)}
+    types = {"prompt": messages, "completion": messages, "images": pa.list_(image)}
     features = {"images": [{"_type": "Image"}]}
     if with_tools:
         types["tools"] = pa.string()
@@ -43,10 +43,17 @@ def with_json_messages(row: Json) -> Json:
 
 
 def write_parquet(path: Path, schema: pa.Schema, rows: Iterable[Json]) -> None:
+    plain = pa.schema(map(_without_extension, schema))
     # The writer keeps each batch's statistics until the end, so they are left out, and memory does not grow.
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
         for batch in _batches(rows):
-            writer.write_table(pa.Table.from_pylist(batch, schema))
+            writer.write_table(pa.Table.from_pylist(batch, plain).cast(schema))
+
+
+def _without_extension(field: pa.Field) -> pa.Field:
+    """pyarrow cannot make a list of JSON texts from Python values, but it can cast a list of strings to one."""
+    item = field.type.value_type if pa.types.is_list(field.type) else None
+    return field.with_type(pa.list_(item.storage_type)) if isinstance(item, pa.BaseExtensionType) else field
 
 
 def _batches(rows: Iterable[Json]) -> Iterator[list[Json]]:

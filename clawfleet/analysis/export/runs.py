@@ -43,10 +43,12 @@ def run_columns(output: Path, settings: Settings) -> Json:
     }
 
 
-def _setting_name(output: Path, settings: Settings) -> str:
-    """A sweep's name for the run's setting. For any other run, the settings that are not at their defaults."""
+def _setting_name(output: Path, settings: Settings) -> str | None:
+    """A sweep's name for the run's setting. For any other HumanCLAW run, the settings that are not the defaults."""
     if (folder := output.resolve()).name == f"seed-{settings.seed}":
         return folder.parent.name
+    if settings.task != "humanclaw":
+        return None
     varied: dict[str, Any] = settings.model_dump(mode="json", include={*_VARIED}, exclude_defaults=True)
     if settings.images != (kind_of(settings.agent).images or 1):
         varied["images"] = settings.images

@@ -130,6 +130,8 @@ def read_list_rows(path: Path) -> list[tuple[str, ...]]:
         raise InputError(f"{where}: episodes: expected a list of at least one episode")
     if (count := listing.get("n_episodes")) is not None and _normalise(count) != str(len(rows)):
         raise InputError(f"{where}: n_episodes: is {count!r}, but {len(rows)} episodes are listed")
+    if "settings" in listing:  # a run.json, which lists an episode once for each of its rollouts
+        rows = [row for row in rows if not (isinstance(row, dict) and row.get("rollout"))] or rows
     return [
         tuple(_read_field(row, f, f"{where}: episodes[{index}]") for f in SELECTOR_FIELDS)
         for index, row in enumerate(rows)

@@ -114,3 +114,13 @@ def test_a_list_may_name_training_episodes_but_not_mix_the_splits(tmp_path):
     assert listed(split[7], split[0]) == [split[7], split[0]]
     with pytest.raises(InputError, match=r"episodes\[1\]: the training split has no episode"):
         listed(split[0], EPISODES[0])
+
+
+def test_a_training_house_that_is_hard_to_furnish_has_its_episodes():
+    assert {e.object_category for e in draw_training_episodes("train1042", 1)} == set(CATEGORIES)
+
+
+def test_a_run_s_manifest_lists_each_episode_once_however_many_rollouts_it_had(tmp_path):
+    rows = [vars(e) | {"rollout": rollout} for e in EPISODES[:2] for rollout in (0, 1)]
+    (tmp_path / "run.json").write_text(json.dumps({"settings": {}, "episodes": rows}))
+    assert generated_list(tmp_path / "run.json") == EPISODES[:2]

@@ -20,7 +20,7 @@ LANE = 0.42  # half the width of the narrowest way that is kept open
 _CELL = 0.1
 _GAP = 0.03  # between two pieces, and between a piece and a wall
 _TRIES = 30  # to place one group
-_ATTEMPTS = 50  # to furnish one room
+_ATTEMPTS = 1000  # to furnish one room. A few of the training houses need over 50, and all of them fit within this
 _EVERYDAY = (furniture.carton, furniture.floor_lamp, furniture.waste_bin)
 _CLUTTER = {
     "bathroom": (furniture.waste_bin, furniture.laundry_basket),
