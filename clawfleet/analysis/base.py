@@ -102,6 +102,7 @@ def run_marks(result: RunResult) -> list[str]:
     """What follows a run's name in every table: any protocol other than the paper's, and warnings."""
     stopped, partial = recorded_verdict(result), not result.complete
     marks = {"simulated": result.simulated, "mixed": result.mixed, "stopped early": stopped, "partial": partial}
+    marks["not isolated"] = "not isolated" in result.differences
     return [*filter(None, [result.protocol]), *(mark for mark, applies in marks.items() if applies)]
 
 

@@ -162,6 +162,8 @@ def gather_result(
     health = _totals([outcome.health for outcome in outcomes.values()])
     chunks, batches = health.pop("chunks", 0), health.pop("batches", 0)
     simulated = bool(health.pop("simulated_calls", 0))
+    if fresh_starts := len(journal.abandoned_journals(output)):
+        health["fresh_starts"] = fresh_starts
     tallies = billing.episode_tallies(output, manifest, outcomes)
     servers = billing.served_by(tallies)
     mixed = billing.is_mixed(output, manifest, servers)
