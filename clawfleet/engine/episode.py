@@ -28,6 +28,8 @@ async def run_episode(job: Job, context: EpisodeContext, agent: EpisodeAgent | N
     state, view = await (_resume(job, context, past, agent) if past else _begin(job, context))
     for step in range(len(past.steps) if past else 0, config.max_steps):
         began = perf_counter()
+        # Generating the proposal's chunk while the verifier thinks would need an idle device, and on a CPU motion is
+        # the bottleneck. With the bundled model it could save only 6 ms a step.
         decision = await agent.decide(view)
         decided = perf_counter()
         if decision.action.is_stop:

@@ -280,6 +280,12 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ('"c-1.5"', '".."', "cannot name a folder"),
         ('"c-1.5"', '"A B"', "models: a b is given 2 times"),
         ('"5M tokens"', '"5M"', "models: c-1.5: budget: expected an amount"),
+        ('"a b.json"', '{ name = "x" }', "models, entry 1: config: missing"),
+        (
+            "history = 20",
+            'model_args.base_url = "x"',
+            "settings.paper: model_args: base_url: a setting may change only",
+        ),
         ('"a b.json"', "3", "models, entry 1: expected a table"),
         ('gpus = "0"', "seeds = [1, 1]", "seeds: 1 is given 2 times"),
         ('gpus = "0"', f"seeds = {[*range(200)]}", "800 runs are more than the limit"),
@@ -309,3 +315,31 @@ def test_a_key_of_very_many_parts_is_refused(tmp_path, part):
     (tmp_path / "sweep.toml").write_text("\n" + ".".join([part] * 150_000) + " = 1")
     with pytest.raises(InputError, match="line 2 has a key of more than the limit of 32 dotted parts"):
         read_sweep(tmp_path / "sweep.toml")
+
+
+def test_baselines_and_agents_run_once_for_each_setting_that_applies_to_them(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    (tmp_path / "p.py").write_text("class Net:\n def __init__(self, size): ...\n def act_batch(self, seen): ...")
+    write_model(tmp_path, "m", server, extra_body={"top_p": 0.5})
+    (tmp_path / "x.toml").write_text("""
+        episodes = "builtin:1"
+        history = 3
+        models = ["m.json", "openai/gpt-5.5", "oracle", { agent = "p.py:Net", agent_args = { size = 2 } }]
+        [settings]
+        paper = {}
+        hot = { model_args = { temperature = 0.7, extra_body.top_k = 3 } }
+        depth = { observe = ["depth"] }
+        chance = { agent = "random" }
+    """)
+    runs, _ = load_sweep(SweepConfig(file=tmp_path / "x.toml", flags={"model_args": ["max_tokens=77"]}))
+    tasks = {run.label: run.task for run in runs}
+    assert [*tasks] == [
+        *("m paper", "m hot", "m depth", "random", "gpt-5.5 paper", "gpt-5.5 hot", "gpt-5.5 depth"),
+        *("oracle", "Net paper", "Net depth"),
+    ]
+    hot = tasks["m hot"].model
+    assert (hot.temperature, hot.max_tokens, hot.extra_body) == (0.7, 77, {"top_p": 0.5, "top_k": 3})
+    assert tasks["m paper"].model.temperature == 0 and tasks["gpt-5.5 depth"].settings().history == 3
+    assert tasks["Net paper"].custom is tasks["Net depth"].custom and tasks["Net depth"].custom.args == {"size": 2}
+    assert tasks["oracle"].model is tasks["random"].model is tasks["Net paper"].model is None

@@ -150,6 +150,8 @@ def _compact(value: Any) -> str:
 
 def _npz(arrays: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
+    # This is the driver's largest cost. Using zlib's quickest level, or storing the arrays that barely compress, saved
+    # only a sixth of it on real rollouts.
     np.savez_compressed(buffer, **arrays)
     return buffer.getvalue()
 

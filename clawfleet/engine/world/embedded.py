@@ -277,7 +277,7 @@ class BulletPhysics:
             client.resetBaseVelocity(self._body, lifted)
         if seconds != self._seconds:
             client.setTimeStep(seconds)
-        client.stepSimulation()
+        client.stepSimulation()  # most of its time goes to the body's 57 motor constraints
         self._velocity = self._bullet_velocity = client.getBaseVelocity(self._body)[0]
         self._pose, self._root_angular, self._seconds = None, None, seconds
         self._objects.after_step()

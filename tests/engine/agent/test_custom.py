@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from dataclasses import fields
+from pathlib import Path
 from textwrap import indent
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import clawfleet
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.custom import CustomAgent, EpisodeBrief
-from clawfleet.engine.agent.loading import find_agent
+from clawfleet.engine.agent.loading import find_agent, read_agent_args
 from clawfleet.engine.ports import EpisodeError
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image
@@ -177,3 +178,59 @@ def test_what_cannot_be_loaded_is_refused(tmp_path, spec, text, cause):
     write(tmp_path / "mine.py", text)
     with pytest.raises(InputError, match=cause):
         find_agent(spec).check()
+
+
+async def test_a_request_outlives_the_agents_timeout_so_that_shared_work_is_not_cancelled(step):
+    model = SlowModel()
+    model.load(["paid for"])
+    with pytest.raises(EpisodeError, match="cancelled a question"):
+        await step("await asyncio.wait_for(seen.ask('?'), 0.001)", model)
+    assert model.left["planner"] == []
+
+
+@pytest.mark.parametrize(
+    "action", [actions.sit(0.45), actions.climb_down(), actions.side_step(-0.2), actions.turn(30), actions.NO_ACTION]
+)
+async def test_an_action_can_be_chosen_as_a_stored_file_names_it(step, action):
+    decision = await step(f"return Choice({action.text!r})")
+    assert decision.action == action and not decision.is_active_stop
+
+
+def test_an_id_must_be_that_of_the_name():
+    with pytest.raises(ValueError, match="5 is not the id of Sit down"):
+        clawfleet.Choice("action id 5: Sit down<0.45>")
+
+
+def test_arguments_are_json_if_they_can_be():
+    found = read_agent_args(["rate=0.5", "path=a=b.pt", "layers=[1, 2]", "greedy=True"])
+    assert found == {"rate": 0.5, "path": "a=b.pt", "layers": [1, 2], "greedy": True}
+    assert read_agent_args({"path": Path("w.pt"), "shape": (1, 2)}) == {"path": "w.pt", "shape": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["rate"], "expected KEY=VALUE"),
+        (["a b=1"], "cannot be the name of an argument"),
+        (["openai_api_key=sk-123"], "read a key from the environment$"),
+        ({"model": object()}, "model: is stored in run.json, so it must be a JSON value, not object"),
+    ],
+)
+def test_a_bad_argument_is_refused(given, cause):
+    with pytest.raises(InputError, match=cause):
+        read_agent_args(given)
+
+
+def test_a_class_in_a_script_is_identified_by_its_own_code_and_constants():
+    def digest(prompt, rest=""):
+        script = {"__name__": "__main__"}
+        exec(f"PROMPT = {prompt!r}\ndef words(): return PROMPT\n{HEAD}        return words()\n{rest}", script)
+        return find_agent(script["Mine"]).digest
+
+    assert digest("Look.") == digest("Look.", "resume = True") != digest("Listen.")
+
+
+def test_an_agent_that_holds_too_much_to_send_is_refused():
+    weights = bytes(17 << 20)
+    with pytest.raises(InputError, match="holds more than 16 MiB of data; run serially, or make it a policy"):
+        find_agent(lambda: len(weights)).prepare_for_hosts()

@@ -18,6 +18,7 @@ from clawfleet.engine.records import EpisodeLog, Move, Start, Step
 from clawfleet.engine.release.profile import PAPER_PROFILE
 from clawfleet.engine.release.release import Release
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.world.camera import CameraSettings
 from clawfleet.engine.world.config import GoalObject
 from tests.data import ROOT, close, needs_habitat
 from tests.engine.world.habitat.glb import glb, lumpy
@@ -249,3 +250,19 @@ def test_a_catalogue_knows_a_scenes_templates_by_name_unless_habitat_would_take_
 def test_importing_habitat_neither_imports_torch_nor_hides_it_afterwards():
     script = "import sys, clawfleet.engine.world.habitat.world; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.habitat
+@needs_habitat
+def test_episodes_of_one_scene_may_have_different_cameras(root):
+    name = next(iter(CASES))
+    cameras = [CameraSettings(), CameraSettings(size=(200, 300), fov=110, depth=True), CameraSettings(depth=True)]
+    with opened(root) as habitat:
+        worlds = [habitat.open("boxroom", CASES[name]["object_category"], contacts=True) for _ in cameras]
+        start = arrays(name)["initial_xb_world_75"]
+        paper, wide, deep = (world.reset(start, camera).view for world, camera in zip(worlds, cameras, strict=True))
+        for world in worlds:
+            world.close()
+    assert paper.png == deep.png and paper.depth is None and Image.open(io.BytesIO(wide.png)).size == (300, 200)
+    assert wide.depth[99:101, 149:151].mean() == pytest.approx(deep.depth[223:225, 223:225].mean(), rel=0.02)
+    assert wide.target_pixels == pytest.approx(paper.target_pixels, rel=0.1) and paper.target_pixels > 1000
