@@ -14,7 +14,17 @@ from tests.driver.support import model_file
 # Tests share the cores, and PyTorch's threads would otherwise spin while they wait for each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 for backend in BACKENDS.values():
-    os.environ.pop(backend.url_variable, None)
+    for variable in (
+        backend.url_variable,
+        backend.token_variable,
+        backend.headers_variable,
+        *backend.header_variables.values(),
+    ):
+        os.environ.pop(variable or "", None)
+# No credential library may look up a cloud's metadata address.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", AZURE_TOKEN_CREDENTIALS="EnvironmentCredential"
+)
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

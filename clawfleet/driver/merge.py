@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from clawfleet.analysis.billing import unscored_journals
 from clawfleet.analysis.results import check_rollout, gather_result, read_outcomes, write_summary
 from clawfleet.driver.resume import changed_settings
 from clawfleet.driver.status import find_runs
@@ -138,6 +139,11 @@ def _write_run(draft: Path, manifest: RunManifest, parts: list[ShardRun]) -> Non
         for part in parts:
             list(pool.map(partial(_copy_episode, part, draft), part.manifest.episodes))
     sync_folder(draft / "journal")
+    for part in parts:
+        for path in unscored_journals(part.output):  # for the bill, and the count of fresh starts
+            (copy := draft / path.relative_to(part.output)).parent.mkdir(exist_ok=True)
+            write_synced(copy, path.read_bytes())
+            sync_folder(copy.parent)
     result = gather_result(draft, manifest, read_outcomes(draft, manifest))
     manifest.simulated, manifest.health, manifest.motion = result.simulated, result.health, result.motion
     manifest.comparable = result.comparable

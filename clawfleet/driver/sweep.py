@@ -15,6 +15,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from clawfleet.analysis.early_stopping import EarlyStop
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
+from clawfleet.engine.agent.outside import resolve_command
 from clawfleet.engine.tasks.base import TASKS, Task, task_class
 from clawfleet.engine.vlm.overrides import parse_overrides
 from clawfleet.errors import InputError
@@ -215,6 +216,8 @@ def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]
     given = {name: getattr(table, name) for name in _shared_flags(task) if name in table.model_fields_set}
     if empty := [name for name, value in given.items() if value == ""]:
         raise InputError(f"{empty[0]}: is empty; give a value, or leave it out")
+    if "agent_command" in given:
+        given["agent_command"] = resolve_command(given["agent_command"], folder)
     return given | {name: str(folder / user_path(value)) for name, value in given.items() if task.is_path(name, value)}
 
 

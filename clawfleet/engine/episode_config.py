@@ -11,6 +11,7 @@ from clawfleet.engine.agent.bare import BareAgent, bare_request
 from clawfleet.engine.agent.baselines import OracleAgent, RandomAgent
 from clawfleet.engine.agent.custom import CustomAgent, EpisodeBrief
 from clawfleet.engine.agent.decision import EpisodeAgent, EpisodeModel
+from clawfleet.engine.agent.kinds import kind_of
 from clawfleet.engine.agent.loading import AgentSource
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import PlannerAgent, Variant
@@ -115,7 +116,7 @@ class EpisodeConfig:
     def first_request(self, number: int, image: Image) -> Request:
         """The agent's request at the start of an episode. `number` goes through the categories in turn."""
         category = CATEGORIES[number % len(CATEGORIES)]
-        if self.agent == "tools":
+        if kind_of(self.agent).conversation:
             return *ToolSession(self.declared).tools(), first_message(self.goal(category), self.max_steps), image
         if self.agent == "bare":
             return bare_request(self.goal(category), self.declared, image)

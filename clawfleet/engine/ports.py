@@ -10,6 +10,7 @@ from clawfleet.engine.motion.frames import MotionState
 from clawfleet.engine.motion.manifest import Manifest
 from clawfleet.engine.records import Record
 from clawfleet.engine.tasks.episode import Episode
+from clawfleet.engine.vlm.credentials import AccessToken
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.world.interface import View
@@ -172,6 +173,9 @@ class DriverClient(Protocol):
 
     async def relay(self, run_id: int, request: Request, context: RequestContext) -> Reply | Fault:
         """Has the driver send the request, through a file queue or a provider's batch API."""
+
+    async def token(self, run_id: int, rejected: int | None) -> AccessToken:
+        """The current token of a model whose tokens expire. `rejected` is the serial number of one to replace."""
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         """Appends an encoded record, which may be empty, to the job's journal, and syncs it."""

@@ -28,6 +28,7 @@ from clawfleet.engine.store.journal import decode, decode_calls, encode
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.checks import CheckedClient
 from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.credentials import AccessToken
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Image, Reply, Request, RequestContext, RequestInfo, prompt_of
 from clawfleet.engine.vlm.retry import PermitSource, RetryingClient
@@ -121,8 +122,12 @@ class EpisodeRunner:
 
     def _client(self, job: Job) -> CheckedClient | None:
         if job.model and job.run_id not in self._clients:
-            permits, relay = _RunPermits(self._driver, job.run_id), partial(self._driver.relay, job.run_id)
-            client = self._connect(job, permits) if self._connect else RetryingClient(job.model, permits, relay)
+            permits, relay = RunPermits(self._driver, job.run_id), partial(self._driver.relay, job.run_id)
+            client = (
+                self._connect(job, permits)
+                if self._connect
+                else RetryingClient(job.model, permits, relay, permits.token)
+            )
             self._clients[job.run_id] = CheckedClient(client, job.model, permits, job.sample_request, job.caching)
         return self._clients.get(job.run_id)
 
@@ -206,7 +211,7 @@ class Recorder:
 
 
 @dataclass
-class _RunPermits:
+class RunPermits:
     """The driver's admission controller for one run, as a model client uses it."""
 
     driver: DriverClient
@@ -220,6 +225,9 @@ class _RunPermits:
 
     async def keep(self, info: RequestInfo, reply: Reply) -> Reply:
         return await self.driver.keep(self.run_id, info, reply)
+
+    async def token(self, rejected: int | None) -> AccessToken:
+        return await self.driver.token(self.run_id, rejected)
 
     def stop(self, cause: str) -> None:
         self.driver.stop_model(self.run_id, cause)

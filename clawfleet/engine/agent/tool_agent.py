@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from clawfleet.engine.agent.actions import NO_ACTION, DeclaredActions
-from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel, Exchange
+from clawfleet.engine.agent.actions import DeclaredActions
+from clawfleet.engine.agent.decision import Decision, EarlyEnd, EpisodeModel
 from clawfleet.engine.agent.planner import ATTEMPTS
 from clawfleet.engine.agent.senses import observation_images, observation_text
-from clawfleet.engine.agent.tools import AcceptedCall, ToolSession, first_message
+from clawfleet.engine.agent.tools import AcceptedCall, ToolSession, decision_of, early_end, first_message
 from clawfleet.engine.vlm.faults import BROKEN_CALL_REASONS, finish_name
 from clawfleet.engine.vlm.messages import (
     AssistantTurn,
@@ -18,7 +18,6 @@ from clawfleet.engine.vlm.messages import (
     Request,
     ToolCall,
     ToolResult,
-    parse_arguments,
     utf8_safe,
 )
 from clawfleet.engine.world.interface import View
@@ -30,6 +29,10 @@ _EARLY_ENDS: dict[EarlyEnd, str] = {
     "turn_ended": "The model replied without calling a tool, which ends the episode.",
     "attempts_used": f"{ATTEMPTS} replies in a row led to no action, which ends the episode.",
 }
+
+
+def dropped_at_once(kept: int) -> int:
+    return max(1, min(_DROP_AT_ONCE, (kept - 1) // 2))
 
 
 class Conversation:
@@ -55,7 +58,7 @@ class Conversation:
         self._extend_text(len(self._parts) - 1, text)
         self._images[len(self._parts) - 1] = images
         if len(places := [*self._images]) > (kept := max(1, self._max_images // len(images))):
-            self._drop(places[1:][: max(1, min(_DROP_AT_ONCE, (kept - 1) // 2))] if kept > 1 else places[:1])
+            self._drop(places[1:][: dropped_at_once(kept)] if kept > 1 else places[:1])
 
     def _drop(self, places: list[int]) -> None:
         for index, part in enumerate(self._parts[places[0] :], places[0]):
@@ -121,30 +124,14 @@ class ToolAgent:
             checked = self._session.call(call)
             if isinstance(checked, AcceptedCall):
                 self.conversation.add(ToolResult(call, checked.result))
-                response = {"tool": call["name"], **(parse_arguments(call) or {}), **({"text": said} if said else {})}
-                exchange = Exchange(stage="planner", prompt=self._latest_text, response=response)
-                self._latest_text = checked.result
-                return Decision(
-                    action=checked.action,
-                    proposed=checked.action,
-                    visible_state=checked.visible_state,
-                    exchanges=[exchange],
-                    rejections=rejections,
-                )
+                seen, self._latest_text = self._latest_text, checked.result
+                return decision_of(call, checked, seen, said, rejections)
             self.conversation.add(ToolResult(call, checked.result, checked.is_error))
             rejections.append(checked.result)
         return None
 
     def _end_early(self, cause: EarlyEnd, said: str, rejections: list[str]) -> Decision:
-        exchange = Exchange(stage="planner", prompt=self._latest_text, response=said, error=_EARLY_ENDS[cause])
-        return Decision(
-            action=NO_ACTION,
-            proposed=NO_ACTION,
-            visible_state="",
-            exchanges=[exchange],
-            rejections=rejections,
-            early_end=cause,
-        )
+        return early_end(cause, _EARLY_ENDS[cause], self._latest_text, said, rejections)
 
 
 def _is_unusable(reply: Reply) -> bool:

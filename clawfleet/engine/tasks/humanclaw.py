@@ -50,16 +50,8 @@ class HumanClawTask(HumanClawInputs):
     run_episode = staticmethod(run_episode)
 
     def check_inputs(self) -> None:
-        for name in (
-            "model",
-            "episodes",
-            "camera",
-            "inputs",
-            "prompts",
-            "custom",
-            "weights",
-            "device",
-        ):  # the quickest first
+        quickest_first = ("model", "episodes", "camera", "inputs", "prompts", "custom", "outside", "weights", "device")
+        for name in quickest_first:
             getattr(self, name)
         self.check_wording()
         self.check_habitat_installed()
@@ -96,7 +88,7 @@ class HumanClawTask(HumanClawInputs):
         groups = {
             PLANNER_ONLY: agent != "planner",
             ("images",): not kind.images,
-            ("agent_args", "agent_revision"): not is_custom(agent),
+            ("agent_args", "agent_revision"): not (is_custom(agent) or kind.outside),
             ("model", "prompts", "observe", "camera_size", "camera_fov"): kind.is_baseline,
         }
         return {name for names, unused in groups.items() if unused for name in names}
@@ -117,6 +109,8 @@ class HumanClawTask(HumanClawInputs):
         if self.prompts and not self.declared and (names := ", ".join(self.weights.declared)):
             advice = "give --prompts builtin to use them"
             yield f"the release's prompts cannot offer the declared skills ({names}); {advice}"
+        if self.outside and self.config.cache and self.model:
+            yield "the response cache does not apply to an outside agent's requests"
         if self.without_gpu:
             yield "PyTorch sees no GPU, so motion runs on the CPU, and Habitat most likely renders in software"
 
@@ -130,7 +124,7 @@ class HumanClawTask(HumanClawInputs):
 
     @property
     def has_known_requests(self) -> bool:
-        return not self.custom
+        return not self.custom and self.kind.is_isolated
 
     @property
     def may_sample(self) -> bool:
@@ -232,21 +226,21 @@ class HumanClawTask(HumanClawInputs):
 
     def _own_samples(self) -> SampleRequests | ToolSamples | BareSamples:
         """A custom agent's requests are not known, so the planner's stand in for them."""
-        if self.config.agent == "tools":
+        if self.kind.conversation:
             return ToolSamples(self.episode_config(), self.image_size)
         if self.config.agent == "bare":
             return BareSamples(self.episode_config(), self.image_size)
         return self.sample_requests()
 
     def settings(self) -> Settings:
-        config = self.config
+        config, own = self.config, self.custom or self.outside
         return Settings(
             agent=self.agent_name,
-            agent_digest=self.custom.digest if self.custom else None,
-            agent_args=self.custom.args if self.custom else {},
+            agent_digest=own.digest if own else None,
+            agent_args=own.args if own else {},
             agent_revision=config.agent_revision,
             model=self.model.identity() if self.model else None,
-            prompts=self._prompt_settings() if self.model or self.custom else None,
+            prompts=self._prompt_settings() if self.model or own else None,
             world=self.world,
             renderer="embedded" if self.generated else "gpu" if self.gpus else "default",
             split=split_of(self.episodes[0].scene_id) if self.generated else self.benchmark.split,
@@ -280,6 +274,7 @@ class HumanClawTask(HumanClawInputs):
             "own prompt templates": self.templates,
             f"own agent {self.custom and self.custom.name}": self.custom,
             f"{config.agent} agent": self.kind.protocol,
+            "not isolated": not self.kind.is_isolated,
             f"observes {', '.join(self.observe)}": self.observe,
             "{1}×{0} camera".format(*self.image_size): self.camera.size,
             f"{self.camera.fov:g}° field of view": self.camera.fov != EGO_FOV,

@@ -12,8 +12,9 @@ from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
 from clawfleet.engine.agent.interface import allow_declared_actions
-from clawfleet.engine.agent.kinds import AGENT_KINDS, AgentKind, is_custom, kind_of
+from clawfleet.engine.agent.kinds import AGENT_KINDS, COMMAND_AGENT, AgentKind, is_custom, kind_of
 from clawfleet.engine.agent.loading import AgentSource, find_agent, read_agent_args
+from clawfleet.engine.agent.outside import OutsideAgent, find_outside_agent
 from clawfleet.engine.agent.parsers import ParserName
 from clawfleet.engine.agent.planner import MIN_HISTORY, Variant
 from clawfleet.engine.agent.senses import OBSERVATIONS
@@ -141,7 +142,9 @@ def _check_flags(config: RunConfig) -> None:
         reject_given(config, ["images"], f"is a setting of the planner and of tools, not of --agent {config.agent}")
     if kind.model == "required" and not (config.model_config or config.model):
         raise InputError("--model-config: missing; give one or a --model, or choose --agent oracle or --agent random")
-    if not is_custom(config.agent):
+    if config.agent != COMMAND_AGENT:
+        reject_given(config, ["agent_command"], "cannot go with --agent; leave one of the two out")
+    if not (is_custom(config.agent) or kind.outside):
         given = [name for name in ("agent_args", "agent_revision") if getattr(config, name)]
         reject_given(config, given, f"is for an agent of your own, not for --agent {config.agent}")
     if config.agent_revision is not None and not (
@@ -203,6 +206,8 @@ class HumanClawInputs(Task):
     config: RunConfig
 
     def __init__(self, config: RunConfig, keyless: bool = False) -> None:
+        if config.agent_command is not None and config.agent == RunConfig.agent:
+            config = replace(config, agent=COMMAND_AGENT)
         _check_flags(config)
         super().__init__(config, keyless)
         self.kind: AgentKind = kind_of(config.agent)
@@ -281,6 +286,14 @@ class HumanClawInputs(Task):
         with allow_declared_actions(self.declared):
             source.check()
         return source
+
+    @cached_property
+    def outside(self) -> OutsideAgent | None:
+        """The program that acts over MCP."""
+        config = self.config
+        if not self.kind.outside:
+            return None
+        return find_outside_agent(config.agent, config.agent_command, read_agent_args(config.agent_args), self.model)
 
     @cached_property
     def declared(self) -> DeclaredActions:
