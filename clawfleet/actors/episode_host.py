@@ -19,6 +19,7 @@ from clawfleet.actors.supervisor import SupervisedActor
 from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.ports import JobResult, MotionPort, SimulatorPort
 from clawfleet.engine.runner import EpisodeRunner
+from clawfleet.engine.vlm.credentials import AccessToken
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.engine.vlm.messages import Reply, Request, RequestContext, RequestInfo
 from clawfleet.engine.world.interface import View
@@ -116,6 +117,9 @@ class _RemoteDriverClient:
 
     async def relay(self, run_id: int, request: Request, context: RequestContext) -> Reply | Fault:
         return await self._call("relay", run_id, request, context)
+
+    async def token(self, run_id: int, rejected: int | None) -> AccessToken:
+        return await self._call("token", run_id, rejected)
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
         await self._call("store", job_id, record, ends_step)
