@@ -38,6 +38,7 @@ Pilot = Annotated[
 ]
 RunLoader = Callable[[bool], tuple[list["RunSpec"], "LaunchOptions"]]  # its argument: whether API keys may be missing
 
+_RESUME = "the same command with --resume continues the run"
 _DEMO_STEPS = 20  # of the simulated model's episodes
 DEMO_PROVIDER = MockSettings(latency_s=0.3)
 
@@ -46,6 +47,12 @@ DEMO_PROVIDER = MockSettings(latency_s=0.3)
 def run(
     context: Context,
     output: Annotated[Path | None, Option(metavar="DIR", help="The run's folder.  [required]")] = None,
+    stored: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="Repeat this run's settings. Other flags replace its values.")
+    ] = None,
+    trust: Annotated[
+        bool, Option("--trust", help="With --from: run its stored code and use its stored hosts without asking.")
+    ] = False,
     estimate: Estimate = False,
     pilot: Pilot = 0,
     dry_run: DryRun = False,
@@ -54,11 +61,18 @@ def run(
 ) -> None:
     """Evaluate a model or an agent, and print its scores."""
     given = _given_flags(context, flags)
-    if "episodes" not in given:
+    if trust and not stored:
+        raise InputError("--trust: needs --from")
+    if not stored and "episodes" not in given:
         _require_release(flags["release"], is_bare=not given)
     if output is None:
         raise InputError("--output: missing; name a folder for the run, such as outputs/my-run")
-    evaluate_config(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
+    if stored:
+        from clawfleet.cli.repeat import load_repeat
+
+        _evaluate_runs(partial(load_repeat, stored, output, given, trust), _RESUME, estimate, pilot, dry_run, as_json)
+    else:
+        evaluate_config(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
 
 
 def _given_flags(context: Context, flags: dict[str, Any]) -> dict[str, Any]:
@@ -130,8 +144,7 @@ def evaluate_config(config: TaskConfig, dry_run: bool, as_json: bool, estimate: 
     """Checks, estimates or launches one run of any task."""
     from clawfleet.driver.config import load_runs
 
-    advice = "the same command with --resume continues the run"
-    _evaluate_runs(partial(load_runs, [config]), advice, estimate, pilot, dry_run, as_json)
+    _evaluate_runs(partial(load_runs, [config]), _RESUME, estimate, pilot, dry_run, as_json)
 
 
 def demo(

@@ -26,6 +26,7 @@ from clawfleet.driver.main_loop import ClockReading, Driver, Fleet
 from clawfleet.driver.progress import Progress, ProgressTracker
 from clawfleet.driver.resume import nearest_existing
 from clawfleet.driver.run_state import RunState, open_run_state
+from clawfleet.driver.sources import record_sources
 from clawfleet.engine.metrics.spend import merge_groups
 from clawfleet.engine.ports import FleetError, MotionSetup
 from clawfleet.engine.release.paper import published_row
@@ -170,7 +171,8 @@ def _record_start(driver: Driver) -> dict[str, Any]:
     }
     for run in driver.runs:
         price = run.admission.costs and run.admission.costs.price
-        run.state.begin(entry | {"price": price and price.model_dump()})
+        sources = {"sources": found.model_dump()} if (found := record_sources(run.task)) else {}
+        run.state.begin(entry | {"price": price and price.model_dump()} | sources)
     log_warnings([(run.task, run.state.pending) for run in driver.runs], driver.sizes)
     return entry
 
