@@ -181,6 +181,10 @@ def time_sentence(timing: Mapping[str, Any]) -> str:
     return f"Time{whose}: {least}{total} in {earlier['launches'] + 1} launches. The last took {last}."
 
 
+def prefix_cache_sentences(timing: Mapping[str, Any]) -> list[str]:
+    return [f"The server's prefix cache served {timing['prefix_cache']}."] if "prefix_cache" in timing else []
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
 
@@ -191,6 +195,7 @@ def timing_sentences(timing: Mapping[str, Any]) -> list[str]:
     return [
         f"{time_sentence(timing)} The cores were {timing['use']['cores']:.0%} busy. Episodes waited on: {spent}.",
         f"Bottleneck: {timing['bottleneck']}; {timing['advice']}.",
+        *prefix_cache_sentences(timing),
         *trace,
     ]
 

@@ -77,7 +77,7 @@ def _describe_run(run: RunProgress) -> str:
 
 def _activity(progress: Progress) -> str:
     if progress.starting:
-        return "starting"
+        return "starting up"
     if progress.replaying:
         return f"replaying the steps of earlier launches; episodes to go: {progress.replaying}"
     waits = ", ".join(f"{what} {count}" for what, count in progress.waiting.items())

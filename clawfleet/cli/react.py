@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
@@ -106,14 +107,17 @@ def generate(
 
 
 def _ask_for_recipe(recipe: "SetRecipe", sentence: str, model_config: Path, output: Path) -> "SetRecipe":
+    from clawfleet.driver.model_servers import running_server
     from clawfleet.driver.rate_limiter import RateLimiter
     from clawfleet.engine.vlm.config import load_model_config
     from clawfleet.engine.vlm.faults import Fault
     from clawfleet.react.scenes.generate import recipe_from_sentence, stored_recipe
 
     model = load_model_config(user_path(model_config))
+    log = Path(mkdtemp(prefix="clawfleet-") if model.serve else "", "server.log")  # kept, since an error names it
     try:
-        recipe = recipe_from_sentence(recipe, sentence, model, RateLimiter(model), stored_recipe(output))
+        with running_server(model, log) as model:
+            recipe = recipe_from_sentence(recipe, sentence, model, RateLimiter(model), stored_recipe(output))
     except Fault as fault:
         say(f"error: {fault}")
         raise Exit(1) from None

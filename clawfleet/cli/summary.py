@@ -17,7 +17,7 @@ from clawfleet.analysis.base import (
     recorded_verdict,
     run_label,
 )
-from clawfleet.analysis.profiling import time_sentence
+from clawfleet.analysis.profiling import prefix_cache_sentences, time_sentence
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
@@ -29,6 +29,8 @@ def format_summary(results: Sequence[RunResult]) -> str:
     notes = [*_comparability(results), *_cautions(results), _cost(results)]
     if timing := max((result.timing for result in results if result.timing), key=_recency, default=None):
         notes += [time_sentence(timing)] + ([f"Trace: {timing['trace']}"] if "trace" in timing else [])
+    for result in results:
+        notes += [_whose(result, results) + line for line in prefix_cache_sentences(result.timing or {})]
     return "\n\n".join([*_score_table(results), "\n".join(map(printable, notes))])
 
 
@@ -107,7 +109,7 @@ def _cautions(results: Sequence[RunResult]) -> Iterator[str]:
     """What a reader must know before quoting a score."""
     is_biased = False
     for result in results:
-        whose = f"{markdown(result.name)}: " * (len(results) > 1)
+        whose = _whose(result, results)
         if verdict := recorded_verdict(result):
             yield f"{whose}Stopped early: {markdown(verdict.reason)}."
         elif result.unfinished and result.episodes:
@@ -118,6 +120,10 @@ def _cautions(results: Sequence[RunResult]) -> Iterator[str]:
             yield f"{whose}Files {markdown(damage_sentence(result.damaged))}."
     if is_biased:
         yield "Short episodes finish first, so a partial score is biased."
+
+
+def _whose(result: RunResult, results: Sequence[RunResult]) -> str:
+    return f"{markdown(result.name)}: " * (len(results) > 1)
 
 
 def _cost(results: Sequence[RunResult]) -> str:

@@ -26,6 +26,7 @@ from clawfleet.driver.main_loop import ClockReading, Driver, Fleet
 from clawfleet.driver.progress import Progress, ProgressTracker
 from clawfleet.driver.resume import nearest_existing
 from clawfleet.driver.run_state import RunState, open_run_state
+from clawfleet.driver.server_monitor import describe_prefix_cache
 from clawfleet.driver.sources import record_sources
 from clawfleet.engine.metrics.spend import merge_groups
 from clawfleet.engine.ports import FleetError, MotionSetup
@@ -192,9 +193,8 @@ def _record_end(
         state, admission = run.state, run.admission
         admission.close()
         state.manifest.launches[-1].pop("checkpoint", None)
-        earlier = profiling.earlier_launches(state.manifest.launches[:-1])
         own = {
-            "timing": state.steps_made and timing and timing | ({"earlier": earlier} if earlier else {}),
+            "timing": state.steps_made and timing and timing | _own_timing(state.manifest.launches),
             "requests": admission.costs and admission.limiter.report(),
             "unanswered": admission.unanswered.tokens and admission.unanswered._asdict(),
             "unscored": [*map(asdict, merge_groups(admission.unscored))],
@@ -205,6 +205,16 @@ def _record_end(
         cause = admission.stopped or (PILOT if options.pilot and not state.causes else None)
         results.append(replace(state.close("interrupted" if interrupted else cause, interrupted), name=run.label))
     return results
+
+
+def _own_timing(launches: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What one run adds to the timing that all the runs of a launch share."""
+    cache = launches[-1].get("prefix_cache") or {}
+    own = {
+        "earlier": profiling.earlier_launches(launches[:-1]),
+        "prefix_cache": cache.get("hit_rate") is not None and describe_prefix_cache(cache),
+    }
+    return {key: value for key, value in own.items() if value}
 
 
 def _timing(

@@ -126,7 +126,7 @@ class ProgressTracker:
         done, analysis = len(state.outcomes), TASK_ANALYSES[state.manifest.settings.task]
         if run_id not in self._scores or self._scores[run_id][0] != done:
             self._scores[run_id] = done, {rate: _percent(state, rate) for rate in analysis.running}
-        note = "waiting for its server" if run.model in self._driver.awaited else admission.stopped
+        note = self._driver.server_state(run.model) or admission.stopped
         if run.batches:
             note = run.batches.state or note
         return RunProgress(

@@ -6,6 +6,7 @@ import pytest
 
 import clawfleet
 from clawfleet.cli.summary import format_summary, next_commands
+from clawfleet.driver.launch import _own_timing
 
 STORED = Path(__file__).parents[1] / "stored" / "v4"
 
@@ -35,6 +36,13 @@ def test_several_runs_have_a_cost_each_and_a_caution_names_its_run(result):
     rows = table(text.replace(r"\|", ""))
     assert [row["Cost"] for row in rows] == ["$2.50", "no price"] and rows[1]["Fallbacks"] == "4"
     assert all(words in text for words in ("at least $2.50", "c: Mixed", "partial score is biased"))
+
+
+def test_the_servers_prefix_cache_is_reported_if_it_was_measured(result):
+    for rate, shown in (0.004, True), (None, False):
+        own = _own_timing([{"prefix_cache": {"hit_rate": rate, "prompts_allow": 0.42}}])
+        text = format_summary([replace(result, timing=result.timing | own)])
+        assert ("prefix cache served 0.4% of the input tokens" in text) == shown == ("prefix" in text)
 
 
 def test_only_a_complete_run_with_no_difference_is_called_comparable(result):

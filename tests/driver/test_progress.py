@@ -19,10 +19,11 @@ class Launch:
         state = Fields(steps=self.steps, outcomes={}, causes={}, manifest=manifest)
         admission = Fields(stopped=None, simulated=False, billed=Cost(), costs=None)
         run = Fields(state=state, admission=admission, task=Fields(max_steps=100), model="m", label="m", batches=None)
-        self.driver = Fields(runs=[run], jobs=[(0, episode) for episode in episodes[:jobs]], limiters={}, awaited=())
+        self.driver = Fields(runs=[run], jobs=[(0, episode) for episode in episodes[:jobs]], limiters={})
         self.live, self.now = range(len(self.driver.jobs)), 0.0
         vars(self.driver).update(steps=0, concurrency=len(self.live), tracks=dict.fromkeys(self.live))
         self.driver.timeline = Fields(simulated=Counter())
+        self.driver.server_state = lambda model: None
         self.tracker = ProgressTracker(self.driver, lambda: self.now)
 
     def replay(self, seconds):
