@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -33,6 +34,17 @@ def protect_streams() -> None:
     if (own := sys.__stderr__) and sys.stderr is own:
         raw = _LenientStderr(own.fileno(), "w", closefd=False)
         sys.stderr = io.TextIOWrapper(raw, own.encoding, "backslashreplace", write_through=True)
+
+
+def reserve_stdout() -> None:
+    """Keeps stdout for `print` alone. What a subprocess or a C library writes to it goes to stderr from now on.
+
+    This is never undone, since a C library may flush its buffer only when the process exits.
+    """
+    if (own := sys.__stdout__) and sys.stdout is own and sys.__stderr__:
+        own.flush()
+        sys.stdout = os.fdopen(os.dup(own.fileno()), "w", buffering=1, encoding=own.encoding, errors=own.errors)
+        os.dup2(sys.__stderr__.fileno(), own.fileno())
 
 
 def say(line: str) -> None:

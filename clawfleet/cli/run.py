@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from typer import Argument, Context, Exit, Option
 
 from clawfleet.cli.flags import config_flags
-from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, say
+from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, reserve_stdout, say
 from clawfleet.cli.results import write_report
 from clawfleet.engine.tasks.config import RunConfig, TaskConfig
 from clawfleet.errors import InputError
@@ -296,6 +296,8 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
 
     if dry_run and (estimate or pilot):
         raise InputError("--dry-run: cannot go with --estimate or --pilot; leave one out")
+    if as_json:  # loading a run imports the user's agent, which may write anything
+        reserve_stdout()
     began = time.monotonic()
     runs, options = load(estimate and not pilot)
     if dry_run:

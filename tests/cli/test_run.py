@@ -99,3 +99,21 @@ def test_with_no_release_and_no_episodes_a_run_says_what_to_type(monkeypatch, ca
     status, _, errors = run_main(capsys, "run", *flags.split())
     assert status == 2 and errors.startswith("error: --episodes: missing") and "--release DIR" in errors
     assert ("add `--episodes builtin:12`" if flags else "type `clawfleet run --episodes builtin:12 --agent") in errors
+
+
+NOISY_AGENT = """
+import ctypes, os
+import clawfleet
+os.system("echo from a subprocess")
+ctypes.CDLL(None).puts(b"from C")
+class Noisy:
+    async def act(self, observation):
+        return clawfleet.Choice("Stop/Stand")
+"""
+
+
+def test_what_an_agents_libraries_write_stays_out_of_the_json(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY_AGENT)
+    flags = "--episodes", "builtin:1", "--agent", f"{tmp_path}/noisy.py:Noisy", "--output", tmp_path / "run"
+    done = subprocess.run([*CLI, "run", *flags, "--dry-run", "--json"], capture_output=True, text=True)
+    assert json.loads(done.stdout) and "from a subprocess" in done.stderr and "from C" in done.stderr
