@@ -4,18 +4,27 @@ import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs
 
 import pytest
 
 import clawfleet
+from clawfleet.analysis.arms import load_arms
+from clawfleet.analysis.comparison import Comparison
+from clawfleet.analysis.figures import ComparisonFigures
+from clawfleet.analysis.measures import TABLE_2
+from clawfleet.engine.store.sweep_order import write_sweep_order
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.utils.markup import latex, latex_table
 from tests.analysis.made_up import again, write_run
+from tests.analysis.rollouts import edit_json
 from tests.commands import invoke
 from tests.data import GOLDEN
 from tests.driver.support import model_file
 
 EPISODES = list({episode.scene_id: episode for episode in builtin_episodes()}.values())[:20]
+REAL = {"simulated_calls": 0}
 AWKWARD = '[a]_b|c & 100% $x^2$ #1 {\\input} <i>~--*`"\x1b'
 
 
@@ -146,8 +155,10 @@ def test_a_long_latex_table_is_split_and_loses_no_row():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles(run, tmp_path):
-    folders = run("a", first(1, EPISODES[:2]), name=AWKWARD), run("b", first(0, EPISODES[:2]), name="*b")
-    body = comparing(*folders, "--latex").stdout
+    folders = run("a", first(1, EPISODES[:2]), name=AWKWARD, health=REAL), run("b", first(0, EPISODES[:2]), name="*b")
+    edit_json(folders[0] / "run.json", lambda row: row.update(differences=[]))
+    body = comparing(*folders, "--latex").stdout + comparing(*folders, "--latex", "--paper").stdout
+    assert "Gemini-3.1" in body
     page = r"\documentclass{article}\usepackage{graphicx}\begin{document}" + f"\n{body}\n" + r"\end{document}"
     (tmp_path / "page.tex").write_text(page)
     done = subprocess.run(["pdflatex", "-halt-on-error", "page.tex"], cwd=tmp_path, capture_output=True, text=True)
@@ -161,6 +172,7 @@ def test_the_latex_compiles(run, tmp_path):
         (["absent"], "absent: No such file"),
         (["--metric", "grace"], "--metric: expected one of find_sr"),
         (["--latex", "--json"], "choose one"),
+        (["--figures", __file__], "is a file, not a folder"),
     ],
 )
 def test_bad_input_is_named(undisturbed, args, flaw):
@@ -175,3 +187,102 @@ def test_two_revisions_of_a_model_are_not_pooled_as_its_seeds(run):
             path.write_text(path.read_text().replace('"revision": null', f'"revision": "{folder.name}"'))
     other = run("other", first(1, EPISODES[:2]), name="n")
     assert len(compared(*folders, other)["arms"]) == 3 and "model.revision" in comparing(*folders).stdout
+
+
+def test_table_2_has_the_summarys_figures_each_within_its_interval(run):
+    folder, draw = run("a", first(7)), random.Random(3)
+    for path in sorted(folder.glob("*/*/metrics.json")):
+        row, objects, steps = json.loads(path.read_bytes()), draw.randrange(3), draw.randrange(1, 100)
+        row["body_scene"] |= dict.fromkeys(
+            ("affected_dynamic_object_count", "mapped_affected_dynamic_object_count"), objects
+        )
+        row["body_scene"]["affected_object_path_length_sum_m"] = objects * draw.random()
+        row["action_quality"]["motion_jerk_m_s3"] = 9 * draw.random() if steps > 20 else None
+        row["cost"] |= {"decision_steps": steps, "input_tokens": 10 * steps**2, "visible_output_tokens": 50 + steps}
+        path.write_text(json.dumps(row))
+    sections = clawfleet.load_run(folder).summary.values()
+    summary = {key: value for section in sections if isinstance(section, dict) for key, value in section.items()}
+    [arm] = compared(folder, "--paper")["arms"]
+    assert len(TABLE_2) == 10
+    for key in TABLE_2:
+        rate = arm["rates"][key]
+        assert rate["estimate"] == pytest.approx(summary[key], abs=1e-5) and rate["low"] < summary[key] < rate["high"]
+    [pair] = compared(run("b", first(7), name="b"), folder, "--metric", "steps", "--metric", "Jerk")["pairs"]
+    assert [*pair["differences"]] == ["average_steps", "motion_jerk_m_s3"]
+    assert pair["differences"]["average_steps"]["estimate"] == pytest.approx(summary["average_steps"] - 3)
+
+
+def test_only_a_comparable_run_is_set_beside_the_papers_rows(run):
+    ours, other = (run(name, first(1, EPISODES[:2]), name=name, health=REAL) for name in ("ours", "other"))
+    assert "Gemini-3.1" not in comparing(ours, other).stdout
+    edit_json(ours / "run.json", lambda row: row.update(differences=[]))
+    text = comparing(ours, other, "--paper", "--latex").stdout
+    assert r"Gemini-3.1 & 1218 & 64.9 & 42.4 & 16.8 & 39.5 & 1.50 & 1.22 & 5.7 & 59.1 & 5890 & 311 \\" in text
+    assert text.count("Not comparable with the paper: other.") == text.count(r"\begin{table}") == 3
+    assert all(block.startswith(("%", r"\begin{table}")) for block in text.split("\n\n"))  # a paper can include it
+
+
+def test_each_table_names_the_protocols_and_tool_agents_are_compared_overall(run):
+    planner = run("p", first(4), name="p")
+    tools = run("t", first(9), name="t", agent="tools", prompts={"name": "native-actions-v2", "digest": ""})
+    found = compared(planner, tools)
+    seats = [episode.object_category in ("bed", "couch", "toilet") for episode in EPISODES]
+    differences = found["pairs"][0]["differences"]
+    assert differences["overall_sr"]["estimate"] == 25
+    assert differences["navigation_sr"]["rate"] == pytest.approx(100 * seats[:9].count(False) / seats.count(False))
+    text = comparing(planner, tools, "--latex").stdout
+    assert text.count("Protocol: planner-verifier for p; native-actions-v2 for t.") == text.count(r"\caption") > 4
+    assert "Navigation & Interaction & Overall" in text
+
+
+def test_the_baseline_is_the_first_cell_of_the_sweep_file(run, tmp_path, caplog):
+    cells = ("z/plain", "z/long", "a/plain")
+    runs = [run(f"sweep/{cell}/seed-0", first(1, EPISODES[:1]), max_steps=n) for n, cell in enumerate(cells)]
+    run("sweep/dropped/plain/seed-0", first(1, EPISODES[:1]), max_steps=9)
+
+    def names(folder):
+        return [arm["name"] for arm in compared(tmp_path / folder)["arms"]]
+
+    write_sweep_order(tmp_path / "sweep", [tmp_path / "sweep/not/begun/seed-0", *runs])
+    assert names("sweep") == [*cells, "dropped/plain"] and names("sweep/z") == ["plain", "long"]
+    (tmp_path / "sweep/sweep.json").write_text('{"method": "grid"}')
+    assert names("sweep/z") == ["long", "plain"] and "alphabetical order" in caplog.text
+
+
+def test_wins_and_losses_are_listed_and_link_to_the_seeds_that_show_them(run, tmp_path):
+    few = EPISODES[:3]
+    for name, seed, outcomes in ("a", 0, "100"), ("a", 1, "110"), ("b", 0, "010"), ("b", 1, "110"):
+        run(f"sweep/{name}/seed-{seed}", dict(zip(few, map(int, outcomes), strict=True)), name=name, seed=seed)
+    outcomes = compared(tmp_path / "sweep")["pairs"][0]["outcomes"]
+    [won], [lost] = outcomes["won"], outcomes["lost"]
+    assert (won["episode"], won["score"], won["baseline_score"]) == (few[1].key, 1, 0.5)
+    assert (lost["episode"], outcomes["tied"]) == (few[0].key, 1)
+    page, _, state = lost["link"].partition("#")
+    assert page == (tmp_path / "sweep/report/episode.html").as_uri()
+    assert (parse_qs(state)["run"], parse_qs(state)["with"]) == (["b, seed 0"], ["a, seed 0"])
+    text = comparing(tmp_path / "sweep").stdout
+    assert f"- lost, 50% against 100%: [{few[0].key}]({lost['link']})" in text and "clawfleet report /" in text
+
+
+def test_the_figures_draw_the_tables_numbers_and_name_the_protocols(run, tmp_path):
+    few = builtin_episodes()[:30:5]
+    folders = run("a", first(2, few), name=AWKWARD), run("b", first(6, few), name="b", verifier=False)
+    figures = ComparisonFigures(Comparison(load_arms(folders), ["NavSR@20cm"]))
+    drawn = dict(figures.draw())
+
+    def points(name):
+        return [tuple(bar.lines[0].get_xydata()[0]) for bar in drawn[name].axes[0].containers]
+
+    bill = clawfleet.load_run(folders[0]).bill
+    tokens = (bill["input_tokens"] + bill["output_tokens"]) / 6
+    assert points("success-against-cost") == [pytest.approx((tokens, 100 / 3)), (tokens, 100)]
+    ticks = [label.get_text().split("\n")[0] for label in drawn["success-by-category"].axes[0].get_xticklabels()]
+    solved = {ticks[round(x)].replace(" ", "_") for x, y in points("success-by-category")[: len(ticks)] if y}
+    assert solved == {episode.object_category for episode in few[:2]}
+    assert [text.get_text() for text in drawn["root-causes"].axes[0].texts][-2:] == ["33.3", "100.0"]
+    assert all(
+        "planner without verifier for b" in " ".join(each.texts[0].get_text().split()) for each in drawn.values()
+    )
+
+    paths = compared(folders[0], "--metric", "FindSR", "--figures", tmp_path / "new" / "figures")["figures"]
+    assert [Path(path).read_bytes()[:4] for path in paths] == [b"%PDF", b"\x89PNG"] * 4

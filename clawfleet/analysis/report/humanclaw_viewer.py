@@ -38,7 +38,6 @@ BODY_PARTS = dict(zip(BODY_GROUPS, ("Hand or arm", "Torso", "Leg", "Head"), stri
 _FIELD_LABELS = PLANNER_LABELS | {
     "action_name": "Proposes",
     "text": "Says",
-    "reasoning": "Reasoning",
     "verdict": "Verdict",
     "reason": "Reason",
     "final_action_name": "Final action",
@@ -114,29 +113,25 @@ def _step_moment(log: EpisodeLog, step: Step, seen: Moment) -> Moment:
     moment = replace(
         seen,
         title=decision.action.action_name,
-        passages=[*_decision_passages(decision, calls), *_other_replies(decision, calls), *_reasoning(calls)],
+        passages=[*_decision_passages(decision), *_other_replies(decision, calls), *_reasoning(calls)],
         events={**seen.events, "override": "overridden"} if decision.action != decision.proposed else seen.events,
         bad=[problem for problem, occurred in problems.items() if occurred],
     )
     return _add_motion(log, moment, step.move) if step.move else moment
 
 
-def _decision_passages(decision: Decision, calls: Sequence[Call]) -> list[Passage]:
+def _decision_passages(decision: Decision) -> list[Passage]:
     """What the agent said in a step, whichever kind of agent it is."""
-    passages = [_reply_passage(each.stage, each.response, each.error) for each in decision.exchanges]
+    # An exchange without a prompt holds an agent's own words, and not a model's.
+    passages = [_reply_passage(x.stage if x.prompt else "agent", x.response, x.error) for x in decision.exchanges]
     if decision.rejections is not None:
         passages = [replace(passage, title="Early end" if decision.early_end else "Tool call") for passage in passages]
-    elif not calls:  # a policy that asks no model
-        passages = [replace(passage, title="Agent") for passage in passages]
     if decision.action != decision.proposed:
         replaced = f"Verifier replaced {decision.proposed.action_name}"
         passages[-1:] = [replace(last, title=replaced) for last in passages[-1:]]
     sees = ("Sees", _text(decision.visible_state))
     if decision.visible_state and not decision.fallback and not any(sees in passage.fields for passage in passages):
-        if passages and passages[0].title == "Agent":
-            passages[0] = replace(passages[0], fields=[sees, *passages[0].fields])
-        else:
-            passages.insert(0, Passage("Agent", [sees]))
+        passages.insert(0, Passage("Agent", [sees]))
     if decision.rejections:
         passages.append(Passage("Rejected calls", [("Result", text) for text in decision.rejections], alert=True))
     return passages
@@ -144,25 +139,30 @@ def _decision_passages(decision: Decision, calls: Sequence[Call]) -> list[Passag
 
 def _other_replies(decision: Decision, calls: Sequence[Call]) -> list[Passage]:
     """The text of the replies that the decision does not hold: those that were unusable, or only partly parsed."""
-    kept = Counter(exchange.stage for exchange in decision.exchanges)  # these are each stage's last replies
+    kept = Counter(each.stage for each in decision.exchanges if each.prompt)  # these are each stage's last replies
     made = Counter(call.stage for call in calls)
-    fields = [
-        (f"{call.stage.capitalize()}, attempt {call.attempt + 1}", call.reply.output)
+    others = [
+        call
         for call in calls
         if call.attempt < made[call.stage] - kept[call.stage] or (decision.salvaged and call.stage == "planner")
     ]
-    return [Passage("Raw replies", fields, alert=True)] if fields else []
+    if not others:
+        return []
+    if decision.rejections is not None:  # an agent with tools may well need several replies for one step
+        return [Passage("Earlier replies", [(f"Call {call.attempt + 1}", call.reply.output) for call in others])]
+    fields = [(f"{call.stage.capitalize()}, attempt {call.attempt + 1}", call.reply.output) for call in others]
+    return [Passage("Raw replies", fields, alert=True)]
 
 
 def _reasoning(calls: Sequence[Call]) -> list[Passage]:
-    """The reasoning that the provider returned beside each reply."""
-    made = Counter(call.stage for call in calls)
-    fields = [
-        (call.stage.capitalize() * (len(made) > 1) + f" call {call.attempt + 1}" * (made[call.stage] > 1), text)
-        for call in calls
-        if (text := call.reply.reasoning)
-    ]
-    return [Passage("Model's reasoning", [(name.strip(), text) for name, text in fields])] if fields else []
+    """Each reply's reasoning. A server with no reasoning parser leaves it in the text, before the answer."""
+    made, fields = Counter(call.stage for call in calls), []
+    for call in calls:
+        inline = call.reply.text.rpartition("</think>")[0].strip().removeprefix("<think>").strip()
+        if text := call.reply.reasoning or inline:
+            name = [call.stage] * (len(made) > 1) + [f"call {call.attempt + 1}"] * (made[call.stage] > 1)
+            fields.append((", ".join(name).capitalize(), text))
+    return [Passage("Model's reasoning", fields)] if fields else []
 
 
 def _add_motion(log: EpisodeLog, moment: Moment, move: Move) -> Moment:

@@ -43,6 +43,7 @@ def test_the_rows_are_those_that_the_release_records():
     [
         ("/models/Qwen3.6-27B/", "Qwen3.6-27B"),
         ("anthropic/claude-opus-4.8", "Claude-4.8"),
+        ("us.anthropic.claude-opus-4-8-v1:0", "Claude-4.8"),
         ("gpt-5.5-2026-04-23", "GPT-5.5"),
         *[(name, None) for name in ("gpt-5.5-pro", "gemini-2.5-flash", "Qwen/Qwen3.6-27B-FP8", "my-gemma-4-31b")],
     ],
