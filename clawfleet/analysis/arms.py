@@ -290,6 +290,9 @@ def _run_caveats(run: ComparedRun, pooled: bool) -> Iterator[str]:
         yield "replies came from the simulated provider"
     if result.mixed:
         yield f"{which}mixed, since the model changed during the run"
+    if starts := result.health.get("fresh_starts"):
+        whose = f"seed {run.seed} had " if pooled else ""
+        yield f"{whose}{starts} fresh start{'s' * (starts > 1)}, each of which gave an episode a further try"
     if result.from_release:
         yield "written without a run.json, as by the release, so its model and most other settings are unknown"
         if fallbacks := result.health["planner_fallbacks"] + result.health["verifier_fallbacks"]:

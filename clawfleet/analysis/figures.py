@@ -165,8 +165,8 @@ class ComparisonFigures:
         axes = grid[0, 0]
         shades = [*table[:-1], [0.0] * len(shares)]  # only failures are shaded
         axes.pcolormesh(shades, cmap="Oranges", vmin=0, vmax=1.5 * darkest, edgecolors="white", linewidth=1)
-        for y, row in enumerate(table):
-            for x, share in enumerate(row):
+        for y, line in enumerate(table):
+            for x, share in enumerate(line):
                 axes.text(x + 0.5, y + 0.5, f"{share:.1f}" if share else "–", ha="center", va="center")
         axes.set_yticks([y + 0.5 for y in range(len(table))], [*map(names.get, causes), "No failure"])
         labels = [printable(arm_label(each.summary)) for each in self._series]

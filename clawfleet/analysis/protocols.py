@@ -11,11 +11,11 @@ PAPER_PROTOCOL = "planner-verifier"
 
 
 def protocol_name(result: RunResult) -> str:
-    if result.protocol:
-        return result.protocol
     if result.from_release:
         return "not recorded"
     settings = read_manifest(result.output).settings
+    if result.protocol:
+        return result.protocol + " over MCP" * kind_of(settings.agent).outside
     if settings.agent == "planner":
         return PAPER_PROTOCOL if settings.verifier else "planner without verifier"
     return "scripted baseline" if kind_of(settings.agent).is_baseline else "custom agent"

@@ -16,8 +16,8 @@ _HEALTH = {
     "actions_misread": "actions that the release's parser read as another",
     "actions_guessed": "unclear actions that the release's parser guessed at",
     "calls_rejected": "rejected tool calls",
-    "turns_ended_early": "episodes ended by a reply with no tool call",
-    "attempts_used_up": "episodes ended by five replies in a row with no action",
+    "turns_ended_early": "episodes that the agent left without a Stop",
+    "attempts_used_up": "episodes ended by too many tries with no action",
     "truncations": "truncations",
     "refusals": "refusals",
     "verifier_overrides": "verifier overrides",
@@ -120,7 +120,8 @@ def _fault_notes(result: RunResult) -> list[str]:
     lines = [f"Files {markdown(damage_sentence(result.damaged))}."] if result.damaged else []
     if causes := Counter(restart["cause"] for restart in result.restarts):
         listed = short_list([f"{cause} ({count})" for cause, count in causes.most_common()])
-        lines.append(f"Actors lost: {len(result.restarts)}; their episodes went on from the journal. Causes: {listed}.")
+        outcome = "went on from the journal" + " or started afresh" * bool(result.health.get("fresh_starts"))
+        lines.append(f"Actors lost: {len(result.restarts)}; their episodes {outcome}. Causes: {listed}.")
     if drift := result.drift_m:
         lines.append(
             f"Replayed up to {max(drift.values()):.2g} m from their journals, as on other hardware, so their later "
@@ -133,6 +134,8 @@ def _health_notes(result: RunResult) -> list[str]:
     lines, health = [], result.health
     if counts := [f"{words} {health[key]}" for key, words in _HEALTH.items() if health.get(key)]:
         lines.append(f"In {health['steps']} steps: {', '.join(counts)}.")
+    if starts := health.get("fresh_starts"):
+        lines.append(f"Fresh starts: {starts}. Each gave an unfinished episode a further try, from its first step.")
     if result.from_release and (health["planner_fallbacks"] or health["verifier_fallbacks"]):
         lines.append(f"{_OUTAGE} Fallbacks that got no reply at all: {health['fallbacks_without_reply']}.")
     if unchecked := health.get("unchecked_steps"):

@@ -33,6 +33,7 @@ def write_run(real, output, outcomes, *, name="m", early_stop=None, differences=
     manifest.settings = manifest.settings.model_copy(update={"model": model, **settings})
     manifest.episodes, manifest.launches = list(outcomes), [{"early_stop": early_stop} if early_stop else {}]
     manifest.differences = ["generated houses", *differences]
+    manifest.status = "incomplete" if None in outcomes.values() else "complete"
     output.mkdir(parents=True, exist_ok=True)
     manifest.write(output)
     return output

@@ -199,6 +199,7 @@ def test_table_2_has_the_summarys_figures_each_within_its_interval(run):
         row["body_scene"]["affected_object_path_length_sum_m"] = objects * draw.random()
         row["action_quality"]["motion_jerk_m_s3"] = 9 * draw.random() if steps > 20 else None
         row["cost"] |= {"decision_steps": steps, "input_tokens": 10 * steps**2, "visible_output_tokens": 50 + steps}
+        row["body_scene"]["collision_step_fraction"] = draw.random()
         path.write_text(json.dumps(row))
     sections = clawfleet.load_run(folder).summary.values()
     summary = {key: value for section in sections if isinstance(section, dict) for key, value in section.items()}

@@ -80,7 +80,7 @@ _HARMLESS = ("verifier_overrides", "repeated_attempts", "faults_retried")  # cou
 _HEALTH_NOTE = (
     "Each count links to its episodes. Red ones can change a score. After an unusable answer the model is asked again, "
     "and after the fifth a fallback is used. A fault is a failure of the network or the server, and never reaches the "
-    "agent. All but the first column count finished episodes."
+    "agent. Replies and steps are counted in finished episodes."
 )
 
 
@@ -302,10 +302,13 @@ def _skill_rows(run: AnalysedRun) -> Iterator[TableRow]:
 
 def _health_tables(runs: Sequence[AnalysedRun]) -> list[Block]:
     """The counts that show how far each run's scores can be trusted."""
-    rows = [(run.label, [_unfinished_cell(run), *(_health_cell(run, key) for key in HEALTH_COUNTS)]) for run in runs]
-    table = Table(
-        "What went wrong on the way", ["Run", "Unfinished episodes", *HEALTH_COUNTS.values()], rows, _HEALTH_NOTE
-    )
+    starts = [int(run.result.health.get("fresh_starts", 0)) for run in runs]
+    rows = []
+    for run, count in zip(runs, starts, strict=True):
+        fresh = [Cell(f"{count:,}", alert=bool(count))] * any(starts)
+        rows.append((run.label, [_unfinished_cell(run), *fresh, *(_health_cell(run, key) for key in HEALTH_COUNTS)]))
+    columns = ["Run", "Unfinished episodes", *["Fresh starts"] * any(starts), *HEALTH_COUNTS.values()]
+    table = Table("What went wrong on the way", columns, rows, _HEALTH_NOTE)
     rows = [(run.label, [_health_cell(run, key) for key in TOOL_COUNTS]) for run in runs if run.calls_tools]
     return [table, Table("Tool calls", ["Run", *TOOL_COUNTS.values()], rows, _TOOL_NOTE)] if rows else [table]
 

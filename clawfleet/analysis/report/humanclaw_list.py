@@ -51,8 +51,8 @@ HEALTH_COUNTS = {
 }
 TOOL_COUNTS = {
     "calls_rejected": "Rejected tool calls",
-    "turns_ended_early": "Ended with no tool call",
-    "attempts_used_up": "Ended after five attempts",
+    "turns_ended_early": "Left without a Stop",
+    "attempts_used_up": "Ended after too many tries",
 }
 _COUNTS = HEALTH_COUNTS | TOOL_COUNTS | {"steps": "Steps"}
 _FLAGS = {"Find": "find_sr", "Nav": "nav_sr_20cm", "Interact": "interact_sr"}

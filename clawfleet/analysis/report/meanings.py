@@ -13,6 +13,8 @@ _COMMON = {
     "partial": "Some episodes are unfinished. Short episodes finish first, so the scores are biased.",
     "stopped early": "The sweep stopped this run once its result was clear. Only the episodes up to then are scored.",
     "Dollars": "What the answered calls cost, in unfinished episodes too.",
+    "Hit rate": "The share of input tokens that the server's prefix cache served.",
+    "Prompts allow": "The share of input tokens that repeat the start of an earlier request, and so could be served.",
     "Steps/s": "Steps per second, over all episodes of the launch.",
     "Cores busy": "The share of the machine's cores that was in use while episodes ran.",
     "Bottleneck": "What limited the speed of the launch.",
@@ -70,8 +72,8 @@ HUMANCLAW_MEANINGS = _COMMON | {
     "Asked again": "Requests after the first of the same stage in one step, as after an unusable answer.",
     "Faults retried": "Failures of the network or the server. They are retried, and never reach the agent.",
     "Rejected tool calls": "Calls that failed the protocol's checks. They move nothing and cost no step.",
-    "Ended with no tool call": f"The agent ended its turn without calling a tool. {_EARLY}",
-    "Ended after five attempts": f"Too many replies in a row led to no action. {_EARLY}",
+    "Left without a Stop": f"The agent ended its turn without calling a tool. {_EARLY}",
+    "Ended after too many tries": f"Too many replies or calls in a row led to no action. {_EARLY}",
     "Fresh starts": "Episodes that were played again from the start after an interruption. Each is a further try.",
 }
 

@@ -79,7 +79,7 @@ def common_sections(
 ) -> list[Section]:
     """The last sections of every report. `rates` has each run's headline rate, and `noun` is an episode's name."""
     return [
-        Section("Cost", cost_blocks([*map(_spending, runs, rates)], rate_name, noun)),
+        Section("Cost", [*cost_blocks([*map(_spending, runs, rates)], rate_name, noun), *_prefix_cache(runs)]),
         Section("Time", _time_blocks(runs)),
         Section("Health", [*health, *_note_blocks(runs)]),
     ]
@@ -155,12 +155,26 @@ def cost_blocks(rows: Sequence[RunSpending], rate: str, noun: str = "episode") -
     return [*blocks, Table("Bill", columns, [(row.label, _bill_cells(row.bill)) for row in rows if row.bill])]
 
 
+def _prefix_cache(runs: Sequence[ReportRun]) -> list[Table]:
+    rows = []
+    for run in (run for run in runs if not run.result.from_release):
+        launches = reversed(read_manifest(run.result.output).launches)
+        if found := next((launch["prefix_cache"] for launch in launches if launch.get("prefix_cache")), None):
+            shares = (found.get(key) for key in ("hit_rate", "prompts_allow"))
+            rows.append((run.label, [Cell("n/a" if share is None else f"{share:.1%}") for share in shares]))
+    note = (
+        "From the last launch that measured it. A hit rate far below what the prompts allow wastes the server's time."
+    )
+    return [Table("Prefix cache", ["Run", "Hit rate", "Prompts allow"], rows, note)] if rows else []
+
+
 def _time_blocks(runs: Sequence[ReportRun]) -> list[Block]:
     """Where the time of each run's last launch went. Runs that shared a fleet have equal timings, and share a row."""
     launches: dict[str, tuple[list[Label], Mapping[str, Any]]] = {}
     for run in runs:
         if timing := run.judged.timing:
-            launches.setdefault(repr(timing), ([], timing))[0].append(run.label)
+            shared = {key: value for key, value in timing.items() if key not in ("earlier", "prefix_cache")}
+            launches.setdefault(repr(shared), ([], timing))[0].append(run.label)
     named = [
         (labels[0] if len(labels) == 1 else Label(f"{labels[0].name} and {len(labels) - 1} more"), timing)
         for labels, timing in launches.values()

@@ -148,6 +148,7 @@ def request_differences(model: ModelConfig) -> list[str]:
         for key, value in published.items()
         if sent.get(key) != value
     ]
+    differences += model.serve.weights_changes(model.model) if model.serve else []
     if title == "Gemini-2.5" and model.endpoint.host == "generativelanguage.googleapis.com":  # as genai-prices notes
         differences.append("Google has served this name by a later model since 2026-12-01")
     return [*differences, *(f"extra_body sets {json.dumps(key)}" for key in sent["extra_body"] or ()), *changes]

@@ -9,7 +9,7 @@ import pytest
 
 import clawfleet
 from clawfleet.analysis.maps.scene_map import build_map, write_map
-from clawfleet.analysis.report.content import Label
+from clawfleet.analysis.report.content import Cell, Label
 from clawfleet.analysis.report.humanclaw import humanclaw_report
 from clawfleet.analysis.report.humanclaw_viewer import EpisodeFiles, map_shapes
 from clawfleet.analysis.report.runs import RunSpending, cost_blocks
@@ -152,3 +152,23 @@ def test_a_habitat_scene_is_drawn_for_the_storey_that_was_walked(tmp_path):
     drawn = [[(s.kind, s.corners[0][0], s.corners[1][0]) for s in map_shapes(files, [0, y, 0], None)] for y in (1, 4)]
     assert drawn[0] == [("fixed", 1, 2), ("floor", -0.05, 0.25), ("floor", 0.45, 0.55), ("loose", 0, 0.3)]
     assert drawn[1] == [("fixed", 4, 5), ("floor", 0.85, 0.95)]
+
+
+def test_an_outside_agents_protocol_fresh_starts_and_prefix_cache_are_shown(tmp_path):
+    run = shutil.copytree(TESTS / "stored_tools" / "v5", tmp_path / "run")
+    manifest = read_manifest(run)
+    manifest.settings = manifest.settings.model_copy(update={"agent": "command"})
+    manifest.differences.append("not isolated")
+    manifest.launches[-1]["prefix_cache"] = {"hit_rate": 0.004, "prompts_allow": None, "calls": 9}
+    manifest.write(run)
+    (run / "abandoned").mkdir()
+    shutil.copy(next(run.glob("journal/*")), run / "abandoned" / f"{manifest.episodes[0].key}.1.jsonl.gz")
+
+    report = humanclaw_report([run])
+    blocks = blocks_of(report)
+    assert report.lead == "Protocol: native-actions-v2 over MCP." and "not isolated" in report.runs[0].marks
+    assert all(mark in report.meanings for mark in report.runs[0].marks)
+    health = blocks["What went wrong on the way"]
+    assert dict(zip(health.columns[1:], health.rows[0][1], strict=True))["Fresh starts"] == Cell("1", alert=True)
+    assert any("1 fresh start," in line for line in report.warnings)
+    assert [cell.text for cell in blocks["Prefix cache"].rows[0][1]] == ["0.4%", "n/a"]
