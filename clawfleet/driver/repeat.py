@@ -20,8 +20,9 @@ from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.resume import changed_settings
 from clawfleet.driver.sources import ADDRESS_KEYS, PACING_KEYS, SOURCE_FLAGS, Sources
 from clawfleet.driver.status import find_runs
-from clawfleet.engine.agent.kinds import is_custom
-from clawfleet.engine.agent.loading import find_agent
+from clawfleet.engine.agent.kinds import COMMAND_AGENT, CONNECTED_AGENT, is_custom, kind_of
+from clawfleet.engine.agent.loading import find_agent, read_agent_args
+from clawfleet.engine.agent.outside import resolve_command
 from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest, read_manifest
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
@@ -42,13 +43,14 @@ _PLAIN_SETTINGS = (
     *("mid_level_goal", "parser", "observe", "camera_fov", "agent_revision"),
 )
 _HARMLESS_FLAGS = {*_PLAIN_SETTINGS, "episodes", "n_rollouts", "camera_size", "world", "gpus"}
-_HARMLESS_AGENTS = ("planner", "tools", "bare", "oracle", "random")
+_HARMLESS_AGENTS = ("planner", "tools", "bare", "oracle", "random", COMMAND_AGENT)  # a command is confirmed by itself
 _HARMLESS_MODEL_KEYS = {
     *("backend", "model", "max_tokens", "max_tokens_parameter", "temperature", "send_temperature", "response_format"),
     *("reasoning_effort", "reasoning_budget_tokens", "reasoning_budget_parameter", "cache_breakpoint", "service_tier"),
     *("api_version", "revision", "stream", *PACING_KEYS),
 }
 _PURPOSES = {
+    "agent": "start, for each episode, the program",
     "agent_args": "give the agent the arguments",
     "agent_command": "run, for each episode, the command",
     "prompts": "run the prompt templates in",
@@ -115,9 +117,12 @@ def plan_repeat(folder: Path, given: Mapping[str, Any]) -> Repeat:
         raise InputError(f"--shard: {folder} lists only the episodes of shard {stored.shard.name}; give --episodes too")
     row = next((launch["sources"] for launch in reversed(stored.launches) if "sources" in launch), None)
     sources = None if row is None else validated(Sources, row, f"run {folder / MANIFEST_FILE}: launches: sources")
-    flags = _setting_flags(folder, stored) | _source_flags(folder, sources)
-    unused = _unused_flags(flags, given)
+    flags = _setting_flags(folder, stored) | _source_flags(folder, sources or Sources())
+    unused, given_args = _unused_flags(flags, given), read_agent_args(given.get("agent_args"))
+    stored_args = {} if "agent_args" in unused else flags.pop("agent_args", {})
     flags = {name: value for name, value in flags.items() if name not in (*given, *unused)}
+    if stored_args := {name: value for name, value in stored_args.items() if name not in given_args}:
+        flags["agent_args"] = stored_args
     requests, omitted = [*_flag_requests(folder, flags)], []
     if stored.settings.model and not ("model" in unused or given.get("model") or given.get("model_config")):
         overrides = parse_overrides(given.get("model_args") or ())
@@ -126,9 +131,8 @@ def plan_repeat(folder: Path, given: Mapping[str, Any]) -> Repeat:
         omitted = [key for key in (sources.omitted if sources else ()) if not _is_replaced(key, overrides)]
     if sum(map(len, requests)) > _MAX_SHOWN_CHARS:
         raise InputError(f"--from {folder}: asks for too much to show; give your own --agent and --model-config")
-    return Repeat(
-        folder=folder, stored=stored, given=given, flags={**flags, **given}, requests=requests, omitted=omitted
-    )
+    flags |= {**given, "agent_args": stored_args | given_args or None}
+    return Repeat(folder=folder, stored=stored, given=given, flags=flags, requests=requests, omitted=omitted)
 
 
 def _setting_flags(folder: Path, stored: RunManifest) -> dict[str, Any]:
@@ -143,9 +147,10 @@ def _setting_flags(folder: Path, stored: RunManifest) -> dict[str, Any]:
         del flags["parser"]
     if settings.generated and settings.device == "cpu":
         del flags["device"]
+    described = ("command", "version") if kind_of(settings.agent).outside else ()  # these are not arguments
     optional = {
         "agent": settings.agent,
-        "agent_args": settings.agent_args,
+        "agent_args": {name: value for name, value in settings.agent_args.items() if name not in described},
         "camera_size": "x".join(map(str, settings.camera_size or ())),
         "world": settings.world not in (BULLET, HABITAT) and settings.world,
         "gpus": (settings.renderer, settings.device) == ("default", "cpu") and "none",
@@ -155,18 +160,19 @@ def _setting_flags(folder: Path, stored: RunManifest) -> dict[str, Any]:
     return flags | {name: value for name, value in optional.items() if value}
 
 
-def _source_flags(folder: Path, sources: Sources | None) -> dict[str, Any]:
+def _source_flags(folder: Path, sources: Sources) -> dict[str, Any]:
     """The recorded flags, without paths that this machine lacks. `Repeat.differences` checks what replaces those."""
-    flags = {}
-    for name, value in (sources.flags if sources else {}).items():
-        words = value if name == "agent_command" and isinstance(value, list) else [value]
-        if name not in SOURCE_FLAGS or not all(isinstance(word, str) for word in words):
+    flags: dict[str, Any] = {}
+    for name, value in sources.flags.items():
+        if name not in SOURCE_FLAGS:
             where = f"run {folder / MANIFEST_FILE}: launches: sources: flags"
-            raise InputError(f"{where}: {_shown(name):.80} is not a flag with a text that this release records")
+            raise InputError(f"{where}: {_shown(name):.80} is not a flag that this release records")
         path = value.rpartition(":")[0] if name == "agent" else value
-        if name == "agent_command" or not HumanClawTask.is_path(name, value) or os.path.exists(path):  # noqa: PTH110
+        if not HumanClawTask.is_path(name, value) or os.path.exists(path):  # noqa: PTH110 (never raises)
             flags[name] = value
-    return flags
+    if sources.agent_command:
+        flags["agent_command"] = resolve_command(sources.agent_command, Path())
+    return flags | ({"agent_args": {"env": sources.agent_env}} if sources.agent_env else {})
 
 
 def _unused_flags(flags: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
@@ -174,15 +180,21 @@ def _unused_flags(flags: Mapping[str, Any], given: Mapping[str, Any]) -> set[str
     unused = {"gpus", "device"} if {"gpus", "device"} & {*given} else set()
     if {"agent", "agent_command"} & {*given}:
         unused |= {"agent", "agent_command"}
-        if str(given.get("agent")).rpartition(":")[2] != flags.get("agent", "").rpartition(":")[2]:
+        if given.get("agent", COMMAND_AGENT).rpartition(":")[2] != flags.get("agent", "").rpartition(":")[2]:
             unused |= {"agent_args", "agent_revision", "images"}
     agent = {name: value for name, value in flags.items() if name not in unused} | dict(given)
     return unused | HumanClawTask.unused_fields(agent)
 
 
 def _flag_requests(folder: Path, flags: Mapping[str, Any]) -> Iterator[str]:
+    if flags.get("agent") == COMMAND_AGENT and "agent_command" not in flags:
+        raise InputError(f"--from {folder}: does not record its agent's command; give --agent-command")
+    if flags.get("agent") == CONNECTED_AGENT:
+        raise InputError(f"--from {folder}: its agent connected to `serve-env`; give --agent or --agent-command")
     for name, value in flags.items():
-        if name == "agent" and is_custom(value):
+        if name == "agent_args" and "env" in value and not is_custom(flags.get("agent", COMMAND_AGENT)):
+            yield f"give the agent the values of the environment variables in {_shown(value)}"
+        elif name == "agent" and is_custom(value):
             yield f"import and run {_shown(value)}, from the Python code in {_shown(_agent_files(folder, value))}"
         elif not _is_harmless(name, value):
             yield f"{_PURPOSES.get(name, f'use {_flag(name)}')} {_shown(value)}"

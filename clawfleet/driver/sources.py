@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 from yarl import URL
 
+from clawfleet.engine.agent.outside import resolve_command
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.vlm.config import ModelConfig
@@ -28,37 +29,24 @@ from clawfleet.engine.vlm.secrets import (
 from clawfleet.errors import InputError
 from clawfleet.utils.validation import user_path
 
-SOURCE_FLAGS = (
-    "agent",
-    "agent_command",
-    "prompts",
-    "weights",
-    "release",
-    "profile",
-    "scene_dataset_config",
-    "agent_asset",
-)
+_FILE_FLAGS = ("prompts", "weights", "release", "profile", "scene_dataset_config", "agent_asset")
+SOURCE_FLAGS = ("agent", *_FILE_FLAGS)
 ADDRESS_KEYS = ("base_url", "azure_endpoint")
 PACING_KEYS = (
     *("timeout_s", "retry_deadline_s", "attempt_backoff_s", "poll_interval_s"),
     *("requests_per_minute", "tokens_per_minute", "max_in_flight"),
 )
 _PLAIN_KEYS = (
-    *PACING_KEYS,
-    "price",
-    "revision",
-    "skip_checks",
-    "stream",
-    "queue_dir",
-    "cloud_credentials",
-    "project",
-    "region",
+    *(*PACING_KEYS, "price", "revision", "skip_checks", "stream"),
+    *("queue_dir", "cloud_credentials", "project", "region"),
 )
 _HEADER_TEMPLATE = re.compile(r"((Bearer|Basic|Token) )?(\$\{\w+\}|\{key\})", re.ASCII)
 
 
 class Sources(BaseModel):
-    flags: dict[str, Any] = {}  # by the config's field
+    flags: dict[str, str] = {}  # by the config's field
+    agent_command: list[str] = []  # empty if it may hold a key
+    agent_env: list[str] = []  # the names of the variables that the command inherits
     model: dict[str, Any] = {}  # the keys of the model config that are not in the settings
     omitted: list[str] = []  # those of its keys that were left out or cut, since they may hold a credential
 
@@ -68,24 +56,21 @@ def record_sources(task: Task) -> Sources | None:
     if not isinstance(task, HumanClawTask):
         return None
     sources = Sources(flags=_flags(task))
+    if task.outside and task.config.agent_command:
+        command = resolve_command(task.config.agent_command, Path())
+        sources.agent_command = [] if _may_hold_a_key(command) else command
+        sources.agent_env = [*task.outside.variables]
     if task.model:
         _record_model(sources, task.model, _header_templates(task))
     return sources
 
 
-def _flags(task: HumanClawTask) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    for name in SOURCE_FLAGS:
-        value = getattr(task.config, name)
-        if name == "agent":
-            value = _agent_spelling(task)
-        elif name == "agent_command":
-            value = value if isinstance(value, str | None) else [*map(str, value)]
-            value = None if _may_hold_a_key(value) else value
-        elif value and (isinstance(value, Path) or task.is_path(name, value)):
-            value = str(user_path(value).absolute())
-        if value:
-            flags[name] = value
+def _flags(task: HumanClawTask) -> dict[str, str]:
+    flags = {"agent": spelling} if (spelling := _agent_spelling(task)) else {}
+    for name in _FILE_FLAGS:
+        if value := getattr(task.config, name):
+            is_path = isinstance(value, Path) or task.is_path(name, value)
+            flags[name] = str(user_path(value).absolute() if is_path else value)
     return flags
 
 
@@ -98,11 +83,11 @@ def _agent_spelling(task: HumanClawTask) -> str | None:
     return f"{path}:{spelling.rpartition(':')[2].strip()}" if is_file else spelling
 
 
-def _may_hold_a_key(command: str | list[str] | None) -> bool:
-    words = command.split() if isinstance(command, str) else command or []
-    words = [part for word in words if not os.path.exists(word) for part in word.split("=", 1)]  # noqa: PTH110
-    named = (names_credential(name.strip("-'\""), value) for name, value in pairwise(words))
-    return any(named) or any(map(looks_like_key, words))
+def _may_hold_a_key(command: list[str]) -> bool:
+    """Whether a word looks like a key, or follows a flag or a variable that is named like one."""
+    parts = re.findall(r"[^\s=:'\"]+", " ".join(word for word in command if not os.path.exists(word)))  # noqa: PTH110
+    is_named = any(names_credential(name.lstrip("-"), value) for name, value in pairwise(parts))
+    return is_named or any(map(looks_like_key, parts)) or any(re.search(r"://[^/\s]*@", word) for word in command)
 
 
 def _header_templates(task: Task) -> Mapping[str, Any]:

@@ -144,6 +144,22 @@ def test_an_agent_in_the_working_folder_is_found_again_from_another(repeat, tmp_
     monkeypatch.chdir(tmp_path / "first")
     status, said = repeat(".", "--trust", "--dry-run")
     assert status == 0 and SAME in said
+    assert "agent_args.degrees was 20, now 5" in repeat(".", "--trust", "--dry-run", "--agent-arg", "degrees=5")[1]
+
+
+def test_an_outside_agents_command_and_variables_are_recorded_shown_and_repeated(repeat, tmp_path):
+    (script := tmp_path / "agent.py").write_text("")
+    flags = {"output": tmp_path, "episodes": "builtin:1", "agent_args": ["env=LAB_TEAM"]}
+    for number, secret in enumerate(["", "--token hunter2", "'sh -c \"API_KEY=abc go\"'", KEY, "http://a:b@c"]):
+        task = HumanClawTask(clawfleet.RunConfig(agent_command=f"{sys.executable} {script} {secret}", **flags))
+        manifest = task.manifest(task.episodes)
+        manifest.launches = [{"sources": record_sources(task).model_dump()}]
+        (folder := tmp_path / str(number)).mkdir()
+        manifest.write(folder)
+        status, said = repeat(folder, "--dry-run")
+        assert status == 2 and ("give --agent-command" if secret else json.dumps([sys.executable, str(script)])) in said
+    status, said = repeat(tmp_path / "0", "--dry-run", "--trust")
+    assert status == 0 and SAME in said and 'environment variables in {"env": ["LAB_TEAM"]}' in said
 
 
 TOUCH = [sys.executable, "-c", "open('ran', 'w')", "{port}"]
@@ -170,8 +186,8 @@ def test_a_strangers_model_keys_are_shown_and_refused(original, repeat, tmp_path
     assert not (tmp_path / "ran").exists() and KEY not in said and "\x1b" not in said
 
 
-@pytest.mark.parametrize("name", ["prompts", "weights", "release", "profile", "scene_dataset_config", "agent_command"])
-def test_a_strangers_paths_and_commands_are_shown_and_refused(original, repeat, tmp_path, name):
+@pytest.mark.parametrize("name", ["prompts", "weights", "release", "profile", "scene_dataset_config"])
+def test_a_strangers_paths_are_shown_and_refused(original, repeat, tmp_path, name):
     status, said = repeat(edited(original, tmp_path, flags={name: str(tmp_path)}), "--dry-run")
     assert status == 2 and said.endswith("add --trust\n") and f'"{tmp_path}"' in said
 
@@ -180,7 +196,7 @@ def test_a_strangers_paths_and_commands_are_shown_and_refused(original, repeat, 
     ("change", "cause"),
     [
         ({"flags": {"address": "127.0.0.1:9"}}, '"address" is not a flag'),
-        ({"flags": {"weights": 3}}, '"weights" is not a flag with a text'),
+        ({"flags": {"weights": 3}}, "flags.weights: "),
         ({"model": {"new_key": 1}}, "unknown key 'new_key'"),
         ({"model": {"extra_body": {"a": " " * 9000}}}, "too much to show"),
         ({"settings": {"agent": "/nowhere/x.py:X"}}, "give --agent"),
