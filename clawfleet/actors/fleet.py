@@ -5,12 +5,14 @@ and sends each job to a host.
 """
 
 import asyncio
+import itertools
 import logging
 import os
 import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +66,14 @@ class RayFleet:
         task_module: str,
         hang_timeout: float,
         wait_for_all: bool = False,
+        actor_environment: Mapping[str, str] | None = None,
     ) -> None:
         """`nodes` yields the nodes that exist at the start, then any that join. Hosts preload `task_module`.
 
         With `wait_for_all`, no episode starts until every actor of the first nodes is up or has been given up.
+        `actor_environment` has variables that the actors need and would not get from their node.
         """
+        self._spawn = partial(spawn, runtime_env={"env_vars": {**actor_environment}}) if actor_environment else spawn
         self._node_specs, self._sizes, self._hang_timeout, self._wait_for_all = nodes, sizes, hang_timeout, wait_for_all
         self._task_module, self._has_motion = task_module, sizes.motion_servers > 0
         self._supervisors: dict[str, list[ActorSupervisor]] = {HOST: [], SERVER: [], SIMULATOR: []}
@@ -77,7 +82,8 @@ class RayFleet:
         self._changed = asyncio.Event()  # an actor has come up or died, or a task has ended
         self._policy = RestartPolicy()
         self._batch_limits: dict[ActorSupervisor, int] = {}  # the limit that each motion server was last given
-        self._attempts: list[int] = []  # the job of each attempt
+        self._attempts: dict[int, int] = {}  # the job of each attempt that is under way
+        self._attempt_numbers = itertools.count()
         self._running: dict[int, tuple[ActorSupervisor, ...]] = {}  # by job: its host, motion server and simulator
         self._loads: Counter[ActorSupervisor] = Counter()  # live episodes, by host
         self._warned: set[str] = set()
@@ -95,7 +101,7 @@ class RayFleet:
         """Returns once an episode can start."""
         self._driver = driver
         for _ in range(self._sizes.hosts):
-            self._supervise(HOST, this_node(), lambda host: spawn(EpisodeHost, host.node), self._connect_host)
+            self._supervise(HOST, this_node(), lambda host: self._spawn(EpisodeHost, host.node), self._connect_host)
         starting = [self._start_node(node) for node in await anext(self._node_specs)]
         all_up = self._start_task(self._warn_if_short_of_slots(starting))
         self._start_task(self._add_joining_nodes())
@@ -151,19 +157,19 @@ class RayFleet:
         servers = [self._supervisors[SERVER][self.server_of(simulator)]] if self._has_motion else []
         supervisors = self._running[job.job_id] = (host, *servers, self._supervisors[SIMULATOR][simulator])
         self._loads[host] += 1
+        self._attempts[attempt := next(self._attempt_numbers)] = job.job_id
         try:
             instances = await _ready_instances(supervisors)
             if isinstance(instances, JobFailure):
                 result: JobResult = instances
             else:
-                self._attempts.append(job.job_id)
                 address = {each.role: each.address(instances[each.role]) for each in supervisors}
-                order = RunJob(job, len(self._attempts) - 1, address.get(SERVER), address[SIMULATOR])
+                order = RunJob(job, attempt, address.get(SERVER), address[SIMULATOR])
                 result = await instances[HOST].start_result.submit(order)
                 if isinstance(result, JobFailure):
-                    result = await _replace_lost_actor(result, instances, order.attempt, self._samples[simulator])
+                    result = await _replace_lost_actor(result, instances, attempt, self._samples[simulator])
         finally:
-            del self._running[job.job_id]
+            del self._running[job.job_id], self._attempts[attempt]
             self._loads[host] -= 1
         if isinstance(result, JobSuccess) or not result.lost:
             self._policy.cleared(job.job_id)
@@ -235,7 +241,7 @@ class RayFleet:
             limit = self._batch_limits[supervisor] = self._policy.batch_limit(supervisor.name, self._sizes.max_batch)
             if limit < self._sizes.max_batch:
                 _log.warning("%s now takes batches of up to %d", supervisor.name, limit)
-            return spawn(MotionServer, node.node_id, limit, node.low_priority, max_concurrency=_UNLIMITED_CALLS)
+            return self._spawn(MotionServer, node.node_id, limit, node.low_priority, max_concurrency=_UNLIMITED_CALLS)
 
         async def load(actor: Any) -> MotionChecks:
             return await call_result(actor.load.remote(setup), SERVER)
@@ -247,7 +253,7 @@ class RayFleet:
             return await call_result(actor.start.remote(factory, sample), SIMULATOR)
 
         self._samples.append(sample)
-        return self._supervise(SIMULATOR, node.node_id, lambda _: spawn(SimulatorActor, node.node_id), start)
+        return self._supervise(SIMULATOR, node.node_id, lambda _: self._spawn(SimulatorActor, node.node_id), start)
 
     async def _connect_host(self, host: Any) -> HostLink:
         # The environment holds keys. A call goes straight to the actor, but the head keeps a constructor's arguments.
@@ -267,7 +273,7 @@ class RayFleet:
     def _on_death(self, supervisor: ActorSupervisor, death: ActorDeath) -> str | None:
         """Returns None to restart the actor, or why it is given up."""
         self._changed.set()
-        suspects = {self._attempts[attempt] for attempt in death.attempts}
+        suspects = {self._attempts[attempt] for attempt in death.attempts if attempt in self._attempts}
         if not death.final and self._policy.died(supervisor.name, suspects, death.cause):
             self._restarts.append({"actor": supervisor.name, "cause": death.cause, "outcome": "restarted"})
             _log.warning("%s: %s; restarting it", supervisor.name, death.cause)

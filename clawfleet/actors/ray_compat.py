@@ -163,13 +163,20 @@ def _options() -> dict[str, Any]:
 
 
 @contextmanager
+def sigterm_kept() -> Iterator[None]:
+    """Ray takes SIGTERM over as it starts. Afterwards this gives it back, which only the main thread can do."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        yield
+
+
+@contextmanager
 def _patched() -> Iterator[None]:
     """Ray is only ever started, or connected to, inside this."""
     from ray._private import node, worker
 
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Ray takes SIGTERM over
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    with sigterm_kept(), ExitStack() as stack:
         # With the dashboard and usage statistics off, Ray still starts an API server, which asks the cloud providers'
         # metadata addresses where it is running. No option prevents that. Nor is the autoscaler needed.
         stack.enter_context(mock.patch.object(node.Node, "start_api_server"))

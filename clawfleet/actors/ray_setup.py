@@ -2,6 +2,7 @@
 
 `local_ray` starts a private Ray on this machine, `join_cluster` connects a driver to a cluster, and `serve_node` runs
 one node of a cluster. Any Ray that clawfleet starts has a private folder, and is cleaned up however its owner ends.
+`shared_ray` is for a process that does other work too, such as a trainer, and may have a Ray of its own.
 """
 
 import logging
@@ -9,9 +10,10 @@ import os
 import re
 import secrets
 import socket
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -25,6 +27,7 @@ from clawfleet.actors import ray_compat
 from clawfleet.actors.janitor import kill, marker_environment, remove, start_janitor, with_descendants
 from clawfleet.engine.ports import FleetError
 from clawfleet.errors import InputError
+from clawfleet.utils.lifetimes import SharedResources, in_own_thread
 
 T = TypeVar("T")
 
@@ -49,6 +52,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
     "RAY_AUTH_TOKEN": _TOKEN,
 }
+_private_ray = SharedResources()
 
 
 @contextmanager
@@ -57,8 +61,53 @@ def local_ray() -> Iterator[None]:
 
     Enter it from a thread that outlives the run, since Ray's processes die with the thread that started them.
     """
-    with mock.patch.dict(os.environ, _node_environment() | _LOCAL_ENVIRONMENT), _managed_ray(ray_compat.start_local):
+    with _variables(_LOCAL_ENVIRONMENT), ExitStack() as stack:
+        # Only Ray's processes keep these. They would limit the caller's own model to one thread.
+        with _variables(_node_environment()):
+            stack.enter_context(_managed_ray(ray_compat.start_local))
         yield
+
+
+@contextmanager
+def shared_ray() -> Iterator[dict[str, str]]:
+    """Uses the Ray that this process is connected to, or else a private one that lasts until its last user has left.
+
+    Any thread may enter and leave it. It yields the variables that actors must be given.
+    """
+    with _private_ray.lock:
+        theirs = not _private_ray and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if theirs:
+        ray_compat.check_version()
+        # An actor reserves no GPU, and must see those of this process under the same numbers.
+        yield _WORKER_ENVIRONMENT | {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
+    else:
+        with _private_ray.use("ray", _local_ray_in_thread):
+            yield {}
+
+
+@contextmanager
+def _local_ray_in_thread() -> Iterator[None]:
+    with ExitStack() as stack:
+        with ray_compat.sigterm_kept():
+            stack.enter_context(in_own_thread(local_ray(), "ray"))
+        try:
+            yield
+        finally:
+            with ray_compat.sigterm_kept():
+                stack.close()
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the block. Others that the caller changes meanwhile stay changed."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def scratch_folder() -> Path:
     return folder
 
 
-def spawn(cls: type, node: str, *args: Any, **options: int) -> Any:
+def spawn(cls: type, node: str, *args: Any, **options: Any) -> Any:
     """Starts an actor on a node. It reserves no CPU, or on a small machine some actors would never be scheduled."""
     declare: Any = ray.remote
     place = NodeAffinitySchedulingStrategy(node, soft=False)

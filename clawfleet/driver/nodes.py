@@ -19,6 +19,7 @@ from clawfleet.actors.rpc import live_nodes, node_executor, this_node
 from clawfleet.driver.main_loop import Driver
 from clawfleet.driver.node_survey import survey_node, world_files
 from clawfleet.engine.ports import ActorLost, EpisodeError, FleetError, Simulator, SimulatorCheck
+from clawfleet.engine.tasks.base import Resources
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.schedulers.sizing import (
     FleetDemand,
@@ -99,17 +100,23 @@ async def local_node(driver: Driver) -> AsyncIterator[Sequence[NodeSpec]]:
             await asyncio.sleep(_SERVER_POLL_S)
         machine = await asyncio.to_thread(sizer.read_machine)
         sizes = replace(sizes, simulators=min(sizes.simulators, size_fleet(machine, demand).simulators))
+    yield [local_node_spec(resources, machine, demand, sizes, driver.sample_episodes(sizes.simulators))]
+
+
+def local_node_spec(
+    resources: Resources, machine: Machine, demand: FleetDemand, sizes: FleetSize, samples: Sequence[Episode]
+) -> NodeSpec:
+    """The actors of this machine, for a task with a motion model. `samples` has an episode for each simulator."""
+    assert resources.motion
     motion = replace(resources.motion, threads=sizes.motion_threads)
     gpus = [resources.gpus[index] for index in gpu_of_each_simulator(machine, demand, sizes)]
-    yield [
-        NodeSpec(
-            node_id=this_node(),
-            motion=[replace(motion, device=device) for device in resources.motion_devices[: sizes.motion_servers]],
-            simulators=_simulators(driver, gpus, sizes.simulators),
-            slots=SlotLimit(machine, demand, sizes, lambda: asyncio.to_thread(free_memory)),
-            low_priority=sizes.motion_has_low_priority,
-        )
-    ]
+    return NodeSpec(
+        node_id=this_node(),
+        motion=[replace(motion, device=device) for device in resources.motion_devices[: sizes.motion_servers]],
+        simulators=[(resources.simulator_on(gpus, index), sample) for index, sample in enumerate(samples)],
+        slots=SlotLimit(machine, demand, sizes, lambda: asyncio.to_thread(free_memory)),
+        low_priority=sizes.motion_has_low_priority,
+    )
 
 
 def _node_without_motion(driver: Driver) -> NodeSpec:
