@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from clawfleet.errors import InputError
+from clawfleet.envs.registration import register_with_gymnasium
+from clawfleet.errors import InputError, RunError
 from clawfleet.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -14,15 +15,18 @@ if TYPE_CHECKING:
     from clawfleet.engine.agent.custom import Planner, Verifier
     from clawfleet.engine.agent.interface import Agent, Choice, Observation, Policy
     from clawfleet.engine.tasks.config import RunConfig
+    from clawfleet.envs.pool import EnvPool
 
 __all__ = [
     "Agent",
     "Choice",
+    "EnvPool",
     "InputError",
     "Observation",
     "Planner",
     "Policy",
     "RunConfig",
+    "RunError",
     "RunResult",
     "SweepConfig",
     "Verifier",
@@ -35,6 +39,7 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("Agent", "Choice", "Observation", "Policy"), "engine.agent.interface"),
     **dict.fromkeys(("Planner", "Verifier"), "engine.agent.custom"),
+    "EnvPool": "envs.pool",
     "RunConfig": "engine.tasks.config",
     "run": "api",
     "SweepConfig": "driver.sweep",
@@ -48,3 +53,6 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'clawfleet' has no attribute {name!r}")
     return getattr(import_module(f"clawfleet.{_MODULES[name]}"), name)
+
+
+register_with_gymnasium()

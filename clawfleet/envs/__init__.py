@@ -1,0 +1,1 @@
+"""HumanCLAW as an environment that a trainer resets and steps."""

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+import clawfleet
+from tests.data import needs_habitat
+from tests.envs.support import SMALL
+from tests.releases import add_second_room, room_release
+
+ID = "clawfleet:HumanCLAW-v0"
+SENSES = "depth,proprioception,collisions"
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import gymnasium",
+        "import clawfleet, sys; assert not {'gymnasium', 'numpy'} & set(sys.modules); "
+        "import importlib.util; assert importlib.util.find_spec('gymnasium'); import gymnasium.spaces",
+    ],
+    ids=["gymnasium first", "clawfleet first"],
+)
+def test_the_name_is_found_in_a_fresh_process(imports):
+    code = f"{imports}; from gymnasium.envs.registration import _find_spec; print(_find_spec({ID!r}).entry_point)"
+    found = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True, text=True)
+    assert found.stdout == "clawfleet.envs.gym:HumanClawEnv\n", found.stderr
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_check_env_passes_without_a_warning():
+    with gymnasium.make(ID, observe=SENSES, render_mode="rgb_array", **SMALL) as env:
+        check_env(env.unwrapped)
+        observation, _ = env.reset(seed=1)
+        assert observation.keys() == {"image", "target", *SENSES.split(",")}
+        assert np.array_equal(env.render(), observation["image"])
+
+
+@needs_habitat
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_check_env_passes_in_habitat(tmp_path):
+    add_second_room(root := room_release(tmp_path))
+    settings = {"release": root, "episodes": "fullval", "offset": 13, "limit": 2, "weights": "builtin", "gpus": "none"}
+    with gymnasium.make(ID, observe=SENSES, camera_size=64, **settings) as env:
+        check_env(env.unwrapped)
+        assert len({episode.scene_id for episode in env.unwrapped.episodes}) == 2
+
+
+def test_a_vector_environment_steps_like_gymnasiums_own():
+    transitions = []
+    for mode in ("vector_entry_point", "sync"):
+        envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
+            gymnasium.make_vec(ID, 2, mode, serial=True, actions=["Stop/Stand", "Turn<left><20>"], **SMALL)
+        )
+        rows = [envs.reset(seed=1), *(envs.step(np.array(actions)) for actions in ([0, 1], [1, 0]))]
+        assert rows[0][0] in envs.observation_space and rows[1][4]["_metrics"].tolist() == [True, False]
+        transitions.append([(row[0], *row[1:-1], row[-1]["episode_key"], row[-1]["step"]) for row in rows])
+        envs.close()
+    np.testing.assert_equal(*transitions)
+
+
+def test_wrong_use_is_explained():
+    with pytest.raises(clawfleet.InputError, match="make_vec"):
+        gymnasium.make(ID, serial=False)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        gymnasium.make(ID, **SMALL).unwrapped.step(0)
