@@ -43,11 +43,18 @@ _LATENCY_RANGE = 8  # in `bench sweep`, the slowest model's latency over the qui
 
 
 def measure(
-    config: RunConfig, levels: Sequence[int], latency_s: float, seconds: float, repeats: int, say: Callable[[str], None]
+    config: RunConfig,
+    levels: Sequence[int],
+    latency_s: float,
+    seconds: float,
+    repeats: int,
+    say: Callable[[str], None],
+    after_each: Callable[[RunConfig, dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
     """Makes one run at each concurrency in `levels`, in a temporary folder instead of `config.output`.
 
-    With no model config, the planner asks the simulated provider.
+    With no model config, the planner asks the simulated provider. `after_each` gets each run's config and figures,
+    while its folder still exists.
     """
     simulated = not config.model_config
     with ExitStack() as stack:
@@ -64,6 +71,8 @@ def measure(
             say(f"concurrency {level}")
             at_level = replace(config, output=folder / str(index), concurrency=level)
             points.append(_measure_point(at_level, seconds, repeats))
+            if after_each:
+                after_each(at_level, points[-1])
     assert task.model
     return {
         "simulated": any(point["simulated"] for point in points),
@@ -194,7 +203,7 @@ def describe(result: dict[str, Any]) -> str:
     best = max(points, key=lambda point: point["steps_per_s"]["median"])
     return "\n\n".join(
         [
-            f"{report.heading(result)}\n{_title(result)}",
+            f"{report.heading(result)}\n{title(result)}",
             report.table(rows),
             f"CPU milliseconds a step: the work, and what each kind of process adds\n{report.table(costs)}",
             f"Milliseconds a call\n{report.table(stages)}",
@@ -206,7 +215,7 @@ def describe(result: dict[str, Any]) -> str:
 def draw(result: dict[str, Any], path: Path) -> None:
     points = sorted(result["points"], key=lambda point: point["concurrency"])
     live = [point["concurrency"] for point in points]
-    with report.plot(path, _title(result), panels=2) as (rate, queue):
+    with report.plot(path, title(result), panels=2) as (rate, queue):
         rate.plot(live, [point["ceiling_steps_per_s"] for point in points], "k--", label="ceiling")
         report.plot_spreads(rate, live, [point["steps_per_s"] for point in points], "measured", alpha=0.25)
         rate.set(ylabel="steps a second", yscale="log")
@@ -223,7 +232,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
             axes.legend(frameon=False)
 
 
-def _title(result: dict[str, Any]) -> str:
+def title(result: dict[str, Any]) -> str:
     work = result["workload"]
     model = "".join(filter(str.isprintable, work["model"])) + (" (simulated)" if result["simulated"] else "")
     if work["latency_s"] is not None:
@@ -249,10 +258,10 @@ def measure_sweep(models: int, slowest_s: float, flags: dict[str, Any], say: Cal
 
 def describe_sweep(result: dict[str, Any]) -> str:
     rows = [["", "wall s", "running s", "steps", "cores busy"]]
-    for name, title in (("alone", "the slowest alone"), ("together", f"all {len(result['latencies_s'])}")):
+    for name, label in (("alone", "the slowest alone"), ("together", f"all {len(result['latencies_s'])}")):
         row = result[name]
         rows.append(
-            [title, f"{row['wall_s']:.1f}", f"{row['playing_s']:.1f}", str(row["steps"]), f"{row['cores']:.0%}"]
+            [label, f"{row['wall_s']:.1f}", f"{row['playing_s']:.1f}", str(row["steps"]), f"{row['cores']:.0%}"]
         )
     return report.table([*rows, ["ratio", *(f"{ratio:.2f}" for ratio in result["ratio"].values()), "", ""]])
 

@@ -29,6 +29,10 @@ Concurrency = Annotated[int, Option(min=1, max=1024, help="Live episodes.")]
 Latency = Annotated[float, Option(min=0, max=60, help="Median seconds of the simulated provider.")]
 Seed = Annotated[int, Option(min=0, help="Seeds the faults, the replies and the motion noise.")]
 Output = Annotated[Path | None, Option(metavar="DIR", help="A new folder in which to keep the runs and logs.")]
+WindowSeconds = Annotated[
+    float, Option(min=0, max=3600, callback=not_nan, help="The least length of the warm-up and of each window.")
+]
+Windows = Annotated[int, Option(min=1, max=100, help="Windows at each concurrency.")]
 Trials = Annotated[int, Option(min=1, max=100_000, help="Simulations of each case.")]
 SimulationSeed = Annotated[int, Option(min=0, help="Seeds the simulation.")]
 
@@ -131,10 +135,8 @@ def engine(
     concurrency: Annotated[str, Option(metavar="N,N", help="The numbers of live episodes to try.")] = "1,8,32",
     episodes: Annotated[str, Option(metavar="SET", help="The episodes to draw from, as for `run`.")] = "builtin:1218",
     latency: Annotated[float, Option(help="Median seconds of the simulated provider, if no model is given.")] = 0.5,
-    seconds: Annotated[
-        float, Option(min=0, max=3600, callback=not_nan, help="The least length of the warm-up and of each window.")
-    ] = 4.0,
-    repeats: Annotated[int, Option(min=1, max=100, help="Windows at each concurrency.")] = 3,
+    seconds: WindowSeconds = 4.0,
+    repeats: Windows = 3,
     plot: Plot = None,
     as_json: AsJson = False,
     **flags: Any,
@@ -142,13 +144,34 @@ def engine(
     """Steps a second, queueing and the bottleneck of whole runs, at several concurrencies."""
     from clawfleet.bench.engine import describe, draw, measure
 
-    if not _LEVELS.fullmatch(concurrency.strip(" ,")):
-        raise InputError(
-            f"--concurrency: expected up to 32 numbers from 1 to 9999, such as 1,8,32; found {concurrency!r}"
-        )
-    levels = sorted({int(level) for level in re.findall("[0-9]+", concurrency)})
     config = RunConfig(output="", episodes=episodes, **flags)
-    _show(measure(config, levels, latency, seconds, repeats, say), as_json, describe, plot, draw)
+    _show(measure(config, _read_levels(concurrency), latency, seconds, repeats, say), as_json, describe, plot, draw)
+
+
+@config_flags(
+    *("release", "profile", "weights", "precision", "solver_steps", "device", "gpus", "workers_per_gpu", "seed"),
+    "max_steps",
+)
+def pool(
+    concurrency: Annotated[str, Option(metavar="N,N", help="The numbers of environments to try.")] = "8,32",
+    episodes: Annotated[str, Option(metavar="SET", help="The episodes to draw from, as for `run`.")] = "builtin:1218",
+    latency: Latency = 0.5,
+    seconds: WindowSeconds = 10.0,
+    repeats: Windows = 3,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Steps a second of an EnvPool, against the ceiling of `bench engine` on the same workload."""
+    from clawfleet.bench.pool import describe, measure
+
+    config = RunConfig(output="", episodes=episodes, **flags)
+    _show(measure(config, _read_levels(concurrency), latency, seconds, repeats, say), as_json, describe)
+
+
+def _read_levels(text: str) -> list[int]:
+    if not _LEVELS.fullmatch(text.strip(" ,")):
+        raise InputError(f"--concurrency: expected up to 32 numbers from 1 to 9999, such as 1,8,32; found {text!r}")
+    return sorted({int(level) for level in re.findall("[0-9]+", text)})
 
 
 @config_flags("seed")
@@ -333,7 +356,7 @@ def stopping(trials: Trials = 100, seed: SimulationSeed = 0, as_json: AsJson = F
     _show(measure_stopping(trials, seed), as_json, describe_stopping)
 
 
-for command in skills, world, engine, driver, endpoint, plan, sweep, chaos, soak, intervals, stopping:
+for command in skills, world, engine, pool, driver, endpoint, plan, sweep, chaos, soak, intervals, stopping:
     app.command()(command)
 
 
