@@ -204,7 +204,7 @@ async def test_an_output_folder_reads_like_a_runs_and_can_be_extended(tmp_path):
     assert any("it is ahead" in page.read_text() for page in tmp_path.glob("report/episodes/*"))
     for kind, flags in ("steps", []), ("sft", ["--bare", "--concurrency", 1]):
         to = ["--format", kind, "--output", tmp_path / f"{kind}.parquet"]
-        assert invoke("export", tmp_path / "out", *to, *flags).exit_code == 0
+        assert (await asyncio.to_thread(invoke, "export", tmp_path / "out", *to, *flags)).exit_code == 0
 
     for change, words in ({}, "extend=True"), ({"extend": True, "seed": 6}, "seed was 5, now 6"):
         with pytest.raises(clawfleet.InputError, match=words):
