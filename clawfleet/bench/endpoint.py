@@ -11,12 +11,14 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
 import uvloop
 
 from clawfleet.bench.report import heading, machine_info, plot, plot_spreads, show_spread, spread, table
+from clawfleet.driver.model_servers import running_server
 from clawfleet.engine.agent.decision import RequestStage
 from clawfleet.engine.ports import Chunk, ChunkRequest, MotionSetup
 from clawfleet.engine.simulator import WorldSimulator
@@ -48,6 +50,8 @@ _KNEE_RULE = (
     f"among those where at most {_MAX_FAILED_SHARE:.0%} of the requests failed"
 )
 _COLUMNS = ("concurrency", "timed", "p50 s", "p95 s", "p99 s", "requests/s", "tokens in/s", "tokens out/s", "errors")
+_STATISTICS = ("mean", "median", "p99")  # those that `vllm bench serve` gives
+_TOKEN_TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class LoadLevel:
 class FinishedRequest:
     at: float  # seconds, on any clock
     outcome: Reply | Fault
+    first_token_s: float | None = None  # since it was sent, if its reply was streamed
 
 
 def load_levels(highest: int, rounds: int) -> list[LoadLevel]:
@@ -92,15 +97,20 @@ def measure(
         raise InputError(f"--max-concurrency and --repeats: {total:,} requests are over the limit of {_MAX_REQUESTS:,}")
     with ExitStack() as stack:
         settings = MockSettings(seed=seed, latency_s=SIMULATED_LATENCY_S, latency_sigma=0.2, slots=_SIMULATED_SLOTS)
-        path = model_config or stack.enter_context(simulated_model(settings))
+        is_real = bool(model_config or flags.get("model"))
+        path = model_config if is_real else stack.enter_context(simulated_model(settings, stream=True))
         episodes = f"builtin:{len(builtin_episodes())}"
         task = HumanClawTask(RunConfig(output="", episodes=episodes, model_config=path, seed=seed, **flags))
         model, prompts = task.model, "templates" if task.templates else "release" if task.prompts else "builtin"
         assert model
         if model.backend == "filesystem_queue" or model.endpoint_count > 1:
-            raise InputError(f"model config {path}: this measures one HTTP server, not a file queue or several URLs")
-        to = f"{model.model}, each with an image and a full prompt" if model_config else "the simulated provider"
+            raise InputError(f"model {model.model}: this measures one HTTP server, not a file queue or several URLs")
+        to = f"{model.model}, each with an image and a full prompt" if is_real else "the simulated provider"
         say(f"This makes up to {total:,} requests to {to}. Ctrl-C stops it.")
+        if model.serve:
+            log = Path(mkdtemp(prefix="clawfleet-bench-")) / "server.log"  # kept, in case the server fails
+            say(f"Starting its server, whose log is {log}.")
+            model = stack.enter_context(running_server(model, log))
         found = uvloop.run(_load_server(task, model, levels, say))
     return {
         "model": model.model,
@@ -158,8 +168,9 @@ class LoadGenerator:
             while left:
                 self.sent += 1
                 first = self.sent == 1
-                outcome = await self._transport.send(left.pop())
-                finished.append(FinishedRequest(time.monotonic(), outcome))
+                first_token: list[float] = []
+                outcome = await self._transport.send(left.pop(), on_first_token=first_token.append)
+                finished.append(FinishedRequest(time.monotonic(), outcome, *first_token))
                 if isinstance(outcome, Reply) or outcome.kind == "throttled":
                     self._failures_in_a_row = 0
                 else:
@@ -253,6 +264,7 @@ def level_figures(level: LoadLevel, finished: Sequence[FinishedRequest]) -> dict
         "requests": len(finished),
         "timed_answers": len(timed),
         "latency_s": {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 95, 99)} if timed else None,
+        **_token_times(finished[first : first + level.rounds * size]),
         "requests_per_s": rate(lambda reply: 1),
         "input_tokens_per_s": rate(lambda reply: _tokens(reply)[0]) if counted else None,
         "output_tokens_per_s": rate(lambda reply: _tokens(reply)[1]) if counted else None,
@@ -260,6 +272,26 @@ def level_figures(level: LoadLevel, finished: Sequence[FinishedRequest]) -> dict
         "errors": dict(Counter(fault.kind for fault in faults).most_common()),
         "error_examples": {fault.kind: fault.message for fault in faults},
     }
+
+
+def _token_times(timed: Sequence[FinishedRequest]) -> dict[str, dict[str, float] | None]:
+    """Time to first token, and time per output token after the first, as `vllm bench serve` defines them."""
+    to_first, per_token = [], []
+    for request in timed:
+        if isinstance(reply := request.outcome, Reply) and request.first_token_s is not None:
+            to_first.append(request.first_token_s)
+            if usage := normalize_usage(reply.usage):
+                # Reasoning that is not streamed has all been generated before the first token arrives.
+                tokens = usage.visible_output_tokens + (usage.reasoning_tokens if reply.reasoning else 0)
+                per_token += [(reply.latency_s - request.first_token_s) / (tokens - 1)] if tokens > 1 else []
+    return {"ttft_ms": _statistics_ms(to_first), "tpot_ms": _statistics_ms(per_token)}
+
+
+def _statistics_ms(seconds: list[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    values = np.mean(seconds), *np.percentile(seconds, (50, 99))
+    return {name: 1000 * float(value) for name, value in zip(_STATISTICS, values, strict=True)}
 
 
 def _failed_share(row: dict[str, Any]) -> float:
@@ -291,6 +323,7 @@ def describe(result: dict[str, Any]) -> str:
     rows = result["levels"]
     examples = {kind: message for row in rows for kind, message in row["error_examples"].items()}
     lines = [_title(result), heading(result), "", table([_COLUMNS, *map(_cells, rows)]), ""]
+    lines += _token_time_lines(rows)
     lines += [f"{kind}, for example: {message}" for kind, message in examples.items()]
     if truncated := sum(row["truncated"] for row in rows):
         lines.append(f"{truncated} answers were cut off at max_tokens.")
@@ -336,6 +369,19 @@ def _cells(row: dict[str, Any]) -> list[str]:
         *(f"{rate['median']:,.0f}" if rate else "-" for rate in tokens),
         f"{errors} of {row['requests']}" if errors else "0",
     ]
+
+
+def _token_time_lines(rows: Sequence[dict[str, Any]]) -> list[str]:
+    if not any(row["ttft_ms"] for row in rows):
+        return ["For the time to first token and per output token, add -M stream=true."]
+    columns = [(key, name) for key in _TOKEN_TIMES for name in _STATISTICS]
+    head = ["concurrency", *(f"{_TOKEN_TIMES[key]} {name}" for key, name in columns)]
+    cells = [
+        [str(row["concurrency"]), *(f"{row[key][name]:,.1f}" if row[key] else "-" for key, name in columns)]
+        for row in rows
+    ]
+    title = "Time to first token (TTFT), and time per output token after the first (TPOT), in ms:"
+    return [title, "", table([head, *cells]), ""]
 
 
 def _advice(result: dict[str, Any]) -> str:

@@ -74,6 +74,18 @@ def test_levels_double_and_end_at_the_highest(highest, expected):
     assert [level.concurrency for level in load_levels(highest, 3)] == expected
 
 
+def test_token_times_follow_vllms_definitions_and_leave_out_reasoning_that_is_not_streamed():
+    usage = {"prompt_tokens": 9, "completion_tokens": 21, "completion_tokens_details": {"reasoning_tokens": 10}}
+    hidden = Reply(text="a", usage=usage, latency_s=3)
+    shown = Reply(text="a", usage=usage, latency_s=3, reasoning="b")
+    single = Reply(text="a", usage={"prompt_tokens": 9, "completion_tokens": 1}, latency_s=3)
+    requests = [(hidden, 99), (hidden, 1), (shown, 1), (single, 2.5), (Fault("transient", "cut"), 99)]
+    row = level_figures(LoadLevel(1, 1), [FinishedRequest(at, *each) for at, each in enumerate(requests)])
+    assert row["ttft_ms"] == pytest.approx({"mean": 1500, "median": 1000, "p99": 2470})
+    assert row["tpot_ms"] == pytest.approx({"mean": 150, "median": 150, "p99": 199})
+    assert level_figures(LoadLevel(1, 1), [FinishedRequest(at, shown) for at in range(5)])["ttft_ms"] is None
+
+
 def test_figures_time_only_answers_under_full_load_and_count_every_error():
     usage = {"prompt_tokens": 100, "completion_tokens": 30, "completion_tokens_details": {"reasoning_tokens": 20}}
     odd, lost = Reply(text="", latency_s=99), Fault("transient", "gone")
