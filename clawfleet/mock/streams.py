@@ -31,8 +31,8 @@ def chat_events(reply: Json, with_usage: bool) -> Iterator[Json]:
 
 
 def responses_events(reply: Json) -> Iterator[Json]:
-    begun = reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    events = [{"type": "response.created", "response": begun}]
+    begun: Json = reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    events: list[Json] = [{"type": "response.created", "response": begun}]
     for index, item in enumerate(reply["output"]):
         events += [event | {"output_index": index} for event in _item_events(item)]
     ending = "incomplete" if reply["status"] == "incomplete" else "completed"
@@ -42,7 +42,7 @@ def responses_events(reply: Json) -> Iterator[Json]:
 
 def _item_events(item: Json) -> Iterator[Json]:
     at = {"item_id": item.get("id") or item["call_id"]}
-    empty = {"message": {"content": []}, "function_call": {"arguments": ""}}.get(item["type"], {})
+    empty = {name: type(item[name])() for name in ("content", "arguments") if name in item}
     yield {"type": "response.output_item.added", "item": item | empty}
     for index, part in enumerate(item.get("content", ())):
         in_part = at | {"content_index": index}
@@ -56,7 +56,7 @@ def _item_events(item: Json) -> Iterator[Json]:
 
 
 def messages_events(reply: Json) -> Iterator[Json]:
-    begun = reply | {"content": [], "stop_reason": None, "usage": reply["usage"] | {"output_tokens": 1}}
+    begun: Json = reply | {"content": [], "stop_reason": None, "usage": reply["usage"] | {"output_tokens": 1}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(reply["content"]):
         empty = {name: type(block[name])() for name in ("text", "thinking", "signature", "input") if name in block}

@@ -59,8 +59,8 @@ async def issue_token(config: ModelConfig, rejected: int | None) -> AccessToken:
 def issuer_for(command: tuple[str, ...], cloud: str | None, azure_domain: str) -> "TokenIssuer":
     if not cloud:
         return TokenIssuer("api_key_command", partial(_command_tokens, command))
-    sources = {"google": _google_tokens, "aws": _aws_tokens, "azure": partial(_azure_tokens, azure_domain)}
-    return TokenIssuer(f"cloud_credentials {cloud} (`{_LOGINS[cloud]}` sets them up)", sources[cloud])
+    source = {"google": _google_tokens, "aws": _aws_tokens}.get(cloud, partial(_azure_tokens, azure_domain))
+    return TokenIssuer(f"cloud_credentials {cloud} (`{_LOGINS[cloud]}` sets them up)", source)
 
 
 class TokenIssuer:

@@ -123,7 +123,7 @@ def _named_fields(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         advice = "a file goes in --model-config" if name.endswith(".json") else advice
         advice = advice or f"the providers are {', '.join(providers)}"
         raise InputError(f"--model: expected PROVIDER/NAME, such as openai/gpt-5.5, found {name!r:.80}; {advice}")
-    title = published_row(ModelConfig.model_construct(model=model))  # type: ignore[call-arg]
+    title = published_row(ModelConfig.model_construct(model=model))
     route = _HOSTED.get(provider) or _self_hosted(provider, model, title, overrides)
     if provider == "vertex" and model.startswith("claude"):
         route = {"backend": "anthropic_vertex"}

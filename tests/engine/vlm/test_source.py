@@ -37,6 +37,13 @@ def test_the_name_of_a_paper_model_gives_the_same_config_as_its_file(name, file)
     assert load(name) == load_model_config(CONFIGS / "paper" / f"{file}.json", keyless=True)
 
 
+@pytest.mark.parametrize("file", ["gemma-4-31b", "internvl3.5-38b", "qwen3.5-27b", "qwen3.6-27b", "qwen3.6-35b-a3b"])
+def test_an_open_paper_model_is_served_by_name_as_its_file_serves_it(file):
+    config = load_model_config(CONFIGS / "paper" / f"{file}.json")
+    named = load(f"vllm/{config.model}")
+    assert (named.identity(), named.serve.gpu_memory_gb) == (config.identity(), config.serve.gpu_memory_gb)
+
+
 def test_any_other_name_gets_the_settings_that_the_papers_rows_share():
     config = load("anthropic/claude-haiku-4-5")
     assert (config.max_tokens, config.temperature, config.send_temperature) == (1200, 0, True)
