@@ -21,7 +21,9 @@ class MockConversation:
 
     def __init__(self, model: str, tools: Iterable[tuple[str, str, Json]]) -> None:
         """`tools` are each one's name, description and schema."""
-        self.descriptions: dict[str, str] = {}
+        self.descriptions: dict[str, str] = {}  # by the tool's name, without any prefix
+        self.offered_names: dict[str, str] = {}  # a harness calls `turn` something like `mcp__humanclaw__turn`
+        self.namespaces: dict[str, str] = {}  # by tool, for those that the Responses API was given in a namespace
         self.texts: list[str] = []
         self.images = 0
         self.prefixes: list[tuple[str, int]] = []  # the digest and tokens of all that precedes each assistant turn
@@ -29,7 +31,8 @@ class MockConversation:
         self._chars = 0
         self._unanswered: list[str] = []  # the ids of calls
         for name, description, schema in tools:
-            self.descriptions[name] = description
+            short = name.rpartition("__")[2]
+            self.descriptions[short], self.offered_names[short] = description, name
             self.add_text(json.dumps([name, description, schema], sort_keys=True))
 
     @property
@@ -44,6 +47,11 @@ class MockConversation:
         self.texts.append(text)
         self._chars += len(text)
         self._hash.update(text.encode())
+
+    def add_content(self, content: Any, *image_keys: str) -> None:
+        """Adds a message's content, which is a text or a list of parts."""
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            self.add_part(part, *image_keys)
 
     def add_part(self, part: Any, *image_keys: str) -> None:
         """Adds a text, or else the image that these keys lead to: base64 in either alphabet, or a data URL."""
@@ -81,20 +89,21 @@ def read_chat(fields: Any) -> MockConversation:
     for message in fields["messages"]:
         if message["role"] == "assistant":
             found.begin_turn()
-            for call in message["tool_calls"]:
+            for call in message.get("tool_calls") or ():
                 found.add_call(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
         elif message["role"] == "tool":
             found.add_result(message["tool_call_id"])
             found.add_text(message["content"])
         else:
             found.check_answered()
-            for part in message["content"]:
-                found.add_part(part, "image_url", "url")
+            found.add_content(message["content"], "image_url", "url")
     return found
 
 
 def read_responses(fields: Any) -> MockConversation:
-    found = MockConversation(fields["model"], ((t["name"], t["description"], t["parameters"]) for t in fields["tools"]))
+    tools = (tool for entry in fields["tools"] for tool in entry.get("tools", [entry]))
+    found = MockConversation(fields["model"], ((t["name"], t["description"], t["parameters"]) for t in tools))
+    found.namespaces = {tool["name"]: entry["name"] for entry in fields["tools"] for tool in entry.get("tools", ())}
     reasoning = None
     for item in fields["input"]:
         if item.get("type") == "reasoning":
@@ -107,8 +116,7 @@ def read_responses(fields: Any) -> MockConversation:
         else:
             if item.get("type") == "function_call_output":
                 found.add_result(item["call_id"])
-            for part in item.get("output") or item["content"]:
-                found.add_part(part, "image_url")
+            found.add_content(item.get("output") or item["content"], "image_url")
     return found
 
 
@@ -122,7 +130,8 @@ def read_anthropic(fields: Any, betas: str) -> MockConversation:
     for message in fields["messages"]:
         if message["role"] == "assistant":
             found.begin_turn()
-        for block in message["content"]:
+        content = message["content"]
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             if block["type"] == "thinking":
                 if block["signature"] != found.digest and not drops_stale_blocks:
                     raise ValueError("the messages before a thinking block have changed")
@@ -131,8 +140,7 @@ def read_anthropic(fields: Any, betas: str) -> MockConversation:
             else:
                 if block["type"] == "tool_result":
                     found.add_result(block["tool_use_id"])
-                for part in block.get("content", [block]):
-                    found.add_part(part, "source", "data")
+                found.add_content(block.get("content", [block]), "source", "data")
     return found
 
 

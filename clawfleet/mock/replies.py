@@ -31,6 +31,7 @@ _HISTORY_ACTION = re.compile(r'"step": \d+,.*?"action_name": "([^"]*)"', re.DOTA
 _DECLARED = re.compile(r"^id ([89]|\d\d): .*\n  .* Example: (.*)$", re.MULTILINE)
 _DECLARED_SHARE = 0.2  # of proposals, so that a short trial meets one
 _OBSERVATION_ID = re.compile(r'"observation_id": (\d{1,9}), "action"')  # in a tool's result
+_DONE = '"done": true, "termination_reason"'  # in the result of an episode's last action
 _STALE_SHARE = 0.04  # of tool calls, which name the wrong observation and are rejected
 _MIN_STEPS = 3  # before a Stop. Replies depend on an image's every bit, so a short run's length would vary by CPU
 _IDS = {"walk_forward": 0, "stand": 1, "turn": 2, "step_climb_up": 3}  # other actions carry their own id
@@ -116,11 +117,12 @@ def _tool_call(conversation: MockConversation, rng: random.Random) -> tuple[str,
     goal = prompt.partition("The task: ")[2].partition(",")[0]
     plan = _planner_reply(json.dumps({"current_step": step, "goal": goal}), rng, published=False)
     name, action_name = actions.parse_action(plan).skill, plan["action_name"]
-    declared = list(conversation.descriptions.items())[actions.FIRST_DECLARED_ID :]
+    offered = conversation.descriptions.items()
+    declared = [(tool, text) for tool, text in offered if tool not in _ACTION_BY_SKILL and "Its action is" in text]
     if declared and rng.random() < _DECLARED_SHARE:
         name, description = rng.choice(declared)
         action_name = description.rpartition("Example: ")[2]
-    return name, {
+    return conversation.offered_names.get(name, name), {
         "request_id": f"call-{len(conversation.prefixes)}",
         "observation_id": step + (rng.random() < _STALE_SHARE),
         "action_name": action_name,
@@ -337,6 +339,8 @@ class MockReply:
         cls, question: MockRequest, model: str, rng: random.Random, oddity: str | None, published: bool = False
     ) -> "MockReply":
         if question.conversation and not oddity:
+            if any(_DONE in text for text in question.conversation.texts):
+                return cls(question=question, model=model, text="The episode is over.", ending="stop")
             call = _tool_call(question.conversation, rng)
             return cls(question=question, model=model, text="", ending="stop", call=call)
         text = PROSE if oddity == "prose" else answer(question.prompt, rng, published)

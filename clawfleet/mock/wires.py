@@ -139,6 +139,8 @@ class MockResponsesWire(MockChatWire):
                 {"type": "reasoning", "id": f"rs_{name}", "summary": [], "encrypted_content": signature_of(arguments)},
                 {"type": "function_call", "call_id": answer.call_id, "name": tool, "arguments": json.dumps(arguments)},
             ]
+            if answer.question.conversation and (namespace := answer.question.conversation.namespaces.get(tool)):
+                output[1]["namespace"] = namespace
         return {
             "id": f"resp_{name}",
             "object": "response",
