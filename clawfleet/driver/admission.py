@@ -274,9 +274,10 @@ def open_admission(
     for run, state in zip(runs, states, strict=True):
         task, costs, budgets, cache = run.task, None, [], None
         if task.model:
-            mean_step = mean_conversation_step(task.request_profile()) if task.has_conversations else None
-            costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens, mean_step)
             budgets = own.get(run.model, []) + overall
+            # Only budgets need it, and a conversation's profile takes time that grows with the square of its steps.
+            mean_step = mean_conversation_step(task.request_profile()) if budgets and task.has_conversations else None
+            costs = CostModel(task.model, task.max_steps, task.has_known_requests, task.image_tokens, mean_step)
             if task.config.cache and not kind_of(state.manifest.settings.agent).outside:
                 settings = state.manifest.settings.model_dump(exclude={*task.uncached_settings}, exclude_defaults=True)
                 cache = ResponseCache(user_path(task.config.cache), settings, task.model, probes[run.model])

@@ -27,17 +27,23 @@ from clawfleet.driver.forecast import (
     stop_chances,
 )
 from clawfleet.driver.launch import log_warnings
+from clawfleet.driver.model_servers import describe_command
 from clawfleet.driver.resume import manifest_for
 from clawfleet.driver.schedule import FleetSizer
 from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store.manifest import MANIFEST_FILE
 from clawfleet.engine.tasks.base import Task
+from clawfleet.engine.tasks.humanclaw import HumanClawTask
 from clawfleet.engine.vlm.config import ModelConfig, price_of
 from clawfleet.engine.vlm.usage import Price
 from clawfleet.schedulers.sizing import FleetSize
 from clawfleet.utils.markup import markdown, markdown_table, short_list
 
 _DRAWS = 2000
+_SERVED_IN_TURN = (
+    "Served models take turns on the GPUs, and their start-up is not counted, so the sweep may take as long as the sum "
+    "of their times."
+)
 _BILLED = ("input_tokens", "output_tokens", "dollars")
 
 
@@ -172,8 +178,10 @@ class Forecaster:
             notes.append("The price is unknown; `price` in the model config gives one.")
         if self._task.config.cache:
             notes.append("What the response cache will answer is not taken off.")
-        if not self._task.has_known_requests and not pilot:
-            notes.append("The prompts are taken to be the planner's; only a pilot can show this agent's.")
+        is_outside = isinstance(self._task, HumanClawTask) and self._task.kind.outside
+        if (is_outside or not self._task.has_known_requests) and not pilot:
+            like = "the tools agent" if is_outside else "the planner"
+            notes.append(f"The prompts are taken to be {like}'s; only a pilot can show this agent's.")
         return tuple(notes)
 
 
@@ -208,6 +216,7 @@ def dry_run_rows(runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
             "prompts": manifest.settings.prompts["name"] if manifest.settings.prompts else "none",
             "gpus": list(task.resources.gpus),
             "motion_device": task.resources.motion_device,
+            **({"server": command} if (command := describe_command(task)) else {}),
             "simulators": sizes.simulators,
             "concurrency": limits[model],
             "comparable": manifest.comparable,
@@ -222,11 +231,13 @@ def estimates(runs: Sequence[RunSpec]) -> list[Estimate]:
     limits, sizes = _fleet_size(runs)
     busy = Counter(run.model for run in runs if not (run.task.output / SUMMARY).exists())
     share = min(1, sizes.concurrency / max(1, sum(limits[model] for model in busy)))
-    found = []
+    found, served = [], {run.model for run in runs if run.task.model and run.task.model.serve}
     for task, model, label in runs:
         allowed = task.model.total_max_in_flight if task.model else math.inf
         slots = min(share * limits[model], allowed) / max(1, busy[model])
-        found.append(replace(estimate(task, slots), name=label))
+        one = estimate(task, slots)
+        takes_turns = len(served) > 1 and model in served
+        found.append(replace(one, name=label, notes=(*one.notes, *[_SERVED_IN_TURN] * takes_turns)))
     return found
 
 
