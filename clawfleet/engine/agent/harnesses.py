@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 
 SERVER_NAME = "humanclaw"
 TOKEN_VARIABLE = "CLAWFLEET_MCP_TOKEN"
-# The proxy sets the real name. A name that a harness knows would switch on that model's own tools, such as Codex's
-# `apply_patch`, and the harness would differ from model to model.
-_MODEL = "clawfleet"
+_PROVIDER = "clawfleet"
 _DAY_S = 86_400  # for the harness's timeouts, since a request may wait long for a permit; clawfleet's own apply
 
 
@@ -22,6 +20,7 @@ class HarnessContext(NamedTuple):
     home: Path
     root_url: str  # of the server
     wire_format: str  # the name of the provider's module
+    model: str
     max_tokens: int
     context_window: int
     images: Sequence[Path]  # of the first message, whose text is on standard input
@@ -56,10 +55,14 @@ def _set_up_pi(context: HarnessContext) -> HarnessSetup:
     server = {"url": f"{context.root_url}/mcp", "headers": {"Authorization": f"Bearer ${{{TOKEN_VARIABLE}}}"}}
     files: dict[str, Any] = {
         "models.json": {
-            "providers": {_MODEL: provider | {"models": [{"id": _MODEL, "input": ["text", "image"], **limits}]}}
+            "providers": {
+                _PROVIDER: provider | {"models": [{"id": context.model, "input": ["text", "image"], **limits}]}
+            }
         },
         "mcp.json": {"mcpServers": {SERVER_NAME: server | {"exposure": "direct", "timeout": _DAY_S}}},
         "settings.json": {
+            "defaultProvider": _PROVIDER,
+            "defaultModel": context.model,
             "cacheWarming": "off",
             "httpIdleTimeoutMs": 0,
             "images": {"autoResize": False},
@@ -67,7 +70,7 @@ def _set_up_pi(context: HarnessContext) -> HarnessSetup:
         },
     }
     arguments = [
-        *("--print", "--no-session", "--provider", _MODEL, "--model", _MODEL, "--tools", f"mcp__{SERVER_NAME}__*"),
+        *("--print", "--no-session", "--tools", f"mcp__{SERVER_NAME}__*"),
         *("--no-extensions", "--extension", "builtin:mcp", "--no-skills", "--no-prompt-templates"),
         *("--no-context-files", "--no-approve", *(f"@{image}" for image in context.images)),
     ]
@@ -77,16 +80,18 @@ def _set_up_pi(context: HarnessContext) -> HarnessSetup:
 
 _CODEX_FEATURES_OFF = (
     *("shell_tool", "unified_exec", "shell_snapshot", "view_image", "image_generation", "browser_use", "computer_use"),
-    *("apps", "plugins", "remote_plugin", "tool_suggest", "hooks", "multi_agent", "goals", "sleep_tool"),
+    *("apps", "plugins", "remote_plugin", "tool_suggest", "hooks", "goals", "sleep_tool"),
     *("daemon_auto_start", "enable_request_compression", "api_key_model_discovery", "unbounded_connection_retries"),
 )
 
 
 def _set_up_codex(context: HarnessContext) -> HarnessSetup:
-    folder, provider, server = context.home / ".codex", f"model_providers.{_MODEL}", f"mcp_servers.{SERVER_NAME}"
+    folder, provider, server = context.home / ".codex", f"model_providers.{_PROVIDER}", f"mcp_servers.{SERVER_NAME}"
     settings = {
-        "model": _MODEL,
-        "model_provider": _MODEL,
+        # The proxy sets the real name. One that Codex knows would switch on that model's own tools, such as
+        # `apply_patch`, which no setting turns off.
+        "model": _PROVIDER,
+        "model_provider": _PROVIDER,
         "model_context_window": context.context_window,
         "approval_policy": "never",
         "sandbox_mode": "read-only",
@@ -95,9 +100,11 @@ def _set_up_codex(context: HarnessContext) -> HarnessSetup:
         "check_for_update_on_startup": False,
         "analytics.enabled": False,
         "feedback.enabled": False,
+        "agents.enabled": False,
+        "tools.experimental_request_user_input.enabled": False,
         "skills.bundled.enabled": False,
         **{f"features.{feature}": False for feature in _CODEX_FEATURES_OFF},
-        f"{provider}.name": _MODEL,
+        f"{provider}.name": _PROVIDER,
         f"{provider}.base_url": f"{context.root_url}/v1",
         f"{provider}.env_key": TOKEN_VARIABLE,
         f"{provider}.request_max_retries": 0,

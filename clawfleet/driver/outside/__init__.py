@@ -1,0 +1,1 @@
+"""Outside agents: other programs that act over MCP, and whose model requests pass through the driver."""
