@@ -22,7 +22,7 @@ from clawfleet.engine.agent.harnesses import HARNESSES, Harness
 from clawfleet.engine.agent.kinds import COMMAND_AGENT, CONNECTED_AGENT
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.providers.registry import BACKENDS
-from clawfleet.engine.vlm.secrets import MASK, is_distinctive, looks_like_key
+from clawfleet.engine.vlm.secrets import is_distinctive
 from clawfleet.errors import InputError
 from clawfleet.utils.strict_model import StrictModel, validated
 
@@ -53,8 +53,8 @@ class OutsideAgent:
     variables: tuple[str, ...] = ()  # the names of further environment variables that it inherits
     context_window: int = 0
     port: int = 0  # of the server; 0 takes a free one
-    args: dict[str, Any] = field(default_factory=dict)  # for `Settings.agent_args`
-    digest: str | None = None  # for `Settings.agent_digest`
+    args: dict[str, Any] = field(default_factory=dict)  # the options that can change a score
+    digest: str | None = None  # of a command and its source files, or else the harness's version
 
     def environment(self, home: Path) -> dict[str, str]:
         """A clean environment, in which the agent finds no key and none of the user's own configuration."""
@@ -122,7 +122,6 @@ def _own_command(
     return OutsideAgent(
         command=(str(Path(program).absolute()), *words[1:]),
         variables=tuple(options.env),
-        args={"command": shlex.join(MASK if looks_like_key(name) else name for name in names)},
         digest=digest.hexdigest()[:16],
     )
 
@@ -139,8 +138,13 @@ def _preset(name: str, options: _PresetOptions, model: ModelConfig) -> OutsideAg
     if not (program := shutil.which(name)):
         raise InputError(f"--agent {name}: {name} is not on the PATH; `npm install -g {harness.package}` installs it")
     command = (str(Path(program).absolute()),)
-    args = {"version": _version(name, command), "context_window": options.context_window}
-    return OutsideAgent(command=command, harness=harness, context_window=options.context_window, args=args)
+    return OutsideAgent(
+        command=command,
+        harness=harness,
+        context_window=options.context_window,
+        args=options.model_dump(),
+        digest=f"version {_version(name, command)}",
+    )
 
 
 def _version(name: str, command: Sequence[str]) -> str:
