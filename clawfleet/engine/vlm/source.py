@@ -4,6 +4,7 @@ A name stands for a config with the paper's settings.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +41,7 @@ _SELF_HOSTED = {
     "sglang": ("SGLANG_BASE_URL", "SGLANG_API_KEY"),
     "llamacpp": ("LLAMACPP_BASE_URL", "LLAMA_API_KEY"),
 }
+_BARE_HOST = re.compile(r"https?://[^/?#]+/?")
 # What a row of Table 2 becomes where the vendor's API does not take the row's own settings.
 _API_SETTINGS: dict[str, dict[str, Any]] = {
     "GPT-5.5": {"send_temperature": False, "reasoning_budget_tokens": None, "reasoning_effort": "low"},
@@ -82,11 +84,18 @@ class ModelSource:
             return apply_overrides(self.file, self.overrides)
         if self.file:
             return apply_overrides(read_object(user_path(self.file), "model config"), self.overrides)
-        return apply_overrides(_named_fields(str(self.name), self.overrides), self.overrides)
+        fields = apply_overrides(_named_fields(str(self.name), self.overrides), self.overrides)
+        url = fields.get("base_url")
+        if str(self.name).partition("/")[0] in _SELF_HOSTED and isinstance(url, str) and _BARE_HOST.fullmatch(url):
+            fields["base_url"] = f"{url.rstrip('/')}/v1"  # these servers print their address without it
+        return fields
 
     def load(self, keyless: bool = False) -> ModelConfig:
         """The validated config. With `keyless`, no API key is required or kept, as for `load_model_config`."""
         fields = self.fields()
+        for key in "model", "revision":  # a commit's short hash may be all digits
+            if type(self.overrides.get(key)) is int:
+                fields[key] = str(fields[key])
         if "api_key" in self.overrides:
             raise InputError("-M api_key: a key would be visible to others here; name its variable in api_key_env")
         if isinstance(queue := self.overrides.get("queue_dir"), str) and queue:

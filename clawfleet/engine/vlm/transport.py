@@ -35,6 +35,7 @@ _CONNECT_S = 30.0
 _KEEPALIVE_S = 4.0  # vLLM closes idle connections after 5 s, and aiohttp does not repeat a POST on a closed one
 _STARTING = (502, 503, 504)  # a server that is loading its model, or the gateway in front of one
 _MAX_REDIRECTS = 100
+_STREAM_END_S = 0.1
 _LIST_TRIES, _LIST_S = 3, 10.0
 _FAILURES = (Fault, aiohttp.ClientError, OSError, asyncio.TimeoutError)
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR
@@ -179,7 +180,7 @@ class Transport:
         stream, kept, on_first_token = stream_assembler(self._config.backend), [], call.on_first_token
         # The assembler knows whether the reply was whole, however the connection ended.
         with suppress(aiohttp.ClientPayloadError, aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
-            async for piece in response.content.iter_any():
+            while piece := await _next_piece(response, stream.ended):
                 stream.feed(piece)
                 if call.keeps_stream:
                     kept.append(piece)
@@ -292,6 +293,15 @@ async def _read_whole(response: aiohttp.ClientResponse, max_bytes: int) -> HttpR
         if len(received) > max_bytes:
             raise too_large(max_bytes)
     return HttpResponse(response.status, _headers_of(response), bytes(received))
+
+
+async def _next_piece(response: aiohttp.ClientResponse, has_ended: bool) -> bytes:
+    """After its last event a stream is read to its end, so that the connection is reused, unless it is held open."""
+    if not has_ended or response.content.at_eof():
+        return await response.content.readany()
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(response.content.readany(), _STREAM_END_S)
+    return b""
 
 
 def _headers_of(response: aiohttp.ClientResponse) -> dict[str, str]:

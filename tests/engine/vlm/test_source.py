@@ -54,10 +54,10 @@ def test_a_self_hosted_name_uses_a_running_server_only_if_it_has_an_address(monk
     assert ModelSource(name="vllm/Qwen/Qwen3.6-27B").fields()["serve"]["preset"] == "vllm"
     config = load("vllm/Qwen/Qwen3.6-27B", "base_url=http://127.0.0.1:9/v1")
     assert (config.model, config.max_tokens, config.endpoint.port) == ("Qwen/Qwen3.6-27B", 4096, 9)
-    monkeypatch.setenv("SGLANG_BASE_URL", "http://127.0.0.1:7/v1")
+    monkeypatch.setenv("SGLANG_BASE_URL", "http://127.0.0.1:7")
     monkeypatch.setenv("SGLANG_API_KEY", KEY)
     config = ModelSource(name="sglang/a/b").load()
-    assert (config.endpoint.port, config.secrets) == (7, [KEY])
+    assert (config.base_url, config.secrets) == ("http://127.0.0.1:7/v1", [KEY])
 
 
 def test_an_override_wins_over_the_file_and_over_what_would_hide_it(monkeypatch):
@@ -65,6 +65,7 @@ def test_an_override_wins_over_the_file_and_over_what_would_hide_it(monkeypatch)
     config = load("vllm.json", "model=typed", "extra_body.chat_template_kwargs.enable_thinking=False", "max_tokens=9")
     assert (config.model, config.max_tokens) == ("typed", 9)
     assert config.extra_body == {"chat_template_kwargs": {"enable_thinking": False}}
+    assert load("openai/gpt-5.5", "revision=1234567").revision == "1234567"
     assert load("openai/gpt-5.5", "temperature=1").send_temperature
     assert load("google/gemini-3.1-pro-preview", "reasoning_effort=low").reasoning_budget_tokens is None
 

@@ -203,7 +203,7 @@ class MessagesStream(StreamAssembler):
                 counts = {name: count for name, count in as_object(event.get("usage")).items() if count is not None}
                 self._message |= delta | {"usage": as_object(self._message.get("usage")) | counts}
             case "message_stop":
-                self.complete = bool(self._message.get("stop_reason"))
+                self.complete, self.ended = bool(self._message.get("stop_reason")), True
 
     def document(self) -> Json:
         for index, block in self._blocks.items():

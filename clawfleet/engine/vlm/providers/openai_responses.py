@@ -124,7 +124,7 @@ class ResponsesStream(StreamAssembler):
             self._items.append(event.get("item"))
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self._response = as_object(event.get("response"))
-            self.complete = bool(self._response)
+            self.complete, self.ended = bool(self._response), True
 
     def document(self) -> Json:
         return self._response | {"output": self._response.get("output") or self._items}

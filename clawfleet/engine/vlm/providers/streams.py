@@ -45,6 +45,7 @@ class StreamAssembler(ABC):
     def __init__(self, backend: str) -> None:
         self.started = False  # whether any text, reasoning or tool call has arrived
         self.complete = False  # whether the provider has said that the reply is over
+        self.ended = False  # whether it has sent the format's last event, so that not even token counts can follow
         self._error: Any = None  # one that the provider sent in the stream
         self._decode = BACKENDS[backend].load_module().decode_response
         self._bytes = 0
@@ -90,6 +91,7 @@ class StreamAssembler(ABC):
     def _take(self, data: bytes) -> None:
         if data == b"[DONE]":
             self.on_done()
+            self.ended = True
         elif event := parse_body(data):
             self.add(event)
         elif data.startswith(b"{") and data != b"{}":  # skipping it could leave a gap in the text

@@ -1,5 +1,6 @@
 """A streamed reply is the same as a whole one, and a stream that ends early is never a reply."""
 
+import asyncio
 import json
 import random
 from dataclasses import replace
@@ -194,6 +195,17 @@ async def test_a_lost_connection_a_whole_body_and_a_stream_without_end(monkeypat
         cut, ended, whole, endless = [await transport.send(b"{}", on_first_token=first_tokens.append) for _ in range(4)]
     assert (cut.kind, ended.text, whole.text, endless.kind) == ("transient", "a", "whole", "request")
     assert len(first_tokens) == 2 and first_tokens[1] <= ended.latency_s
+
+
+async def test_a_server_that_keeps_the_connection_open_after_the_last_event_delays_no_reply():
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(server_sent([chunk("stop", content="a")])[0] + b"data: [DONE]\n\n")
+        await asyncio.Event().wait()
+
+    async with serving(answer) as url, Transport(ModelConfig(**FIELDS, base_url=url, timeout_s=60)) as transport:
+        assert (await transport.send(b"{}")).text == "a"
 
 
 def test_streaming_is_no_part_of_a_models_identity_nor_of_a_batch():
