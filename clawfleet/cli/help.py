@@ -12,7 +12,7 @@ COMMAND_GROUPS = {
     "Make videos": "render render-batch compose-video compose-video-batch",
     "Work with the HumanCLAW release": "verify rollout batch config assets prepare-hssd",
     "Start servers": "serve-env serve-mock node",
-    "Commands with commands of their own": "react train bench",
+    "The second task, training and benchmarks": "react train bench",
 }
 FLAG_GROUPS = {
     "The run": "--output --resume --extend --from --trust --only --json --help",

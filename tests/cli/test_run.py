@@ -15,7 +15,7 @@ def test_the_demo_prints_a_row_for_the_oracle_and_one_labelled_as_simulated(tmp_
     done = invoke("demo", "--episodes", "builtin:1", "--output", tmp_path)
     assert done.exit_code == 0, done.stderr
     _, _, oracle, planner = (line for line in done.stdout.splitlines() if line.startswith("|"))
-    assert [cell.strip() for cell in oracle.split("|")[1:6]] == ["oracle", "1", "100.0", "100.0", "100.0"]
+    assert [cell.strip() for cell in oracle.split("|")[1:6]] == ["oracle", "1", "100.0", "100.0", "n/a"]
     assert "(simulated)" in planner and "Not comparable with the paper: generated houses" in done.stdout
     assert "0/2 episodes" in done.stderr and f"clawfleet metrics {tmp_path}\n" in done.stdout
     address = done.stdout.partition("\nOpen the report: ")[2]
