@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer import BadParameter
 
-from clawfleet.cli import bench, export, react, release, results, run, servers, train, video
+from clawfleet.cli import bench, export, outside, react, release, results, run, servers, train, video
 from clawfleet.cli.help import GroupedCommands, GroupedFlags
 from clawfleet.cli.output import protect_streams, say
 from clawfleet.errors import InputError, RunError, reworded
@@ -57,7 +57,7 @@ def handle_stops() -> None:
 app = typer.Typer(
     cls=_CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for starts_runs in run.run, run.sweep, run.doctor, run.rollout, run.batch:
+for starts_runs in run.run, run.sweep, run.doctor, run.rollout, run.batch, outside.serve_env:
     app.command(cls=GroupedFlags)(starts_runs)
 for command in (
     *(run.demo, run.status),

@@ -19,6 +19,7 @@ from typer import Argument, Context, Exit, Option
 from clawfleet.cli.flags import config_flags
 from clawfleet.cli.output import AsJson, print_fields, print_json, print_results, reserve_stdout, say
 from clawfleet.cli.results import write_report
+from clawfleet.engine.agent.kinds import CONNECTED_AGENT
 from clawfleet.engine.tasks.config import RunConfig, TaskConfig
 from clawfleet.errors import InputError
 from clawfleet.mock.settings import MockSettings
@@ -70,6 +71,8 @@ def run(
     if stored:
         from clawfleet.cli.repeat import load_repeat
 
+        if as_json:
+            reserve_stdout()
         _evaluate_runs(partial(load_repeat, stored, output, given, trust), _RESUME, estimate, pilot, dry_run, as_json)
     else:
         evaluate_config(RunConfig(output=output, **flags), dry_run, as_json, estimate, pilot)
@@ -144,6 +147,8 @@ def evaluate_config(config: TaskConfig, dry_run: bool, as_json: bool, estimate: 
     """Checks, estimates or launches one run of any task."""
     from clawfleet.driver.config import load_runs
 
+    if as_json and getattr(config, "agent", None) != CONNECTED_AGENT:  # that one's episodes are announced on stdout
+        reserve_stdout()
     _evaluate_runs(partial(load_runs, [config]), _RESUME, estimate, pilot, dry_run, as_json)
 
 
@@ -248,6 +253,8 @@ def sweep(
         model_budgets=limits,
         flags=_given_flags(context, flags),
     )
+    if as_json:
+        reserve_stdout()
     if doctor:
         from clawfleet.driver.doctor import check_sweep
 
@@ -296,8 +303,6 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
 
     if dry_run and (estimate or pilot):
         raise InputError("--dry-run: cannot go with --estimate or --pilot; leave one out")
-    if as_json:  # loading a run imports the user's agent, which may write anything
-        reserve_stdout()
     began = time.monotonic()
     runs, options = load(estimate and not pilot)
     if dry_run:

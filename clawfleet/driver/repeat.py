@@ -20,13 +20,15 @@ from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.resume import changed_settings
 from clawfleet.driver.sources import ADDRESS_KEYS, PACING_KEYS, SOURCE_FLAGS, Sources
 from clawfleet.driver.status import find_runs
-from clawfleet.engine.agent.kinds import COMMAND_AGENT, CONNECTED_AGENT, is_custom, kind_of
+from clawfleet.engine.agent.kinds import COMMAND_AGENT, CONNECTED_AGENT, is_custom
 from clawfleet.engine.agent.loading import find_agent, read_agent_args
 from clawfleet.engine.agent.outside import resolve_command
+from clawfleet.engine.release.profile import find_release, profile_path
 from clawfleet.engine.store.manifest import MANIFEST_FILE, RunManifest, read_manifest
 from clawfleet.engine.tasks.base import Task
 from clawfleet.engine.tasks.config import RunConfig
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.engine.tasks.split import is_generated_set
 from clawfleet.engine.vlm.config import ModelConfig, key_variable
 from clawfleet.engine.vlm.environment import fields_from_environment, is_trusted, variable_value, vendor_headers
 from clawfleet.engine.vlm.overrides import apply_overrides, parse_overrides
@@ -66,6 +68,7 @@ _PURPOSES = {
 }
 _DESTINATION_KEYS = (*ADDRESS_KEYS, "api_key_env", "serve")  # described together, as where requests go
 _BUNDLED_WEIGHTS = "clawfleet_bundled"
+_NAME = re.compile(r"[\w-]{1,100}", re.ASCII)
 _MAX_SHOWN_CHARS = 8000  # more would push the first requests off the screen
 # The start of a setting's name, and the flag that names the file behind it.
 _FLAG_OF_SETTING = {
@@ -124,6 +127,8 @@ def plan_repeat(folder: Path, given: Mapping[str, Any]) -> Repeat:
     if stored_args := {name: value for name, value in stored_args.items() if name not in given_args}:
         flags["agent_args"] = stored_args
     requests, omitted = [*_flag_requests(folder, flags)], []
+    if stored.settings.release and "profile" not in {*flags, *given, *unused}:
+        flags["profile"] = _named_profile(folder, stored.settings.release, (flags | dict(given)).get("release"))
     if stored.settings.model and not ("model" in unused or given.get("model") or given.get("model_config")):
         overrides = parse_overrides(given.get("model_args") or ())
         flags["model_config"] = model = _model_fields(folder, stored.settings.model, sources, overrides)
@@ -147,10 +152,9 @@ def _setting_flags(folder: Path, stored: RunManifest) -> dict[str, Any]:
         del flags["parser"]
     if settings.generated and settings.device == "cpu":
         del flags["device"]
-    described = ("command", "version") if kind_of(settings.agent).outside else ()  # these are not arguments
     optional = {
         "agent": settings.agent,
-        "agent_args": {name: value for name, value in settings.agent_args.items() if name not in described},
+        "agent_args": settings.agent_args,
         "camera_size": "x".join(map(str, settings.camera_size or ())),
         "world": settings.world not in (BULLET, HABITAT) and settings.world,
         "gpus": (settings.renderer, settings.device) == ("default", "cpu") and "none",
@@ -175,9 +179,19 @@ def _source_flags(folder: Path, sources: Sources) -> dict[str, Any]:
     return flags | ({"agent_args": {"env": sources.agent_env}} if sources.agent_env else {})
 
 
+def _named_profile(folder: Path, described: Mapping[str, Any], release: str | Path | None) -> str:
+    """The release's own profile with the stored name, for a run that has no path to its profile."""
+    name = str(described.get("profile"))
+    if not (_NAME.fullmatch(name) and profile_path(find_release(release), name).is_file()):
+        raise InputError(f"--from {folder}: the release has no profile {_shown(name):.80}; give --profile")
+    return name
+
+
 def _unused_flags(flags: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     """The stored flags that make no sense beside the given ones, such as the planner's when another agent is given."""
     unused = {"gpus", "device"} if {"gpus", "device"} & {*given} else set()
+    if is_generated_set(given.get("episodes", "")):
+        unused |= {"profile", "scene_dataset_config", "agent_asset"}
     if {"agent", "agent_command"} & {*given}:
         unused |= {"agent", "agent_command"}
         if given.get("agent", COMMAND_AGENT).rpartition(":")[2] != flags.get("agent", "").rpartition(":")[2]:
@@ -192,7 +206,7 @@ def _flag_requests(folder: Path, flags: Mapping[str, Any]) -> Iterator[str]:
     if flags.get("agent") == CONNECTED_AGENT:
         raise InputError(f"--from {folder}: its agent connected to `serve-env`; give --agent or --agent-command")
     for name, value in flags.items():
-        if name == "agent_args" and "env" in value and not is_custom(flags.get("agent", COMMAND_AGENT)):
+        if name == "agent_args" and value.get("env") and not is_custom(flags.get("agent", COMMAND_AGENT)):
             yield f"give the agent the values of the environment variables in {_shown(value)}"
         elif name == "agent" and is_custom(value):
             yield f"import and run {_shown(value)}, from the Python code in {_shown(_agent_files(folder, value))}"
@@ -206,7 +220,7 @@ def _is_harmless(name: str, value: Any) -> bool:
     if name in ("prompts", "weights"):
         return value in ("builtin", "release")
     if name in ("agent_asset", "profile"):  # a name, rather than a path
-        return bool(re.fullmatch(r"[\w-]+", value))
+        return bool(_NAME.fullmatch(value))
     return name in _HARMLESS_FLAGS
 
 

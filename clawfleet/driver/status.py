@@ -17,7 +17,7 @@ from clawfleet.analysis.base import damage_sentence
 from clawfleet.analysis.billing import format_dollars
 from clawfleet.analysis.results import check_rollout, relative_damage, scan_folder
 from clawfleet.engine.store.cache import read_batches
-from clawfleet.engine.store.journal import checksum_damage, journal_path, read_journal_progress
+from clawfleet.engine.store.journal import abandoned_journals, checksum_damage, journal_path, read_journal_progress
 from clawfleet.engine.store.manifest import MANIFEST_FILE, REBUILD_ADVICE, RunManifest, read_manifest
 from clawfleet.engine.store.rollout import Damage
 from clawfleet.engine.tasks.shards import recorded_shard
@@ -46,6 +46,7 @@ class RunStatus:
     begun: int
     not_begun: int
     steps: int
+    fresh_starts: int  # the times that an episode could not be resumed, and began again
     last_advanced: str | None  # ISO 8601, UTC
     bill: dict[str, Any] | None  # None if no call has been answered
     batches: list[dict[str, Any]]  # the provider batches that are pending
@@ -98,6 +99,7 @@ def read_status(output: Path) -> RunStatus:
         begun=len(outcomes) + len(unpublished) - done,
         not_begun=planned - len(outcomes) - len(unpublished),
         steps=published_steps + sum(each.steps for each in unpublished),
+        fresh_starts=len(abandoned_journals(output)),
         last_advanced=_last_advanced(output),
         bill=billing.run_bill(output, manifest, billing.episode_tallies(output, manifest, outcomes)),
         damaged=relative_damage(output, damage),
@@ -149,7 +151,7 @@ def combine_statuses(folder: Path, runs: Sequence[RunStatus]) -> dict[str, Any]:
     return {
         "output": str(folder),
         "state": "complete" if first.stopped_early else first.state,
-        **{key: sum(getattr(run, key) for run in runs) for key in _COUNTS},
+        **{key: sum(getattr(run, key) for run in runs) for key in (*_COUNTS, "fresh_starts")},
         "last_advanced": max((run.last_advanced for run in runs if run.last_advanced), default=None),
         "bill": {"dollars": None if None in dollars else round(sum(dollars), 9), **used} if bills else None,
         "batches": [batch for run in runs for batch in run.batches],
@@ -168,6 +170,7 @@ def status_text(status: dict[str, Any]) -> str:
         "cause": status.get("cause"),
         "episodes": counts,
         "steps": f"{status['steps']:,}",
+        "fresh starts": status["fresh_starts"],
         "last advanced": _age_text(status["last_advanced"]),
         "bill so far": _bill_text(status["bill"]),
         "pending batches": "; ".join(map(_batch_text, status["batches"])),

@@ -18,6 +18,7 @@ from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
 from tests.commands import run_main
 from tests.driver.support import CLI, model_file
+from tests.releases import made_up_release, write_profile
 
 TESTS = Path(__file__).parents[1]
 KEY, TEAM, LITERAL = "sk-0123456789abcdefghij", "team-0123456789", "literal-9876543210"
@@ -160,6 +161,24 @@ def test_an_outside_agents_command_and_variables_are_recorded_shown_and_repeated
         assert status == 2 and ("give --agent-command" if secret else json.dumps([sys.executable, str(script)])) in said
     status, said = repeat(tmp_path / "0", "--dry-run", "--trust")
     assert status == 0 and SAME in said and 'environment variables in {"env": ["LAB_TEAM"]}' in said
+
+
+def test_a_habitat_run_finds_its_profile_by_name_and_its_release_only_if_confirmed(repeat, tmp_path, monkeypatch):
+    monkeypatch.setattr(HumanClawTask, "check_habitat_installed", lambda task: None)
+    root = made_up_release(tmp_path / "release")
+    profile = write_profile(root, {"physics.friction": 0.9}, "rough")
+    flags = {"episodes": "fullval", "release": root, "profile": "rough", "agent": "random", "gpus": "none"}
+    task = HumanClawTask(clawfleet.RunConfig(output=tmp_path, **flags))
+    manifest = task.manifest(task.episodes)
+    manifest.write(tmp_path)  # as an earlier release would, with no sources
+    assert SAME in repeat(tmp_path, "--dry-run", "--release", root)[1]
+    assert "world was 'habitat', now 'bullet'" in repeat(tmp_path, "--dry-run", "--episodes", "builtin:1")[1]
+    profile.rename(tmp_path / "moved.json")
+    assert "give --profile" in repeat(tmp_path, "--dry-run", "--release", root)[1]
+    manifest.launches = [{"sources": record_sources(task).model_dump()}]
+    manifest.write(tmp_path)
+    status, said = repeat(tmp_path, "--dry-run")
+    assert status == 2 and f'Python code from "{root}"' in said and said.endswith("add --trust\n")
 
 
 TOUCH = [sys.executable, "-c", "open('ran', 'w')", "{port}"]

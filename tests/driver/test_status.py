@@ -37,6 +37,13 @@ def test_a_complete_run(undisturbed, output):
     assert "last advanced: 1970-01-02T00:00:00+00:00, " in invoke("status", output).stdout
 
 
+def test_fresh_starts_are_shown_only_if_there_were_any(output):
+    assert "fresh starts" not in invoke("status", output).stdout
+    (output / journal.ABANDONED_FOLDER).mkdir()
+    shutil.copy(min(output.glob("journal/*")), output / journal.ABANDONED_FOLDER / "episode.1.jsonl.gz")
+    assert "fresh starts: 1" in invoke("status", output).stdout and status(output.parent)["fresh_starts"] == 1
+
+
 def test_a_killed_run_is_told_from_a_live_one_and_neither_is_touched(output, monkeypatch):
     log = cut(output, 5)
     torn, other = sorted(output.glob("journal/*"))
