@@ -177,12 +177,14 @@ def _entry_flags(row: _ModelTable, folder: Path, task: type[Task], where: str) -
         raise InputError(f"{where}: has both config and model; leave one out")
     if not (row.config or row.model or flags.keys() & _AGENT_KEYS):
         raise InputError(f"{where}: config: missing; give it, or a model's name in `model`, or an `agent`")
-    return flags | ({"model_config": folder / user_path(row.config)} if row.config else {"model": row.model})
+    if row.config:
+        return flags | {"model_config": folder / user_path(row.config)}
+    return flags | ({"model": row.model} if row.model else {})
 
 
 def _default_name(entry: Mapping[str, Any]) -> str:
     """The config file's stem or the last part of the model's name, joined with the name of the entry's own agent."""
-    model = entry["model_config"].stem if "model_config" in entry else (entry["model"] or "").rpartition("/")[2]
+    model = entry["model_config"].stem if "model_config" in entry else entry.get("model", "").rpartition("/")[2]
     agent = "command" if "agent_command" in entry else str(entry.get("agent", "")).rpartition(":")[2]
     return "-".join(filter(None, [model, agent]))
 
@@ -239,34 +241,35 @@ class _Cell(NamedTuple):
 
 
 def _cells(file: SweepFile, task: type[Task], overrides: Mapping[str, Any]) -> list[_Cell]:
-    """Every model with every setting. An entry's own agent, or a baseline, takes only the keys that apply to it.
-
-    Cells that are then alike are run once. A baseline that a setting names gets a model's folder of its own.
-    """
+    """Every model with every setting, except that an entry's own agent or a baseline is not run twice alike."""
     cells: list[_Cell] = []
-    for (model, entry), (name, setting) in product(file.models.items(), file.settings.items()):
-        layers = [file.flags, entry, overrides, setting]
-        chooser = next((table for table in (entry, setting) if table.keys() & _AGENT_KEYS), {})
-        flags = {key: value for layer in layers for key, value in layer.items()}
-        flags["model_args"] = {k: v for layer in layers for k, v in _model_args(layer.get("model_args")).items()}
-        unused = task.unused_fields(chooser) if chooser else set()
-        if chooser is entry or "model" in unused:
-            unused |= {key for key in flags if key.startswith("agent")}
-            if "model" in unused or not (entry.get("model") or entry.get("model_config")):
-                unused |= {"model", "model_config", "model_args", "cache"}
-            flags = {key: value for key, value in flags.items() if key not in unused or key in chooser}
-            flags |= {key: value for key, value in chooser.items() if key.startswith("agent")}
-            model = model if chooser is entry else chooser["agent"]
-            if any(_given(cell.flags) == _given(flags) and cell.model == model for cell in cells):
-                continue
-        elif chooser:  # a setting's agent replaces the whole sweep's, whichever key names it
-            flags = {key: value for key, value in flags.items() if key not in _AGENT_KEYS or key in chooser}
-        cells.append(_Cell(model, name, flags))
+    for model, entry in file.models.items():
+        settings, has_agent = file.settings, bool(entry.keys() & _AGENT_KEYS)
+        if has_agent:  # a setting that names another agent does not apply to it
+            settings = {name: each for name, each in settings.items() if not each.keys() & _AGENT_KEYS}
+        for name, setting in (settings or {"baseline": {}}).items():
+            chooser = entry if has_agent else setting
+            cell = _Cell(model, name, _merged([file.flags, entry, overrides, setting], chooser))
+            unused = task.unused_fields(cell.flags) if chooser.keys() & _AGENT_KEYS else set()
+            if has_agent or "model" in unused:
+                if "model" in unused or not (entry.get("model") or entry.get("model_config")):
+                    unused |= {"model", "model_config", "model_args", "cache"}
+                flags = {key: value for key, value in cell.flags.items() if key not in unused or key in chooser}
+                cell = _Cell(model if has_agent else flags["agent"], name, flags)
+                if any(cell.model == each.model and cell.flags == each.flags for each in cells):
+                    continue
+            cells.append(cell)
     return cells
 
 
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flags.items() if value not in (None, {})}
+def _merged(layers: Sequence[Mapping[str, Any]], chooser: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, and `model_args` are merged key by key. If `chooser` names an agent, that is the agent."""
+    flags = {key: value for layer in layers for key, value in layer.items()}
+    flags["model_args"] = {k: v for layer in layers for k, v in _model_args(layer.get("model_args")).items()}
+    if chooser.keys() & _AGENT_KEYS:
+        flags = {key: value for key, value in flags.items() if key not in _AGENT_KEYS}
+        flags |= {key: chooser[key] for key in chooser.keys() & _AGENT_KEYS}
+    return flags
 
 
 def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec], LaunchOptions]:

@@ -330,7 +330,7 @@ def test_baselines_and_agents_run_once_for_each_setting_that_applies_to_them(tmp
         paper = {}
         hot = { model_args = { temperature = 0.7, extra_body.top_k = 3 } }
         depth = { observe = ["depth"] }
-        chance = { agent = "random" }
+        chance = { agent = "random", observe = "collisions" }
     """)
     runs, _ = load_sweep(SweepConfig(file=tmp_path / "x.toml", flags={"model_args": ["max_tokens=77"]}))
     tasks = {run.label: run.task for run in runs}
