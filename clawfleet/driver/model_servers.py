@@ -7,6 +7,7 @@ ready there. `schedulers/gpus.py` has the GPU policy.
 
 import asyncio
 import logging
+import os
 import shlex
 import time
 from collections import defaultdict
@@ -46,14 +47,15 @@ class ServedModel:
         self.runs: list[tuple[RunState, AdmissionController]] = []
         self._name, self._config, self._folder = name, config, folder
         self._replicas: list[asyncio.Task[None]] = []
-        self._given_up = 0
+        self._environment = dict(os.environ)  # as the user set it, before Ray's variables are added
+        self._given_up, self._ended = 0, False
         self._ready: set[int] = set()
         self._record: dict[str, Any] = {"gpus": [], "restarts": 0}  # for the launch's entry in `run.json`
 
     @property
     def state(self) -> str | None:
         """Why its episodes are waiting, if they are."""
-        if self._ready or self.runs[0][1].limiter.stopped:
+        if self._ready or self._ended or self.runs[0][1].limiter.stopped:
             return None
         if not self._replicas:
             return "waiting for its turn"
@@ -65,6 +67,7 @@ class ServedModel:
 
     async def stop(self) -> None:
         """Returns once every process has ended."""
+        self._ended = True
         self.settled.set()
         for replica in self._replicas:
             replica.cancel()
@@ -79,7 +82,7 @@ class ServedModel:
         while True:
             process, began, ready_at = None, time.monotonic(), None
             try:
-                process = ServerProcess(config, gpus, log)
+                process = ServerProcess(config, gpus, log, self._environment)
                 _log.info("%s: starting %s; its log is %s", self._name, Path(process.command[0]).name, log)
                 await process.wait_until_ready()
                 self._check_identity(await describe_server(config), process.command, time.monotonic() - began)
@@ -107,7 +110,7 @@ class ServedModel:
             self._record["restarts"] += 1
         self._given_up += 1
         if self._given_up == len(self._replicas):
-            limiter.stop(f"{cause}; see {log}")
+            limiter.stop(_with_log(cause, process, log))
             self.settled.set()
 
     async def _serve(self, index: int, process: ServerProcess, monitor: ServerMonitor) -> None:
@@ -151,6 +154,12 @@ class ServedModel:
         return None
 
 
+def _with_log(cause: str, process: ServerProcess | None, log: Path) -> str:
+    if not process:
+        return cause
+    return "; ".join([cause, *(f"its last line was {line!r}" for line in process.last_lines[-1:]), f"see {log}"])
+
+
 async def _uninterrupted(task: asyncio.Task[None]) -> None:
     """Waits for the task even when cancelled, so that no server starts on a GPU that the last one still holds."""
     try:
@@ -168,11 +177,12 @@ class ModelServers:
         self._released: set[str] = set()
         tasks: dict[str, list[Task]] = defaultdict(list)
         episodes: dict[str, int] = defaultdict(int)
+        configs: dict[str, ModelConfig] = {}
         for (task, name, _), state in zip(specs, states, strict=True):
-            if task.model and task.model.serve:
-                tasks[name].append(task)
+            tasks[name].append(task)
+            if task.model and task.model.serve and state.steps:
+                configs[name] = task.model  # a model's runs differ only in their requests
                 episodes[name] += len(state.steps)
-        configs = {name: _shared_config(name, group) for name, group in tasks.items() if episodes[name]}
         gpus, counts = plan_gpus(configs, specs[0].task.resources)
         most = 1 if specs[0].task.config.serial else len(gpus)
         demands = {
@@ -219,13 +229,6 @@ class ModelServers:
         await asyncio.gather(*running, *self._ending.values())
 
 
-def _shared_config(name: str, tasks: Sequence[Task]) -> ModelConfig:
-    configs = [task.model for task in tasks if task.model]
-    if any((each.model, each.serve) != (configs[0].model, configs[0].serve) for each in configs):
-        raise InputError(f"model {name}: its runs share one server, so to vary model or serve, list it as two models")
-    return configs[0]
-
-
 def _fleet_gpus(resources: Resources) -> set[int]:
     on_gpu = {int(device.removeprefix("cuda:")) for device in resources.motion_devices if device.startswith("cuda:")}
     return {*resources.gpus, *on_gpu}
@@ -247,9 +250,8 @@ def plan_gpus(configs: Mapping[str, ModelConfig], resources: Resources) -> tuple
         if visible and count > len(gpus):
             source = f"gpu_memory_gb {serve.gpu_memory_gb:g}" if serve.gpus is None and count > 1 else "gpus"
             busy = f", and {len(visible) - len(gpus)} that other jobs are using" * (len(gpus) < len(visible))
-            raise InputError(
-                f"model {name}: serve.{source}: needs {count} GPUs, but this machine has {len(gpus)}{busy}"
-            )
+            needed = f"{count} GPU{'s' * (count > 1)}"
+            raise InputError(f"model {name}: serve.{source}: needs {needed}, but this machine has {len(gpus)}{busy}")
         if visible and count and resources.cluster_address and resources.cluster_gpus != "none":
             raise InputError(
                 f"model {name}: serve: with --address, the cluster's actors may take the server's GPU memory; "
@@ -289,15 +291,14 @@ def running_server(model: ModelConfig, log: Path, resources: Resources | None = 
     gpus, counts = plan_gpus({model.model: model}, resources or Resources())
     model, process = with_address(model, 1, set()), None
     try:
-        process = ServerProcess(model, gpus[: counts[model.model]], log)
+        process = ServerProcess(model, gpus[: counts[model.model]], log, os.environ)
         _log.info("%s: starting %s; its log is %s", model.model, Path(process.command[0]).name, log)
         uvloop.run(process.wait_until_ready())
         yield model
     except ServerFailure as failure:
         if process:
             process.stop()
-        last = f"; its last line was {process.last_lines[-1]!r}" if process and process.last_lines else ""
-        raise InputError(f"model {model.model}: the server {failure}{last}; see {log}") from None
+        raise InputError(_with_log(f"model {model.model}: the server {failure}", process, log)) from None
     finally:
         if process:
             process.stop()

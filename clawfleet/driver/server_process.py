@@ -11,7 +11,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import mkdtemp
@@ -30,8 +30,8 @@ from clawfleet.utils.markup import printable
 POLL_S = 0.2
 OTHER_MODEL_S = 15.0  # how long a starting server may list only other models, as it may while it loads an adapter
 _PORTS = range(20_000, 30_000)  # above Ray's workers, and below the ports that Linux gives to outgoing connections
-_TAIL_LINES, _LINE_CHARS = 15, 300
-_HEALTH_INTERVAL_S, _REFUSING_S = 2.0, 30.0
+_TAIL_LINES, _LINE_CHARS = 20, 300
+_HEALTH_INTERVAL_S, _REFUSING_S = 5.0, 30.0
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=index,uuid,memory.total,memory.free", "--format=csv,noheader,nounits")
 _GPU_QUERY_S = 30
 
@@ -78,7 +78,9 @@ def _is_free(port: int) -> bool:
 class ServerProcess:
     """Runs `model.serve` at the model's one base URL. A janitor ends the process if the driver is killed."""
 
-    def __init__(self, model: ModelConfig, gpus: Sequence[ServerGpu], log: Path) -> None:
+    def __init__(
+        self, model: ModelConfig, gpus: Sequence[ServerGpu], log: Path, environment: Mapping[str, str]
+    ) -> None:
         """Starts the process, or raises `ServerFailure`. With no `gpus` it is shown none."""
         assert model.serve and model.api_key and model.endpoint.port
         self._model, self._serve, self._log = model, model.serve, log
@@ -102,7 +104,7 @@ class ServerProcess:
             self._process = subprocess.Popen(
                 self.command,
                 cwd=self._serve.cwd,
-                env=os.environ | variables | marker_environment(mark),
+                env={**environment, **variables, **marker_environment(mark)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

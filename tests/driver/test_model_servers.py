@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 import clawfleet
-from clawfleet.driver import doctor, server_monitor, server_process
-from clawfleet.driver.config import load_task
-from clawfleet.driver.model_servers import describe_command, plan_gpus
+from clawfleet.driver import doctor, schedule, server_monitor, server_process
+from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
+from clawfleet.driver.model_servers import ModelServers, describe_command, plan_gpus
+from clawfleet.driver.run_state import open_run_state
 from clawfleet.engine.tasks.base import TASKS, RequestProfile, Resources, Task, register_task
 from clawfleet.engine.tasks.config import TaskConfig
 from clawfleet.engine.tasks.episode import Episode
@@ -239,6 +240,19 @@ def test_doctor_starts_the_server_and_stops_it(tmp_path):
     assert not left_running(tmp_path)
     failed, *others = findings(replace(config, model_config=served(tmp_path, "fail")))
     assert "out of memory" in failed.detail and [each.status for each in others] == ["skipped"] * 2
+
+
+def test_the_fleet_is_sized_for_the_gpu_memory_that_servers_leave_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_process, "_GPU_QUERY", ("echo", "0, GPU-a, 81920, 81920\n1, GPU-b, 81920, 81920"))
+    monkeypatch.setattr(schedule, "free_gpu_memory", lambda gpus: [80 << 30] * len(gpus))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    task = load_task(QuizConfig(output=tmp_path / "run", model_config=served(tmp_path, args=["{gpu_share}"])))
+    task.resources = Resources(gpus=(1,), habitat=True)
+    assert describe_command(task).endswith(" toy 0.86 (1 of 2 GPUs for each replica)")
+    with open_run_state(task) as state:
+        servers = ModelServers([RunSpec(task, "toy", "toy")], [state], LaunchOptions(folder=task.output))
+    (gpu,) = schedule.FleetSizer(task, gpu_bytes=servers.fleet_gpu_bytes).machine.gpus
+    assert gpu.free_bytes == pytest.approx(0.12 * (80 << 30)) and task.model.endpoint_count == 2
 
 
 def test_gpus_are_read_from_nvidia_smi_and_a_model_that_cannot_fit_is_refused(tmp_path, monkeypatch):

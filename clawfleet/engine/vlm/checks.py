@@ -29,6 +29,7 @@ from clawfleet.engine.vlm.messages import (
     is_conversation,
     prompt_of,
 )
+from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.providers.wire import Json, as_object, parse_body
 from clawfleet.engine.vlm.retry import RetryingClient, retry_wait
 from clawfleet.engine.vlm.secrets import Redactor
@@ -413,8 +414,10 @@ async def creation_times(model: ModelConfig) -> list[Any] | None:
 
 
 def is_vendor_service(model: ModelConfig) -> bool:
-    """A vendor serves the model that is named. Azure and the file queue have no list of models to check it against."""
-    return model.at_vendor or model.backend in ("azure_openai", "filesystem_queue")
+    """A vendor serves the model that is named. Clouds and the file queue have no list of models to check."""
+    return (
+        model.at_vendor or model.backend in ("azure_openai", "filesystem_queue") or bool(BACKENDS[model.backend].cloud)
+    )
 
 
 async def _own_entries(model: ModelConfig) -> list[Json] | None:
