@@ -36,6 +36,7 @@ from clawfleet.engine.vlm.providers.registry import BACKENDS
 from clawfleet.engine.vlm.usage import listed_price
 from clawfleet.engine.world.config import BULLET, HABITAT
 from clawfleet.errors import InputError
+from clawfleet.utils.markup import printable
 from clawfleet.utils.strict_model import describe_error, validated
 from clawfleet.utils.validation import user_path
 
@@ -100,7 +101,7 @@ class Repeat:
             excuses = {name, "episodes", "release", "profile", *(["agent", "agent_command"] * (name == "prompts"))}
             if (found := [each for each in changes if each.startswith(start)]) and not excuses & {*self.given}:
                 advice = f"give {_flag(name)}, with the run's own or with the one to use instead"
-                raise InputError(f"--from {self.folder}: {'; '.join(found)}; {advice}")
+                raise InputError(f"--from {self.folder}: {printable('; '.join(found))}; {advice}")
         old, new = ({episode.key for episode in run.episodes} for run in (self.stored, task))
         if old != new:
             changes.append(f"episodes were {len(old):,}, now {len(new):,}, of which {len(old & new):,} are the same")
