@@ -191,7 +191,7 @@ def driver(
     _show(measure(config, folder and user_path(folder)), as_json, describe)
 
 
-@config_flags("release")
+@config_flags("model", "model_args", "release")
 def endpoint(
     model_config: Annotated[
         Path | None, Option(metavar="FILE", help="The model to load.  [default: the simulated provider]")
