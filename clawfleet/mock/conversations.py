@@ -130,8 +130,8 @@ def read_anthropic(fields: Any, betas: str) -> MockConversation:
     for message in fields["messages"]:
         if message["role"] == "assistant":
             found.begin_turn()
-        content = message["content"]
-        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        blocks: Any = [{"type": "text", "text": text}] if isinstance(text := message["content"], str) else text
+        for block in blocks:
             if block["type"] == "thinking":
                 if block["signature"] != found.digest and not drops_stale_blocks:
                     raise ValueError("the messages before a thinking block have changed")

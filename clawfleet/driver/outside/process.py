@@ -62,7 +62,7 @@ class AgentProcess:
         status = self.status or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         last = self._tail.strip().rpartition("\n")[2][-_LAST_WORDS_CHARS:]
-        return f"the agent {how}" + (f": {printable(last)}" if last else "")
+        return f"the agent {how}" + (f": {printable(last).rstrip('.')}" if last else "")
 
     async def stop(self) -> None:
         """Ends it, and all that it has started. Even if this is cancelled, they are killed."""

@@ -103,7 +103,7 @@ def _parse(data: bytes) -> Json:
     except orjson.JSONDecodeError:
         fields = None
     if not isinstance(fields, dict) or too_deep(fields):
-        raise Fault("request", "the agent's request is not a JSON object in UTF-8")
+        raise Fault("request", "the agent's request is cut off, too large, or not a JSON object in UTF-8")
     return fields
 
 

@@ -6,6 +6,7 @@ APIs, and lead to the model proxy.
 
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -167,10 +168,13 @@ async def _models(episode: OutsideEpisode, request: web.Request) -> web.Response
 
 
 async def _model(wire_format: str, episode: OutsideEpisode, request: web.Request) -> web.Response:
+    body = b""  # which the episode takes for a request that failed
+    with suppress(ConnectionError, web.HTTPRequestEntityTooLarge):
+        body = await request.read()
     stream_url = request.match_info.get("method") == "streamGenerateContent"
     try:
         response = await episode.ask_model(
-            ModelRequest(wire_format, await request.read(), request.headers, stream_url, partial(_is_awaited, request))
+            ModelRequest(wire_format, body, request.headers, stream_url, partial(_is_awaited, request))
         )
     except Fault as fault:  # with a status that no SDK retries, since the proxy has already done that
         return _api_error(400 if fault.kind == "request" else 403, fault.message)
