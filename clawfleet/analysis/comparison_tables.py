@@ -17,6 +17,7 @@ from clawfleet.utils.markup import TitledTable, escaped_markdown_table, latex, l
 _MAX_LISTED = 40  # episodes in the lists of one kind, over all pairs, unless all are asked for
 _PUBLISHED = "Published in the paper"
 _ABOVE = "each above its 95% interval"
+_LATEX_MARK = r"\textsuperscript{*}"
 _LATEX_HEAD = r"% Needs \usepackage{graphicx}."
 
 
@@ -48,7 +49,7 @@ class ComparisonTables:
 
     def as_latex(self) -> str:
         """With `scores_only` the notes are comments, so that a paper can include the text as it is."""
-        blocks = [_latex_scores(*each) for each in self._score_tables()]
+        blocks = [_latex_scores(*each, self._data["arms"]) for each in self._score_tables()]
         tables = [table for pair in self._pairs for table in (self._difference_table(pair), *self._outcome_table(pair))]
         blocks += [
             latex_table(latex(title), [[*map(latex, row)] for row in rows])
@@ -81,7 +82,7 @@ class ComparisonTables:
         for title, headings in groups.items():
             yield self._score_table(title, headings)
         headings = next(iter(groups.values()))
-        rows = [["Arm", "Repeats", *headings.values()]]
+        rows = [["Agent", "Repeats", *headings.values()]]
         for arm in self._data["arms"]:
             own = [(key, arm["rates"].get(key, {}).get("spread")) for key in headings]
             if repeats := max((len(row["each"]) for _, row in own if row), default=0):
@@ -111,7 +112,7 @@ class ComparisonTables:
         return {f"Rates (%){means}, {_ABOVE}": headings(keys)}
 
     def _score_table(self, title: str, headings: dict[str, str]) -> TitledTable:
-        rows = [["Arm", "Episodes", *headings.values()]]
+        rows = [["Agent", "Episodes", *headings.values()]]
         for arm in self._data["arms"] + self._data["baselines"]:
             label = f"{arm['name']} (on the scenes of {arm['scenes_of']})" if "scenes_of" in arm else arm_label(arm)
             own = [(key, arm["rates"].get(key)) for key in headings]
@@ -243,22 +244,34 @@ def comparability_sentence(arms: Sequence[Json]) -> str:
     return f"Not comparable with the paper: {', '.join(others)}."
 
 
-def _latex_scores(title: str, rows: list[list[str]]) -> str:
-    """Sets each second line, which holds intervals, in small type, and rules off the published rows."""
-    mark = r"\textsuperscript{*}"
-    lines = [[latex(cell).replace(r"\textasciicircum{}3", r"\textsuperscript{3}") for cell in rows[0]]]
-    for row in rows[1:]:
-        if row[0] == _PUBLISHED and not row[1]:
-            lines.append([rf"\hline\emph{{{_PUBLISHED}}}", *row[1:]])
-        elif row[0]:
-            lines.append([*map(latex, row)])
+def _latex_scores(title: str, rows: list[list[str]], arms: Sequence[Json]) -> str:
+    """Sets each arm's second line in small type. To keep the table narrow, that line also takes the arm's marks."""
+    names = {arm_label(arm): arm["name"] for arm in arms}
+    lines = [[*map(_latex_heading, rows[0])]]
+    for above, (label, *cells), below in zip(rows, rows[1:], [*rows[2:], None], strict=False):
+        if label == _PUBLISHED and not cells[0]:
+            lines.append([rf"\hline\emph{{{_PUBLISHED}}}", *cells])
+        elif label:
+            has_intervals = below and not below[0]
+            lines.append([latex(names.get(label, label) if has_intervals else label), *map(latex, cells)])
         else:
-            ranges = (re.sub(r"(?<=\d)-", "--", cell).replace("^", mark) for cell in row)
-            lines.append([cell and rf"{{\scriptsize {cell}}}" for cell in ranges])
+            marks = latex(above[0].removeprefix(names.get(above[0], above[0])).strip())
+            ranges = (re.sub(r"(?<=\d)-", "--", cell).replace("^", _LATEX_MARK) for cell in cells)
+            lines.append([cell and rf"\raisebox{{2pt}}{{\scriptsize {cell}}}" for cell in (marks, *ranges)])
     has_mark = any(not row[0] and cell.endswith("^") for row in rows for cell in row)
-    return latex_table(latex(title) + f" {mark}{latex(ONE_SCENE[2:])}" * has_mark, lines)
+    table = latex_table(latex(title) + f" {_LATEX_MARK}{latex(ONE_SCENE[2:])}" * has_mark, lines)
+    return table.replace(
+        "\n\\centering\n", "\n\\centering\\setlength{\\tabcolsep}{4pt}\\setlength{\\belowcaptionskip}{4pt}\n"
+    )
+
+
+def _latex_heading(heading: str) -> str:
+    """A long heading takes two lines."""
+    parts = re.split(r" (?=\S+$)|(?=@)", heading, maxsplit=1) if len(heading) > 8 else [heading]
+    parts = [latex(part).replace(r"\textasciicircum{}3", r"\textsuperscript{3}") for part in parts]
+    return parts[0] if len(parts) == 1 else rf"\shortstack[r]{{\strut {parts[0]}\\{parts[1]}}}"
 
 
 def _mark(interval: Json | None) -> str:
     """The footnote mark of an interval that comes from one scene."""
-    return "^" if interval and interval["scenes"] == 1 else ""
+    return "^" if interval and interval["scenes"] == 1 and interval["low"] is not None else ""

@@ -1,9 +1,10 @@
 """`clawfleet compare --figures`: success against cost, by difficulty and by category, and the root causes."""
 
 import textwrap
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from clawfleet.analysis.base import Json
 from clawfleet.analysis.causes import CAUSES, RECONSTRUCTION, TIERS
 from clawfleet.analysis.comparison import Comparison
 from clawfleet.analysis.comparison_tables import arm_label, comparability_sentence
-from clawfleet.analysis.episodes import UNRATED, EpisodeRow, analyse
+from clawfleet.analysis.episodes import UNRATED, EpisodeRow, analyse, analysis_notes
 from clawfleet.analysis.humanclaw import HUMANCLAW
 from clawfleet.analysis.protocols import protocol_sentence
 from clawfleet.analysis.report.runs import episode_cost
@@ -21,7 +22,7 @@ from clawfleet.analysis.report.writer import tick_text
 from clawfleet.engine.tasks.episode import CATEGORIES
 from clawfleet.errors import InputError
 from clawfleet.utils.files import atomic_file, make_folder
-from clawfleet.utils.markup import printable
+from clawfleet.utils.markup import printable, unescape_markdown
 
 _WIDTH = 7.0  # inches: the width of a two-column page
 _STAGES = ("find_sr", "nav_sr_20cm", "interact_sr")  # the rates that are drawn unless --metric names others
@@ -29,6 +30,7 @@ _STAGES = ("find_sr", "nav_sr_20cm", "interact_sr")  # the rates that are drawn 
 _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #d55e00 #56b4e9 #333333 #999933 #882255 #999999".split()  # noqa: SIM905
 _MARKERS = "osD^vP*Xp<>"
 _LOG_RATIO = 30  # a cost axis is logarithmic if its largest value is this many times its smallest
+_FONT_KEYS = ("font.family", "font.serif", "font.sans-serif")
 _STYLE = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -69,8 +71,9 @@ class ComparisonFigures:
         self._comparison = comparison
         self._rates = [comparison.measures[key] for key in comparison.successes()[:4] or _STAGES]
         scored = [pair for pair in zip(comparison.arms, comparison.data["arms"], strict=True) if pair[0].episodes]
-        analyses = analyse([run.result for arm, _ in scored for run in arm.runs], release, dataset)
-        self.notes = list(dict.fromkeys(note for analysis in analyses for note in analysis.notes))
+        results = [replace(run.result, name=arm.name) for arm, _ in scored for run in arm.runs]
+        analyses = analyse(results, release, dataset)
+        self.notes = [*map(unescape_markdown, analysis_notes(analyses))]
         self._series: list[_Series] = []
         for index, (arm, summary) in enumerate(scored):
             rows: dict[str, list[EpisodeRow]] = {}
@@ -82,16 +85,18 @@ class ComparisonFigures:
 
     def write(self, folder: Path) -> list[Path]:
         """Writes each figure as PDF and PNG, and returns their paths."""
-        from matplotlib import style
+        from matplotlib import rcParams, style
 
         make_folder(folder, "--figures")
         paths = []
-        with style.context(["default", _STYLE]):  # the user's matplotlibrc must not change a published figure
+        fonts = {key: rcParams[key] for key in _FONT_KEYS}  # all that is taken from the user's matplotlibrc
+        with style.context(["default", _STYLE, fonts]), warnings.catch_warnings(record=True) as caught:
             for name, figure in self.draw():
                 for suffix, metadata in ("pdf", {"CreationDate": None}), ("png", {}):
                     paths.append(folder / f"{name}.{suffix}")
                     with atomic_file(paths[-1]) as draft:
                         figure.savefig(draft, format=suffix, dpi=200, metadata=metadata, bbox_inches="tight")
+        self.notes += dict.fromkeys(f"warning: {warning.message}" for warning in caught)  # such as a missing glyph
         return paths
 
     def draw(self) -> Iterator[tuple[str, Any]]:
@@ -185,7 +190,7 @@ class ComparisonFigures:
         from matplotlib.lines import Line2D
 
         for axes in grid.flat:
-            axes.set_ylim(0, min(100, axes.get_ylim()[1]) if axes.containers else 100)
+            axes.set_ylim(0, min(100, max(axes.get_ylim()[1], 1)))
             axes.grid(axis="y")
         for axes in grid[:, 0]:
             axes.set_ylabel("Success (%)")
@@ -208,7 +213,7 @@ def _new_figure(rows: int, columns: int, height: float) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(_WIDTH, height), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+    return figure, figure.subplots(rows, columns, squeeze=False, sharey=True)
 
 
 def _draw_rate(axes: Any, x: float, rate: float, low: float, high: float, style: dict[str, Any]) -> None:

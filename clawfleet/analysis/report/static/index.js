@@ -108,6 +108,7 @@ function startList(list) {
     event.preventDefault();
     try {
       const [head, ...lines] = await load("csv.js");
+      if (lines.length !== list.rows.length + 1) throw new Error("The report has changed. Reload the page.");
       const lineOf = new Map(list.rows.map((row, at) => [row, lines[at]]));
       const text = [head, ...select(list, query).map((row) => lineOf.get(row)), ""].join("\r\n");
       const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
