@@ -205,44 +205,52 @@ class Cause(NamedTuple):
     meaning: str
 
 
-_STUCK = "8 moves in a row each went under 0.1 m"
+_STUCK = "8 moves in a row each covered less than 0.1 m"
 # stage: its rules in order, as (name, meaning, test)
 _RULES: dict[str, list[tuple[str, str, Callable[[Evidence], bool]]]] = {
     "find": [
-        ("in view, unseen", "the target was in view, and never acknowledged then", lambda e: e.scored("geo_find_sr")),
+        ("in view, unseen", "the agent had the target in view and never said so", lambda e: e.scored("geo_find_sr")),
         ("near, not in view", "the pelvis came within 1.5 m of a target", lambda e: e.nearest_m() <= 1.5),
-        ("too far", "the nearest target was over 20 m of walking away", lambda e: _known(e.start_m) > 20),
+        ("too far", "the route to the nearest target was over 20 m long", lambda e: _known(e.start_m) > 20),
         ("stuck", _STUCK, Evidence.stuck),
-        ("ineffective", "25 moves or turns in a row stayed in a 2 m box", lambda e: e.boxed_in(steps=25, metres=2)),
-        ("gave up", "it got over half way, and ended with over 60% left", lambda e: e.turned_back(0.5, 0.6)),
-        ("poor exploration", "the target never came into view, for no reason above", lambda e: True),
+        ("ineffective", "25 moves or turns in a row stayed in a 2 m square", lambda e: e.boxed_in(steps=25, metres=2)),
+        (
+            "gave up",
+            "the body got over half way, but ended with over 60% of the route left",
+            lambda e: e.turned_back(0.5, 0.6),
+        ),
+        ("poor exploration", "the target never came into view, and no other rule applies", lambda e: True),
     ],
     "nav": [
         (
             "arrived unaware",
-            "the pelvis came within 0.2 m of a target, and it never stopped",
+            "the pelvis came within 0.2 m of a target, but the agent never stopped",
             lambda e: not e.scored("active_stop") and e.nearest_m() <= 0.2,
         ),
         (
             "stopped far",
-            "it stopped, and the pelvis was never within 0.2 m of a target",
+            "the agent stopped, but the pelvis was never within 0.2 m of a target",
             lambda e: e.scored("active_stop") and e.nearest_m() > 0.2,
         ),
         ("found late", "the target first came into view after step 70", lambda e: not any(e.in_view()[:71])),
         ("stuck", f"the target was in the last image, and {_STUCK}", lambda e: e.in_view()[-1] and e.stuck()),
-        ("ineffective", "the target was in the last image", lambda e: e.in_view()[-1]),
-        ("hallucinated", "it claimed a target that the last image lacked", lambda e: e.recorded("claimed_last")),
+        ("ineffective", "the target was in the last image, but was not reached", lambda e: e.in_view()[-1]),
+        (
+            "hallucinated",
+            "the agent claimed to see a target that was not in the last image",
+            lambda e: e.recorded("claimed_last"),
+        ),
         ("lost", "at the end the target was neither in view nor claimed", lambda e: True),
     ],
     "interact": [
         ("sat, then rose", "the pelvis touched the target in a sit, but not at the end", Evidence.left_the_seat),
         (
             "sat on air",
-            "it sat, and the pelvis touched nothing from then on",
+            "the agent sat, and the pelvis touched nothing from then on",
             lambda e: e.scored("n_sit") and not e.recorded("sat_on_anything"),
         ),
-        ("wrong place", "it sat, and the pelvis touched something else", lambda e: e.scored("n_sit")),
-        ("never sat", "it stopped by the target without sitting", lambda e: True),
+        ("wrong place", "the agent sat on something other than a target", lambda e: e.scored("n_sit")),
+        ("never sat", "the agent stopped by the target without sitting", lambda e: True),
     ],
 }
 _UNDETERMINED = ("undetermined", "a rule needs something that was not recorded")
