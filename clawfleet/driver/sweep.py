@@ -227,7 +227,7 @@ def _model_args(given: Mapping[str, Any] | Sequence[str] | None, prefix: str = "
     """As dotted keys, so that `extra_body.top_k = 3` in TOML keeps the other fields of `extra_body`."""
     if not isinstance(given, Mapping):
         return parse_overrides([given] if isinstance(given, str) else given or ())
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in given.items():
         is_nested = isinstance(value, dict) and value and key != "response_format"
         found |= _model_args(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
