@@ -364,9 +364,11 @@ def _dry_run(runs: list["RunSpec"], several: bool, as_json: bool) -> None:
     rows = dry_run_rows(runs)
     if as_json:
         return print_json({"runs": rows} if several else rows[0])
-    for number, row in enumerate(rows):
-        print("\n" * bool(number), end="")
-        print_fields(row, False)
+    shared = {key: value for key, value in rows[0].items() if all(row.get(key) == value for row in rows)}
+    print_fields(shared, False)
+    for row in rows if len(rows) > 1 else ():  # each run gets only what sets it apart
+        print()
+        print_fields({key: value for key, value in row.items() if key not in shared}, False)
 
 
 def _estimate(runs: list["RunSpec"], options: "LaunchOptions", advice: str, as_json: bool) -> None:

@@ -117,3 +117,10 @@ def test_what_an_agents_libraries_write_stays_out_of_the_json(tmp_path):
     flags = "--episodes", "builtin:1", "--agent", f"{tmp_path}/noisy.py:Noisy", "--output", tmp_path / "run"
     done = subprocess.run([*CLI, "run", *flags, "--dry-run", "--json"], capture_output=True, text=True)
     assert json.loads(done.stdout) and "from a subprocess" in done.stderr and "from C" in done.stderr
+
+
+def test_a_sweeps_dry_run_gives_once_what_its_runs_share(tmp_path):
+    model_file(tmp_path, "http://127.0.0.1:1/v1")
+    (tmp_path / "sweep.toml").write_text('episodes = "builtin:1"\nmodels = ["model.json"]\nseeds = [0, 1]')
+    shown = invoke("sweep", tmp_path / "sweep.toml", "--output", tmp_path / "out", "--dry-run").stdout
+    assert [shown.count(words) for words in ("world: bullet", "output: ")] == [1, 2]
