@@ -34,9 +34,9 @@ _SIMULATOR_WORK_PER_RPC_S = 0.4
 class EpisodeHost(SupervisedActor):
     """Jobs arrive by calls of `run_jobs`. Everything else passes over a socket, which `serve` connects."""
 
-    def __init__(self) -> None:
+    def __init__(self, await_records: bool = True) -> None:
         super().__init__()
-        self._driver = _RemoteDriverClient()
+        self._driver = _RemoteDriverClient(await_records)
         self._runner = EpisodeRunner(self._driver)
         self._batchers: dict[str, tuple[ActorAddress, RpcBatcher]] = {}  # to each actor's latest instance, by name
         self._episodes: set[asyncio.Task[None]] = set()
@@ -90,7 +90,8 @@ class EpisodeHost(SupervisedActor):
 class _RemoteDriverClient:
     """The `DriverClient` of a host's episodes. Each call goes over the socket to the driver's `HostLink`."""
 
-    def __init__(self) -> None:
+    def __init__(self, await_records: bool = True) -> None:
+        self._await_records = await_records
         self.outbox: Outbox[ToDriver] = Outbox()
         self.queue_s = 0.0  # the latest wait for a simulator
         self._responses: dict[int, asyncio.Future[DriverResponse]] = {}
@@ -122,7 +123,10 @@ class _RemoteDriverClient:
         return await self._call("token", run_id, rejected)
 
     async def store(self, job_id: int, record: bytes, ends_step: bool) -> None:
-        await self._call("store", job_id, record, ends_step)
+        if self._await_records:
+            await self._call("store", job_id, record, ends_step)
+        else:  # it leaves with the episode's next view, or with its result
+            self.outbox.put_deferred(DriverCall("store", (job_id, record, ends_step)))
 
     async def decide(self, job_id: int, step: int, view: View) -> Decision:
         return await self._call("decide", job_id, step, view)

@@ -67,13 +67,16 @@ class RayFleet:
         hang_timeout: float,
         wait_for_all: bool = False,
         actor_environment: Mapping[str, str] | None = None,
+        await_records: bool = True,
     ) -> None:
         """`nodes` yields the nodes that exist at the start, then any that join. Hosts preload `task_module`.
 
         With `wait_for_all`, no episode starts until every actor of the first nodes is up or has been given up.
-        `actor_environment` has variables that the actors need and would not get from their node.
+        `actor_environment` has variables that the actors need and would not get from their node. A driver that keeps
+        journals in memory turns `await_records` off, which saves a round trip in each step.
         """
         self._spawn = partial(spawn, runtime_env={"env_vars": {**actor_environment}}) if actor_environment else spawn
+        self._await_records = await_records
         self._node_specs, self._sizes, self._hang_timeout, self._wait_for_all = nodes, sizes, hang_timeout, wait_for_all
         self._task_module, self._has_motion = task_module, sizes.motion_servers > 0
         self._supervisors: dict[str, list[ActorSupervisor]] = {HOST: [], SERVER: [], SIMULATOR: []}
@@ -101,7 +104,7 @@ class RayFleet:
         """Returns once an episode can start."""
         self._driver = driver
         for _ in range(self._sizes.hosts):
-            self._supervise(HOST, this_node(), lambda host: self._spawn(EpisodeHost, host.node), self._connect_host)
+            self._supervise(HOST, this_node(), self._create_host, self._connect_host)
         starting = [self._start_node(node) for node in await anext(self._node_specs)]
         all_up = self._start_task(self._warn_if_short_of_slots(starting))
         self._start_task(self._add_joining_nodes())
@@ -254,6 +257,9 @@ class RayFleet:
 
         self._samples.append(sample)
         return self._supervise(SIMULATOR, node.node_id, lambda _: self._spawn(SimulatorActor, node.node_id), start)
+
+    def _create_host(self, supervisor: ActorSupervisor) -> Any:
+        return self._spawn(EpisodeHost, supervisor.node, self._await_records)
 
     async def _connect_host(self, host: Any) -> HostLink:
         # The environment holds keys. A call goes straight to the actor, but the head keeps a constructor's arguments.

@@ -231,7 +231,7 @@ class HostLink:
             self._end(message.job_id, message.result)
         elif isinstance(message, Waiting):
             self.waiting = message.counts
-        elif message.call_id is None:
+        elif message.call_id is None and message.method != "store":
             if message.method == "settle":
                 del self._permits[message.args[1].request_id]
             getattr(self._driver, message.method)(*message.args)
@@ -241,7 +241,7 @@ class HostLink:
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
-    async def _answer(self, method: str, args: tuple[Any, ...], call_id: int) -> None:
+    async def _answer(self, method: str, args: tuple[Any, ...], call_id: int | None) -> None:
         try:
             with collect_services() as services:
                 value = await getattr(self._driver, method)(*args)
@@ -253,9 +253,11 @@ class HostLink:
                 if ends_step:
                     self._on_step(job_id)
         except Exception as error:  # raised again in the episode that asked
-            self._outbox.put(DriverResponse(call_id, error))
+            outcome: tuple[Any, ...] = (error,)
         else:
-            self._outbox.put(DriverResponse(call_id, None, value, *services))
+            outcome = (None, value, *services)
+        if call_id is not None:
+            self._outbox.put(DriverResponse(call_id, *outcome))
 
     def _end(self, job_id: int, result: JobResult) -> None:
         if (ended := self.jobs.get(job_id)) and not ended.done():

@@ -237,7 +237,10 @@ class EnvDriver:
             demand = sizer.demand(self.size, self.size)
             yield [local_node_spec(resources, sizer.machine, demand, sizes, [sample] * sizes.simulators)]
 
-        return RayFleet(nodes(), sizes, task.run_episode.__module__, task.config.hang_timeout, True, actor_environment)
+        module, hang_timeout = task.run_episode.__module__, task.config.hang_timeout
+        return RayFleet(
+            nodes(), sizes, module, hang_timeout, True, actor_environment=actor_environment, await_records=False
+        )
 
     async def _start_fleet(self) -> None:
         await self._fleet.start(cast(DriverClient, self))

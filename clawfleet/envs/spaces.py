@@ -1,14 +1,14 @@
 """An environment's actions and observations as numbers and arrays. Only their Gymnasium spaces need Gymnasium."""
 
-import io
 import operator
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from isal import isal_zlib
 
 from clawfleet.engine.agent import actions
 from clawfleet.engine.agent.decision import Action
@@ -23,6 +23,7 @@ Arrays = dict[str, Any]
 
 LIMBS = ("head", "torso", "left arm", "right arm", "left leg", "right leg")  # the order of "collisions"
 _JOINTS = 54
+_PNG_DATA = slice(41, -16)  # after the signature, IHDR and IDAT's header; before IDAT's checksum and IEND
 _MAX_METRES = 100.0  # only a body that falls out of the world moves so far in a step
 # A trained policy depends on this order, so a change needs a new version of the environment's id.
 _DEFAULT_ACTIONS = (
@@ -68,7 +69,7 @@ class EnvSpaces:
     def observation(self, episode: Episode, view: View) -> Arrays:
         """Every array is new, so the caller may keep or change it."""
         assert view.png and view.senses
-        arrays: Arrays = {"image": np.array(Image.open(io.BytesIO(view.png)))}
+        arrays: Arrays = {"image": decode_ego_png(view.png, self._task.image_size)}
         arrays["target"] = np.int64(CATEGORIES.index(episode.object_category))
         if view.depth is not None:
             arrays["depth"] = view.depth.astype(np.float32)
@@ -94,6 +95,14 @@ class EnvSpaces:
             "collisions": spaces.MultiBinary(len(LIMBS)),
         }
         return spaces.Dict({name: parts[name] for name in ("image", "target", *self._task.observe)})
+
+
+def decode_ego_png(png: bytes, size: tuple[int, int]) -> np.ndarray:
+    """Undoes `encode_png`, which stores each row's difference from the one above. Pillow takes twice as long."""
+    rows = np.frombuffer(isal_zlib.decompress(png[_PNG_DATA]), np.uint8).reshape(size[0], -1)[:, 1:].copy()
+    for above, row in pairwise(rows):  # quicker than cumsum, which goes down one column at a time
+        row += above
+    return rows.reshape(*size, 3)
 
 
 def _gymnasium_spaces() -> ModuleType:

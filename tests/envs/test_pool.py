@@ -18,8 +18,10 @@ import clawfleet
 from clawfleet.engine.agent.baselines import OracleAgent
 from clawfleet.engine.ports import EpisodeError, JobFailure
 from clawfleet.engine.store import journal
+from clawfleet.engine.world.camera import encode_png
 from clawfleet.envs.driver import EnvDriver, LiveEpisode
 from clawfleet.envs.session import EnvSession
+from clawfleet.envs.spaces import decode_ego_png
 from clawfleet.envs.task import EnvTask
 from tests.commands import invoke
 from tests.envs.support import SCRIPT, SMALL, play
@@ -107,6 +109,12 @@ def test_bad_settings_are_refused_before_anything_starts(given, words):
 async def test_a_bad_reset_is_refused(serial_pool, given):
     with pytest.raises(clawfleet.InputError, match=next(iter(given))):
         await serial_pool[0].reset(**given)
+
+
+@pytest.mark.parametrize("size", [(32, 48), (77, 33)])
+def test_an_ego_image_is_decoded_exactly(size):
+    image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    assert np.array_equal(decode_ego_png(encode_png(image), size), image)
 
 
 def test_the_training_split_is_not_listed():
