@@ -110,12 +110,13 @@ class Forecaster:
     def __init__(self, task: Task, model: ModelConfig, price: Price | None) -> None:
         self._task, self._model, self._price = task, model, price
         self._prior = PriorModel(task, model, price)
+        self._is_outside = isinstance(task, HumanClawTask) and task.kind.outside  # then a resume starts afresh
 
     def estimate(self, usage: Sequence[EpisodeUsage], concurrency: float) -> Estimate:
         task, rng = self._task, np.random.default_rng(0)
         lengths, stopped = (np.array([getattr(episode, name) for episode in usage]) for name in ("steps", "stopped"))
         chances = stop_chances(lengths, stopped, task.max_steps, bool(self._prior.profile.verifier_chars), _DRAWS, rng)
-        next_steps = [episode.steps for episode in usage if not episode.finished]
+        next_steps = [0 if self._is_outside else episode.steps for episode in usage if not episode.finished]
         running = episodes_at_each_step(next_steps, chances, rng)
 
         amounts = self._prior.drawn(running, rng)
@@ -178,9 +179,8 @@ class Forecaster:
             notes.append("The price is unknown; `price` in the model config gives one.")
         if self._task.config.cache:
             notes.append("What the response cache will answer is not taken off.")
-        is_outside = isinstance(self._task, HumanClawTask) and self._task.kind.outside
-        if (is_outside or not self._task.has_known_requests) and not pilot:
-            like = "the tools agent" if is_outside else "the planner"
+        if (self._is_outside or not self._task.has_known_requests) and not pilot:
+            like = "the tools agent" if self._is_outside else "the planner"
             notes.append(f"The prompts are taken to be {like}'s; only a pilot can show this agent's.")
         return tuple(notes)
 

@@ -54,6 +54,7 @@ class OutsideController(AgentController):
         self._episodes: dict[int, OutsideEpisode] = {}  # by job
         self._live = RunAgents(admission.live_episodes, state.task.max_steps)
         self._failures = 0
+        state.steps |= dict.fromkeys(state.steps, 0)  # so that a budget starts only what it can play from step 0
         if agent.command:
             services.runs.append(self._live)
 

@@ -22,7 +22,7 @@ _MEASURE_S = 1.0
 _UNMEASURED_AGENTS = 2
 _MEMORY_SHARE = 0.7  # of what is free, as for the simulators
 _GROWTH = 1.5  # an agent is allowed this many times the most that one has been seen to take
-_STEP_BYTES = 2 << 20  # and this for each step: an image, in its conversation and in the requests that carry it
+_STEP_BYTES = 4 << 20  # and this for each step. Pi grows by 3 MB a step, with the images of the generated houses
 
 
 @dataclass

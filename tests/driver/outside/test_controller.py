@@ -189,6 +189,6 @@ async def test_live_agents_are_limited_by_their_measured_memory(monkeypatch):
     limits = []
     for run.peak_bytes in GB // 8, GB, 100 * GB:
         limits.append(run.limit(10 * GB))
-    assert limits == [18, 4, 1] and not services.has_room(run)
+    assert limits == [12, 3, 1] and not services.has_room(run)
     episodes.clear()
     assert services.has_room(run)
