@@ -116,12 +116,15 @@ def _cautions(results: Sequence[RunResult]) -> Iterator[str]:
             is_biased = True
         if result.mixed:
             yield f"{whose}Mixed: the model changed during the run."
+        if starts := result.health.get("fresh_starts"):
+            yield f"{whose}Fresh starts: {starts}. Each gave an unfinished episode a further try."
         if result.drift_m:
             yield f"{whose}Replays ended up to {max(result.drift_m.values()):.2g} m from their journals."
         if result.damaged:
             yield f"{whose}Files {markdown(damage_sentence(result.damaged))}."
     if lost := max(len(result.restarts) for result in results):  # the runs share their actors
-        yield f"Actors lost: {lost}; their episodes went on from the journal."
+        afresh = ", or started afresh" * any(result.health.get("fresh_starts") for result in results)
+        yield f"Actors lost: {lost}; their episodes went on from the journal{afresh}."
     if is_biased:
         yield "Short episodes finish first, so a partial score is biased."
 

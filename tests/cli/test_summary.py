@@ -45,6 +45,11 @@ def test_the_servers_prefix_cache_is_reported_if_it_was_measured(result):
         assert ("prefix cache served 0.4% of the input tokens" in text) == shown == ("prefix" in text)
 
 
+def test_lost_actors_and_fresh_starts_are_mentioned(result):
+    text = format_summary([replace(result, restarts=[{}], health={"fresh_starts": 2})])
+    assert "Fresh starts: 2." in text and "Actors lost: 1;" in text and "or started afresh" in text
+
+
 def test_only_a_complete_run_with_no_difference_is_called_comparable(result):
     same = replace(result, differences=[], simulated=False, comparable=True, unfinished={})
     assert "Comparable with the paper." in format_summary([same])
