@@ -82,6 +82,7 @@ async def _resume(job: Job, context: EpisodeContext, past: EpisodeLog, agent: Ep
     state, view, drift = start.state, with_senses(config.observe, spawn, None), 0.0
     seen = with_senses(config.observe, start.spawn, None)  # as the journal has it, with no image
     for step, move in zip(past.steps, past.moves, strict=False):
+        context.journal.replaying(step.step)
         if (await agent.decide(replace(seen, png=view.png or b"", depth=view.depth))).action != step.decision.action:
             raise ReplayDiverged(f"step {step.step}: the agent no longer decides as the journal says")
         # An image is rendered again only if a future request can still include it.
@@ -89,6 +90,7 @@ async def _resume(job: Job, context: EpisodeContext, past: EpisodeLog, agent: Ep
         result: StepResult = await context.simulator.step(job.job_id, move.chunk, render)
         drift = max(drift, float(np.linalg.norm(result.view.body_points - move.played.view.body_points, axis=-1).max()))
         state, view, seen = move.state, result.view, with_senses(config.observe, move.played, seen)
+    context.journal.replaying(None)
     if drift:  # the hardware or a library has changed
         context.journal.drifted(drift)
     return state, replace(view, senses=seen.senses)

@@ -150,6 +150,9 @@ class JournalPort(Protocol):
     async def end_step(self) -> None:
         """Ends a step that has no record of its own. Progress and budgets count steps."""
 
+    def replaying(self, step: int | None) -> None:
+        """Names the finished step that the agent is about to decide again. None ends the replay."""
+
     def printed(self, text: str) -> None:
         """Keeps what the agent has printed."""
 

@@ -156,6 +156,7 @@ class Recorder:
         self._driver: DriverClient = stopwatch.watch(driver, "journal")
         self._model: CheckedClient | None = model and stopwatch.watch(model, "model")
         self._to_replay = deque(calls)
+        self._replayed_step: int | None = None
         self._step = len(past.steps) if past else 0
         self._steps_counted = calls[-1].step if calls else 0  # by the driver, before this attempt
         self._attempts: Counter[str] = Counter()  # in this step, by stage
@@ -174,10 +175,16 @@ class Recorder:
             await self._driver.store(self._job.job_id, b"", True)
         self._next_step()
 
+    def replaying(self, step: int | None) -> None:
+        self._replayed_step = step
+
     async def ask(self, stage: RequestStage, request: Request) -> Reply:
         prompt = prompt_of(request)
         digest = hashlib.sha256(prompt.encode(errors="backslashreplace")).hexdigest()
-        if self._to_replay:
+        if self._to_replay or self._replayed_step is not None:
+            step = self._step if self._replayed_step is None else self._replayed_step
+            if not self._to_replay or self._to_replay[0].step != step:  # its reply would be about another image
+                raise ReplayDiverged(f"step {step}: the agent no longer asks as often as the journal says")
             call = self._to_replay.popleft()
             if call.prompt_sha256 != digest:
                 raise ReplayDiverged(f"step {call.step}: the {stage} prompt is not the one that the journal answers")

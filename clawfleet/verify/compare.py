@@ -174,6 +174,9 @@ class MirroredEpisode:
     def printed(self, text: str) -> None:
         raise AssertionError("a mirrored episode has no agent of the user's")
 
+    def replaying(self, step: int | None) -> None:
+        pass
+
     def drifted(self, metres: float) -> None:
         raise AssertionError("a mirrored episode is never resumed")
 

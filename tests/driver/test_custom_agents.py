@@ -124,6 +124,25 @@ def test_an_agent_that_samples_starts_its_episode_afresh(config):
     assert len(journal.read(abandoned)[0].steps) == 2
 
 
+@pytest.mark.parametrize(("before", "after"), [({0, 1}, {2}), ({0}, {0, 1})], ids=["fewer", "more"])
+def test_so_does_one_that_samples_when_to_ask(config, tmp_path, before, after):
+    asks_at = set(before)
+
+    class Asker:
+        async def act(self, observation):
+            seen = await observation.ask("What is this?", observation.image) if observation.step in asks_at else ""
+            return clawfleet.Choice("Turn<left><30>", seen)
+
+    with MockServer(MockSettings()) as server:
+        config = replace(config, agent=Asker, model_config=model_file(tmp_path, server.base_url))
+        clawfleet.run(config)
+        assert len(cut(config.output, 3 + len(before)).steps) == 2
+        asks_at ^= before ^ after
+        assert clawfleet.run(config).complete
+    [log] = logs_in(config.output)
+    assert [call.step for call in log.calls] == sorted(after) and len(journal.abandoned_journals(config.output)) == 1
+
+
 class Wrapper:
     def __init__(self, overrule_at=None):
         self.overrule_at = overrule_at
