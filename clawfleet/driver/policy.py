@@ -95,7 +95,7 @@ class PolicyController(AgentController):
                 if len(choices) == len(batch) and all(isinstance(choice, Choice) for choice in choices):
                     return [each.brief.decision(choice, []) for each, choice in zip(batch, choices, strict=True)]
             cause = f"act_batch returned {choices!r:.80}, not {len(batch)} of clawfleet.Choice"
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # anything that escaped would leave every episode waiting
             cause = self._source.explain(error)
         return [EpisodeError(f"agent {self._source.name}, step {each.observation.step}: {cause}") for each in batch]
 

@@ -48,9 +48,17 @@ async def test_waiting_episodes_share_a_call_and_each_gets_its_own_choice():
     assert "".join(log) == "deciding\n" * 2
 
 
+def cancelled(choices):
+    raise asyncio.CancelledError
+
+
 @pytest.mark.parametrize(
     ("answer", "cause"),
-    [(lambda choices: choices[1:], "not 4 of clawfleet.Choice"), (lambda choices: 1 / 0, "ZeroDivisionError at")],
+    [
+        (lambda choices: choices[1:], "not 4 of clawfleet.Choice"),
+        (lambda choices: 1 / 0, "ZeroDivisionError at"),
+        (cancelled, "CancelledError at"),
+    ],
 )
 async def test_a_failed_batch_fails_its_own_episodes_only(answer, cause):
     outcomes = await decide_together(Turner(lambda choices: answer(choices) if len(choices) == 4 else choices), 5, [])

@@ -118,10 +118,14 @@ class CustomAgent:
         self._review: Review | None = None
 
     async def decide(self, view: View) -> Decision:
+        """The agent has a task of its own, so that a `CancelledError` from its code is not taken for the episode's."""
+        deciding = asyncio.create_task(self._decide(view))
         try:
-            return await self._decide(view)
+            return await asyncio.shield(deciding)
         finally:
+            deciding.cancel()
             await self._requests.cancel()
+            await asyncio.gather(deciding, return_exceptions=True)
 
     async def _decide(self, view: View) -> Decision:
         step, requests = len(self._choices), self._requests
@@ -139,7 +143,7 @@ class CustomAgent:
                 choice = await self._agent.act(observation)
                 if isinstance(choice, Choice):
                     replace(choice)  # validates it again: a module-level constant may predate this run's weights
-        except (Exception, SystemExit, _RequestAborted) as error:
+        except (Exception, SystemExit, asyncio.CancelledError, _RequestAborted) as error:
             await requests.close()
             raise EpisodeError(f"{where}: {self._source.explain(error)}") from error
         finally:

@@ -83,6 +83,7 @@ async def test_each_action_can_be_chosen_by_its_name(step, action):
     ("body", "cause"),
     [
         ("x = 1\nx / 0", r"^agent mine:Mine, step 0: ZeroDivisionError at .*mine.py, line 6: division by zero$"),
+        ("(task := asyncio.create_task(asyncio.sleep(9))).cancel()\nawait task", r"CancelledError at .*line 6$"),
         ("raise SystemExit", r"SystemExit at .*line 5$"),
         ("return Choice('Jump')", r"line 5: 'Jump' is not an action; expected one of: Walk<forward>"),
         ("return Choice('Turn<left><-30>')", "is not an action"),
@@ -115,6 +116,17 @@ async def test_nor_does_the_agents_own_timeout(step):
     body = "try: await asyncio.wait_for(seen.ask('?'), 0.001)\nexcept Exception: pass\nreturn Choice('Stop/Stand')"
     with pytest.raises(EpisodeError, match="cancelled a question"):
         await step(body, SlowModel())
+
+
+@pytest.mark.parametrize("waiting", ["asyncio.sleep(9)", "seen.ask('?')"])
+async def test_an_agent_cannot_swallow_the_cancellation_of_its_episode(step, waiting):
+    body = f"try: await {waiting}\nexcept BaseException: pass\nreturn Choice('Stop/Stand')"
+    episode = asyncio.create_task(step(body, SlowModel()))
+    for _ in range(5):
+        await asyncio.sleep(0)
+    episode.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await episode
 
 
 async def test_questions_asked_together_come_in_one_order_live_and_replayed(step):
