@@ -15,6 +15,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from clawfleet.analysis.early_stopping import EarlyStop
 from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
+from clawfleet.engine.agent.loading import read_agent_args
 from clawfleet.engine.agent.outside import resolve_command
 from clawfleet.engine.tasks.base import TASKS, Task, task_class
 from clawfleet.engine.vlm.overrides import parse_overrides
@@ -263,13 +264,25 @@ def _cells(file: SweepFile, task: type[Task], overrides: Mapping[str, Any]) -> l
 
 
 def _merged(layers: Sequence[Mapping[str, Any]], chooser: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, and `model_args` are merged key by key. If `chooser` names an agent, that is the agent."""
+    """Later layers win, and arguments are merged key by key. If `chooser` names an agent, that is the agent."""
     flags = {key: value for layer in layers for key, value in layer.items()}
     flags["model_args"] = {k: v for layer in layers for k, v in _model_args(layer.get("model_args")).items()}
+    if "agent_args" in flags:
+        flags["agent_args"] = _merged_agent_args(layers)
     if chooser.keys() & _AGENT_KEYS:
         flags = {key: value for key, value in flags.items() if key not in _AGENT_KEYS}
         flags |= {key: chooser[key] for key in chooser.keys() & _AGENT_KEYS}
     return flags
+
+
+def _merged_agent_args(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A layer that gives both an agent and arguments starts anew, since earlier arguments may be another agent's."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "agent_args" in layer and layer.keys() & _AGENT_KEYS:
+            merged = {}
+        merged |= read_agent_args(layer.get("agent_args"))
+    return merged
 
 
 def load_sweep(config: SweepConfig, keyless: bool = False) -> tuple[list[RunSpec], LaunchOptions]:

@@ -343,3 +343,15 @@ def test_baselines_and_agents_run_once_for_each_setting_that_applies_to_them(tmp
     assert tasks["m paper"].model.temperature == 0 and tasks["gpt-5.5 depth"].settings().history == 3
     assert tasks["Net paper"].custom is tasks["Net depth"].custom and tasks["Net depth"].custom.args == {"size": 2}
     assert tasks["oracle"].model is tasks["random"].model is tasks["Net paper"].model is None
+
+
+def test_a_setting_adds_to_an_agents_arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "p.py").write_text("class Net:\n def __init__(self, **given): ...\n def act_batch(self, seen): ...")
+    (tmp_path / "x.toml").write_text("""
+        episodes = "builtin:1"
+        models = [{ agent = "p.py:Net", agent_args = { checkpoint = "late.pt", heat = 0 } }]
+        settings.hot.agent_args = { heat = 1 }
+    """)
+    [run], _ = load_sweep(SweepConfig(file=tmp_path / "x.toml", flags={"agent_args": ["device=cpu"]}))
+    assert run.task.custom.args == {"checkpoint": "late.pt", "heat": 1, "device": "cpu"}
