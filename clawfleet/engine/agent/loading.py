@@ -198,22 +198,39 @@ def _code_parts(value: Any, module: str, seen: set[int]) -> Iterator[Any]:
     elif isinstance(value, CodeType):
         inner = [value.co_code, value.co_names, value.co_consts]
     elif isinstance(value, partial):
-        inner = [value.func, value.args, *value.keywords.items()]
+        inner = [value.func, _as_constant(value.args), _as_constant(value.keywords)]
+    elif isinstance(value, property):
+        inner = [value.fget, value.fset]
+    elif isinstance(value, staticmethod | classmethod):
+        inner = [value.__func__]
     elif inspect.isfunction(value) and value.__module__ == module:
         inner = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
-        inner += [value.__globals__.get(name) for name in _names_in(value.__code__) if not name.startswith("__")]
+        names = (name for name in _names_in(value.__code__) if not name.startswith("__"))
+        inner += [_named_value(name, value.__globals__.get(name)) for name in names]
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # an empty cell
                 inner.append(cell.cell_contents)
     elif inspect.isclass(value) and value.__module__ == module:
-        members = (each for name, each in vars(value).items() if callable(each) or not name.startswith("__"))
-        inner = [*value.__bases__, *members]
+        members = ((name, each) for name, each in vars(value).items() if callable(each) or not name.startswith("__"))
+        inner = [*value.__bases__, *(_named_value(name, each) for name, each in members)]
     elif type(value).__module__ == module:
         inner = [type(value)]
     if not isinstance(value, tuple):
         seen.add(id(value))
     for each in inner:
         yield from _code_parts(each, module, seen)
+
+
+def _named_value(name: str, value: Any) -> Any:
+    """A list, set or dict counts as a constant only if its name is in capitals. Others may fill up during a run."""
+    return _as_constant(value) if name.isupper() else value
+
+
+def _as_constant(value: Any) -> Any:
+    """Converts containers and paths to the types that `_code_parts` reads."""
+    if isinstance(value, dict | list | tuple):
+        return tuple(map(_as_constant, value.items() if isinstance(value, dict) else value))
+    return frozenset(value) if isinstance(value, set) else str(value) if isinstance(value, Path) else value
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

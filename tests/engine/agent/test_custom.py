@@ -242,6 +242,26 @@ def test_a_class_in_a_script_is_identified_by_its_own_code_and_constants():
     assert digest("Look.") == digest("Look.", "resume = True") != digest("Listen.")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class Mine:\n @staticmethod\n def degrees(): return {}",
+        "class Mine:\n @classmethod\n def degrees(cls): return {}",
+        "class Mine:\n @property\n def degrees(self): return {}",
+        "class Mine:\n DEGREES = [{}]",
+        "PROMPTS = dict(look=['Turn by {}.'])\ndef Mine(): return PROMPTS",
+        "from functools import partial\nMine = partial(lambda sizes: 0, sizes=[{}])",
+        "from functools import partial\nfrom pathlib import Path\nMine = partial(lambda file: 0, Path('{}.pt'))",
+    ],
+)
+def test_an_edit_to_any_part_of_a_scripts_agent_changes_its_digest(text):
+    def digest(number):
+        exec(text.format(number), script := {"__name__": "__main__"})
+        return find_agent(script["Mine"]).digest
+
+    assert digest(30) == digest(30) != digest(60)
+
+
 def test_an_agent_that_holds_too_much_to_send_is_refused():
     weights = bytes(17 << 20)
     with pytest.raises(InputError, match="holds more than 16 MiB of data; run serially, or make it a policy"):
