@@ -58,14 +58,15 @@ class SampleRequests:
     def largest(self) -> Request:
         """The last step's request, after replies that filled every field of every history row."""
         step = self._config.max_steps - 1
-        return self._agent(step, longest=True).planner_request(self._images(step))
+        request = self._agent(step, longest=True).planner_request(self._images(step))
+        return *request, *_depth_maps(self._config, self._size)
 
     def profile(self) -> RequestProfile:
         config, steps = self._config, np.arange(self._config.max_steps)
         knots = np.unique(np.geomspace(1, config.max_steps, 40).round().astype(int)) - 1
         return RequestProfile(
             chars=np.interp(steps, knots, [len(prompt_of(self.planner(int(step)))) for step in knots]),
-            images=np.minimum(steps + 1, config.variant.images),
+            images=np.minimum(steps + 1, config.variant.images) + config.camera.depth,
             verifier_chars=len(prompt_of(self.verifier or ())),
             prefix_chars=len(config.wording().fixed_prefix()),
             mid_level_goal=config.variant.mid_level_goal,
@@ -107,11 +108,13 @@ class BareSamples:
 
     def __init__(self, config: EpisodeConfig, size: tuple[int, int]) -> None:
         self._steps = config.max_steps
-        self.largest = config.first_request(0, _image(0, size))
+        self._images = 1 + config.camera.depth
+        self.largest = *config.first_request(0, _image(0, size)), *_depth_maps(config, size)
 
     def profile(self) -> RequestProfile:
         chars, prefix_chars = len(prompt_of(self.largest)), len(prompt_of(self.largest[:1]))
-        return RequestProfile(np.full(self._steps, chars), np.ones(self._steps), prefix_chars, mid_level_goal=False)
+        images = np.full(self._steps, self._images)
+        return RequestProfile(np.full(self._steps, chars), images, prefix_chars, mid_level_goal=False)
 
 
 class ToolSamples:
@@ -126,10 +129,9 @@ class ToolSamples:
 
         Made-up turns cannot be sent, since a provider checks their signatures.
         """
-        config = self._config
         *_, last = self._requests()
         tools = [part for part in last if isinstance(part, Tool)]
-        images = (_image(number, self._size) for number in range(min(config.max_steps, config.variant.images)))
+        images = (_image(number, self._size) for number in range(int(self.profile().images.max())))
         return *tools, prompt_of(last[len(tools) :]), *images
 
     def profile(self) -> RequestProfile:
@@ -141,13 +143,18 @@ class ToolSamples:
         config, session, image = self._config, ToolSession(), Image(b"")
         conversation = Conversation(config.first_request(0, image)[:-1], config.variant.images)
         for step in range(config.max_steps):
-            conversation.add_observation([image])
+            conversation.add_observation([image] * (1 + config.camera.depth))
             yield conversation.request()
             ids = {"request_id": f"step-{step}", "observation_id": step}
             arguments = ids | {"action_name": walk().action_name, "visible_state": _PROSE[: _TYPICAL["visible_state"]]}
             call = ToolCall(id="", name="walk_forward", arguments=json.dumps(arguments))
             conversation.add(AssistantTurn(Reply(text="", tool_calls=[call])))
             conversation.add(ToolResult(call, session.call(call).result))
+
+
+def _depth_maps(config: EpisodeConfig, size: tuple[int, int]) -> list[Image]:
+    """An image that stands in for the depth map, if the run observes one."""
+    return [_image(config.variant.images, size)] * config.camera.depth
 
 
 @cache

@@ -18,6 +18,7 @@ from clawfleet.engine.metrics.spend import Spend
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.rollout import rollout_path
 from clawfleet.engine.tasks.humanclaw import HumanClawTask
+from clawfleet.engine.vlm.messages import Image
 from clawfleet.errors import InputError
 from tests.driver.support import model_file, record_ends
 
@@ -73,6 +74,14 @@ def test_the_free_estimate_follows_the_settings_and_writes_nothing(task):
     flex = {"price": {"input": 2, "output": 10, "flex": 0.5}, "service_tier": "flex"}
     assert middle("dollars", flex) == pytest.approx(middle("dollars") / 2)
     assert not task().output.exists()
+
+
+@pytest.mark.parametrize(("agent", "images"), [("planner", [2, 2]), ("bare", [2, 2]), ("tools", [2, 4])])
+def test_a_depth_map_and_a_larger_camera_count_in_the_size_of_requests(task, agent, images):
+    deep, large = (task(agent=agent, max_steps=2, observe="depth", camera_size=side) for side in (448, 896))
+    assert [*deep.request_profile().images] == images == [*large.request_profile().images / 4]
+    assert sum(isinstance(part, Image) for part in deep.largest_request()) == images[-1]
+    assert large.resources.images == 4 * deep.resources.images > 4
 
 
 def test_the_free_estimate_of_a_whole_split_covers_the_published_run(task):

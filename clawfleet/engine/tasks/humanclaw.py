@@ -153,7 +153,7 @@ class HumanClawTask(HumanClawInputs):
             gpus=self.gpus,
             habitat=self.habitat,
             mesh_bytes={name: scene.mesh_bytes for name, scene in self.scenes.items() if name in scene_ids},
-            images=self.variant.images,
+            images=math.ceil((self.variant.images + self.camera.depth) * self._relative_pixels),
             sharing=config.sharing,
             workers_per_gpu=config.workers_per_gpu,
             cluster_address=config.address,
@@ -222,7 +222,13 @@ class HumanClawTask(HumanClawInputs):
         return self._own_samples().largest
 
     def request_profile(self) -> RequestProfile:
-        return self._own_samples().profile()
+        profile = self._own_samples().profile()
+        return profile._replace(images=profile.images * self._relative_pixels)
+
+    @property
+    def _relative_pixels(self) -> float:
+        """The area of an image, as a multiple of the paper's."""
+        return math.prod(self.camera.size) / EGO_SIZE**2 if self.camera.size else 1
 
     def _own_samples(self) -> SampleRequests | ToolSamples | BareSamples:
         """A custom agent's requests are not known, so the planner's stand in for them."""
