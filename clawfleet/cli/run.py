@@ -9,6 +9,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -345,7 +346,8 @@ def _run_with_progress(
     from clawfleet.driver.launch import launch
 
     try:
-        with progress_display() as display:
+        # What an agent prints from a thread of its own is not captured, and must not get into the result.
+        with redirect_stdout(sys.stderr), progress_display() as display:
             results = launch(runs, options, display, began=began)
     except KeyboardInterrupt:
         say(f"interrupted; {advice}")

@@ -15,6 +15,7 @@ from clawfleet.bench.chaos import results_in
 from clawfleet.engine.store import journal
 from clawfleet.mock.server import MockServer
 from clawfleet.mock.settings import MockSettings
+from tests.commands import run_main
 from tests.data import ROOT
 from tests.driver.support import cut, logs_in, model_file
 
@@ -106,6 +107,16 @@ def test_a_serial_run_uses_the_callers_own_factory_and_logs_what_it_prints(confi
     for change, cause in {"agent_args": {"degrees": 50}, "agent_revision": "v2"}.items():
         with pytest.raises(clawfleet.InputError, match=f"{change}.* was "):
             clawfleet.run(replace(config, **{change: cause}))
+
+
+def test_what_an_agents_own_thread_prints_stays_out_of_the_json(config, tmp_path, capsys):
+    printing = "await asyncio.get_running_loop().run_in_executor(None, print, 'From a thread.')"
+    printing += "; sys.stdout.writelines(['A ', 'line.'])\n        self.seen ="
+    (tmp_path / "looker.py").write_text("import asyncio, sys" + LOOKER.replace("self.seen =", printing))
+    flags = "--episodes", "builtin:1", "--max-steps", 1, "--serial", "--output", config.output, "--json"
+    status, printed, said = run_main(capsys, "run", "--agent", config.agent, *flags)
+    assert not status and json.loads(printed) and "From a thread." in said
+    assert next(config.output.glob("logs/*")).read_text() == "A line."
 
 
 def test_an_agent_that_samples_starts_its_episode_afresh(config):
