@@ -160,7 +160,8 @@ class Wrapper:
 
     async def act(self, observation):
         proposed = await clawfleet.Planner().act(observation)
-        reviewed = await clawfleet.Verifier().review(observation, proposed)
+        respelled = replace(proposed, action=proposed.action.lower())
+        reviewed = await clawfleet.Verifier().review(observation, respelled)
         overruled = observation.step == self.overrule_at
         return clawfleet.Choice("Step back<0.33>", reasoning="My arm hit something.") if overruled else reviewed
 

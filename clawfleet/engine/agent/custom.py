@@ -164,8 +164,9 @@ class CustomAgent:
 
     async def review(self, observation: Observation, choice: Choice) -> Choice:
         planner = self._planner_for(BASELINE)
-        if not (self._proposal and self._proposal.action.action_name == choice.action):
-            self._proposal = _own_proposal(parse_choice(choice.action, self._brief.declared), choice.visible_state)
+        action = parse_choice(choice.action, self._brief.declared)
+        if not (self._proposal and self._proposal.action.action_name in (choice.action, action.action_name)):
+            self._proposal = _own_proposal(action, choice.visible_state)
         proposal = self._proposal
         review = self._review = await planner.review(self._view_in(observation), proposal)
         return choice if review.action == proposal.action else replace(choice, action=review.action.action_name)
@@ -188,7 +189,7 @@ class CustomAgent:
         """Tells the planner what was done, and adds what it and the verifier said to the decision."""
         proposal = self._proposal or _own_proposal(own.action, choice.visible_state)
         review = self._review or planner.unreviewed(proposal)
-        if overruled := review.action.action_name != choice.action:
+        if overruled := review.action.action_name not in (choice.action, own.action.action_name):
             review = replace(review, action=own.action, fields={"verdict": "replace", "reason": choice.reasoning})
         theirs = planner.conclude(self._view, proposal, review)
         return replace(
