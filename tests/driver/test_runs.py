@@ -323,6 +323,6 @@ def test_a_resume_queries_contacts_as_the_run_did(tmp_path, monkeypatch, queried
     with pytest.raises(clawfleet.InputError, match=f"metrics was {queried}"):
         clawfleet.run(replace(config, metrics=not queried))
     modes, open_world = [], WorldSimulator.open
-    monkeypatch.setattr(WorldSimulator, "open", lambda *args: modes.append(args[-1]) or open_world(*args))
+    monkeypatch.setattr(WorldSimulator, "open", lambda *args: modes.append(args[4]) or open_world(*args))
     clawfleet.run(config)
     assert modes[-1] == logs_in(tmp_path)[0].start.metrics == queried and results_in(tmp_path) == expected
