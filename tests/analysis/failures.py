@@ -14,6 +14,7 @@ from clawfleet.engine.metrics.config import ScoringConfig
 from clawfleet.engine.records import EpisodeLog
 from clawfleet.engine.runner import EpisodeContext
 from clawfleet.engine.simulator import WorldSimulator
+from clawfleet.engine.world.camera import PAPER_CAMERA
 
 STOP = actions.stop()
 
@@ -170,8 +171,11 @@ def perform(motion, episode, script, most=100):
     async def append(record):
         records.append(record)
 
-    config = SimpleNamespace(max_steps=most, metrics=True, scoring=ScoringConfig(), seed=0, replay=None)
-    job, journal = SimpleNamespace(job_id=0, input=config, episode=episode), SimpleNamespace(append=append)
+    config = SimpleNamespace(
+        max_steps=most, metrics=True, scoring=ScoringConfig(), seed=0, replay=None, observe=(), camera=PAPER_CAMERA
+    )
+    job = SimpleNamespace(job_id=0, input=config, episode=episode, remote=False)
+    journal = SimpleNamespace(append=append)
     context = EpisodeContext(model=None, journal=journal, motion=motion, simulator=LocalSimulator(simulator))
     try:
         asyncio.run(run_episode(job, context, Puppet(episode, script)))
