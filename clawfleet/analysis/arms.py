@@ -199,6 +199,8 @@ def _arm_names(groups: list[list[ComparedRun]]) -> list[str]:
     models = [_folder(group).name if group[0].result.from_release else group[0].result.name for group in groups]
     folders = [*map(_folder, groups)]
     unseeded = [folder.parent if re.fullmatch(r"seed--?\d+", folder.name) else folder for folder in folders]
+    if unseeded != folders and len({folder.name for folder in unseeded}) == 1:  # a sweep with only one setting
+        unseeded = [folder.parent for folder in unseeded]
     for names in models, _relative_names(unseeded), _relative_names(folders):
         if len(set(names)) == len(names):
             return names

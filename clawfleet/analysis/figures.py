@@ -30,7 +30,7 @@ _STAGES = ("find_sr", "nav_sr_20cm", "interact_sr")  # the rates that are drawn 
 _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #d55e00 #56b4e9 #333333 #999933 #882255 #999999".split()  # noqa: SIM905
 _MARKERS = "osD^vP*Xp<>"
 _LOG_RATIO = 30  # a cost axis is logarithmic if its largest value is this many times its smallest
-_FONT_KEYS = ("font.family", "font.serif", "font.sans-serif")
+_FONT_KEYS = ("font.family", "font.serif", "font.sans-serif")  # all that is taken from the user's matplotlibrc
 _STYLE = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -89,7 +89,7 @@ class ComparisonFigures:
 
         make_folder(folder, "--figures")
         paths = []
-        fonts = {key: rcParams[key] for key in _FONT_KEYS}  # all that is taken from the user's matplotlibrc
+        fonts = {key: value for key, value in rcParams.find_all("^font").items() if key in _FONT_KEYS}
         with style.context(["default", _STYLE, fonts]), warnings.catch_warnings(record=True) as caught:
             for name, figure in self.draw():
                 for suffix, metadata in ("pdf", {"CreationDate": None}), ("png", {}):

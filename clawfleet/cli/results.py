@@ -102,7 +102,7 @@ def compare(
         list[Path],
         Argument(
             metavar="DIR...",
-            help="Runs, folders of runs, or the release's output. The baseline is the first, or a sweep's first cell.",
+            help="Runs, folders of runs, or the release's output. The baseline is the first run, in a sweep too.",
         ),
     ],
     metric: Annotated[

@@ -246,6 +246,7 @@ def test_the_baseline_is_the_first_cell_of_the_sweep_file(run, tmp_path, caplog)
 
     write_sweep_order(tmp_path / "sweep", [tmp_path / "sweep/not/begun/seed-0", *runs])
     assert names("sweep") == [*cells, "dropped/plain"] and names("sweep/z") == ["plain", "long"]
+    assert [arm["name"] for arm in compared(runs[0], runs[2])["arms"]] == ["z", "a"]
     (tmp_path / "sweep/sweep.json").write_text('{"method": "grid"}')
     assert names("sweep/z") == ["long", "plain"] and "alphabetical order" in caplog.text
 

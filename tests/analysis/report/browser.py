@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+_FLAGS += ["--process-per-site", "--disable-smooth-scrolling"]  # these save CPU time
 
 
 @contextmanager

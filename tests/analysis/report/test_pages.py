@@ -41,11 +41,13 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def tab(markup_report):
+def tab(markup_report, tmp_path_factory):
     with chromium() as browser:
         page = browser.new_page(bypass_csp=True)  # escaping must hold without the policy's help
         page.set_default_timeout(120_000)
         page.errors = []
+        (blank := tmp_path_factory.mktemp("blank") / "blank.html").touch()
+        page.blank = blank.as_uri()  # about:blank would cost two new renderer processes for each test
         page.on("pageerror", lambda error: page.errors.append(error))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or page.errors.append(request))
         yield page
@@ -53,8 +55,8 @@ def tab(markup_report):
 
 @pytest.fixture
 def page(tab):
-    tab.goto("about:blank")
-    tab.set_viewport_size({"width": 1280, "height": 900})
+    tab.goto(tab.blank)
+    tab.set_viewport_size({"width": 920, "height": 520})  # just wide enough for two columns, and quick to paint
     tab.errors.clear()
     yield tab
     assert not tab.errors and tab.evaluate("typeof hit") == "undefined"
@@ -219,11 +221,11 @@ def test_the_csv_has_the_rows_that_the_list_shows_in_its_order(tab, site):
         assert started.value.suggested_filename == "episodes.csv"
 
 
-@pytest.mark.parametrize("link", ["Scores", "Episodes", "clawfleet"])
-def test_the_filter_outlives_the_headers_links_and_back(page, site, link):
+def test_the_filter_outlives_the_headers_links_and_back(page, site):
     page.goto(f"{site}/index.html")
     page.get_by_label("Cause").select_option("stuck")
-    page.locator(".top").get_by_role("link", name=link).click()
+    for link in "Scores", "clawfleet", "Episodes":
+        page.locator(".top").get_by_role("link", name=link).click()
     page.get_by_role("link", name="e3", exact=True).first.click()
     page.wait_for_selector(".pane")
     page.get_by_role("link", name="clawfleet").click()
