@@ -89,7 +89,7 @@ class ComparisonFigures:
 
         make_folder(folder, "--figures")
         paths = []
-        fonts = {key: value for key, value in rcParams.find_all("^font").items() if key in _FONT_KEYS}
+        fonts = {str(key): value for key, value in rcParams.find_all("^font").items() if key in _FONT_KEYS}
         with style.context(["default", _STYLE, fonts]), warnings.catch_warnings(record=True) as caught:
             for name, figure in self.draw():
                 for suffix, metadata in ("pdf", {"CreationDate": None}), ("png", {}):
