@@ -12,6 +12,7 @@ _KEY = re.compile(r"[a-z_][a-z0-9_]{0,63}(\.[\w-]{1,64}){0,15}", re.ASCII)
 # Setting one of these keys removes the others that would compete with it.
 _REPLACES = {
     "model": ("model_env",),
+    "temperature": ("send_temperature",),  # or it would be recorded, but not sent
     "base_url": ("serve",),
     "serve": ("base_url",),
     "api_key_env": ("api_key", "api_key_command", "cloud_credentials"),

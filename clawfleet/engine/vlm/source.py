@@ -165,6 +165,4 @@ def _paper_settings(title: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     settings |= _API_SETTINGS.get(title, {}) | ({} if row.json_mode else {"response_format": None})
     if "reasoning_effort" in overrides:  # it takes the place of the row's budget
         settings["reasoning_budget_tokens"] = None
-    if "temperature" in overrides:  # or it would silently not be sent
-        settings.pop("send_temperature", None)
     return settings

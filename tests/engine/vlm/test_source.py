@@ -109,3 +109,15 @@ def test_any_json_value_arrives_at_its_dotted_key_and_leaves_the_rest_alone():
         assert result == value
     texts = ["low", "NaN", "1e999", "2024-10-21", "", "{{ template }}", "${TEAM}"]
     assert [parse_overrides([f"a={text}"])["a"] for text in texts] == texts
+
+
+@pytest.mark.parametrize("given", [{"name": "openai/gpt-5.5"}, {"file": CONFIGS / "paper" / "gpt-5.5.json"}])
+def test_a_temperature_that_is_set_is_sent_unless_that_is_turned_off_beside_it(given):
+    def is_sent(**overrides):
+        return ModelSource(**given, overrides=overrides).load(keyless=True).send_temperature
+
+    assert (is_sent(), is_sent(temperature=0.7), is_sent(send_temperature=False, temperature=0.7)) == (
+        False,
+        True,
+        False,
+    )
