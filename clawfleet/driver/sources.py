@@ -109,7 +109,7 @@ def _record_model(sources: Sources, model: ModelConfig, headers: Mapping[str, An
             if not any(looks_like_key(url.path) for url in urls):
                 public = [_without_credentials(url) for url in urls]
                 recorded[key] = public[0] if isinstance(given, str) else public
-            omitted += [key] * (key not in recorded or any(map(credentials_in_url, urls)))
+            omitted += [key] * (key not in recorded or any(map(_has_credentials, urls)))
     if model.serve:
         env = model.serve.identity().get("env", {})
         recorded["serve"] = model.serve.model_dump(mode="json", exclude={"env"}, exclude_defaults=True)
@@ -135,6 +135,11 @@ def _record_model(sources: Sources, model: ModelConfig, headers: Mapping[str, An
         omitted.append(name)
 
 
+def _has_credentials(url: URL) -> bool:
+    """Some gateways take a key under any name in the query."""
+    return bool(credentials_in_url(url)) or looks_like_key(url.query_string)
+
+
 def _without_credentials(url: URL) -> str:
-    plain = url.with_user(None)
-    return str(plain.with_query(None) if credentials_in_url(plain) else plain)
+    plain = url.with_user(None).with_fragment(None)
+    return str(plain.with_query(None) if _has_credentials(plain) else plain)

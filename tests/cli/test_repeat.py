@@ -259,6 +259,7 @@ def test_a_folder_that_says_too_little_names_the_flag_to_give(repeat, server, st
     [
         ({"base_url": "http://me:pass-0123456789@127.0.0.1:9/v1?key=pass-0123456789"}, ["base_url"]),
         ({"base_url": f"http://127.0.0.1:9/{KEY}/v1"}, ["base_url"]),
+        ({"base_url": "http://127.0.0.1:9/v1?subscription=0123456789abcdef0123"}, ["base_url"]),
         ({"api_key": "pass-0123456789"}, ["api_key"]),
         ({"api_key_command": ["echo", "pass-0123456789"]}, ["api_key_command"]),
         ({"api_key_env": KEY, "headers": {"X-A": "pass-0123456789${LAB_TEAM}"}}, ["headers.X-A"]),
