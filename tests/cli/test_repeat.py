@@ -264,6 +264,10 @@ def test_a_folder_that_says_too_little_names_the_flag_to_give(repeat, server, st
         ({"api_key_command": ["echo", "pass-0123456789"]}, ["api_key_command"]),
         ({"api_key_env": KEY, "headers": {"X-A": "pass-0123456789${LAB_TEAM}"}}, ["headers.X-A"]),
         ({"base_url": None, "serve": {"command": TOUCH, "env": {"HF_TOKEN": KEY}}}, ["serve.env.HF_TOKEN"]),
+        (
+            {"base_url": None, "serve": {"command": TOUCH, "env": {"PROXY": "http://a:pass-0123456789@127.0.0.1:9"}}},
+            ["serve.env.PROXY"],
+        ),
     ],
 )
 def test_no_credential_is_recorded(tmp_path, keys, omitted):
@@ -272,3 +276,4 @@ def test_no_credential_is_recorded(tmp_path, keys, omitted):
     task = HumanClawTask(clawfleet.RunConfig(output=tmp_path, episodes="builtin:1", model_config=model))
     sources = record_sources(task)
     assert sources.omitted == omitted and "0123456789" not in sources.model_dump_json()
+    assert "0123456789" not in task.settings().model_dump_json()

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
-from clawfleet.engine.vlm.secrets import names_credential
+from clawfleet.engine.vlm.secrets import split_credentials
 from clawfleet.utils.strict_model import StrictModel
 from clawfleet.utils.validation import user_path
 
@@ -92,12 +92,12 @@ class ServeConfig(StrictModel):
     @property
     def secrets(self) -> list[str]:
         """The credentials in `env`, such as a Hugging Face token."""
-        return [value for name, value in self.env.items() if names_credential(name, value) and "{key" not in value]
+        return [secret for secret in split_credentials(self.env)[1] if "{key" not in secret]
 
     def identity(self) -> dict[str, Any]:
         """The settings that can change an answer. `weights` is left out, since `weights_revisions` identifies it."""
         settings = self.model_dump(mode="json", include={"preset", "command", "args"}, exclude_defaults=True)
-        env = {name: value for name, value in self.env.items() if not names_credential(name, value)}
+        env = {name: value for name, value in self.env.items() if not split_credentials({name: value})[1]}
         return settings | ({"env": env} if env else {})
 
     def weights_changes(self, model: str) -> list[str]:
@@ -210,7 +210,7 @@ class ServeConfig(StrictModel):
         if not isinstance(value, list | tuple):
             raise ValueError('expected a list of words, such as ["--max-model-len", "32768"]; no shell splits them')
         words = [str(word) if type(word) in (int, float) else word for word in value]
-        if any(isinstance(word, str) and ("{key}" in word or _KEY_FLAG.fullmatch(word)) for word in words):
+        if any(isinstance(word, str) and _holds_key(word) for word in words):
             raise ValueError("other users can read a command line, so give a key in env, or use {key_file}")
         return words
 
@@ -237,6 +237,12 @@ class ServeConfig(StrictModel):
             if flag in _SET_BY_PRESETS or (flag == "--config" and self.preset == "sglang"):
                 raise ValueError(f"the preset sets {flag}; {_SET_BY_PRESETS.get(flag, 'use args, or give a command')}")
         return self
+
+
+def _holds_key(word: str) -> bool:
+    """A flag that is named like a credential may also take the path of a file, which is no secret."""
+    found = [each for each in split_credentials({"word": word})[1] if not each.startswith(("/", "~", ".", "{", "$"))]
+    return bool(found or "{key}" in word or _KEY_FLAG.fullmatch(word))
 
 
 def _flags(words: tuple[str, ...]) -> Iterator[str]:

@@ -127,3 +127,10 @@ def test_damaged_metrics_give_only_usable_numbers():
     for _ in range(300):
         text = "".join(rng.choice("-e9 \n{") if rng.random() < 0.02 else char for char in VLLM)
         assert all(0 <= value < float("inf") for value in parse_metrics(text).values())
+
+
+def test_a_key_inside_a_word_of_the_command_is_refused_but_the_path_of_one_is_not():
+    for word in "HF_TOKEN=hf_0123456789abcdefghij", "--proxy=http://me:password@127.0.0.1:9":
+        with pytest.raises(ValueError, match="give a key in env"):
+            ServeConfig(command=["env", word, "server", "{port}"])
+    assert ServeConfig(command=["server", "{port}", "--api-key-file={key_file}", "--ssl-key=/etc/ssl/private/my.pem"])
