@@ -111,7 +111,8 @@ def _record_model(sources: Sources, model: ModelConfig, headers: Mapping[str, An
                 recorded[key] = public[0] if isinstance(given, str) else public
             omitted += [key] * (key not in recorded or any(map(_has_credentials, urls)))
     if model.serve:
-        env = model.serve.identity().get("env", {})
+        placeholders = {name: value for name, value in model.serve.env.items() if value in ("{key}", "{key_file}")}
+        env = model.serve.identity().get("env", {}) | placeholders
         recorded["serve"] = model.serve.model_dump(mode="json", exclude={"env"}, exclude_defaults=True)
         recorded["serve"] |= {"env": env} if env else {}
         omitted += [f"serve.env.{name}" for name in model.serve.env if name not in env]

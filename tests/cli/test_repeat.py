@@ -277,3 +277,11 @@ def test_no_credential_is_recorded(tmp_path, keys, omitted):
     sources = record_sources(task)
     assert sources.omitted == omitted and "0123456789" not in sources.model_dump_json()
     assert "0123456789" not in task.settings().model_dump_json()
+
+
+def test_the_variable_that_gives_a_served_model_its_random_key_is_recorded(tmp_path):
+    serve = {"command": TOUCH, "env": {"MY_API_KEY": "{key}"}}
+    model = {"backend": "openai_compatible", "model": "m", "max_tokens": 9, "temperature": 0, "response_format": None}
+    config = clawfleet.RunConfig(output=tmp_path, episodes="builtin:1", model_config=model | {"serve": serve})
+    sources = record_sources(HumanClawTask(config))
+    assert (sources.model["serve"]["env"], sources.omitted) == (serve["env"], [])
