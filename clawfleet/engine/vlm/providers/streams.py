@@ -51,6 +51,7 @@ class StreamAssembler(ABC):
         self._bytes = 0
         self._line = bytearray()
         self._data: list[bytes] = []  # the lines of the current event
+        self._unframed = bytearray()  # the lines since the last event that belong to none
         self._after_cr = False
 
     def feed(self, piece: bytes) -> None:
@@ -66,6 +67,8 @@ class StreamAssembler(ABC):
         for data in self._last_events():
             if data == b"[DONE]" or parse_body(data):  # anything else was cut in the middle
                 self._take(data)
+        if not (self.complete or self._error):  # Gemini breaks off a stream with an error in plain JSON
+            self._error = parse_body(bytes(self._unframed)).get("error")
         if not (self.complete or self._error):
             return Fault("transient", "the stream ended before the reply did", unanswered=True)
         document = {"error": self._error} if self._error else self.document()
@@ -108,9 +111,12 @@ class StreamAssembler(ABC):
             self._line.clear()
             if line.startswith(b"data:"):
                 self._data.append(line[5:])
+                self._unframed.clear()
             elif not line and self._data:
                 data, self._data = b"\n".join(self._data).strip(), []
                 yield data
+            elif not line.startswith(b":"):
+                self._unframed += line
         self._line += rest
 
     def _last_events(self) -> Iterator[bytes]:

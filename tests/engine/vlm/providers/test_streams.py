@@ -170,6 +170,13 @@ def test_an_error_in_a_stream_is_classified_like_any_other(backend, event, kind)
     assert (fault.kind, "why" in fault.message) == (kind, True)
 
 
+@pytest.mark.parametrize(("code", "kind"), [(429, "throttled"), (503, "transient")])
+def test_an_error_that_follows_the_events_as_plain_json_is_classified_too(code, kind):
+    begun = server_sent([{"candidates": [{"content": {"parts": [{"text": "half"}]}}]}])
+    fault = assemble("gemini", *begun, json.dumps({"error": {"code": code, "message": "why"}}, indent=2).encode())
+    assert (fault.kind, fault.unanswered, "why" in fault.message) == (kind, True, True)
+
+
 def test_a_refusal_that_comes_as_an_error_is_an_answer_and_a_damaged_frame_is_a_fault():
     error = {"type": "invalid_request_error", "message": "Output blocked by content filtering policy"}
     assert assemble("anthropic", *server_sent([{"type": "error", "error": error}])).refused
