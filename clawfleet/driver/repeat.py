@@ -112,11 +112,11 @@ def plan_repeat(folder: Path, given: Mapping[str, Any]) -> Repeat:
     """The flags that repeat the run in `folder`. If it says too little, an `InputError` names the flag to give."""
     folder = user_path(folder)
     if (runs := find_runs(folder)) != [folder]:
-        raise InputError(f"--from {folder}: is a folder of runs; name one, such as {runs[0]}")
+        raise InputError(f"--from {folder}: is a folder of runs; name one, such as {printable(str(runs[0]))}")
     stored = read_manifest(folder)
     if stored.settings.task != RunConfig.task:
         title = TASK_ANALYSES[stored.settings.task].title
-        raise InputError(f"--from {folder}: holds a {title} run, and only a HumanCLAW run can be repeated")
+        raise InputError(f"--from {folder}: holds a {printable(title)} run, and only a HumanCLAW run can be repeated")
     if stored.shard and "shard" in given and "episodes" not in given:
         raise InputError(f"--shard: {folder} lists only the episodes of shard {stored.shard.name}; give --episodes too")
     row = next((launch["sources"] for launch in reversed(stored.launches) if "sources" in launch), None)
@@ -222,7 +222,7 @@ def _is_harmless(name: str, value: Any) -> bool:
         return value in ("builtin", "release")
     if name in ("agent_asset", "profile"):  # a name, rather than a path
         return bool(_NAME.fullmatch(value))
-    return name in _HARMLESS_FLAGS
+    return name in _HARMLESS_FLAGS and str(value).isprintable()
 
 
 def _agent_files(folder: Path, agent: str) -> list[str]:
@@ -260,10 +260,11 @@ def _model_requests(folder: Path, stored: dict[str, Any], overrides: Mapping[str
     except ValueError as error:
         cause = describe_error(error, ModelConfig) if isinstance(error, ValidationError) else error
         raise InputError(f"--from {folder}: model: {cause}; correct it with -M, or give --model-config") from None
+    harmless = [key for key in _HARMLESS_MODEL_KEYS if str(stored.get(key)).isprintable()]  # later messages show them
     doubtful = [
         key
         for key, value in stored.items()
-        if key in fields and key not in (*_HARMLESS_MODEL_KEYS, *overrides) and value not in (None, {})
+        if key in fields and key not in (*harmless, *overrides) and value not in (None, {})
     ]
     if not doubtful:
         return

@@ -194,6 +194,7 @@ TOUCH = [sys.executable, "-c", "open('ran', 'w')", "{port}"]
         ({"headers": {"X-Model": "${LAB_KEY}"}}, ["${LAB_KEY}"]),
         ({"model_env": "LAB_TEAM"}, ['"model_env" in the model config to "LAB_TEAM"']),
         ({"base_url": "http://127.0.0.1:9/v1"}, ['["http://127.0.0.1:9/v1"] with no key']),
+        ({"model": "m\x1b[2J"}, [r'"m\u001b[2J"']),
         ({"price": {"input": 0, "output": 0}}, ["any budget"]),
         ({"extra_body": {"a": "\x1b[2J\u202e\n"}}, [r'"\u001b[2J\u202e\n"']),
     ],
