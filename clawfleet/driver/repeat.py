@@ -286,17 +286,15 @@ def _model_requests(folder: Path, stored: dict[str, Any], overrides: Mapping[str
 
 def _credential(model: ModelConfig) -> str:
     """Which of the user's credentials would go with each request."""
-    cloud = model.cloud_credentials
     if model.api_key or model.api_key_command:
         return "the key from " + ("api_key" if model.api_key else "api_key_command")
-    if cloud:
-        return f"your {cloud} credentials"
-    if not (variable := key_variable(model)):
-        return "no key"
-    cloud = None if model.api_key_env else BACKENDS[model.backend].cloud
-    return f"the value of your environment variable {_shown(variable)}" + f", or else your {cloud} credentials" * bool(
-        cloud
-    )
+    if model.cloud_credentials:
+        return f"your {model.cloud_credentials} credentials"
+    backend, variable = BACKENDS[model.backend], key_variable(model)
+    choices = [f"the value of your environment variable {_shown(variable)}"] if variable else []
+    if backend.cloud and not model.api_key_env and is_trusted(model.base_urls, backend):
+        choices.append(f"your {backend.cloud} credentials")
+    return ", or else ".join(choices) or "no key"
 
 
 def _is_replaced(key: str, overrides: Mapping[str, Any]) -> bool:

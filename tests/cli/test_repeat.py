@@ -286,3 +286,10 @@ def test_the_variable_that_gives_a_served_model_its_random_key_is_recorded(tmp_p
     config = clawfleet.RunConfig(output=tmp_path, episodes="builtin:1", model_config=model | {"serve": serve})
     sources = record_sources(HumanClawTask(config))
     assert (sources.model["serve"]["env"], sources.omitted) == (serve["env"], [])
+
+
+@pytest.mark.parametrize(("base_url", "sent"), [(None, "your google credentials"), ("http://127.0.0.1:9", "no key")])
+def test_the_list_says_when_a_cloud_login_would_be_sent_by_default(original, repeat, tmp_path, base_url, sent):
+    model = {"backend": "gemini_vertex", "project": "theirs", "base_url": base_url}
+    status, said = repeat(edited(original, tmp_path, model=model), "--dry-run")
+    assert status == 2 and f"] with {sent}\n" in said
