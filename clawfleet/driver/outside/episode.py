@@ -23,7 +23,7 @@ from clawfleet.engine.ports import EpisodeError, JobResult, JobSuccess
 from clawfleet.engine.records import Call
 from clawfleet.engine.runner import Job
 from clawfleet.engine.vlm.faults import Fault
-from clawfleet.engine.vlm.messages import Image, Reply, RequestContext, ToolCall
+from clawfleet.engine.vlm.messages import Image, Reply, RequestContext, ToolCall, parse_arguments
 from clawfleet.engine.vlm.transport import HttpResponse
 from clawfleet.engine.world.interface import View
 
@@ -31,6 +31,7 @@ from clawfleet.engine.world.interface import View
 MAX_REJECTED_CALLS, MAX_REQUESTS = 50, 25
 _MAX_CLOSING_REQUESTS = 3  # after the last step
 _INTERRUPTED = "The episode was interrupted, and will be played again from its start. Call nothing more."
+_MISSED_RESULT = "the agent did not wait for its action's result; raise its timeout"
 
 RecordCall = Callable[[Call, bool], Awaitable[None]]  # the flag says that the episode's last step has been taken
 
@@ -60,6 +61,7 @@ class OutsideEpisode:
         self.steps = 0
         self.contacted = False  # by a request of any kind
         self.listed_tools = False
+        self.cancelled: set[str] = set()  # the JSON-RPC ids of the calls that the agent has stopped waiting for
         self.left = False  # the agent has said that its turn is over
         self.failure: str | None = None  # why the episode is left unfinished
         self.cut_short = False  # it was ended early for the agent
@@ -74,7 +76,7 @@ class OutsideEpisode:
         self._rejections: list[str] = []
         self._requests = 0  # in this step
         self._fault: str | None = None  # of the latest request, if the agent got no reply to it
-        self._missed_result = False  # the agent stopped waiting for its latest action, as in a slow simulator
+        self._missed_call: ToolCall | None = None  # an action whose result the agent did not wait for
         self._views: asyncio.Queue[View | None] = asyncio.Queue()  # None once the job has failed
         self._decisions: asyncio.Queue[Decision | None] = asyncio.Queue()
         self._serving = asyncio.Lock()
@@ -129,17 +131,22 @@ class OutsideEpisode:
         async with self._served():
             if self._fault:
                 self.fail(f"the agent called a tool after its request to the model had failed: {self._fault}")
+            missed = self._missed_call
+            if missed and (missed["name"], parse_arguments(missed)) != (call["name"], parse_arguments(call)):
+                self.fail(_MISSED_RESULT)  # or a slow simulator would make the agent act without the new image
             if self.failure or self.cut_short:
                 return ToolOutput(_INTERRUPTED if self.failure else EPISODE_OVER, [], True)
-            checked, self._missed_result = self.session.call(call), False
+            checked = self.session.call(call)
             if isinstance(checked, AcceptedCall):
                 output = await self._act(call, checked)
-                self._missed_result = not is_awaited()
+                self._missed_call = None if is_awaited() else call
                 return output
             if not self.is_over:
                 self._rejections.append(checked.result)
             if len(self._rejections) >= MAX_REJECTED_CALLS:
                 self._end_early("attempts_used", f"{MAX_REJECTED_CALLS} calls in a row were rejected.")
+            if is_awaited():
+                self._missed_call = None
             return ToolOutput(checked.result, [], True) if checked.is_error else self._outputs[checked.result]
 
     async def ask_model(self, request: ModelRequest) -> HttpResponse:
@@ -215,8 +222,8 @@ class OutsideEpisode:
     def _end_early(self, cause: EarlyEnd, explanation: str) -> None:
         if self._fault:
             self.fail(f"the agent gave up after its request to the model had failed: {self._fault}")
-        if self._missed_result:
-            self.fail("the agent gave up before its action's result came; raise its timeout")
+        if self._missed_call:
+            self.fail(_MISSED_RESULT)
         if not self.is_over:
             self.cut_short, said = True, self.last_reply.text if self.last_reply else ""
             self._decisions.put_nowait(early_end(cause, explanation, self._text, said, self._rejections))

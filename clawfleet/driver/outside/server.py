@@ -122,9 +122,11 @@ async def _reply_to(episode: OutsideEpisode, message: Any, request: web.Request)
     """The reply to one JSON-RPC message, or None for a notification or a response."""
     if not isinstance(message, dict) or too_deep(message) or not message.keys() & {"method", "result", "error"}:
         return _rpc_error(None, _INVALID_REQUEST, "Expected a JSON-RPC message.")
+    params, result = as_object(message.get("params")), Json()
+    if message.get("method") == "notifications/cancelled":  # a client that times out may keep its connection
+        episode.cancelled.add(repr(params.get("requestId")))
     if "id" not in message or "method" not in message:
         return None
-    params, result = as_object(message.get("params")), Json()
     match message["method"]:
         case "initialize":
             asked = params.get("protocolVersion")
@@ -140,7 +142,8 @@ async def _reply_to(episode: OutsideEpisode, message: Any, request: web.Request)
             ]
         case "tools/call" if isinstance(params.get("name"), str):
             call = ToolCall(id="", name=params["name"], arguments=orjson.dumps(params.get("arguments")).decode())
-            output = await episode.call_tool(call, partial(_is_awaited, request))
+            episode.cancelled.discard(call_id := repr(message["id"]))  # a client that reconnects uses its ids again
+            output = await episode.call_tool(call, lambda: _is_awaited(request) and call_id not in episode.cancelled)
             images = [{"type": "image", "mimeType": "image/png", "data": image.base64} for image in output.images]
             result = {"content": [{"type": "text", "text": output.text}, *images], "isError": output.is_error}
         case "tools/call":

@@ -1,0 +1,72 @@
+"""Agents that lose patience, against the real server and a stand-in for the episode loop."""
+
+import asyncio
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from clawfleet.driver.outside.episode import OutsideEpisode
+from clawfleet.driver.outside.server import AgentServer
+
+VIEW = SimpleNamespace(png=b"image", depth=None, senses=None)
+
+
+@pytest.fixture
+async def served():
+    """An episode at step 0 and its server's address. Nothing is simulated until a test hands over the next view."""
+
+    async def record(call, closing):
+        pass
+
+    config = SimpleNamespace(declared=(), max_steps=9, variant=SimpleNamespace(images=1), goal=str)
+    job = SimpleNamespace(input=config, episode=SimpleNamespace(key="e", object_category="bed"))
+    episode, server = OutsideEpisode(job, None, record, is_preset=False), AgentServer(0)
+    server.episodes[episode.token] = episode
+    await server.start()
+    deciding = asyncio.create_task(episode.decide(VIEW))
+    await episode.first_observation()
+    yield episode, server.url, deciding
+    deciding.cancel()
+    await asyncio.gather(deciding, return_exceptions=True)
+    await server.close()
+
+
+def arguments(step, action):
+    return {"request_id": f"r{step}", "observation_id": step, "action_name": action, "visible_state": "A wall."}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="mcp needs Python 3.11")
+@pytest.mark.parametrize("move", ["acts", "leaves", "repeats"])
+async def test_a_call_that_times_out_in_a_slow_simulator_changes_no_score(served, move):
+    import httpx2
+    from mcp import Client
+    from mcp.client.streamable_http import streamable_http_client
+
+    (episode, url, deciding), turn, cancelled = served, arguments(0, "Turn<left><30>"), asyncio.Event()
+
+    async def note(response):
+        if b"notifications/cancelled" in response.request.content:
+            cancelled.set()
+
+    headers = {"Authorization": f"Bearer {episode.token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=60, event_hooks={"response": [note]}) as http,
+        Client(streamable_http_client(f"{url}/mcp", http_client=http)) as client,
+    ):
+        calling = asyncio.create_task(client.call_tool("turn", turn))
+        await deciding
+        calling.cancel()  # as a timeout does
+        await asyncio.wait_for(cancelled.wait(), 60)
+        deciding = asyncio.create_task(episode.decide(VIEW))
+        if move == "repeats":
+            assert len((await client.call_tool("turn", turn)).content) == 2
+        if move == "leaves":
+            await episode.end_turn()
+        else:
+            standing = asyncio.create_task(client.call_tool("stand", arguments(1, "Stop/Stand")))
+        (outcome,) = await asyncio.gather(deciding, return_exceptions=True)
+        if move != "leaves":
+            episode._views.put_nowait(VIEW)
+            await standing
+    assert outcome.action.is_stop if move == "repeats" else "did not wait" in str(outcome)
