@@ -172,6 +172,10 @@ class OutsideEpisode:
             self._fault = None if request.is_awaited() else "the agent did not wait for the reply; raise its timeout"
             return response
 
+    async def refuse_request(self, cause: str) -> None:
+        async with self._serving:
+            self._fault = cause
+
     @asynccontextmanager
     async def _served(self) -> AsyncIterator[None]:
         async with self._serving:

@@ -58,6 +58,7 @@ class AgentServer:
             ("POST", "/end-turn", _end_turn),
             ("GET", "/v1/models", _models),
             *(("POST", path, partial(_model, wire_format)) for path, wire_format in _MODEL_ROUTES.items()),
+            ("POST", "/{api:v1[a-z0-9]*|openai}/{path:.+}", _other_route),
         ]
         for method, path, handler in routes:
             app.router.add_route(method, path, partial(self._authorize, handler))
@@ -183,6 +184,14 @@ async def _model(wire_format: str, episode: OutsideEpisode, request: web.Request
         return _api_error(400 if fault.kind == "request" else 403, fault.message)
     content_type = response.headers.get("content-type", "application/json")
     return web.Response(status=response.status, body=response.body, headers={"Content-Type": content_type})
+
+
+async def _other_route(episode: OutsideEpisode, request: web.Request) -> web.Response:
+    """Counts as a request that failed, unless it is a count of tokens, which harnesses can do without."""
+    text = f"the proxy does not serve {request.rel_url.raw_path:.100}"
+    if not request.path.lower().endswith("tokens"):
+        await episode.refuse_request(text)
+    return _api_error(404, text)
 
 
 def _is_awaited(request: web.Request) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 from clawfleet.driver.outside.episode import OutsideEpisode
@@ -70,3 +71,12 @@ async def test_a_call_that_times_out_in_a_slow_simulator_changes_no_score(served
             episode._views.put_nowait(VIEW)
             await standing
     assert outcome.action.is_stop if move == "repeats" else "did not wait" in str(outcome)
+
+
+@pytest.mark.parametrize(("path", "scored"), [("/v1/embeddings", False), ("/v1/messages/count_tokens", True)])
+async def test_an_exit_after_a_request_that_the_proxy_does_not_serve_is_not_scored(served, path, scored):
+    episode, url, _ = served
+    async with aiohttp.ClientSession(headers={"x-api-key": episode.token}) as http:
+        assert (await http.post(url + path, json={})).status == 404
+    await episode.end_turn()
+    assert episode.cut_short if scored else path in episode.failure
