@@ -31,6 +31,7 @@ from clawfleet.engine.world.interface import View
 MAX_REJECTED_CALLS, MAX_REQUESTS = 50, 25
 _MAX_CLOSING_REQUESTS = 3  # after the last step
 _INTERRUPTED = "The episode was interrupted, and will be played again from its start. Call nothing more."
+_MISSED_REPLY = "the agent did not wait for the reply; raise its timeout"
 _MISSED_RESULT = "the agent did not wait for its action's result; raise its timeout"
 
 RecordCall = Callable[[Call, bool], Awaitable[None]]  # the flag says that the episode's last step has been taken
@@ -76,6 +77,7 @@ class OutsideEpisode:
         self._rejections: list[str] = []
         self._requests = 0  # in this step
         self._fault: str | None = None  # of the latest request, if the agent got no reply to it
+        self._missed_reply: tuple[ModelRequest, HttpResponse] | None = None  # kept for a retry of that request
         self._missed_call: ToolCall | None = None  # an action whose result the agent did not wait for
         self._views: asyncio.Queue[View | None] = asyncio.Queue()  # None once the job has failed
         self._decisions: asyncio.Queue[Decision | None] = asyncio.Queue()
@@ -160,7 +162,7 @@ class OutsideEpisode:
                 raise Fault("stopped", _INTERRUPTED if self.failure else EPISODE_OVER)
             self._requests += 1
             try:
-                response = await self._forward(request)
+                response = self._paid_response(request) or await self._forward(request)
             except Fault as fault:
                 self._fault = fault.message
                 if fault.kind != "request":  # an agent may mend its own request, but must not play through an outage
@@ -169,7 +171,9 @@ class OutsideEpisode:
             except Exception as error:  # such as a full disk
                 self.fail(str(error) or type(error).__name__)
                 raise Fault("stopped", _INTERRUPTED) from None
-            self._fault = None if request.is_awaited() else "the agent did not wait for the reply; raise its timeout"
+            self._fault, self._missed_reply = (
+                (None, None) if request.is_awaited() else (_MISSED_REPLY, (request, response))
+            )
             return response
 
     async def refuse_request(self, cause: str) -> None:
@@ -199,7 +203,16 @@ class OutsideEpisode:
             self._text, self._images = text + observation_text(view), observation_images(view)
         return view is not None
 
+    def _paid_response(self, request: ModelRequest) -> HttpResponse | None:
+        """The reply that came too late for the agent, if this is its client's retry of that request."""
+        if not self._missed_reply:
+            return None
+        earlier, response = self._missed_reply
+        return response if (earlier.body, earlier.stream_url) == (request.body, request.stream_url) else None
+
     async def _forward(self, request: ModelRequest) -> HttpResponse:
+        if not request.is_awaited():  # it timed out behind another request
+            raise Fault("request", _MISSED_REPLY)
         if not self.proxy:
             raise Fault("config", "the agent asked a model, but the run has none; give --model or --model-config")
         config, size = self.proxy.config_for(request.wire_format), len(self._images)

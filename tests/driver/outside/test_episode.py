@@ -2,13 +2,18 @@
 
 import asyncio
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
-from clawfleet.driver.outside.episode import OutsideEpisode
+from clawfleet.driver.outside.episode import ModelRequest, OutsideEpisode
 from clawfleet.driver.outside.server import AgentServer
+from clawfleet.engine.vlm.config import ModelConfig
+from clawfleet.engine.vlm.faults import Fault
+from clawfleet.engine.vlm.messages import Reply
+from clawfleet.engine.vlm.transport import HttpResponse
 
 VIEW = SimpleNamespace(png=b"image", depth=None, senses=None)
 
@@ -80,3 +85,24 @@ async def test_an_exit_after_a_request_that_the_proxy_does_not_serve_is_not_scor
         assert (await http.post(url + path, json={})).status == 404
     await episode.end_turn()
     assert episode.cut_short if scored else path in episode.failure
+
+
+async def test_a_client_that_times_out_and_retries_pays_once(served):
+    episode, sent = served[0], []
+
+    async def send(wire_format, request, *_):
+        sent.append(request)
+        return Reply(text=""), HttpResponse(200, {}, b"reply %d" % len(sent))
+
+    async def ask(is_awaited, body=b'{"messages": []}'):
+        with suppress(Fault):
+            return (await episode.ask_model(ModelRequest("openai", body, {}, False, is_awaited))).body
+
+    model = ModelConfig(backend="openai_compatible", model="m", max_tokens=9, temperature=0, response_format=None)
+    episode.proxy = SimpleNamespace(config_for=lambda wire_format: model, send=send)
+    await ask(lambda: not sent)  # it times out while the model works
+    await ask(lambda: False)  # and these while they wait for their turn
+    await ask(lambda: False, b'{"messages": [{}]}')
+    assert [await ask(lambda: True) for _ in range(2)] == [b"reply 1", b"reply 2"]
+    await episode.end_turn()
+    assert episode.cut_short and not episode.failure
