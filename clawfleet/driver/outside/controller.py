@@ -54,6 +54,7 @@ class OutsideController(AgentController):
         self._episodes: dict[int, OutsideEpisode] = {}  # by job
         self._live = RunAgents(admission.live_episodes, state.task.max_steps)
         self._failures = 0
+        self._edited: str | None = None  # why no more agents are started
         state.steps |= dict.fromkeys(state.steps, 0)  # so that a budget starts only what it can play from step 0
         if agent.command:
             services.runs.append(self._live)
@@ -72,6 +73,10 @@ class OutsideController(AgentController):
             self._state.manifest.launches[-1]["agent_memory_bytes"] = self._live.peak_bytes
 
     def may_start(self) -> bool:
+        if self._edited:  # a stop would end the live episodes too, whose agents have the old source
+            if not self._admission.live_episodes:
+                self._admission.stop_cause = self._edited
+            return not self._admission.live_episodes
         return not self._agent.command or self._services.has_room(self._live)
 
     async def decide(self, job_id: int, step: int, view: View) -> Decision:
@@ -98,7 +103,7 @@ class OutsideController(AgentController):
             playing.cancel()
             await asyncio.wait([playing])
             del self._episodes[job.job_id]
-            if not (self._agent.command or episode.contacted or job.journal):  # untried, so it needs no fresh start
+            if not (episode.started or episode.contacted or job.journal):  # untried, so it needs no fresh start
                 journal.journal_path(self._state.task.folder, job.episode).unlink(missing_ok=True)
         self._stop_if_broken(episode)
         return result
@@ -158,7 +163,10 @@ class OutsideController(AgentController):
     async def _run_command(self, episode: OutsideEpisode, folder: Path, variables: dict[str, str]) -> None:
         async with AsyncExitStack() as stack:
             async with self._services.starting:
-                process = self._start_process(episode, folder, variables)
+                if path := await asyncio.to_thread(self._agent.edited_source):
+                    self._edited = f"{path} has changed during the run; restore it and resume, or choose another folder"
+                    return episode.fail(self._edited)
+                process, episode.started = self._start_process(episode, folder, variables), True
                 self._live.pids.add(process.pid)
                 stack.callback(self._live.pids.remove, process.pid)
                 stack.push_async_callback(process.stop)

@@ -60,6 +60,7 @@ class OutsideEpisode:
         self.session = ToolSession(config.declared, config.max_steps)
         self.proxy = proxy
         self.steps = 0
+        self.started = False  # whether clawfleet has started an agent for it
         self.contacted = False  # by a request of any kind
         self.listed_tools = False
         self.cancelled: set[str] = set()  # the JSON-RPC ids of the calls that the agent has stopped waiting for

@@ -55,6 +55,11 @@ class OutsideAgent:
     port: int = 0  # of the server; 0 takes a free one
     args: dict[str, Any] = field(default_factory=dict)  # the options that can change a score
     digest: str | None = None  # of a command and its source files, or else the harness's version
+    sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # the content of those files, by path
+
+    def edited_source(self) -> str | None:
+        """A source file that has changed since the digest was made. May raise `OSError`."""
+        return next((path for path, content in self.sources.items() if _read_source(path) != content), None)
 
     def environment(self, home: Path) -> dict[str, str]:
         """A clean environment, in which the agent finds no key and none of the user's own configuration."""
@@ -113,17 +118,23 @@ def _own_command(
             raise InputError(f"--agent-arg env: ${name} holds the model's key, which the agent does not need")
     # Without their folders, so that a run can be resumed, or its shards merged, on another machine.
     names = [_without_folder(word) for word in words]
-    digest = hashlib.sha256(json.dumps(names).encode())
+    digest, sources = hashlib.sha256(json.dumps(names).encode()), {}
     for path in filter(os.path.isfile, (word for word in words if word.endswith(_SOURCE_SUFFIXES))):
         try:
-            digest.update(Path(path).read_bytes().replace(b"\r\n", b"\n"))
+            sources[path] = _read_source(path)
         except OSError as error:
             raise InputError(f"--agent-command: {path}: {error.strerror}") from None
+        digest.update(sources[path])
     return OutsideAgent(
         command=(str(Path(program).absolute()), *words[1:]),
         variables=tuple(options.env),
         digest=digest.hexdigest()[:16],
+        sources=sources,
     )
+
+
+def _read_source(path: str) -> bytes:
+    return Path(path).read_bytes().replace(b"\r\n", b"\n")
 
 
 def _without_folder(word: str) -> str:

@@ -150,6 +150,20 @@ def test_a_command_that_always_fails_stops_the_run(agent):
         agent.run(*["crash"] * 7)
 
 
+def test_a_source_file_that_changes_during_the_run_stops_it(agent, tmp_path):
+    source = tmp_path / "settings.py"
+    source.write_text("speed = 1")
+    agent.command.append(str(source))
+
+    def edit(number, body):
+        source.write_text("speed = 2")
+        return completion()
+
+    with ScriptedServer(edit) as server:
+        result = agent.run("ask stand", "stand", "stand", server=server)
+    assert len(result.episodes) == len(logs_in(result.output)) == 1 and "settings.py has changed" in result.cause
+
+
 def test_no_agent_outlives_a_driver_that_is_killed(agent):
     agent.plan.write_text(json.dumps(["describe children hang"]))
     flags = ["--episodes", "builtin:1", "--serial", "--output", agent.folder / "run"]
