@@ -33,7 +33,7 @@ from clawfleet.engine.world.interface import View
 
 _POLL_S = 0.1
 _START_S = 2.0  # the longest that an agent's start-up holds back another's
-_AT_WORK_S = 5.0  # an agent's memory counts as measured once it has acted, or has run this long
+_AT_WORK_S = 5.0  # an agent's memory counts as measured once it has acted, or has not grown for this long
 _CLOSING_S, _EXIT_S = 60.0, 10.0  # that an agent has to finish after its last action: in all, and while it is idle
 _ERROR_S = 3.0  # that it has to read an error, or to repeat its last call if it connected by itself
 _SIGNAL_S = 0.5  # for the driver to learn of a signal that was sent to the agents as well
@@ -197,7 +197,8 @@ class OutsideController(AgentController):
                 return await self._agent_exited(episode, process)
             if episode.idle_s(began) > hang_s:
                 return episode.fail(f"the agent neither acted nor asked its model for {hang_s:g} s (--hang-timeout)")
-            if process and not self._live.measured and (episode.steps or time.monotonic() - began > _AT_WORK_S):
+            steady_s = time.monotonic() - max(began, self._live.grown_at)
+            if process and not self._live.measured and (episode.steps or steady_s > _AT_WORK_S):
                 await self._services.measure()
                 self._live.measured = True
             await asyncio.sleep(_POLL_S)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import time
 import uuid
 from collections import Counter
 from collections.abc import Sized
@@ -19,6 +20,7 @@ from clawfleet.driver.outside.server import AgentServer
 from clawfleet.utils.machine import free_memory, usable_cpus
 
 _MEASURE_S = 1.0
+_QUICK_RISE = 1.005  # from one measurement to the next
 _UNMEASURED_AGENTS = 2
 _MEMORY_SHARE = 0.7  # of what is free, as for the simulators
 _GROWTH = 1.5  # an agent is allowed this many times the most that one has been seen to take
@@ -35,6 +37,7 @@ class RunAgents:
     held_bytes: int = 0  # by the live agents together
     peak_bytes: int = 0  # the most that one agent has taken, with its children
     measured: bool = False  # whether that is known from an agent that was at work
+    grown_at: float = 0.0  # when `peak_bytes` last rose quickly, as it does while an agent loads a model
 
     def limit(self, free_bytes: int) -> int:
         """How many may be live."""
@@ -84,6 +87,8 @@ class AgentServices:
         sizes, self._free_bytes = await asyncio.to_thread(lambda: (_memory_by_session(), free_memory()))
         for run in self.runs:
             live = [sizes[pid] for pid in run.pids]
+            if max(live, default=0) > _QUICK_RISE * run.peak_bytes:
+                run.grown_at = time.monotonic()
             run.held_bytes, run.peak_bytes = sum(live), max([run.peak_bytes, *live])
 
     async def _keep_measuring(self) -> None:

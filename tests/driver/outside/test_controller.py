@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from clawfleet.driver.outside import controller
 from clawfleet.driver.outside.episode import MAX_REJECTED_CALLS, MAX_REQUESTS
 from clawfleet.driver.outside.services import AgentServices, RunAgents
 from clawfleet.driver.status import read_status
+from clawfleet.engine.agent.outside import OutsideAgent
 from clawfleet.engine.store import journal
 from clawfleet.errors import InputError
 from tests.driver.scripted_server import ScriptedServer, completion
@@ -187,6 +190,28 @@ def test_the_example_runs_with_a_model_and_further_senses(server, tmp_path, monk
     (log,) = logs_in(clawfleet.run(config).output)
     assert [step.decision.visible_state for step in log.steps] == [call.reply.text for call in log.calls]
     assert len(log.moves) == 2 and all("Your pelvis" in step.decision.exchanges[0].prompt for step in log.steps)
+
+
+async def test_an_agent_that_is_still_loading_does_not_count_as_measured(monkeypatch):
+    clock, sizes = SimpleNamespace(monotonic=lambda: now), iter([GB * min(second, 20) for second in range(1, 99)])
+    now, services = 0, AgentServices(0)
+    state = SimpleNamespace(task=SimpleNamespace(max_steps=1, config=SimpleNamespace(hang_timeout=300)), steps={})
+    watcher = controller.OutsideController(OutsideAgent(command=("a",)), 0, state, Mock(), services)
+    (run,), episode = services.runs, SimpleNamespace(is_over=False, steps=0, idle_s=lambda since: 0)
+
+    async def pass_a_second(seconds):
+        nonlocal now
+        now += 1
+        process.status = 1 if run.measured else None
+        await services.measure()
+
+    monkeypatch.setattr("clawfleet.driver.outside.services._memory_by_session", lambda: {1: next(sizes)})
+    monkeypatch.setattr("clawfleet.driver.outside.services.time", clock, raising=False)
+    monkeypatch.setattr(controller, "time", clock)
+    monkeypatch.setattr(controller, "asyncio", SimpleNamespace(sleep=pass_a_second))
+    run.pids, process, watcher._agent_exited = {1}, SimpleNamespace(status=None), AsyncMock()
+    await watcher._watch(episode, process)
+    assert run.peak_bytes == 20 * GB
 
 
 async def test_live_agents_are_limited_by_their_measured_memory(monkeypatch):
