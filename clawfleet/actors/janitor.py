@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +29,8 @@ def marker_environment(mark: str) -> dict[str, str]:
 def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[bytes]:
     """The janitor acts when its standard input closes, which happens however this process ends.
 
-    If the id of a process group has been written there, that group is first asked to end, and is then killed too.
+    Each process group whose id has been written there on a line is first asked to end, and is then killed too. A line
+    with the negative id takes a group off that list.
     """
     return subprocess.Popen(
         [sys.executable, "-m", __name__, mark, *folders],
@@ -64,30 +65,35 @@ def _marked_processes(mark: str) -> set[psutil.Process]:
     return {process for process in everyone if (process.info["environ"] or {}).get(_VARIABLE) == mark}
 
 
-def _group_members(group: int) -> list[psutil.Process]:
+def _group_members(groups: Collection[int]) -> list[psutil.Process]:
     members = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+            if os.getpgid(process.pid) in groups and process.status() != psutil.STATUS_ZOMBIE:
                 members.append(process)
     return members
 
 
-def _end_group(group: int) -> None:
+def _signal_groups(groups: Collection[int], number: int) -> None:
+    for group in groups:
+        with suppress(OSError):
+            os.killpg(group, number)
+
+
+def _end_groups(groups: Collection[int]) -> None:
     """SIGTERM comes first, since only that reaches a server through a client such as `docker run` or `srun`."""
-    with suppress(OSError):
-        os.killpg(group, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_S
-        while _group_members(group) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        os.killpg(group, signal.SIGKILL)
+    _signal_groups(groups, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE_S
+    while groups and _group_members(groups) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    _signal_groups(groups, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     for number in signal.SIGTERM, signal.SIGHUP:  # Slurm and systemd send them to every process of a job
         signal.signal(number, signal.SIG_IGN)
-    if group := sys.stdin.buffer.read():
-        _end_group(int(group))
+    latest = {abs(group): group for group in map(int, sys.stdin.buffer)}
+    _end_groups([group for group in latest.values() if group > 0])
     deadline = time.monotonic() + _TIMEOUT_S
     # Until none is left: one may have started another meanwhile, or may still be writing.
     while (remaining := _marked_processes(sys.argv[1])) and time.monotonic() < deadline:

@@ -167,6 +167,8 @@ class OutsideController(AgentController):
                     self._edited = f"{path} has changed during the run; restore it and resume, or choose another folder"
                     return episode.fail(self._edited)
                 process, episode.started = self._start_process(episode, folder, variables), True
+                self._services.tell_janitor(process.pid)
+                stack.callback(self._services.tell_janitor, -process.pid)
                 self._live.pids.add(process.pid)
                 stack.callback(self._live.pids.remove, process.pid)
                 stack.push_async_callback(process.stop)

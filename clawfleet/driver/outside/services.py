@@ -62,8 +62,8 @@ class AgentServices:
         if self._stack:
             return
         self._stack, self.folder = AsyncExitStack(), Path(tempfile.mkdtemp(prefix="clawfleet-agents-"))
-        janitor = start_janitor(self.mark, [self.folder])
-        self._stack.push_async_callback(asyncio.to_thread, janitor.communicate)
+        self._janitor = start_janitor(self.mark, [self.folder])
+        self._stack.push_async_callback(asyncio.to_thread, self._janitor.communicate)
         self._stack.push_async_callback(self.server.close)
         await self.server.start()
         Thread(target=_print_lines, args=[self._lines], daemon=True).start()
@@ -78,6 +78,12 @@ class AgentServices:
         """The runs that have live agents divide the free memory equally."""
         sharing = sum(bool(each.episodes) for each in self.runs)
         return not run.episodes or len(run.episodes) < run.limit(self._free_bytes // sharing)
+
+    def tell_janitor(self, group: int) -> None:
+        """Names a process group to end if the driver is killed. The negative id takes that back."""
+        assert self._janitor.stdin
+        with suppress(OSError):
+            os.write(self._janitor.stdin.fileno(), b"%d\n" % group)
 
     def print_line(self, line: str) -> None:
         """Returns at once, since the reader may take a line only when it has an agent free."""

@@ -72,6 +72,7 @@ COMMANDS = {
     "crash": lambda: sys.exit("Out of cheese."),
     "hang": lambda: time.sleep(600),
     "children": leave_children,
+    "clear-environment": lambda: os.execve("/bin/sleep", ["sleep", "600"], {}),
     "describe": describe,
 }
 for word in script.split():

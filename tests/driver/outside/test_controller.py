@@ -168,13 +168,14 @@ def test_a_source_file_that_changes_during_the_run_stops_it(agent, tmp_path):
 
 
 def test_no_agent_outlives_a_driver_that_is_killed(agent):
-    agent.plan.write_text(json.dumps(["describe children hang"]))
+    agent.plan.write_text(json.dumps(["describe children clear-environment"]))
     flags = ["--episodes", "builtin:1", "--serial", "--output", agent.folder / "run"]
     with subprocess.Popen([*CLI, "run", "--agent-command", " ".join(agent.command), *flags]) as driver:
         try:
             wait_until(lambda: agent.notes("pids") or driver.poll() is not None)
             pids, folder = agent.notes("pids")[0]["pids"], Path(agent.notes("cwd")[0]["cwd"])
             assert len(running(pids)) == 3
+            wait_until(lambda: psutil.Process(pids[0]).name() == "sleep")
         finally:
             driver.kill()
     wait_until(lambda: not running(pids) and not folder.exists(), 60)
