@@ -37,6 +37,7 @@ _AT_WORK_S = 5.0  # an agent's memory counts as measured once it has acted, or h
 _CLOSING_S, _EXIT_S = 60.0, 10.0  # that an agent has to finish after its last action: in all, and while it is idle
 _ERROR_S = 3.0  # that it has to read an error, or to repeat its last call if it connected by itself
 _SIGNAL_S = 0.5  # for the driver to learn of a signal that was sent to the agents as well
+_MAX_REPLAYS = 10  # of one episode; then it starts afresh, as it must if its simulator cannot be restarted
 _FIRST_FAILURES = 5  # a run is stopped if so many episodes fail before any agent has acted
 
 
@@ -80,7 +81,7 @@ class OutsideController(AgentController):
         return not self._agent.command or self._services.has_room(self._live)
 
     async def decide(self, job_id: int, step: int, view: View) -> Decision:
-        return await self._episodes[job_id].decide(view)
+        return await self._episodes[job_id].decide(step, view)
 
     async def run_job(self, job: Job, run_on_fleet: Callable[[Job], Awaitable[JobResult]]) -> JobResult:
         episode = OutsideEpisode(job, self._proxy, partial(self._record, job), bool(self._agent.harness))
@@ -89,7 +90,7 @@ class OutsideController(AgentController):
         async def play() -> JobResult:
             result: JobResult = JobFailure("interrupted")
             try:
-                return (result := await run_on_fleet(job))
+                return (result := await self._run_with_replays(job, run_on_fleet, episode))
             finally:
                 episode.job_ended(result)
 
@@ -106,6 +107,17 @@ class OutsideController(AgentController):
             if not (episode.started or episode.contacted or job.journal):  # untried, so it needs no fresh start
                 journal.journal_path(self._state.task.folder, job.episode).unlink(missing_ok=True)
         self._stop_if_broken(episode)
+        return result
+
+    async def _run_with_replays(
+        self, job: Job, run_on_fleet: Callable[[Job], Awaitable[JobResult]], episode: OutsideEpisode
+    ) -> JobResult:
+        """An agent outlives a lost actor, so its episode is replayed from the journal once the actor has restarted."""
+        result, path = await run_on_fleet(job), journal.journal_path(self._state.task.folder, job.episode)
+        for _ in range(_MAX_REPLAYS):
+            if not (isinstance(result, JobFailure) and result.lost) or episode.failure:
+                break
+            result = await run_on_fleet(replace(job, journal=await asyncio.to_thread(journal.read_bytes, path)))
         return result
 
     async def _serve(self, episode: OutsideEpisode, message: str, images: list[Image]) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -81,7 +82,9 @@ class OutsideEpisode:
         self._missed_reply: tuple[ModelRequest, HttpResponse] | None = None  # kept for a retry of that request
         self._missed_call: ToolCall | None = None  # an action whose result the agent did not wait for
         self._views: asyncio.Queue[View | None] = asyncio.Queue()  # None once the job has failed
-        self._decisions: asyncio.Queue[Decision | None] = asyncio.Queue()
+        self._views_given = 0
+        # By step, and kept for a replay. None ends the episode unfinished.
+        self._decisions: dict[int, asyncio.Future[Decision | None]] = defaultdict(asyncio.Future)
         self._serving = asyncio.Lock()
         self._served_at = time.monotonic()
 
@@ -95,9 +98,12 @@ class OutsideEpisode:
 
     # The episode loop's side.
 
-    async def decide(self, view: View) -> Decision:
-        self._views.put_nowait(view)
-        if decision := await self._decisions.get():
+    async def decide(self, step: int, view: View) -> Decision:
+        """After an actor is lost, the earlier steps come again. The agent notices only a wait."""
+        if step == self._views_given:
+            self._views_given += 1
+            self._views.put_nowait(view)
+        if decision := await asyncio.shield(self._decisions[step]):
             return decision
         raise EpisodeError(self.failure)
 
@@ -116,7 +122,7 @@ class OutsideEpisode:
         """Leaves the episode unfinished, unless its last action has been taken: nothing after that changes a score."""
         if not self.is_over:
             self.failure = cause
-            self._decisions.put_nowait(None)
+            self._decisions[self.steps].set_result(None)
 
     async def end_turn(self) -> None:
         """The agent has finished. If the episode has not, it ends early."""
@@ -191,15 +197,17 @@ class OutsideEpisode:
 
     async def _act(self, call: ToolCall, accepted: AcceptedCall) -> ToolOutput:
         said = self.last_reply.text if self.last_reply else ""
-        self._decisions.put_nowait(decision_of(call, accepted, self._text, said, self._rejections))
+        self._decisions[self.steps].set_result(decision_of(call, accepted, self._text, said, self._rejections))
         self.steps += 1
         self._rejections, self._requests, self.last_reply = [], 0, None
-        if not await self._next_view(accepted.result):
+        # The job has no view to give if its host was lost just after it had recorded the last step.
+        if not await self._next_view(accepted.result) and self.failure:
             return ToolOutput(_INTERRUPTED, [], True)
         output = self._outputs[accepted.result] = ToolOutput(self._text, self._images, False)
         return output
 
     async def _next_view(self, text: str) -> bool:
+        self._text = text
         if view := await self._views.get():
             self._text, self._images = text + observation_text(view), observation_images(view)
         return view is not None
@@ -244,4 +252,4 @@ class OutsideEpisode:
             self.fail(_MISSED_RESULT)
         if not self.is_over:
             self.cut_short, said = True, self.last_reply.text if self.last_reply else ""
-            self._decisions.put_nowait(early_end(cause, explanation, self._text, said, self._rejections))
+            self._decisions[self.steps].set_result(early_end(cause, explanation, self._text, said, self._rejections))

@@ -19,6 +19,9 @@ from clawfleet.driver.outside.episode import MAX_REJECTED_CALLS, MAX_REQUESTS
 from clawfleet.driver.outside.services import AgentServices, RunAgents
 from clawfleet.driver.status import read_status
 from clawfleet.engine.agent.outside import OutsideAgent
+from clawfleet.engine.ports import ActorLost
+from clawfleet.engine.records import Step
+from clawfleet.engine.runner import Recorder
 from clawfleet.engine.store import journal
 from clawfleet.errors import InputError
 from tests.driver.scripted_server import ScriptedServer, completion
@@ -143,6 +146,27 @@ def test_an_agent_that_goes_on_after_a_stop_is_not_scored(agent, stop):
     assert not result.episodes and len(logs_in(result.output)[0].steps) == 1
     assert ("budget" if stop == "budget" else "401") in result.cause
     assert len(server.bodies) == (1 if stop == "budget" else 2) and "error" in agent.notes("reply")[1]["reply"]
+
+
+def test_an_agent_plays_on_when_an_actor_is_lost(agent, monkeypatch):
+    """Actors are lost before step 1 is recorded, after that, and after the last step."""
+    append, losses = Recorder.append, [(1, "before"), (1, "after"), (2, "after")]
+
+    def lose(record, when):
+        if isinstance(record, Step) and losses[:1] == [(record.step, when)]:
+            losses.pop(0)
+            raise ActorLost("host")
+
+    async def append_and_lose(self, record):
+        lose(record, "before")
+        await append(self, record)
+        lose(record, "after")
+
+    monkeypatch.setattr(Recorder, "append", append_and_lose)
+    with ScriptedServer() as server:
+        result = agent.run("ask turn ask turn ask stand", server=server)
+    assert result.complete and not losses and not result.health.get("fresh_starts") and result.bill["calls"] == 3
+    assert [json.loads(row["result"])["observation_id"] for row in agent.notes("result")] == [1, 2, 3]
 
 
 def test_a_command_that_always_fails_stops_the_run(agent):

@@ -30,7 +30,7 @@ async def served():
     episode, server = OutsideEpisode(job, None, record, is_preset=False), AgentServer(0)
     server.episodes[episode.token] = episode
     await server.start()
-    deciding = asyncio.create_task(episode.decide(VIEW))
+    deciding = asyncio.create_task(episode.decide(0, VIEW))
     await episode.first_observation()
     yield episode, server.url, deciding
     deciding.cancel()
@@ -64,7 +64,7 @@ async def test_a_call_that_times_out_in_a_slow_simulator_changes_no_score(served
         await deciding
         calling.cancel()  # as a timeout does
         await asyncio.wait_for(cancelled.wait(), 60)
-        deciding = asyncio.create_task(episode.decide(VIEW))
+        deciding = asyncio.create_task(episode.decide(1, VIEW))
         if move == "repeats":
             assert len((await client.call_tool("turn", turn)).content) == 2
         if move == "leaves":
