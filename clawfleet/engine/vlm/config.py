@@ -66,10 +66,10 @@ _EXCLUDES = {
     "cloud_credentials": ("api_key", "api_key_env"),
 }
 _SURCHARGED = ("speed", "inference_geo", "tools", "web_search_options")  # request fields that the table does not price
-_CLOUD_LIBRARIES = {  # a module of each, and the extra that installs it
-    "google": ("google.auth.transport.requests", "vertex"),
-    "aws": ("botocore", "bedrock"),
-    "azure": ("azure.identity", "azure"),
+_CLOUD_LIBRARIES = {  # a module of each, and the package that installs it
+    "google": ("google.auth.transport.requests", "google-auth[requests]"),
+    "aws": ("botocore", "botocore"),
+    "azure": ("azure.identity", "azure-identity"),
 }
 
 Name = Annotated[str, Field(min_length=1)]
@@ -383,9 +383,9 @@ def _with_credentials(config: ModelConfig) -> ModelConfig:
     if not config.renews_tokens:
         config = _with_key(config)
     if config.cloud_credentials:
-        _require_extra("cloud_credentials", config.cloud_credentials)
+        _require_library("cloud_credentials", config.cloud_credentials)
     if config.streaming and backend.cloud == "aws":
-        _require_extra("stream", "aws")
+        _require_library("stream", "aws")
     return config
 
 
@@ -437,12 +437,12 @@ def key_variable(config: ModelConfig) -> str | None:
     return None
 
 
-def _require_extra(key: str, cloud: str) -> None:
-    module, extra = _CLOUD_LIBRARIES[cloud]
+def _require_library(key: str, cloud: str) -> None:
+    module, package = _CLOUD_LIBRARIES[cloud]
     try:
         import_module(module)
     except ImportError:
-        raise ValueError(f"{key}: needs {module}; install it with: pip install 'clawfleet[{extra}]'") from None
+        raise ValueError(f"{key}: needs {module}; install it with: pip install '{package}'") from None
 
 
 def _check_recorded_fields(config: ModelConfig) -> None:

@@ -263,5 +263,5 @@ async def test_what_is_missing_is_named(environment, monkeypatch):
     fault = await ask("bedrock/m", region="us-east-1")
     assert fault.kind == "auth" and "`aws configure`" in fault.message
     monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(InputError, match=r"pip install 'clawfleet\[bedrock\]'"):
+    with pytest.raises(InputError, match=r"pip install 'botocore'"):
         load("bedrock/m", region="us-east-1")
