@@ -116,10 +116,11 @@ def _own_command(
             raise InputError(f"--agent-arg env: ${name.partition('=')[0]:.80} is not set; give only variables' names")
         if any(key in os.environ[name] for key in keys):
             raise InputError(f"--agent-arg env: ${name} holds the model's key, which the agent does not need")
-    # Without their folders, so that a run can be resumed, or its shards merged, on another machine.
-    names = [_without_folder(word) for word in words]
+    # The program and its source files may move to another folder or machine. Any other path is all that identifies
+    # its file, and checkpoints often differ only in their folders.
+    names = [Path(words[0]).name, *(Path(word).name if _is_source(word) else word for word in words[1:])]
     digest, sources = hashlib.sha256(json.dumps(names).encode()), {}
-    for path in filter(os.path.isfile, (word for word in words if word.endswith(_SOURCE_SUFFIXES))):
+    for path in filter(_is_source, words):
         try:
             sources[path] = _read_source(path)
         except OSError as error:
@@ -137,9 +138,8 @@ def _read_source(path: str) -> bytes:
     return Path(path).read_bytes().replace(b"\r\n", b"\n")
 
 
-def _without_folder(word: str) -> str:
-    flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
-    return flag + equals + Path(value).name if value.startswith(os.sep) else word
+def _is_source(word: str) -> bool:
+    return word.endswith(_SOURCE_SUFFIXES) and os.path.isfile(word)  # noqa: PTH113 (it never raises)
 
 
 def _preset(name: str, options: _PresetOptions, model: ModelConfig) -> OutsideAgent:

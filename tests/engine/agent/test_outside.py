@@ -30,6 +30,7 @@ def test_a_command_is_identified_by_its_words_and_source_but_not_by_its_folder(t
 
     first = digest("a", b"pass\n")
     assert first == digest("b", b"pass\r\n") and first not in (digest("a", b"1\n"), digest("a", b"pass\n", "--fast"))
+    assert digest("a", b"", "/runs/one/model.pt") != digest("a", b"", "/runs/two/model.pt")
 
 
 @pytest.mark.parametrize(
