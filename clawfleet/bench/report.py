@@ -59,7 +59,7 @@ def check_plot(path: Path | None) -> Path | None:
             raise InputError(f"--plot {path}: expected a name that ends in {', '.join(_PICTURES)}")
         check_writable("--plot", path)
         if not find_spec("matplotlib"):
-            raise InputError("--plot: needs matplotlib, which clawfleet's `plot` extra installs")
+            raise InputError("--plot: needs matplotlib; install it with: pip install matplotlib")
     return path
 
 

@@ -189,7 +189,7 @@ def _train(stages: Sequence["TrainingStage"], device: str | None, resume: bool, 
     results = {}
     with join_process_group(device) as group:
         if group.is_leader and not can_plot():
-            say("warning: loss.png needs matplotlib, which clawfleet's `train` extra installs")
+            say("warning: loss.png needs matplotlib; install it with: pip install matplotlib")
         try:
             for stage in stages:
                 with ProgressMeter("steps", stage.name) as meter:
