@@ -49,7 +49,8 @@ _ORDERS = {"category": CATEGORIES, "difficulty": TIERS, "scene": ()}  # the grou
 _KINDS = (*_ORDERS, "cause")
 # In locales with a decimal comma, spreadsheets split a line at semicolons, and ignore quotes that open inside a cell.
 _CELL_START = re.compile(r"[^;]+")
-_CELL_CHARS = 16_000  # Excel's cells hold 32,767 UTF-16 units, and the rest of a longer text would start a new cell
+CELL_CHARS = 16_000  # Excel's cells hold 32,767 UTF-16 units, and the rest of a longer text would start a new cell
+_CUT_MARK = " [cut]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -394,12 +395,23 @@ def write_csv(path: Path, table: ExportTable) -> None:
         write_csv_rows(draft, *table)
 
 
-def write_csv_rows(path: Path, columns: Sequence[str], rows: Iterable[Json]) -> None:
-    """Writes the rows as they come, in a form that is safe to open in a spreadsheet."""
+def write_csv_rows(path: Path, columns: Sequence[str], rows: Iterable[Json]) -> Counter[str]:
+    """Writes the rows as they come, in a form that is safe to open in a spreadsheet. Counts the cut texts by column."""
+    cut = Counter[str]()
+
+    def cell(column: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return int(value) if isinstance(value, bool) else value
+        if len(text := spreadsheet_text(value)) <= CELL_CHARS:
+            return text
+        cut[column] += 1
+        return text[: CELL_CHARS - len(_CUT_MARK)] + _CUT_MARK
+
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel reads UTF-8 only after a byte order mark
         writer = csv.writer(file)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+        writer.writerow(cell(name, name) for name in columns)
+        writer.writerows([cell(name, row.get(name)) for name in columns] for row in rows)
+    return cut
 
 
 def write_jsonl(path: Path, table: ExportTable) -> None:
@@ -409,9 +421,3 @@ def write_jsonl(path: Path, table: ExportTable) -> None:
 
 def _is_formula(text: str) -> bool:
     return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(tuple("=+-@"))
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, bool):
-        return int(value)
-    return spreadsheet_text(value)[:_CELL_CHARS] if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from clawfleet.analysis.base import Json, RunResult, recorded_verdict
-from clawfleet.analysis.episodes import write_csv_rows
+from clawfleet.analysis.episodes import CELL_CHARS, write_csv_rows
 from clawfleet.analysis.export.rows import EPISODE_ROW_COLUMNS, STEP_COLUMNS, episode_rows, step_rows, typed
 from clawfleet.analysis.export.runs import ColumnTypes, JournaledRun, read_finished
 from clawfleet.analysis.export.sft import SFT_COLUMNS, SftEpisode, SftJob, is_test_split, prompt_format, sft_episode
@@ -205,7 +205,13 @@ class Exporter:
 
     def _write_table(self, draft: Path, columns: ColumnTypes, rows: Iterable[Json]) -> None:
         if self._path.suffix.lower() == ".csv":
-            return write_csv_rows(draft, list(columns), rows)
+            if cut := write_csv_rows(draft, list(columns), rows):
+                counts = ", ".join(f"{count:,} in {column}" for column, count in cut.items())
+                self.summary.notes.append(
+                    f"Texts that were cut at {CELL_CHARS:,} characters to fit a spreadsheet's cell: {counts}. "
+                    "Export to a .parquet file to keep them whole."
+                )
+            return
         from clawfleet.analysis.export import parquet
 
         parquet.write_parquet(draft, parquet.table_schema(columns), rows)

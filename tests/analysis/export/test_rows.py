@@ -76,12 +76,13 @@ def test_a_csv_file_is_safe_in_a_spreadsheet_and_needs_no_pyarrow(runs, tmp_path
     with pytest.raises(InputError, match="pip install 'pyarrow"):
         export(tmp_path / "steps.parquet", "steps", runs.planner.output)
     path = tmp_path / "new" / "steps.CSV"
-    assert invoke("export", runs.planner.output, "--format", "steps", "--output", path).exit_code == 0
+    done = invoke("export", runs.planner.output, "--format", "steps", "--output", path)
+    assert done.exit_code == 0 and "cell: 1 in visible_state, 1 in reply. Export to a .parquet" in done.stderr
     lines = path.read_text("utf-8-sig").splitlines()
     rows = list(csv.DictReader(lines))
     assert len(lines) == 5 and list(rows[0]) == list(STEP_COLUMNS)
     assert rows[2]["visible_state"] == '\'=HYPERLINK("x"),"a" +1;\'@SUM(1) é?'
-    assert len(rows[3]["visible_state"]) == 16_000 and float(rows[0]["z"]) < 0
+    assert rows[3]["visible_state"] == "x" * 15_994 + " [cut]" and float(rows[0]["z"]) < 0
 
 
 @pytest.mark.parametrize("kind", ["steps", "episodes", "sft"])
