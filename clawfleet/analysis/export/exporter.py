@@ -14,12 +14,12 @@ from pathlib import Path
 from clawfleet.analysis.base import Json, RunResult, recorded_verdict
 from clawfleet.analysis.episodes import CELL_CHARS, write_csv_rows
 from clawfleet.analysis.export.rows import EPISODE_ROW_COLUMNS, STEP_COLUMNS, episode_rows, step_rows, typed
-from clawfleet.analysis.export.runs import ColumnTypes, JournaledRun, read_finished
+from clawfleet.analysis.export.runs import ColumnTypes, JournaledRun, read_finished, run_columns
 from clawfleet.analysis.export.sft import SFT_COLUMNS, SftEpisode, SftJob, is_test_split, prompt_format, sft_episode
 from clawfleet.analysis.replay import WorldLoader
 from clawfleet.analysis.results import TASK_ANALYSES, load_all, scan_folder
 from clawfleet.analysis.video.batch import video_pool
-from clawfleet.engine.store.manifest import MANIFEST_FILE, read_manifest
+from clawfleet.engine.store.manifest import MANIFEST_FILE, Settings, read_manifest
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.errors import InputError
 from clawfleet.utils.files import atomic_file, make_folder
@@ -83,6 +83,7 @@ class Exporter:
             write[self._config.format](draft)
             if not self.summary.rows:
                 raise InputError(f"nothing to export: {self._why_empty()}")
+        self.summary.notes += _notes_on_shared_labels(self._folders)
         return self.summary
 
     def _write_steps(self, draft: Path) -> None:
@@ -254,6 +255,20 @@ def _checked_output(config: ExportConfig) -> Path:
     if path.suffix.lower() == ".parquet" and not find_spec("pyarrow"):
         raise InputError(f"--output {config.output}: Parquet needs pyarrow; run: pip install 'pyarrow>=19'")
     return path
+
+
+def _notes_on_shared_labels(folders: Iterable[Path]) -> Iterator[str]:
+    """Runs that differ only in something that has no column, such as reasoning effort, are easily pooled by mistake."""
+    first: dict[tuple[object, ...], tuple[Path, Settings]] = {}
+    for folder in (each for each in folders if os.path.lexists(each / MANIFEST_FILE)):
+        settings = read_manifest(folder).settings
+        labels = tuple(value for name, value in run_columns(folder, settings).items() if name != "run")
+        other, its_settings = first.setdefault(labels, (folder, settings))
+        if differing := [name for name, value in settings if value != getattr(its_settings, name)]:
+            yield (
+                f"Runs {other} and {folder} have the same model, setting and seed in the file, but their run.json "
+                f"files differ in {', '.join(f'settings.{name}' for name in differing)}. Group by the column run."
+            )
 
 
 def _task_of(folder: Path) -> str:

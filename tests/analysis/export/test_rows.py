@@ -71,6 +71,17 @@ def test_a_sweep_s_folder_names_the_setting(runs, tmp_path):
     assert {(row["model"], row["setting"], row["seed"]) for row in rows} == {("m", "two-images", 3)}
 
 
+def test_runs_that_differ_but_have_the_same_labels_are_named(runs, tmp_path):
+    for name in "low", "same", "warm":
+        shutil.copytree(runs.planner.output, tmp_path / "runs" / name)
+    manifest = json.loads((path := tmp_path / "runs" / "warm" / "run.json").read_text())
+    manifest["settings"]["model"]["temperature"] = 0.9
+    path.write_text(json.dumps(manifest))
+    _, done = export(tmp_path / "steps.parquet", "steps", tmp_path / "runs", runs.tools.output)
+    (note,) = (line for line in done.stderr.splitlines() if line.startswith("Runs "))
+    assert f"low and {path.parent} have" in note and "differ in settings.model." in note
+
+
 def test_a_csv_file_is_safe_in_a_spreadsheet_and_needs_no_pyarrow(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(exporter, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install 'pyarrow"):
