@@ -20,7 +20,7 @@ from clawfleet.cli.output import LOG_EVERY_S
 from clawfleet.driver.progress import Progress, RunProgress
 from clawfleet.utils.markup import printable
 
-_MAX_RUNS_SHOWN = 20  # more would not fit a terminal
+_MAX_RUNS_SHOWN = 20
 
 
 @contextmanager
@@ -44,19 +44,28 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
         driver_logger.setLevel(logging.INFO)
         if console.is_interactive:
             live = stack.enter_context(Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False))
-            yield lambda progress: live.update(_with_bar(progress, console.width), refresh=True)
+            yield lambda progress: live.update(_fitted(progress, console), refresh=True)
         else:
             yield log
 
 
-def _with_bar(progress: Progress, width: int) -> RenderableType:
-    headline, *details = describe_progress(progress)
+def _fitted(progress: Progress, console: Console) -> RenderableType:
+    """The display with as many runs as the terminal has room for. What scrolls off its top could not be erased."""
+    for most in range(min(len(progress.runs), _MAX_RUNS_SHOWN), -1, -1):
+        display = _with_bar(describe_progress(progress, most), progress.share_done, console.width)
+        if len(console.render_lines(display, pad=False)) < console.height:
+            break
+    return display
+
+
+def _with_bar(lines: Sequence[str], share_done: float, width: int) -> RenderableType:
+    headline, *details = lines
     first = Table.grid(padding=(0, 1))
-    first.add_row(ProgressBar(1, progress.share_done, width=max(8, min(40, width - 70))), Text(headline))
+    first.add_row(ProgressBar(1, share_done, width=max(8, min(40, width - 70))), Text(headline))
     return Group(first, *(Text(line, style="dim") for line in details))
 
 
-def describe_progress(progress: Progress) -> list[str]:
+def describe_progress(progress: Progress, most_runs: int = _MAX_RUNS_SHOWN) -> list[str]:
     """The text beside the bar, then the lines below it: one for each run, and what the launch is doing."""
     runs = progress.runs
     done, planned = sum(run.done for run in runs), sum(run.planned for run in runs)
@@ -66,8 +75,10 @@ def describe_progress(progress: Progress) -> list[str]:
     if len(runs) == 1:
         details = [f"{_name(runs[0])}: {_joined(_state(runs[0]), _activity(progress))}"]
     else:
-        shown = sorted(runs, key=lambda run: run.done == run.planned) if len(runs) > _MAX_RUNS_SHOWN else runs
-        details = [*map(_describe_run, shown[:_MAX_RUNS_SHOWN]), _activity(progress)]
+        hidden = max(0, len(runs) - most_runs)  # then runs that wait or have stopped come first, and finished ones last
+        shown = sorted(runs, key=lambda run: (run.done == run.planned, not run.state)) if hidden else runs
+        more = [f"and {hidden} more, which `clawfleet status` lists"] if hidden else []
+        details = [*map(_describe_run, shown[:most_runs]), *more, _activity(progress)]
     return [printable(line) for line in (_joined(*headline), *details)]
 
 

@@ -35,3 +35,14 @@ def test_a_terminal_of_any_width_gets_one_bar_and_the_whole_text(capsys, monkeyp
         shown = capsys.readouterr().err
     assert sum("━" in line for line in shown.splitlines()) == 1
     assert all(word in shown for word in ("8/18", "$1.50", "0:01:15", "left", "[/b]"))
+
+
+def test_a_large_sweep_fits_the_terminal_and_shows_the_run_that_stopped(capsys, monkeypatch):
+    for name, value in ("FORCE_COLOR", "1"), ("TERM", "xterm"), ("COLUMNS", "80"), ("LINES", "24"):
+        monkeypatch.setenv(name, value)
+    runs = [replace(RUN, name=f"a-model-with-a-long-name no-verifier seed {seed}") for seed in range(26)]
+    with progress_display() as display:
+        display(replace(PROGRESS, runs=[*runs, replace(RUN, state="out of budget")]))
+        shown = capsys.readouterr().err
+    assert len(shown.splitlines()) < 24 and shown.count("a-model") == 9
+    assert all(words in shown for words in ("out of budget", "and 17 more", "7.0 steps/s"))
