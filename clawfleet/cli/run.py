@@ -6,6 +6,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -330,7 +331,7 @@ def _print_summary(found: "RunResult | list[RunResult]", as_json: bool, advice: 
     if as_json:
         return print_results(found, as_json)
     results = found if isinstance(found, list) else [found]
-    print(format_summary(results))
+    print(format_summary(results, shutil.get_terminal_size().columns if sys.stdout.isatty() else None))
     if _failed(results):
         if advice:
             print(f"\nNext: {advice}.")

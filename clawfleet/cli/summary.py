@@ -4,6 +4,7 @@
 """
 
 import shlex
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,20 @@ from clawfleet.analysis.results import TASK_ANALYSES
 from clawfleet.utils.markup import markdown, markdown_table, printable
 
 _FALLBACKS = ("planner_fallbacks", "verifier_fallbacks")
+_NARROWEST_LABEL = 8
 
 
-def format_summary(results: Sequence[RunResult]) -> str:
-    """The table and the notes, in Markdown. The runs are of one task, and come from one launch."""
+def format_summary(results: Sequence[RunResult], width: int | None = None) -> str:
+    """The table and the notes, in Markdown. The runs are of one task, and come from one launch.
+
+    Given a terminal's `width`, long names are wrapped so that the table fits.
+    """
     notes = [*_comparability(results), *_cautions(results), _cost(results)]
     if timing := max((result.timing for result in results if result.timing), key=_recency, default=None):
         notes += [time_sentence(timing)] + ([f"Trace: {timing['trace']}"] if "trace" in timing else [])
     for result in results:
         notes += [_whose(result, results) + line for line in prefix_cache_sentences(result.timing or {})]
-    return "\n\n".join([*_score_table(results), "\n".join(map(printable, notes))])
+    return "\n\n".join([*_score_table(results, width), "\n".join(map(printable, notes))])
 
 
 def next_commands(results: Sequence[RunResult], folder: Path, is_shard: bool) -> str:
@@ -53,7 +58,7 @@ def _recency(timing: Mapping[str, Any]) -> tuple[str, float]:
     return timing.get("started", ""), timing.get("earlier", {}).get("wall_s", 0)
 
 
-def _score_table(results: Sequence[RunResult]) -> list[str]:
+def _score_table(results: Sequence[RunResult], width: int | None) -> list[str]:
     analysis = TASK_ANALYSES[results[0].task]
     if not analysis.running:  # a task that names no main rates has only one table
         return analysis.tables(results)
@@ -72,7 +77,16 @@ def _score_table(results: Sequence[RunResult]) -> list[str]:
         episodes = [analysis.as_baseline(metrics, name) for metrics in fullest]
         rates = [_rate(analysis, episodes, key) for key in headings]
         rows.append([f"{name} (baseline)", str(len(episodes)), *rates, *[""] * len(extra)])
-    return [markdown_table(f"{analysis.title} scores (%)", rows)]
+    return [markdown_table(f"{analysis.title} scores (%)", _with_wrapped_labels(rows, width) if width else rows)]
+
+
+def _with_wrapped_labels(rows: list[list[str]], width: int) -> list[list[str]]:
+    others = len(markdown_table("", [["", *row[1:]] for row in rows]).splitlines()[-1]) - len("---")
+    wrapped = []
+    for label, *cells in rows:
+        first, *rest = textwrap.wrap(label, max(_NARROWEST_LABEL, width - others)) or [""]
+        wrapped += [[first, *cells], *([line, *[""] * len(cells)] for line in rest)]
+    return wrapped
 
 
 def _rate(analysis: TaskAnalysis, episodes: Sequence[EpisodeMetrics], key: str) -> str:

@@ -61,3 +61,12 @@ def test_the_next_commands_can_be_pasted_into_a_shell(result):
     lines = next_commands([result, result], Path("my runs/$x"), False).splitlines()[1:]
     words = [shlex.split(line, comments=True) for line in lines]
     assert words == [["clawfleet", name, "my runs/$x"] for name in ("compare", "metrics", "report")]
+
+
+def test_long_names_are_wrapped_so_that_the_table_fits_a_terminal(result):
+    priced = replace(result, name="gemini-3.1 no-verifier seed 0", bill=result.bill | {"dollars": 123.5})
+    text, (whole, _) = format_summary([priced, priced], 80), table(format_summary([priced, priced]))
+    assert max(len(line) for line in text.splitlines() if line[:1] == "|") <= 80
+    first, *rest = rows = table(text)[: len(table(text)) // 2]
+    assert rest and first | {"Agent": whole["Agent"]} == whole
+    assert "".join(row["Agent"] for row in rows).replace(" ", "") == whole["Agent"].replace(" ", "")
