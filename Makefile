@@ -1,7 +1,9 @@
 # Each target installs what it needs into .venv. docs/install.md describes PYTHON, CONDA, INSTALLER and TORCH.
 first_working = $(shell for each in $(1); do "$$each" --version >/dev/null 2>&1 && echo "$$each" && break; done)
 PYTHON ?= $(call first_working,python3.11 python3.10 python3)
-CONDA ?= $(call first_working,micromamba mamba conda "$$MAMBA_EXE" "$$CONDA_EXE")
+# Only the command line overrides this. Some machines, such as GitHub's runners, set $CONDA to conda's folder.
+CONDA = $(call first_working,micromamba mamba conda "$$MAMBA_EXE" "$$CONDA_EXE")
+unexport CONDA
 TORCH ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda || echo cpu)
 
 # pybullet has wheels only up to Python 3.11. Without such a Python, conda-forge supplies one. Its own pybullet is not
