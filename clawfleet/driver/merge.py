@@ -18,6 +18,7 @@ from clawfleet.driver.status import find_runs
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import RunManifest, Shard, read_manifest
 from clawfleet.engine.store.rollout import rollout_path, write_rollout
+from clawfleet.engine.store.sweep_order import read_sweep_order, write_sweep_order
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.humanclaw import set_differences
 from clawfleet.engine.tasks.shards import recorded_shard, set_digest
@@ -62,6 +63,8 @@ def merge_shards(folders: Sequence[Path], output: Path) -> None:
         with atomic_dir(output) as draft:
             for relative, manifest in manifests.items():
                 _write_run(draft / relative, manifest, groups[relative])
+            if order := read_sweep_order(folders[0]):
+                write_sweep_order(draft, (draft / run.relative_to(folders[0]) for run in order))
     except OSError as error:
         raise InputError(f"output {output}: {error}") from None
     sync_folder(output.parent)

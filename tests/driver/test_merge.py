@@ -14,6 +14,7 @@ from clawfleet.driver.merge import ShardRun, merge_manifests, merge_shards
 from clawfleet.engine.release import paper
 from clawfleet.engine.store import journal
 from clawfleet.engine.store.manifest import read_manifest
+from clawfleet.engine.store.sweep_order import read_sweep_order, write_sweep_order
 from clawfleet.engine.tasks.humanclaw import HumanClawTask, set_differences
 from clawfleet.engine.tasks.shards import cut_shard, partition
 from clawfleet.engine.tasks.split import builtin_episodes
@@ -123,7 +124,10 @@ def test_sharded_sweeps_are_merged_run_by_run(undisturbed, shards, tmp_path):
     for shard in shards:
         for model in "ab":
             shutil.copytree(shard, tmp_path / f"sweep{shard.name}/{model}/baseline/seed-0")
+    for folder in tmp_path.glob("sweep*"):
+        write_sweep_order(folder, sorted(folder.glob("*/*/*"), reverse=True))
     merge_shards(sorted(tmp_path.glob("sweep*")), tmp_path / "all")
+    assert read_sweep_order(tmp_path / "all") == sorted(tmp_path.glob("all/*/*/seed-0"), reverse=True)
     assert [results_in(run) for run in tmp_path.glob("all/*/baseline/seed-0")] == [undisturbed.files] * 2
 
 

@@ -30,4 +30,7 @@ def read_sweep_order(folder: Path) -> list[Path] | None:
     row = read_object(path, "sweep")
     if row.get("version") != VERSION:
         raise InputError(f"sweep {path}: {unknown_version(row.get('version'), VERSION)}")
-    return [folder / run for run in validated(_SweepOrder, row, f"sweep {path}").runs]
+    runs = validated(_SweepOrder, row, f"sweep {path}").runs
+    if outside := [run for run in runs if Path(run).is_absolute()]:
+        raise InputError(f"sweep {path}: runs: {outside[0]!r:.100} is not inside the sweep's folder")
+    return [folder / run for run in runs]
