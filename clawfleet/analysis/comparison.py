@@ -73,7 +73,7 @@ class Comparison:
             "seeds": [run.seed for run in arm.runs],
             "protocol": protocol_name(arm.runs[0].result) if self.task is HUMANCLAW else None,
             "marks": list(dict.fromkeys(mark for run in arm.runs for mark in run_marks(run.result))),
-            "comparable": all(run.result.comparable for run in arm.runs),
+            "comparable": all(run.result.comparable and run.result.complete for run in arm.runs),
             "episodes": len(arm.episodes),
             "rates": {
                 key: measure.interval(own).as_json() | {"spread": _spread(arm, measure)}

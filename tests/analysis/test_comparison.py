@@ -14,6 +14,7 @@ from clawfleet.analysis.arms import load_arms
 from clawfleet.analysis.comparison import Comparison
 from clawfleet.analysis.figures import ComparisonFigures
 from clawfleet.analysis.measures import TABLE_2
+from clawfleet.analysis.report.humanclaw import humanclaw_report
 from clawfleet.engine.store.sweep_order import write_sweep_order
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.utils.markup import latex, latex_table
@@ -221,6 +222,17 @@ def test_only_a_comparable_run_is_set_beside_the_papers_rows(run):
     assert r"Gemini-3.1 & 1218 & 64.9 & 42.4 & 16.8 & 39.5 & 1.50 & 1.22 & 5.7 & 59.1 & 5890 & 311 \\" in text
     assert text.count("Not comparable with the paper: other.") == text.count(r"\begin{table}") == 3
     assert all(block.startswith(("%", r"\begin{table}")) for block in text.split("\n\n"))  # a paper can include it
+
+
+def test_a_partial_run_is_not_called_comparable(run):
+    whole = run("whole", first(1, EPISODES[:2]), name="whole", health=REAL)
+    part = run("part", {EPISODES[0]: True, EPISODES[1]: None}, name="part", health=REAL)
+    for folder in whole, part:
+        edit_json(folder / "run.json", lambda row: row.update(differences=[]))
+    assert "Not comparable with the paper: part." in comparing(whole, part, "--paper", "--latex").stdout
+    assert "Gemini-3.1" not in comparing(part, "--paper").stdout
+    scores = humanclaw_report([whole, part]).sections[0].blocks[0]
+    assert scores.note.endswith("Comparable with the published rows: whole. Comparable once complete: part.")
 
 
 def test_each_table_names_the_protocols_and_tool_agents_are_compared_overall(run):

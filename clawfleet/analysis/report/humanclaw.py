@@ -131,12 +131,14 @@ def _paper_table(runs: Sequence[AnalysedRun], title: str) -> Table:
     notes = ["Under each figure is its 95% interval."] * any(cell.below for cell in cells)
     notes.append(_protocols(runs))
     notes += [ONE_SCENE] * any(cell.below.endswith("^") for cell in cells)
-    if comparable := [run.label.name for run in runs if run.judged.comparable]:
+    if comparable := [run for run in runs if run.judged.comparable]:
         rows.append(("Published in the paper", []))
         for model, row in PAPER_SCORES.items():
             figures = [f"{row[name]:.{decimals}f}" if name in row else "" for name, (_, decimals) in columns.items()]
             rows.append((Label(model), [*map(Cell, figures)]))
-        notes.append(f"Comparable with the published rows: {', '.join(comparable)}.")
+        for is_complete, words in (True, "Comparable with the published rows"), (False, "Comparable once complete"):
+            if names := [run.label.name for run in comparable if run.result.complete == is_complete]:
+                notes.append(f"{words}: {', '.join(names)}.")
     return Table(title, ["Run", *columns], rows, " ".join(notes))
 
 
