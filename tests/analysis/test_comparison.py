@@ -15,6 +15,7 @@ from clawfleet.analysis.comparison import Comparison
 from clawfleet.analysis.figures import ComparisonFigures
 from clawfleet.analysis.measures import TABLE_2
 from clawfleet.analysis.report.humanclaw import humanclaw_report
+from clawfleet.engine.agent.kinds import CONNECTED_AGENT
 from clawfleet.engine.store.sweep_order import write_sweep_order
 from clawfleet.engine.tasks.split import builtin_episodes
 from clawfleet.utils.markup import latex, latex_table
@@ -276,6 +277,17 @@ def test_wins_and_losses_are_listed_and_link_to_the_seeds_that_show_them(run, tm
     assert (parse_qs(state)["run"], parse_qs(state)["with"]) == (["b, seed 0"], ["a, seed 0"])
     text = comparing(tmp_path / "sweep").stdout
     assert f"- lost, 50% against 100%: [{few[0].key}]({lost['link']})" in text and "clawfleet report /" in text
+
+
+def test_an_outside_agent_with_a_model_of_its_own_is_not_drawn_as_free(run):
+    folders = run("a", first(1, EPISODES[:2]), name="a"), run("own", first(2, EPISODES[:2]), agent=CONNECTED_AGENT)
+    for path in folders[1].glob("*/*/health.json"):
+        edit_json(path, lambda row: row.update(tallies=[]))
+    assert clawfleet.load_run(folders[1]).bill is None
+    _, figure = next(ComparisonFigures(Comparison(load_arms(folders))).draw())
+    assert [bar.lines[0].get_ydata()[0] for bar in figure.axes[0].containers] == [50]
+    [cost] = (section for section in humanclaw_report(folders).sections if section.title == "Cost")
+    assert [point.label.name for point in cost.blocks[0].points] == ["a"]
 
 
 def test_the_figures_draw_the_tables_numbers_and_name_the_protocols(run, tmp_path):

@@ -13,6 +13,7 @@ from clawfleet.analysis.report.content import Block, Cell, Label, Notes, Point, 
 from clawfleet.analysis.results import read_outcomes
 from clawfleet.analysis.statistics import Interval
 from clawfleet.analysis.tables import run_notes
+from clawfleet.engine.agent.kinds import kind_of
 from clawfleet.engine.store.manifest import read_manifest
 from clawfleet.utils.markup import unescape_markdown
 
@@ -29,7 +30,7 @@ class EpisodeCost(NamedTuple):
     """The mean over a run's scored episodes."""
 
     dollars: float | None  # None if the price is unknown
-    tokens: float
+    tokens: float | None
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,13 @@ def unfinished_values(cause: str | None) -> dict[str, str | None]:
 
 
 def _spending(run: ReportRun, rate: Interval | None) -> RunSpending:
-    rate = None if run.result.from_release else rate  # the release records no bill
+    rate = None if run.result.from_release or _is_unmetered(run.compared) else rate  # neither records a bill
     return RunSpending(run.label, rate, run.result.bill, len(run.judged.episodes), _finished_bill(run.compared))
+
+
+def _is_unmetered(run: ComparedRun) -> bool:
+    """Whether an outside agent made no call through the proxy. It may have used a model, so its cost is unknown."""
+    return not run.result.bill and kind_of(run.settings.get("agent")).outside
 
 
 def _finished_bill(run: ComparedRun) -> Mapping[str, Any] | None:
@@ -124,6 +130,8 @@ def episode_cost(run: ComparedRun) -> EpisodeCost:
         costs = [rollout.metrics.get("cost") or {} for rollout in run.rollouts]
         keys = ("input_tokens", "visible_output_tokens", "reasoning_tokens")
         return EpisodeCost(None, sum(cost.get(key) or 0 for cost in costs for key in keys) / count)
+    if _is_unmetered(run):
+        return EpisodeCost(None, None)
     bill = _finished_bill(run) or run.result.bill
     dollars = _dollars(bill)
     return EpisodeCost(dollars and dollars / count, _tokens(bill) / count)
