@@ -15,6 +15,7 @@ from clawfleet.analysis.statistics import ONE_SCENE
 from clawfleet.utils.markup import TitledTable, escaped_markdown_table, latex, latex_table, markdown
 
 _MAX_LISTED = 40  # episodes in the lists of one kind, over all pairs, unless all are asked for
+_MAX_FLOATS = 16  # between two \clearpage commands; LaTeX fails if too many tables wait for a place
 _PUBLISHED = "Published in the paper"
 _ABOVE = "each above its 95% interval"
 _LATEX_MARK = r"\textsuperscript{*}"
@@ -56,7 +57,9 @@ class ComparisonTables:
             for title, rows in (*tables, *self._detail_tables())
         ]
         notes = [f"% {latex(note)}" if self.scores_only else latex(note) for note in self._notes()]
-        return "\n\n".join([_LATEX_HEAD, *blocks, *notes])
+        floats = "\n\n".join(blocks).split("\n\n")  # a long table is several floats
+        batches = ("\n\n".join(floats[at : at + _MAX_FLOATS]) for at in range(0, len(floats), _MAX_FLOATS))
+        return "\n\n".join([_LATEX_HEAD, "\n\n\\clearpage\n\n".join(batches), *notes])
 
     def _caption(self, title: str, pair: Json | None = None, published: bool = False) -> str:
         """Adds the protocol of each arm that the table shows, or the task's disclaimer."""

@@ -42,6 +42,13 @@ def first(count, episodes=EPISODES):
     return {episode: place < count for place, episode in enumerate(episodes)}
 
 
+def assert_compiles(body, folder):
+    page = r"\documentclass{article}\usepackage{graphicx}\begin{document}" + f"\n{body}\n" + r"\end{document}"
+    (folder / "page.tex").write_text(page)
+    done = subprocess.run(["pdflatex", "-halt-on-error", "page.tex"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 @pytest.fixture
 def run(undisturbed, tmp_path):
     return lambda folder, outcomes, **keys: write_run(undisturbed.output, tmp_path / folder, outcomes, **keys)
@@ -161,10 +168,16 @@ def test_the_latex_compiles(run, tmp_path):
     edit_json(folders[0] / "run.json", lambda row: row.update(differences=[]))
     body = comparing(*folders, "--latex").stdout + comparing(*folders, "--latex", "--paper").stdout
     assert "Gemini-3.1" in body
-    page = r"\documentclass{article}\usepackage{graphicx}\begin{document}" + f"\n{body}\n" + r"\end{document}"
-    (tmp_path / "page.tex").write_text(page)
-    done = subprocess.run(["pdflatex", "-halt-on-error", "page.tex"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    assert_compiles(body, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_of_many_arms_compiles(run, tmp_path):
+    for n in range(10):
+        run(f"sweep/{n}", dict(zip(EPISODES[:4], map(int, f"{n:04b}"), strict=True)), name=f"m{n}")
+    body = comparing(tmp_path / "sweep", "--latex", "--all-pairs", "--metric", "NavSR@20cm").stdout
+    assert body.count(r"\begin{table}") > 90
+    assert_compiles(body, tmp_path)
 
 
 @pytest.mark.parametrize(
