@@ -76,7 +76,8 @@ class ComparisonTables:
         """A # in `template` stands for the metric's number format. The mean of a single episode has no bounds."""
         if not row or ("low" in template and row["low"] is None):
             return "n/a"
-        return template.replace("#", f".{self.comparison.measures[metric].decimals}f").format_map(row)
+        text = template.replace("#", f".{self.comparison.measures[metric].decimals}f").format_map(row)
+        return re.sub(r"^(-[\d.]+)-", r"\1 to ", text)  # a dash after a negative bound would read as a sign
 
     # Each arm's scores
 
@@ -259,7 +260,8 @@ def _latex_scores(title: str, rows: list[list[str]], arms: Sequence[Json]) -> st
             lines.append([latex(names.get(label, label) if has_intervals else label), *map(latex, cells)])
         else:
             marks = latex(above[0].removeprefix(names.get(above[0], above[0])).strip())
-            ranges = (re.sub(r"(?<=\d)-", "--", cell).replace("^", _LATEX_MARK) for cell in cells)
+            signed = (re.sub(r"(?<!\d)-", "$-$", cell) for cell in cells)
+            ranges = (re.sub(r"(?<=\d)-", "--", cell).replace("^", _LATEX_MARK) for cell in signed)
             lines.append([cell and rf"\raisebox{{2pt}}{{\scriptsize {cell}}}" for cell in (marks, *ranges)])
     has_mark = any(not row[0] and cell.endswith("^") for row in rows for cell in row)
     table = latex_table(latex(title) + f" {_LATEX_MARK}{latex(ONE_SCENE[2:])}" * has_mark, lines)

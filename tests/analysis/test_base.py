@@ -66,6 +66,12 @@ def test_every_score_is_compared_in_its_own_unit(run):
     assert "+70.0" in text and "moves" not in text and "acted differently" not in text
 
 
+def test_the_bounds_of_a_negative_mean_keep_their_signs(run):
+    folder = run("a", solved=-30)  # its moves run from -30 to -11
+    assert "-23.27 to -17.73" in invoke("compare", folder, "--paper").stdout
+    assert "$-$23.27 to $-$17.73" in invoke("compare", folder, "--paper", "--latex").stdout
+
+
 def test_a_damaged_metrics_file_leaves_its_episode_unfinished(run):
     output = run("a", solved=5)
     (rollout_path(output, EPISODES[0]) / "metrics.json").write_text('{"scores": {}}')
