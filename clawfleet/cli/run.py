@@ -235,6 +235,7 @@ def sweep(
     doctor: Annotated[
         bool, Option("--doctor", help="Make `doctor`'s checks for every model and setting, and stop.")
     ] = False,
+    compare: Annotated[bool, Option("--compare", help="When all runs have ended, print `compare`'s tables.")] = False,
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
@@ -247,6 +248,8 @@ def sweep(
     limits = dict(limit.rpartition("=")[::2] for limit in budget or ())
     if len(limits) < len(budget or ()):
         raise InputError("--budget: is given twice for the same model, or twice for all")
+    if compare and as_json:
+        raise InputError("--compare: cannot go with --json; run `clawfleet compare DIR --json` afterwards")
     config = SweepConfig(
         file=file,
         output=output,
@@ -262,7 +265,7 @@ def sweep(
 
         _print_findings(check_sweep(load_sweep(config)[0]), as_json)
     _evaluate_runs(
-        partial(load_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json
+        partial(load_sweep, config), "the same command continues the sweep", estimate, pilot, dry_run, as_json, compare
     )
 
 
@@ -295,7 +298,9 @@ def merge(
     print_results(load_all(output), as_json)
 
 
-def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool) -> None:
+def _evaluate_runs(
+    load: RunLoader, advice: str, estimate: bool, pilot: int, dry_run: bool, as_json: bool, compare: bool = False
+) -> None:
     """Loads runs, and then checks, estimates or launches them as the flags say.
 
     `advice` tells the user how to continue if they stop before their end.
@@ -314,6 +319,11 @@ def _evaluate_runs(load: RunLoader, advice: str, estimate: bool, pilot: int, dry
     else:
         results = _run_with_progress(runs, options, advice, began)
         _print_summary(results if options.labels else results[0], as_json, advice)
+        if compare:
+            from clawfleet.cli.results import compare as print_comparison
+
+            print()
+            print_comparison([options.folder], paper=len(runs) == 1)
         if not as_json and (commands := next_commands(results, options.folder, bool(runs[0].task.config.shard))):
             print(f"\n{commands}")
         if exports_videos(runs[0].task):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clawfleet.analysis.billing import unscored_journals
 from clawfleet.analysis.results import check_rollout, gather_result, read_outcomes, write_summary
@@ -116,6 +116,8 @@ def _check_shards(parts: Sequence[ShardRun]) -> None:
     for part in parts:
         if changes := list(changed_settings(first.manifest.settings.model_dump(), part.manifest.settings.model_dump())):
             raise InputError(f"{part}: has other settings than {first}: {printable('; '.join(changes))}")
+        if (weights := _served_weights(part)) and weights != (theirs := _served_weights(first) or weights):
+            raise InputError(printable(f"{part}: was answered by other weights than {first}: {weights}, not {theirs}"))
         if part.shard.digest != first.shard.digest:
             raise InputError(f"{part}: was cut from other episodes than {first}, or from another order of them")
         if part.shard.count != first.shard.count:
@@ -125,6 +127,11 @@ def _check_shards(parts: Sequence[ShardRun]) -> None:
     count = first.shard.count
     if missing := list(islice((f"{index}/{count}" for index in range(1, count + 1) if index not in seen), 10**4)):
         raise InputError(f"{first}: cannot be merged without {short_list(missing)}; give every shard")
+
+
+def _served_weights(part: ShardRun) -> list[Any] | None:
+    """The weights of the shard's latest server, if clawfleet ran it."""
+    return next((each["server"].get("weights") for each in reversed(part.manifest.launches) if "server" in each), None)
 
 
 def _differences(manifest: RunManifest, whole: list[Episode]) -> list[str]:

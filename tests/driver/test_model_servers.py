@@ -19,6 +19,7 @@ from clawfleet.engine.tasks.base import TASKS, RequestProfile, Resources, Task, 
 from clawfleet.engine.tasks.config import TaskConfig
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.vlm.config import load_model_config
+from tests import commands
 from tests.driver.scripted_server import ScriptedServer, completion
 from tests.driver.support import alive, model_file, wait_until
 
@@ -172,6 +173,14 @@ def test_a_server_that_never_serves_the_model_stops_the_run(tmp_path, monkeypatc
     assert not events(tmp_path, "request") and not left_running(tmp_path)
 
 
+def test_shards_that_other_weights_answered_are_not_merged(tmp_path):
+    for output, shard, weights in ("a", "1/2", b"first"), ("b", "2/2", b"other"):
+        (tmp_path / "toy.gguf").write_bytes(weights)
+        assert run(tmp_path, served(tmp_path, args=["toy.gguf"]), output, shard=shard).complete
+    with pytest.raises(clawfleet.InputError, match="was answered by other weights"):
+        commands.invoke("merge", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "merged")
+
+
 def test_a_missing_program_is_refused_before_the_run_is_written(tmp_path):
     model = served(tmp_path, command=["no-such-server", "{port}"])
     with pytest.raises(clawfleet.InputError, match=r"serve\.command: found no program 'no-such-server'"):
@@ -192,8 +201,8 @@ def test_a_sweep_takes_turns_on_the_gpus_while_a_hosted_model_runs(tmp_path, mon
     with ScriptedServer(answer) as hosted:
         names = [*map(str, models), str(model_file(tmp_path, hosted.base_url))]
         (tmp_path / "sweep.toml").write_text(f'task = "quiz"\nmodels = {json.dumps(names)}')
-        results = clawfleet.sweep(clawfleet.SweepConfig(file=tmp_path / "sweep.toml", output=tmp_path / "out"))
-    assert [result.complete for result in results] == [True] * 3
+        result = commands.invoke("sweep", tmp_path / "sweep.toml", "--output", tmp_path / "out", "--compare")
+    assert result.exit_code == 0 and "small minus large" in result.stdout
     history = [(row["event"], row["model"], row.get("gpus")) for row in events(tmp_path, "start", "end")]
     assert history[:2] == [("start", "large", "4,7"), ("end", "large", None)]
     assert launches(tmp_path / "out/small/baseline/seed-0")[0]["server"]["gpus"] == [["4"], ["7"]]
