@@ -13,12 +13,14 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 import psutil
 
 _VARIABLE = "CLAWFLEET_RAY"
 _TIMEOUT_S = 10.0  # a process that waits for a stalled disk cannot be killed
 _GRACE_S = 3.0  # between SIGTERM and SIGKILL
+_janitors: WeakSet[subprocess.Popen[bytes]] = WeakSet()
 
 
 def marker_environment(mark: str) -> dict[str, str]:
@@ -32,13 +34,26 @@ def start_janitor(mark: str, folders: Iterable[Path] = ()) -> subprocess.Popen[b
     Each process group whose id has been written there on a line is first asked to end, and is then killed too. A line
     with the negative id takes a group off that list.
     """
-    return subprocess.Popen(
+    janitor = subprocess.Popen(
         [sys.executable, "-m", __name__, mark, *folders],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # out of Ctrl-C's reach
     )
+    _janitors.add(janitor)
+    return janitor
+
+
+def _release_pipes() -> None:
+    """A forked child, such as a data loader's worker, would keep each janitor waiting for as long as it lives."""
+    for janitor in _janitors:
+        if janitor.stdin and not janitor.stdin.closed:
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), janitor.stdin.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_release_pipes)
 
 
 def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:

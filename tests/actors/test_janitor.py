@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 
@@ -33,3 +35,15 @@ def test_it_ends_the_orphans_of_its_own_run_and_no_others(tmp_path):
         assert alive([ours, theirs]) == [theirs]
     finally:
         kill([ours, theirs])
+
+
+def test_it_does_not_wait_for_a_forked_child(tmp_path):
+    (folder := tmp_path / "private").mkdir()
+    with start_janitor(str(tmp_path), [folder]) as janitor:
+        (child := multiprocessing.get_context("fork").Process(target=signal.pause)).start()
+        try:
+            janitor.communicate(timeout=60)
+            assert child.is_alive() and not folder.exists()
+        finally:
+            child.kill()
+            child.join()
