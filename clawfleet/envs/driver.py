@@ -7,6 +7,7 @@ needed to score it, or to run it again when an actor dies. Nothing is kept of an
 import asyncio
 import itertools
 import logging
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -112,9 +113,18 @@ class EnvDriver:
         self._calls: set[asyncio.Task[Any]] = set()
         self._loop = uvloop.new_event_loop()
         self._closed, self._closing = False, RLock()  # the garbage collector may submit a call, too
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has no thread."""
+        return os.getpid() != self._pid
 
     def submit(self, call: Coroutine[Any, Any, T]) -> Future[T]:
         """Runs a coroutine on the driver's event loop."""
+        if self.inherited:
+            call.close()
+            raise RunError("the environment was started in another process; make a new one after a fork")
         with self._closing:
             if self._closed:
                 call.close()

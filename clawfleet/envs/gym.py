@@ -48,7 +48,7 @@ class HumanClawEnv(gymnasium.Env[Arrays, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, Info]:
         super().reset(seed=seed)
-        if not self._opened:
+        if not self._opened or self._opened[0].inherited:
             shared = _drivers.use(repr(self._task.config), partial(open_driver, self._task, _ANY_NUMBER))
             driver = enter_until_exit(self._stack, shared)
             session = EnvSession(driver, self._spaces)

@@ -14,10 +14,12 @@ from clawfleet.envs.session import EnvSession, Info, Transition
 from clawfleet.envs.spaces import Arrays, EnvSpaces
 from clawfleet.envs.task import EnvTask
 from clawfleet.errors import InputError
+from clawfleet.utils.lifetimes import never_free
 
 T = TypeVar("T")
 
 _MAX_ENVS = 100_000
+_open_stacks: set[ExitStack] = set()
 
 
 class AsyncEnv:
@@ -91,12 +93,18 @@ class EnvPool:
 
 def enter_until_exit(stack: ExitStack, context: AbstractContextManager[T]) -> T:
     """Enters the context, and has the stack closed when this process exits, unless it has been by then."""
-    value, owner = stack.enter_context(context), os.getpid()
-
-    def close() -> None:
-        if os.getpid() == owner:
-            stack.close()
-
-    atexit.register(close)  # only now, so that it runs before the handler that importing Ray registers
+    value = stack.enter_context(context)
+    atexit.register(close := stack.close)  # only now, so that it runs before the handler that importing Ray registers
     stack.callback(atexit.unregister, close)
+    _open_stacks.add(stack)
+    stack.callback(_open_stacks.discard, stack)
     return value
+
+
+def _empty_inherited_stacks() -> None:
+    """In a forked child, closing an environment or exiting must leave the parent's fleet and output alone."""
+    while _open_stacks:
+        never_free(_open_stacks.pop().pop_all())
+
+
+os.register_at_fork(after_in_child=_empty_inherited_stacks)

@@ -1,5 +1,6 @@
 """Resources that outlive the call that opens them: shared among several users, or held by a thread of their own."""
 
+import ctypes
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -11,11 +12,15 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def never_free(value: object) -> None:
+    """For a context that a forked child inherits. Freeing it, even at exit, would close what belongs to the parent."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 class SharedResources:
     """Opens a resource for its first user, and closes it after its last. Thread-safe. A forked child has none."""
 
     def __init__(self) -> None:
-        self._inherited: list[object] = []  # never freed, since that would close what belongs to the parent
         self._open: dict[Hashable, tuple[Any, ExitStack]] = {}
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -41,7 +46,7 @@ class SharedResources:
                         resources.pop(key)[1].close()
 
     def _forget(self) -> None:
-        self._inherited.append(self._open)
+        never_free(self._open)
         self.lock = RLock()  # held while a resource opens or closes
         self._open = {}
         self._users: Counter[Hashable] = Counter()

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 
@@ -67,3 +68,19 @@ def test_wrong_use_is_explained():
         gymnasium.make(ID, serial=False)
     with pytest.raises(gymnasium.error.ResetNeeded):
         gymnasium.make(ID, **SMALL).unwrapped.step(0)
+
+
+def test_a_forked_child_cannot_step_its_parents_episode_but_can_start_its_own(serial_pool):
+    def child():
+        serial_pool.close()
+        with pytest.raises(clawfleet.RunError, match="another process"):
+            env.step(1)
+        assert env.reset(seed=1)[1]["episode_index"] == 1
+        env.close()
+
+    with gymnasium.make(ID, **SMALL) as env:
+        env.reset(seed=0)
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        process.join(120)
+        process.kill()
+        assert process.exitcode == 0 and env.step(1)[4]["step"] == 1
