@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
+from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
@@ -26,7 +27,7 @@ _ANY_NUMBER = 100_000  # of the environments that share a process
 _drivers = SharedResources()
 
 
-class HumanClawEnv(gymnasium.Env[Arrays, Any]):
+class HumanClawEnv(gymnasium.Env[Arrays, Any], EzPickle):
     """One environment, in this process and without Ray. It takes the settings of `EnvPool`.
 
     Nothing is loaded before the first reset. Environments with equal settings share one motion model and simulator.
@@ -35,6 +36,7 @@ class HumanClawEnv(gymnasium.Env[Arrays, Any]):
     metadata = _METADATA
 
     def __init__(self, render_mode: str | None = None, actions: Sequence[str] | None = None, **settings: Any) -> None:
+        EzPickle.__init__(self, render_mode, actions, **settings)
         self.render_mode = _check_render_mode(render_mode)
         if not settings.setdefault("serial", True):
             raise InputError("serial: one environment always is; gymnasium.make_vec and EnvPool use the fleet")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from clawfleet.engine.tasks.episode import Episode
 from clawfleet.envs.driver import EnvDriver, open_driver
@@ -83,6 +83,9 @@ class EnvPool:
     def close(self) -> None:
         """Ends the pool's actors, and completes its output folder. Calls that are under way raise `RunError`."""
         self._stack.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an EnvPool cannot be pickled or copied; make it in the process that uses it")
 
     def __enter__(self) -> "EnvPool":
         return self

@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 import subprocess
 import sys
 
@@ -84,3 +85,15 @@ def test_a_forked_child_cannot_step_its_parents_episode_but_can_start_its_own(se
         process.join(120)
         process.kill()
         assert process.exitcode == 0 and env.step(1)[4]["step"] == 1
+
+
+def test_a_pickled_environment_keeps_its_settings_and_needs_a_reset(serial_pool):
+    with gymnasium.make(ID, actions=["Stop/Stand"], **SMALL) as env:
+        first = env.reset(seed=1)
+        with pickle.loads(pickle.dumps(env)) as copy:
+            with pytest.raises(gymnasium.error.ResetNeeded):
+                copy.step(0)
+            np.testing.assert_equal(copy.reset(seed=1), first)
+            assert copy.action_space.n == 1
+    with pytest.raises(TypeError, match="make it in the process"):
+        pickle.dumps(serial_pool)
