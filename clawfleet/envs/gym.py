@@ -1,5 +1,6 @@
 """`HumanCLAW-v0` for `gymnasium.make` and `gymnasium.make_vec`."""
 
+import weakref
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -55,6 +56,7 @@ class HumanClawEnv(gymnasium.Env[Arrays, Any], EzPickle):
             driver = enter_until_exit(self._stack, shared)
             session = EnvSession(driver, self._spaces)
             self._stack.callback(lambda: driver.submit(session.abandon()).result())
+            self._stack.callback(weakref.finalize(self, session.abandon_soon).detach)  # if it is never closed
             self._opened = driver, session
         return self._call(self._opened[1].reset(seed, options))
 

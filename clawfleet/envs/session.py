@@ -6,6 +6,7 @@
 import asyncio
 import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -76,6 +77,11 @@ class EnvSession:
         if self._live:
             self._live.fail(RunError(f"episode {self._live.episode.key}: its environment was reset or closed"))
         self._live, self._may_step = None, False
+
+    def abandon_soon(self) -> None:
+        """Does not wait, so any thread may call it, and so may the garbage collector."""
+        with suppress(RunError):  # the driver has been closed
+            self._driver.submit(self.abandon())
 
     async def _await_arrival(self, live: LiveEpisode) -> dict[str, Any] | None:
         """Returns the metrics if the episode has ended. A call that fails or is cancelled abandons the episode."""

@@ -8,7 +8,6 @@ import asyncio
 import io
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from threading import Lock
 from typing import Any
 
@@ -19,7 +18,6 @@ from clawfleet.engine.agent.decision import Decision, Exchange
 from clawfleet.engine.agent.parsers import after_thinking, read_reply
 from clawfleet.engine.agent.senses import observation_images, observation_text
 from clawfleet.engine.vlm.messages import Reply
-from clawfleet.envs.driver import EnvDriver
 from clawfleet.envs.pool import AsyncEnv, EnvPool
 from clawfleet.envs.session import EnvSession, Info
 from clawfleet.errors import RunError
@@ -54,7 +52,7 @@ class VagenEnv:
             pool = await asyncio.to_thread(_shared_pool, self.config)
             self._env, self._declared = AsyncEnv(pool.driver, pool.spaces), pool.driver.task.declared
             # VAGEN does not close an environment whose rollout raised an error, and its place must be freed.
-            self._release = weakref.finalize(self, _abandon, pool.driver, self._env.session)
+            self._release = weakref.finalize(self, self._env.session.abandon_soon)
         _, info = await self._env.reset(seed)
         return self._observation(self._env.session, info), _plain(info)
 
@@ -95,11 +93,6 @@ def _shared_pool(config: Mapping[str, Any]) -> EnvPool:
         if (key := repr(sorted(config.items()))) not in _pools:
             _pools[key] = EnvPool(**{"num_envs": _DEFAULT_ENVS, **config})
         return _pools[key]
-
-
-def _abandon(driver: EnvDriver, session: EnvSession) -> None:
-    with suppress(RunError):  # the pool has been closed
-        driver.submit(session.abandon())
 
 
 def _plain(info: Info) -> Info:

@@ -1,3 +1,5 @@
+import asyncio
+import gc
 import multiprocessing
 import pickle
 import subprocess
@@ -97,3 +99,15 @@ def test_a_pickled_environment_keeps_its_settings_and_needs_a_reset(serial_pool)
             assert copy.action_space.n == 1
     with pytest.raises(TypeError, match="make it in the process"):
         pickle.dumps(serial_pool)
+
+
+def test_an_environment_that_is_dropped_unclosed_frees_its_world():
+    env = gymnasium.make(ID, **SMALL)
+    env.reset(seed=0)
+    driver = env.unwrapped._opened[0]
+    with env.unwrapped._stack:
+        (job,) = driver._jobs.values()
+        del env
+        gc.collect()
+        driver.submit(asyncio.wait([job], timeout=60)).result()
+        assert not driver._fleet._simulator._worlds
