@@ -107,7 +107,10 @@ class HumanClawVectorEnv(VectorEnv):
         return self._batch(observations, infos)
 
     def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Info]:
-        rows = zip(self._pool, self._one_each("actions", actions), self._ended, strict=True)
+        rows = [*zip(self._pool, self._one_each("actions", actions), self._ended, strict=True)]
+        for env, action, ended in rows:
+            if not ended:
+                env.session.decision(action)  # a bad number must raise before any environment moves
         calls = [_restart(env.session) if ended else env.session.step(action) for env, action, ended in rows]
         observations, rewards, terminated, truncated, infos = zip(*self._gather(calls), strict=True)
         self._ended = np.logical_or(terminated, truncated)

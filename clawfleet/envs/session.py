@@ -57,7 +57,7 @@ class EnvSession:
         if not (live := self._live) or not self._may_step:
             cause = "its last call has not returned" if live else "it has no episode under way; call reset first"
             raise RunError(f"the environment cannot step: {cause}")
-        decision, rejected = self._decision(action), None
+        decision, rejected = self.decision(action), None
         if isinstance(decision, str):
             self._rejections.append(rejected := decision)
             if len(self._rejections) < ATTEMPTS:
@@ -112,7 +112,7 @@ class EnvSession:
         self._left_in_scene = _EPISODES_PER_SCENE - 1 if same_scene else 0
         return int(self._rng.integers(count))
 
-    def _decision(self, given: Any) -> Decision | str:
+    def decision(self, given: Any) -> Decision | str:
         """A text that is no action gives the reason. It is a policy's mistake, whereas a bad number is a program's."""
         if isinstance(given, Decision):
             return given

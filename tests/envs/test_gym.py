@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+from contextlib import closing
 
 import gymnasium
 import numpy as np
@@ -111,3 +112,11 @@ def test_an_environment_that_is_dropped_unclosed_frees_its_world():
         gc.collect()
         driver.submit(asyncio.wait([job], timeout=60)).result()
         assert not driver._fleet._simulator._worlds
+
+
+def test_a_bad_number_moves_none_of_a_vectors_environments():
+    with closing(gymnasium.make_vec(ID, 2, serial=True, **SMALL)) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(clawfleet.InputError, match="found 99"):
+            envs.step([1, 99])
+        assert envs.step([0, 0])[4]["step"].tolist() == [1, 1]
