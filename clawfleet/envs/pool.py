@@ -3,7 +3,7 @@
 import asyncio
 import atexit
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
@@ -27,6 +27,7 @@ class AsyncEnv:
 
     def __init__(self, driver: EnvDriver, spaces: EnvSpaces) -> None:
         self.session, self._driver = EnvSession(driver, spaces), driver
+        self._calls = 0
 
     async def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> tuple[Arrays, Info]:
         """Starts an episode, and returns its first observation and info. One that is under way gets no score.
@@ -34,14 +35,24 @@ class AsyncEnv:
         `seed` starts episode `seed % len(pool.episodes)`, and seeds the random choices of later resets.
         `options={"episode": INDEX}` starts that one.
         """
-        return await asyncio.wrap_future(self._driver.submit(self.session.reset(seed, options)))
+        return await self._call(self.session.reset(seed, options))
 
     async def step(self, action: Any) -> Transition:
         """Takes an index into `pool.actions`, an action's name or a `Choice`, and returns what Gymnasium's does.
 
         Raises `RunError` if the episode cannot go on. After that, or after a cancelled call, reset the environment.
         """
-        return await asyncio.wrap_future(self._driver.submit(self.session.step(action)))
+        return await self._call(self.session.step(action))
+
+    async def _call(self, call: Coroutine[Any, Any, T]) -> T:
+        number = self._calls = self._calls + 1
+        try:
+            return await asyncio.wrap_future(self._driver.submit(call))
+        except asyncio.CancelledError:
+            # The driver may have finished the call, but its result is lost. A reset may already have followed it.
+            if number == self._calls:
+                self.session.abandon_soon()
+            raise
 
 
 class EnvPool:

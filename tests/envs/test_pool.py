@@ -172,6 +172,27 @@ async def test_a_second_step_at_once_is_refused_and_a_cancelled_step_needs_a_res
     assert (await env.reset(seed=1))[1]["episode_index"] == 1
 
 
+async def test_a_step_that_is_cancelled_too_late_also_needs_a_reset_and_spares_the_next_episode(serial_pool):
+    async def finish_calls():
+        await asyncio.gather(*serial_pool.driver._calls - {asyncio.current_task()})
+
+    async def cancel_a_finished_step():
+        task = asyncio.create_task(env.step(1))
+        await asyncio.sleep(0)
+        serial_pool.driver.submit(finish_calls()).result()  # blocks this loop, so the task has not heard of it
+        task.cancel()
+        return task
+
+    await (env := serial_pool[0]).reset(seed=0)
+    await asyncio.wait([await cancel_a_finished_step()])
+    with pytest.raises(clawfleet.RunError, match="call reset first"):
+        await env.step(1)
+    await env.reset(seed=0)
+    await cancel_a_finished_step()
+    await env.reset(seed=1)
+    assert (await env.step(0))[4]["episode_index"] == 1
+
+
 async def test_a_fault_raises_and_is_never_a_reward(serial_pool, monkeypatch):
     async def fail(request):
         raise EpisodeError("the motion is not finite")
