@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
-from clawfleet.engine.vlm.secrets import split_credentials
+from clawfleet.engine.vlm.secrets import names_credential, split_credentials
 from clawfleet.utils.strict_model import StrictModel
 from clawfleet.utils.validation import user_path
 
@@ -25,6 +25,9 @@ UNSTARTED_URL = f"http://{HOST}:0/v1"  # the address of a server that has no por
 _PLACEHOLDER = re.compile(r"\{(port|key|key_file|model|weights|gpus|gpu_share)\}")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+)?")  # llama.cpp may add a quantisation
 _KEY_FLAG = re.compile(r"--(api[-_]key|hf[-_]token)(=.*)?")
+# A flag or variable, and its value. Shorter values are switches or placeholders, such as "none" or "EMPTY".
+_SETTING = re.compile(r"""(?<!\S)(--?\w[\w-]*[= ]|[A-Z][A-Z\d_]*=)(?=["']?([^\s"'-][^\s"']{5,}))""")
+_PATH_SETTING = re.compile(r".*(file|path|dir)", re.IGNORECASE)
 _WEIGHTS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".jinja")  # a chat template decides answers too
 _WEIGHTS_FLAGS = ("--quantization", "--kv-cache-dtype", "--chat-template", "--enable-lora", "--lora")
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
@@ -210,7 +213,7 @@ class ServeConfig(StrictModel):
         if not isinstance(value, list | tuple):
             raise ValueError('expected a list of words, such as ["--max-model-len", "32768"]; no shell splits them')
         words = [str(word) if type(word) in (int, float) else word for word in value]
-        if any(isinstance(word, str) and _holds_key(word) for word in words):
+        if _holds_key([word for word in words if isinstance(word, str)]):
             raise ValueError("other users can read a command line, so give a key in env, or use {key_file}")
         return words
 
@@ -239,10 +242,13 @@ class ServeConfig(StrictModel):
         return self
 
 
-def _holds_key(word: str) -> bool:
+def _holds_key(words: list[str]) -> bool:
     """A flag that is named like a credential may also take the path of a file, which is no secret."""
-    found = [each for each in split_credentials({"word": word})[1] if not each.startswith(("/", "~", ".", "{", "$"))]
-    return bool(found or "{key}" in word or _KEY_FLAG.fullmatch(word))
+    found = split_credentials({"words": words})[1]
+    settings = [(name.strip("-= "), value) for name, value in _SETTING.findall(" ".join(words))]
+    found += [value for name, value in settings if names_credential(name, value) and not _PATH_SETTING.fullmatch(name)]
+    has_secret = any(not each.startswith(("/", "~", ".", "{", "$")) for each in found)
+    return has_secret or any("{key}" in word or _KEY_FLAG.fullmatch(word) for word in words)
 
 
 def _flags(words: tuple[str, ...]) -> Iterator[str]:

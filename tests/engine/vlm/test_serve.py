@@ -134,3 +134,25 @@ def test_a_key_inside_a_word_of_the_command_is_refused_but_the_path_of_one_is_no
         with pytest.raises(ValueError, match="give a key in env"):
             ServeConfig(command=["env", word, "server", "{port}"])
     assert ServeConfig(command=["server", "{port}", "--api-key-file={key_file}", "--ssl-key=/etc/ssl/private/my.pem"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--token", "letmein-4711"],
+        ["--verbose", "--password=hunter22"],
+        ["--admin_api_key", 123456789],
+        ["sh", "-c", "server --auth-token 'letmein-4711'"],
+        ["env", "MY_TOKEN=letmein-4711"],
+    ],
+)
+def test_a_credential_is_known_by_the_flag_before_it(words):
+    with pytest.raises(InputError, match="give a key in env") as refusal:
+        validated(ServeConfig, {"command": ["server", "{port}", *words]}, "serve")
+    assert not re.search("4711|hunter|12345", str(refusal.value))
+
+
+def test_ordinary_flags_are_not_taken_for_credentials():
+    words = "--max-num-batched-tokens 16384000 --tokenizer owner/name --eos-token <|im_end|> --auth none"
+    words += " --use-auth-token --verbose --api-key-file keys.txt --token {key_file} --secret /run/secrets/a"
+    assert ServeConfig(preset="vllm", args=words.split()).args == tuple(words.split())
