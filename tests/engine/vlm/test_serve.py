@@ -95,6 +95,8 @@ def test_the_papers_open_models_are_served_as_published():
     served = [model for model in models if model.serve]
     assert len(served) == 5 and not any(map(request_differences, served))
     assert not any(model.serve.weights_changes(model.model) for model in served)
+    for model in served:  # vLLM's default would need more Mamba cache than fits beside Qwen's weights
+        assert ("--max-num-seqs" in model.serve.resource_args) == model.model.startswith("Qwen/")
     quantised = ServeConfig(preset="vllm", weights="Qwen/Qwen3.6-27B-FP8", args=["--kv-cache-dtype=fp8"])
     assert quantised.weights_changes("Qwen/Qwen3.6-27B") == ["server flag --kv-cache-dtype", "weights Qwen3.6-27B-FP8"]
 
