@@ -131,6 +131,8 @@ class ServeConfig(StrictModel):
     def environment(self, *, port: int, key: str, key_file: str) -> dict[str, str]:
         """The variables to add to the server's environment."""
         variables = {**(PRESETS[self.preset].env if self.preset else {}), **self.env}
+        if self.program and os.sep in self.program:  # vLLM and SGLang run `ninja` from their own environment
+            variables["PATH"] = f"{self._path(self.program).parent}{os.pathsep}{self._env('PATH') or os.defpath}"
         values = {"port": port, "key": key, "key_file": key_file}
         return {name: _fill(value, values) for name, value in variables.items()}
 

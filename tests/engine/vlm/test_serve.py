@@ -28,6 +28,12 @@ def test_a_preset_listens_on_loopback_and_gets_its_key_privately(preset):
     assert "s3cret" in variables.values() or ("/private/key.yaml" in line and "s3cret" in serve.key_file_text("s3cret"))
 
 
+def test_a_server_finds_the_programs_of_its_own_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    serve = ServeConfig(preset="vllm", program="venv/bin/vllm").in_folder(tmp_path)
+    assert serve.environment(port=1, key="", key_file="")["PATH"] == f"{tmp_path}/venv/bin:/usr/bin"
+
+
 def test_llama_cpp_takes_a_file_or_a_repository():
     assert "--model weights/m.gguf --alias m" in command(ServeConfig(preset="llamacpp", weights="weights/m.gguf"), "m")
     assert "--hf-repo owner/m-GGUF:Q8_0" in command(ServeConfig(preset="llama.cpp"), "owner/m-GGUF:Q8_0")
