@@ -28,7 +28,7 @@ from clawfleet.engine.vlm.checks import describe_server, each_endpoint
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.faults import Fault
 from clawfleet.errors import InputError
-from clawfleet.schedulers.gpus import GpuAllocator, GpuDemand, ServerGpu, gpus_for_memory
+from clawfleet.schedulers.gpus import GpuAllocator, GpuDemand, ServerGpu, gpus_for_memory, without_small_gpus
 
 _log = logging.getLogger(__name__)
 LOG_FILE = "server.log"
@@ -239,7 +239,7 @@ def plan_gpus(configs: Mapping[str, ModelConfig], resources: Resources) -> tuple
 
     A machine with no GPU gets nameless ones, on which models run one at a time.
     """
-    visible = visible_gpus(_fleet_gpus(resources)) if configs else []
+    visible = without_small_gpus(visible_gpus(_fleet_gpus(resources))) if configs else []
     gpus, counts = [gpu for gpu in visible if not gpu.is_busy], {}
     for name, config in configs.items():
         serve = config.serve

@@ -98,6 +98,8 @@ class ServerProcess:
         variables = {"PYTHONUNBUFFERED": "1"} | self._serve.environment(port=port, key=key, key_file=key_file)
         if all(gpu.name for gpu in gpus):  # a machine with no GPU has nameless ones, so that servers take turns
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus)
+            if "CUDA_VISIBLE_DEVICES" not in environment:  # the names are nvidia-smi's, but CUDA puts the fastest first
+                variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         assert self._janitor.stdin
         try:
             Path(key_file).write_text(self._serve.key_file_text(key))

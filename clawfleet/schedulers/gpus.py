@@ -14,6 +14,7 @@ _FLEET_SHARE, _FLEET_MIN_BYTES = 0.12, 5 * _GB
 _MAX_SHARE = 0.9  # of a GPU's memory, as in vLLM's own examples
 _MARGIN = 0.02  # for the server's CUDA context, which it makes before it measures the free memory
 _MIN_FREE = 0.5  # a GPU with less of its memory free is taken to belong to another job
+_MIN_SIZE = 0.25  # a GPU with a smaller share of the largest one's memory is taken to be for a display
 
 
 class ServerGpu(NamedTuple):
@@ -38,6 +39,12 @@ class ServerGpu(NamedTuple):
     @property
     def is_busy(self) -> bool:
         return self.free_bytes < _MIN_FREE * self.total_bytes
+
+
+def without_small_gpus(gpus: Sequence[ServerGpu]) -> list[ServerGpu]:
+    """One display card would otherwise be given a model, and decide how many GPUs every model needs."""
+    largest = max((gpu.total_bytes for gpu in gpus), default=0)
+    return [gpu for gpu in gpus if not 0 < gpu.total_bytes < _MIN_SIZE * largest]
 
 
 def gpus_for_memory(gpus: Sequence[ServerGpu], gigabytes: float) -> int:

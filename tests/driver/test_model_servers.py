@@ -13,7 +13,7 @@ import pytest
 import clawfleet
 from clawfleet.driver import doctor, schedule, server_monitor, server_process
 from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
-from clawfleet.driver.model_servers import ModelServers, describe_command, plan_gpus
+from clawfleet.driver.model_servers import ModelServers, describe_command, plan_gpus, running_server
 from clawfleet.driver.run_state import open_run_state
 from clawfleet.engine.tasks.base import TASKS, RequestProfile, Resources, Task, register_task
 from clawfleet.engine.tasks.config import TaskConfig
@@ -278,3 +278,13 @@ def test_gpus_are_read_from_nvidia_smi_and_a_model_that_cannot_fit_is_refused(tm
         plan(Resources(), gpus=3)
     with pytest.raises(clawfleet.InputError, match="with --address"):
         plan(Resources(cluster_address="127.0.0.1:1", cluster_gpus="auto"))
+
+
+def test_a_display_card_gets_no_server_and_gpus_are_numbered_as_nvidia_smi_does(tmp_path, monkeypatch):
+    listing = "0, GPU-a, 4096, 3500\n1, GPU-b, 81920, 81000\n2, GPU-c, 81920, 81000"
+    monkeypatch.setattr(server_process, "_GPU_QUERY", ("echo", listing))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    command = ["sh", "-c", "echo $CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES", "{port}"]
+    model = load_model_config(served(tmp_path, command=command, gpu_memory_gb=84))
+    with pytest.raises(clawfleet.InputError, match="'PCI_BUS_ID 1,2'"), running_server(model, tmp_path / "log"):
+        pass
