@@ -22,7 +22,7 @@ from clawfleet.driver.admission import AdmissionController
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.run_state import RunState
 from clawfleet.driver.server_monitor import ServerMonitor
-from clawfleet.driver.server_process import ServerFailure, ServerProcess, visible_gpus, with_address
+from clawfleet.driver.server_process import POLL_S, ServerFailure, ServerProcess, visible_gpus, with_address
 from clawfleet.engine.tasks.base import Resources, Task
 from clawfleet.engine.vlm.checks import describe_server, each_endpoint
 from clawfleet.engine.vlm.config import ModelConfig
@@ -37,6 +37,10 @@ _PARTS = {  # of a server's description: what to call it, and the entry of `skip
     "version": ("server version", "server_version"),
     "weights": ("weights", "model_name"),
 }
+
+
+class RequestsUnanswered(ServerFailure):
+    """A server answers health checks but no requests, as when its engine hangs."""
 
 
 class ServedModel:
@@ -90,6 +94,8 @@ class ServedModel:
                 await self._serve(index, process, monitor)
             except ServerFailure as failure:
                 cause = f"the server {failure}"
+                if isinstance(failure, RequestsUnanswered):  # with a long `timeout_s`, it would be restarted for ever
+                    ready_at = None
             except Fault as fault:
                 cause = f"the server stopped answering while starting: {fault}"
             except Exception as error:  # a bug here must not leave the model's episodes waiting for ever
@@ -116,8 +122,14 @@ class ServedModel:
     async def _serve(self, index: int, process: ServerProcess, monitor: ServerMonitor) -> None:
         """Lets requests go to the replica until it fails, and then raises `ServerFailure`."""
         limiter = self.runs[0][1].limiter
+
+        async def watch_requests() -> None:
+            while not limiter.is_silent(index):  # noqa: ASYNC110
+                await asyncio.sleep(POLL_S)
+            raise RequestsUnanswered(f"has answered no request for {self._config.timeout_s:g} s (timeout_s)")
+
         await monitor.read_first(index)
-        works = process.wait_for_exit(), process.wait_for_outage(), monitor.follow(index)
+        works = process.wait_for_exit(), process.wait_for_outage(), watch_requests(), monitor.follow(index)
         tasks = [*map(asyncio.create_task, works)]
         try:
             self._ready.add(index)

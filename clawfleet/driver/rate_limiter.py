@@ -73,6 +73,10 @@ class RateLimiter:
         self._policy.set_open(endpoint, is_open)
         self._dispatch()
 
+    def is_silent(self, endpoint: int) -> bool:
+        """Whether several requests have timed out at an endpoint, and it has answered none since they were sent."""
+        return self._policy.is_silent(endpoint)
+
     def is_idle(self, endpoint: int) -> bool:
         """Whether an endpoint has had no request in flight since the last reading of its metrics."""
         return self._policy.is_idle(endpoint)

@@ -89,6 +89,8 @@ class EndpointState:
         self.used_at = -math.inf
         self.is_open = True  # False while a server that clawfleet runs is starting, or has not had its turn
         self.load = LoadLimiter()
+        self.unanswered: set[str] = set()  # requests that were sent after the last answer, and have timed out
+        self._last_answer_at = -math.inf
         self._limits = limits
         self._declared = DeclaredLimits(limits.requests_per_minute, limits.tokens_per_minute)
         self._throttle = Throttle(slowest_s=min(30.0, limits.retry_deadline_s / 4))
@@ -120,12 +122,16 @@ class EndpointState:
             self._latency.dropped(flight.probe)
         if status == "answered":
             self._answered_at.append(now)
+            self._last_answer_at = now
+            self.unanswered.clear()
             self.health.answered()
             self._throttle.random_rejections.answered()
             if tokens:
                 self._declared.correct(flight.guess, flight.charged, tokens)
         elif status != "abandoned":
             self.health.failed(request, flight.sent.at, now, throttled=status == "throttled")
+        if status == "timeout" and flight.sent.at >= self._last_answer_at:
+            self.unanswered.add(request)
         while self._answered_at and self._answered_at[0] < now - _PROOF_SHARE * self._limits.timeout_s:
             self._answered_at.popleft()
         if status == "throttled":
@@ -176,6 +182,11 @@ class RatePolicy:
         """A closed endpoint gets no request, and is not given up on. Its earlier failures are forgotten."""
         self._endpoints[index].is_open = is_open
         self._endpoints[index].health.answered()
+        self._endpoints[index].unanswered.clear()
+
+    def is_silent(self, index: int) -> bool:
+        """Whether it has answered nothing for a whole timeout. One request alone may just need too long a reply."""
+        return len(self._endpoints[index].unanswered) > 1
 
     def is_idle(self, index: int) -> bool:
         return self._endpoints[index].load.is_idle

@@ -123,6 +123,12 @@ def test_a_server_that_stops_listening_is_restarted(tmp_path, caplog):
     assert "has stopped answering" in caplog.text and not left_running(tmp_path)
 
 
+def test_a_server_that_answers_only_health_checks_is_restarted(tmp_path, caplog):
+    result = run(tmp_path, served(tmp_path, "hang_once", keys={"timeout_s": 1}))
+    assert result.complete and result.bill["calls"] == 6 and not left_running(tmp_path)
+    assert "the server has answered no request for 1 s" in caplog.text
+
+
 def test_restarts_are_bounded_and_a_resume_needs_the_same_server(tmp_path):
     weights, version = tmp_path / "toy.gguf", tmp_path / "version"
     weights.write_bytes(b"first")

@@ -48,6 +48,8 @@ class Handler(BaseHTTPRequestHandler):
         if str(number) == options.get("refuse_at"):
             server.shutdown()
             return server.server_close()
+        if "hang_once" in options and Path("events.jsonl").read_text().count('"start"') == 1:
+            time.sleep(600)
         while "until" in options and not Path(options["until"]).exists():
             time.sleep(0.01)
         with slot:
