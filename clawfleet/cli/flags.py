@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from clawfleet.engine.agent.kinds import AGENT_KINDS
+from clawfleet.engine.agent.kinds import NAMED_AGENTS
 from clawfleet.engine.tasks.config import RunConfig
 
 _Command = Callable[..., None]
@@ -27,7 +27,7 @@ FLAGS: dict[str, Any] = {
         list[str] | None,
         Option("--model-arg", "-M", metavar="KEY=VALUE", help="Set a key of the model config; may be repeated."),
     ],
-    "agent": Annotated[str, Option(help=f"{', '.join(AGENT_KINDS)}, MODULE:NAME or FILE.py:NAME.")],
+    "agent": Annotated[str, Option(help=f"{', '.join(NAMED_AGENTS)}, MODULE:NAME or FILE.py:NAME.")],
     "agent_args": Annotated[
         list[str] | None,
         Option("--agent-arg", metavar="KEY=VALUE", help="An argument for your own agent; may be repeated."),

@@ -46,7 +46,7 @@ def bad_files(tmp_path_factory):
         ("--model-config ~nobody-here/m.json", "~nobody-here/m.json: No such file"),
         ("", "--model-config: missing"),
         ("--agent oracle --model-config x", "asks no model"),
-        ("--agent orcale", "--agent: expected planner or tools or bare or oracle or random, found 'orcale'"),
+        ("--agent orcale", "--agent: expected one of planner, tools, bare, oracle, random, codex, pi, found 'orcale'"),
         ("--agent oracle --concurrency 0", "--concurrency: expected a whole number from 1"),
         ("--agent oracle --concurrency 4 --serial", "one episode at a time"),
         ("--agent oracle --max-steps 0", "--max-steps: expected"),

@@ -16,12 +16,11 @@ from clawfleet.verify.compare import Measurement, VerifyReport, choose_episodes,
 from clawfleet.verify.release_side import scripted_replies
 from tests.data import needs_habitat, needs_release_code
 from tests.driver.support import cli
+from tests.engine.agent.scripted import view
 from tests.releases import room_release, write_profile
 
 
 class Scripted:
-    png = b""
-
     def __init__(self, replies):
         self.replies = replies
 
@@ -37,7 +36,7 @@ async def test_the_scripts_reach_every_skill_route_and_fallback_and_end_with_a_s
     for index in range(3):
         model = Scripted(scripted_replies(index))
         agent = PlannerAgent(model, "goal", backoff_s=0)
-        while not (decision := await agent.decide(model)).action.is_stop:
+        while not (decision := await agent.decide(view())).action.is_stop:
             decisions.append(decision)
         decisions.append(decision)
         assert not model.replies

@@ -36,6 +36,7 @@ AGENT_KINDS = {
     COMMAND_AGENT: AgentKind("optional", TOOLS_PROTOCOL, conversation=True, outside=True),
     CONNECTED_AGENT: AgentKind("optional", TOOLS_PROTOCOL, conversation=True, outside=True),
 }
+NAMED_AGENTS = [name for name in AGENT_KINDS if name not in (COMMAND_AGENT, CONNECTED_AGENT)]  # as `--agent` lists them
 _CUSTOM = AgentKind("optional")
 
 

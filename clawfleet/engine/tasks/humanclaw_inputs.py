@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from clawfleet.engine.agent.actions import DeclaredActions, declared_actions
 from clawfleet.engine.agent.interface import allow_declared_actions
-from clawfleet.engine.agent.kinds import AGENT_KINDS, COMMAND_AGENT, AgentKind, is_custom, kind_of
+from clawfleet.engine.agent.kinds import AGENT_KINDS, COMMAND_AGENT, NAMED_AGENTS, AgentKind, is_custom, kind_of
 from clawfleet.engine.agent.loading import AgentSource, find_agent, read_agent_args
 from clawfleet.engine.agent.outside import OutsideAgent, find_outside_agent
 from clawfleet.engine.agent.parsers import ParserName
@@ -126,7 +126,7 @@ def _check_flags(config: RunConfig) -> None:
     kind = kind_of(config.agent)
     if isinstance(config.agent, str) and config.agent not in AGENT_KINDS and ":" not in config.agent:
         raise InputError(
-            f"--agent: expected {' or '.join(AGENT_KINDS)}, found {config.agent!r}; "
+            f"--agent: expected one of {', '.join(NAMED_AGENTS)}, found {config.agent!r}; "
             "one of your own is MODULE:CLASS or FILE.py:CLASS"
         )
     check_choice(config, "world", (*HOUSE_WORLDS, HABITAT))
