@@ -114,7 +114,7 @@ def sft_episode(loader: WorldLoader, job: SftJob) -> SftEpisode:
     return SftEpisode([_row(shared, sample) for sample in samples])
 
 
-class _Sample(NamedTuple):
+class _TrainingSample(NamedTuple):
     """A request, and the reply to learn."""
 
     step: Step
@@ -123,21 +123,21 @@ class _Sample(NamedTuple):
     reply: Reply
 
 
-async def _samples(job: SftJob, log: EpisodeLog, views: Iterable[View]) -> list[_Sample]:
+async def _samples(job: SftJob, log: EpisodeLog, views: Iterable[View]) -> list[_TrainingSample]:
     settings, declared = job.settings, _declared_actions(job)
     version = (settings.release or {}).get("values", {}).get("benchmark.instruction_version", "v1")
     goal = goal_text(job.episode.object_category, version)
     if settings.agent == prompt_format(settings, job.bare):
         journaled = _JournalModel(log)
         return await _replay(_built_in_agent(settings, journaled, goal, declared), journaled, log, views)
-    samples, scripted = [], _ScriptedModel()
+    samples, scripted = [], _GivenReply()
     agent = BareAgent(scripted, goal, declared, 0)
     for step, view in zip(log.steps, views, strict=True):
         if not (step.decision.fallback == "planner" or step.decision.early_end):  # the agent did not choose these
             scripted.reply = Reply(text=_bare_reply(step.decision))
             if (await agent.decide(view)).action.action_name != step.decision.action.action_name:
                 raise ReplayMismatch(f"step {step.step}: the bare agent cannot take {step.decision.action.action_name}")
-            samples.append(_Sample(step, "planner", scripted.request, scripted.reply))
+            samples.append(_TrainingSample(step, "planner", scripted.request, scripted.reply))
     return samples
 
 
@@ -154,7 +154,7 @@ def _declared_actions(job: SftJob) -> DeclaredActions:
 
 
 @dataclass
-class _ScriptedModel:
+class _GivenReply:
     """Gives the reply that it was last handed, and keeps the request."""
 
     reply: Reply = field(default_factory=lambda: Reply(text=""))
@@ -226,7 +226,9 @@ def _built_in_agent(settings: Settings, model: _JournalModel, goal: str, declare
     return PlannerAgent(model, goal, backoff_s=0, variant=variant, declared=declared, parser=parser)
 
 
-async def _replay(agent: EpisodeAgent, model: _JournalModel, log: EpisodeLog, views: Iterable[View]) -> list[_Sample]:
+async def _replay(
+    agent: EpisodeAgent, model: _JournalModel, log: EpisodeLog, views: Iterable[View]
+) -> list[_TrainingSample]:
     """A sample for each reply that the agent acted on. Unusable replies are left out."""
     samples = []
     for step, view in zip(log.steps, views, strict=True):
@@ -236,14 +238,14 @@ async def _replay(agent: EpisodeAgent, model: _JournalModel, log: EpisodeLog, vi
             raise ReplayMismatch(f"step {step.step}: the agent no longer decides as the journal says; try --bare")
         for stage, (request, reply) in model.answered.items():
             if not (decision.fallback == stage or decision.early_end or (decision.salvaged and stage == "planner")):
-                samples.append(_Sample(step, stage, request, reply))
+                samples.append(_TrainingSample(step, stage, request, reply))
     return samples
 
 
 # TRL's format
 
 
-def _row(shared: Json, sample: _Sample) -> Json:
+def _row(shared: Json, sample: _TrainingSample) -> Json:
     decision, request = sample.step.decision, sample.request
     values = shared | {
         "step": sample.step.step,

@@ -317,7 +317,7 @@ class HumanClawInputs(Task):
         if not (type(fov) in (int, float) and low <= fov <= high):
             raise InputError(f"--camera-fov: expected degrees from {low} to {high}, found {fov!r}")
         own_size = None if size == self._paper_image_size else size
-        return CameraSettings(size=own_size, fov=float(fov), depth="depth" in self.observe)
+        return CameraSettings(size=own_size, fov=float(fov), depth="depth" in self.observe, thumbnail=config.thumbnails)
 
     @property
     def image_size(self) -> tuple[int, int]:

@@ -28,6 +28,7 @@ class CameraSettings:
     size: tuple[int, int] | None = None  # height and width; None is the world's own
     fov: float = EGO_FOV
     depth: bool = False  # whether a depth map is rendered too
+    thumbnail: bool = True
 
     def paper_pixels(self, count: int, paper_width: int) -> int:
         """Converts a count of pixels to the paper's camera, so that FindSR's threshold means the same apparent size."""
@@ -72,10 +73,10 @@ def ego_camera(
     return Camera(eye=eye, target=eye + 0.6 * forward - 0.4 * up, up=up, width=width, height=height, fov=settings.fov)
 
 
-def encode_view(image: np.ndarray) -> dict[str, Any]:
+def encode_view(image: np.ndarray, camera: CameraSettings) -> dict[str, Any]:
     """The fields of a `View` that hold its ego image."""
-    png = encode_png(image)
-    return {"png": png, "png_sha256": hashlib.sha256(png).hexdigest(), "thumbnail": encode_thumbnail(image)}
+    png, thumbnail = encode_png(image), encode_thumbnail(image) if camera.thumbnail else None
+    return {"png": png, "png_sha256": hashlib.sha256(png).hexdigest(), "thumbnail": thumbnail}
 
 
 def encode_png(image: np.ndarray) -> bytes:

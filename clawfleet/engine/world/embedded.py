@@ -148,7 +148,7 @@ class EmbeddedWorld:
             image, groups, depth = draw(shapes, self._camera(points, link_rotations), self._camera_settings.depth)
             pixels = sum(int(np.count_nonzero(groups == target)) for target in targets)
             self.timer.lap("render")
-            encoded = encode_view(image)
+            encoded = encode_view(image, self._camera_settings)
             self.timer.lap("png")
         forward = self._rotations[-len(origins)][:, 2]
         return View(

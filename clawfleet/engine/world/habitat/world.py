@@ -103,7 +103,7 @@ class HabitatWorld:
             pixels = int(renderer.target_mask(self._targets, camera).sum()) if self._contacts else 0
             depth = renderer.depth(camera) if camera.depth else None
             self.timer.lap("render")
-            encoded = encode_view(image)
+            encoded = encode_view(image, camera)
             self.timer.lap("png")
         root, forward = _xyz(scene.body.translation), scene.body.transformation[2]
         links = [_xyz(node.absolute_transformation().translation) for node in scene.links.values()]
