@@ -15,7 +15,7 @@ COMMAND_GROUPS = {
     "The second task, training and benchmarks": "react train bench",
 }
 FLAG_GROUPS = {
-    "The run": "--output --resume --extend --from --trust --only --port --json --help",
+    "The run": "--output --resume --extend --from --trust --only --port --compare --json --help",
     "Episodes": "--episodes --scenes --scene-id --episode-id --episode-index --object-category --offset --limit "
     "--shard --n-rollouts --max-steps --seed",
     "The model": "--model --model-config --model-arg --wait-for-endpoint",
