@@ -30,6 +30,9 @@ _SETTING = re.compile(r"""(?<!\S)(--?\w[\w-]*[= ]|[A-Z][A-Z\d_]*=)(?=["']?([^\s"
 _PATH_SETTING = re.compile(r".*(file|path|dir)", re.IGNORECASE)
 _WEIGHTS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".jinja")  # a chat template decides answers too
 _WEIGHTS_FLAGS = ("--quantization", "--kv-cache-dtype", "--chat-template", "--enable-lora", "--lora")
+_CHANGES_ANSWERS = re.compile(  # parts of the names of flags that `resource_args` may not hold
+    "parser|template|reasoning|quantiz|dtype|revision|lora|mmproj|tokenizer|generation-config|overrides|mm-processor"
+)
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -241,6 +244,8 @@ class ServeConfig(StrictModel):
         for flag in _flags((*self.args, *self.resource_args)) if self.preset else ():
             if flag in _SET_BY_PRESETS or (flag == "--config" and self.preset == "sglang"):
                 raise ValueError(f"the preset sets {flag}; {_SET_BY_PRESETS.get(flag, 'use args, or give a command')}")
+        for flag in filter(_CHANGES_ANSWERS.search, _flags(self.resource_args)):
+            raise ValueError(f"{flag} can change the answers, so it belongs in args, not in resource_args")
         return self
 
 

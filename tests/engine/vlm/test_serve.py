@@ -49,6 +49,7 @@ def test_llama_cpp_takes_a_file_or_a_repository():
         ({"command": ["x", "{port}", "--token={key}"]}, "command: other users can read a command line"),
         ({"preset": "vllm", "args": ["--hf-token", "abc"]}, "args: other users can read a command line"),
         ({"preset": "vllm", "args": ["--host=0.0.0.0"]}, "the preset sets --host"),
+        ({"preset": "vllm", "resource_args": ["--reasoning-parser=qwen3"]}, "so it belongs in args"),
         ({"preset": "vllm", "resource_args": ["--tensor_parallel_size", 2]}, "give serve.gpus instead"),
         ({"preset": "vllm", "env": {"CUDA_VISIBLE_DEVICES": "0"}}, "env: clawfleet sets CUDA_VISIBLE_DEVICES"),
         ({"preset": "vllm", "gpu": 1}, "did you mean 'gpus'"),
