@@ -226,7 +226,7 @@ class AdmissionController:
                 latest, worst_case = self._reservations, reduce(Cost.plus, self._sent.values(), self.charged)
                 writing = asyncio.create_task(asyncio.to_thread(write_spending, self._folder, *worst_case))
                 try:
-                    await _wait_through_cancel(writing)
+                    await wait_through_cancel(writing)
                     self._reservations_on_disk = latest
                 except OSError as error:
                     self.limiter.stop(f"cannot write to {self._folder.resolve()}: {error.strerror or error}")
@@ -250,12 +250,12 @@ def awaits_check(info: RequestInfo, fault: Fault) -> bool:
     return fault.maybe_request_specific and info.context.stage != CHECK_STAGE
 
 
-async def _wait_through_cancel(writing: asyncio.Task[None]) -> None:
-    """Waits for the write even when cancelled, so that no second write overlaps it."""
+async def wait_through_cancel(task: asyncio.Task[None]) -> None:
+    """Waits for the task even when cancelled, so that the caller's next piece of work cannot overlap it."""
     try:
-        await asyncio.shield(writing)
+        await asyncio.shield(task)
     finally:
-        await asyncio.wait([writing])
+        await asyncio.wait([task])
 
 
 def open_admission(

@@ -28,7 +28,7 @@ _LogNormal = Callable[[float, float], np.ndarray]  # draws, from a median and th
 
 _OUTPUT_TOKENS = 400  # visible tokens in a step: Table 2's geometric mean
 _WITHOUT_VERIFIER, _WITHOUT_GOAL = 247 / 322, 264 / 322  # shares of that, from Table 3
-_IMAGE_TOKENS = 300
+TYPICAL_IMAGE_TOKENS = 300  # a typical count for an ego image
 _TOOL_CALL_TOKENS = 92  # the visible output of a step, in the published runs of tool-calling agents
 _CACHED_SHARE = 0.9  # of a conversation's input, if the provider has a prefix cache
 CALL_S = workload.MODEL_STEP_S / (1 + workload.VERIFIED_SHARE)
@@ -68,7 +68,7 @@ class PriorModel:
         calls = steps * (1 + verified)
         tokens_per_char = lognormal(1 / CHARS_PER_TOKEN, 0.17)
         text = (running @ profile.chars + steps * verified * profile.verifier_chars) * tokens_per_char
-        inputs = text + running @ profile.images * (1 + verified) * lognormal(_IMAGE_TOKENS, 0.6)
+        inputs = text + running @ profile.images * (1 + verified) * lognormal(TYPICAL_IMAGE_TOKENS, 0.6)
         if self._conversations:
             cached = coin() * _CACHED_SHARE * inputs
         else:
@@ -103,7 +103,7 @@ class PriorModel:
 
 def mean_conversation_step(profile: RequestProfile) -> Usage:
     """The tokens of a step, averaged over an episode that runs to its limit, with most of its input cached."""
-    tokens = round(np.mean(profile.chars / CHARS_PER_TOKEN + profile.images * _IMAGE_TOKENS))
+    tokens = round(np.mean(profile.chars / CHARS_PER_TOKEN + profile.images * TYPICAL_IMAGE_TOKENS))
     return Usage(
         input_tokens=tokens,
         cached_tokens=round(_CACHED_SHARE * tokens),

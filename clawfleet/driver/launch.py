@@ -151,11 +151,8 @@ def _drive_in_thread(
 
 def _checkpoint(state: RunState, wall_s: float) -> None:
     """Records how far the launch has come, so that its time is still known if it is killed."""
-    launch = state.manifest.launches[-1]
-    if state.steps_made != launch.get("checkpoint", {}).get("steps", 0):
-        launch["checkpoint"] = {"wall_s": round(wall_s, 2), "steps": state.steps_made}
-        with suppress(OSError):  # a full disk is reported when the next record is written
-            state.manifest.write(state.task.folder)
+    if state.steps_made != state.manifest.launches[-1].get("checkpoint", {}).get("steps", 0):
+        state.record("checkpoint", {"wall_s": round(wall_s, 2), "steps": state.steps_made})
 
 
 def _record_start(driver: Driver) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 
 import uvloop
 
-from clawfleet.driver.admission import AdmissionController
+from clawfleet.driver.admission import AdmissionController, wait_through_cancel
 from clawfleet.driver.config import LaunchOptions, RunSpec
 from clawfleet.driver.run_state import RunState
 from clawfleet.driver.server_monitor import ServerMonitor
@@ -101,8 +101,8 @@ class ServedModel:
             except Exception as error:  # a bug here must not leave the model's episodes waiting for ever
                 cause, was_ready = f"the server could not be run: {type(error).__name__}: {error}", False
             finally:
-                if process:
-                    await _uninterrupted(asyncio.create_task(asyncio.to_thread(process.stop)))
+                if process:  # no server may start on a GPU that this one still holds
+                    await wait_through_cancel(asyncio.create_task(asyncio.to_thread(process.stop)))
             restarts = 0 if ready_at and time.monotonic() - ready_at > _STABLE_S else restarts
             again = was_ready and restarts < self._config.serve.max_restarts and not limiter.stopped
             if was_ready and not again:
@@ -170,14 +170,6 @@ def _with_log(cause: str, process: ServerProcess | None, log: Path) -> str:
     if not process:
         return cause
     return "; ".join([cause, *(f"its last line was {line!r}" for line in process.last_lines[-1:]), f"see {log}"])
-
-
-async def _uninterrupted(task: asyncio.Task[None]) -> None:
-    """Waits for the task even when cancelled, so that no server starts on a GPU that the last one still holds."""
-    try:
-        await asyncio.shield(task)
-    finally:
-        await asyncio.wait([task])
 
 
 class ModelServers:

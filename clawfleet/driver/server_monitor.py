@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
+from clawfleet.driver.forecast import TYPICAL_IMAGE_TOKENS
 from clawfleet.driver.rate_limiter import RateLimiter
 from clawfleet.engine.metrics.spend import CHARS_PER_TOKEN
 from clawfleet.engine.tasks.base import Task
@@ -23,7 +24,6 @@ _log = logging.getLogger(__name__)
 READING_INTERVAL_S = 1.0
 _FIRST_READING_S = 3.0  # episodes wait this long for it
 _FAILURES_TO_STOP_PACING, _RETRY_S = 5, 15.0
-_IMAGE_TOKENS = 300  # a typical count for an ego image
 _CALLS_TO_JUDGE = 200
 _LOW_SHARE = 0.5  # of the hit rate that the prompts allow
 
@@ -95,7 +95,7 @@ class PrefixCacheMeter:
             self._repeated_tokens += min(usage.input_tokens, self._latest.get(info.context.episode, 0))
             self._latest[info.context.episode] = usage.input_tokens
         elif self._calls and info.context.stage != "verifier":
-            size = info.text_bytes + info.images * _IMAGE_TOKENS * CHARS_PER_TOKEN
+            size = info.text_bytes + info.images * TYPICAL_IMAGE_TOKENS * CHARS_PER_TOKEN
             self._repeated_tokens += usage.input_tokens * min(1, self._prefix_chars / max(size, 1))
         self._calls += 1
         self._input_tokens += usage.input_tokens

@@ -18,7 +18,7 @@ from clawfleet.driver.config import LaunchOptions, RunSpec, load_task
 from clawfleet.engine.agent.loading import read_agent_args
 from clawfleet.engine.agent.outside import resolve_command
 from clawfleet.engine.tasks.base import TASKS, Task, task_class
-from clawfleet.engine.vlm.overrides import parse_overrides
+from clawfleet.engine.vlm.overrides import read_overrides
 from clawfleet.errors import InputError
 from clawfleet.schedulers.budget import BudgetLimit
 from clawfleet.utils.strict_model import StrictModel, describe_error
@@ -227,7 +227,7 @@ def _flags(table: StrictModel, folder: Path, task: type[Task]) -> dict[str, Any]
 def _model_args(given: Mapping[str, Any] | Sequence[str] | None, prefix: str = "") -> dict[str, Any]:
     """As dotted keys, so that `extra_body.top_k = 3` in TOML keeps the other fields of `extra_body`."""
     if not isinstance(given, Mapping):
-        return parse_overrides([given] if isinstance(given, str) else given or ())
+        return dict(read_overrides(given))
     found: dict[str, Any] = {}
     for key, value in given.items():
         is_nested = isinstance(value, dict) and value and key != "response_format"

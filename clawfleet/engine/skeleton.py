@@ -51,3 +51,9 @@ POSE_JOINTS = (
 PELVIS_OFFSET = np.array([0.0, -0.22, 0.0])
 # Soles lie this far below the toe joints, which are at y = 0 in a standing motion frame.
 SOLE_DEPTH = 0.02
+
+GROUP_STEMS = {  # body group: parts of its links' names; any other link belongs to the torso
+    "head": ("head", "jaw", "eye"),
+    "hand_arm": ("collar", "shoulder", "elbow", "wrist", "index", "middle", "pinky", "ring", "thumb"),
+    "leg": ("hip", "knee", "ankle", "foot"),
+}

@@ -13,7 +13,8 @@ from typing import Any, cast
 import numpy as np
 
 from clawfleet.engine.agent.actions import NO_ACTION
-from clawfleet.engine.agent.decision import Decision, Exchange
+from clawfleet.engine.agent.custom import own_decision
+from clawfleet.engine.agent.decision import Decision
 from clawfleet.engine.agent.interface import Choice, parse_choice
 from clawfleet.engine.agent.planner import ATTEMPTS
 from clawfleet.engine.metrics.score import box_distance
@@ -124,14 +125,7 @@ class EnvSession:
         else:
             action = self._spaces.action(given)
         seen, reasoning = (given.visible_state, given.reasoning) if isinstance(given, Choice) else ("", "")
-        said = {"visible_state": seen, "low_level_action_reasoning": reasoning}
-        return Decision(
-            action=action,
-            proposed=action,
-            visible_state=seen,
-            exchanges=[Exchange(stage="planner", prompt="", response=said)] if reasoning else [],
-            early_end="turn_ended" if action == NO_ACTION else None,
-        )
+        return own_decision(action, seen, reasoning)
 
     def _info(self, live: LiveEpisode, moved: bool) -> Info:
         view = self.view

@@ -5,7 +5,7 @@ an action.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -55,15 +55,21 @@ class EpisodeBrief:
             collisions=view.senses.collisions if view.senses else None,
         )
 
-    def decision(self, choice: Choice, exchanges: list[Exchange]) -> Decision:
-        action = parse_choice(choice.action, self.declared)
-        if choice.reasoning:  # it comes first, so that a step's file holds the last model call if there was one
-            said = {"visible_state": choice.visible_state, "low_level_action_reasoning": choice.reasoning}
-            exchanges = [Exchange(stage="planner", prompt="", response=said), *exchanges]
-        early_end: EarlyEnd | None = "turn_ended" if action == NO_ACTION else None
-        return Decision(
-            action=action, proposed=action, visible_state=choice.visible_state, exchanges=exchanges, early_end=early_end
+    def decision(self, choice: Choice, exchanges: Sequence[Exchange]) -> Decision:
+        return own_decision(
+            parse_choice(choice.action, self.declared), choice.visible_state, choice.reasoning, exchanges
         )
+
+
+def own_decision(action: Action, visible_state: str, reasoning: str, exchanges: Sequence[Exchange] = ()) -> Decision:
+    """The decision of a user's agent, policy or trainer."""
+    if reasoning:  # it comes first, so that a step's file holds the last model call if there was one
+        said = {"visible_state": visible_state, "low_level_action_reasoning": reasoning}
+        exchanges = [Exchange(stage="planner", prompt="", response=said), *exchanges]
+    early_end: EarlyEnd | None = "turn_ended" if action == NO_ACTION else None
+    return Decision(
+        action=action, proposed=action, visible_state=visible_state, exchanges=[*exchanges], early_end=early_end
+    )
 
 
 class Planner:

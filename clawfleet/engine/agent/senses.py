@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from clawfleet.engine.skeleton import GROUP_STEMS
 from clawfleet.engine.vlm.messages import Image
 from clawfleet.engine.world.camera import encode_png
 from clawfleet.engine.world.interface import Contact, Proprioception, Senses, Spawn, StepResult, View
@@ -22,11 +23,7 @@ _DEPTH_NOTE = (
 )
 _FEET = ("ankle", "foot")
 _GROUND_M = 0.03  # how far above a foot's lowest contact another one still counts as the ground
-_LIMBS = {
-    "head": ("head", "jaw", "eye"),
-    "arm": ("collar", "shoulder", "elbow", "wrist", "index", "middle", "pinky", "ring", "thumb"),
-    "leg": ("hip", "knee", *_FEET),
-}
+_LIMBS = {"head": GROUP_STEMS["head"], "arm": GROUP_STEMS["hand_arm"], "leg": GROUP_STEMS["leg"]}
 
 
 def with_senses(observe: Sequence[str], result: Spawn | StepResult, before: View | None) -> View:

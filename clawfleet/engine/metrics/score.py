@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 from clawfleet.engine.metrics.config import PAPER_SCORING, ScoringConfig
 from clawfleet.engine.metrics.spend import cost_scores
 from clawfleet.engine.records import Call, EpisodeLog
-from clawfleet.engine.skeleton import FPS, POSE_JOINTS
+from clawfleet.engine.skeleton import FPS, GROUP_STEMS, POSE_JOINTS
 from clawfleet.engine.tasks.episode import SEAT_CATEGORIES
 from clawfleet.engine.world.interface import Contact
 
@@ -31,12 +31,9 @@ BODY_GROUPS = ("hand_arm", "torso", "leg", "head")
 _SUCCESS_METRICS = ("find_sr", "geo_find_sr", "nav_sr_20cm", "geo_nav_sr_20cm", "nav_sr_1m")
 SEAT_METRICS = ("interact_sr", "geo_interact_sr")  # averaged only over episodes that ask to sit
 
-_STEMS = {  # body group: parts of its links' names; any other link belongs to the torso
-    "head": ("head", "jaw", "eye"),
-    "hand_arm": ("collar", "shoulder", "elbow", "wrist", "index", "middle", "pinky", "ring", "thumb"),
-    "leg": ("hip", "knee", "ankle", "foot"),
+_GROUP_OF = {
+    link: group for group, stems in GROUP_STEMS.items() for link in POSE_JOINTS if any(s in link for s in stems)
 }
-_GROUP_OF = {link: group for group, stems in _STEMS.items() for link in POSE_JOINTS if any(s in link for s in stems)}
 
 _ALIASES = {
     "bed": ("bed", "mattress"),

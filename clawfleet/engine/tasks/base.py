@@ -22,7 +22,7 @@ from clawfleet.engine.tasks.episode import Episode
 from clawfleet.engine.tasks.shards import cut_shard, read_shard
 from clawfleet.engine.vlm.config import ModelConfig
 from clawfleet.engine.vlm.messages import Image, Request, prompt_of
-from clawfleet.engine.vlm.overrides import parse_overrides
+from clawfleet.engine.vlm.overrides import read_overrides
 from clawfleet.engine.vlm.source import ModelSource
 from clawfleet.engine.world.config import DEFAULT_DEVICE, HabitatSetup
 from clawfleet.errors import InputError
@@ -239,11 +239,9 @@ class Task(ABC):
         if not (config.model_config or config.model):
             reject_given(config, ["model_args"] * bool(config.model_args), "needs --model or --model-config")
             return None
-        given = config.model_args or {}
-        overrides = (
-            given if isinstance(given, Mapping) else parse_overrides([given] if isinstance(given, str) else given)
+        return ModelSource(
+            file=config.model_config, name=config.model, overrides=read_overrides(config.model_args or None)
         )
-        return ModelSource(file=config.model_config, name=config.model, overrides=overrides)
 
     @cached_property
     def episodes(self) -> list[Episode]:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clawfleet.errors import InputError
@@ -19,6 +19,11 @@ _REPLACES = {
     "api_key_command": ("api_key", "api_key_env", "cloud_credentials"),
     "cloud_credentials": ("api_key", "api_key_env", "api_key_command"),
 }
+
+
+def read_overrides(given: Mapping[str, Any] | Sequence[str] | None) -> Mapping[str, Any]:
+    """A config's `model_args`, which is a mapping already, or else one or more `KEY=VALUE` texts."""
+    return given if isinstance(given, Mapping) else parse_overrides([given] if isinstance(given, str) else given or ())
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
